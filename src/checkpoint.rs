@@ -1,0 +1,18 @@
+//! A model as every transform takes and returns it.
+
+use std::collections::BTreeMap;
+
+use crate::config::Config;
+use crate::tensor::Tensor;
+
+/// Lazy tensors by name.
+pub type Tensors = BTreeMap<String, Tensor>;
+
+/// Tensors under their Hugging Face names, the config, and the files that travel with them.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub tensors: Tensors,
+    pub config: Config,
+    /// The tokenizer, chat template and the like: bytes by relative path. Never `config.json`.
+    pub side_files: Tensors,
+}

@@ -1,0 +1,209 @@
+//! A model's `config.json`, read as leniently as Python reads it.
+
+use std::sync::{Arc, LazyLock};
+
+use regex::{Captures, Regex};
+use serde_json::{Map, Value};
+
+use crate::error::{Context, Error, Result, bail};
+
+/// A JSON object.
+pub type Object = Map<String, Value>;
+
+/// `config.json`. It is written back byte for byte unless it was edited.
+///
+/// The getters see the language model's settings: `text_config` first, then the top level, then the
+/// family's defaults, with the older spellings of RoPE gathered under `rope_parameters`.
+#[derive(Clone, Debug)]
+pub struct Config {
+    bytes: Arc<[u8]>,
+    json: Object,
+    defaults: Object,
+    settings: Object,
+}
+
+impl Config {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let Value::Object(json) = parse_json(bytes)? else {
+            bail!("expected a JSON object");
+        };
+        let defaults = Object::new();
+        Ok(Self { bytes: bytes.into(), settings: settings(&json, &defaults), json, defaults })
+    }
+
+    /// The file's content.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The file's values, as written.
+    pub fn json(&self) -> &Object {
+        &self.json
+    }
+
+    /// Everything that the getters see.
+    pub fn settings(&self) -> &Object {
+        &self.settings
+    }
+
+    /// The outer model's `model_type`.
+    pub fn model_type(&self) -> Result<&str> {
+        self.json.get("model_type").and_then(Value::as_str).context("config.json has no model_type")
+    }
+
+    /// The same file, with values for the getters to fall back on where it has no key.
+    pub fn with_defaults(&self, defaults: Object) -> Self {
+        Self { settings: settings(&self.json, &defaults), defaults, ..self.clone() }
+    }
+
+    /// A copy with the file's values changed.
+    pub fn edit(&self, change: impl FnOnce(&mut Object)) -> Self {
+        let mut json = self.json.clone();
+        change(&mut json);
+        if json == self.json {
+            return self.clone();
+        }
+        let text = format!("{:#}\n", Value::Object(json.clone()));
+        let bytes = QUOTED_NON_FINITE.replace_all(&text, "$1").as_bytes().into();
+        Self { bytes, settings: settings(&json, &self.defaults), json, defaults: self.defaults.clone() }
+    }
+
+    /// A copy with a setting of the language model changed wherever it stands, or else added.
+    pub fn set(&self, key: &str, value: impl Into<Value>) -> Self {
+        let value = value.into();
+        self.edit(|json| {
+            let on_top = json.contains_key(key);
+            match json.get_mut("text_config") {
+                Some(Value::Object(text)) if !on_top => drop(text.insert(key.into(), value)),
+                Some(Value::Object(text)) if text.contains_key(key) => {
+                    text.insert(key.into(), value.clone());
+                    json.insert(key.into(), value);
+                }
+                _ => drop(json.insert(key.into(), value)),
+            }
+        })
+    }
+
+    /// The setting at a dotted path, such as `rope_parameters.rope_theta`. Null counts as absent.
+    pub fn get(&self, path: &str) -> Option<&Value> {
+        let mut keys = path.split('.');
+        let first = self.settings.get(keys.next()?)?;
+        keys.try_fold(first, |value, key| value.get(key)).filter(|value| !value.is_null())
+    }
+
+    pub fn size(&self, path: &str) -> Result<Option<usize>> {
+        self.typed(path, "a whole number", |value| usize::try_from(as_integer(value)?).ok())
+    }
+
+    pub fn number(&self, path: &str) -> Result<Option<f64>> {
+        self.typed(path, "a number", Value::as_f64)
+    }
+
+    pub fn flag(&self, path: &str) -> Result<Option<bool>> {
+        self.typed(path, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, path: &str) -> Result<Option<&str>> {
+        self.typed(path, "a string", Value::as_str)
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        path: &str,
+        kind: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let wrong = |value| Error::new(format!("config.json: {path} must be {kind}, not {value}"));
+        self.get(path).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+    }
+}
+
+/// An integer, also where it is written as a float (`4096.0`).
+pub fn as_integer(value: &Value) -> Option<i64> {
+    let whole = |x: &f64| x.fract() == 0.0 && x.abs() < 9e15;
+    value.as_i64().or_else(|| value.as_f64().filter(whole).map(|x| x as i64))
+}
+
+static STRING_OR_NON_FINITE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("a valid pattern"));
+static QUOTED_NON_FINITE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#""\\u0000(-?Infinity|NaN)""#).expect("a valid pattern"));
+
+/// JSON as Python writes it, with a byte-order mark allowed. `Infinity` and `NaN`, which
+/// serde_json cannot hold, become strings that start with NUL.
+pub fn parse_json(bytes: &[u8]) -> Result<Value> {
+    let text =
+        str::from_utf8(bytes).map_err(|_| Error::new("not UTF-8 text").hint("save the file as UTF-8"))?;
+    let text = text.trim_start_matches('\u{feff}');
+    let quote = |found: &Captures| match found.get(1) {
+        Some(word) => format!("\"\\u0000{}\"", word.as_str()),
+        None => found[0].to_owned(),
+    };
+    serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&STRING_OR_NON_FINITE.replace_all(text, quote)))
+        .context("not valid JSON")
+}
+
+fn settings(json: &Object, defaults: &Object) -> Object {
+    let mut all = defaults.clone();
+    all.extend(json.clone());
+    if let Some(Value::Object(text)) = json.get("text_config") {
+        all.extend(text.clone());
+        // The outer model owns the output layer.
+        if let Some(tied @ Value::Bool(_)) = json.get("tie_word_embeddings") {
+            all.insert("tie_word_embeddings".into(), tied.clone());
+        }
+    }
+    let rope = rope_parameters(&all);
+    all.insert("rope_parameters".into(), rope.into());
+    all
+}
+
+/// The RoPE settings in the form of transformers 5, whichever version wrote them.
+fn rope_parameters(all: &Object) -> Object {
+    let given = ["rope_scaling", "rope_parameters"].iter().find_map(|key| all.get(*key)?.as_object());
+    let mut rope = given.cloned().unwrap_or_default();
+    rope.retain(|_, value| !value.is_null());
+    for key in ["rope_theta", "partial_rotary_factor"] {
+        if let Some(value) = all.get(key).filter(|value| !value.is_null()) {
+            rope.entry(key).or_insert_with(|| value.clone());
+        }
+    }
+    let kind = rope.remove("type").unwrap_or_else(|| "default".into());
+    rope.entry("rope_type").or_insert(kind);
+    rope
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(text: &str) -> Config {
+        Config::parse(text.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn python_json_is_read_and_survives_an_edit() {
+        let read = config("\u{feff}{\"limit\": [0, Infinity], \"name\": \"NaN\", \"size\": 8.0}\r\n");
+        assert_eq!(read.size("size").unwrap(), Some(8));
+        let written = String::from_utf8(read.set("size", 9).bytes().to_vec()).unwrap();
+        assert!(written.contains(" Infinity\n") && written.contains("\"NaN\""), "{written}");
+    }
+
+    #[test]
+    fn both_spellings_of_rope_agree() {
+        let old = config(r#"{"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4}}"#);
+        let new = config(r#"{"rope_parameters": {"rope_theta": 5e5, "rope_type": "yarn", "factor": 4}}"#);
+        assert_eq!(old.get("rope_parameters"), new.get("rope_parameters"));
+    }
+
+    #[test]
+    fn the_text_model_comes_first_except_for_tying() {
+        let read = config(
+            r#"{"hidden_size": 1, "tie_word_embeddings": false,
+                "text_config": {"hidden_size": 2, "tie_word_embeddings": true}}"#,
+        );
+        assert_eq!(read.size("hidden_size").unwrap(), Some(2));
+        assert_eq!(read.flag("tie_word_embeddings").unwrap(), Some(false));
+    }
+}

@@ -1,0 +1,1 @@
+//! Checkpoint formats: files to tensors, and tensors to plans. They know no model.

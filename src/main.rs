@@ -1,0 +1,5 @@
+//! The `zoo` command.
+
+fn main() -> std::process::ExitCode {
+    zoo::cli::main()
+}

@@ -1,0 +1,86 @@
+//! Element types.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An element type. It is serialized under its safetensors name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum DType {
+    #[serde(rename = "BOOL")]
+    Bool,
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    U64,
+    I64,
+    #[serde(rename = "F8_E4M3")]
+    F8E4M3,
+    #[serde(rename = "F8_E5M2")]
+    F8E5M2,
+    #[serde(rename = "F8_E8M0")]
+    F8E8M0,
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+const TORCH_NAMES: [(DType, &str); 16] = [
+    (DType::Bool, "bool"),
+    (DType::U8, "uint8"),
+    (DType::I8, "int8"),
+    (DType::U16, "uint16"),
+    (DType::I16, "int16"),
+    (DType::U32, "uint32"),
+    (DType::I32, "int32"),
+    (DType::U64, "uint64"),
+    (DType::I64, "int64"),
+    (DType::F8E4M3, "float8_e4m3fn"),
+    (DType::F8E5M2, "float8_e5m2"),
+    (DType::F8E8M0, "float8_e8m0fnu"),
+    (DType::F16, "float16"),
+    (DType::BF16, "bfloat16"),
+    (DType::F32, "float32"),
+    (DType::F64, "float64"),
+];
+
+impl DType {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 | Self::F8E8M0 => 1,
+            Self::U16 | Self::I16 | Self::F16 | Self::BF16 => 2,
+            Self::U32 | Self::I32 | Self::F32 => 4,
+            Self::U64 | Self::I64 | Self::F64 => 8,
+        }
+    }
+
+    /// Whether this is a float that means something without a scale, so not FP8.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether every value of `other` is one of this type too.
+    pub fn holds(self, other: Self) -> bool {
+        self == other || (self.is_float() && other.is_float() && self.size() > other.size())
+    }
+
+    /// The name in PyTorch and in `config.json`, such as `bfloat16`.
+    pub fn torch_name(self) -> &'static str {
+        TORCH_NAMES[self as usize].1
+    }
+
+    pub fn from_torch_name(name: &str) -> Option<Self> {
+        TORCH_NAMES.iter().find(|entry| entry.1 == name).map(|entry| entry.0)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.torch_name())
+    }
+}

@@ -1,0 +1,145 @@
+//! Where stored bytes come from.
+//!
+//! Files are read with positioned reads rather than mapped: a mapped file that shrinks kills the
+//! process, and mapped pages count as resident memory.
+
+use std::collections::VecDeque;
+use std::fs::{File, Metadata};
+use std::io::ErrorKind;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+
+use crate::error::{Context, Error, Result, ensure};
+
+/// Bytes that many threads can read at any offset.
+pub trait Source: Send + Sync {
+    /// What messages call it.
+    fn name(&self) -> String;
+
+    fn size(&self) -> u64;
+
+    /// Fills all of `out`, or fails.
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()>;
+
+    /// Text that changes when the content does, so that a resumed run can tell.
+    fn version(&self) -> String;
+
+    /// Finishes the checks on what was read so far.
+    fn settle(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Source for Vec<u8> {
+    fn name(&self) -> String {
+        "bytes in memory".into()
+    }
+
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let bytes = self.get(offset as usize..).and_then(|rest| rest.get(..out.len()));
+        out.copy_from_slice(bytes.ok_or_else(|| Error::damaged("the data ends early"))?);
+        Ok(())
+    }
+
+    fn version(&self) -> String {
+        blake3::hash(self).to_string()
+    }
+}
+
+/// A checkpoint can have thousands of files and a process only 256 open, so old ones are closed.
+const MOST_OPEN: usize = 96;
+static OPEN: Mutex<VecDeque<Arc<File>>> = Mutex::new(VecDeque::new());
+
+/// A file, opened again whenever it is needed and must then still be the same.
+pub struct FileSource {
+    path: PathBuf,
+    stamp: Stamp,
+    handle: RwLock<Weak<File>>,
+}
+
+#[derive(PartialEq)]
+struct Stamp {
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl From<Metadata> for Stamp {
+    fn from(metadata: Metadata) -> Self {
+        Self { size: metadata.len(), modified: (metadata.mtime(), metadata.mtime_nsec()) }
+    }
+}
+
+impl FileSource {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let metadata = path.metadata().map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::damaged(format!("{} is missing", path.display())),
+            _ => Error::from(error).context(path.display()),
+        })?;
+        // Opening a pipe would block.
+        ensure!(metadata.is_file(), "{} is not a regular file", path.display());
+        Ok(Arc::new(Self { path: path.into(), stamp: metadata.into(), handle: RwLock::default() }))
+    }
+
+    fn file(&self) -> Result<Arc<File>> {
+        if let Some(file) = self.handle.read().unwrap_or_else(PoisonError::into_inner).upgrade() {
+            return Ok(file);
+        }
+        let file = Arc::new(File::open(&self.path).context(self.path.display())?);
+        self.check_unchanged(file.metadata())?;
+        *self.handle.write().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&file);
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if open.len() == MOST_OPEN {
+            open.pop_front();
+        }
+        open.push_back(file.clone());
+        Ok(file)
+    }
+
+    fn check_unchanged(&self, now: std::io::Result<Metadata>) -> Result<()> {
+        let now = Stamp::from(now.context(self.path.display())?);
+        let change = if now.size < self.stamp.size { "was truncated" } else { "changed" };
+        ensure!(
+            now == self.stamp,
+            "{} {change} while it was being read", self.path.display();
+            "wait until whatever writes it has finished"
+        );
+        Ok(())
+    }
+}
+
+impl Source for FileSource {
+    fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    fn size(&self) -> u64 {
+        self.stamp.size
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.file()?.read_exact_at(out, offset).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => truncated(self, offset.saturating_add(out.len() as u64)),
+            _ => Error::from(error).context(self.path.display()),
+        })
+    }
+
+    fn version(&self) -> String {
+        let Stamp { size, modified: (seconds, nanoseconds) } = self.stamp;
+        let name = self.path.file_name().unwrap_or_default().display();
+        format!("{name} {size} {seconds}.{nanoseconds}")
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.check_unchanged(self.path.metadata())
+    }
+}
+
+pub(super) fn truncated(source: &dyn Source, needed: u64) -> Error {
+    Error::damaged(format!("{} is truncated: it ends before byte {needed}", source.name()))
+        .hint("copy or download it again")
+}
