@@ -6,10 +6,16 @@ mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+mod device;
 mod engine;
 mod error;
 mod format;
+mod gptq;
+mod lora;
+mod mapping;
+mod model;
 mod ops;
+mod quant;
 mod tensor;
 
 pub use error::{Error, Result};

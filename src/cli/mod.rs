@@ -1,10 +1,23 @@
 //! The command line: the only part of zoo that prints.
 
+mod args;
+mod convert;
+mod digest;
+mod forward;
+mod inspect;
+mod mapping;
+mod merge;
+mod models;
 mod output;
+mod quantize;
+mod source;
+mod verify;
+mod write;
 
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::error::Result;
@@ -21,7 +34,33 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+#[allow(clippy::large_enum_variant, reason = "there is one per process")]
+enum Command {
+    /// Convert between Hugging Face, Megatron and Paddle checkpoints
+    Convert(convert::Args),
+    /// Write a model in INT4, FP8 or MXFP4
+    Quantize(quantize::Args),
+    /// Write a quantized model in plain floating point
+    Dequantize(quantize::DequantizeArgs),
+    /// Merge a LoRA adapter or MTP layers into a model
+    Merge(merge::Args),
+    /// Check that a checkpoint is sound, or that two are the same model
+    Verify(verify::Args),
+    /// Run a model on some tokens and write its logits
+    Forward(forward::Args),
+    /// Print digests of the weights, the same in any format
+    Digest(digest::Args),
+    /// Describe a checkpoint or a config
+    Inspect(inspect::Args),
+    /// Print or check the Megatron flags for a model
+    Args(args::Args),
+    /// List the model families
+    Models(models::Args),
+    /// Work with mapping files
+    Mapping(mapping::Args),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
 
 /// How a command that could do its job ends.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +71,26 @@ enum Status {
 }
 
 fn run(command: Command, output: &Output) -> Result<Status> {
-    match command {}
+    match command {
+        Command::Convert(args) => convert::run(args, output),
+        Command::Quantize(args) => quantize::run(args, output),
+        Command::Dequantize(args) => quantize::dequantize(args, output),
+        Command::Merge(args) => merge::run(args, output),
+        Command::Verify(args) => verify::run(args, output),
+        Command::Forward(args) => forward::run(args, output),
+        Command::Digest(args) => digest::run(args, output),
+        Command::Inspect(args) => inspect::run(args, output),
+        Command::Args(args) => args::run(args, output),
+        Command::Models(args) => models::run(args, output),
+        Command::Mapping(args) => mapping::run(args, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "zoo", &mut script);
+            // A closed pipe is the reader's choice.
+            let _ = std::io::stdout().write_all(&script);
+            Ok(Status::Success)
+        }
+    }
 }
 
 /// Runs the command that the process's arguments name.

@@ -1,1 +1,12 @@
-//! The commands, as functions from options to plans and reports. Nothing here prints.
+//! What the commands do, as functions that print nothing.
+
+pub mod args;
+pub mod convert;
+pub mod digest;
+pub mod forward;
+pub mod inspect;
+pub mod merge;
+pub mod models;
+pub mod open;
+pub mod quantize;
+pub mod verify;

@@ -1,0 +1,1 @@
+//! The options of every command that reads a model.

@@ -1,0 +1,1 @@
+//! The options and the closing account of every command that writes.

@@ -1,0 +1,1 @@
+//! The mapping language: a family's tensors in each layout, stated once for both directions.
