@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import ROOT, SMOLLM2  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def published_configs():
+    """Real models' configs and indexes. They are other people's files, so they lie outside the repository."""
+    folder = ROOT.parent / "shared" / "fixtures" / "configs"
+    if not folder.is_dir():
+        pytest.skip(f"the published configs are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """SmolLM2-135M-Instruct in the Hugging Face cache."""
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.safetensors", "*.txt"]
+    try:
+        return Path(snapshot_download(SMOLLM2, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except OSError as error:
+        pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")
