@@ -1,1 +1,224 @@
-//! Where arithmetic runs.
+//! The arithmetic of a forward pass, on the CPU or a GPU.
+//!
+//! Activations are [`Matrix`] values that live on a [`Device`], one row per token. The rows are
+//! sequences of one `length`, end to end. Weights are lazy [`Tensor`]s of any float type, which the
+//! device reads when it needs them or, given a [`Device::schedule`], ahead of that. Callers check
+//! shapes; a device may rely on them.
+
+mod cpu;
+pub mod cuda;
+
+use std::any::Any;
+use std::ops::Range;
+
+pub use self::cpu::Cpu;
+use crate::error::{Context, Result};
+use crate::tensor::Tensor;
+
+/// The type of activations and of the operands of matrix products. Sums are always f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    #[default]
+    F32,
+    Bf16,
+}
+
+/// A place to compute. Operations may return before their work is done; `download` waits.
+pub trait Device {
+    /// For people: `CPU`, `NVIDIA H100 80GB HBM3`.
+    fn name(&self) -> String;
+
+    /// What the user should be told, since the last call.
+    fn take_notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Announces the [`Linear::weight`]s that come next, in order, in place of any earlier list.
+    /// They are known by [`Tensor::is`]. Some may be skipped (experts that no token reaches), and
+    /// one that was not announced must work too. Smaller tensors are never announced.
+    fn schedule(&self, _weights: Vec<Tensor>) {}
+
+    /// From now on, keeps every tensor that it has read, so that later passes upload nothing.
+    fn keep_weights(&self) {}
+
+    /// Waits until all work is done.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn upload(&self, values: &[f32], columns: usize) -> Result<Matrix>;
+
+    fn download(&self, x: &Matrix, out: &mut [f32]) -> Result<()>;
+
+    /// `x · weightᵀ + bias`.
+    fn linear(&self, x: &Matrix, linear: &Linear) -> Result<Matrix> {
+        self.grouped_linear(x, &[(x.rows, linear)])
+    }
+
+    /// Each linear layer on its own number of rows, which follow one another and are never zero.
+    /// The layers have one shape. Together they may be larger than the device's memory.
+    fn grouped_linear(&self, x: &Matrix, groups: &[(usize, &Linear)]) -> Result<Matrix>;
+
+    /// Normalises each run of `norm.scale.elements()` columns.
+    fn norm(&self, x: &Matrix, norm: &Norm) -> Result<Matrix>;
+
+    /// `x += y`.
+    fn add(&self, x: &mut Matrix, y: &Matrix) -> Result<()>;
+
+    /// `x *= activation(gate)`, where `gate` has the columns of `x` or only one.
+    fn gate(&self, x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()>;
+
+    /// `activation(min(gate, limit)) * (clamp(up, ±limit) + offset)` of rows `gate + up`.
+    fn glu(&self, x: &Matrix, glu: Glu) -> Result<Matrix>;
+
+    /// The given columns of one or two matrices side by side.
+    fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
+
+    fn pick_rows(&self, x: &Matrix, rows: &[u32]) -> Result<Matrix>;
+
+    /// Row `t` is the sum of `weights[i] * x[rows[i]]` over the `t`-th run of `each` indices `i`.
+    fn mix_rows(&self, x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix>;
+
+    /// Takes the heads out of one packed projection; normalises, then rotates, queries and keys.
+    fn pack_heads(&self, x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -> Result<Heads>;
+
+    /// Causal attention: rows of `query heads * value_size`. Consecutive query heads share a key head.
+    fn attend(&self, heads: &Heads, attention: &Attention) -> Result<Matrix>;
+
+    /// The sparse-attention indexer, on heads with one key and no value. Key `s` scores
+    /// `Σ_h weights[t, h] * relu(query[t, h] · key[s])` for query `t >= s`. Returns rows of `length`:
+    /// 1 at the best `keep` keys (the earlier on a tie), and 0 elsewhere.
+    fn select_keys(&self, heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix>;
+
+    /// SiLU of a causal convolution of each column with its row of `taps` [columns, width], whose
+    /// last entry meets the current token.
+    fn convolve(&self, x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
+
+    /// The gated delta rule on rows `query + key + value` and `beta + alpha`, all head by head.
+    /// Returns rows of `value_heads * value_size`.
+    fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
+
+    /// `sum += xᵀ · x` over some rows, where `sum` is [columns, columns].
+    fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;
+}
+
+/// Memory whose form only the device that made it knows.
+pub struct Storage(Box<dyn Any>);
+
+impl Storage {
+    pub fn new(content: impl Any) -> Self {
+        Self(Box::new(content))
+    }
+
+    pub fn get<T: Any>(&self) -> Result<&T> {
+        self.0.downcast_ref().context("a value belongs to another device")
+    }
+
+    pub fn get_mut<T: Any>(&mut self) -> Result<&mut T> {
+        self.0.downcast_mut().context("a value belongs to another device")
+    }
+}
+
+/// Row-major activations.
+pub struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    pub storage: Storage,
+}
+
+/// Queries, keys and values, packed as the device's attention wants them.
+pub struct Heads {
+    pub rows: usize,
+    pub length: usize,
+    pub query_heads: usize,
+    pub key_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+pub struct Linear {
+    /// [out, in].
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+}
+
+/// `x / sqrt(mean(x²) + epsilon) * scale`: RMSNorm. With a `bias` it is LayerNorm, which takes the
+/// mean off first and adds the bias last.
+#[derive(Clone, Debug)]
+pub struct Norm {
+    pub scale: Tensor,
+    pub bias: Option<Tensor>,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Sigmoid,
+    Silu,
+    /// GELU by the error function.
+    Gelu,
+    /// GELU by its tanh approximation.
+    GeluTanh,
+    /// `x * sigmoid(1.702 x)`.
+    QuickGelu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Glu {
+    pub activation: Activation,
+    /// Infinite where nothing is clamped.
+    pub limit: f32,
+    pub offset: f32,
+}
+
+/// Where each head starts among the columns of a packed projection.
+#[derive(Clone, Debug)]
+pub struct HeadLayout {
+    pub queries: Vec<u32>,
+    pub keys: Vec<u32>,
+    /// One for each key head, or none at all with a `value_size` of 0.
+    pub values: Vec<u32>,
+    /// The size of a query too.
+    pub key_size: usize,
+    pub value_size: usize,
+    /// RMSNorms of one head, for queries and for keys.
+    pub norms: Option<[Norm; 2]>,
+}
+
+/// Turns pair `i` of a head, `(a, b)`, into `(a cos - b sin, b cos + a sin)` where it stands.
+#[derive(Clone, Debug)]
+pub struct Rope {
+    /// f32 [length, pairs, 2]: the cosine and sine of each position and pair. There may be no pairs.
+    pub table: Tensor,
+    /// Where the rotated part starts within a head.
+    pub start: usize,
+    /// Pairs are `(2i, 2i + 1)` rather than `(i, i + pairs)`.
+    pub interleaved: bool,
+}
+
+pub struct Attention<'a> {
+    /// Multiplies `query · key`.
+    pub scale: f32,
+    /// How many keys a query sees, its own included.
+    pub window: Option<usize>,
+    /// For each query head, a score that joins the softmax and has no value.
+    pub sinks: Option<&'a Tensor>,
+    /// From [`Device::select_keys`]: the only keys that each query sees.
+    pub selected: Option<&'a Matrix>,
+}
+
+/// For each value head, from a zero state `S` [key_size, value_size], token by token:
+/// `S *= exp(-exp(a_log) * softplus(alpha + dt_bias))`; `S += k ⊗ sigmoid(beta) * (v - k·S)`;
+/// out `= q·S / sqrt(key_size)`. Before that, `q` and `k` are each divided by `sqrt(Σx² + 1e-6)`.
+/// Consecutive value heads share a key head.
+#[derive(Clone, Debug)]
+pub struct DeltaRule {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub a_log: Tensor,
+    pub dt_bias: Tensor,
+}
