@@ -1,0 +1,81 @@
+//! One chunk of a tensor. Its archive is opened at the first read, so that opening a checkpoint,
+//! or converting a share of it, does not seek to each of 100,000 chunks.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use crate::error::{Context, Error, Result};
+use crate::format::torch_save::{Loaded, View};
+use crate::tensor::{DType, Scratch, Source, Tensor, checked_bytes};
+
+/// Where an archive lies.
+#[derive(Clone)]
+pub struct Place {
+    pub file: Arc<dyn Source>,
+    pub range: Range<u64>,
+}
+
+/// The elements of a chunk, row-major.
+struct Chunk {
+    key: Arc<str>,
+    place: Place,
+    dtype: DType,
+    shape: Vec<usize>,
+    view: OnceLock<Result<Box<View>>>,
+}
+
+/// The tensor that the metadata promises at this place.
+pub fn tensor(key: Arc<str>, place: Place, dtype: DType, shape: Vec<usize>) -> Result<Tensor> {
+    if checked_bytes(dtype, &shape)? as u64 > place.range.end - place.range.start {
+        return Err(Error::damaged(format!("a chunk of {dtype} {shape:?} is larger than its place on disk")));
+    }
+    let chunk = Chunk { key, place, dtype, shape: shape.clone(), view: OnceLock::new() };
+    Tensor::stored(Arc::new(chunk), 0, dtype, shape)
+}
+
+impl Chunk {
+    fn open(&self) -> Result<Box<View>> {
+        let loaded = Loaded::open_archive(self.place.file.clone(), self.place.range.clone())?;
+        let view = loaded.view(loaded.root(), &self.key)?;
+        if (view.tensor.dtype(), view.tensor.shape()) != (self.dtype, self.shape.as_slice()) {
+            let (found, dtype, shape) = (&view.tensor, self.dtype, &self.shape);
+            return Err(Error::damaged(format!("it is {found:?}, but .metadata says {dtype} {shape:?}"))
+                .hint("the files may come from different saves"));
+        }
+        Ok(Box::new(view))
+    }
+}
+
+impl Source for Chunk {
+    fn name(&self) -> String {
+        self.place.file.name()
+    }
+
+    fn size(&self) -> u64 {
+        (self.shape.iter().product::<usize>() * self.dtype.size()) as u64
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let subject = || format!("{}: the chunk of {} at byte {}", self.name(), self.key, self.place.range.start);
+        let view = self.view.get_or_init(|| self.open().with_context(subject)).as_ref().map_err(Error::clone)?;
+        if view.contiguous {
+            return view.source.read_at(view.offset + offset, out);
+        }
+        let (size, offset) = (self.dtype.size(), offset as usize);
+        let mut whole_elements = Scratch::new((offset % size + out.len()).next_multiple_of(size));
+        view.tensor.fill_flat(offset / size, &mut whole_elements)?;
+        out.copy_from_slice(&whole_elements[offset % size..][..out.len()]);
+        Ok(())
+    }
+
+    fn version(&self) -> String {
+        format!("{} {:?}", self.place.file.version(), self.place.range)
+    }
+
+    fn settle(&self) -> Result<()> {
+        match self.view.get() {
+            Some(Ok(view)) => view.source.settle(),
+            _ => Ok(()),
+        }
+    }
+}

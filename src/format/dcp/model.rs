@@ -1,0 +1,67 @@
+//! Finds the model among all that an FSDP run saved.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::Metadata;
+use crate::error::{Result, bail, ensure, some_of};
+use crate::format::Saved;
+use crate::format::pickle::Item;
+
+/// What `torch.compile`, activation checkpointing and FSDP add to the names of a module's tensors.
+const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+
+/// The model's tensors, under the names that its own state dict gives them.
+pub fn read_model(dir: &Path) -> Result<Saved> {
+    let metadata = Metadata::read(dir)?;
+    let mut index = metadata.index()?;
+    let paths = index.paths();
+    // A state dict is a dict with dotted keys, somewhere in the saved tree.
+    let mut dicts = BTreeMap::<&str, Vec<(&str, &str)>>::new();
+    for (key, is_tensor) in index.keys() {
+        let last = paths.get(key).and_then(|path| path.elements()?.last()).and_then(Item::name);
+        let name = last.unwrap_or(key);
+        let place = key.strip_suffix(name).unwrap_or_default().trim_end_matches('.');
+        let owner = if place.is_empty() { key.split('.').next().unwrap_or(key) } else { place };
+        if is_tensor && name.contains('.') && !name.ends_with("._extra_state") && !is_training_state(owner) {
+            dicts.entry(place).or_default().push((key, name));
+        }
+    }
+    let mut saved = Saved::default();
+    let entries = choose(dicts).map_err(|error| error.context(dir.display()))?;
+    let from_ddp = entries.iter().all(|(_, name)| unwrapped(name).starts_with("module."));
+    for (key, name) in entries {
+        let name = unwrapped(name).split_off(if from_ddp { "module.".len() } else { 0 });
+        let earlier = saved.tensors.insert(name.clone(), index.take_tensor(key)?);
+        ensure!(earlier.is_none(), "{}: two entries are both the tensor {name}", dir.display());
+    }
+    index.finish(saved)
+}
+
+fn is_training_state(place: &str) -> bool {
+    let words = ["optim", "lr_scheduler", "scheduler", "dataloader", "train_state", "rng"];
+    place.split('.').any(|part| words.iter().any(|word| part.starts_with(word)))
+}
+
+fn unwrapped(name: &str) -> String {
+    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+}
+
+/// The only state dict, or the only one that is called the model.
+fn choose<T>(mut dicts: BTreeMap<&str, T>) -> Result<T> {
+    let places = some_of(dicts.keys().map(|place| format!("{place:?}")));
+    if dicts.len() > 1 {
+        dicts.retain(|place, _| matches!(place.rsplit('.').next(), Some("" | "model")));
+    }
+    match (dicts.pop_first(), dicts.is_empty()) {
+        (Some((_, model)), true) => Ok(model),
+        _ if places.is_empty() => bail!(
+            "the checkpoint holds no model weights";
+            "if the run saved the model and the optimizer apart, give the model's folder"
+        ),
+        _ => bail!(
+            "the checkpoint holds several state dicts ({places}), and it is not clear which is the model";
+            "save the one to convert under the key \"model\""
+        ),
+    }
+}
