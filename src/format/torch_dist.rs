@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
+use super::Saved;
 pub use super::dcp::Chunked;
 use super::dcp::{self, Index, Metadata};
 use super::files::{FileBuilder, copies, read_short_text};
 use super::megatron::{RELEASE, read_common, release_tracker, write_common};
 use super::torch_save::{Loaded, save};
-use super::Saved;
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::engine::Plan;

@@ -177,12 +177,15 @@ impl Loaded {
 
         let (source, range) = self.storage(key, subject)?;
         let empty = checked_bytes(dtype, &shape)? == 0;
-        let last = shape.iter().zip(&steps).try_fold(first, |at, (len, by)| {
-            at.checked_add(len.saturating_sub(1).checked_mul(*by)?)
-        });
+        let last = shape
+            .iter()
+            .zip(&steps)
+            .try_fold(first, |at, (len, by)| at.checked_add(len.saturating_sub(1).checked_mul(*by)?));
         let held = ((range.end - range.start) / dtype.size() as u64) as usize;
         if steps.len() != shape.len() || !(empty || last.is_some_and(|last| last < held)) {
-            return Err(Error::damaged(format!("a view of {shape:?} lies outside its {held} stored elements")));
+            return Err(Error::damaged(format!(
+                "a view of {shape:?} lies outside its {held} stored elements"
+            )));
         }
         let offset = range.start + if empty { 0 } else { (first * dtype.size()) as u64 };
         let row_major = strides(&shape);
@@ -196,7 +199,9 @@ impl Loaded {
 fn rebuild_call(mut item: Item<'_>) -> Result<(&str, Item<'_>)> {
     for _ in 0..4 {
         item = match item.call() {
-            Some(call @ ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", _)) => return Ok(call),
+            Some(call @ ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", _)) => {
+                return Ok(call);
+            }
             Some(("_rebuild_parameter" | "_rebuild_parameter_with_state", args)) => {
                 args.element(0).unwrap_or(args)
             }
@@ -248,7 +253,10 @@ impl Saver {
 }
 
 /// Appends to a file an archive of the value that `value` writes.
-pub fn save(file: &mut FileBuilder, value: impl for<'w> FnOnce(&'w mut Writer, &mut Saver) -> &'w mut Writer) {
+pub fn save(
+    file: &mut FileBuilder,
+    value: impl for<'w> FnOnce(&'w mut Writer, &mut Saver) -> &'w mut Writer,
+) {
     let (mut writer, mut saver) = (Writer::new(2), Saver::default());
     value(&mut writer, &mut saver);
     let mut members = vec![("archive/data.pkl".into(), Content::Bytes(writer.finish()))];

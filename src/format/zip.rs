@@ -147,7 +147,8 @@ impl Archive {
         let (directory, count) = window.directory()?;
         let (mut directory, mut entries) = (directory.as_slice(), HashMap::new());
         for _ in 0..count {
-            let (path, entry) = next_entry(&mut directory).ok_or_else(|| malformed("a bad directory entry"))?;
+            let (path, entry) =
+                next_entry(&mut directory).ok_or_else(|| malformed("a bad directory entry"))?;
             let name = path.splitn(2, |&byte| byte == b'/').last().unwrap_or(path);
             if entries.insert(name.into(), entry).is_some() {
                 return Err(malformed("two members have one name"));
@@ -192,11 +193,15 @@ impl Archive {
         let (entry, at) = self.find(name)?;
         if entry.size > most {
             let size = entry.size;
-            return Err(Error::damaged(format!("{name} has {size} bytes, which exceeds the limit of {most}")));
+            return Err(Error::damaged(format!(
+                "{name} has {size} bytes, which exceeds the limit of {most}"
+            )));
         }
         let bytes = self.window.read(at, entry.size)?;
         if entry.crc != 0 && entry.crc != crc32fast::hash(&bytes) {
-            return Err(Error::damaged(format!("bad CRC in {name}")).hint("the file is corrupt; copy it again"));
+            return Err(
+                Error::damaged(format!("bad CRC in {name}")).hint("the file is corrupt; copy it again")
+            );
         }
         Ok(bytes)
     }

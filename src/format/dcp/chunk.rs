@@ -56,8 +56,10 @@ impl Source for Chunk {
     }
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        let subject = || format!("{}: the chunk of {} at byte {}", self.name(), self.key, self.place.range.start);
-        let view = self.view.get_or_init(|| self.open().with_context(subject)).as_ref().map_err(Error::clone)?;
+        let subject =
+            || format!("{}: the chunk of {} at byte {}", self.name(), self.key, self.place.range.start);
+        let view =
+            self.view.get_or_init(|| self.open().with_context(subject)).as_ref().map_err(Error::clone)?;
         if view.contiguous {
             return view.source.read_at(view.offset + offset, out);
         }

@@ -108,7 +108,8 @@ impl<'a> Index<'a> {
             if self.chunks > self.metadata.pickle.objects() {
                 return Err(Error::damaged("the same chunks are listed over and over"));
             }
-            let (offsets, sizes) = (listed.field("offsets", Item::sizes)?, listed.field("sizes", Item::sizes)?);
+            let (offsets, sizes) =
+                (listed.field("offsets", Item::sizes)?, listed.field("sizes", Item::sizes)?);
             if !sizes.contains(&0) {
                 let place = self.place(key, offsets.clone())?;
                 chunks.push((offsets, chunk::tensor(name.clone(), place, dtype, sizes)?));
@@ -140,7 +141,9 @@ impl<'a> Index<'a> {
         let mut needed = BTreeMap::<&str, u64>::new();
         for info in self.stored.values() {
             let [start, len] = ["offset", "length"].map(|name| info.get(name).and_then(Item::size));
-            if let (Some(name), Some(start), Some(len)) = (info.get("relative_path").and_then(Item::name), start, len) {
+            if let (Some(name), Some(start), Some(len)) =
+                (info.get("relative_path").and_then(Item::name), start, len)
+            {
                 set_apart.bytes = set_apart.bytes.saturating_add(len as u64);
                 let end = needed.entry(name).or_default();
                 *end = (*end).max(start as u64 + len as u64);

@@ -39,7 +39,13 @@ struct DataFiles {
 }
 
 impl DataFiles {
-    fn append(&mut self, folder: &str, rank: usize, bytes: u64, write: impl FnOnce(&mut FileBuilder)) -> Place {
+    fn append(
+        &mut self,
+        folder: &str,
+        rank: usize,
+        bytes: u64,
+        write: impl FnOnce(&mut FileBuilder),
+    ) -> Place {
         let (file, count) = self.current.entry(rank).or_default();
         // A few small items may share the file of a chunk that fills one by itself.
         let full = |size: u64| size > 1 << 20 && size + bytes > FILE_BYTES;

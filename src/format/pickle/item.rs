@@ -198,7 +198,8 @@ impl<'a> Item<'a> {
             };
             Json::Object(fields.map(entry).collect::<Option<_>>()?)
         } else if let Some((name, args)) = self.call() {
-            let args = args.elements().into_iter().flatten().take(4).map(inner).collect::<Option<Vec<_>>>()?;
+            let args =
+                args.elements().into_iter().flatten().take(4).map(inner).collect::<Option<Vec<_>>>()?;
             format!("{name}({})", args.iter().map(scalar_text).collect::<Vec<_>>().join(", ")).into()
         } else {
             match (self.value, self.node()) {
