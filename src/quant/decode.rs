@@ -1,0 +1,266 @@
+//! Codes and scales to values, lazily, multiplying in f32.
+
+use std::ops::Range;
+
+use super::kernels::{e2m1, e4m3, power_of_two, unpack_nibbles, vectorized};
+use super::{Int4, Packed};
+use crate::error::{Context, Error, Result, ensure};
+use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
+
+/// What a code stands for, before its scale.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Code {
+    /// A nibble, less 8.
+    Int4,
+    /// A byte, less 128.
+    PackedInt8,
+    Int8,
+    E4M3,
+    E2M1,
+}
+
+impl Code {
+    pub(super) fn per_byte(self) -> usize {
+        if matches!(self, Self::Int4 | Self::E2M1) { 2 } else { 1 }
+    }
+}
+
+/// One quantized matrix.
+#[derive(Clone, Debug)]
+pub struct Decoder {
+    pub(super) name: String,
+    pub(super) code: Code,
+    pub(super) shape: [usize; 2],
+    /// The rows and columns that share a scale.
+    pub(super) block: [usize; 2],
+    /// Every part is a matrix.
+    pub(super) packed: Packed,
+    /// One number that divides every scale.
+    pub(super) global_scale: Option<Tensor>,
+    /// Each column's group, where groups are not runs of columns.
+    pub(super) group_index: Option<Tensor>,
+}
+
+impl Int4 {
+    /// The values that packed codes stand for.
+    pub fn decode(&self, name: &str, packed: &Packed, shape: [usize; 2], dtype: DType) -> Result<Tensor> {
+        Decoder::new(name, Code::Int4, shape, [1, self.group_of(shape[1])], packed.clone())?.values(dtype)
+    }
+}
+
+impl Decoder {
+    /// Checks that the parts fit the shape.
+    pub(super) fn new(
+        name: &str,
+        code: Code,
+        shape: [usize; 2],
+        block: [usize; 2],
+        packed: Packed,
+    ) -> Result<Self> {
+        let ([rows, columns], Packed { codes, scales, zero_points }) = (shape, &packed);
+        let expect = |part: &str, tensor: &Tensor, fits: bool, shape: [usize; 2]| {
+            if fits && tensor.shape() == shape {
+                return Ok(());
+            }
+            let block = format!("blocks of {} x {}", block[0], block[1]);
+            let found =
+                format!("its {part} are {tensor:?}, but {rows} x {columns} values in {block} need {shape:?}");
+            Err(Error::damaged(found).context(name).hint("check quantization_config in config.json"))
+        };
+        ensure!(!shape.contains(&0) && !block.contains(&0), "{name} is quantized but empty");
+        expect("codes", codes, true, [rows, columns.div_ceil(code.per_byte() * codes.dtype().size())])?;
+        let grid = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+        let known =
+            scales.dtype().is_float() || matches!(scales.dtype(), DType::U8 | DType::F8E8M0 | DType::F8E4M3);
+        expect("scales", scales, known, grid)?;
+        if let Some(zeros) = zero_points {
+            let (dtype, per_word) =
+                if code == Code::Int8 { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
+            expect("zero points", zeros, zeros.dtype() == dtype, [grid[0].div_ceil(per_word), grid[1]])?;
+        }
+        Ok(Self { name: name.to_owned(), code, shape, block, packed, global_scale: None, group_index: None })
+    }
+
+    pub(super) fn values(&self, dtype: DType) -> Result<Tensor> {
+        ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
+        Ok(self.tensor(dtype, self.shape, move |this, region, out| this.fill(dtype, region, out)))
+    }
+
+    /// Each value's scale, in f32.
+    pub(super) fn scales(&self) -> Tensor {
+        self.tensor(DType::F32, self.shape, |this, region, out| {
+            let (rows, columns) = (region.range(0), region.range(1));
+            let (groups, runs) = this.runs(columns.clone())?;
+            let bands = this.bands(&rows);
+            let scales = this.read_scales(bands.clone(), groups.clone())?;
+            for (row, out) in rows.zip(out.as_chunks_mut::<4>().0.chunks_exact_mut(columns.len())) {
+                let scales = &scales[(row / this.block[0] - bands.start) * groups.len()..];
+                for (run, group) in &runs {
+                    out[run.clone()].fill(scales[*group].to_le_bytes());
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn tensor(
+        &self,
+        dtype: DType,
+        shape: [usize; 2],
+        fill: impl Fn(&Self, &Region, &mut [u8]) -> Result<()> + Send + Sync + 'static,
+    ) -> Tensor {
+        let Packed { codes, scales, zero_points } = self.packed.clone();
+        let inputs =
+            [Some(codes), Some(scales), zero_points, self.global_scale.clone(), self.group_index.clone()];
+        let this = self.clone();
+        Tensor::computed(dtype, shape.into(), inputs.into_iter().flatten().collect(), move |region, out| {
+            fill(&this, region, out).context(&this.name)
+        })
+    }
+
+    fn bands(&self, rows: &Range<usize>) -> Range<usize> {
+        rows.start / self.block[0]..rows.end.div_ceil(self.block[0])
+    }
+
+    /// The columns of scales that some columns use, and the runs of those that use one, all from 0.
+    fn runs(&self, columns: Range<usize>) -> Result<(Range<usize>, Vec<(Range<usize>, usize)>)> {
+        let Some(index) = &self.group_index else {
+            let width = self.block[1];
+            let groups = columns.start / width..columns.end.div_ceil(width);
+            let at = |group: usize| (group * width).clamp(columns.start, columns.end) - columns.start;
+            let runs = groups.clone().map(|group| (at(group)..at(group + 1), group - groups.start)).collect();
+            return Ok((groups, runs));
+        };
+        let (groups, mut index_of) = (self.packed.scales.shape()[1], Scratch::<u32>::new(columns.len()));
+        index.fill_flat(columns.start, bytemuck::cast_slice_mut(&mut index_of))?;
+        if index_of.iter().any(|&group| group as usize >= groups) {
+            return Err(Error::damaged("weight_g_idx names a group that has no scale"));
+        }
+        Ok((
+            0..groups,
+            index_of.iter().enumerate().map(|(at, &group)| (at..at + 1, group as usize)).collect(),
+        ))
+    }
+
+    fn read_scales(&self, bands: Range<usize>, groups: Range<usize>) -> Result<Scratch<f32>> {
+        let (region, stored) = (Region::from_ranges([bands, groups]), &self.packed.scales);
+        let mut scales = Scratch::<f32>::new(region.elements());
+        if stored.dtype().is_float() {
+            stored.read_f32(&region, &mut scales)?;
+        } else {
+            let mut bytes = Scratch::<u8>::new(region.elements());
+            stored.fill(&region, &mut bytes)?;
+            for (scale, &byte) in scales.iter_mut().zip(&*bytes) {
+                *scale = match (stored.dtype(), byte) {
+                    (DType::F8E4M3, 0x7f | 0xff) => f32::NAN,
+                    (DType::F8E4M3, _) => e4m3::value(byte),
+                    (_, 0) => f32::MIN_POSITIVE / 2.0,
+                    _ => power_of_two(i32::from(byte) - 127),
+                };
+            }
+        }
+        if let Some(global) = &self.global_scale {
+            let global = global.to_f32()?[0];
+            scales.iter_mut().for_each(|scale| *scale /= global);
+        }
+        if !scales.iter().fold(true, |finite, scale| finite & scale.is_finite()) {
+            return Err(Error::damaged("a scale is a NaN or an infinity"));
+        }
+        Ok(scales)
+    }
+
+    /// What is taken from each group's integer codes: the zero point and the offset of storage.
+    fn read_zeros(&self, bands: Range<usize>, groups: Range<usize>) -> Result<Scratch<i32>> {
+        let mut zeros = Scratch::<i32>::new(bands.len() * groups.len());
+        let Some(stored) = &self.packed.zero_points else {
+            zeros.fill(match self.code {
+                Code::Int4 => 8,
+                Code::PackedInt8 => 128,
+                _ => 0,
+            });
+            return Ok(zeros);
+        };
+        let size = stored.dtype().size();
+        let per_word = size * self.code.per_byte();
+        let words = bands.start / per_word..bands.end.div_ceil(per_word);
+        let mut bytes = Scratch::<u8>::new(words.len() * groups.len() * size);
+        stored.fill(&Region::from_ranges([words.clone(), groups.clone()]), &mut bytes)?;
+        for (band, zeros) in bands.zip(zeros.chunks_exact_mut(groups.len())) {
+            let (words, place) =
+                (&bytes[(band / per_word - words.start) * groups.len() * size..], band % per_word);
+            for (zero, word) in zeros.iter_mut().zip(words.chunks_exact(size)) {
+                *zero = match self.code {
+                    Code::Int4 => i32::from(word[place / 2] >> (place % 2 * 4) & 15),
+                    Code::Int8 => i32::from(word[0] as i8),
+                    _ => i32::from(word[place]),
+                };
+            }
+        }
+        Ok(zeros)
+    }
+
+    fn fill(&self, dtype: DType, region: &Region, out: &mut [u8]) -> Result<()> {
+        let (rows, columns) = (region.range(0), region.range(1));
+        let (bands, (groups, runs)) = (self.bands(&rows), self.runs(columns.clone())?);
+        let scales = self.read_scales(bands.clone(), groups.clone())?;
+        let zeros = self.read_zeros(bands.clone(), groups.clone())?;
+
+        let size = self.packed.codes.dtype().size();
+        let per_word = size * self.code.per_byte();
+        let words = columns.start / per_word..columns.end.div_ceil(per_word);
+        let mut stored = Scratch::<u8>::new(rows.len() * words.len() * size);
+        self.packed.codes.fill(&Region::from_ranges([rows.clone(), words.clone()]), &mut stored)?;
+
+        let (mut nibbles, mut values) =
+            (Scratch::<u8>::new(words.len() * per_word), Scratch::new(columns.len()));
+        let (nibbles, values) = (&mut *nibbles, &mut *values);
+        let outputs = out.chunks_exact_mut(columns.len() * dtype.size());
+        vectorized(
+            #[inline(always)]
+            || {
+                if self.code == Code::E4M3 && e4m3::has_nan(&stored) {
+                    return Err(Error::damaged("a code is a NaN"));
+                }
+                for ((row, mut codes), out) in rows.zip(stored.chunks_exact(words.len() * size)).zip(outputs)
+                {
+                    if self.code.per_byte() == 2 {
+                        unpack_nibbles(codes, nibbles);
+                        codes = nibbles;
+                    }
+                    let codes = &codes[columns.start % per_word..];
+                    let first = (row / self.block[0] - bands.start) * groups.len();
+                    let row = Row { runs: &runs, codes, scales: &scales[first..], zeros: &zeros[first..] };
+                    match self.code {
+                        Code::Int4 | Code::PackedInt8 => {
+                            row.decode(values, |code, zero| (i32::from(code) - zero) as f32)
+                        }
+                        Code::Int8 => row.decode(values, |code, zero| (i32::from(code as i8) - zero) as f32),
+                        Code::E4M3 => row.decode(values, |code, _| e4m3::value(code)),
+                        Code::E2M1 => row.decode(values, |code, _| e2m1::value(code)),
+                    }
+                    from_f32(dtype, values, out)?;
+                }
+                Ok(())
+            },
+        )
+    }
+}
+
+struct Row<'a> {
+    runs: &'a [(Range<usize>, usize)],
+    codes: &'a [u8],
+    scales: &'a [f32],
+    zeros: &'a [i32],
+}
+
+impl Row<'_> {
+    #[inline(always)]
+    fn decode(&self, values: &mut [f32], value: impl Fn(u8, i32) -> f32) {
+        for (run, group) in self.runs {
+            let (scale, zero) = (self.scales[*group], self.zeros[*group]);
+            for (out, code) in values[run.clone()].iter_mut().zip(&self.codes[run.clone()]) {
+                *out = value(*code, zero) * scale;
+            }
+        }
+    }
+}
