@@ -5,9 +5,12 @@ mod detect;
 pub mod files;
 pub mod hf;
 pub mod hub;
+pub mod legacy;
 mod megatron;
 mod pickle;
 pub mod safetensors;
+#[cfg(test)]
+mod tests;
 pub mod torch_dist;
 pub mod torch_save;
 mod zip;

@@ -3,6 +3,8 @@
 
 mod item;
 mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::ops::Range;
