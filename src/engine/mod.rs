@@ -1,5 +1,33 @@
 //! Runs a plan and commits its output. It knows no model and no format.
+//!
+//! A [`Plan`] is cut into *pieces* that depend on nothing but the plan. A run writes the pieces of
+//! its [`Part`] into a *work folder* beside the destination, a tile at a time, and notes the
+//! finished ones in a *journal*. The run that finds every piece finished adds the headers and
+//! CRCs and renames the result into place.
 
+mod destination;
+mod identity;
+mod journal;
+mod output;
+mod part;
+mod pieces;
 mod plan;
+mod run;
+#[cfg(test)]
+mod tests;
+mod visit;
+mod work;
+mod workers;
+mod writer;
 
+pub use self::destination::Destination;
+pub use self::identity::{fingerprint, stamp};
+pub use self::part::{Part, pool_results};
 pub use self::plan::{Plan, PlannedFile, Span};
+pub use self::run::{Outcome, RunOptions, check_room, run};
+pub use self::visit::{Block, Extent, visit, visit_ranges};
+pub use self::work::is_work_folder;
+pub use self::workers::{check_stop, set_limits, stop_on_signals};
+
+/// Hears how many bytes are done, of how many.
+pub type Progress<'a> = dyn Fn(u64, u64) + Sync + 'a;

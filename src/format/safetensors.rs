@@ -1,1 +1,251 @@
-//! Safetensors files.
+//! One safetensors file: a length, a JSON header, then the tensors end to end.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::json;
+
+use super::files::refuse_pointer;
+use crate::checkpoint::Tensors;
+use crate::engine::{PlannedFile, Span};
+use crate::error::{Context, Error, Result, ensure};
+use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
+
+/// The reference implementation's limit. DeepSeek-V3 in one file would need 12 MB.
+const LONGEST_HEADER: u64 = 100_000_000;
+const MOST_TENSORS: usize = 400_000;
+const MOST_AXES: usize = 16;
+
+/// The tensors of a file. The header is checked against the file's size; no value is read.
+pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
+    let header = header_bytes(source.as_ref())?;
+    let start = 8 + header.len() as u64;
+    let damaged = |cause: String| Error::damaged(cause).context(source.name());
+    let Header(mut entries) =
+        serde_json::from_slice(&header).map_err(|error| damaged(format!("bad header: {error}")))?;
+    drop(header);
+    entries.sort_by_key(|(_, entry)| entry.data_offsets);
+
+    let (mut tensors, mut at) = (Tensors::new(), 0);
+    for (name, Entry { dtype, shape: Shape(shape), data_offsets: [begin, end] }) in entries {
+        let bytes = checked_bytes(dtype, &shape).context(&name).context(source.name())? as u64;
+        if end.checked_sub(begin) != Some(bytes) {
+            return Err(damaged(format!("{name}: bytes {begin}..{end} do not hold {dtype} {shape:?}")));
+        }
+        if begin != at {
+            let fault = if begin < at { "overlaps" } else { "leaves a gap after" };
+            return Err(damaged(format!("{name} starts at byte {begin}, which {fault} the data before it")));
+        }
+        at = end;
+        if tensors.contains_key(&name) {
+            return Err(damaged(format!("the header lists {name} twice")));
+        }
+        tensors.insert(name, Tensor::stored(source.clone(), start + begin, dtype, shape)?);
+    }
+    match source.size() - start - at {
+        0 => Ok(tensors),
+        extra => Err(damaged(format!("{extra} bytes follow the last tensor"))),
+    }
+}
+
+pub fn read_file(path: &Path) -> Result<Tensors> {
+    read(FileSource::open(path)?)
+}
+
+fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
+    refuse_pointer(source)?;
+    let damaged = |cause: String| {
+        Error::damaged(format!("{} {cause}", source.name())).hint("copy or download it again")
+    };
+    if source.size() < 8 {
+        return Err(damaged(format!("is truncated: it has only {} bytes", source.size())));
+    }
+    let mut length = [0; 8];
+    source.read_at(0, &mut length)?;
+    let length = u64::from_le_bytes(length);
+    if length > LONGEST_HEADER {
+        return Err(damaged(format!(
+            "is no safetensors file: its header would take {length} bytes, and the limit is {LONGEST_HEADER}"
+        )));
+    }
+    if length > source.size() - 8 {
+        return Err(damaged(format!("is truncated: it ends within its header of {length} bytes")));
+    }
+    let mut header = vec![0; length as usize];
+    source.read_at(8, &mut header)?;
+    Ok(header)
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    dtype: DType,
+    shape: Shape,
+    data_offsets: [u64; 2],
+}
+
+/// The entries as listed, so that a repeated name is seen. Limits hold while parsing.
+struct Header(Vec<(String, Entry)>);
+
+impl<'de> Deserialize<'de> for Header {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("tensors by name")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else if self.0.len() == MOST_TENSORS {
+                return Err(de::Error::custom(format!("it passes the limit of {MOST_TENSORS} tensors")));
+            } else {
+                let entry =
+                    map.next_value().map_err(|error| de::Error::custom(format!("{name:.200}: {error}")))?;
+                self.0.push((name, entry));
+            }
+        }
+        Ok(self)
+    }
+}
+
+struct Shape(Vec<usize>);
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Shape {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a shape")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut lengths: A) -> Result<Self, A::Error> {
+        while let Some(length) = lengths.next_element()? {
+            if self.0.len() == MOST_AXES {
+                return Err(de::Error::custom(format!("it passes the limit of {MOST_AXES} axes")));
+            }
+            self.0.push(length);
+        }
+        Ok(self)
+    }
+}
+
+/// A file that holds these tensors, the widest types first so that each is aligned.
+pub fn plan_file<'a>(path: &str, tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>) -> PlannedFile {
+    let mut tensors: Vec<_> = tensors.into_iter().collect();
+    tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+
+    let mut text = String::from(r#"{"__metadata__":{"format":"pt"}"#);
+    let mut at = 0;
+    for (name, tensor) in &tensors {
+        let offsets = [at, at + tensor.bytes()];
+        let entry = json!({"dtype": tensor.dtype(), "shape": tensor.shape(), "data_offsets": offsets});
+        text += &format!(",{}:{entry}", json!(name));
+        at = offsets[1];
+    }
+    text.push('}');
+    let length = text.len().next_multiple_of(8);
+    let mut header = [&(length as u64).to_le_bytes(), text.as_bytes()].concat();
+    header.resize(8 + length, b' ');
+
+    let span = |(name, tensor): (&String, &Tensor)| Span::Tensor {
+        name: name.clone(),
+        tensor: tensor.clone(),
+        crc_at: Vec::new(),
+    };
+    let spans = [Span::Bytes(header)].into_iter().chain(tensors.into_iter().map(span)).collect();
+    PlannedFile { path: path.into(), spans }
+}
+
+/// The whole of a small file.
+pub fn to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
+    let mut file = Vec::new();
+    for span in plan_file("", tensors).spans {
+        file.extend(match span {
+            Span::Bytes(bytes) => bytes,
+            Span::Tensor { name, tensor, .. } => tensor.to_bytes().context(name)?,
+        });
+    }
+    Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(header: &str, data: usize) -> String {
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data]].concat();
+        let error = read(Arc::new(file)).unwrap_err();
+        assert!(error.is_damage());
+        error.to_string()
+    }
+
+    fn entry(name: &str, shape: &str, begin: u64, end: u64) -> String {
+        format!(r#""{name}":{{"dtype":"F16","shape":{shape},"data_offsets":[{begin},{end}]}}"#)
+    }
+
+    #[test]
+    fn the_reference_crate_reads_what_is_written() {
+        let tensor = |dtype, shape: &[usize], bytes: &[u8]| {
+            Tensor::from_bytes(dtype, shape.to_vec(), bytes.to_vec()).unwrap()
+        };
+        let tensors = Tensors::from([
+            ("a \"é\"".into(), tensor(DType::U8, &[3], &[1, 2, 3])),
+            ("empty".into(), tensor(DType::BF16, &[0, 4], &[])),
+            ("scalar".into(), tensor(DType::F32, &[], &[4, 5, 6, 7])),
+        ]);
+        let file = to_bytes(&tensors).unwrap();
+        let theirs = ::safetensors::SafeTensors::deserialize(&file).unwrap();
+        let ours = read(Arc::new(file.clone())).unwrap();
+        for (name, tensor) in &tensors {
+            let view = theirs.tensor(name).unwrap();
+            assert_eq!((view.shape(), view.data()), (tensor.shape(), &tensor.to_bytes().unwrap()[..]));
+            assert_eq!((view.data().as_ptr().addr() - file.as_ptr().addr()) % tensor.dtype().size(), 0);
+            assert!(ours[name].same_bytes(tensor).unwrap());
+        }
+    }
+
+    #[test]
+    fn each_fault_of_a_header_is_named() {
+        let first = entry("a", "[2]", 0, 4);
+        for (entries, data, cause) in [
+            (first.clone(), 3, "truncated"),
+            (first.clone(), 5, "1 bytes follow"),
+            (entry("a", "[3]", 0, 4), 4, "do not hold"),
+            (entry("a", "[2]", 4, 0), 4, "do not hold"),
+            (entry("a", "[-2]", 0, 4), 4, "bad header: a:"),
+            (entry("a", "[4294967296,4294967296]", 0, 0), 0, "impossibly large"),
+            (entry("a", &format!("{:?}", [1; 17]), 0, 2), 2, "limit of 16 axes"),
+            (format!("{first},{}", entry("b", "[2]", 2, 6)), 6, "overlaps"),
+            (format!("{first},{}", entry("b", "[2]", 6, 10)), 10, "gap"),
+            (format!("{first},{}", entry("a", "[2]", 4, 8)), 8, "twice"),
+            (first.replace("F16", "F5"), 4, "F5"),
+        ] {
+            let message = refusal(&format!("{{{entries}}}"), data);
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn other_files_are_recognised() {
+        let way_out = |file: &[u8]| read(Arc::new(file.to_vec())).unwrap_err().way_out().unwrap().to_owned();
+        assert!(way_out(b"version https://git-lfs.github.com/spec/v1\nsize 5\n").contains("git lfs pull"));
+        assert!(way_out(b"<!DOCTYPE html>").contains("download"));
+        assert!(way_out(b"").contains("download"));
+    }
+}

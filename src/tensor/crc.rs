@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crc32fast::Hasher;
@@ -16,6 +18,7 @@ pub struct CrcChecked {
     range: Range<u64>,
     expected: u32,
     subject: String,
+    deferred: AtomicBool,
     /// The stretches hashed so far, by start: their end and CRC. Neighbours are merged.
     hashed: Mutex<BTreeMap<u64, (u64, u32)>>,
 }
@@ -28,7 +31,14 @@ impl CrcChecked {
         expected: u32,
         subject: impl Into<String>,
     ) -> Arc<Self> {
-        Arc::new(Self { inner, range, expected, subject: subject.into(), hashed: Mutex::default() })
+        Arc::new(Self {
+            inner,
+            range,
+            expected,
+            subject: subject.into(),
+            deferred: false.into(),
+            hashed: Mutex::default(),
+        })
     }
 
     fn hashed(&self) -> MutexGuard<'_, BTreeMap<u64, (u64, u32)>> {
@@ -48,7 +58,7 @@ impl CrcChecked {
             let crc = early.iter().find(|known| known.1 == gap).map_or_else(|| hash(&gap), |known| known.0);
             insert(&mut hashed, gap, crc);
         }
-        self.verdict(&hashed)
+        if self.deferred.load(Relaxed) { Ok(()) } else { self.verdict(&hashed) }
     }
 
     fn verdict(&self, hashed: &BTreeMap<u64, (u64, u32)>) -> Result<()> {
@@ -116,6 +126,20 @@ impl Source for CrcChecked {
         format!("{} {:?} {:08x}", self.inner.version(), self.range, self.expected)
     }
 
+    fn path(&self) -> Option<&Path> {
+        self.inner.path()
+    }
+
+    fn is_partly_checked(&self) -> bool {
+        self.hashed()
+            .first_key_value()
+            .is_some_and(|(&start, &known)| (start, known) != (0, (self.size(), self.expected)))
+    }
+
+    fn defer_checks(&self) {
+        self.deferred.store(true, Relaxed);
+    }
+
     fn settle(&self) -> Result<()> {
         const STEP: u64 = 1 << 20;
         if self.hashed().is_empty() {
@@ -127,6 +151,7 @@ impl Source for CrcChecked {
                 self.read_at(offset, &mut Scratch::new(STEP.min(last.end - offset) as usize))?;
             }
         }
+        self.inner.settle()?;
         self.verdict(&self.hashed())
     }
 }

@@ -8,6 +8,7 @@ mod cast;
 mod chunks;
 mod copy;
 mod crc;
+mod describe;
 mod dtype;
 mod gather;
 mod joint;
@@ -27,6 +28,7 @@ use rayon::prelude::*;
 
 pub use self::cast::{from_f32, to_f32};
 pub use self::crc::{CrcChecked, crc_join};
+pub use self::describe::describe;
 pub use self::dtype::DType;
 pub use self::gather::{Factor, Lattice, Step};
 pub use self::joint::{Joint, JointOutput};
@@ -131,6 +133,11 @@ impl Tensor {
     /// Whether the two are clones of one tensor, which says that they are equal without a read.
     pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// A key that two tensors share only if one [`Tensor::is`] the other, while both live.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     /// Writes the elements of `region` to `out`, row-major and little-endian.

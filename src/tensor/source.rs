@@ -25,6 +25,19 @@ pub trait Source: Send + Sync {
     /// Text that changes when the content does, so that a resumed run can tell.
     fn version(&self) -> String;
 
+    /// The local file that holds the bytes, if one does.
+    fn path(&self) -> Option<&Path> {
+        None
+    }
+
+    /// Whether bytes were handed out that only [`Source::settle`] or later reads will vouch for.
+    fn is_partly_checked(&self) -> bool {
+        false
+    }
+
+    /// Lets reads hand out bytes that are known to be bad. Only [`Source::settle`] fails then.
+    fn defer_checks(&self) {}
+
     /// Finishes the checks on what was read so far.
     fn settle(&self) -> Result<()> {
         Ok(())
@@ -130,8 +143,20 @@ impl Source for FileSource {
 
     fn version(&self) -> String {
         let Stamp { size, modified: (seconds, nanoseconds) } = self.stamp;
-        let name = self.path.file_name().unwrap_or_default().display();
-        format!("{name} {size} {seconds}.{nanoseconds}")
+        // The Hub's cache names a file by its content, so each machine may have its own copy.
+        let target = self.path.read_link().ok();
+        let blob = target.filter(|target| target.parent().is_some_and(|folder| folder.ends_with("../blobs")));
+        match blob {
+            Some(blob) => format!("{} {size}", blob.file_name().unwrap_or_default().display()),
+            None => format!(
+                "{} {size} {seconds}.{nanoseconds}",
+                self.path.file_name().unwrap_or_default().display()
+            ),
+        }
+    }
+
+    fn path(&self) -> Option<&Path> {
+        Some(&self.path)
     }
 
     fn settle(&self) -> Result<()> {

@@ -1,1 +1,0 @@
-//! The options and the closing account of every command that writes.

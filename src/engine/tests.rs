@@ -1,0 +1,1 @@
+//! Runs of small plans, against the bytes that the plan spells out.

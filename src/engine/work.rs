@@ -1,0 +1,339 @@
+//! The work folder beside a destination: who may write what, and the renames that commit it.
+//!
+//! ```text
+//! .NAME.zoo-work/
+//!   gate                 locked while a run starts or ends
+//!   job-ID/out/          the output, every file at its full length
+//!   job-ID/journal/      the finished pieces
+//!   job-ID/running-PART  locked while that part runs
+//!   job-ID/done-PART
+//!   commit               the job and the inode of the output that is being put in place
+//!   earlier/             the output that it replaces, between two renames
+//! ```
+//!
+//! Locks only turn a second run away. That an output is whole rests on atomic renames alone, so it
+//! holds where a file system has no locks: runs of one job write the same bytes, and each job has
+//! its own folder.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{Destination, Part, Plan, check_stop};
+use crate::error::{Context, Result, ensure};
+
+const SUFFIX: &str = ".zoo-work";
+const GATE: &str = "gate";
+const COMMIT: &str = "commit";
+const EARLIER: &str = "earlier";
+
+pub fn is_work_folder(name: &str) -> bool {
+    name.starts_with('.') && name.ends_with(SUFFIX)
+}
+
+pub(super) fn root_of(destination: &Path) -> PathBuf {
+    let name = destination.file_name().unwrap_or_default().to_string_lossy();
+    // A name may have only 255 bytes.
+    let name = if name.len() > 200 { blake3::hash(name.as_bytes()).to_string().into() } else { name };
+    destination.with_file_name(format!(".{name}{SUFFIX}"))
+}
+
+/// The job and the inode that a commit noted before its renames.
+fn noted_commit(root: &Path) -> Option<(String, u64)> {
+    let note = fs::read_to_string(root.join(COMMIT)).ok()?;
+    let (job, inode) = note.split_once(' ')?;
+    Some((job.into(), inode.parse().ok()?))
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().map(|found| found.ino())
+}
+
+/// Whether a run put the destination in place and was killed before it had cleared up.
+pub(super) fn was_just_committed(destination: &Path) -> bool {
+    noted_commit(&root_of(destination)).is_some_and(|(_, noted)| inode(destination) == Some(noted))
+}
+
+/// Removes a work folder that a kill left with nothing in it.
+pub(super) fn remove_if_empty(destination: &Path) {
+    let root = root_of(destination);
+    if names(&root).iter().all(|name| name == GATE) {
+        let _ = fs::remove_dir_all(root);
+    }
+}
+
+/// How a run finds the work folder.
+pub(super) enum Start {
+    /// With work to do. `discarded` says that another job's was removed.
+    Claimed { discarded: bool },
+    /// An earlier run of this job got as far as the commit.
+    Committed,
+}
+
+pub(super) struct Work<'a> {
+    destination: &'a Destination,
+    pub root: PathBuf,
+    job: String,
+    part: Part,
+    sync: bool,
+    claim: Option<File>,
+}
+
+/// Held while a run looks at or changes the state of a work folder.
+pub(super) struct Gate(File);
+
+impl<'a> Work<'a> {
+    pub fn new(destination: &'a Destination, identity: &str, part: Part, sync: bool) -> Self {
+        let root = root_of(&destination.path);
+        Self { destination, root, job: format!("job-{identity}"), part, sync, claim: None }
+    }
+
+    fn in_job(&self, name: &str) -> PathBuf {
+        self.root.join(&self.job).join(name)
+    }
+
+    pub fn out(&self) -> PathBuf {
+        self.in_job("out")
+    }
+
+    pub fn journals(&self) -> PathBuf {
+        self.in_job("journal")
+    }
+
+    fn claim_path(&self) -> PathBuf {
+        self.in_job(&format!("running-{}", self.part.label()))
+    }
+
+    pub fn gate(&self) -> Result<Gate> {
+        let path = self.root.join(GATE);
+        loop {
+            let opened = fs::create_dir_all(&self.root).and_then(|()| open_lock(&path));
+            let file = opened.with_context(|| format!("cannot write beside {}", self.destination))?;
+            // The run that held the lock may have removed the file.
+            if try_lock(&file) && file.metadata().ok().map(|held| held.ino()) == inode(&path) {
+                return Ok(Gate(file));
+            }
+            check_stop()?;
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    /// Recovers from a crash, clears away other jobs, sets this one up, and claims the part.
+    pub fn start(&mut self, plan: &Plan) -> Result<Start> {
+        let gate = self.gate()?;
+        for (job, part) in self.running() {
+            let what =
+                if job == self.job { format!("part {part} of") } else { "other input or options to".into() };
+            ensure!(
+                job == self.job && !part.overlaps(self.part),
+                "another run is writing {} {}", what, self.destination;
+                "wait for it to end, or stop it"
+            );
+        }
+        if was_just_committed(&self.destination.path)
+            && noted_commit(&self.root).is_some_and(|(job, _)| job == self.job)
+        {
+            self.remove(gate)?;
+            return Ok(Start::Committed);
+        }
+        self.recover()?;
+        self.destination.check_free()?;
+
+        let mut others = names(&self.root);
+        others.retain(|name| name != GATE && (*name != self.job || !self.is_set_up(plan)));
+        let discarded = others.iter().any(|name| !names(&self.root.join(name).join("journal")).is_empty());
+        others.iter().try_for_each(|name| self.discard(name))?;
+        if !self.out().exists() {
+            self.set_up(plan).with_context(|| format!("cannot write beside {}", self.destination))?;
+        }
+        let claim = open_lock(&self.claim_path()).context(self.claim_path().display())?;
+        ensure!(try_lock(&claim), "another run is writing {}", self.destination);
+        self.claim = Some(claim);
+        Ok(Start::Claimed { discarded })
+    }
+
+    /// The job and part of each live run.
+    fn running(&self) -> Vec<(String, Part)> {
+        let mut live = Vec::new();
+        for job in names(&self.root) {
+            for name in names(&self.root.join(&job)) {
+                let part = name.strip_prefix("running-").and_then(Part::from_label);
+                let locked =
+                    || open_lock(&self.root.join(&job).join(&name)).is_ok_and(|file| !try_lock(&file));
+                live.extend(part.filter(|_| locked()).map(|part| (job.clone(), part)));
+            }
+        }
+        live
+    }
+
+    /// Undoes a commit that was cut short, or forgets the job of one that was not.
+    fn recover(&self) -> Result<()> {
+        let (earlier, destination) = (self.root.join(EARLIER), &self.destination.path);
+        if earlier.exists() && !destination.exists() {
+            fs::rename(&earlier, destination).context(earlier.display())?;
+        }
+        if let Some((job, noted)) = noted_commit(&self.root) {
+            // After an exchange, the staged folder is the earlier output.
+            let staged = self.root.join(&job).join("whole");
+            if inode(&staged) == Some(noted) {
+                fs::rename(&staged, staged.with_file_name("out")).context(staged.display())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_set_up(&self, plan: &Plan) -> bool {
+        let out = self.out();
+        let whole = |file: &super::PlannedFile| {
+            out.join(&file.path).metadata().is_ok_and(|found| found.len() == file.size())
+        };
+        self.journals().is_dir() && plan.files.iter().all(whole)
+    }
+
+    /// Makes every file, and only then the job's folder. No file is created after this.
+    fn set_up(&self, plan: &Plan) -> io::Result<()> {
+        let fresh = self.root.join(unique_name());
+        fs::create_dir_all(fresh.join("journal"))?;
+        fs::create_dir(fresh.join("out"))?;
+        for file in &plan.files {
+            let path = fresh.join("out").join(&file.path);
+            fs::create_dir_all(path.with_file_name(""))?;
+            File::create_new(path)?.set_len(file.size())?;
+        }
+        match fs::rename(&fresh, self.root.join(&self.job)) {
+            // Without locks, another part can get there first.
+            Err(_) if self.out().exists() => fs::remove_dir_all(fresh),
+            result => result,
+        }
+    }
+
+    /// Renames before it removes, so that a kill leaves nothing that looks usable.
+    fn discard(&self, name: &str) -> Result<()> {
+        let trash = self.root.join(unique_name());
+        let remove = |()| if trash.is_dir() { fs::remove_dir_all(&trash) } else { fs::remove_file(&trash) };
+        match fs::rename(self.root.join(name), &trash).and_then(remove) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.context(format!("cannot remove {}", trash.display())),
+        }
+    }
+
+    /// Notes that this part is done, and returns how many are.
+    pub fn finish_part(&mut self, _gate: &Gate) -> Result<usize> {
+        let done = self.in_job(&format!("done-{}", self.part.label()));
+        File::create(&done).context(done.display())?;
+        self.release();
+        let parts = names(&self.root.join(&self.job));
+        let parts = parts.iter().filter_map(|name| Part::from_label(name.strip_prefix("done-")?));
+        Ok(parts.filter(|part| part.count == self.part.count).count())
+    }
+
+    fn release(&mut self) {
+        if self.claim.take().is_some() {
+            let _ = fs::remove_file(self.claim_path());
+        }
+    }
+
+    /// Puts the finished output in place, and removes the work folder.
+    pub fn commit(&self, gate: Gate) -> Result<()> {
+        let (staged, destination) = (self.in_job("whole"), &self.destination.path);
+        self.destination.check_free()?;
+        let note = format!("{} {}", self.job, self.out().metadata().context(self.out().display())?.ino());
+        write_whole(&self.root.join(COMMIT), note.as_bytes())?;
+        let rename = || {
+            // Only one run can do this, and a second exchange would undo the first.
+            fs::rename(self.out(), &staged)?;
+            if !destination.exists() {
+                fs::rename(&staged, destination)?;
+            } else if renameat_with(CWD, &staged, CWD, destination, RenameFlags::EXCHANGE).is_err() {
+                fs::rename(destination, self.root.join(EARLIER))?;
+                fs::rename(&staged, destination)?;
+            }
+            if self.sync { sync_folder(&destination.with_file_name("")) } else { Ok(()) }
+        };
+        if let Err(error) = rename() {
+            self.recover()?;
+            return Err(error).context(format!("cannot put {} in place", self.destination));
+        }
+        self.remove(gate)
+    }
+
+    /// Ends a run that failed. Returns whether work is kept for the next; with `worthless`, none is.
+    pub fn abandon(&mut self, worthless: bool) -> bool {
+        self.release();
+        let Ok(gate) = self.gate() else { return !names(&self.journals()).is_empty() };
+        if !self.running().is_empty() || self.root.join(EARLIER).exists() {
+            return true;
+        }
+        if worthless || names(&self.journals()).is_empty() {
+            let _ = self.discard(&self.job);
+        }
+        let kept = self.journals().exists();
+        if !names(&self.root).iter().any(|name| name.starts_with("job-")) {
+            let _ = self.remove(gate);
+        }
+        kept
+    }
+
+    /// Removes the work folder. The note of a commit goes last, as it tells a rerun that all is done.
+    fn remove(&self, gate: Gate) -> Result<()> {
+        let mut names = names(&self.root);
+        names.retain(|name| name != GATE);
+        names.sort_by_key(|name| name == COMMIT);
+        names.iter().try_for_each(|name| self.discard(name))?;
+        fs::remove_file(self.root.join(GATE)).context(self.root.display())?;
+        // NFS keeps a removed file until it is closed. Another run may have moved in by now.
+        drop(gate.0);
+        let _ = fs::remove_dir(&self.root);
+        Ok(())
+    }
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+}
+
+fn open_lock(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(false).open(path)
+}
+
+/// False only if another process holds the lock, and so true on a file system without locks.
+fn try_lock(file: &File) -> bool {
+    !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+}
+
+/// A name that no other process, on any machine, comes up with.
+pub(super) fn unique_name() -> String {
+    let seed =
+        format!("{:?} {} {:?}", rustix::system::uname().nodename(), std::process::id(), SystemTime::now());
+    format!("t{:.16}", blake3::hash(seed.as_bytes()).to_hex())
+}
+
+/// Writes a small file, which appears whole or not at all.
+pub(super) fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
+    let fresh = path.with_file_name(unique_name());
+    let write = || {
+        File::create_new(&fresh)?.write_all(content)?;
+        fs::rename(&fresh, path)
+    };
+    write().context(path.display())
+}
+
+pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
+    match File::open(path).and_then(|folder| folder.sync_all()) {
+        // Some file systems cannot sync a folder, and some folders cannot be read.
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::PermissionDenied
+            ) =>
+        {
+            Ok(())
+        }
+        result => result,
+    }
+}

@@ -1,0 +1,113 @@
+//! The process's threads, its memory budget, and the request to stop.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::thread;
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag;
+
+use crate::error::{Context, Error, Result, ensure};
+
+/// What a worker needs to be of use.
+const SMALLEST_SHARE: usize = 2 << 20;
+/// Memory and disks are saturated long before this.
+const MOST_WORKERS: usize = 64;
+
+static BUDGET: AtomicUsize = AtomicUsize::new(384 << 20);
+static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// Sets the threads and the bytes for buffers, for the whole process. Call it before any work.
+pub fn set_limits(threads: Option<usize>, max_memory: Option<u64>) -> Result<()> {
+    if let Some(bytes) = max_memory {
+        BUDGET.store(bytes as usize, Relaxed);
+    }
+    if let Some(threads) = threads {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+        pool.map_err(Error::new).context("cannot start the threads")?;
+    }
+    Ok(())
+}
+
+/// From now on Ctrl-C and SIGTERM end a run with an error, and a second one ends the process.
+pub fn stop_on_signals() -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_conditional_default(signal, STOP.clone())?;
+        flag::register(signal, STOP.clone())?;
+    }
+    // Caught, a file size limit makes a write fail like a full disk.
+    flag::register(SIGXFSZ, Arc::default())?;
+    Ok(())
+}
+
+/// Fails once a signal has asked the process to stop.
+pub fn check_stop() -> Result<()> {
+    ensure!(!STOP.load(Relaxed), "interrupted");
+    Ok(())
+}
+
+/// How many threads work at once, and the largest tile of each.
+#[derive(Clone, Copy)]
+pub(super) struct Workers {
+    pub count: usize,
+    pub largest_tile: usize,
+}
+
+impl Workers {
+    pub fn new(threads: usize, budget: usize) -> Self {
+        let count = threads.min(budget / SMALLEST_SHARE).clamp(1, MOST_WORKERS);
+        // The other half is for what the steps of a recipe hold while they make the tile.
+        Self { count, largest_tile: (budget / count / 2).max(4096) }
+    }
+
+    pub fn within_limits() -> Self {
+        Self::new(rayon::current_num_threads(), BUDGET.load(Relaxed))
+    }
+
+    /// Calls `step` on every worker until it returns false. The first error stops them all.
+    ///
+    /// These are not rayon's threads: a step may wait for a reduction that another step is running
+    /// on rayon, and a thread of the pool could steal the former in the middle of the latter.
+    pub fn run<S: Default>(self, step: impl Fn(&mut S) -> Result<bool> + Sync) -> Result<()> {
+        let failure = OnceLock::new();
+        let work = || {
+            let mut state = S::default();
+            while failure.get().is_none() {
+                match check_stop().and_then(|()| step(&mut state)) {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(error) => drop(failure.set(error)),
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..self.count {
+                // Where the system allows no more threads, fewer do the work.
+                let _ = thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+/// A worker's tiles: one aligned buffer for each tensor that it has in hand, kept between tiles.
+#[derive(Default)]
+pub(super) struct Buffers(Vec<u64>);
+
+impl Buffers {
+    pub fn take(&mut self, sizes: &[usize]) -> Vec<&mut [u8]> {
+        let words = sizes.iter().map(|size| size.div_ceil(8)).sum();
+        if self.0.len() < words {
+            self.0 = Vec::new();
+            self.0 = vec![0; words];
+        }
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut self.0);
+        let cut = |&size: &usize| {
+            let (head, tail) = std::mem::take(&mut rest).split_at_mut(size.next_multiple_of(8));
+            rest = tail;
+            &mut head[..size]
+        };
+        sizes.iter().map(cut).collect()
+    }
+}

@@ -1,0 +1,256 @@
+//! Writes a run's pieces in parallel, while one more thread syncs and journals them.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::journal::{Finished, Journal, Seam};
+use super::output::OutputFile;
+use super::pieces::{Piece, Pieces};
+use super::workers::{Buffers, Workers};
+use super::{Plan, check_stop};
+use crate::error::{Context, Error, Result};
+use crate::tensor::Source;
+
+/// Finished pieces are synced and journaled once they hold this many bytes.
+const BATCH: u64 = 128 << 20;
+/// Workers wait when this much is not in the journal, so a kill loses little more.
+const MOST_UNSAVED: u64 = 896 << 20;
+/// The largest page of any system. Machines that cache one page can undo each other's writes to it.
+const PAGE: u64 = 64 << 10;
+
+pub(super) struct Writer<'a> {
+    pub plan: &'a Plan,
+    pub pieces: &'a Pieces<'a>,
+    pub sources: &'a [&'a Arc<dyn Source>],
+    pub out: PathBuf,
+    pub journal: &'a Journal,
+    pub workers: Workers,
+    pub sync: bool,
+    /// The pages that hold another part's bytes too, by file and number.
+    pub shared_pages: BTreeSet<(usize, u64)>,
+    /// Hears the size of each finished piece.
+    pub advance: &'a (dyn Fn(u64) + Sync),
+}
+
+/// A file and the pieces that start in it.
+struct Lane {
+    waiting: VecDeque<usize>,
+    bytes: u64,
+    busy: usize,
+}
+
+#[derive(Default)]
+struct State {
+    lanes: Vec<Lane>,
+    /// How many pieces have yet to write to each file. It is closed after the last.
+    users: HashMap<usize, usize>,
+    open: HashMap<usize, Arc<OutputFile>>,
+    unsaved: Vec<Finished>,
+    /// The bytes of `unsaved`, and of the batch that is being saved.
+    unsaved_bytes: u64,
+    ended: bool,
+    save_failure: Option<Error>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+    input_failed: AtomicBool,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while(&self, condition: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        self.changed.wait_while(self.lock(), condition).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Lets the saving thread go however the workers end.
+struct EndOnDrop<'a>(&'a Shared);
+
+impl Drop for EndOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.lock().ended = true;
+        self.0.changed.notify_all();
+    }
+}
+
+impl Writer<'_> {
+    pub fn write(&self, todo: &[usize]) -> Result<()> {
+        let shared = Shared { state: Mutex::new(self.schedule(todo)), ..Shared::default() };
+        let written = std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, || self.keep_saving(&shared))?;
+            let _end = EndOnDrop(&shared);
+            self.workers.run(|buffers| self.write_next(&shared, buffers))
+        });
+        let State { unsaved, save_failure, open, .. } = std::mem::take(&mut *shared.lock());
+        drop(open);
+        // Bad input will fail again, so the last of its work is not worth a sync. And a sync that
+        // failed cannot be tried again: the system reports it once.
+        let saved = match save_failure {
+            Some(error) => Err(error),
+            None if shared.input_failed.load(Relaxed) || unsaved.is_empty() => Ok(()),
+            None => self.save(unsaved),
+        };
+        written.and(saved)
+    }
+
+    fn schedule(&self, todo: &[usize]) -> State {
+        let mut state = State::default();
+        let file_of = |piece: usize| self.pieces.tasks[self.pieces.all[piece].task].targets[0].file;
+        for same in todo.chunk_by(|a, b| file_of(*a) == file_of(*b)) {
+            let bytes = same.iter().map(|&piece| self.pieces.size(piece)).sum();
+            state.lanes.push(Lane { waiting: same.iter().copied().collect(), bytes, busy: 0 });
+        }
+        for (target, _) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
+            *state.users.entry(target.file).or_default() += 1;
+        }
+        state
+    }
+
+    /// A file takes one write at a time, so workers spread over files by how much each still needs.
+    fn take(&self, state: &mut State) -> Option<(usize, usize)> {
+        let lanes = state.lanes.iter().enumerate().filter(|(_, lane)| !lane.waiting.is_empty());
+        let need = |lane: &Lane| lane.bytes / (lane.busy as u64 * 2 + 1);
+        let (index, _) = lanes.take(self.workers.count.clamp(4, 32)).max_by_key(|(_, lane)| need(lane))?;
+        let lane = &mut state.lanes[index];
+        let piece = lane.waiting.pop_front()?;
+        lane.bytes -= self.pieces.size(piece);
+        lane.busy += 1;
+        Some((index, piece))
+    }
+
+    fn write_next(&self, shared: &Shared, buffers: &mut Buffers) -> Result<bool> {
+        let mut state =
+            shared.wait_while(|state| state.unsaved_bytes > MOST_UNSAVED && state.save_failure.is_none());
+        if let Some(error) = &state.save_failure {
+            return Err(error.clone());
+        }
+        let Some((lane, piece)) = self.take(&mut state) else { return Ok(false) };
+        let mut files = Vec::new();
+        for (target, _) in self.pieces.extents(piece) {
+            if !state.open.contains_key(&target.file) {
+                let file = OutputFile::open(self.out.join(&self.plan.files[target.file].path))?;
+                state.open.insert(target.file, Arc::new(file));
+            }
+            files.push(state.open[&target.file].clone());
+        }
+        drop(state);
+
+        let finished = self.write_piece(piece, &files, buffers, &shared.input_failed)?;
+
+        let mut state = shared.lock();
+        state.lanes[lane].busy -= 1;
+        for (target, _) in self.pieces.extents(piece) {
+            if *state.users.entry(target.file).and_modify(|users| *users -= 1).or_default() == 0 {
+                state.open.remove(&target.file);
+            }
+        }
+        state.unsaved.push(finished);
+        state.unsaved_bytes += self.pieces.size(piece);
+        if state.unsaved_bytes >= BATCH {
+            shared.changed.notify_all();
+        }
+        drop(state);
+        (self.advance)(self.pieces.size(piece));
+        Ok(true)
+    }
+
+    fn write_piece(
+        &self,
+        piece: usize,
+        files: &[Arc<OutputFile>],
+        buffers: &mut Buffers,
+        input_failed: &AtomicBool,
+    ) -> Result<Finished> {
+        let Piece { task, units } = &self.pieces.all[piece];
+        let task = &self.pieces.tasks[*task];
+        let step = task.units_in(task.tile_bytes().min(self.workers.largest_tile));
+        let mut crcs = vec![crc32fast::Hasher::new(); files.len()];
+        let mut seams = Vec::new();
+        for first in units.clone().step_by(step) {
+            let tile = first..units.end.min(first + step);
+            let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
+            let filled = task.fill(tile.clone(), &mut made).context(task.targets[0].name);
+            check_stop()?;
+            filled.inspect_err(|_| input_failed.store(true, Relaxed))?;
+            for ((target, file), crc) in task.targets.iter().zip(files).zip(&mut crcs) {
+                let bytes = &*made[target.buffer()];
+                if !target.crc_at.is_empty() {
+                    crc.update(bytes);
+                }
+                self.put(target.file, file, task.extent(target, tile.clone()), bytes, &mut seams)?;
+            }
+        }
+        Ok(Finished { piece, crcs: crcs.into_iter().map(crc32fast::Hasher::finalize).collect(), seams })
+    }
+
+    /// Writes bytes to their file, but for those in shared pages, which become seams.
+    fn put(
+        &self,
+        index: usize,
+        file: &OutputFile,
+        at: Range<u64>,
+        bytes: &[u8],
+        seams: &mut Vec<Seam>,
+    ) -> Result<()> {
+        let within = |from: u64, to: u64| &bytes[(from - at.start) as usize..(to - at.start) as usize];
+        let mut next = at.start;
+        for (_, page) in self.shared_pages.range((index, at.start / PAGE)..(index, at.end.div_ceil(PAGE))) {
+            let (start, end) = (next.max(page * PAGE), at.end.min((page + 1) * PAGE));
+            file.write_at(next, within(next, start))?;
+            seams.push(Seam { file: index, offset: start, bytes: within(start, end).to_vec() });
+            next = end;
+        }
+        file.write_at(next, within(next, at.end))
+    }
+
+    fn keep_saving(&self, shared: &Shared) {
+        loop {
+            let mut state = shared.wait_while(|state| state.unsaved_bytes < BATCH && !state.ended);
+            if state.ended {
+                return;
+            }
+            let (batch, bytes) = (std::mem::take(&mut state.unsaved), state.unsaved_bytes);
+            drop(state);
+            let saved = self.save(batch);
+            let mut state = shared.lock();
+            state.unsaved_bytes -= bytes;
+            state.save_failure = saved.err();
+            shared.changed.notify_all();
+            if state.save_failure.is_some() {
+                return;
+            }
+        }
+    }
+
+    fn save(&self, batch: Vec<Finished>) -> Result<()> {
+        let extents = batch.iter().filter(|_| self.sync).flat_map(|done| self.pieces.extents(done.piece));
+        for file in extents.map(|(target, _)| target.file).collect::<BTreeSet<_>>() {
+            OutputFile::open(self.out.join(&self.plan.files[file].path))?.sync()?;
+        }
+        let unchecked = (0..self.sources.len()).filter(|&index| self.sources[index].is_partly_checked());
+        self.journal.append(batch, unchecked.collect())
+    }
+}
+
+/// The pages in which the bytes of these pieces may meet those of other pieces.
+pub(super) fn shared_pages(pieces: &Pieces, share: Range<usize>) -> BTreeSet<(usize, u64)> {
+    let edges = |piece| {
+        let extents = pieces.extents(piece).filter(|(_, extent)| !extent.is_empty());
+        extents.flat_map(|(target, extent)| [extent.start, extent.end - 1].map(|at| (target.file, at / PAGE)))
+    };
+    let ours: BTreeSet<_> = share.clone().flat_map(edges).collect();
+    (0..share.start)
+        .chain(share.end..pieces.all.len())
+        .flat_map(edges)
+        .filter(|page| ours.contains(page))
+        .collect()
+}

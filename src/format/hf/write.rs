@@ -1,0 +1,73 @@
+//! Lays a checkpoint out as shards, an index, the config and the side files.
+
+use serde_json::json;
+
+use super::weights::shard_name;
+use super::{CONFIG, INDEX, SINGLE_FILE};
+use crate::checkpoint::Checkpoint;
+use crate::config::Object;
+use crate::engine::{Plan, PlannedFile};
+use crate::format::{files, safetensors};
+use crate::tensor::Tensor;
+
+type Named<'a> = (&'a String, &'a Tensor);
+
+/// A tensor larger than `max_shard_size` gets a shard of its own.
+pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
+    let mut tensors: Vec<Named> = checkpoint.tensors.iter().collect();
+    tensors.sort_by_cached_key(|(name, _)| natural_order(name));
+    let shards = cut(&tensors, max_shard_size);
+
+    let mut files = Vec::new();
+    if let [only] = shards.as_slice() {
+        files.push(safetensors::plan_file(SINGLE_FILE, only.iter().copied()));
+    } else {
+        let mut weight_map = Object::new();
+        for (number, shard) in (1..).zip(&shards) {
+            let path = shard_name(SINGLE_FILE, number, shards.len());
+            weight_map.extend(shard.iter().map(|(name, _)| (name.to_string(), path.as_str().into())));
+            files.push(safetensors::plan_file(&path, shard.iter().copied()));
+        }
+        let mut index = json!({"metadata": {"total_size": size(&tensors)}});
+        index["weight_map"] = weight_map.into();
+        files.push(PlannedFile::bytes(INDEX, format!("{index:#}\n").into_bytes()));
+    }
+    files.extend(plan_side_files(checkpoint, ""));
+    Plan { files }
+}
+
+/// The config and the side files, with `prefix` before each path.
+pub fn plan_side_files(checkpoint: &Checkpoint, prefix: &str) -> Vec<PlannedFile> {
+    let config = PlannedFile::bytes(format!("{prefix}{CONFIG}"), checkpoint.config.bytes().to_vec());
+    [config].into_iter().chain(files::copies(prefix, &checkpoint.side_files)).collect()
+}
+
+/// A key that puts layer 2 before layer 10.
+fn natural_order(name: &str) -> String {
+    let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit());
+    name.split('.')
+        .map(|word| if is_number(word) { format!("{word:0>9} ") } else { format!("{word} ") })
+        .collect()
+}
+
+fn size(tensors: &[Named]) -> u64 {
+    tensors.iter().map(|(_, tensor)| tensor.bytes() as u64).sum()
+}
+
+/// A module stays in one shard where it fits in one: some loaders look for scales beside their weight.
+fn cut<'a>(tensors: &[Named<'a>], limit: u64) -> Vec<Vec<Named<'a>>> {
+    let module = |name: &'a str| name.rsplit_once('.').map_or(name, |(module, _)| module);
+    let modules = tensors.chunk_by(|a, b| module(a.0) == module(b.0));
+    let groups = modules.flat_map(|all| all.chunks(if size(all) <= limit { all.len() } else { 1 }));
+    let (mut shards, mut shard, mut filled) = (Vec::new(), Vec::new(), 0);
+    for group in groups {
+        if !shard.is_empty() && filled + size(group) > limit {
+            shards.push(std::mem::take(&mut shard));
+            filled = 0;
+        }
+        shard.extend(group);
+        filled += size(group);
+    }
+    shards.push(shard);
+    shards
+}
