@@ -1,1 +1,31 @@
 //! The mapping language: a family's tensors in each layout, stated once for both directions.
+//!
+//! A [`Library`] holds mapping files and finds the [`Family`] of a config. A family, a config and a
+//! [`Setting`] expand to a [`Layout`]: plain [`Rule`]s with real names and sizes. A layout checks
+//! tensors and rearranges them lazily. Nothing here does I/O.
+
+mod algebra;
+mod apply;
+mod bind;
+mod check;
+mod detect;
+mod eval;
+mod expand;
+mod family;
+mod layout;
+mod library;
+mod parallel;
+mod parse;
+mod span;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod value;
+
+pub use self::apply::Storage;
+pub use self::detect::Evidence;
+pub use self::family::{Family, Flags, LayerKeys, Setting, Target};
+pub use self::layout::{Alias, Form, Kind, Layer, Layout, Mark, Role, Rule, Section, Segment, Side, Slot};
+pub use self::library::Library;
+pub use self::parallel::{Parallelism, Stored};
+pub use self::parse::MAX_FILE_BYTES;

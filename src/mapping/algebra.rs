@@ -1,0 +1,181 @@
+//! What a shape says about where its elements are.
+//!
+//! A shape's sums cut a tensor into pieces. An element is known by its piece's labels and by its
+//! index along each named size, so two forms hold the same elements if their pieces pair up.
+
+use super::span::Span;
+use super::syntax::{Axis, Factor, Form, Part, Rule};
+use crate::error::Result;
+use crate::tensor::Step;
+
+/// Sums within products multiply, so a short shape can have very many pieces.
+const MAX_PIECES: usize = 64;
+const MAX_ELEMENTS: usize = 1 << 48;
+
+/// The value of a named size.
+pub type Sizes<'a> = dyn FnMut(&Span) -> Result<usize> + 'a;
+
+/// Where a piece of a form lies.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    /// Which tensor of the form holds it.
+    pub slot: usize,
+    pub start: Vec<usize>,
+    /// The length and step of each named size, in the order of their names.
+    pub steps: Vec<(usize, Step)>,
+}
+
+/// A piece while its axes are being multiplied out.
+#[derive(Clone, Default)]
+struct Term<'a> {
+    labels: Vec<&'a str>,
+    slot: usize,
+    start: Vec<usize>,
+    sizes: Vec<(&'a str, usize, Step)>,
+}
+
+/// The terms along one axis, and its length.
+struct Line<'a> {
+    terms: Vec<Term<'a>>,
+    len: usize,
+}
+
+/// Every pairing of a term from each list.
+fn pair<'a>(
+    outer: &[Term<'a>],
+    inner: &[Term<'a>],
+    join: impl Fn(&mut Term<'a>, &Term<'a>),
+) -> Vec<Term<'a>> {
+    let pairs = outer.iter().flat_map(|outer| inner.iter().map(move |inner| (outer.clone(), inner)));
+    let joined = pairs.take(MAX_PIECES + 1).map(|(mut term, inner)| {
+        join(&mut term, inner);
+        term.labels.extend(&inner.labels);
+        term.sizes.extend(&inner.sizes);
+        term
+    });
+    joined.collect()
+}
+
+fn product<'a>(part: &'a Part, axis: usize, sizes: &mut Sizes) -> Result<Line<'a>> {
+    let labels = part.label.iter().map(Span::as_str).collect();
+    let mut line = Line { terms: vec![Term { labels, start: vec![0], ..Term::default() }], len: 1 };
+    for factor in &part.factors {
+        let inner = match factor {
+            Factor::Size(name) if name.as_str() == "1" => continue,
+            Factor::Size(name) => {
+                let len = sizes(name)?;
+                let sizes = vec![(name.as_str(), len, Step { axis, by: 1 })];
+                Line { terms: vec![Term { start: vec![0], sizes, ..Term::default() }], len }
+            }
+            Factor::Sum(parts) => sum(parts, axis, sizes)?,
+        };
+        // A saturated length is refused once the whole shape is known.
+        line.len = line.len.saturating_mul(inner.len);
+        line.terms = pair(&line.terms, &inner.terms, |term, within| {
+            term.start[0] = term.start[0].saturating_mul(inner.len).saturating_add(within.start[0]);
+            term.sizes.iter_mut().for_each(|(_, _, step)| step.by = step.by.saturating_mul(inner.len));
+        });
+    }
+    Ok(line)
+}
+
+fn sum<'a>(parts: &'a Axis, axis: usize, sizes: &mut Sizes) -> Result<Line<'a>> {
+    let mut line = Line { terms: Vec::new(), len: 0 };
+    for part in parts {
+        let Line { mut terms, len } = product(part, axis, sizes)?;
+        terms.iter_mut().for_each(|term| term.start[0] = term.start[0].saturating_add(line.len));
+        line.terms.extend(terms);
+        line.terms.truncate(MAX_PIECES + 1);
+        line.len = line.len.saturating_add(len);
+    }
+    Ok(line)
+}
+
+/// The length of one part of an axis.
+pub fn length(part: &Part, sizes: &mut Sizes) -> Result<usize> {
+    Ok(product(part, 0, sizes)?.len)
+}
+
+/// A form's terms, in the order of their labels.
+fn terms<'a>(form: &'a Form, sizes: &mut Sizes) -> Result<Vec<Term<'a>>> {
+    let mut all = Vec::new();
+    for (slot, item) in form.items.iter().enumerate() {
+        let labels = item.label.iter().map(Span::as_str).collect();
+        let (mut terms, mut elements) = (vec![Term { labels, slot, ..Term::default() }], 1usize);
+        for (axis, parts) in item.axes().enumerate() {
+            let line = sum(parts, axis, sizes)?;
+            terms = pair(&terms, &line.terms, |term, next| term.start.push(next.start[0]));
+            elements = elements.saturating_mul(line.len);
+        }
+        if elements > MAX_ELEMENTS {
+            return Err(item.name.span.error("this tensor is impossibly large"));
+        }
+        all.extend(terms);
+    }
+    if all.len() > MAX_PIECES {
+        return Err(form.span.error(format!("this has more parts than the limit of {MAX_PIECES}")));
+    }
+    all.iter_mut().for_each(|term| term.labels.sort_unstable());
+    all.sort_by(|a, b| a.labels.cmp(&b.labels));
+    Ok(all)
+}
+
+/// A form's pieces. Piece `i` holds the same elements in every form of a checked rule.
+pub fn pieces(form: &Form, sizes: &mut Sizes) -> Result<Vec<Piece>> {
+    let pieces = terms(form, sizes)?.into_iter().map(|Term { slot, start, mut sizes, .. }| {
+        sizes.sort_by_key(|(name, ..)| *name);
+        Piece { slot, start, steps: sizes.into_iter().map(|(_, len, step)| (len, step)).collect() }
+    });
+    Ok(pieces.collect())
+}
+
+impl Term<'_> {
+    fn describe(&self) -> String {
+        match self.labels.is_empty() {
+            true => "the part without a label".to_owned(),
+            false => format!("the part `{}`", self.labels.join(":")),
+        }
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.sizes.iter().map(|(name, ..)| *name).collect()
+    }
+
+    /// Why this term does not hold the same elements as `other`, if it does not.
+    fn difference(&self, other: &Self) -> Option<String> {
+        let (ours, theirs) = (self.names(), other.names());
+        if ours == theirs {
+            return None;
+        }
+        let mut sorted = [ours.clone(), theirs.clone()];
+        sorted.iter_mut().for_each(|names| names.sort_unstable());
+        if sorted[0] != sorted[1] {
+            let (part, ours, theirs) = (self.describe(), ours.join("*"), theirs.join("*"));
+            return Some(format!("{part} is {ours} here, but {theirs} in the rule's first form"));
+        }
+        let twice = sorted[0].windows(2).find(|pair| pair[0] == pair[1])?[0];
+        Some(format!("{twice} stands twice in {}, so give one of them another name", self.describe()))
+    }
+}
+
+/// Checks that every form of a rule lists the same elements, each once, whatever the sizes are.
+pub fn check(rule: &Rule) -> Result<()> {
+    let first = terms(&rule.hf[0], &mut |_| Ok(1))?;
+    for form in rule.hf.iter().chain(&rule.sharded) {
+        let ours = terms(form, &mut |_| Ok(1))?;
+        let lacks = |terms: &[Term], term: &Term| terms.iter().all(|other| other.labels != term.labels);
+        let problem = if let Some(pair) = ours.windows(2).find(|pair| pair[0].labels == pair[1].labels) {
+            Some(format!("{} stands twice: give each part a label of its own", pair[0].describe()))
+        } else if let Some(extra) = ours.iter().find(|term| lacks(&first, term)) {
+            Some(format!("{} is not in the rule's first form", extra.describe()))
+        } else if let Some(absent) = first.iter().find(|term| lacks(&ours, term)) {
+            Some(format!("{} is missing here", absent.describe()))
+        } else {
+            ours.iter().zip(&first).find_map(|(ours, theirs)| ours.difference(theirs))
+        };
+        if let Some(problem) = problem {
+            return Err(form.span.error(problem).hint("both sides must list every element exactly once"));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Rearranges tensors from one form to another, lazily.
+
+use std::collections::BTreeMap;
+
+use super::bind::{Bound, widened};
+use super::layout::{Alias, Form, Layout, Rule, Side, Slot};
+use crate::checkpoint::Tensors;
+use crate::error::{Context, Result, ensure};
+use crate::tensor::{DType, Factor, Lattice, Tensor};
+
+/// Which Hugging Face form to give a rule that has several.
+#[derive(Clone, Copy)]
+pub enum Storage<'a> {
+    /// Experts one by one.
+    Split,
+    /// That of these tensors, of which only names and shapes are read; else the mapping's choice.
+    Like(&'a Tensors),
+}
+
+impl Bound<'_> {
+    /// The tensors of another form of the same rule, by name.
+    fn restated(&self, form: &Form) -> Result<Vec<(String, Tensor)>> {
+        let mut named = Vec::new();
+        for (index, slot) in form.slots.iter().enumerate() {
+            let pairs = self.form.pieces.iter().zip(&form.pieces).filter(|(_, to)| to.slot == index);
+            let (sources, lattices): (Vec<Tensor>, Vec<Lattice>) = pairs
+                .map(|(from, to)| {
+                    let steps = from.steps.iter().zip(&to.steps);
+                    let factors = steps.map(|(&(len, from), &(_, to))| Factor { len, from, to }).collect();
+                    let lattice = Lattice { from: from.start.clone(), to: to.start.clone(), factors };
+                    (self.tensors[from.slot].clone(), lattice)
+                })
+                .unzip();
+            let pieces = widened(sources).with_context(|| slot.name(0))?.into_iter().zip(lattices).collect();
+            let whole = Tensor::gather(slot.whole_shape(), pieces)?;
+            for (index, name) in slot.names().enumerate() {
+                named.push((name, if slot.is_indexed() { whole.select(0, index)? } else { whole.clone() }));
+            }
+        }
+        Ok(named)
+    }
+
+    /// In f32, where a narrower type would round.
+    fn plus(mut self, amount: f32) -> Result<Self> {
+        for tensor in &mut self.tensors {
+            *tensor =
+                tensor.map(DType::F32, move |values| values.iter_mut().for_each(|value| *value += amount))?;
+        }
+        Ok(self)
+    }
+}
+
+impl Rule {
+    fn hf_form(&self, storage: Storage) -> &Form {
+        let chosen = match storage {
+            Storage::Split => self.hf.iter().find(|form| form.slots.iter().any(Slot::is_indexed)),
+            Storage::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten(),
+        };
+        chosen.unwrap_or(&self.hf[0])
+    }
+}
+
+impl Layout {
+    /// The sharded side of tensors that have passed [`Layout::check`].
+    pub fn to_sharded(&self, hf: &Tensors) -> Result<Tensors> {
+        let hf = self.with_originals(Side::Hf, hf);
+        let (mut sharded, mut stacks) = (Tensors::new(), BTreeMap::<String, BTreeMap<usize, Tensor>>::new());
+        for rule in &self.rules {
+            let Some(bound) = rule.bind(Side::Hf, &hf)? else { continue };
+            let bound = if rule.minus_one { bound.plus(-1.0)? } else { bound };
+            for (key, tensor) in bound.restated(&rule.sharded[0])? {
+                match rule.stack(Side::Sharded) {
+                    Some(layer) => stacks.entry(key).or_default().insert(layer.index, tensor),
+                    None => sharded.insert(key, tensor),
+                };
+            }
+        }
+        // It checks that every stack is whole.
+        self.stored()?;
+        for (key, layers) in stacks {
+            sharded.insert(key, Tensor::stack(widened(layers.into_values().collect())?)?);
+        }
+        for alias in self.aliases.iter().filter(|alias| alias.side == Side::Sharded) {
+            sharded.extend(sharded.get(&alias.of).map(|tensor| (alias.name.clone(), tensor.clone())));
+        }
+        Ok(sharded)
+    }
+
+    /// The Hugging Face side of tensors that have passed [`Layout::check`], in their own dtypes and
+    /// with the forms and copies that `origin` has.
+    pub fn to_hf(&self, sharded: &Tensors, origin: &Tensors) -> Result<Tensors> {
+        let sharded = self.with_originals(Side::Sharded, sharded);
+        let mut hf = Tensors::new();
+        for rule in &self.rules {
+            let Some(bound) = rule.bind(Side::Sharded, &sharded)? else { continue };
+            let bound = if rule.minus_one { bound.plus(1.0)? } else { bound };
+            hf.extend(bound.restated(rule.hf_form(Storage::Like(origin)))?);
+        }
+        self.restore_copies(&mut hf, origin);
+        Ok(hf)
+    }
+
+    /// Sets each copy to its original: those that `origin` has, and where it has nothing of their
+    /// section, those that are not optional.
+    pub fn restore_copies(&self, hf: &mut Tensors, origin: &Tensors) {
+        let (ours, theirs) = (self.sections_in(Side::Hf, hf), self.sections_in(Side::Hf, origin));
+        for alias in
+            self.aliases.iter().filter(|alias| alias.side == Side::Hf && ours.contains(&alias.section))
+        {
+            let wanted =
+                origin.contains_key(&alias.name) || !(alias.optional || theirs.contains(&alias.section));
+            hf.extend(
+                hf.get(&alias.of).filter(|_| wanted).map(|tensor| (alias.name.clone(), tensor.clone())),
+            );
+        }
+    }
+
+    /// Hugging Face tensors with their experts stored in another way, and under the names of
+    /// `layout`: this one, or another variant of it. Tensors that no rule knows stay as they are.
+    pub fn restate(&self, hf: &Tensors, layout: &Self, storage: Storage) -> Result<Tensors> {
+        let alike = |(a, b): (&Rule, &Rule)| a.hf[0].pieces.len() == b.hf[0].pieces.len() && a.role == b.role;
+        ensure!(
+            self.rules.len() == layout.rules.len() && self.rules.iter().zip(&layout.rules).all(alike),
+            "the variants of the mapping do not have the same rules"
+        );
+        let (mut rest, mut restated) = (self.with_originals(Side::Hf, hf), Tensors::new());
+        for (ours, theirs) in self.rules.iter().zip(&layout.rules) {
+            let Some(form) = ours.form_in(Side::Hf, &rest)? else { continue };
+            let wanted = theirs.hf_form(storage);
+            if form.slots == wanted.slots {
+                continue;
+            }
+            if let Some(bound) = ours.bind(Side::Hf, &rest)? {
+                restated.extend(bound.restated(wanted)?);
+            }
+            form.slots.iter().flat_map(Slot::names).for_each(|name| drop(rest.remove(&name)));
+        }
+        for (ours, theirs) in
+            self.aliases.iter().zip(&layout.aliases).filter(|(alias, _)| alias.side == Side::Hf)
+        {
+            restated.extend(rest.remove(&ours.name).map(|tensor| (theirs.name.clone(), tensor)));
+        }
+        rest.append(&mut restated);
+        Ok(rest)
+    }
+
+    /// Each stored copy with its original, where they are not known to be one tensor.
+    pub fn copies_in<'a>(
+        &'a self,
+        side: Side,
+        tensors: &'a Tensors,
+    ) -> impl Iterator<Item = (&'a Alias, &'a Tensor, &'a Tensor)> {
+        let aliases = self.aliases.iter().filter(move |alias| alias.side == side);
+        let pairs =
+            aliases.filter_map(|alias| Some((alias, tensors.get(&alias.name)?, tensors.get(&alias.of)?)));
+        pairs.filter(|(_, copy, original)| !copy.is(original))
+    }
+}

@@ -1,0 +1,273 @@
+//! A family's rules for one config and setting, with real names and sizes.
+
+use std::collections::{BTreeSet, HashMap};
+
+use serde::Serialize;
+
+use super::algebra::Piece;
+use crate::checkpoint::Tensors;
+use crate::error::{Error, Result};
+use crate::tensor::Tensor;
+
+/// What a tensor is for. The quantizers choose by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Embedding,
+    Head,
+    Norm,
+    Linear,
+    /// A linear layer that is never quantized.
+    Precise,
+    /// A linear layer of the routed experts.
+    Expert,
+    Router,
+    /// Never narrowed.
+    RouterBias,
+    Bias,
+    Param,
+}
+
+impl Role {
+    pub const ALL: [Self; 10] = {
+        use Role::*;
+        [Embedding, Head, Norm, Linear, Precise, Expert, Router, RouterBias, Bias, Param]
+    };
+
+    pub fn name(self) -> &'static str {
+        ["embedding", "head", "norm", "linear", "precise", "expert", "router", "router_bias", "bias", "param"]
+            [self as usize]
+    }
+}
+
+/// A part of a model. A checkpoint has all of MTP or of the vision tower, or none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Section {
+    #[default]
+    Language,
+    Mtp,
+    Vision,
+}
+
+impl Section {
+    pub fn describe(self) -> &'static str {
+        ["language model", "MTP layers", "vision tower"][self as usize]
+    }
+}
+
+/// The left or the right of `<=>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Hf,
+    Sharded,
+}
+
+/// Which parallelism cuts a part of an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Tp,
+    Etp,
+    Ep,
+    /// As `Tp`, after padding.
+    Vocab,
+}
+
+/// A part of an axis.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub len: usize,
+    pub mark: Option<Mark>,
+    /// Whether it is groups of unlike parts, as fused QKV is. Ranks may then cut through a group.
+    pub grouped: bool,
+}
+
+/// Stands in a [`Slot`]'s name for the index along its first axis.
+pub(super) const INDEX: char = '\0';
+
+/// A tensor of a form, or several that differ by an index in their names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    pub(super) pattern: String,
+    /// With the axis in the name first, if there is one. Without the axis of stacked layers.
+    pub axes: Vec<Vec<Segment>>,
+}
+
+impl Slot {
+    /// Whether its first axis stands in the name.
+    pub fn is_indexed(&self) -> bool {
+        self.pattern.contains(INDEX)
+    }
+
+    /// How many tensors it is.
+    pub fn count(&self) -> usize {
+        if self.is_indexed() { self.whole_shape()[0] } else { 1 }
+    }
+
+    pub fn name(&self, index: usize) -> String {
+        self.pattern.replace(INDEX, &index.to_string())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        (0..self.count()).map(|index| self.name(index))
+    }
+
+    /// The shape of each tensor.
+    pub fn shape(&self) -> Vec<usize> {
+        self.whole_shape().split_off(usize::from(self.is_indexed()))
+    }
+
+    pub(super) fn whole_shape(&self) -> Vec<usize> {
+        self.axes.iter().map(|axis| axis.iter().map(|segment| segment.len).sum()).collect()
+    }
+}
+
+/// One way to store a rule's elements.
+#[derive(Clone, Debug)]
+pub struct Form {
+    pub slots: Vec<Slot>,
+    pub(super) pieces: Vec<Piece>,
+}
+
+/// A layer's place among its like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layer {
+    pub index: usize,
+    pub count: usize,
+    /// Whether pipeline stages share these layers out.
+    pub pipelined: bool,
+    /// Whether the sharded side has an axis for the layers, and no layer number in its keys.
+    pub stacked: bool,
+}
+
+/// Some elements of the model, and the forms that they take on each side. The first form of a
+/// side is the one written where nothing says otherwise.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    pub role: Role,
+    pub section: Section,
+    pub layer: Option<Layer>,
+    pub hf: Vec<Form>,
+    pub sharded: Vec<Form>,
+    /// The sharded side holds each value minus 1.
+    pub minus_one: bool,
+    /// Under `unchanged`: no Transformer Engine module holds it.
+    pub(super) unchanged: bool,
+}
+
+impl Rule {
+    pub fn forms(&self, side: Side) -> &[Form] {
+        if side == Side::Hf { &self.hf } else { &self.sharded }
+    }
+
+    /// The stack that this rule's tensors are a layer of, on that side.
+    pub fn stack(&self, side: Side) -> Option<Layer> {
+        self.layer.filter(|layer| layer.stacked && side == Side::Sharded)
+    }
+}
+
+/// A tensor that repeats another.
+#[derive(Clone, Debug)]
+pub struct Alias {
+    pub side: Side,
+    pub name: String,
+    pub of: String,
+    pub section: Section,
+    /// Written only where the origin has it.
+    pub optional: bool,
+}
+
+/// A module that has an `_extra_state` and no weight.
+#[derive(Clone, Debug)]
+pub(super) struct State {
+    pub module: String,
+    pub section: Section,
+    pub layer: Option<Layer>,
+}
+
+/// What a Hugging Face tensor is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kind {
+    pub role: Role,
+    pub section: Section,
+    /// Its place in [`Layout::rules`]. That of its original, if it is a copy.
+    pub rule: usize,
+    pub is_copy: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    pub rules: Vec<Rule>,
+    pub aliases: Vec<Alias>,
+    /// What the mapping wants a user of the sharded side to know.
+    pub notes: Vec<String>,
+    /// Patterns of Hugging Face names that have no place on the sharded side.
+    pub(super) ignored: Vec<(String, Section)>,
+    pub(super) states: Vec<State>,
+    pub(super) refusal: Option<Error>,
+}
+
+impl Layout {
+    /// Fails if a `require` did: the sharded side cannot hold this model at this parallelism.
+    pub fn admissible(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn without(mut self, section: Section) -> Self {
+        self.rules.retain(|rule| rule.section != section);
+        self.aliases.retain(|alias| alias.section != section);
+        self.ignored.retain(|ignored| ignored.1 != section);
+        self.states.retain(|state| state.section != section);
+        self
+    }
+
+    /// Every Hugging Face name, in any of its forms.
+    pub fn kinds(&self) -> HashMap<String, Kind> {
+        let mut kinds = HashMap::new();
+        for (index, rule) in self.rules.iter().enumerate() {
+            let kind = Kind { role: rule.role, section: rule.section, rule: index, is_copy: false };
+            let names = rule.hf.iter().flat_map(|form| &form.slots).flat_map(Slot::names);
+            kinds.extend(names.map(|name| (name, kind)));
+        }
+        for alias in self.aliases.iter().filter(|alias| alias.side == Side::Hf) {
+            if let Some(&kind) = kinds.get(&alias.of) {
+                kinds.insert(alias.name.clone(), Kind { section: alias.section, is_copy: true, ..kind });
+            }
+        }
+        kinds
+    }
+
+    /// The section of a Hugging Face tensor that the mapping leaves out.
+    pub fn ignores(&self, name: &str) -> Option<Section> {
+        self.ignored.iter().find(|(pattern, _)| matches(pattern, name)).map(|ignored| ignored.1)
+    }
+
+    /// The sections of which a rule has a tensor here.
+    pub fn sections_in(&self, side: Side, tensors: &Tensors) -> BTreeSet<Section> {
+        let has = |slot: &Slot| tensors.contains_key(&slot.name(0));
+        let present = |rule: &&Rule| rule.forms(side).iter().flat_map(|form| &form.slots).any(has);
+        self.rules.iter().filter(present).map(|rule| rule.section).collect()
+    }
+
+    /// The Hugging Face tensors of a section, with its copies and what it leaves out.
+    pub fn tensors_of<'a>(
+        &self,
+        section: Section,
+        tensors: &'a Tensors,
+    ) -> impl Iterator<Item = (&'a String, &'a Tensor)> {
+        let kinds = self.kinds();
+        let section_of =
+            move |name: &str| kinds.get(name).map(|kind| kind.section).or_else(|| self.ignores(name));
+        tensors.iter().filter(move |(name, _)| section_of(name) == Some(section))
+    }
+}
+
+/// Whether a name fits a pattern in which `*` is any text.
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let between = name.strip_prefix(head).and_then(|name| name.strip_suffix(tail));
+    between
+        .and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1)))
+        .is_some()
+}

@@ -1,0 +1,115 @@
+//! The built-in mapping files, and a user's own in front of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
+
+use super::check::check;
+use super::family::Family;
+use super::parse::parse;
+use super::syntax::File;
+use crate::config::Config;
+use crate::error::{Error, Result, bail};
+
+const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/mappings.rs"));
+const MAX_FILES: usize = 64;
+
+type Files = BTreeMap<String, Arc<File>>;
+
+static PARSED: LazyLock<Result<Files>> = LazyLock::new(|| {
+    let parsed =
+        |&(name, text): &(&str, &str)| Ok((name.into(), Arc::new(parse(&format!("{name}.zoo"), text)?)));
+    BUILT_IN.iter().map(parsed).collect()
+});
+
+/// Mapping files by name. The default one has those that are built in.
+#[derive(Clone, Default)]
+pub struct Library {
+    own: Files,
+}
+
+impl Library {
+    /// Adds a file, which stands in for a built-in one of that name, and lists what it includes.
+    pub fn add(&mut self, name: &str, path: &str, content: &str) -> Result<Vec<String>> {
+        if self.own.len() == MAX_FILES {
+            bail!("{path}: there are more mapping files than the limit of {MAX_FILES}");
+        }
+        let file = parse(path, content)?;
+        let includes = file.includes.iter().map(|name| name.as_str().to_owned()).collect();
+        self.own.insert(name.to_owned(), Arc::new(file));
+        Ok(includes)
+    }
+
+    pub fn has_own(&self, name: &str) -> bool {
+        self.own.contains_key(name)
+    }
+
+    /// The user's files, and then the built-in ones.
+    fn files(&self) -> Result<impl Iterator<Item = (&String, &Arc<File>)>> {
+        Ok(self.own.iter().chain(PARSED.as_ref().map_err(Error::clone)?))
+    }
+
+    /// A file with all that it includes, checked.
+    pub fn load(&self, name: &str) -> Result<Family> {
+        match self.files()?.find(|(known, _)| *known == name) {
+            Some((_, file)) => self.assemble(file),
+            None => bail!("there is no mapping file {name}"),
+        }
+    }
+
+    fn assemble(&self, file: &Arc<File>) -> Result<Family> {
+        let mut files = Vec::new();
+        self.gather(file, &mut Vec::new(), &mut files)?;
+        let family = Family::new(files);
+        check(&family)?;
+        Ok(family)
+    }
+
+    /// Lists a file after those that it includes, each once.
+    fn gather(&self, file: &Arc<File>, open: &mut Vec<Arc<File>>, done: &mut Vec<Arc<File>>) -> Result<()> {
+        let among = |files: &[Arc<File>], file| files.iter().any(|other| Arc::ptr_eq(other, file));
+        open.push(file.clone());
+        for include in &file.includes {
+            // So a user's `llama.zoo` can include the built-in `llama`.
+            let mut named = self.files()?.filter(|(name, _)| *name == include.as_str()).peekable();
+            let problem = if named.peek().is_some() { "includes itself" } else { "is not there" };
+            let Some((_, next)) = named.find(|(_, next)| !among(open, next)) else {
+                let error = include.error(format!("the mapping file {include:?} {problem}"));
+                return Err(error.hint("a file can include a built-in one, or NAME.zoo in its own folder"));
+            };
+            if !among(done, next) {
+                self.gather(next, open, done)?;
+            }
+        }
+        done.extend(open.pop());
+        Ok(())
+    }
+
+    /// Every family, the user's first.
+    pub fn families(&self) -> Result<Vec<Family>> {
+        let files = self.files()?.filter(|(_, file)| !file.model_types.is_empty());
+        files.map(|(_, file)| self.assemble(file)).collect()
+    }
+
+    /// The family of a config's `model_type`.
+    pub fn find(&self, config: &Config) -> Result<Family> {
+        let wanted = config.model_type()?;
+        let maps = |file: &File| file.model_types.iter().any(|name| name.as_str() == wanted);
+        let Some((_, file)) = self.files()?.find(|(_, file)| maps(file)) else {
+            bail!(
+                "unknown family: no mapping has the model_type {wanted}";
+                "`zoo models` lists the families, and --mapping FILE adds one of your own"
+            );
+        };
+        let family = self.assemble(file)?;
+        let is_used = |file: &Arc<File>| family.includes(file);
+        if !self.own.is_empty() && !self.own.values().any(is_used) {
+            let types = self.own.values().flat_map(|file| &file.model_types);
+            let types: BTreeSet<&str> = types.map(|name| name.as_str()).collect();
+            bail!(
+                "the given mapping is for {types:?}, but the model_type is {wanted}";
+                "add {wanted} to its `family` line, or leave --mapping out"
+            );
+        }
+        Ok(family)
+    }
+}

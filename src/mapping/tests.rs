@@ -1,0 +1,140 @@
+//! The language, from text to rearranged values. Expected orders are written out by hand.
+
+use super::*;
+use crate::checkpoint::Tensors;
+use crate::config::Config;
+use crate::error::Result;
+use crate::tensor::{DType, Tensor};
+
+fn family(text: &str) -> Result<Family> {
+    let mut library = Library::default();
+    library.add("test", "test.zoo", &format!("zoo 1\nfamily test for megatron\n{text}"))?;
+    library.load("test")
+}
+
+fn expanded(text: &str) -> Result<Layout> {
+    let config = Config::parse(br#"{"model_type": "test", "two": 2.0, "kinds": ["a", "b"]}"#)?;
+    family(text)?.expand(&config, &Setting::default())
+}
+
+fn counting(first: usize, shape: &[usize]) -> Tensor {
+    let values: Vec<f32> = (first..first + shape.iter().product::<usize>()).map(|x| x as f32).collect();
+    Tensor::from_bytes(DType::F32, shape.to_vec(), bytemuck::cast_slice(&values).to_vec()).unwrap()
+}
+
+/// Checks the one sharded tensor that a model gives, and that it leads back to the input.
+fn assert_maps(text: &str, hf: &[(&str, Tensor)], shape: &[usize], values: &[i32]) {
+    let layout = expanded(text).unwrap();
+    let hf: Tensors = hf.iter().map(|(name, tensor)| (name.to_string(), tensor.clone())).collect();
+    layout.check(Side::Hf, &hf).unwrap();
+    let sharded = layout.to_sharded(&hf).unwrap();
+    assert_eq!(sharded["x"].shape(), shape);
+    assert_eq!(sharded["x"].to_f32().unwrap(), values.iter().map(|&x| x as f32).collect::<Vec<_>>());
+    let back = layout.to_hf(&sharded, &hf).unwrap();
+    assert!(back.keys().eq(hf.keys()));
+    assert!(back.iter().all(|(name, tensor)| tensor.same_bytes(&hf[name]).unwrap()));
+}
+
+#[test]
+fn groups_interleave_their_parts() {
+    let text = "let G = config.two\nblock model { param q: q [G*2], k: k [G] <=> x [G*(q:2 + k:1)] }";
+    assert_maps(text, &[("q", counting(0, &[4])), ("k", counting(10, &[2]))], &[6], &[0, 1, 10, 2, 3, 11]);
+}
+
+#[test]
+fn axes_transpose_and_halves_swap() {
+    let text = "block model { param w [2, 3] <=> x [3, 2] }";
+    assert_maps(text, &[("w", counting(0, &[2, 3]))], &[3, 2], &[0, 3, 1, 4, 2, 5]);
+    let text = "block model { param w [2, a:2 + b:2] <=> x [2, b:2 + a:2] }";
+    assert_maps(text, &[("w", counting(0, &[2, 4]))], &[2, 4], &[2, 3, 0, 1, 6, 7, 4, 5]);
+}
+
+#[test]
+fn an_index_moves_from_the_name_to_an_axis_from_any_form() {
+    let text = "block model { param e.[2].w [3] or all [3, 2] <=> x [2, 3] }";
+    assert_maps(
+        text,
+        &[("e.0.w", counting(0, &[3])), ("e.1.w", counting(10, &[3]))],
+        &[2, 3],
+        &[0, 1, 2, 10, 11, 12],
+    );
+    assert_maps(text, &[("all", counting(0, &[3, 2]))], &[2, 3], &[0, 2, 4, 1, 3, 5]);
+}
+
+#[test]
+fn layers_stack_and_lose_one() {
+    let text = "block model {\n for l in 2 {\n under n.{l} <=> {l @pp} { norm w <=> x [2] minus 1 }\n }\n}";
+    assert_maps(
+        text,
+        &[("n.0.w", counting(0, &[2])), ("n.1.w", counting(10, &[2]))],
+        &[2, 2],
+        &[-1, 0, 9, 10],
+    );
+}
+
+#[test]
+fn expressions_read_as_in_python() {
+    let config = Config::parse(br#"{"model_type": "test", "kinds": ["a", "b"]}"#).unwrap();
+    for (expr, value) in [
+        ("1 + 2 * 3 - 7 // 2 % 2", "6"),
+        ("config.absent ?? 9 / 2", "4.5"),
+        ("not 1 > 2 and \"b\" in config.kinds", "true"),
+        ("[int(kind == \"a\") for kind in config.kinds]", "[1,0]"),
+        ("\"{config.kinds[1]}{-1e-1}\" if max(1, 2) == 2 else null", "\"b-0.1\""),
+    ] {
+        let family = family(&format!("flag --x = {expr}\nblock model {{}}")).unwrap();
+        assert_eq!(family.flags(&config, &Setting::default()).unwrap()["--x"].to_string(), value);
+    }
+}
+
+#[test]
+fn mistakes_are_named_with_their_place() {
+    for (text, message) in [
+        ("block model { param w [2, 3] <=> x [2, 4] }", "is 2*4 here, but 2*3"),
+        ("block model { param a: a [2], b: b [2] <=> x [a:2] }", "the part `b` is missing"),
+        ("block model { param a [2], b [2] <=> x [2] }", "stands twice"),
+        ("block model { param w [2, 3, 2] <=> x [2, 2, 3] }", "2 stands twice"),
+        ("block model { param w <=> x }", "needs a shape"),
+        ("block model { param w [H] }", "`H` is not defined"),
+        ("block model { weight w [2] }", "starts no statement"),
+        ("block model { use other(1) }\nblock other {}", "takes 0 argument"),
+        ("block model {", "never closed"),
+        ("let typo = 1\nblock model {}", "never used"),
+        ("let H = config.width\nblock model { param w [H] }", "config.json has no width"),
+        ("let H = 3 / 2\nblock model { param w [H] }", "H is 1.5"),
+        ("block model {\n param a <=> x [2]\n param b <=> x [2]\n}", "x is mapped twice"),
+        ("include nothing\nblock model {}", "is not there"),
+        ("block model { use model }", "deeper than the limit"),
+        ("let H = H\nblock model { param w [H] }", "deeper than the limit"),
+        ("block model { for a in 1e12 {} }", "beyond the limit"),
+        ("block model { param w.[4000000000] [2] }", "beyond the limit"),
+        (&format!("flag --x = {}", "(".repeat(1000)), "deeper than the limit"),
+        (&format!("flag --x = 1{}", " + 1".repeat(1000)), "deeper than the limit"),
+    ] {
+        let error = expanded(text).unwrap_err().to_string();
+        assert!(error.contains(message) && error.contains("test.zoo:"), "{error}");
+    }
+    let error = expanded("block model {\n  param w [Typo]\n}").unwrap_err().to_string();
+    assert!(error.ends_with("4 |   param w [Typo]\n  |            ^^^^"), "{error}");
+}
+
+#[test]
+fn every_built_in_family_checks() {
+    assert!(Library::default().families().unwrap().iter().any(|family| family.name() == "llama"));
+}
+
+#[test]
+fn stages_may_be_uneven() {
+    let stages = |pp, first_stage_layers, last_stage_layers, layers| {
+        Parallelism { pp, first_stage_layers, last_stage_layers, ..Parallelism::default() }
+            .stages(layers)
+            .ok()
+    };
+    assert_eq!(stages(4, None, None, 61), Some(vec![16, 16, 16, 13]));
+    assert_eq!(stages(4, None, None, 5), Some(vec![1, 1, 1, 2]));
+    assert_eq!(stages(4, Some(7), Some(6), 61), Some(vec![7, 24, 24, 6]));
+    assert_eq!(stages(2, Some(1), Some(3), 4), Some(vec![1, 3]));
+    for refused in [stages(4, None, Some(5), 61), stages(5, None, None, 4), stages(2, Some(1), Some(1), 4)] {
+        assert_eq!(refused, None);
+    }
+}

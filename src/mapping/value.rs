@@ -1,0 +1,175 @@
+//! The values of expressions, and what operators and built-in functions do with them.
+
+use std::fmt;
+use std::rc::Rc;
+
+use serde_json::Value as Json;
+
+/// A failure's text. The caller knows the place.
+pub type Outcome<T = Value> = Result<T, String>;
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    /// With the config's key that was not there, if that is where it came from.
+    Null(Option<Rc<str>>),
+    Bool(bool),
+    Number(f64),
+    Text(Rc<str>),
+    /// Holds no lists.
+    List(Rc<[Value]>),
+    /// An object or a nested list of the config, of which only presence can be asked.
+    Opaque,
+}
+
+/// The built-in functions and how many arguments each takes.
+pub const FUNCTIONS: [(&str, usize); 7] =
+    [("len", 1), ("all", 1), ("any", 1), ("sum", 1), ("int", 1), ("min", 2), ("max", 2)];
+
+impl Value {
+    pub fn from_json(json: &Json) -> Self {
+        let scalar = |json: &Json| if json.is_array() { Self::Opaque } else { Self::from_json(json) };
+        match json {
+            Json::Null => Self::Null(None),
+            Json::Bool(flag) => Self::Bool(*flag),
+            Json::Number(number) => number.as_f64().map_or(Self::Opaque, Self::Number),
+            Json::String(text) => Self::Text(text.as_str().into()),
+            Json::Array(items) => Self::List(items.iter().map(scalar).collect()),
+            Json::Object(_) => Self::Opaque,
+        }
+    }
+
+    /// A whole number becomes a JSON integer.
+    pub fn to_json(&self) -> Json {
+        match self {
+            Self::Null(_) | Self::Opaque => Json::Null,
+            Self::Bool(flag) => (*flag).into(),
+            Self::Number(x) if x.fract() == 0.0 && x.abs() < 9e15 => (*x as i64).into(),
+            Self::Number(x) => (*x).into(),
+            Self::Text(text) => (**text).into(),
+            Self::List(items) => items.iter().map(Self::to_json).collect(),
+        }
+    }
+
+    /// How much work it is to go through this value.
+    pub fn weight(&self) -> usize {
+        match self {
+            Self::Text(text) => 1 + text.len() / 16,
+            Self::List(items) => 1 + items.iter().map(Self::weight).sum::<usize>(),
+            _ => 1,
+        }
+    }
+
+    pub fn is_true(&self) -> bool {
+        match self {
+            Self::Null(_) => false,
+            Self::Bool(flag) => *flag,
+            Self::Number(x) => *x != 0.0,
+            Self::Text(text) => !text.is_empty(),
+            Self::List(items) => !items.is_empty(),
+            Self::Opaque => true,
+        }
+    }
+
+    fn is_not<T>(&self, kind: &str) -> Outcome<T> {
+        Err(match self {
+            Self::Null(Some(key)) => format!("config.json has no {key}"),
+            _ => format!("expected {kind}, but this is {}", self.to_json()),
+        })
+    }
+
+    pub fn number(&self) -> Outcome<f64> {
+        match self {
+            Self::Number(x) => Ok(*x),
+            _ => self.is_not("a number"),
+        }
+    }
+
+    pub fn count(&self) -> Outcome<usize> {
+        match self {
+            Self::Number(x) if x.fract() == 0.0 && (0.0..9e15).contains(x) => Ok(*x as usize),
+            _ => self.is_not("a whole number"),
+        }
+    }
+
+    pub fn list(&self) -> Outcome<&[Self]> {
+        match self {
+            Self::List(items) => Ok(items),
+            _ => self.is_not("a list"),
+        }
+    }
+
+    /// As it stands in a tensor's name.
+    pub fn in_name(&self) -> Outcome<String> {
+        match self {
+            Self::Text(text) if !text.contains(char::is_control) => Ok(text.to_string()),
+            _ => Ok(self.count()?.to_string()),
+        }
+    }
+
+    pub fn index(&self, index: &Self) -> Outcome {
+        let (items, index) = (self.list()?, index.count()?);
+        items.get(index).cloned().ok_or_else(|| format!("a list of {} has no item {index}", items.len()))
+    }
+
+    fn equals(&self, other: &Self) -> bool {
+        self.to_json() == other.to_json()
+    }
+
+    /// The operators that look at both sides.
+    pub fn binary(&self, operator: &str, other: &Self) -> Outcome {
+        match operator {
+            "==" | "!=" => return Ok(Self::Bool(self.equals(other) == (operator == "=="))),
+            "in" | "not in" => {
+                let wanted = self.to_json();
+                let found = other.list()?.iter().any(|item| item.to_json() == wanted);
+                return Ok(Self::Bool(found == (operator == "in")));
+            }
+            _ => {}
+        }
+        let (a, b) = (self.number()?, other.number()?);
+        let number = match operator {
+            "<" => return Ok(Self::Bool(a < b)),
+            "<=" => return Ok(Self::Bool(a <= b)),
+            ">" => return Ok(Self::Bool(a > b)),
+            ">=" => return Ok(Self::Bool(a >= b)),
+            "+" => a + b,
+            "-" => a - b,
+            "*" => a * b,
+            "/" => a / b,
+            "//" => (a / b).floor(),
+            _ => a.rem_euclid(b),
+        };
+        if number.is_finite() {
+            Ok(Self::Number(number))
+        } else {
+            Err(format!("{a} {operator} {b} has no value"))
+        }
+    }
+
+    /// One of [`FUNCTIONS`].
+    pub fn call(function: &str, arguments: &[Self]) -> Outcome {
+        let as_number = |value: &Self| match value {
+            Self::Bool(flag) => Ok(f64::from(*flag)),
+            _ => value.number(),
+        };
+        Ok(match (function, arguments) {
+            ("len", [list]) => Self::Number(list.list()?.len() as f64),
+            ("all", [list]) => Self::Bool(list.list()?.iter().all(Self::is_true)),
+            ("any", [list]) => Self::Bool(list.list()?.iter().any(Self::is_true)),
+            ("sum", [list]) => Self::Number(list.list()?.iter().map(as_number).sum::<Outcome<f64>>()?),
+            ("int", [value]) => Self::Number(as_number(value)?.trunc()),
+            ("min", [a, b]) => Self::Number(a.number()?.min(b.number()?)),
+            ("max", [a, b]) => Self::Number(a.number()?.max(b.number()?)),
+            _ => return Err(format!("`{function}` is not defined")),
+        })
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => f.write_str(text),
+            _ => self.to_json().fmt(f),
+        }
+    }
+}
