@@ -5,14 +5,14 @@
 //! device reads when it needs them or, given a [`Device::schedule`], ahead of that. Callers check
 //! shapes; a device may rely on them.
 
-mod cpu;
+pub mod cpu;
 pub mod cuda;
 
 use std::any::Any;
 use std::ops::Range;
 
 pub use self::cpu::Cpu;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, bail};
 use crate::tensor::Tensor;
 
 /// The type of activations and of the operands of matrix products. Sums are always f32.
@@ -21,6 +21,34 @@ pub enum Precision {
     #[default]
     F32,
     Bf16,
+}
+
+/// Which device the user asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Choice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+/// The device, and a note where it is not the one that might have been expected.
+pub fn open(choice: Choice, precision: Precision) -> Result<(Box<dyn Device>, Option<String>)> {
+    let only_f32 = if precision == Precision::F32 { "" } else { ", in f32" };
+    match choice {
+        Choice::Cpu if precision != Precision::F32 => {
+            bail!("the CPU computes in f32 only"; "drop --precision, or use --device cuda")
+        }
+        Choice::Cpu => Ok((Box::new(Cpu), None)),
+        Choice::Cuda => match cuda::open(precision) {
+            Ok(device) => Ok((device, None)),
+            Err(why) => Err(why.context("--device cuda needs a GPU").hint("use --device cpu")),
+        },
+        Choice::Auto => Ok(match cuda::open(precision) {
+            Ok(device) => (device, None),
+            Err(why) => (Box::new(Cpu), Some(format!("running on the CPU{only_f32}: {why}"))),
+        }),
+    }
 }
 
 /// A place to compute. Operations may return before their work is done; `download` waits.
