@@ -91,11 +91,6 @@ impl FileBuilder {
         Self { file: PlannedFile { path: path.into(), spans: Vec::new() }, size: 0 }
     }
 
-    /// A file of these bytes alone.
-    pub fn holding(path: impl Into<String>, bytes: Vec<u8>) -> PlannedFile {
-        PlannedFile { path: path.into(), spans: vec![Span::Bytes(bytes)] }
-    }
-
     pub fn size(&self) -> u64 {
         self.size
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::files::{FileBuilder, read_short_text};
+use super::files::read_short_text;
 use super::pickle::{Item, Writer};
 use crate::config::Object;
 use crate::engine::PlannedFile;
@@ -33,7 +33,7 @@ pub fn tracked(root: &Path) -> Result<PathBuf> {
 }
 
 pub fn release_tracker() -> PlannedFile {
-    FileBuilder::holding(TRACKER, b"release".into())
+    PlannedFile::bytes(TRACKER, b"release".into())
 }
 
 /// The run's arguments and its iteration, from the saved dict.

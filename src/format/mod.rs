@@ -7,6 +7,7 @@ pub mod hf;
 pub mod hub;
 pub mod legacy;
 mod megatron;
+pub mod paddle;
 mod pickle;
 pub mod safetensors;
 #[cfg(test)]

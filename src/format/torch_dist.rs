@@ -10,7 +10,7 @@ use super::megatron::{RELEASE, read_common, release_tracker, write_common};
 use super::torch_save::{Loaded, save};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
-use crate::engine::Plan;
+use crate::engine::{Plan, PlannedFile};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::FileSource;
 
@@ -86,6 +86,6 @@ pub fn plan(tensors: Vec<Chunked>, objects: &[String], args: &Object, extra: &Te
     );
     files.push(common.finish());
     files.extend(copies(RELEASE, extra));
-    files.extend([FileBuilder::holding(format!("{RELEASE}{BACKENDS}"), backends.into()), release_tracker()]);
+    files.extend([PlannedFile::bytes(format!("{RELEASE}{BACKENDS}"), backends.into()), release_tracker()]);
     Ok(Plan { files })
 }

@@ -2,6 +2,8 @@
 //! or converting a share of it, does not seek to each of 100,000 chunks.
 
 use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{Context, Error, Result};
@@ -22,6 +24,7 @@ struct Chunk {
     dtype: DType,
     shape: Vec<usize>,
     view: OnceLock<Result<Box<View>>>,
+    defers_checks: AtomicBool,
 }
 
 /// The tensor that the metadata promises at this place.
@@ -29,7 +32,8 @@ pub fn tensor(key: Arc<str>, place: Place, dtype: DType, shape: Vec<usize>) -> R
     if checked_bytes(dtype, &shape)? as u64 > place.range.end - place.range.start {
         return Err(Error::damaged(format!("a chunk of {dtype} {shape:?} is larger than its place on disk")));
     }
-    let chunk = Chunk { key, place, dtype, shape: shape.clone(), view: OnceLock::new() };
+    let chunk =
+        Chunk { key, place, dtype, shape: shape.clone(), view: OnceLock::new(), defers_checks: false.into() };
     Tensor::stored(Arc::new(chunk), 0, dtype, shape)
 }
 
@@ -42,7 +46,14 @@ impl Chunk {
             return Err(Error::damaged(format!("it is {found:?}, but .metadata says {dtype} {shape:?}"))
                 .hint("the files may come from different saves"));
         }
+        if self.defers_checks.load(Relaxed) {
+            view.source.defer_checks();
+        }
         Ok(Box::new(view))
+    }
+
+    fn opened(&self) -> Option<&dyn Source> {
+        Some(self.view.get()?.as_ref().ok()?.source.as_ref())
     }
 }
 
@@ -74,10 +85,20 @@ impl Source for Chunk {
         format!("{} {:?}", self.place.file.version(), self.place.range)
     }
 
+    fn path(&self) -> Option<&Path> {
+        self.place.file.path()
+    }
+
+    fn is_partly_checked(&self) -> bool {
+        self.opened().is_some_and(Source::is_partly_checked)
+    }
+
+    fn defer_checks(&self) {
+        self.defers_checks.store(true, Relaxed);
+        self.opened().inspect(|source| source.defer_checks());
+    }
+
     fn settle(&self) -> Result<()> {
-        match self.view.get() {
-            Some(Ok(view)) => view.source.settle(),
-            _ => Ok(()),
-        }
+        self.opened().map_or(Ok(()), Source::settle)
     }
 }

@@ -99,7 +99,7 @@ pub fn plan_files(folder: &str, tensors: &[Chunked], objects: &[String]) -> Resu
         w.text("version").text("1.0.0")
     });
     let mut files: Vec<_> = data.files.into_iter().map(|(_, file)| file.finish()).collect();
-    files.push(FileBuilder::holding(format!("{folder}{METADATA}"), w.finish()));
+    files.push(PlannedFile::bytes(format!("{folder}{METADATA}"), w.finish()));
     Ok(files)
 }
 

@@ -1,0 +1,143 @@
+//! Puts the shards that the metadata lists together.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+
+use super::arrays;
+use crate::checkpoint::Tensors;
+use crate::error::{Context, Error, Result};
+use crate::format::files::{DataFiles, names_in, refuse_pointer};
+use crate::format::pickle::{Item, Pickle};
+use crate::format::{Saved, safetensors};
+use crate::tensor::{DType, FileSource, Region, Source, Tensor, checked_bytes};
+
+/// Global tensors, each with its shards laid side by side.
+pub struct Flex {
+    pub saved: Saved,
+    /// For each tensor and axis, where shards start. A fused tensor's order depends on these.
+    pub cuts: BTreeMap<String, Vec<BTreeSet<usize>>>,
+}
+
+/// What tells the shards of a tensor apart: the box's offsets and, if flattened, a range within it.
+type ShardId = (Vec<usize>, Option<Range<usize>>);
+
+struct Shards<'a> {
+    /// The file that holds each shard. Of replicas, the first counts.
+    places: HashMap<(&'a str, ShardId), &'a str>,
+    files: DataFiles<'a>,
+    contents: HashMap<&'a str, Tensors>,
+    /// How many more entries may be listed, which bounds the work that shared lists can cause.
+    allowance: usize,
+}
+
+/// Reads the newest checkpoint in a folder, as Paddle does.
+pub fn read(dir: &Path) -> Result<Flex> {
+    let ids = names_in(dir)?.into_iter().filter_map(|name| {
+        let (stem, _) = name.split_once('.').filter(|(_, kind)| matches!(*kind, "metadata" | "distcp"))?;
+        stem.rsplit('_').next()?.parse::<u64>().ok()
+    });
+    let file = FileSource::open(&dir.join(format!("{}.metadata", ids.max().unwrap_or(0))))
+        .map_err(|error| error.hint("the save did not finish, or the copy is incomplete"))?;
+    refuse_pointer(file.as_ref())?;
+    let read = || assemble(dir, &Pickle::read(file.as_ref(), 0..file.size())?);
+    read().with_context(|| file.name())
+}
+
+fn assemble(dir: &Path, pickle: &Pickle) -> Result<Flex> {
+    let root = pickle.root();
+    if !root.made_by("Metadata") {
+        return Err(Error::damaged("not the metadata of a Paddle checkpoint; nothing was executed"));
+    }
+    let mut places = HashMap::new();
+    for (index, file) in root.field("storage_metadata", Item::entries)? {
+        let file = file.name().ok_or_else(|| Error::damaged("a file name is malformed"))?;
+        places.entry((index.field("tensor_key", Item::name)?, shard_id(index)?)).or_insert(file);
+    }
+    let mut shards =
+        Shards { places, files: DataFiles::new(dir), contents: HashMap::new(), allowance: pickle.objects() };
+    let mut flex = Flex { saved: Saved { dir: dir.into(), ..Saved::default() }, cuts: BTreeMap::new() };
+    for (key, listed) in root.field("state_dict_metadata", Item::entries)? {
+        let key = key.name().ok_or_else(|| Error::damaged("a key is not a name"))?;
+        let (shape, boxes) = shards.boxes(key, listed).context(key)?;
+        let starts = |axis: usize| boxes.iter().filter_map(|(start, _)| start.get(axis).copied()).collect();
+        flex.cuts.insert(key.into(), (0..shape.len()).map(starts).collect());
+        flex.saved.chunks += boxes.len();
+        let dtype = boxes.first().ok_or_else(|| Error::damaged(format!("{key} has no shards")))?.1.dtype();
+        flex.saved.tensors.insert(key.into(), Tensor::from_chunks(dtype, shape, boxes).context(key)?);
+    }
+    Ok(flex)
+}
+
+fn shard_id(shard: Item) -> Result<ShardId> {
+    let as_range = |range: Item| {
+        let bounds = range.call().map_or(range, |(_slice, args)| args);
+        Some(bounds.element(0)?.size()?..bounds.element(1)?.size()?)
+    };
+    let flattened = shard.get("is_flattened").is_some_and(Item::is_true);
+    let range = flattened.then(|| shard.field("flattened_range", as_range)).transpose()?;
+    Ok((shard.field("global_offset", Item::sizes)?, range))
+}
+
+/// Tensors, each with where in a larger one it starts.
+type Boxes = Vec<(Vec<usize>, Tensor)>;
+
+impl<'a> Shards<'a> {
+    /// The global shape of a tensor, and the boxes that its shards form.
+    fn boxes(&mut self, key: &'a str, listed: Item) -> Result<(Vec<usize>, Boxes)> {
+        let (mut stated, mut seen) = (None, HashSet::new());
+        let mut pieces = BTreeMap::<(Region, DType), Boxes>::new();
+        for shard in listed.elements().ok_or_else(|| Error::damaged("its list of shards is malformed"))? {
+            self.allowance = (self.allowance.checked_sub(1))
+                .ok_or_else(|| Error::damaged("the same shards are listed over and over"))?;
+            let (id, shape) = (shard_id(shard)?, shard.field("local_shape", Item::sizes)?);
+            stated = shard.get("global_shape").and_then(Item::sizes).or(stated);
+            if !seen.insert(id.clone()) {
+                continue;
+            }
+            let dtype = match shard.field("dtype", Item::name)?.trim_start_matches("paddle.") {
+                "uint16" => DType::BF16,
+                name => DType::from_torch_name(name).with_context(|| format!("{name} is not supported"))?,
+            };
+            checked_bytes(dtype, &shape)?;
+            let (file, stored) = self.stored(key, &id)?;
+            let expected = id.1.as_ref().map_or(shape.clone(), |range| vec![range.len()]);
+            if (stored.dtype(), stored.shape()) != (dtype, &expected) || id.0.len() != shape.len() {
+                return Err(Error::damaged(format!("{file} holds {stored:?}, not {dtype} {expected:?}"))
+                    .hint("the files may come from different saves"));
+            }
+            let first = id.1.map_or(0, |range| range.start);
+            let flat = stored.reshape(vec![stored.elements()])?;
+            pieces.entry((Region { start: id.0, shape }, dtype)).or_default().push((vec![first], flat));
+        }
+        // The global shape is optional in the metadata.
+        let mut reach = Vec::new();
+        let mut boxes = Vec::new();
+        for ((Region { start, shape }, dtype), pieces) in pieces {
+            reach.resize(reach.len().max(shape.len()), 0);
+            for (axis, len) in shape.iter().enumerate() {
+                reach[axis] = reach[axis].max(start[axis] + len);
+            }
+            let flat = Tensor::from_chunks(dtype, vec![shape.iter().product()], pieces)?;
+            boxes.push((start, flat.reshape(shape)?));
+        }
+        Ok((stated.unwrap_or(reach), boxes))
+    }
+
+    /// The name of the file that holds a shard, and the shard.
+    fn stored(&mut self, key: &'a str, id: &ShardId) -> Result<(&'a str, Tensor)> {
+        let file = *(self.places.get(&(key, id.clone())))
+            .ok_or_else(|| Error::damaged(format!("no file holds the shard at {:?}", id.0)))?;
+        let content = match self.contents.entry(file) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let read = if file.ends_with(".safetensors") { safetensors::read } else { arrays::read };
+                unknown.insert(read(self.files.open(file)?)?)
+            }
+        };
+        // Taken out, since a file's one shard of this key cannot serve for two places.
+        let shard = content.remove(key);
+        Ok((file, shard.ok_or_else(|| Error::damaged(format!("{file} lacks the shard at {:?}", id.0)))?))
+    }
+}
