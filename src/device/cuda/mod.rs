@@ -1,9 +1,304 @@
-//! The CUDA device.
+//! The CUDA device. Its libraries are loaded, and the kernels of `kernels/` compiled, on demand.
+//!
+//! [`driver`], [`compiler`] and [`blas`] wrap NVIDIA's three libraries, and [`libraries`] finds them.
+//! [`Gpu`] is what the whole process shares, and [`Cuda`] one user's [`Device`] on it.
 
-use super::{Device, Precision};
-use crate::error::{Result, bail};
+mod attention;
+mod blas;
+mod compiler;
+mod driver;
+mod gpu;
+mod heads;
+mod libraries;
+mod linear;
+mod quantize;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod weights;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::blas::Blas;
+use self::compiler::{Source, source};
+use self::driver::{Grid, Memory, Module};
+use self::gpu::{Gpu, both, lanes};
+use self::heads::Fusion;
+pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
+use self::weights::Weights;
+use super::{
+    Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
+    Storage,
+};
+use crate::error::Result;
+use crate::tensor::{DType, Tensor, from_f32, to_f32};
+
+const ELEMENTS: Source = source!("elements.cu");
+const ROWS: Source = source!("rows.cu");
+const SCORES: Source = source!("scores.cu");
+const DELTA_RULE: Source = source!("delta_rule.cu");
 
 /// The first GPU, or the reason why there is none.
-pub fn open(_precision: Precision) -> Result<Box<dyn Device>> {
-    bail!("this build has no CUDA device")
+pub fn open(precision: Precision) -> Result<Box<dyn Device>> {
+    Ok(Box::new(Cuda::open(precision)?))
+}
+
+struct Cuda {
+    gpu: &'static Gpu,
+    /// The type of activations.
+    dtype: DType,
+    blas: Blas,
+    elements: Arc<Module>,
+    rows: Arc<Module>,
+    scores: Arc<Module>,
+    weights: RefCell<Weights>,
+    /// Lists of columns, of which a model has few, and every layer the same.
+    column_lists: RefCell<HashMap<Vec<u32>, Arc<Memory>>>,
+    fusion: RefCell<Fusion>,
+    notes: RefCell<Vec<String>>,
+}
+
+fn memory(x: &Matrix) -> Result<&Memory> {
+    x.storage.get()
+}
+
+impl Cuda {
+    fn open(precision: Precision) -> Result<Self> {
+        let (gpu, bf16) = (Gpu::get()?, precision == Precision::Bf16);
+        let module = |source| gpu.module(source, vec![("BF16", bf16.into())]);
+        let modules = || both(|| module(ELEMENTS), || both(|| module(ROWS), || module(SCORES)));
+        let ((elements, (rows, scores)), blas) = both(modules, || Blas::new(gpu.context))?;
+        Ok(Self {
+            gpu,
+            dtype: if bf16 { DType::BF16 } else { DType::F32 },
+            blas,
+            elements,
+            rows,
+            scores,
+            weights: RefCell::new(Weights::new(gpu)?),
+            column_lists: RefCell::default(),
+            fusion: RefCell::default(),
+            notes: RefCell::default(),
+        })
+    }
+
+    fn module(
+        &self,
+        source: Source,
+        macros: impl IntoIterator<Item = (&'static str, usize)>,
+    ) -> Result<Arc<Module>> {
+        self.gpu.module(
+            source,
+            macros.into_iter().chain([("BF16", (self.dtype == DType::BF16).into())]).collect(),
+        )
+    }
+
+    /// A matrix for a kernel to fill.
+    fn matrix(&self, rows: usize, columns: usize) -> Result<Matrix> {
+        Ok(Matrix {
+            rows,
+            columns,
+            storage: Storage::new(self.gpu.allocate(rows * columns * self.dtype.size())?),
+        })
+    }
+
+    fn row_address(&self, x: &Matrix, row: usize) -> Result<u64> {
+        Ok(memory(x)?.address() + (row * x.columns * self.dtype.size()) as u64)
+    }
+
+    fn floats(&self, tensor: &Tensor) -> Result<Arc<Memory>> {
+        self.weights.borrow_mut().floats(tensor)
+    }
+
+    fn optional_floats(&self, tensor: Option<&Tensor>) -> Result<Option<Arc<Memory>>> {
+        tensor.map(|tensor| self.floats(tensor)).transpose()
+    }
+
+    fn column_list(&self, columns: &[u32]) -> Result<Arc<Memory>> {
+        let mut lists = self.column_lists.borrow_mut();
+        if !lists.contains_key(columns) {
+            lists.insert(columns.to_vec(), Arc::new(self.gpu.transfers.upload_slice(columns)?));
+        }
+        Ok(lists[columns].clone())
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> String {
+        self.gpu.context.card.name.clone()
+    }
+
+    fn take_notes(&self) -> Vec<String> {
+        self.notes.take()
+    }
+
+    fn schedule(&self, weights: Vec<Tensor>) {
+        self.weights.borrow_mut().schedule(weights);
+    }
+
+    fn keep_weights(&self) {
+        self.weights.borrow_mut().keep();
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.gpu.context.finish()
+    }
+
+    fn upload(&self, values: &[f32], columns: usize) -> Result<Matrix> {
+        let (dtype, size) = (self.dtype, self.dtype.size());
+        let narrow = |offset: usize, out: &mut [u8]| {
+            from_f32(dtype, &values[offset / size..][..out.len() / size], out)
+        };
+        let storage = Storage::new(self.gpu.transfers.upload(values.len() * size, narrow)?);
+        Ok(Matrix { rows: values.len() / columns.max(1), columns, storage })
+    }
+
+    fn download(&self, x: &Matrix, out: &mut [f32]) -> Result<()> {
+        let dtype = self.dtype;
+        self.gpu.transfers.download(memory(x)?, dtype.size(), out, |bytes, out| to_f32(dtype, bytes, out))
+    }
+
+    fn grouped_linear(&self, x: &Matrix, groups: &[(usize, &Linear)]) -> Result<Matrix> {
+        self.multiply_groups(x, groups)
+    }
+
+    fn norm(&self, x: &Matrix, norm: &Norm) -> Result<Matrix> {
+        let (out, size) = (self.matrix(x.rows, x.columns)?, norm.scale.elements());
+        let (runs, lanes) = (x.rows * x.columns / size.max(1), if size > 1024 { 256 } else { lanes(size) });
+        let (scale, bias) = (self.floats(&norm.scale)?, self.optional_floats(norm.bias.as_ref())?);
+        self.rows.launch(
+            "normalize",
+            Grid::covering(runs * lanes),
+            &[
+                memory(x)?,
+                memory(&out)?,
+                &(runs as u64),
+                &size,
+                &lanes,
+                &*scale,
+                &bias.as_deref(),
+                &norm.epsilon,
+            ],
+        )?;
+        Ok(out)
+    }
+
+    fn add(&self, x: &mut Matrix, y: &Matrix) -> Result<()> {
+        let count = x.rows * x.columns;
+        self.elements.launch("add", Grid::by_eights(1, count), &[memory(x)?, memory(y)?, &(count as u64)])
+    }
+
+    fn gate(&self, x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()> {
+        let (count, spread) = (x.rows * x.columns, x.columns / gate.columns.max(1));
+        self.elements.launch(
+            "gate",
+            Grid::covering(count),
+            &[memory(x)?, memory(gate)?, &(count as u64), &spread, &(activation as usize)],
+        )
+    }
+
+    fn glu(&self, x: &Matrix, glu: Glu) -> Result<Matrix> {
+        let out = self.matrix(x.rows, x.columns / 2)?;
+        let (rows, activation) = (x.rows as u64, glu.activation as usize);
+        self.elements.launch(
+            "glu",
+            Grid::by_eights(out.rows, out.columns),
+            &[memory(x)?, memory(&out)?, &rows, &out.columns, &activation, &glu.limit, &glu.offset],
+        )?;
+        Ok(out)
+    }
+
+    fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix> {
+        let (out, beside) = (self.matrix(x.rows, columns.len())?, beside.unwrap_or(x));
+        let (picks, rows) = (self.column_list(columns)?, x.rows as u64);
+        self.rows.launch(
+            "pick_columns",
+            Grid::by_eights(out.rows, out.columns),
+            &[
+                memory(x)?,
+                &x.columns,
+                memory(beside)?,
+                &beside.columns,
+                &*picks,
+                memory(&out)?,
+                &rows,
+                &out.columns,
+            ],
+        )?;
+        Ok(out)
+    }
+
+    fn pick_rows(&self, x: &Matrix, rows: &[u32]) -> Result<Matrix> {
+        let (out, picks) = (self.matrix(rows.len(), x.columns)?, self.gpu.transfers.upload_slice(rows)?);
+        self.rows.launch(
+            "pick_rows",
+            Grid::by_eights(out.rows, out.columns),
+            &[memory(x)?, &picks, memory(&out)?, &(out.rows as u64), &out.columns],
+        )?;
+        Ok(out)
+    }
+
+    fn mix_rows(&self, x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix> {
+        let out = self.matrix(rows.len() / each.max(1), x.columns)?;
+        let (picks, weights) =
+            (self.gpu.transfers.upload_slice(rows)?, self.gpu.transfers.upload_slice(weights)?);
+        self.rows.launch(
+            "mix_rows",
+            Grid::by_eights(out.rows, out.columns),
+            &[memory(x)?, &picks, &weights, &each, memory(&out)?, &(out.rows as u64), &out.columns],
+        )?;
+        Ok(out)
+    }
+
+    fn pack_heads(&self, x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -> Result<Heads> {
+        self.split_heads(x, layout, rope, length)
+    }
+
+    fn attend(&self, heads: &Heads, attention: &Attention) -> Result<Matrix> {
+        self.attention(heads, attention)
+    }
+
+    fn select_keys(&self, heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix> {
+        self.index_keys(heads, weights, keep)
+    }
+
+    fn convolve(&self, x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix> {
+        let (out, width) = (self.matrix(x.rows, x.columns)?, taps.elements() / x.columns.max(1));
+        self.elements.launch(
+            "convolve",
+            Grid::covering(x.rows * x.columns),
+            &[memory(x)?, memory(&out)?, &(x.rows as u64), &x.columns, &*self.floats(taps)?, &width, &length],
+        )?;
+        Ok(out)
+    }
+
+    fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix> {
+        let out = self.matrix(qkv.rows, rule.value_heads * rule.value_size)?;
+        // A block has 16 columns of a head's state, and room for 16 of the kernel's `Token`s.
+        let blocks = [qkv.rows / length * rule.value_heads, rule.value_size.div_ceil(16)];
+        let shared_bytes = 16 * 4 * (2 * rule.key_size.next_multiple_of(8) + 18);
+        self.module(DELTA_RULE, [("KEY_SIZE", rule.key_size)])?.launch(
+            "delta_rule",
+            Grid { blocks, threads: 128, shared_bytes },
+            &[
+                memory(qkv)?,
+                memory(gates)?,
+                memory(&out)?,
+                &rule.key_heads,
+                &rule.value_heads,
+                &rule.value_size,
+                &length,
+                &*self.floats(&rule.a_log)?,
+                &*self.floats(&rule.dt_bias)?,
+            ],
+        )?;
+        Ok(out)
+    }
+
+    fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()> {
+        self.gram(x, rows, sum)
+    }
 }

@@ -1,0 +1,73 @@
+// The gated delta rule, token by token, with the state in registers.
+//
+// The columns of a head's state do not meet, so a block takes 16 of them, and 8 lanes share the KEY_SIZE
+// rows of each. The same 16 groups of lanes first prepare 16 tokens in shared memory, one each.
+#include "matrix.cuh"
+
+constexpr int LANES = 8, GROUPS = 16, SHARE = (KEY_SIZE + LANES - 1) / LANES;
+
+struct Token {
+    float query[SHARE * LANES], key[SHARE * LANES], value[GROUPS], decay, beta;
+};
+
+INLINE void read_unit(const Element* from, float* to, float factor) {
+    const int lane = threadIdx.x % LANES;
+    float values[SHARE], squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < SHARE; i++) {
+        values[i] = i * LANES + lane < KEY_SIZE ? widen(from[i * LANES + lane]) : 0.0f;
+        squares = fmaf(values[i], values[i], squares);
+    }
+    factor /= sqrtf(sum_across(LANES, squares) + 1e-6f);
+#pragma unroll
+    for (int i = 0; i < SHARE; i++) to[i * LANES + lane] = values[i] * factor;
+}
+
+// Blocks run over value heads and sequences along x, and over a head's columns along y.
+KERNEL __launch_bounds__(LANES * GROUPS)
+    delta_rule(const Element* qkv, const Element* gates, Element* out, int key_heads, int value_heads,
+               int value_size, int length, const float* a_log, const float* dt_bias) {
+    DYNAMIC_SHARED(shared);
+    Token* tokens = (Token*)shared;
+    const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, first_column = blockIdx.y * GROUPS;
+    const int head = blockIdx.x % value_heads, key_head = head / (value_heads / key_heads);
+    const int keys = key_heads * KEY_SIZE, values = value_heads * value_size;
+    const Index first_row = (Index)(blockIdx.x / value_heads) * length;
+
+    float state[SHARE] = {};
+    for (int first = 0; first < length; first += GROUPS) {
+        const Index row = first_row + min(first + group, length - 1);
+        const Element* from = qkv + row * (2 * keys + values);
+        Token& own = tokens[group];
+        __syncthreads();
+        read_unit(from + key_head * KEY_SIZE, own.query, 1.0f / sqrtf(KEY_SIZE));
+        read_unit(from + keys + key_head * KEY_SIZE, own.key, 1.0f);
+        for (int i = lane; i < GROUPS; i += LANES)
+            own.value[i] = widen(from[2 * keys + head * value_size + min(first_column + i, value_size - 1)]);
+        if (lane == 0) {
+            const float alpha = widen(gates[(2 * row + 1) * value_heads + head]) + dt_bias[head];
+            own.decay = expf(-expf(a_log[head]) * (alpha > 20.0f ? alpha : log1pf(expf(alpha))));
+            own.beta = sigmoid(widen(gates[2 * row * value_heads + head]));
+        }
+        __syncthreads();
+
+        for (int step = 0; step < min(GROUPS, length - first); step++) {
+            const Token& token = tokens[step];
+            float known = 0.0f, answer = 0.0f;
+#pragma unroll
+            for (int i = 0; i < SHARE; i++) {
+                state[i] *= token.decay;
+                known = fmaf(token.key[i * LANES + lane], state[i], known);
+            }
+            const float news = token.beta * (token.value[group] - sum_across(LANES, known));
+#pragma unroll
+            for (int i = 0; i < SHARE; i++) {
+                state[i] = fmaf(token.key[i * LANES + lane], news, state[i]);
+                answer = fmaf(token.query[i * LANES + lane], state[i], answer);
+            }
+            answer = sum_across(LANES, answer);
+            if (lane == 0 && first_column + group < value_size)
+                store(out + (first_row + first + step) * values + head * value_size + first_column + group, answer);
+        }
+    }
+}

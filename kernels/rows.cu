@@ -1,0 +1,89 @@
+// Norms, RoPE and selections, on row-major matrices of any width.
+#include "matrix.cuh"
+
+// `lanes` threads take each run of `size` elements. With a bias it is LayerNorm.
+KERNEL normalize(const Element* x, Element* out, Index runs, int size, int lanes, const float* scale,
+                 const float* bias, float epsilon) {
+    const Index run = thread_index() / lanes;
+    const int first = threadIdx.x % lanes * 8, end = run < runs ? size : 0;
+    x += run * size, out += run * size;
+    float values[8], mean = 0.0f, squares = 0.0f;
+    if (bias) {
+        for (int at = first; at < end; at += lanes * 8) {
+            load_eight(x + at, size - at, values);
+#pragma unroll
+            for (int i = 0; i < 8; i++) mean += values[i];
+        }
+        mean = sum_across(lanes, mean) / (float)size;
+    }
+    for (int at = first; at < end; at += lanes * 8) {
+        load_eight(x + at, size - at, values);
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[i] = at + i < size ? values[i] - mean : 0.0f;
+        squares = add_squares(squares, values);
+    }
+    const float factor = inverse_rms(sum_across(lanes, squares), size, epsilon);
+    for (int at = first; at < end; at += lanes * 8) {
+        float terms[8];
+        load_eight(x + at, size - at, values);
+        load_eight(scale + at, size - at, terms);
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[i] = (values[i] - mean) * factor * terms[i];
+        if (bias) {
+            load_eight(bias + at, size - at, terms);
+#pragma unroll
+            for (int i = 0; i < 8; i++) values[i] += terms[i];
+        }
+        store_eight(out + at, size - at, values);
+    }
+}
+
+// In place, a thread for each pair of each head.
+KERNEL rotate(Element* x, Index rows, int heads, int size, const float* table, int length, int start, int pairs,
+              int interleaved) {
+    const Index head = thread_index() / pairs, row = head / heads;
+    if (row >= rows) return;
+    const int pair = thread_index() % pairs;
+    Element* first = x + head * size + start + (interleaved ? 2 * pair : pair);
+    Element* second = first + (interleaved ? 1 : pairs);
+    const float* angle = table + (row % length * pairs + pair) * 2;
+    const float a = widen(*first), b = widen(*second);
+    store(first, turn(a, b, angle[0], -angle[1]));
+    store(second, turn(b, a, angle[0], angle[1]));
+}
+
+// Picks beyond the columns of `x` are columns of `beside`.
+KERNEL pick_columns(const Element* x, int x_columns, const Element* beside, int beside_columns,
+                    const unsigned* picks, Element* out, Index rows, int columns) {
+    const Place at = place(columns);
+    if (at.row >= rows) return;
+    x += at.row * x_columns, beside += at.row * beside_columns;
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int pick = picks[at.column + (i < at.left ? i : 0)];
+        values[i] = widen(pick < x_columns ? x[pick] : beside[pick - x_columns]);
+    }
+    store_eight(out + at.row * columns + at.column, at.left, values);
+}
+
+KERNEL pick_rows(const Element* x, const unsigned* picks, Element* out, Index rows, int columns) {
+    const Place at = place(columns);
+    if (at.row >= rows) return;
+    float values[8];
+    load_eight(x + (Index)picks[at.row] * columns + at.column, at.left, values);
+    store_eight(out + at.row * columns + at.column, at.left, values);
+}
+
+KERNEL mix_rows(const Element* x, const unsigned* picks, const float* weights, int each, Element* out, Index rows,
+                int columns) {
+    const Place at = place(columns);
+    if (at.row >= rows) return;
+    float sum[8] = {}, values[8];
+    for (Index pick = at.row * each; pick < (at.row + 1) * each; pick++) {
+        load_eight(x + (Index)picks[pick] * columns + at.column, at.left, values);
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum[i] = fmaf(weights[pick], values[i], sum[i]);
+    }
+    store_eight(out + at.row * columns + at.column, at.left, sum);
+}

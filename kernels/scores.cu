@@ -1,0 +1,53 @@
+// What follows a product of queries and keys. Scores are f32 [heads, queries, stride] for a band of
+// one sequence: queries from `first_query` on, and `keys` keys from `first_key` on.
+#include "matrix.cuh"
+
+// A warp for each row of scores. `selected` has a row of `length` for each query of the band.
+KERNEL softmax(const float* scores, Element* out, int heads, int queries, int keys, int stride, int first_query,
+               int first_key, float scale, int window, const float* sinks, const Element* selected, int length) {
+    const Index row = thread_index() / 32;
+    if (row >= (Index)heads * queries) return;
+    const int lane = threadIdx.x % 32, query = row % queries, own = first_query + query - first_key;
+    scores += row * stride, out += row * stride;
+    auto score = [&](int key) {
+        const bool near = key <= own && own - key < window;
+        const bool seen = near && (!selected || widen(selected[(Index)query * length + first_key + key]) != 0.0f);
+        return seen ? scores[key] * scale : -INFINITE;
+    };
+    const float sink = sinks ? sinks[row / queries] : -INFINITE;
+    float top = sink, total = 0.0f;
+    for (int key = lane; key <= own; key += 32) top = fmaxf(top, score(key));
+    top = max_across(32, top);
+    for (int key = lane; key <= own; key += 32) total += expf(score(key) - top);
+    total = sum_across(32, total) + expf(sink - top);
+    for (int key = lane; key < keys; key += 32) store(out + key, expf(score(key) - top) / total);
+}
+
+// Larger for a better key: the higher score, and then the earlier key. No two are equal.
+INLINE unsigned long long merit(float score, int key) {
+    const unsigned bits = __float_as_uint(score);
+    return (unsigned long long)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(unsigned)key;
+}
+
+// A block for each query, whose keys start at 0. Head 0's scores make room for the weighted sums.
+KERNEL select_keys(float* scores, const Element* weights, Element* out, int heads, int queries, int stride,
+                   int first_query, int keep, int length) {
+    const int query = blockIdx.x, keys = first_query + query + 1;
+    scores += (Index)query * stride, weights += (Index)query * heads, out += (Index)query * length;
+    for (int key = threadIdx.x; key < keys; key += blockDim.x) {
+        float sum = 0.0f;
+        for (int head = 0; head < heads; head++)
+            sum += widen(weights[head]) * fmaxf(scores[(Index)head * queries * stride + key], 0.0f);
+        scores[key] = sum;
+    }
+    // The merit of the last key to keep, found bit by bit. A thread reads only sums that it wrote.
+    unsigned long long least = 0;
+    for (int bit = 63; bit >= 0 && keys > keep; bit--) {
+        const unsigned long long trial = least | 1ull << bit;
+        int count = 0;
+        for (int key = threadIdx.x; key < keys; key += blockDim.x) count += merit(scores[key], key) >= trial;
+        if (sum_across(blockDim.x, (float)count) >= (float)keep) least = trial;
+    }
+    for (int key = threadIdx.x; key < length; key += blockDim.x)
+        store(out + key, key < keys && merit(scores[key], key) >= least ? 1.0f : 0.0f);
+}

@@ -1,0 +1,202 @@
+//! Q/K RMSNorm, RoPE and KV packing: one fused kernel, and the chain of plain ones that it must equal.
+
+use std::collections::HashSet;
+
+use super::compiler::{Source, source};
+use super::driver::Grid;
+use super::gpu::{Macros, lanes};
+use super::{Cuda, memory};
+use crate::device::{Device, HeadLayout, Heads, Matrix, Rope, Storage};
+use crate::error::{Result, ensure};
+
+pub const FUSED: Source = source!("heads.cu");
+/// The heads that one warp takes.
+const BATCH: usize = 4;
+
+/// The storage of [`Heads`].
+pub struct Packed {
+    pub queries: Matrix,
+    /// For each key head, its key and then its value.
+    pub keys_values: Matrix,
+}
+
+/// What is known of the fused kernel.
+pub struct Fusion {
+    /// Nothing once it has failed its check.
+    pub source: Option<Source>,
+    /// The forms in which it has passed, with the numbers of query heads, key heads and positions.
+    pub proven: HashSet<(Macros, [usize; 3])>,
+}
+
+impl Default for Fusion {
+    fn default() -> Self {
+        Self { source: Some(FUSED), proven: HashSet::new() }
+    }
+}
+
+struct Job<'a> {
+    x: &'a Matrix,
+    layout: &'a HeadLayout,
+    rope: &'a Rope,
+    length: usize,
+}
+
+impl Job<'_> {
+    fn pairs(&self) -> usize {
+        self.rope.table.elements() / 2 / self.length
+    }
+
+    fn starts(&self) -> Vec<u32> {
+        [&self.layout.queries[..], &self.layout.keys, &self.layout.values].concat()
+    }
+
+    fn lanes(&self) -> usize {
+        lanes(self.layout.key_size.max(self.layout.value_size))
+    }
+
+    /// The fused kernel's macros, if it can take these heads, which it moves in aligned eights.
+    fn macros(&self) -> Option<Macros> {
+        let (HeadLayout { key_size, value_size, norms, .. }, rope) = (self.layout, self.rope);
+        let apart = if rope.interleaved { 2 * self.pairs() } else { self.pairs() };
+        let mut sizes = [self.x.columns, *key_size, *value_size, rope.start, apart].into_iter();
+        let aligned = sizes.all(|size| size % 8 == 0) && self.starts().iter().all(|start| start % 8 == 0);
+        (aligned && *key_size.max(value_size) <= 8 * self.lanes()).then(|| {
+            vec![
+                ("KEY_SIZE", *key_size),
+                ("VALUE_SIZE", *value_size),
+                ("START", rope.start),
+                ("PAIRS", self.pairs()),
+                ("INTERLEAVED", rope.interleaved.into()),
+                ("NORMED", norms.is_some().into()),
+                ("LANES", self.lanes()),
+                ("BATCH", BATCH),
+            ]
+        })
+    }
+}
+
+impl Cuda {
+    pub(super) fn split_heads(
+        &self,
+        x: &Matrix,
+        layout: &HeadLayout,
+        rope: &Rope,
+        length: usize,
+    ) -> Result<Heads> {
+        Ok(Heads {
+            rows: x.rows,
+            length,
+            query_heads: layout.queries.len(),
+            key_heads: layout.keys.len(),
+            key_size: layout.key_size,
+            value_size: layout.value_size,
+            storage: Storage::new(self.pack(&Job { x, layout, rope, length })?),
+        })
+    }
+
+    fn pack(&self, job: &Job) -> Result<Packed> {
+        let mut fusion = self.fusion.borrow_mut();
+        let (Some(source), Some(macros)) = (fusion.source, job.macros()) else { return self.chain(job) };
+        let form = (macros, [job.layout.queries.len(), job.layout.keys.len(), job.length]);
+        if fusion.proven.contains(&form) {
+            return self.fused(job, source, &form.0);
+        }
+        let expected = self.chain(job)?;
+        let check = || {
+            let fused = self.fused(job, source, &form.0)?;
+            let same = self.same_bits(&fused.queries, &expected.queries)?
+                && self.same_bits(&fused.keys_values, &expected.keys_values)?;
+            ensure!(same, "its result is not that of the separate kernels, bit for bit");
+            Ok(())
+        };
+        match check() {
+            Ok(()) => drop(fusion.proven.insert(form)),
+            Err(error) => {
+                fusion.source = None;
+                self.notes
+                    .borrow_mut()
+                    .push(format!("the fused Q/K norm and RoPE kernel is dropped: {error}"));
+            }
+        }
+        Ok(expected)
+    }
+
+    fn same_bits(&self, ours: &Matrix, theirs: &Matrix) -> Result<bool> {
+        let (differs, count) = (self.gpu.transfers.upload_slice(&[0u32])?, ours.rows * ours.columns);
+        let arguments = [memory(ours)? as _, memory(theirs)? as _, &(count as u64) as _, &differs as _];
+        self.elements.launch("compare", Grid::covering(count), &arguments)?;
+        let mut found = [0u32];
+        self.gpu.transfers.download_slice(&differs, &mut found)?;
+        Ok(found == [0])
+    }
+
+    fn fused(&self, job: &Job, source: Source, macros: &Macros) -> Result<Packed> {
+        let Job { x, layout, rope, length } = *job;
+        let (query_heads, key_heads) = (layout.queries.len(), layout.keys.len());
+        let queries = self.matrix(x.rows, query_heads * layout.key_size)?;
+        let keys_values = self.matrix(x.rows, key_heads * (layout.key_size + layout.value_size))?;
+        let norm = |index: usize| layout.norms.as_ref().map(|norms| &norms[index]);
+        let scale = |index| self.optional_floats(norm(index).map(|norm| &norm.scale));
+        let epsilon = |index| norm(index).map_or(0.0, |norm| norm.epsilon);
+        let kinds = if layout.value_size > 0 { 2 } else { 1 };
+        let batches = query_heads.div_ceil(BATCH) + kinds * key_heads.div_ceil(BATCH);
+        let warps = x.rows.div_ceil(32 / job.lanes()) * batches;
+        self.module(source, macros.iter().copied())?.launch(
+            "pack_heads",
+            Grid::of([warps.div_ceil(4), 1], 128),
+            &[
+                memory(x)?,
+                &x.rows,
+                &x.columns,
+                &*self.column_list(&job.starts())?,
+                &query_heads,
+                &key_heads,
+                &scale(0)?.as_deref(),
+                &epsilon(0),
+                &scale(1)?.as_deref(),
+                &epsilon(1),
+                &*self.floats(&rope.table)?,
+                &length,
+                memory(&queries)?,
+                memory(&keys_values)?,
+            ],
+        )?;
+        Ok(Packed { queries, keys_values })
+    }
+
+    fn chain(&self, job: &Job) -> Result<Packed> {
+        let Job { x, layout, rope, length } = *job;
+        let (size, pairs) = (layout.key_size, job.pairs());
+        let run = |start: u32, size: usize| start..start + size as u32;
+        let prepare = |starts: &[u32], index: usize| -> Result<Matrix> {
+            let columns: Vec<u32> = starts.iter().flat_map(|&start| run(start, size)).collect();
+            let mut heads = self.pick_columns(x, None, &columns)?;
+            if let Some(norms) = &layout.norms {
+                heads = self.norm(&heads, &norms[index])?;
+            }
+            self.rows.launch(
+                "rotate",
+                Grid::covering(x.rows * starts.len() * pairs),
+                &[
+                    memory(&heads)?,
+                    &(x.rows as u64),
+                    &starts.len(),
+                    &size,
+                    &*self.floats(&rope.table)?,
+                    &length,
+                    &rope.start,
+                    &pairs,
+                    &rope.interleaved,
+                ],
+            )?;
+            Ok(heads)
+        };
+        let (queries, keys) = (prepare(&layout.queries, 0)?, prepare(&layout.keys, 1)?);
+        let key_and_value = |head: usize| {
+            let value = layout.values.get(head).map_or(0, |start| keys.columns as u32 + start);
+            run((head * size) as u32, size).chain(run(value, layout.value_size))
+        };
+        let columns: Vec<u32> = (0..layout.keys.len()).flat_map(key_and_value).collect();
+        Ok(Packed { queries, keys_values: self.pick_columns(&keys, Some(x), &columns)? })
+    }
+}

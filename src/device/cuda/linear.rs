@@ -1,0 +1,182 @@
+//! Linear layers: large ones by cuBLAS, and in bf16 all small experts in one launch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::blas::{Operand, Product};
+use super::compiler::{Source, source};
+use super::driver::{Grid, Memory};
+use super::weights::Weight;
+use super::{Cuda, memory};
+use crate::device::{Linear, Matrix};
+use crate::error::{Context, Result, ensure};
+use crate::tensor::DType;
+
+pub const EXPERTS: Source = source!("experts.cu");
+/// The side of a block's tile in `experts.cu`, and its three stages of two padded operands.
+const SIDE: usize = 128;
+const SHARED_BYTES: usize = 3 * 2 * SIDE * (2 * 64 + 16);
+/// From this many multiplications on, one product fills the GPU, and cuBLAS does it faster.
+const LARGE: usize = 1 << 32;
+
+/// `Band` of `experts.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Band {
+    weight: u64,
+    bias: u64,
+    first_row: u32,
+    rows: u32,
+}
+
+/// Experts that wait for their common launch, with the memory that it will read.
+#[derive(Default)]
+struct Batch {
+    bands: Vec<Band>,
+    held: Vec<Arc<Memory>>,
+    bytes: usize,
+}
+
+impl Cuda {
+    pub(super) fn multiply_groups(&self, x: &Matrix, groups: &[(usize, &Linear)]) -> Result<Matrix> {
+        let outputs = groups.first().context("there is no linear layer to apply")?.1.weight.shape()[0];
+        let fits = |linear: &Linear| {
+            linear.weight.shape() == [outputs, x.columns]
+                && linear.bias.as_ref().is_none_or(|bias| bias.elements() == outputs)
+        };
+        ensure!(
+            groups.iter().all(|group| fits(group.1))
+                && groups.iter().map(|group| group.0).sum::<usize>() == x.rows,
+            "linear layers do not fit {} rows of {}",
+            x.rows,
+            x.columns
+        );
+        let out = self.matrix(x.rows, outputs)?;
+        let batched = groups.len() > 1
+            && self.dtype == DType::BF16
+            && (x.columns | outputs).is_multiple_of(8)
+            && self.gpu.runs_tiles(SHARED_BYTES);
+        let (mut batch, mut first) = (Batch::default(), 0);
+        for &(count, linear) in groups {
+            let rows = first..first + count;
+            first = rows.end;
+            let weight = self.weights.borrow_mut().take(&linear.weight)?;
+            let bias = self.optional_floats(linear.bias.as_ref())?;
+            if !batched || count * x.columns * outputs >= LARGE {
+                self.multiply(x, rows, &weight, bias.as_deref(), &out)?;
+                continue;
+            }
+            let weight = self.converted(&weight, 0..outputs * x.columns)?;
+            batch.bands.extend(rows.clone().step_by(SIDE).map(|first| Band {
+                weight: weight.address(),
+                bias: bias.as_deref().map_or(0, Memory::address),
+                first_row: first as u32,
+                rows: SIDE.min(rows.end - first) as u32,
+            }));
+            batch.bytes += weight.bytes();
+            batch.held.extend(bias.into_iter().chain([weight]));
+            if batch.bytes >= self.weights.borrow().budget {
+                self.multiply_batch(x, std::mem::take(&mut batch), &out)?;
+            }
+        }
+        self.multiply_batch(x, batch, &out)?;
+        Ok(out)
+    }
+
+    fn multiply(
+        &self,
+        x: &Matrix,
+        rows: Range<usize>,
+        weight: &Weight,
+        bias: Option<&Memory>,
+        out: &Matrix,
+    ) -> Result<()> {
+        let (inputs, outputs, size) = (x.columns, out.columns, self.dtype.size());
+        if let Some(bias) = bias {
+            let start = self.row_address(out, rows.start)?;
+            let grid = Grid::by_eights(rows.len(), outputs);
+            self.elements.launch("repeat_row", grid, &[bias, &start, &(rows.len() as u64), &outputs])?;
+        }
+        // A weight in another type is converted a slab at a time.
+        let slab = if weight.dtype == self.dtype { outputs } else { self.slab_rows(inputs * size) };
+        for first in (0..outputs).step_by(slab.max(1)) {
+            let columns = slab.min(outputs - first);
+            let part = self.converted(weight, first * inputs..(first + columns) * inputs)?;
+            self.blas.multiply(Product {
+                left: Operand::new(memory(x)?, self.dtype, rows.start * inputs, inputs),
+                right: Operand::new(&part, self.dtype, 0, inputs).transposed(),
+                out: Operand::new(memory(out)?, self.dtype, rows.start * outputs + first, outputs),
+                rows: rows.len(),
+                columns,
+                depth: inputs,
+                batch: 1,
+                accumulate: bias.is_some(),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn multiply_batch(&self, x: &Matrix, batch: Batch, out: &Matrix) -> Result<()> {
+        if batch.bands.is_empty() {
+            return Ok(());
+        }
+        let bands = self.gpu.transfers.upload_slice(&batch.bands)?;
+        let blocks = [batch.bands.len() * out.columns.div_ceil(SIDE), 1];
+        self.module(EXPERTS, [])?.launch(
+            "multiply_experts",
+            Grid { blocks, threads: 128, shared_bytes: SHARED_BYTES },
+            &[memory(x)?, memory(out)?, &bands, &x.columns, &out.columns],
+        )
+    }
+
+    /// Some elements of a weight in the type of the activations, or all if it has that type.
+    fn converted(&self, weight: &Weight, elements: Range<usize>) -> Result<Arc<Memory>> {
+        if weight.dtype == self.dtype {
+            return Ok(weight.memory.clone());
+        }
+        let out = self.gpu.allocate(elements.len() * self.dtype.size())?;
+        let start = weight.memory.address() + (elements.start * weight.dtype.size()) as u64;
+        let kernel = format!("from_{}", weight.dtype);
+        self.elements.launch(
+            &kernel,
+            Grid::by_eights(1, elements.len()),
+            &[&start, &out, &(elements.len() as u64)],
+        )?;
+        Ok(Arc::new(out))
+    }
+
+    /// How many rows of a temporary matrix to hold at once.
+    pub(super) fn slab_rows(&self, row_bytes: usize) -> usize {
+        (self.weights.borrow().budget / 2 / row_bytes.max(1) / 8 * 8).max(8)
+    }
+
+    pub(super) fn gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()> {
+        let (side, slab) = (x.columns, self.slab_rows(4 * x.columns));
+        if rows.is_empty() || side == 0 {
+            return Ok(());
+        }
+        for (index, sum) in sum.chunks_mut(slab * side).enumerate() {
+            let part = self.gpu.allocate(size_of_val(sum))?;
+            self.blas.multiply(Product {
+                left: Operand::new(memory(x)?, self.dtype, rows.start * side + index * slab, side)
+                    .transposed(),
+                right: Operand::new(memory(x)?, self.dtype, rows.start * side, side),
+                out: Operand::new(&part, DType::F32, 0, side),
+                rows: sum.len() / side,
+                columns: side,
+                depth: rows.len(),
+                batch: 1,
+                accumulate: false,
+            })?;
+            self.gpu.transfers.download(&part, 4, sum, |bytes, sum| {
+                sum.iter_mut()
+                    .zip(bytes.as_chunks().0)
+                    .for_each(|(sum, term)| *sum += f32::from_le_bytes(*term));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

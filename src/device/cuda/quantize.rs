@@ -1,0 +1,165 @@
+//! The INT4 and FP8 encoders on the GPU, for bands of weights in host memory.
+
+use std::sync::Arc;
+
+use super::compiler::{Source, source};
+use super::driver::{Grid, Memory, Module};
+use super::gpu::{Gpu, both, lanes};
+use crate::error::{Result, bail, ensure};
+use crate::tensor::DType;
+
+pub const ENCODERS: Source = source!("quantize.cu");
+
+/// How a group's scale is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Int4Grid {
+    /// slime's symmetric grid.
+    Rtn,
+    /// compressed-tensors' symmetric grid.
+    MinMax,
+    MinMaxAsymmetric,
+}
+
+/// How a block's scale is chosen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fp8Scale {
+    /// The block's largest magnitude becomes 448.
+    Amax,
+    /// That scale, rounded up to a power of two.
+    PowerOfTwo,
+    /// One for all. If `rounded`, each quotient is first rounded to the weights' type.
+    Given { divisor: f32, rounded: bool },
+}
+
+/// Encoders that give the CPU's bytes. Many threads may call them at once.
+pub struct Quantizer {
+    gpu: &'static Gpu,
+    /// For bfloat16, float16 and float32.
+    modules: [Arc<Module>; 3],
+}
+
+impl Quantizer {
+    pub fn open() -> Result<Self> {
+        let gpu = Gpu::get()?;
+        let module = |bf16, f16| gpu.module(ENCODERS, vec![("BF16", bf16), ("F16", f16)]);
+        let (bf16, (f16, f32)) = both(|| module(1, 0), || both(|| module(0, 1), || module(0, 0)))?;
+        Ok(Self { gpu, modules: [bf16, f16, f32] })
+    }
+
+    /// Encodes consecutive groups, whose size 8 divides, and says whether all weights were finite.
+    /// Codes, two to a byte, and zero points are stored plus 8. Scales are rounded to `dtype`.
+    #[allow(clippy::too_many_arguments)]
+    pub fn int4(
+        &self,
+        dtype: DType,
+        weights: &[u8],
+        group: usize,
+        grid: Int4Grid,
+        codes: &mut [u8],
+        scales: &mut [f32],
+        zeros: &mut [u8],
+    ) -> Result<bool> {
+        let (groups, count) = (scales.len(), scales.len() * group);
+        ensure!(
+            group.is_multiple_of(8)
+                && [weights.len(), 2 * codes.len(), zeros.len()] == [count * dtype.size(), count, groups],
+            "the buffers do not fit {groups} groups of {group} weights"
+        );
+        let results = self.allocate([codes.len(), 4 * groups, groups])?;
+        let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
+        self.module(dtype)?.launch(
+            "encode_int4",
+            Grid::covering(groups * lanes(group)),
+            &[
+                &self.gpu.transfers.upload_slice(weights)?,
+                &(groups as u64),
+                &group,
+                &lanes(group),
+                &(grid as usize),
+                &results[0],
+                &results[1],
+                &results[2],
+                &not_finite,
+            ],
+        )?;
+        self.collect(&results, [codes, bytemuck::cast_slice_mut(scales), zeros], &not_finite)
+    }
+
+    /// Encodes whole rows in blocks, ragged at the edges, and says whether all weights were finite.
+    /// There is a scale for each block, or none if it is given.
+    #[allow(clippy::too_many_arguments)]
+    pub fn fp8(
+        &self,
+        dtype: DType,
+        weights: &[u8],
+        columns: usize,
+        block: [usize; 2],
+        scale: Fp8Scale,
+        codes: &mut [u8],
+        scales: &mut [f32],
+    ) -> Result<bool> {
+        let least_amax = if dtype == DType::BF16 { half::bf16::from_f32(1e-12).to_f32() } else { 1e-12 };
+        let (kind, given, rounded, block): (usize, f32, _, _) = match scale {
+            Fp8Scale::Amax => (0, least_amax, false, block),
+            Fp8Scale::PowerOfTwo => (1, 1e-4, false, block),
+            Fp8Scale::Given { divisor, rounded } => (2, divisor, rounded, [1, columns]),
+        };
+        ensure!(columns > 0 && !block.contains(&0), "cannot quantize empty rows or blocks");
+        let rows = codes.len() / columns;
+        let block = [block[0].min(rows.max(1)), block[1].min(columns)];
+        let blocks = rows.div_ceil(block[0]) * columns.div_ceil(block[1]);
+        let scale_count = if matches!(scale, Fp8Scale::Given { .. }) { 0 } else { blocks };
+        ensure!(
+            [weights.len(), codes.len(), scales.len()]
+                == [codes.len() * dtype.size(), rows * columns, scale_count],
+            "the buffers do not fit {rows} rows of {columns} weights"
+        );
+        let results = self.allocate([codes.len(), 4 * blocks])?;
+        let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
+        self.module(dtype)?.launch(
+            "encode_fp8",
+            Grid::of([blocks, 1], 256),
+            &[
+                &self.gpu.transfers.upload_slice(weights)?,
+                &(rows as u64),
+                &(columns as u64),
+                &(block[0] as u64),
+                &(block[1] as u64),
+                &kind,
+                &given,
+                &rounded,
+                &results[0],
+                &results[1],
+                &not_finite,
+            ],
+        )?;
+        self.collect(&results, [codes, bytemuck::cast_slice_mut(scales)], &not_finite)
+    }
+
+    fn module(&self, dtype: DType) -> Result<&Module> {
+        match dtype {
+            DType::BF16 => Ok(&self.modules[0]),
+            DType::F16 => Ok(&self.modules[1]),
+            DType::F32 => Ok(&self.modules[2]),
+            _ => bail!("the GPU does not quantize {dtype}"; "pass --device cpu"),
+        }
+    }
+
+    fn allocate<const N: usize>(&self, sizes: [usize; N]) -> Result<Vec<Memory>> {
+        sizes.into_iter().map(|bytes| self.gpu.allocate(bytes)).collect()
+    }
+
+    fn collect<const N: usize>(
+        &self,
+        results: &[Memory],
+        outs: [&mut [u8]; N],
+        not_finite: &Memory,
+    ) -> Result<bool> {
+        for (memory, out) in results.iter().zip(outs) {
+            self.gpu.transfers.download_slice(memory, out)?;
+        }
+        let mut flag = [0u32];
+        self.gpu.transfers.download_slice(not_finite, &mut flag)?;
+        Ok(flag == [0])
+    }
+}

@@ -1,0 +1,376 @@
+//! Every operation against the CPU device, in both precisions, at sizes that fit no tile.
+
+use std::io::Write;
+
+use fastrand::Rng;
+use half::bf16;
+
+use super::compiler::Compiler;
+use super::heads::FUSED;
+use super::*;
+use crate::device::Cpu;
+use crate::error::Error;
+
+/// The value, or nothing after a line that the test harness does not capture.
+fn available<T>(opened: Result<T>) -> Option<T> {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    let required = std::env::var_os("ZOO_REQUIRE_GPU").is_some();
+    let skip = |error: &Error| {
+        assert!(!required, "{error}");
+        writeln!(std::io::stderr(), "{test} skipped: {error}").unwrap();
+    };
+    opened.inspect_err(skip).ok()
+}
+
+fn devices() -> Vec<Cuda> {
+    let open = |precision| Cuda::open(precision).unwrap();
+    available(Gpu::get()).map_or(Vec::new(), |_| [Precision::F32, Precision::Bf16].map(open).into())
+}
+
+/// Values in -1..1 that bfloat16 holds, so that all devices start alike.
+fn values(seed: usize, count: usize) -> Vec<f32> {
+    let mut rng = Rng::with_seed(seed as u64);
+    (0..count).map(|_| bf16::from_f32(2.0 * rng.f32() - 1.0).to_f32()).collect()
+}
+
+fn tensor_of(shape: &[usize], values: &[f32]) -> Tensor {
+    Tensor::from_bytes(DType::F32, shape.to_vec(), bytemuck::cast_slice(values).to_vec()).unwrap()
+}
+
+fn tensor(seed: usize, shape: &[usize]) -> Tensor {
+    tensor_of(shape, &values(seed, shape.iter().product()))
+}
+
+fn matrix(device: &dyn Device, seed: usize, rows: usize, columns: usize) -> Result<Matrix> {
+    device.upload(&values(seed, rows * columns), columns)
+}
+
+fn read(device: &dyn Device, x: Result<Matrix>) -> Vec<f32> {
+    let x = x.unwrap();
+    let mut out = vec![f32::NAN; x.rows * x.columns];
+    device.download(&x, &mut out).unwrap();
+    out
+}
+
+fn assert_close(case: &str, cuda: &Cuda, found: &[f32], expected: &[f32]) {
+    let largest = expected.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+    let allowed = largest * if cuda.dtype == DType::F32 { 1e-5 } else { 1e-2 };
+    assert!(largest > 0.0 && found.len() == expected.len(), "{case}");
+    let right = |at: &usize| (found[*at] - expected[*at]).abs() <= allowed;
+    let wrong: Vec<usize> = (0..found.len()).filter(|at| !right(at)).collect();
+    if let Some(&at) = wrong.first() {
+        let (dtype, count) = (cuda.dtype, wrong.len());
+        panic!("{case}, {dtype}: {count} are wrong; element {at} is {} for {}", found[at], expected[at]);
+    }
+}
+
+fn agree(devices: &[Cuda], case: &str, run: impl Fn(&dyn Device) -> Result<Matrix>) {
+    for cuda in devices {
+        assert_close(case, cuda, &read(cuda, run(cuda)), &read(&Cpu, run(&Cpu)));
+        assert_eq!(cuda.take_notes(), [""; 0], "{case}");
+    }
+}
+
+fn linear(seed: usize, shape: [usize; 2], dtype: DType, biased: bool) -> Linear {
+    Linear {
+        weight: tensor(seed, &shape).cast(dtype).unwrap(),
+        bias: biased.then(|| tensor(seed + 1, &shape[..1])),
+    }
+}
+
+fn norm(seed: usize, size: usize, biased: bool) -> Norm {
+    Norm {
+        scale: tensor(seed, &[size]),
+        bias: biased.then(|| tensor(seed + 1, &[size])),
+        epsilon: seed as f32 * 1e-2,
+    }
+}
+
+#[test]
+fn transfers_of_several_pieces_keep_every_value() {
+    let sent = values(1, 1003 * 1501);
+    for cuda in devices() {
+        assert!(read(&cuda, cuda.upload(&sent, 1501)) == sent);
+    }
+}
+
+#[test]
+fn linear_layers_of_every_stored_type_whole_and_in_slabs() {
+    let devices = devices();
+    for budget in [1 << 20, 1] {
+        devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = budget);
+        for (seed, dtype) in [DType::BF16, DType::F16, DType::F32, DType::F64].into_iter().enumerate() {
+            let layer = linear(seed, [45, 37], dtype, seed % 2 == 0);
+            agree(&devices, &dtype.to_string(), |device| device.linear(&matrix(device, 9, 19, 37)?, &layer));
+        }
+    }
+}
+
+#[test]
+fn experts_with_any_number_of_rows() {
+    let (devices, counts) = (devices(), [1, 33, 70, 131, 100]);
+    for (shape, budget) in [([136, 200], 1 << 20), ([24, 8], 500), ([10, 12], 1 << 20)] {
+        devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = budget);
+        let experts = [0, 1, 2, 3, 4].map(|seed| linear(seed, shape, DType::BF16, seed % 2 == 0));
+        let groups: Vec<_> = counts.into_iter().zip(&experts).collect();
+        agree(&devices, &format!("{shape:?}"), |device| {
+            device.grouped_linear(&matrix(device, 9, counts.iter().sum(), shape[1])?, &groups)
+        });
+    }
+}
+
+#[test]
+fn weights_arrive_whether_announced_skipped_repeated_or_kept() {
+    let devices = devices();
+    let layers: Vec<Linear> = (0..7).map(|seed| linear(seed, [16, 24], DType::BF16, false)).collect();
+    for keep in [false, true] {
+        for cuda in &devices {
+            cuda.weights.borrow_mut().budget = 2 * layers[0].weight.bytes();
+            cuda.schedule(layers[..6].iter().map(|layer| layer.weight.clone()).collect());
+            keep.then(|| cuda.keep_weights());
+        }
+        for index in [1, 6, 4, 0, 5, 5] {
+            agree(&devices, "linear", |device| device.linear(&matrix(device, 9, 3, 24)?, &layers[index]));
+        }
+    }
+}
+
+#[test]
+fn a_weight_that_cannot_be_read_fails_only_when_it_is_used() {
+    let unreadable =
+        Tensor::computed(DType::BF16, vec![16, 24], Vec::new(), |_, _| Err(Error::new("unreadable")));
+    let (bad, good) = (Linear { weight: unreadable, bias: None }, linear(1, [16, 24], DType::BF16, false));
+    for cuda in devices() {
+        cuda.schedule(vec![bad.weight.clone(), good.weight.clone(), bad.weight.clone()]);
+        let x = matrix(&cuda, 2, 3, 24).unwrap();
+        assert!(cuda.linear(&x, &good).is_ok());
+        assert_eq!(cuda.linear(&x, &bad).err().unwrap().to_string(), "unreadable");
+    }
+}
+
+#[test]
+fn norms_of_every_width() {
+    let devices = devices();
+    for (size, biased) in [4, 13, 128, 300, 2500].into_iter().flat_map(|size| [(size, false), (size, true)]) {
+        agree(&devices, &format!("{size} {biased}"), |device| {
+            device.norm(&matrix(device, 1, 5, 3 * size)?, &norm(2, size, biased))
+        });
+    }
+}
+
+#[test]
+fn sums_gates_and_activations() {
+    use Activation::*;
+    let devices = devices();
+    for (activation, columns) in
+        [(Sigmoid, 24), (Silu, 21), (Silu, 64), (Gelu, 8), (GeluTanh, 3), (QuickGelu, 40)]
+    {
+        for gates in [1, columns] {
+            agree(&devices, &format!("gate {activation:?}"), |device| {
+                let mut x = matrix(device, 1, 37, columns)?;
+                device.gate(&mut x, &matrix(device, 2, 37, gates)?, activation)?;
+                device.add(&mut x, &matrix(device, 3, 37, columns)?).map(|()| x)
+            });
+        }
+        for (limit, offset) in [(f32::INFINITY, 0.0), (0.5, 1.0)] {
+            agree(&devices, &format!("glu {activation:?}"), |device| {
+                device.glu(&matrix(device, 1, 37, 2 * columns)?, Glu { activation, limit, offset })
+            });
+        }
+    }
+}
+
+#[test]
+fn picks_and_mixes() {
+    let (devices, picks) = (devices(), [20, 3, 3, 0, 17, 24, 11, 12, 13, 1, 19, 5]);
+    for columns in [13, 16] {
+        let x = |device: &dyn Device| matrix(device, 1, 25, columns);
+        agree(&devices, "columns", |device| {
+            device.pick_columns(&x(device)?, Some(&matrix(device, 2, 25, 12)?), &picks)
+        });
+        agree(&devices, "rows", |device| device.pick_rows(&x(device)?, &picks));
+        agree(&devices, "mix", |device| device.mix_rows(&x(device)?, &picks, &values(3, 12), 3));
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    /// Of queries and of keys.
+    heads: [usize; 2],
+    /// Of a key and of a value.
+    sizes: [usize; 2],
+    /// The start of the rotated part, and its pairs.
+    turned: [usize; 2],
+    interleaved: bool,
+    normed: bool,
+    length: usize,
+}
+
+const PLAIN: Shape =
+    Shape { heads: [6, 2], sizes: [32, 32], turned: [0, 16], interleaved: false, normed: true, length: 21 };
+
+impl Shape {
+    /// Two sequences, with the heads in Megatron's order: each group's queries, key and value.
+    fn pack(self, device: &dyn Device) -> Result<Heads> {
+        let Self {
+            heads: [queries, keys],
+            sizes: [key_size, value_size],
+            turned: [start, pairs],
+            length,
+            ..
+        } = self;
+        let group = queries / keys;
+        let width = (group + 1) * key_size + value_size;
+        let at = |key: usize, place: usize| (key * width + place * key_size) as u32;
+        let layout = HeadLayout {
+            queries: (0..queries).map(|head| at(head / group, head % group)).collect(),
+            keys: (0..keys).map(|key| at(key, group)).collect(),
+            values: (0..keys).filter(|_| value_size > 0).map(|key| at(key, group + 1)).collect(),
+            key_size,
+            value_size,
+            norms: self.normed.then(|| [norm(1, key_size, false), norm(2, key_size, false)]),
+        };
+        let rope = Rope { table: tensor(3, &[length, pairs, 2]), start, interleaved: self.interleaved };
+        // A form's first use is checked and gives the plain kernels' result. This gives the second's.
+        let x = matrix(device, 4, 2 * length, keys * width)?;
+        device.pack_heads(&x, &layout, &rope, length)?;
+        device.pack_heads(&x, &layout, &rope, length)
+    }
+
+    fn attend(self, device: &dyn Device, window: Option<usize>, sinks: Option<&Tensor>) -> Result<Matrix> {
+        let scale = 3.0 / (self.sizes[0] as f32).sqrt();
+        device.attend(&self.pack(device)?, &Attention { scale, window, sinks, selected: None })
+    }
+}
+
+#[test]
+fn attention_on_heads_of_every_form() {
+    let devices = devices();
+    let fused = [
+        PLAIN,
+        Shape { heads: [2, 1], sizes: [128, 128], turned: [0, 64], ..PLAIN },
+        Shape {
+            heads: [2, 2],
+            sizes: [192, 128],
+            turned: [128, 32],
+            interleaved: true,
+            normed: false,
+            ..PLAIN
+        },
+        Shape { heads: [1, 1], sizes: [256, 256], turned: [0, 32], length: 67, ..PLAIN },
+        Shape { heads: [10, 5], sizes: [24, 40], turned: [8, 8], length: 1, ..PLAIN },
+        Shape { turned: [0, 0], normed: false, ..PLAIN },
+    ];
+    let plain = [
+        Shape { sizes: [12, 10], turned: [2, 3], ..PLAIN },
+        Shape { turned: [4, 5], interleaved: true, ..PLAIN },
+        Shape { heads: [2, 1], sizes: [288, 16], ..PLAIN },
+    ];
+    for shape in fused.iter().chain(&plain) {
+        agree(&devices, &format!("{shape:?}"), |device| shape.attend(device, None, None));
+    }
+    devices.iter().for_each(|cuda| assert_eq!(cuda.fusion.borrow().proven.len(), fused.len()));
+}
+
+#[test]
+fn attention_across_tiles_and_bands_with_windows_and_sinks() {
+    let (devices, sinks) = (devices(), tensor(5, &[2]));
+    let shape = Shape { heads: [2, 1], length: 291, ..PLAIN };
+    devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = 500_000);
+    for (window, sinks) in
+        [(None, None), (Some(5), None), (Some(150), Some(&sinks)), (Some(1000), Some(&sinks))]
+    {
+        agree(&devices, &format!("{window:?} {sinks:?}"), |device| shape.attend(device, window, sinks));
+    }
+}
+
+#[test]
+fn a_fused_kernel_that_is_one_rounding_off_is_dropped_for_good() {
+    for cuda in devices() {
+        let text =
+            FUSED.text.replace("as_stored(values[i] * factor * scales[i])", "factor * scales[i] * values[i]");
+        cuda.fusion.borrow_mut().source = Some(Source { name: "altered.cu", text: text.leak() });
+        let found = read(&cuda, PLAIN.attend(&cuda, None, None));
+        assert_close("after the drop", &cuda, &found, &read(&Cpu, PLAIN.attend(&Cpu, None, None)));
+        let notes = cuda.take_notes();
+        assert!(notes.len() == 1 && notes[0].contains("bit for bit"), "{notes:?}");
+        assert!(cuda.fusion.borrow().source.is_none());
+    }
+}
+
+#[test]
+fn the_indexer_selects_keys_and_attention_sees_no_others() {
+    let devices = devices();
+    devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = 1);
+    // Two heads make many scores zero, so ties decide. With no norm or turn, bf16 changes no score.
+    let indexer = Shape { heads: [2, 1], sizes: [16, 0], turned: [0, 0], normed: false, ..PLAIN };
+    let select =
+        |device: &dyn Device| device.select_keys(&indexer.pack(device)?, &matrix(device, 6, 42, 2)?, 7);
+    agree(&devices, "selection", select);
+    agree(&devices, "attention", |device| {
+        let attention = Attention { scale: 0.5, window: None, sinks: None, selected: Some(&select(device)?) };
+        device.attend(&PLAIN.pack(device)?, &attention)
+    });
+}
+
+#[test]
+fn convolution_and_the_delta_rule() {
+    let (devices, length) = (devices(), 37);
+    agree(&devices, "convolution", |device| {
+        device.convolve(&matrix(device, 1, 2 * length, 19)?, &tensor(2, &[19, 4]), length)
+    });
+    for (key_size, value_size) in [(12, 21), (128, 32)] {
+        let (a_log, dt_bias) = (tensor(3, &[4]), tensor_of(&[4], &[-4.0, -2.0, 0.0, 25.0]));
+        let rule = DeltaRule { key_heads: 2, value_heads: 4, key_size, value_size, a_log, dt_bias };
+        agree(&devices, &format!("keys of {key_size}"), |device| {
+            let qkv = matrix(device, 5, 2 * length, 4 * (key_size + value_size))?;
+            device.delta_rule(&qkv, &matrix(device, 6, 2 * length, 8)?, &rule, length)
+        });
+    }
+}
+
+#[test]
+fn gram_matrices_are_added_in_slabs() {
+    let gram = |device: &dyn Device| {
+        let mut sum = values(1, 21 * 21);
+        device.add_gram(&matrix(device, 2, 40, 21).unwrap(), 3..34, &mut sum).unwrap();
+        sum
+    };
+    for cuda in devices() {
+        cuda.weights.borrow_mut().budget = 1;
+        assert_close("gram", &cuda, &gram(&cuda), &gram(&Cpu));
+    }
+}
+
+#[test]
+fn fp8_codes_of_all_bfloat16_values_are_the_nearest() {
+    let Some(quantizer) = available(Quantizer::open()) else { return };
+    let (weights, mut codes): (Vec<u16>, _) = ((0..=u16::MAX).collect(), vec![0; 1 << 16]);
+    let scale = Fp8Scale::Given { divisor: 1.0, rounded: false };
+    let finite =
+        quantizer.fp8(DType::BF16, bytemuck::cast_slice(&weights), 4096, [1, 1], scale, &mut codes, &mut []);
+    assert!(!finite.unwrap());
+    let size = |code: u8| match f64::from(code % 8) {
+        fraction if code < 8 => fraction / 512.0,
+        fraction => (8.0 + fraction) * 2f64.powi(i32::from(code / 8) - 10),
+    };
+    for (bits, code) in weights.into_iter().zip(codes).filter(|(bits, _)| bf16::from_bits(*bits).is_finite())
+    {
+        let wanted = bf16::from_bits(bits).to_f64().abs().min(448.0);
+        let nearest = (0..127).min_by_key(|&code| ((size(code) - wanted).abs().to_bits(), code % 2));
+        assert_eq!(Some(code ^ ((bits >> 8) as u8 & 0x80)), nearest, "{bits:#06x}");
+    }
+}
+
+/// This needs NVRTC but no GPU.
+#[test]
+fn every_kernel_compiles() {
+    let Some(compiler) = available(Compiler::new(90, 13)) else { return };
+    let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16)];
+    let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
+    let plain = [ELEMENTS, ROWS, SCORES, DELTA_RULE, linear::EXPERTS, quantize::ENCODERS];
+    let shaped = [(FUSED, &fused[..]), (attention::TILED, &[("STRIPS", 1)])];
+    for (source, own) in plain.into_iter().map(|source| (source, &[][..])).chain(shaped) {
+        assert!(!compiler.image(source, &[&sizes, own].concat()).unwrap().is_empty());
+    }
+}

@@ -1,0 +1,183 @@
+//! Brings weights to the GPU ahead of their use, within a fixed budget.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::driver::{Event, Memory, Stream};
+use super::gpu::Gpu;
+use super::transfer::PIECE;
+use crate::error::{Error, Result};
+use crate::tensor::{DType, Tensor};
+
+/// A weight on the GPU, in bfloat16, float16 or float32 as it is stored.
+#[derive(Clone)]
+pub struct Weight {
+    pub memory: Arc<Memory>,
+    pub dtype: DType,
+}
+
+/// A weight whose pieces the readers are sending. Dropping it skips those that are left.
+struct Arrival {
+    gpu: &'static Gpu,
+    tensor: Tensor,
+    weight: Weight,
+    pieces: mpsc::Receiver<Result<()>>,
+    unwanted: Arc<AtomicBool>,
+}
+
+impl Drop for Arrival {
+    fn drop(&mut self) {
+        self.unwanted.store(true, Relaxed);
+        self.pieces.iter().for_each(drop);
+        // A failure here has broken the context, and the next call reports it.
+        let _ = self.gpu.transfers.deliver();
+    }
+}
+
+pub struct Weights {
+    gpu: &'static Gpu,
+    /// Apart from rayon's own threads, where work for the pass would queue behind the reads.
+    readers: ThreadPool,
+    /// The bytes that may be on their way, and again those that may wait for queued arithmetic.
+    pub budget: usize,
+    arriving: VecDeque<Arrival>,
+    announced: VecDeque<Tensor>,
+    /// Where the arithmetic stood when each recent weight was handed out, and the weight's size.
+    recent: VecDeque<(Event, usize)>,
+    /// By [`Tensor::id`], which the clone keeps from being reused.
+    kept: Option<HashMap<usize, (Tensor, Weight)>>,
+}
+
+impl Weights {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        Ok(Self {
+            gpu,
+            readers: ThreadPoolBuilder::new()
+                .num_threads(rayon::current_num_threads())
+                .build()
+                .map_err(Error::new)?,
+            budget: (gpu.context.card.memory_bytes / 16).min(512 << 20),
+            arriving: VecDeque::new(),
+            announced: VecDeque::new(),
+            recent: VecDeque::new(),
+            kept: None,
+        })
+    }
+
+    pub fn schedule(&mut self, mut tensors: Vec<Tensor>) {
+        self.skip(self.arriving.len());
+        tensors.retain(|tensor| self.find_kept(tensor).is_none());
+        self.announced = tensors.into();
+        self.read_ahead();
+    }
+
+    pub fn keep(&mut self) {
+        self.kept.get_or_insert_default();
+    }
+
+    /// A weight, ready for the arithmetic queued from now on. Those announced before it are skipped.
+    pub fn take(&mut self, tensor: &Tensor) -> Result<Weight> {
+        if let Some(weight) = self.find_kept(tensor) {
+            return Ok(weight.clone());
+        }
+        let arrival = if let Some(index) = self.arriving.iter().position(|next| next.tensor.is(tensor)) {
+            self.skip(index);
+            self.arriving.pop_front()
+        } else {
+            if let Some(index) = self.announced.iter().position(|next| next.is(tensor)) {
+                self.skip(self.arriving.len());
+                self.announced.drain(..=index);
+            }
+            None
+        };
+        let arrival = arrival.map_or_else(|| self.start(tensor), Ok)?;
+        self.keep_pace(tensor.bytes())?;
+        self.read_ahead();
+        arrival.pieces.iter().collect::<Result<()>>()?;
+        Ok(self.remember(tensor, arrival.weight.clone()))
+    }
+
+    /// A small tensor as f32.
+    pub fn floats(&mut self, tensor: &Tensor) -> Result<Arc<Memory>> {
+        if let Some(weight) = self.find_kept(tensor).filter(|weight| weight.dtype == DType::F32) {
+            return Ok(weight.memory.clone());
+        }
+        let memory = Arc::new(self.gpu.transfers.upload_slice(&tensor.to_f32()?)?);
+        Ok(self.remember(tensor, Weight { memory, dtype: DType::F32 }).memory)
+    }
+
+    fn find_kept(&self, tensor: &Tensor) -> Option<&Weight> {
+        Some(&self.kept.as_ref()?.get(&tensor.id())?.1)
+    }
+
+    fn remember(&mut self, tensor: &Tensor, weight: Weight) -> Weight {
+        if let Some(kept) = &mut self.kept {
+            kept.insert(tensor.id(), (tensor.clone(), weight.clone()));
+        }
+        weight
+    }
+
+    fn skip(&mut self, count: usize) {
+        // All are stopped before the first is waited for.
+        self.arriving.iter().take(count).for_each(|arrival| arrival.unwanted.store(true, Relaxed));
+        self.arriving.drain(..count);
+    }
+
+    fn read_ahead(&mut self) {
+        let mut ahead: usize = self.arriving.iter().map(|arrival| arrival.tensor.bytes()).sum();
+        while let Some(next) = self.announced.front()
+            && ahead < self.budget
+        {
+            // If this weight is ever needed, `take` tries again and reports the failure.
+            let Ok(arrival) = self.start(next) else { return };
+            ahead += next.bytes();
+            self.arriving.push_back(arrival);
+            self.announced.pop_front();
+        }
+    }
+
+    fn start(&self, tensor: &Tensor) -> Result<Arrival> {
+        let as_stored = matches!(tensor.dtype(), DType::BF16 | DType::F16);
+        let sent = if as_stored { tensor.clone() } else { tensor.cast(DType::F32)? };
+        let (gpu, dtype) = (self.gpu, sent.dtype());
+        let memory = Arc::new(gpu.context.allocate(sent.bytes(), Stream::Upload)?);
+        let (report, pieces) = mpsc::channel();
+        let unwanted = Arc::new(AtomicBool::new(false));
+        for piece in 0..sent.bytes().div_ceil(PIECE) {
+            let (sent, memory, report, unwanted) =
+                (sent.clone(), memory.clone(), report.clone(), unwanted.clone());
+            self.readers.spawn_fifo(move || {
+                if !unwanted.load(Relaxed) {
+                    let read = |offset, out: &mut [u8]| sent.fill_flat(offset / dtype.size(), out);
+                    let _ = report.send(gpu.transfers.send(&memory, piece, read));
+                }
+                // In this order, so that whoever waits for the reports holds the memory last.
+                drop((memory, report));
+            });
+        }
+        Ok(Arrival { gpu, tensor: tensor.clone(), weight: Weight { memory, dtype }, pieces, unwanted })
+    }
+
+    /// Waits for a GPU that has fallen behind. A weight's memory is free only once its product is
+    /// done, so running ahead of that without bound would take memory in proportion to the model.
+    fn keep_pace(&mut self, bytes: usize) -> Result<()> {
+        let mut behind: usize = self.recent.iter().map(|(_, bytes)| bytes).sum();
+        while behind > self.budget
+            && let Some((event, bytes)) = self.recent.pop_front()
+        {
+            event.wait()?;
+            behind -= bytes;
+        }
+        self.recent.push_back((self.gpu.context.mark(Stream::Compute)?, bytes));
+        Ok(())
+    }
+}
+
+impl Drop for Weights {
+    fn drop(&mut self) {
+        self.skip(self.arriving.len());
+    }
+}
