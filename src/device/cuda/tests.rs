@@ -332,7 +332,7 @@ fn convolution_and_the_delta_rule() {
 #[test]
 fn gram_matrices_are_added_in_slabs() {
     let gram = |device: &dyn Device| {
-        let mut sum = values(1, 21 * 21);
+        let mut sum = vec![0.5; 21 * 21];
         device.add_gram(&matrix(device, 2, 40, 21).unwrap(), 3..34, &mut sum).unwrap();
         sum
     };
