@@ -1,1 +1,58 @@
 //! Reference forward passes.
+//!
+//! A [`Network`] describes a language model as shared [`blocks`] over lazy tensors. Two readers
+//! build one: [`hf`] takes tensors as transformers does, and [`megatron`] as Megatron does. Neither
+//! knows the mappings, so where their results agree, the conversion between them is right. [`run`]
+//! computes networks side by side on a device, and holds no weights.
+
+mod adapter;
+pub mod blocks;
+pub mod hf;
+pub mod megatron;
+pub mod pass;
+mod rope;
+pub mod router;
+mod run;
+mod settings;
+mod summary;
+mod weights;
+
+pub use self::adapter::LowRank;
+use self::blocks::{Embedding, Layer, Projection};
+pub use self::run::{Event, Stage, Tokens, Wanted, run};
+use crate::device::Norm;
+
+/// A language model, ready to run. Building one reads no weights.
+pub struct Network {
+    pub embedding: Embedding,
+    pub layers: Vec<Layer>,
+    norm: Norm,
+    /// The output layer, in pieces of the vocabulary.
+    head: Vec<Projection>,
+    /// Logits become `cap * tanh(logit / cap)`.
+    logit_cap: Option<f32>,
+    pub mtp: Vec<MtpLayer>,
+    /// What the user should know about how it is computed.
+    pub notes: Vec<String>,
+}
+
+/// A multi-token-prediction layer. It reads the next token and what went into the previous logits.
+pub struct MtpLayer {
+    embedding_norm: Norm,
+    hidden_norm: Norm,
+    /// Whether `join` takes `hidden + embedding`, and not the usual `embedding + hidden`.
+    hidden_first: bool,
+    join: Projection,
+    layer: Layer,
+    norm: Norm,
+}
+
+impl Network {
+    pub fn vocab(&self) -> usize {
+        self.embedding.table.shape()[0]
+    }
+
+    pub fn hidden_size(&self) -> usize {
+        self.embedding.table.shape()[1]
+    }
+}

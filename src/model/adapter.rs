@@ -1,0 +1,108 @@
+//! Runs a low-rank adapter beside the weights, without merging it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Network;
+use super::blocks::{FeedForward, Moe, Projection};
+use crate::device::Linear;
+use crate::error::{Result, ensure, some_of};
+use crate::tensor::{DType, Tensor};
+
+/// Stands for `weight + up · down`.
+#[derive(Clone)]
+pub struct LowRank {
+    /// [rank, columns of the weight].
+    pub down: Tensor,
+    /// [rows of the weight, rank].
+    pub up: Tensor,
+}
+
+impl Network {
+    /// Gives the named weights their adapters. Experts go by their names one by one, and a tied
+    /// output layer by `lm_head.weight`.
+    pub fn adapt(&mut self, adapters: &BTreeMap<String, LowRank>) -> Result<()> {
+        let mut unused: BTreeSet<&str> = adapters.keys().map(String::as_str).collect();
+        let (vocab, width) = (self.vocab(), self.hidden_size());
+        if let Some(factors) = adapters.get(&self.embedding.name) {
+            factors.check(&self.embedding.name, vocab, width)?;
+            unused.remove(self.embedding.name.as_str());
+            self.embedding.low_rank = Some(factors.clone());
+        }
+        let mut attach = |projection: &mut Projection| {
+            projection.parts.iter().for_each(|part| drop(unused.take(part.name.as_str())));
+            projection.attach(adapters)
+        };
+        self.head.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join)).try_for_each(&mut attach)?;
+        for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
+            layer.projections_mut().into_iter().try_for_each(&mut attach)?;
+            if let FeedForward::Sparse(Moe { ups, downs, .. }) = &mut layer.mlp {
+                level_ranks(ups)?;
+                level_ranks(downs)?;
+            }
+        }
+        ensure!(
+            unused.is_empty(),
+            "the forward pass has no linear layer for the adapter of {}",
+            some_of(unused)
+        );
+        Ok(())
+    }
+}
+
+impl LowRank {
+    /// Fails unless the factors fit a weight of `columns` and at least `rows`.
+    fn check(&self, name: &str, rows: usize, columns: usize) -> Result<()> {
+        let Self { down, up } = self;
+        ensure!(
+            matches!((up.shape(), down.shape()), (&[n, r], &[rank, k]) if n >= rows && r == rank && r > 0 && k == columns),
+            "the factors {up:?} and {down:?} do not fit {name}"
+        );
+        Ok(())
+    }
+}
+
+fn zeros(rows: usize, columns: usize) -> Tensor {
+    Tensor::zeros(DType::F32, vec![rows, columns])
+}
+
+fn bypass(down: Tensor, up: Tensor) -> Option<[Linear; 2]> {
+    Some([down, up].map(|weight| Linear { weight, bias: None }))
+}
+
+impl Projection {
+    /// The parts' `down` factors are stacked, and their `up` factors form a block diagonal.
+    fn attach(&mut self, adapters: &BTreeMap<String, LowRank>) -> Result<()> {
+        let (mut downs, mut ups, mut above) = (Vec::new(), Vec::new(), 0);
+        for part in &self.parts {
+            if let Some(factors) = adapters.get(&part.name) {
+                factors.check(&part.name, part.rows.end, self.inputs())?;
+                let (rank, below) = (factors.down.shape()[0], self.outputs() - above - part.rows.len());
+                let up = factors.up.slice(0, part.rows.clone())?.cast(DType::F32)?;
+                ups.push(Tensor::concat(vec![zeros(above, rank), up, zeros(below, rank)], 0)?);
+                downs.push(factors.down.cast(DType::F32)?);
+            }
+            above += part.rows.len();
+        }
+        if !downs.is_empty() {
+            self.bypass = bypass(Tensor::concat(downs, 0)?, Tensor::concat(ups, 1)?);
+        }
+        Ok(())
+    }
+}
+
+/// Pads the experts' adapters with zeros to one rank, so that they can run as a group.
+fn level_ranks(experts: &mut [Projection]) -> Result<()> {
+    let ranks = experts.iter().filter_map(|expert| Some(expert.bypass.as_ref()?[0].weight.shape()[0]));
+    let Some(rank) = ranks.max() else { return Ok(()) };
+    for expert in experts {
+        let (outputs, inputs) = (expert.outputs(), expert.inputs());
+        let [down, up] = match expert.bypass.take() {
+            Some(factors) => factors.map(|factor| factor.weight),
+            None => [zeros(0, inputs), zeros(outputs, 0)],
+        };
+        let more = rank - down.shape()[0];
+        let down = Tensor::concat(vec![down, zeros(more, inputs)], 0)?;
+        expert.bypass = bypass(down, Tensor::concat(vec![up, zeros(outputs, more)], 1)?);
+    }
+    Ok(())
+}

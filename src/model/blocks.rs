@@ -1,0 +1,283 @@
+//! The parts that language models are made of. [`super::pass`] computes them.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::LowRank;
+use super::rope::Rotary;
+use super::router::Router;
+use crate::device::{DeltaRule, Glu, HeadLayout, Linear, Norm};
+use crate::error::Result;
+use crate::tensor::{DType, Region, Tensor};
+
+/// Rows of the output layer that are computed at a time.
+const HEAD_PIECE: usize = 8192;
+
+pub struct Embedding {
+    pub name: String,
+    pub table: Tensor,
+    pub scale: f32,
+    pub low_rank: Option<LowRank>,
+}
+
+impl Embedding {
+    /// The rows of these tokens, and no others, read from the table.
+    pub fn look_up(&self, ids: &[u32]) -> Result<Vec<f32>> {
+        let row = |table: &Tensor, id: u32, out: &mut [f32]| {
+            table.read_f32(&Region::rows(table.shape(), id as usize..id as usize + 1), out)
+        };
+        let width = self.table.shape()[1];
+        let adapter =
+            self.low_rank.as_ref().map(|factors| factors.down.to_f32().map(|down| (&factors.up, down)));
+        let adapter = adapter.transpose()?;
+        let mut rows = vec![0.0; ids.len() * width];
+        rows.par_chunks_mut(width).zip(ids).try_for_each(|(out, &id)| -> Result<()> {
+            row(&self.table, id, out)?;
+            if let Some((up, down)) = &adapter {
+                let mut shares = vec![0.0; up.shape()[1]];
+                row(up, id, &mut shares)?;
+                for (share, basis) in shares.iter().zip(down.chunks(width)) {
+                    out.iter_mut().zip(basis).for_each(|(value, basis)| *value += share * basis);
+                }
+            }
+            out.iter_mut().for_each(|value| *value *= self.scale);
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+}
+
+/// A linear layer, which may pack several of the checkpoint's into one product.
+#[derive(Clone)]
+pub struct Projection {
+    pub linear: Linear,
+    /// Where its rows come from, in order.
+    pub parts: Vec<Part>,
+    /// An unmerged adapter: the output gains that of these two layers in turn.
+    pub bypass: Option<[Linear; 2]>,
+}
+
+/// Some rows of a named weight.
+#[derive(Clone)]
+pub struct Part {
+    pub name: String,
+    pub rows: Range<usize>,
+}
+
+impl Projection {
+    pub fn new(name: String, weight: Tensor, bias: Option<Tensor>) -> Self {
+        let parts = vec![Part { name, rows: 0..weight.shape()[0] }];
+        Self { linear: Linear { weight, bias }, parts, bypass: None }
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.linear.weight.shape()[0]
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.linear.weight.shape()[1]
+    }
+
+    /// One projection whose outputs are those of all, side by side.
+    pub fn packed(all: &[Self]) -> Result<Self> {
+        let weight = stack_rows(all.iter().map(|each| each.linear.weight.clone()).collect())?;
+        let bias = |each: &Self| {
+            each.linear.bias.clone().unwrap_or_else(|| Tensor::zeros(DType::F32, vec![each.outputs()]))
+        };
+        let biased = all.iter().any(|each| each.linear.bias.is_some());
+        let bias = biased.then(|| stack_rows(all.iter().map(bias).collect())).transpose()?;
+        let parts = all.iter().flat_map(|each| each.parts.clone()).collect();
+        Ok(Self { linear: Linear { weight, bias }, parts, bypass: None })
+    }
+
+    /// An output layer, cut so that neither it nor the logits are ever whole in memory.
+    pub fn head(name: &str, weight: &Tensor, bias: Option<Tensor>) -> Result<Vec<Self>> {
+        let vocab = weight.shape()[0];
+        let piece = |first: usize| {
+            let rows = first..vocab.min(first + HEAD_PIECE);
+            let bias = bias.as_ref().map(|bias| bias.slice(0, rows.clone())).transpose()?;
+            let linear = Linear { weight: weight.slice(0, rows.clone())?, bias };
+            Ok(Self { linear, parts: vec![Part { name: name.into(), rows }], bypass: None })
+        };
+        (0..vocab).step_by(HEAD_PIECE).map(piece).collect()
+    }
+}
+
+/// Joins tensors along their first axis, in f32 if their types differ.
+pub fn stack_rows(mut parts: Vec<Tensor>) -> Result<Tensor> {
+    if parts.iter().any(|part| part.dtype() != parts[0].dtype()) {
+        parts = parts.iter().map(|part| part.cast(DType::F32)).collect::<Result<_>>()?;
+    }
+    Tensor::concat(parts, 0)
+}
+
+/// The start of each of `count` items, `step` apart.
+pub fn starts(first: usize, count: usize, step: usize) -> Vec<u32> {
+    (0..count).map(|index| (first + index * step) as u32).collect()
+}
+
+/// The `size` columns from each start on.
+pub fn spans(starts: &[u32], size: usize) -> Vec<u32> {
+    starts.iter().flat_map(|&start| start..start + size as u32).collect()
+}
+
+/// Two steps, each of which adds `after(block(before(x)))` to `x`.
+pub struct Layer {
+    pub before_mixer: Norm,
+    pub mixer: Mixer,
+    pub after_mixer: Option<Norm>,
+    pub before_mlp: Norm,
+    pub mlp: FeedForward,
+    pub after_mlp: Option<Norm>,
+}
+
+/// The block in which tokens see one another.
+#[allow(clippy::large_enum_variant)]
+pub enum Mixer {
+    Grouped(GroupedAttention),
+    Latent(LatentAttention),
+    Delta(DeltaNet),
+}
+
+pub struct GroupedAttention {
+    pub qkv: Projection,
+    pub layout: HeadLayout,
+    /// Norms over all query heads together, and over all key heads.
+    pub wide_norms: Option<[Norm; 2]>,
+    /// Where each head's output gate starts in `qkv`.
+    pub gates: Option<Vec<u32>>,
+    pub rotary: Rotary,
+    pub scale: f32,
+    pub window: Option<usize>,
+    pub sinks: Option<Tensor>,
+    pub output: Projection,
+}
+
+/// Multi-head latent attention.
+pub struct LatentAttention {
+    pub sizes: LatentSizes,
+    pub query_down: Option<Projection>,
+    pub query_norm: Option<Norm>,
+    /// Gives `heads * (plain + rotated)`.
+    pub query: Projection,
+    /// Gives `latent + rotated`; the second is shared by all key heads.
+    pub kv_down: Projection,
+    pub kv_norm: Norm,
+    /// Gives `heads * (plain + value)`.
+    pub kv_up: Projection,
+    pub rotary: Rotary,
+    pub scale: f32,
+    pub keys: Keys,
+    pub output: Projection,
+}
+
+#[derive(Clone, Copy)]
+pub struct LatentSizes {
+    pub heads: usize,
+    pub latent: usize,
+    pub plain: usize,
+    pub rotated: usize,
+    pub value: usize,
+}
+
+/// Which earlier tokens a query attends to.
+#[allow(clippy::large_enum_variant)]
+pub enum Keys {
+    All,
+    Chosen(Indexer),
+    /// Those that the last indexer chose.
+    ChosenEarlier,
+}
+
+pub struct Indexer {
+    /// Reads the normalised query latent.
+    pub query: Projection,
+    pub key: Projection,
+    pub key_norm: Norm,
+    /// One for each head.
+    pub weights: Projection,
+    pub rotary: Rotary,
+    pub keep: usize,
+}
+
+/// Gated DeltaNet.
+pub struct DeltaNet {
+    pub input: Projection,
+    /// The columns of `input` that hold `query + key + value`, `beta + alpha`, and the output gate.
+    pub qkv: Vec<u32>,
+    pub rates: Vec<u32>,
+    pub gate: Vec<u32>,
+    pub taps: Tensor,
+    pub rule: DeltaRule,
+    pub norm: Norm,
+    pub output: Projection,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum FeedForward {
+    Dense(Mlp),
+    Sparse(Moe),
+}
+
+pub struct Mlp {
+    /// Gives `gate + up`.
+    pub up: Projection,
+    pub glu: Glu,
+    pub down: Projection,
+}
+
+pub struct Moe {
+    pub logits: Projection,
+    pub router: Router,
+    /// For each expert, as in [`Mlp`].
+    pub ups: Vec<Projection>,
+    pub glu: Glu,
+    pub downs: Vec<Projection>,
+    pub shared: Option<Mlp>,
+    pub shared_gate: Option<Projection>,
+}
+
+/// One body for shared and for exclusive references.
+macro_rules! projections {
+    ($layer:expr) => {{
+        let Layer { mixer, mlp, .. } = $layer;
+        let mut all = Vec::new();
+        match mixer {
+            Mixer::Grouped(GroupedAttention { qkv: input, output, .. })
+            | Mixer::Delta(DeltaNet { input, output, .. }) => all.extend([input, output]),
+            Mixer::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
+                all.extend(query_down);
+                all.extend([query, kv_down, kv_up]);
+                if let Keys::Chosen(Indexer { query, key, weights, .. }) = keys {
+                    all.extend([query, key, weights]);
+                }
+                all.push(output);
+            }
+        }
+        match mlp {
+            FeedForward::Dense(Mlp { up, down, .. }) => all.extend([up, down]),
+            FeedForward::Sparse(Moe { logits, ups, downs, shared, shared_gate, .. }) => {
+                all.push(logits);
+                all.extend(ups);
+                all.extend(downs);
+                if let Some(Mlp { up, down, .. }) = shared {
+                    all.extend([up, down]);
+                }
+                all.extend(shared_gate);
+            }
+        }
+        all
+    }};
+}
+
+impl Layer {
+    /// Every linear layer, in the order of use.
+    pub fn projections(&self) -> Vec<&Projection> {
+        projections!(self)
+    }
+
+    pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
+        projections!(self)
+    }
+}

@@ -1,0 +1,175 @@
+//! The attention blocks of Hugging Face checkpoints.
+
+use serde_json::Value;
+
+use super::{Config, Reader};
+use crate::device::{DeltaRule, HeadLayout};
+use crate::error::{Result, ensure};
+use crate::model::blocks::{
+    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, spans, starts,
+};
+use crate::model::weights::{NormStyle, Scope};
+
+/// transformers gives the norms within latent attention this, whatever `rms_norm_eps` is.
+const LATENT_EPSILON: f32 = 1e-6;
+
+impl Reader<'_> {
+    pub(super) fn mixer(&self, layer: &Scope, index: usize) -> Result<Mixer> {
+        let (window, attention) = (self.config.window(index)?, layer.at("self_attn"));
+        Ok(if let Some(scope) = layer.any(&["linear_attn"]) {
+            Mixer::Delta(delta_net(&scope, &self.config, self.hidden)?)
+        } else if attention.has("kv_b_proj.weight") {
+            Mixer::Latent(self.latent_attention(&attention)?)
+        } else {
+            Mixer::Grouped(self.grouped_attention(&attention, index, window)?)
+        })
+    }
+
+    fn grouped_attention(
+        &self,
+        scope: &Scope,
+        index: usize,
+        window: Option<usize>,
+    ) -> Result<GroupedAttention> {
+        let (settings, hidden, size) = (&self.config.settings, self.hidden, self.head_size);
+        let heads = settings.need("num_attention_heads")?;
+        let groups = settings.size("num_key_value_heads")?.unwrap_or(heads);
+        ensure!(heads.is_multiple_of(groups), "config.json: {heads} heads cannot share {groups} key heads");
+        let fused = scope.has("qkv_proj.weight");
+        // A gated query head is followed by its gate.
+        let gated = !fused && scope.linear_shape("q_proj")?[0] == 2 * heads * size;
+        let step = if gated { 2 * size } else { size };
+        let qkv = if fused {
+            scope.linear("qkv_proj", (heads + 2 * groups) * size, hidden)?
+        } else {
+            Projection::packed(&[
+                scope.linear("q_proj", heads * step, hidden)?,
+                scope.linear("k_proj", groups * size, hidden)?,
+                scope.linear("v_proj", groups * size, hidden)?,
+            ])?
+        };
+        let [norms, wide_norms] =
+            scope.head_norms(["q_norm.weight", "k_norm.weight"], [heads, groups, size], self.norms)?;
+        let layout = HeadLayout {
+            queries: starts(0, heads, step),
+            keys: starts(heads * step, groups, size),
+            values: starts(heads * step + groups * size, groups, size),
+            key_size: size,
+            value_size: size,
+            norms,
+        };
+        let turning = settings.read("no_rope_layers", "a list", Value::as_array)?;
+        let rotary = match turning.and_then(|layers| layers.get(index)?.as_u64()) {
+            Some(0) => self.rotaries[0].still(),
+            _ => self.rotaries[usize::from(window.is_some())]
+                .placed(0, self.config.conventions.interleaved_rope),
+        };
+        Ok(GroupedAttention {
+            qkv,
+            layout,
+            wide_norms,
+            gates: gated.then(|| starts(size, heads, step)),
+            rotary,
+            scale: settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5) as f32,
+            window,
+            sinks: scope.optional("sinks", &[heads])?,
+            output: scope.linear("o_proj", hidden, heads * size)?,
+        })
+    }
+
+    fn latent_attention(&self, scope: &Scope) -> Result<LatentAttention> {
+        let (settings, hidden) = (&self.config.settings, self.hidden);
+        let sizes = LatentSizes {
+            heads: settings.need("num_attention_heads")?,
+            latent: settings.need("kv_lora_rank")?,
+            plain: settings.need("qk_nope_head_dim")?,
+            rotated: settings.need("qk_rope_head_dim")?,
+            value: settings.need("v_head_dim")?,
+        };
+        let LatentSizes { heads, latent, plain, rotated, value } = sizes;
+        let rank = scope.has("q_a_proj.weight").then(|| settings.need("q_lora_rank")).transpose()?;
+        let style = NormStyle { epsilon: LATENT_EPSILON, ..self.norms };
+        let rotary = &self.rotaries[0];
+        let keys = match (scope.any(&["indexer"]), settings.get("index_topk")) {
+            (Some(scope), _) => {
+                let (heads, size) = (settings.need("index_n_heads")?, settings.need("index_head_dim")?);
+                ensure!(rotated <= size, "config.json: index_head_dim is below qk_rope_head_dim");
+                Keys::Chosen(Indexer {
+                    query: scope.linear("wq_b", heads * size, rank.unwrap_or(hidden))?,
+                    key: scope.linear("wk", size, hidden)?,
+                    key_norm: scope.layer_norm("k_norm", size, LATENT_EPSILON)?,
+                    weights: scope.linear("weights_proj", heads, hidden)?,
+                    rotary: rotary.placed(0, self.config.interleaves_indexer()?),
+                    keep: settings.need("index_topk")?,
+                })
+            }
+            (None, Some(_)) => Keys::ChosenEarlier,
+            (None, None) => Keys::All,
+        };
+        let query = if rank.is_some() { "q_b_proj" } else { "q_proj" };
+        Ok(LatentAttention {
+            sizes,
+            query_down: rank.map(|rank| scope.linear("q_a_proj", rank, hidden)).transpose()?,
+            query_norm: rank.map(|rank| scope.norm("q_a_layernorm.weight", rank, style)).transpose()?,
+            query: scope.linear(query, heads * (plain + rotated), rank.unwrap_or(hidden))?,
+            kv_down: scope.linear("kv_a_proj_with_mqa", latent + rotated, hidden)?,
+            kv_norm: scope.norm("kv_a_layernorm.weight", latent, style)?,
+            kv_up: scope.linear("kv_b_proj", heads * (plain + value), latent)?,
+            rotary: rotary.placed(plain, settings.flag("rope_interleave")?.unwrap_or(true)),
+            scale: (self.config.latent_gain()? / ((plain + rotated) as f64).sqrt()) as f32,
+            keys,
+            output: scope.linear("o_proj", hidden, heads * value)?,
+        })
+    }
+}
+
+/// transformers' Gated DeltaNet, which slime runs unchanged within Megatron.
+pub fn delta_net(scope: &Scope, config: &Config, hidden: usize) -> Result<DeltaNet> {
+    let settings = &config.settings;
+    settings.allow("hidden_act", &["silu".into(), "swish".into()])?;
+    let (key_heads, key_size) =
+        (settings.need("linear_num_key_heads")?, settings.need("linear_key_head_dim")?);
+    let (value_heads, value_size) =
+        (settings.need("linear_num_value_heads")?, settings.need("linear_value_head_dim")?);
+    ensure!(
+        value_heads.is_multiple_of(key_heads),
+        "config.json: {value_heads} value heads cannot share {key_heads} key heads"
+    );
+    let (keys, values) = (key_heads * key_size, value_heads * value_size);
+    let (mixed, all) = (2 * keys + values, 2 * keys + 2 * values);
+    let linear = |module, outputs| scope.linear(module, outputs, hidden);
+
+    let (input, qkv, gate, rates) = if scope.has("in_proj_qkvz.weight") {
+        // Qwen3-Next groups both projections by key head.
+        let input =
+            Projection::packed(&[linear("in_proj_qkvz", all)?, linear("in_proj_ba", 2 * value_heads)?])?;
+        let (share, own_values) = (value_heads / key_heads, values / key_heads);
+        let part = |first, size| spans(&starts(first, key_heads, all / key_heads), size);
+        let rate = |first| spans(&starts(all + first, key_heads, 2 * share), share);
+        let qkv = [part(0, key_size), part(key_size, key_size), part(2 * key_size, own_values)].concat();
+        (input, qkv, part(2 * key_size + own_values, own_values), [rate(0), rate(share)].concat())
+    } else {
+        let input = Projection::packed(&[
+            linear("in_proj_qkv", mixed)?,
+            linear("in_proj_z", values)?,
+            linear("in_proj_b", value_heads)?,
+            linear("in_proj_a", value_heads)?,
+        ])?;
+        (input, starts(0, mixed, 1), starts(mixed, values, 1), starts(all, 2 * value_heads, 1))
+    };
+    let (a_log, dt_bias) = (scope.tensor("A_log", &[value_heads])?, scope.tensor("dt_bias", &[value_heads])?);
+    Ok(DeltaNet {
+        input,
+        qkv,
+        rates,
+        gate,
+        taps: scope.tensor("conv1d.weight", &[mixed, settings.need("linear_conv_kernel_dim")?])?,
+        rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },
+        norm: scope.norm(
+            "norm.weight",
+            value_size,
+            NormStyle { zero_centred: false, ..config.norm_style()? },
+        )?,
+        output: scope.linear("out_proj", hidden, values)?,
+    })
+}

@@ -1,0 +1,153 @@
+//! The MLPs and experts of Hugging Face checkpoints.
+
+use super::{Config, Reader};
+use crate::device::{Activation, Glu};
+use crate::error::{Context, Result};
+use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
+use crate::model::router::{Groups, Router, Score};
+use crate::model::weights::Scope;
+use crate::tensor::Tensor;
+
+const ROUTER_BIASES: [&str; 4] = [
+    "gate.e_score_correction_bias",
+    "e_score_correction_bias",
+    "moe_statics.e_score_correction_bias",
+    "gate.moe_statics.e_score_correction_bias",
+];
+
+impl Config<'_> {
+    pub fn glu(&self) -> Result<Glu> {
+        const KEY: &str = "hidden_activation|hidden_act";
+        let (name, limit) = (self.settings.text(KEY)?, self.settings.positive("swiglu_limit")?);
+        if self.conventions.clamped_experts {
+            return Ok(Glu {
+                activation: Activation::QuickGelu,
+                limit: limit.unwrap_or(7.0) as f32,
+                offset: 1.0,
+            });
+        }
+        let activation = match name.unwrap_or("silu") {
+            "silu" | "swish" => Activation::Silu,
+            "gelu" | "gelu_python" => Activation::Gelu,
+            "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" => Activation::GeluTanh,
+            "quick_gelu" => Activation::QuickGelu,
+            "sigmoid" => Activation::Sigmoid,
+            _ => return self.settings.refuse(KEY),
+        };
+        self.settings.allow("swiglu_limit", &[])?;
+        Ok(Glu { activation, limit: f32::INFINITY, offset: 0.0 })
+    }
+}
+
+impl Reader<'_> {
+    pub(super) fn feed_forward(&self, layer: &Scope) -> Result<FeedForward> {
+        let scope = layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp"));
+        Ok(match scope.any(&["experts"]) {
+            Some(experts) => FeedForward::Sparse(self.moe(&scope, &experts)?),
+            None => FeedForward::Dense(self.mlp(&scope, None)?),
+        })
+    }
+
+    /// An MLP of the given inner width, or of any.
+    fn mlp(&self, scope: &Scope, width: Option<usize>) -> Result<Mlp> {
+        let [gate, up, down] =
+            if scope.has("w2.weight") { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
+        let (hidden, width) = (self.hidden, width.unwrap_or(scope.linear_shape(down)?[1]));
+        let up = if scope.has("gate_up_proj.weight") {
+            scope.linear("gate_up_proj", 2 * width, hidden)?
+        } else {
+            Projection::packed(&[scope.linear(gate, width, hidden)?, scope.linear(up, width, hidden)?])?
+        };
+        Ok(Mlp { up, glu: self.config.glu()?, down: scope.linear(down, hidden, width)? })
+    }
+
+    fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
+        let gate = if scope.has("router.weight") { "router" } else { "gate" };
+        let [count, _] = scope.linear_shape(gate)?;
+        let (mut ups, mut downs) = (Vec::new(), Vec::<Projection>::new());
+        for index in 0..count {
+            let (up, down) = if experts.has("gate_up_proj") {
+                self.fused_expert(experts, count, index)?
+            } else {
+                let mlp = self.mlp(&experts.at(index), downs.first().map(Projection::inputs))?;
+                (mlp.up, mlp.down)
+            };
+            ups.push(up);
+            downs.push(down);
+        }
+        let shared = scope.any(&["shared_experts", "shared_expert"]);
+        let gated = shared.is_some() && scope.has("shared_expert_gate.weight");
+        Ok(Moe {
+            logits: scope.linear(gate, count, self.hidden)?,
+            router: self.router(scope, count)?,
+            ups,
+            glu: self.config.glu()?,
+            downs,
+            shared: shared.map(|shared| self.mlp(&shared, None)).transpose()?,
+            shared_gate: gated.then(|| scope.linear("shared_expert_gate", 1, self.hidden)).transpose()?,
+        })
+    }
+
+    /// One expert of tensors that hold them all, under the names that it would have alone.
+    fn fused_expert(&self, experts: &Scope, count: usize, index: usize) -> Result<(Projection, Projection)> {
+        let hidden = self.hidden;
+        let stored = experts.of_rank("down_proj", 3)?.shape();
+        let width = stored[1] * stored[2] / hidden;
+        let upright =
+            stored[1] == hidden && experts.of_rank("gate_up_proj", 3)?.shape()[1..] == [2 * width, hidden];
+        let matrix = |name, outputs, inputs| match upright {
+            true => experts.tensor(name, &[count, outputs, inputs])?.select(0, index),
+            false => experts.tensor(name, &[count, inputs, outputs])?.select(0, index)?.permute(&[1, 0]),
+        };
+        let bias =
+            |name, size| experts.optional(name, &[count, size])?.map(|all| all.select(0, index)).transpose();
+        let name = |module: &str| experts.name(&format!("{index}.{module}.weight"));
+
+        let (weight, biases) =
+            (matrix("gate_up_proj", 2 * width, hidden)?, bias("gate_up_proj_bias", 2 * width)?);
+        let half = |module, half: usize| -> Result<Projection> {
+            let rows = |both: &Tensor| match self.config.conventions.clamped_experts {
+                true => both.reshape([&[width, 2], &both.shape()[1..]].concat())?.select(1, half),
+                false => both.slice(0, half * width..(half + 1) * width),
+            };
+            Ok(Projection::new(name(module), rows(&weight)?, biases.as_ref().map(rows).transpose()?))
+        };
+        let down = Projection::new(
+            name("down_proj"),
+            matrix("down_proj", hidden, width)?,
+            bias("down_proj_bias", hidden)?,
+        );
+        Ok((Projection::packed(&[half("gate_proj", 0)?, half("up_proj", 1)?])?, down))
+    }
+
+    fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
+        let (settings, conventions) = (&self.config.settings, self.config.conventions);
+        let bias_name = scope.either(&ROUTER_BIASES);
+        let bias = scope.optional(bias_name, &[experts])?;
+        let score = match settings.text("scoring_func")? {
+            Some("sigmoid") => Score::Sigmoid,
+            // Only ERNIE adds a bias to softmax scores.
+            None if bias.is_some() && !bias_name.contains("moe_statics") => Score::Sigmoid,
+            Some("softmax") | None => Score::Softmax,
+            Some(_) => return settings.refuse("scoring_func"),
+        };
+        let best = match settings.text("topk_method")?.unwrap_or("noaux_tc") {
+            "noaux_tc" => Some(2),
+            "group_limited_greedy" => Some(1),
+            "greedy" => None,
+            _ => return settings.refuse("topk_method"),
+        };
+        let groups = settings.size("n_group")?.zip(settings.size("topk_group")?).zip(best);
+        let normalise = settings.flag("norm_topk_prob")?.unwrap_or(!conventions.raw_router_weights);
+        let router = Router {
+            experts,
+            score,
+            bias,
+            groups: groups.map(|((count, kept), best)| Groups { count, kept, best }),
+            top_k: settings.need("num_experts_per_tok|moe_k|experts_per_token")?,
+            normalise: normalise || conventions.always_normalised_router,
+            scale: settings.number("routed_scaling_factor")?.unwrap_or(1.0) as f32,
+        };
+        router.checked().context("config.json")
+    }
+}

@@ -1,0 +1,234 @@
+//! Reads a Hugging Face checkpoint as transformers does, driven by config.json.
+//!
+//! The tensors that are present choose the blocks, so a family that is new to zoo runs if it is
+//! built of known ones.
+
+mod attention;
+mod conventions;
+mod mlp;
+mod positions;
+
+use serde_json::json;
+
+pub(super) use self::attention::delta_net;
+use self::conventions::{Conventions, Windows};
+use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
+use super::rope::Rotary;
+use super::settings::Settings;
+use super::weights::{NormStyle, Scope, Weights};
+use super::{MtpLayer, Network};
+use crate::checkpoint::Tensors;
+use crate::config::{self, Object};
+use crate::error::{Context, Result, ensure};
+
+/// Where checkpoints keep the decoder.
+const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
+/// Modules that only images and video reach.
+const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];
+/// Settings of other architectures that leave no trace in the tensors. Those of the second list
+/// do nothing at 1.
+const FOREIGN: [&str; 8] = [
+    "attn_logit_softcapping",
+    "use_bidirectional_attention",
+    "attention_chunk_size",
+    "attention_multiplier",
+    "clip_qkv",
+    "alibi",
+    "use_parallel_residual",
+    "scale_depth",
+];
+const FOREIGN_FACTORS: [&str; 5] =
+    ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"];
+/// Parts of the names of settings that a forward pass has no use for, or takes from the tensors.
+const BYSTANDERS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache transformers_ \
+    model_type _name_or_path intermediate_size _bias _config pretraining_tp max_position_embeddings _loss output_ \
+    rope_theta rope_scaling partial_rotary_factor tie_word_embeddings tokenizer _experts _mtp mtp_ nextn";
+
+/// config.json, and the conventions of its model type.
+pub(super) struct Config<'a> {
+    pub settings: Settings<'a>,
+    pub model_type: &'a str,
+    conventions: Conventions,
+}
+
+impl<'a> Config<'a> {
+    pub fn new(config: &'a config::Config, flags: &'a Object) -> Result<Self> {
+        let model_type = config.model_type()?;
+        let conventions = Conventions::of(model_type, &Settings::new("the mapping's flags", [flags]))?;
+        Ok(Self { settings: Settings::new("config.json", [config.settings()]), model_type, conventions })
+    }
+
+    pub fn norm_style(&self) -> Result<NormStyle> {
+        let epsilon = self
+            .settings
+            .required("rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps", Settings::number)?;
+        Ok(NormStyle { epsilon: epsilon as f32, zero_centred: self.conventions.zero_centred_norms })
+    }
+
+    pub fn embedding_scale(&self, hidden: usize) -> f32 {
+        if self.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 }
+    }
+
+    /// Whether layers with a window have a RoPE of their own, as in Gemma 3.
+    pub fn has_local_rope(&self) -> bool {
+        self.conventions.windows == Windows::Local
+    }
+
+    pub fn interleaves_indexer(&self) -> Result<bool> {
+        Ok(self.settings.flag("indexer_rope_interleave")?.unwrap_or(self.conventions.interleaved_indexer))
+    }
+}
+
+struct Reader<'a> {
+    config: Config<'a>,
+    hidden: usize,
+    norms: NormStyle,
+    head_size: usize,
+    /// For layers without a window, and with one.
+    rotaries: [Rotary; 2],
+}
+
+/// `config` has transformers' defaults filled in. `flags` are the mapping's Megatron flags, which
+/// stand in for transformers' code where the model type is new to zoo.
+pub fn read(tensors: &Tensors, config: &config::Config, flags: &Object) -> Result<Network> {
+    let reader = Reader::new(Config::new(config, flags)?)?;
+    let (settings, hidden) = (&reader.config.settings, reader.hidden);
+    let weights = Weights::new(tensors);
+    let root = weights.root();
+    let decoder =
+        DECODERS.iter().map(|prefix| root.at(prefix)).find(|scope| scope.has("embed_tokens.weight"));
+    let decoder = decoder
+        .unwrap_or_else(|| if root.has("embed_tokens.weight") { root.clone() } else { root.at("model") });
+
+    let vocab = settings.required("vocab_size", Settings::whole)?;
+    let table = decoder.tensor("embed_tokens.weight", &[vocab, hidden])?;
+    let output = root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head"));
+    let tied = !output.has("weight") && settings.flag("tie_word_embeddings")? != Some(false);
+    let head = if tied { table.clone() } else { output.tensor("weight", &[vocab, hidden])? };
+    let layer = |index| reader.layer(&decoder.at(format_args!("layers.{index}")), index);
+    let layers = (0..settings.need("num_hidden_layers")?).map(layer).collect::<Result<Vec<_>>>()?;
+    check_first_indexer(&layers)?;
+    let mut network = Network {
+        embedding: Embedding {
+            name: decoder.name("embed_tokens.weight"),
+            table,
+            scale: reader.config.embedding_scale(hidden),
+            low_rank: None,
+        },
+        norm: decoder.norm("norm.weight", hidden, reader.norms)?,
+        head: Projection::head(&output.name("weight"), &head, output.optional("bias", &[vocab])?)?,
+        logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),
+        mtp: (0..)
+            .map_while(|index| reader.mtp(&root, &decoder, layers.len(), index).transpose())
+            .collect::<Result<_>>()?,
+        layers,
+        notes: Vec::new(),
+    };
+
+    // ERNIE's MTP has no Megatron form, and transformers does not run it.
+    let unknown_mtp = |name: &str| name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.");
+    if tensors.keys().any(|name| unknown_mtp(name)) {
+        network.notes.push("the forward pass leaves out the MTP layers under model.mtp_*".into());
+    }
+    let copies = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
+    weights.check_all_used(|name| {
+        is_vision(name) || unknown_mtp(name) || copies.iter().any(|end| name.ends_with(end))
+    })?;
+    network.notes.extend(reader.caveat());
+    Ok(network)
+}
+
+pub(super) fn is_vision(name: &str) -> bool {
+    TOWERS.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower))
+}
+
+pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
+    ensure!(
+        !matches!(&layers[0].mixer, Mixer::Latent(block) if matches!(block.keys, Keys::ChosenEarlier)),
+        "the model has sparse attention, but its first layer has no indexer"
+    );
+    Ok(())
+}
+
+impl<'a> Reader<'a> {
+    fn new(config: Config<'a>) -> Result<Self> {
+        let settings = &config.settings;
+        FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
+        FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
+        let hidden = settings.need("hidden_size")?;
+        let head_size = match settings.size("qk_rope_head_dim|head_dim")? {
+            Some(size) => size,
+            None => hidden / settings.need("num_attention_heads")?,
+        };
+        let rotaries = [config.rotary(head_size, false)?, config.rotary(head_size, true)?];
+        Ok(Self { hidden, norms: config.norm_style()?, head_size, rotaries, config })
+    }
+
+    /// For a model type that is new to zoo: how it was run, and the settings that had no effect.
+    fn caveat(&self) -> Option<String> {
+        let mut unread = self.config.settings.unread();
+        unread.retain(|key| !BYSTANDERS.split(' ').any(|part| key.contains(part)));
+        let unread = if unread.is_empty() {
+            String::new()
+        } else {
+            format!(", and does not use {}", unread.join(", "))
+        };
+        let name = self.config.model_type;
+        let text = format!(
+            "the forward pass has no record of {name}: it infers the blocks from the tensors and flags{unread}"
+        );
+        (!self.config.conventions.known).then_some(text)
+    }
+
+    /// `index` chooses among the config's per-layer settings.
+    fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
+        let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
+        let optional =
+            |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
+        let before_mixer = norm("input_layernorm")?;
+        // Gemma's `post_attention_layernorm` is what its name says; everyone else's precedes the MLP.
+        let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
+            ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        } else {
+            ["post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"]
+        };
+        Ok(Layer {
+            before_mixer,
+            mixer: self.mixer(scope, index)?,
+            after_mixer: optional(after_mixer)?,
+            before_mlp: norm(before_mlp)?,
+            mlp: self.feed_forward(scope)?,
+            after_mlp: optional(after_mlp)?,
+        })
+    }
+
+    fn mtp<'w>(
+        &self,
+        root: &Scope<'w>,
+        decoder: &Scope<'w>,
+        layers: usize,
+        index: usize,
+    ) -> Result<Option<MtpLayer>> {
+        let deepseek = decoder.at(format_args!("layers.{}", layers + index));
+        let mimo = decoder.at(format_args!("mtp_layers.{index}"));
+        let qwen = root.at(format_args!("mtp.layers.{index}"));
+        let (layer, joint, [embedding, hidden, join, last]) = if deepseek.has("eh_proj.weight") {
+            (&deepseek, deepseek.clone(), ["enorm", "hnorm", "eh_proj", "shared_head.norm"])
+        } else if mimo.exists() {
+            (&mimo, mimo.clone(), ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"])
+        } else if qwen.exists() {
+            (&qwen, root.at("mtp"), ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"])
+        } else {
+            return Ok(None);
+        };
+        let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
+        Ok(Some(MtpLayer {
+            embedding_norm: norm(embedding)?,
+            hidden_norm: norm(hidden)?,
+            hidden_first: mimo.exists(),
+            join: joint.linear(join, self.hidden, 2 * self.hidden)?,
+            layer: self.layer(layer, layers - 1)?,
+            norm: norm(last)?,
+        }))
+    }
+}

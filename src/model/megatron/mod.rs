@@ -1,0 +1,185 @@
+//! Reads a Megatron checkpoint as Megatron does, driven by Megatron's arguments.
+//!
+//! config.json supplies only what no argument can state, as it does for slime's own modules and
+//! for Megatron-Bridge's providers.
+
+mod attention;
+mod mlp;
+mod positions;
+
+use std::cell::RefCell;
+
+use serde_json::{Value, json};
+
+use super::blocks::{Embedding, Layer, Projection};
+use super::rope::Rotary;
+use super::settings::Settings;
+use super::weights::{NormStyle, Scope, Weights};
+use super::{MtpLayer, Network, hf};
+use crate::checkpoint::Tensors;
+use crate::config::{Config, Object};
+use crate::error::{Context, Result, ensure};
+
+const SUBJECT: &str = "Megatron's arguments";
+/// Switches that change the result, leave no trace in the tensors, and are not computed here.
+const FOREIGN: [&str; 9] = [
+    "apply_residual_connection_post_layernorm",
+    "qk_l2_norm",
+    "squared_relu",
+    "use_mup",
+    "moe_apply_probs_on_input",
+    "moe_router_force_load_balancing",
+    "mtp_use_repeated_layer",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+];
+
+struct Reader<'a> {
+    /// The saved arguments, and behind them the mapping's flags.
+    args: Settings<'a>,
+    config: hf::Config<'a>,
+    hidden: usize,
+    norms: NormStyle,
+    /// For layers without a window, and with one.
+    rotaries: [Rotary; 2],
+    notes: RefCell<Vec<String>>,
+}
+
+/// `tensors` are under their global keys, stacked or per layer. An argument that is not among the
+/// `saved` ones is taken from the mapping's `flags`; both are spelled like `num_layers`.
+pub fn read(tensors: &Tensors, saved: Option<&Object>, flags: &Object, config: &Config) -> Result<Network> {
+    let reader = Reader::new(saved, flags, config)?;
+    let (args, hidden) = (&reader.args, reader.hidden);
+    let count = args.need("num_layers")?;
+    let tensors = by_layer(tensors, count)?;
+    let weights = Weights::new(&tensors);
+    let root = weights.root().any(&["language_model"]).unwrap_or_else(|| weights.root());
+
+    let vocab = reader.config.settings.required("vocab_size", Settings::whole)?;
+    let unpadded = |name: &str| {
+        let rows = root.of_rank(name, 2)?.shape()[0].max(vocab);
+        root.tensor(name, &[rows, hidden])?.slice(0, 0..vocab)
+    };
+    ensure!(vocab > 0, "config.json: vocab_size is 0");
+    let table = unpadded("embedding.word_embeddings.weight")?;
+    let untied = root.has("output_layer.weight") || args.is_set("untie_embeddings_and_output_weights")?;
+    let head = if untied { unpadded("output_layer.weight")? } else { table.clone() };
+    let layer = |index| reader.layer(&root.at(format_args!("decoder.layers.{index}")), index);
+    let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
+    hf::check_first_indexer(&layers)?;
+    let mtp_scopes = (0..).map(|index| root.at(format_args!("mtp.layers.{index}"))).take_while(Scope::exists);
+    let swapped = tensors.keys().any(|key| key.ends_with(".linear_attn.in_proj_qkvz.weight"));
+    let mtp = mtp_scopes.map(|scope| reader.mtp(&scope, count - 1, swapped)).collect::<Result<_>>()?;
+    let network = Network {
+        embedding: Embedding {
+            name: root.name("embedding.word_embeddings.weight"),
+            table,
+            scale: reader.config.embedding_scale(hidden),
+            low_rank: None,
+        },
+        layers,
+        norm: root.norm("decoder.final_layernorm.weight", hidden, reader.norms)?,
+        head: Projection::head(&root.name("output_layer.weight"), &head, None)?,
+        logit_cap: None,
+        mtp,
+        notes: reader.notes.take(),
+    };
+    weights.check_all_used(|key| hf::is_vision(key) || key.contains("._extra_state"))?;
+    Ok(network)
+}
+
+/// The tensors with a key for each layer.
+fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
+    let mut all = Tensors::new();
+    for (key, tensor) in tensors {
+        let stacked = key
+            .split_once("decoder.layers.")
+            .filter(|(_, rest)| !rest.starts_with(|c: char| c.is_ascii_digit()));
+        match stacked.filter(|_| !hf::is_vision(key)) {
+            None => drop(all.insert(key.clone(), tensor.clone())),
+            Some((prefix, rest)) => {
+                ensure!(
+                    tensor.shape().first() == Some(&count),
+                    "{key} is {tensor:?}, but there are {count} layers"
+                );
+                for layer in 0..count {
+                    all.insert(format!("{prefix}decoder.layers.{layer}.{rest}"), tensor.select(0, layer)?);
+                }
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// Whether a layer is marked by an argument that lists the layers, or marks all but every n-th.
+fn marks(args: &Settings, key: &'static str, layer: usize) -> Result<Option<bool>> {
+    args.read(key, "a period or a list of the layers", |value| match value {
+        Value::Array(layers) => Some(layers.get(layer)?.as_u64()? != 0),
+        period => Some(!(layer as u64 + 1).is_multiple_of(period.as_u64()?)),
+    })
+}
+
+impl<'a> Reader<'a> {
+    fn new(saved: Option<&'a Object>, flags: &'a Object, config: &'a Config) -> Result<Self> {
+        let (args, config) =
+            (Settings::new(SUBJECT, saved.into_iter().chain([flags])), hf::Config::new(config, flags)?);
+        FOREIGN.iter().try_for_each(|key| args.allow(key, &[json!(false)]))?;
+        args.allow("normalization", &[json!("RMSNorm")])?;
+        let norms = NormStyle {
+            epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
+            zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
+        };
+        let mut notes = Vec::new();
+        let rotaries = positions::rotaries(&args, &Settings::new(SUBJECT, [flags]), &config, &mut notes)?;
+        Ok(Self { hidden: args.need("hidden_size")?, args, config, norms, rotaries, notes: notes.into() })
+    }
+
+    fn note(&self, text: &str) {
+        let mut notes = self.notes.borrow_mut();
+        if !notes.iter().any(|known| known == text) {
+            notes.push(text.into());
+        }
+    }
+
+    /// `index` chooses among the per-layer arguments.
+    fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
+        let norm = |names: &[&str]| scope.norm(scope.either(names), self.hidden, self.norms);
+        let optional = |names: &[&str]| scope.optional_norm(scope.either(names), self.hidden, self.norms);
+        Ok(Layer {
+            before_mixer: norm(&[
+                "self_attention.linear_qkv.layer_norm_weight",
+                "self_attention.linear_qgkv.layer_norm_weight",
+                "self_attention.in_proj.layer_norm_weight",
+                "self_attention.input_layernorm.weight",
+                "input_layernorm.weight",
+            ])?,
+            mixer: self.mixer(&scope.at("self_attention"), index)?,
+            after_mixer: optional(&[
+                "post_self_attn_layernorm.weight",
+                "self_attention.linear_proj.post_layernorm.weight",
+            ])?,
+            before_mlp: norm(&["mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"])?,
+            mlp: self.feed_forward(&scope.at("mlp"))?,
+            after_mlp: optional(&["post_mlp_layernorm.weight", "mlp.linear_fc2.post_layernorm.weight"])?,
+        })
+    }
+
+    fn mtp(&self, scope: &Scope, like: usize, swapped: bool) -> Result<MtpLayer> {
+        let norm = |name| scope.norm(name, self.hidden, self.norms);
+        let layer = scope.any(&["mtp_model_layer"]).unwrap_or_else(|| scope.at("transformer_layer"));
+        if swapped {
+            self.note(
+                "slime stores Qwen3-Next's eh_proj with its halves swapped, and the forward pass undoes that; \
+                 slime's training run does not, so its MTP logits differ from these",
+            );
+        }
+        Ok(MtpLayer {
+            embedding_norm: norm("enorm.weight")?,
+            hidden_norm: norm("hnorm.weight")?,
+            hidden_first: swapped,
+            join: scope.linear("eh_proj", self.hidden, 2 * self.hidden)?,
+            layer: self.layer(&layer, like)?,
+            norm: norm("final_layernorm.weight")?,
+        })
+    }
+}

@@ -1,0 +1,229 @@
+//! Computes one layer.
+
+use super::blocks::{
+    DeltaNet, FeedForward, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Layer, Mixer, Mlp,
+    Moe, Projection, spans, starts,
+};
+use crate::device::{Activation, Attention, Device, HeadLayout, Linear, Matrix, Norm};
+use crate::error::Result;
+
+/// Sees the input of each linear layer but the routed experts.
+pub type Watcher<'a> = dyn Fn(&Projection, &Matrix) -> Result<()> + 'a;
+
+/// Layers as computed on one device, for sequences of one length.
+pub struct Pass<'a> {
+    pub device: &'a dyn Device,
+    pub length: usize,
+    pub watcher: Option<&'a Watcher<'a>>,
+}
+
+/// What one layer hands to the next.
+pub struct State {
+    pub hidden: Matrix,
+    /// The keys that the last indexer chose, unless it chose them all.
+    pub selected: Option<Matrix>,
+}
+
+impl Pass<'_> {
+    pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
+        let x = self.until_mlp(layer, state)?;
+        let change = match &layer.mlp {
+            FeedForward::Dense(mlp) => self.mlp(mlp, &x)?,
+            FeedForward::Sparse(moe) => self.moe(moe, &x)?,
+        };
+        self.add(state, change, &layer.after_mlp)
+    }
+
+    /// Runs the first half of a layer, and returns the input of its MLP.
+    pub fn until_mlp(&self, layer: &Layer, state: &mut State) -> Result<Matrix> {
+        let x = self.device.norm(&state.hidden, &layer.before_mixer)?;
+        let change = match &layer.mixer {
+            Mixer::Grouped(block) => self.grouped_attention(block, &x)?,
+            Mixer::Latent(block) => self.latent_attention(block, &x, &mut state.selected)?,
+            Mixer::Delta(block) => self.delta_net(block, &x)?,
+        };
+        self.add(state, change, &layer.after_mixer)?;
+        self.device.norm(&state.hidden, &layer.before_mlp)
+    }
+
+    fn add(&self, state: &mut State, change: Matrix, norm: &Option<Norm>) -> Result<()> {
+        self.device.add(&mut state.hidden, &self.norm(change, norm)?)
+    }
+
+    fn norm(&self, x: Matrix, norm: &Option<Norm>) -> Result<Matrix> {
+        match norm {
+            Some(norm) => self.device.norm(&x, norm),
+            None => Ok(x),
+        }
+    }
+
+    pub fn download(&self, x: &Matrix) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; x.rows * x.columns];
+        self.device.download(x, &mut values)?;
+        Ok(values)
+    }
+
+    pub fn project(&self, projection: &Projection, x: &Matrix) -> Result<Matrix> {
+        if let Some(watcher) = self.watcher {
+            watcher(projection, x)?;
+        }
+        let mut y = self.device.linear(x, &projection.linear)?;
+        if let Some([down, up]) = &projection.bypass {
+            self.device.add(&mut y, &self.device.linear(&self.device.linear(x, down)?, up)?)?;
+        }
+        Ok(y)
+    }
+
+    fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix) -> Result<Matrix> {
+        let (device, layout) = (self.device, &block.layout);
+        let qkv = self.project(&block.qkv, x)?;
+        let rope = block.rotary.at(self.length)?;
+        let heads = match &block.wide_norms {
+            None => device.pack_heads(&qkv, layout, &rope, self.length)?,
+            Some(norms) => {
+                let (normalised, layout) = self.normalise_across_heads(&qkv, layout, norms)?;
+                device.pack_heads(&normalised, &layout, &rope, self.length)?
+            }
+        };
+        let attention = Attention {
+            scale: block.scale,
+            window: block.window,
+            sinks: block.sinks.as_ref(),
+            selected: None,
+        };
+        let mut mixed = device.attend(&heads, &attention)?;
+        if let Some(gates) = &block.gates {
+            let gates = device.pick_columns(&qkv, None, &spans(gates, layout.value_size))?;
+            device.gate(&mut mixed, &gates, Activation::Sigmoid)?;
+        }
+        self.project(&block.output, &mixed)
+    }
+
+    /// Rows of `queries + keys + values` with the first two normalised, and their layout.
+    fn normalise_across_heads(
+        &self,
+        qkv: &Matrix,
+        layout: &HeadLayout,
+        [query_norm, key_norm]: &[Norm; 2],
+    ) -> Result<(Matrix, HeadLayout)> {
+        let (device, size) = (self.device, layout.key_size);
+        let pick = |heads: &[u32]| device.pick_columns(qkv, None, &spans(heads, size));
+        let queries = device.norm(&pick(&layout.queries)?, query_norm)?;
+        let keys = device.norm(&pick(&layout.keys)?, key_norm)?;
+        let joined = self.beside(&self.beside(&queries, &keys)?, &pick(&layout.values)?)?;
+        Ok((joined, HeadLayout::end_to_end(layout.queries.len(), layout.keys.len(), size, size)))
+    }
+
+    pub fn beside(&self, left: &Matrix, right: &Matrix) -> Result<Matrix> {
+        self.device.pick_columns(left, Some(right), &starts(0, left.columns + right.columns, 1))
+    }
+
+    fn latent_attention(
+        &self,
+        block: &LatentAttention,
+        x: &Matrix,
+        selected: &mut Option<Matrix>,
+    ) -> Result<Matrix> {
+        let (device, LatentSizes { heads, latent, plain, rotated, value }) = (self.device, block.sizes);
+        let compress = |down| self.norm(self.project(down, x)?, &block.query_norm);
+        let query_latent = block.query_down.as_ref().map(compress).transpose()?;
+        let query_input = query_latent.as_ref().unwrap_or(x);
+        let queries = self.project(&block.query, query_input)?;
+        let compressed = self.project(&block.kv_down, x)?;
+        let kv_latent =
+            device.norm(&device.pick_columns(&compressed, None, &starts(0, latent, 1))?, &block.kv_norm)?;
+        let expanded = self.project(&block.kv_up, &kv_latent)?;
+
+        let shared = starts(expanded.columns + latent, rotated, 1);
+        let key = |head: usize| [starts(head * (plain + value), plain, 1), shared.clone()].concat();
+        let columns = (0..heads).flat_map(key).chain(spans(&starts(plain, heads, plain + value), value));
+        let keys_and_values =
+            device.pick_columns(&expanded, Some(&compressed), &columns.collect::<Vec<_>>())?;
+        let layout = HeadLayout::end_to_end(heads, heads, plain + rotated, value);
+        let qkv = self.beside(&queries, &keys_and_values)?;
+        let packed = device.pack_heads(&qkv, &layout, &block.rotary.at(self.length)?, self.length)?;
+
+        match &block.keys {
+            Keys::All => *selected = None,
+            Keys::Chosen(indexer) => *selected = self.choose_keys(indexer, x, query_input)?,
+            Keys::ChosenEarlier => {}
+        }
+        let attention =
+            Attention { scale: block.scale, window: None, sinks: None, selected: selected.as_ref() };
+        self.project(&block.output, &device.attend(&packed, &attention)?)
+    }
+
+    fn choose_keys(&self, indexer: &Indexer, x: &Matrix, query_latent: &Matrix) -> Result<Option<Matrix>> {
+        let queries = self.project(&indexer.query, query_latent)?;
+        let key = self.device.norm(&self.project(&indexer.key, x)?, &indexer.key_norm)?;
+        let weights = self.project(&indexer.weights, x)?;
+        if self.length <= indexer.keep {
+            return Ok(None);
+        }
+        let (layout, rope) =
+            (HeadLayout::end_to_end(weights.columns, 1, key.columns, 0), indexer.rotary.at(self.length)?);
+        let heads = self.device.pack_heads(&self.beside(&queries, &key)?, &layout, &rope, self.length)?;
+        self.device.select_keys(&heads, &weights, indexer.keep).map(Some)
+    }
+
+    fn delta_net(&self, block: &DeltaNet, x: &Matrix) -> Result<Matrix> {
+        let device = self.device;
+        let all = self.project(&block.input, x)?;
+        let pick = |columns| device.pick_columns(&all, None, columns);
+        let qkv = device.convolve(&pick(&block.qkv)?, &block.taps, self.length)?;
+        let recalled = device.delta_rule(&qkv, &pick(&block.rates)?, &block.rule, self.length)?;
+        let mut mixed = device.norm(&recalled, &block.norm)?;
+        device.gate(&mut mixed, &pick(&block.gate)?, Activation::Silu)?;
+        self.project(&block.output, &mixed)
+    }
+
+    pub fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
+        self.project(&mlp.down, &self.device.glu(&self.project(&mlp.up, x)?, mlp.glu)?)
+    }
+
+    fn moe(&self, moe: &Moe, x: &Matrix) -> Result<Matrix> {
+        let device = self.device;
+        let routes = moe.router.route(&self.download(&self.project(&moe.logits, x)?)?)?;
+        let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
+        let outputs = self.experts(&moe.downs, &routes.counts, &device.glu(&inner, moe.glu)?)?;
+        let mut y = device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)?;
+        if let Some(mlp) = &moe.shared {
+            let mut shared = self.mlp(mlp, x)?;
+            if let Some(gate) = &moe.shared_gate {
+                device.gate(&mut shared, &self.project(gate, x)?, Activation::Sigmoid)?;
+            }
+            device.add(&mut y, &shared)?;
+        }
+        Ok(y)
+    }
+
+    /// Each expert on its count of rows. Either all of them have a bypass or none has.
+    fn experts(&self, experts: &[Projection], counts: &[usize], x: &Matrix) -> Result<Matrix> {
+        let apply = |x: &Matrix, pick: fn(&Projection) -> Option<&Linear>| {
+            let reached = counts.iter().zip(experts).filter(|(count, _)| **count > 0);
+            let groups: Vec<_> =
+                reached.filter_map(|(&count, expert)| Some((count, pick(expert)?))).collect();
+            self.device.grouped_linear(x, &groups)
+        };
+        let mut y = apply(x, |expert| Some(&expert.linear))?;
+        if experts[0].bypass.is_some() {
+            let narrow = apply(x, |expert| expert.bypass.as_ref().map(|[down, _]| down))?;
+            self.device.add(&mut y, &apply(&narrow, |expert| expert.bypass.as_ref().map(|[_, up]| up))?)?;
+        }
+        Ok(y)
+    }
+}
+
+impl HeadLayout {
+    /// All queries, then all keys, then all values, with no norms.
+    pub(super) fn end_to_end(queries: usize, keys: usize, key_size: usize, value_size: usize) -> Self {
+        Self {
+            queries: starts(0, queries, key_size),
+            keys: starts(queries * key_size, keys, key_size),
+            values: starts((queries + keys) * key_size, if value_size == 0 { 0 } else { keys }, value_size),
+            key_size,
+            value_size,
+            norms: None,
+        }
+    }
+}

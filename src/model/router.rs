@@ -1,0 +1,120 @@
+//! Sends tokens to experts. This runs on the host, once for a layer.
+
+use rayon::prelude::*;
+
+use crate::error::{Result, ensure};
+use crate::tensor::Tensor;
+
+pub struct Router {
+    pub experts: usize,
+    pub score: Score,
+    /// Added to the scores for the choice, but not for the weights.
+    pub bias: Option<Tensor>,
+    pub groups: Option<Groups>,
+    pub top_k: usize,
+    /// Whether a token's weights are divided by their sum.
+    pub normalise: bool,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Score {
+    Softmax,
+    Sigmoid,
+}
+
+/// Limits a token to the `kept` best of `count` groups, each judged by the sum of its `best` scores.
+#[derive(Clone, Copy)]
+pub struct Groups {
+    pub count: usize,
+    pub kept: usize,
+    pub best: usize,
+}
+
+/// The pairs of a token and one of its experts.
+pub struct Routes {
+    /// How many tokens each expert gets.
+    pub counts: Vec<usize>,
+    /// Those tokens, expert by expert.
+    pub tokens: Vec<u32>,
+    /// For each token's `top_k` pairs: their places in `tokens`, and their weights.
+    pub places: Vec<u32>,
+    pub weights: Vec<f32>,
+}
+
+impl Router {
+    /// The same router, if its numbers fit together.
+    pub fn checked(mut self) -> Result<Self> {
+        let Self { experts, top_k, .. } = self;
+        self.groups = self.groups.filter(|groups| groups.kept != groups.count);
+        let mut reachable = experts;
+        if let Some(Groups { count, kept, best }) = self.groups {
+            ensure!(
+                experts.is_multiple_of(count) && kept < count && (1..=experts / count).contains(&best),
+                "the router cannot keep {kept} of {count} groups of {experts} experts"
+            );
+            reachable = experts / count * kept;
+        }
+        ensure!(top_k <= reachable, "the router cannot choose {top_k} of {reachable} experts");
+        Ok(self)
+    }
+
+    pub fn route(&self, logits: &[f32]) -> Result<Routes> {
+        let bias = self.bias.as_ref().map_or_else(|| Ok(vec![0.0; self.experts]), Tensor::to_f32)?;
+        let pairs = logits.len() / self.experts * self.top_k;
+        let (mut chosen, mut weights) = (vec![0; pairs], vec![0.0; pairs]);
+        let outs = chosen.par_chunks_mut(self.top_k).zip(weights.par_chunks_mut(self.top_k));
+        outs.zip(logits.par_chunks(self.experts))
+            .with_min_len(32)
+            .for_each(|((chosen, weights), logits)| self.choose(logits, &bias, chosen, weights));
+
+        let mut counts = vec![0; self.experts];
+        chosen.iter().for_each(|&expert| counts[expert] += 1);
+        let offsets = counts.iter().scan(0, |total, count| Some(std::mem::replace(total, *total + count)));
+        let mut next: Vec<usize> = offsets.collect();
+        let (mut tokens, mut places) = (vec![0; pairs], Vec::with_capacity(pairs));
+        for (pair, expert) in chosen.into_iter().enumerate() {
+            tokens[next[expert]] = (pair / self.top_k) as u32;
+            places.push(next[expert] as u32);
+            next[expert] += 1;
+        }
+        Ok(Routes { counts, tokens, places, weights })
+    }
+
+    fn choose(&self, logits: &[f32], bias: &[f32], chosen: &mut [usize], weights: &mut [f32]) {
+        let scores: Vec<f32> = match self.score {
+            Score::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+            Score::Softmax => {
+                let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+                let powers: Vec<f32> = logits.iter().map(|logit| (logit - largest).exp()).collect();
+                let total: f32 = powers.iter().sum();
+                powers.into_iter().map(|power| power / total).collect()
+            }
+        };
+        let mut merits: Vec<f32> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
+        if let Some(Groups { count, kept, best }) = self.groups {
+            let size = self.experts / count;
+            let merit = |group: &[f32]| largest(group, best).iter().map(|&index| group[index]).sum();
+            let kept = largest(&merits.chunks(size).map(merit).collect::<Vec<f32>>(), kept);
+            let dropped = merits.chunks_mut(size).enumerate().filter(|(group, _)| !kept.contains(group));
+            dropped.for_each(|(_, group)| group.fill(f32::NEG_INFINITY));
+        }
+        chosen.copy_from_slice(&largest(&merits, self.top_k));
+        let total = chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
+        for (weight, &expert) in weights.iter_mut().zip(chosen.iter()) {
+            *weight = self.scale * if self.normalise { scores[expert] / total } else { scores[expert] };
+        }
+    }
+}
+
+/// The indices of the `count` largest values, from the largest down; the earlier wins a tie.
+fn largest(values: &[f32], count: usize) -> Vec<usize> {
+    let mut best: Vec<usize> = Vec::with_capacity(count + 1);
+    for (index, value) in values.iter().enumerate() {
+        if best.len() < count || *value > values[best[count - 1]] {
+            best.insert(best.partition_point(|&known| values[known] >= *value), index);
+            best.truncate(count);
+        }
+    }
+    best
+}

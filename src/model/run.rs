@@ -1,0 +1,203 @@
+//! Runs whole networks side by side, a layer at a time.
+
+use std::fmt;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::Network;
+use super::blocks::Projection;
+use super::pass::{Pass, State};
+use crate::device::{Device, Matrix};
+use crate::error::{Context, Result, bail, ensure};
+use crate::tensor::Tensor;
+
+/// Sequences of one length, end to end.
+pub struct Tokens {
+    pub ids: Vec<u32>,
+    pub length: usize,
+}
+
+/// Which results are brought back from the device. All are computed in any case.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub hidden: bool,
+    pub logits: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Embedding,
+    Layer(usize),
+    Mtp(usize),
+}
+
+/// A result of each network, with a row for each token.
+pub enum Event<'a> {
+    /// The output of a stage, before any final norm.
+    Hidden { stage: Stage, values: &'a [Vec<f32>] },
+    /// Some columns of the logits of the decoder or of an MTP layer. They come in order.
+    Logits { mtp: Option<usize>, columns: Range<usize>, values: &'a [Vec<f32>] },
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedding => f.write_str("embedding"),
+            Self::Layer(index) => write!(f, "layer {index}"),
+            Self::Mtp(index) => write!(f, "MTP layer {index}"),
+        }
+    }
+}
+
+impl Tokens {
+    pub fn check(&self, vocab: usize) -> Result<()> {
+        ensure!(!self.ids.is_empty(), "there are no tokens to run");
+        ensure!(self.ids.len().is_multiple_of(self.length), "the sequences differ in length");
+        match self.ids.iter().find(|&&id| id as usize >= vocab) {
+            Some(id) => {
+                bail!("token {id} is outside the vocabulary of {vocab}"; "ids run from 0 to {}", vocab - 1)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Each position's token `by` places on, or token 0 past the end of its sequence.
+    fn ahead(&self, by: usize) -> Vec<u32> {
+        let later =
+            |index: usize| if index % self.length + by < self.length { self.ids[index + by] } else { 0 };
+        (0..self.ids.len()).map(later).collect()
+    }
+}
+
+/// Computes the networks in step, and hands each result to `observe` as soon as all have it.
+pub fn run(
+    device: &dyn Device,
+    networks: &[&Network],
+    tokens: &Tokens,
+    wanted: Wanted,
+    observe: &mut dyn FnMut(Event) -> Result<()>,
+) -> Result<()> {
+    let first = networks.first().context("there is no model to run")?;
+    let shape = |network: &Network| {
+        let (layers, mtp, width) = (network.layers.len(), network.mtp.len(), network.hidden_size());
+        format!("{layers} layers and {mtp} for MTP, {width} wide, with a vocabulary of {}", network.vocab())
+    };
+    for other in networks {
+        ensure!(
+            shape(first) == shape(other),
+            "one model has {}; the other has {}",
+            shape(first),
+            shape(other)
+        );
+    }
+    tokens.check(first.vocab())?;
+    device.schedule(schedule(networks));
+    let pass = Pass { device, length: tokens.length, watcher: None };
+    let mut run = Run { pass, networks, wanted, observe, values: vec![Vec::new(); networks.len()] };
+    let result = run.all(tokens).and_then(|()| device.finish());
+    device.schedule(Vec::new());
+    result
+}
+
+/// The weights of a run, in the order of use.
+fn schedule(networks: &[&Network]) -> Vec<Tensor> {
+    let mut order: Vec<&Projection> = Vec::new();
+    let pieces = 0..networks[0].head.len();
+    let heads = pieces.flat_map(|piece| networks.iter().map(move |network| &network.head[piece]));
+    for index in 0..networks[0].layers.len() {
+        order.extend(networks.iter().flat_map(|network| network.layers[index].projections()));
+    }
+    order.extend(heads.clone());
+    for index in 0..networks[0].mtp.len() {
+        for mtp in networks.iter().map(|network| &network.mtp[index]) {
+            order.push(&mtp.join);
+            order.extend(mtp.layer.projections());
+        }
+        order.extend(heads.clone());
+    }
+    order.into_iter().map(|projection| projection.linear.weight.clone()).collect()
+}
+
+struct Run<'a> {
+    pass: Pass<'a>,
+    networks: &'a [&'a Network],
+    wanted: Wanted,
+    observe: &'a mut dyn FnMut(Event) -> Result<()>,
+    /// The latest result of each network, on the host.
+    values: Vec<Vec<f32>>,
+}
+
+impl Run<'_> {
+    fn all(&mut self, tokens: &Tokens) -> Result<()> {
+        let (device, networks) = (self.pass.device, self.networks);
+        let embed = |network: &Network, ids: &[u32]| {
+            device.upload(&network.embedding.look_up(ids)?, network.hidden_size())
+        };
+        let start = |network: &&Network| Ok(State { hidden: embed(network, &tokens.ids)?, selected: None });
+        let mut states = networks.iter().map(start).collect::<Result<Vec<_>>>()?;
+        self.report(Stage::Embedding, &states)?;
+        for index in 0..networks[0].layers.len() {
+            for (network, state) in networks.iter().zip(&mut states) {
+                self.pass.layer(&network.layers[index], state).context(Stage::Layer(index))?;
+            }
+            self.report(Stage::Layer(index), &states)?;
+        }
+        self.predict(None, &mut states)?;
+
+        for index in 0..networks[0].mtp.len() {
+            let ids = tokens.ahead(index + 1);
+            for (network, state) in networks.iter().zip(&mut states) {
+                let mtp = &network.mtp[index];
+                let next = device.norm(&embed(network, &ids)?, &mtp.embedding_norm)?;
+                let hidden = device.norm(&state.hidden, &mtp.hidden_norm)?;
+                let (left, right) = if mtp.hidden_first { (hidden, next) } else { (next, hidden) };
+                state.hidden = self.pass.project(&mtp.join, &self.pass.beside(&left, &right)?)?;
+                self.pass.layer(&mtp.layer, state).context(Stage::Mtp(index))?;
+            }
+            self.report(Stage::Mtp(index), &states)?;
+            self.predict(Some(index), &mut states)?;
+        }
+        Ok(())
+    }
+
+    fn fetch(&mut self, index: usize, x: &Matrix) -> Result<()> {
+        self.values[index].resize(x.rows * x.columns, 0.0);
+        self.pass.device.download(x, &mut self.values[index])
+    }
+
+    fn report(&mut self, stage: Stage, states: &[State]) -> Result<()> {
+        if !self.wanted.hidden {
+            return Ok(());
+        }
+        states.iter().enumerate().try_for_each(|(index, state)| self.fetch(index, &state.hidden))?;
+        (self.observe)(Event::Hidden { stage, values: &self.values })
+    }
+
+    /// Applies the final norm, which the next MTP layer sees too, and the output layer.
+    fn predict(&mut self, mtp: Option<usize>, states: &mut [State]) -> Result<()> {
+        let networks = self.networks;
+        for (network, state) in networks.iter().zip(states.iter_mut()) {
+            let norm = mtp.map_or(&network.norm, |index| &network.mtp[index].norm);
+            state.hidden = self.pass.device.norm(&state.hidden, norm)?;
+        }
+        for (piece, first) in networks[0].head.iter().enumerate() {
+            for (index, network) in networks.iter().enumerate() {
+                let logits = self.pass.project(&network.head[piece], &states[index].hidden)?;
+                if self.wanted.logits {
+                    self.fetch(index, &logits)?;
+                    if let Some(cap) = network.logit_cap {
+                        self.values[index]
+                            .par_iter_mut()
+                            .for_each(|logit| *logit = cap * (*logit / cap).tanh());
+                    }
+                }
+            }
+            if self.wanted.logits {
+                let columns = first.parts[0].rows.clone();
+                (self.observe)(Event::Logits { mtp, columns, values: &self.values })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! The settings that a network computes with, in one spelling for both layouts.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use super::Network;
+use super::blocks::{FeedForward, Keys, Layer, Mixer};
+use super::rope::{Rotary, Scaling};
+
+impl Network {
+    /// Each setting that affects the result and is not a weight, under config.json's name where it
+    /// has one. Where layers differ, the value lists each one with its layers.
+    pub fn settings(&self) -> BTreeMap<String, String> {
+        let mut by_value: BTreeMap<&str, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
+        for (index, layer) in self.layers.iter().enumerate() {
+            for (key, value) in layer_settings(layer) {
+                by_value.entry(key).or_default().entry(value).or_default().push(index);
+            }
+        }
+        let describe = |values: BTreeMap<String, Vec<usize>>| {
+            let several = values.len() > 1;
+            let each =
+                |(value, layers)| if several { format!("{value} in layers {layers:?}") } else { value };
+            values.into_iter().map(each).collect::<Vec<_>>().join("; ")
+        };
+        let whole = [
+            ("num_hidden_layers", self.layers.len().to_string()),
+            ("hidden_size", self.hidden_size().to_string()),
+            ("vocab_size", self.vocab().to_string()),
+            ("embedding_scale", self.embedding.scale.to_string()),
+            ("final_logit_softcapping", or_none(self.logit_cap)),
+        ];
+        let all = by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole);
+        all.map(|(key, value)| (key.to_owned(), value)).collect()
+    }
+}
+
+fn or_none(value: Option<impl Display>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
+}
+
+fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
+    let mut all = vec![("rms_norm_eps", format!("{:e}", layer.before_mixer.epsilon))];
+    match &layer.mixer {
+        Mixer::Grouped(block) => {
+            all.extend(rope_settings(&block.rotary));
+            all.extend([
+                ("num_attention_heads", block.layout.queries.len().to_string()),
+                ("num_key_value_heads", block.layout.keys.len().to_string()),
+                ("attention_scale", format!("{:.5e}", block.scale)),
+                ("sliding_window", or_none(block.window)),
+            ]);
+        }
+        Mixer::Latent(block) => {
+            all.extend(rope_settings(&block.rotary));
+            all.push(("num_attention_heads", block.sizes.heads.to_string()));
+            all.push(("attention_scale", format!("{:.5e}", block.scale)));
+            if let Keys::Chosen(indexer) = &block.keys {
+                all.push(("index_topk", indexer.keep.to_string()));
+                all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
+            }
+        }
+        Mixer::Delta(block) => {
+            all.push(("linear_num_key_heads", block.rule.key_heads.to_string()));
+            all.push(("linear_num_value_heads", block.rule.value_heads.to_string()));
+        }
+    }
+    let glu = match &layer.mlp {
+        FeedForward::Dense(mlp) => mlp.glu,
+        FeedForward::Sparse(moe) => {
+            let router = &moe.router;
+            all.extend([
+                ("num_experts_per_tok", router.top_k.to_string()),
+                ("scoring_func", format!("{:?}", router.score).to_lowercase()),
+                ("norm_topk_prob", router.normalise.to_string()),
+                ("routed_scaling_factor", router.scale.to_string()),
+                (
+                    "topk_group",
+                    or_none(router.groups.map(|groups| format!("{} of {}", groups.kept, groups.count))),
+                ),
+            ]);
+            moe.glu
+        }
+    };
+    all.push(("hidden_act", format!("{:?}", glu.activation).to_lowercase()));
+    all.push(("swiglu_limit", or_none(Some(glu.limit).filter(|limit| limit.is_finite()))));
+    all
+}
+
+fn rope_settings(rotary: &Rotary) -> [(&'static str, String); 4] {
+    let scaling = match &rotary.scaling {
+        Scaling::None => "none".into(),
+        other => format!("{other:?}"),
+    };
+    [
+        ("rope_theta", rotary.base.to_string()),
+        ("rope_scaling", scaling),
+        ("rotary_dim", rotary.size.to_string()),
+        ("rope_interleave", rotary.interleaved.to_string()),
+    ]
+}

@@ -1,0 +1,182 @@
+//! Hands out a checkpoint's tensors by name and expected shape, and notices any that are left over.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ops::Bound;
+
+use super::blocks::Projection;
+use crate::checkpoint::Tensors;
+use crate::device::Norm;
+use crate::error::{Error, Result, bail, ensure, some_of};
+use crate::tensor::{DType, Tensor};
+
+pub struct Weights<'a> {
+    tensors: &'a Tensors,
+    used: RefCell<HashSet<&'a str>>,
+}
+
+/// How a model's RMSNorms work.
+#[derive(Clone, Copy)]
+pub struct NormStyle {
+    pub epsilon: f32,
+    /// The scale is 1 plus the weight.
+    pub zero_centred: bool,
+}
+
+/// The tensors under one prefix.
+#[derive(Clone)]
+pub struct Scope<'a> {
+    weights: &'a Weights<'a>,
+    prefix: String,
+}
+
+impl<'a> Weights<'a> {
+    pub fn new(tensors: &'a Tensors) -> Self {
+        Self { tensors, used: RefCell::default() }
+    }
+
+    pub fn root(&'a self) -> Scope<'a> {
+        Scope { weights: self, prefix: String::new() }
+    }
+
+    /// Fails if a tensor was neither asked for nor is `irrelevant`.
+    pub fn check_all_used(&self, irrelevant: impl Fn(&str) -> bool) -> Result<()> {
+        let used = self.used.borrow();
+        let left: Vec<_> =
+            self.tensors.keys().filter(|name| !used.contains(name.as_str()) && !irrelevant(name)).collect();
+        ensure!(
+            left.is_empty(),
+            "the forward pass has no use for {}", some_of(left);
+            "the model has a block that zoo cannot compute; `zoo verify --weights-only` compares without it"
+        );
+        Ok(())
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    pub fn at(&self, module: impl std::fmt::Display) -> Self {
+        Self { weights: self.weights, prefix: format!("{}{module}.", self.prefix) }
+    }
+
+    /// Whether any tensor lies under this prefix.
+    pub fn exists(&self) -> bool {
+        let mut later =
+            self.weights.tensors.range::<str, _>((Bound::Included(&*self.prefix), Bound::Unbounded));
+        later.next().is_some_and(|(name, _)| name.starts_with(&self.prefix))
+    }
+
+    /// The first of these modules that exists.
+    pub fn any(&self, modules: &[&str]) -> Option<Self> {
+        modules.iter().map(|module| self.at(module)).find(Self::exists)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.weights.tensors.contains_key(&self.name(name))
+    }
+
+    /// The first of these names that a tensor has, or else the very first, to be reported as missing.
+    pub fn either<'n>(&self, names: &[&'n str]) -> &'n str {
+        names.iter().find(|name| self.has(name)).unwrap_or(&names[0])
+    }
+
+    /// A float tensor of any shape with this many axes.
+    pub fn of_rank(&self, name: &str, rank: usize) -> Result<&'a Tensor> {
+        let tensor = self.find(name)?;
+        ensure!(
+            tensor.shape().len() == rank,
+            "{} is {tensor:?}; the forward pass expects {rank} axes",
+            self.name(name)
+        );
+        Ok(tensor)
+    }
+
+    fn find(&self, name: &str) -> Result<&'a Tensor> {
+        let name = self.name(name);
+        let Some((name, tensor)) = self.weights.tensors.get_key_value(&name) else {
+            bail!("the forward pass needs {name}, which is missing");
+        };
+        ensure!(
+            tensor.dtype().is_float() && tensor.elements() > 0,
+            "{name} is {tensor:?}, which is no weight"
+        );
+        self.weights.used.borrow_mut().insert(name);
+        Ok(tensor)
+    }
+
+    /// A float tensor of this shape, axes of size 1 aside.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.find(name)?;
+        let long = |size: &&usize| **size != 1;
+        if !tensor.shape().iter().filter(long).eq(shape.iter().filter(long)) {
+            let message = format!(
+                "{} has the shape {:?}, but the settings give {shape:?}",
+                self.name(name),
+                tensor.shape()
+            );
+            return Err(Error::damaged(message));
+        }
+        tensor.reshape(shape.to_vec())
+    }
+
+    pub fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
+        self.has(name).then(|| self.tensor(name, shape)).transpose()
+    }
+
+    /// A module's `weight`, and its `bias` if it has one.
+    pub fn linear(&self, module: &str, outputs: usize, inputs: usize) -> Result<Projection> {
+        let module = self.at(module);
+        let weight = module.tensor("weight", &[outputs, inputs])?;
+        Ok(Projection::new(module.name("weight"), weight, module.optional("bias", &[outputs])?))
+    }
+
+    /// The outputs and inputs of a linear module, as stored.
+    pub fn linear_shape(&self, module: &str) -> Result<[usize; 2]> {
+        let shape = self.at(module).of_rank("weight", 2)?.shape();
+        Ok([shape[0], shape[1]])
+    }
+
+    pub fn norm(&self, name: &str, size: usize, style: NormStyle) -> Result<Norm> {
+        let mut scale = self.tensor(name, &[size])?;
+        if style.zero_centred {
+            scale = scale.map(DType::F32, |weights| weights.iter_mut().for_each(|weight| *weight += 1.0))?;
+        }
+        Ok(Norm { scale, bias: None, epsilon: style.epsilon })
+    }
+
+    pub fn optional_norm(&self, name: &str, size: usize, style: NormStyle) -> Result<Option<Norm>> {
+        self.has(name).then(|| self.norm(name, size, style)).transpose()
+    }
+
+    pub fn layer_norm(&self, module: &str, size: usize, epsilon: f32) -> Result<Norm> {
+        let module = self.at(module);
+        Ok(Norm {
+            scale: module.tensor("weight", &[size])?,
+            bias: Some(module.tensor("bias", &[size])?),
+            epsilon,
+        })
+    }
+
+    /// The norms of queries and keys, if there are any: first those of one head, else those of all.
+    pub fn head_norms(
+        &self,
+        [query, key]: [&str; 2],
+        [heads, groups, size]: [usize; 3],
+        style: NormStyle,
+    ) -> Result<[Option<[Norm; 2]>; 2]> {
+        if !self.has(query) {
+            return Ok([None, None]);
+        }
+        let pair = |queries, keys| -> Result<_> {
+            Ok(Some([self.norm(query, queries, style)?, self.norm(key, keys, style)?]))
+        };
+        Ok(if self.find(query)?.elements() == size {
+            [pair(size, size)?, None]
+        } else {
+            [None, pair(heads * size, groups * size)?]
+        })
+    }
+}
