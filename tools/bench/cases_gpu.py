@@ -1,0 +1,118 @@
+"""The GPU's passes beside transformers, its fused kernel beside a copy, and its encoders beside the CPU's."""
+
+import functools
+import json
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import Bench, Command, Row, timed
+
+HERE = Path(__file__).parent
+LENGTH = 2048
+TOKENS = ",".join(map(str, random.Random(0).sample(range(16384), LENGTH)))
+
+
+def on_gpu(case: Callable[[Bench], None]) -> Callable[[Bench], None]:
+    @functools.wraps(case)
+    def run(bench: Bench) -> None:
+        if shutil.which("nvidia-smi"):
+            case(bench)
+        else:
+            print(f"gpu.{case.__name__.removeprefix('case_')} skipped: there is no NVIDIA GPU", flush=True)
+
+    return run
+
+
+def gpu_mib(command: Command) -> float:
+    """The most GPU memory that a command adds, context and libraries included, sampled every 20 ms."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    before = float(timed(query).stdout)
+    with subprocess.Popen([*query, "--loop-ms=20"], stdout=subprocess.PIPE, text=True) as watcher:
+        try:
+            timed(command)
+        finally:
+            watcher.terminate()
+        return max(map(float, watcher.communicate()[0].split())) - before
+
+
+def within(bench: Bench, name: str, command: Command, seconds: float, note: str = "") -> None:
+    """Record a whole process against a time allowed."""
+    runs = [bench.run(command) for _ in range(bench.repeats)]
+    median, ratios = statistics.median(run.seconds for run in runs), [run.seconds / seconds for run in runs]
+    used = statistics.median(run.cpu_seconds for run in runs), max(run.peak_mib for run in runs)
+    bench.record(Row(name, median, *used, "allowed", seconds, median / seconds, ratios, limit=1.0, note=note))
+
+
+def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
+    forward: Command = [bench.zoo, "forward", model, "--tokens", TOKENS, "--device=cuda", "--out", bench.out]
+    in_bf16: Command = [*forward, "--precision=bf16"]
+    logits = [bench.derived(forward), bench.derived(in_bf16)]
+    script = HERE / "gpu_transformers.py"
+    peer = json.loads(timed([sys.executable, script, model, TOKENS, str(time.time()), *logits]).stdout)
+
+    def error(whose: str) -> str:
+        return f"error {peer[f'{whose}_worst']:.1e} (median token {peer[f'{whose}_median']:.1e})"
+
+    note = f"transformers {peer['first_logits']:.1f} s; {error('zoo_f32')}"
+    within(bench, f"{name}: forward", forward, 4.0, note)
+
+    ours = statistics.median(
+        json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["pass_seconds"]
+    )
+    note = f"{ours * 1e3:.1f} against {peer['pass'] * 1e3:.1f} ms; {error('zoo_bf16')}, theirs {error('own_bf16')}"
+    row = Row(f"{name}: resident bf16 pass", ours, ratio=ours / peer["pass"], limit=1.25, note=note)
+    row.baseline, row.baseline_seconds = "transformers", peer["pass"]
+    bench.record(row)
+
+    dist = bench.derived([bench.zoo, "convert", "hf-to-dist", model, bench.out, "--no-sync", *layout])
+    verify: Command = [bench.zoo, "verify", model, dist, "--device=cuda", f"--seq-len={LENGTH}"]
+    bench.record(Row(f"{name}: verify, GPU memory", 0.0, peak_mib=gpu_mib(verify), memory_limit_mib=8192))
+    within(bench, f"{name}: verify", verify, 8.0)
+
+
+@on_gpu
+def case_dense(bench: Bench) -> None:
+    passes(bench, "dense", bench.model("dense"))
+
+
+@on_gpu
+def case_moe(bench: Bench) -> None:
+    passes(bench, "moe", bench.model("moe", min(8, bench.layers("moe"))), "--trainer=megatron")
+
+
+@on_gpu
+def case_depth(bench: Bench) -> None:
+    """The input is sparse, since its values have no bearing on memory."""
+    for layers in (4, 108):
+        model = bench.model("dense", layers, sparse=True)
+        verify: Command = [bench.zoo, "verify", model, model, "--device=cuda", f"--seq-len={LENGTH}"]
+        bench.record(
+            Row(f"{layers} layers: verify, GPU memory", 0.0, 0.0, gpu_mib(verify), memory_limit_mib=8192)
+        )
+
+
+@on_gpu
+def case_fused(bench: Bench) -> None:
+    for dtype in ("bfloat16", "float32"):
+        times = json.loads(timed([sys.executable, HERE / "gpu_fused.py", dtype]).stdout)
+        fused, copy = times["fused"], min(times["copy"], times["long_copy"])
+        note = (
+            f"{fused * 1e6:.1f} us, {copy / fused:.0%} of the best copy's {times['bytes'] / copy / 1e12:.2f} TB/s;"
+            f" a copy of its size {times['copy'] * 1e6:.1f} us; eager chain {times['eager'] * 1e6:.0f} us"
+        )
+        bench.record(Row(f"fused kernel, {dtype}", fused, ratio=fused / copy, limit=1 / 0.8, note=note))
+
+
+@on_gpu
+def case_quantize(bench: Bench) -> None:
+    for scheme in ("--int4", "--fp8"):
+        command: Command = [bench.zoo, "quantize", bench.model("dense"), bench.out, scheme, "--no-sync"]
+        bench.against(
+            f"dense: {scheme} on the GPU", [*command, "--device=cuda"], "CPU", [*command, "--device=cpu"]
+        )

@@ -1,0 +1,44 @@
+"""Run a model with transformers on the GPU, and print as JSON its times and how far zoo's logits lie.
+
+gpu_transformers.py MODEL TOKENS STARTED F32_LOGITS BF16_LOGITS
+
+STARTED is the Unix time at which this process was started.
+"""
+
+import json
+import statistics
+import sys
+import time
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+@torch.inference_mode()
+def main() -> None:
+    folder, tokens, started, *files = sys.argv[1:]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
+    ids = torch.tensor([list(map(int, tokens.split(",")))], device="cuda")
+
+    def run() -> tuple[torch.Tensor, float]:
+        start = time.perf_counter()
+        logits = model(ids, use_cache=False).logits[0]
+        torch.cuda.synchronize()
+        return logits, time.perf_counter() - start
+
+    own, _ = run()
+    result = {"first_logits": time.time() - float(started)}
+    result["pass"] = statistics.median(run()[1] for _ in range(10))
+
+    model.float()
+    exact, _ = run()
+    ours = [load_file(file, device="cuda")["logits"] for file in files]
+    for name, logits in zip(["zoo_f32", "zoo_bf16", "own_bf16"], [*ours, own], strict=True):
+        by_token = (logits - exact).abs().amax(-1) / exact.abs().max()
+        result |= {f"{name}_worst": by_token.max().item(), f"{name}_median": by_token.median().item()}
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
