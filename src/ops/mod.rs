@@ -11,4 +11,5 @@ pub mod models;
 pub mod open;
 pub mod paddle;
 pub mod quantize;
+mod shares;
 pub mod verify;

@@ -1,0 +1,160 @@
+//! Joins the shares of all ranks into global tensors.
+
+use std::collections::BTreeMap;
+
+use super::names::{EMBEDDING, InLayer, OUTPUT_LAYER, PARTS, Parameter, expert_of, parameters, unfused};
+use crate::checkpoint::Tensors;
+use crate::config::Config;
+use crate::error::{Context, Error, Result};
+use crate::format::Saved;
+use crate::format::legacy::{Grid, Position, Ranks, StateDict};
+use crate::mapping::{Evidence, Family, Mark, Segment, Setting};
+use crate::ops::shares::{Cut, agreed};
+use crate::tensor::Tensor;
+
+/// What one file holds of a parameter.
+#[derive(Clone)]
+struct Share {
+    at: Position,
+    /// Counted within the rank.
+    expert: Option<usize>,
+    tensor: Tensor,
+}
+
+/// By name, with the layers numbered through.
+type Shares = BTreeMap<String, Vec<Share>>;
+
+/// The checkpoint under the keys of `torch_dist`. The mapping says how each tensor is cut.
+pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
+    let mut shares = renumbered(&ranks);
+    let chunks = shares.values().map(Vec::len).sum();
+    let (tensors, targets, origin) = (&possible_keys(&shares), &family.trainers(), &Tensors::new());
+    let (_, layout) =
+        family.detect(config, &Setting::default(), Evidence::Sharded { tensors, targets, origin })?;
+    let parameters = parameters(&layout)?;
+    let tensors = join_all(ranks.grid, &parameters, &mut shares).context(ranks.dir.display())?;
+    let Ranks { args, iteration, set_apart, dir, .. } = ranks;
+    Ok(Saved { tensors, args, iteration, set_apart, chunks, dir, ..Saved::default() })
+}
+
+/// Virtual stage `v` of pipeline stage `p` follows that of `p - 1`, and has as many layers as its
+/// keys show. So uneven stages need no arguments.
+fn renumbered(ranks: &Ranks) -> Shares {
+    let mut blocks = BTreeMap::<(usize, usize), Vec<(Position, &StateDict)>>::new();
+    for rank in &ranks.ranks {
+        for (virtual_stage, chunk) in rank.chunks.iter().enumerate() {
+            blocks.entry((virtual_stage, rank.position.pp)).or_default().push((rank.position, chunk));
+        }
+    }
+    // Decoder layers, and MTP layers.
+    let (mut shares, mut next) = (Shares::new(), [0, 0]);
+    for block in blocks.into_values() {
+        let first = next;
+        for (at, chunk) in block {
+            for (name, tensor) in &chunk.tensors {
+                let name = InLayer::parse(name).map_or(name.clone(), |layer| {
+                    let kind = usize::from(layer.is_mtp);
+                    next[kind] = next[kind].max(first[kind] + layer.index + 1);
+                    layer.numbered(first[kind] + layer.index)
+                });
+                let (name, expert) = expert_of(&name).map_or((name, None), |(key, index)| (key, Some(index)));
+                shares.entry(name).or_default().push(Share { at, expert, tensor: tensor.clone() });
+            }
+        }
+    }
+    shares
+}
+
+/// Tensors of which only the names count, to find the layout by.
+fn possible_keys(shares: &Shares) -> Tensors {
+    let mut keys = Tensors::new();
+    for (name, held) in shares {
+        let parts = PARTS.iter().filter(|_| name.contains("in_proj.") || name.contains("conv1d."));
+        let names = parts.map(|part| format!("{name}.{part}")).chain([name.clone()]);
+        keys.extend(names.map(|name| (name, held[0].tensor.clone())));
+    }
+    keys
+}
+
+fn join_all(grid: Grid, parameters: &BTreeMap<String, Parameter>, shares: &mut Shares) -> Result<Tensors> {
+    // With tied embeddings, the last stage has a copy as its output layer.
+    for name in parameters.keys() {
+        let head = name.strip_suffix(EMBEDDING).map(|prefix| format!("{prefix}{OUTPUT_LAYER}"));
+        if let Some(copies) =
+            head.filter(|head| !parameters.contains_key(head)).and_then(|head| shares.remove(&head))
+        {
+            shares.entry(name.clone()).or_default().extend(copies);
+        }
+    }
+    let (mut tensors, mut stacks) = (Tensors::new(), BTreeMap::<&str, Vec<(usize, Tensor)>>::new());
+    for (name, parameter) in parameters {
+        // What is missing is left for the layout's check, which knows what may be.
+        let Some(held) = shares.remove(name).or_else(|| shares.remove(&unfused(name)?)) else { continue };
+        let whole = join_parameter(grid, name, parameter, held).context(name)?;
+        let mut start = 0;
+        for (key, rows) in &parameter.keys {
+            let part = match parameter.keys.len() {
+                1 => whole.clone(),
+                _ => whole.slice(0, start..start + rows).context(name)?,
+            };
+            start += rows;
+            match parameter.layer {
+                Some(layer) => stacks.entry(key).or_default().push((layer, part)),
+                None => drop(tensors.insert(key.clone(), part)),
+            }
+        }
+    }
+    for (key, mut layers) in stacks {
+        layers.sort_by_key(|layer| layer.0);
+        tensors.insert(key.into(), Tensor::stack(layers.into_iter().map(|layer| layer.1)).context(key)?);
+    }
+    // So is what no rule knows.
+    for (name, held) in std::mem::take(shares) {
+        tensors.insert(name.clone(), copy_of(grid, &name, &held).unwrap_or_else(|_| held[0].tensor.clone()));
+    }
+    Ok(tensors)
+}
+
+fn join_parameter(grid: Grid, name: &str, parameter: &Parameter, held: Vec<Share>) -> Result<Tensor> {
+    let Some(experts) = parameter.experts else { return join_shares(grid, name, &parameter.axes, &held) };
+    let per_rank = held.iter().filter_map(|share| share.expert).max().map_or(0, |last| last + 1);
+    if per_rank * grid.ep != experts || held.iter().any(|share| share.expert.is_none()) {
+        let cause =
+            format!("{} ranks hold {per_rank} experts each, but config.json calls for {experts}", grid.ep);
+        return Err(Error::damaged(cause).hint("check that the config is this model's"));
+    }
+    let mut by_expert = vec![Vec::new(); experts];
+    for share in held {
+        by_expert[share.at.ep * per_rank + share.expert.unwrap_or(0)].push(share);
+    }
+    let join = |(expert, held): (usize, &Vec<Share>)| {
+        join_shares(grid, name, &parameter.axes, held).with_context(|| format!("expert {expert}"))
+    };
+    Tensor::stack(by_expert.iter().enumerate().map(join).collect::<Result<Vec<_>>>()?)
+}
+
+fn join_shares(grid: Grid, name: &str, axes: &[Vec<Segment>], held: &[Share]) -> Result<Tensor> {
+    let Some(cut) = Cut::of(axes)?.or_else(|| cut_down_projection(name, axes, held)) else {
+        return copy_of(grid, name, held);
+    };
+    let ways = if cut.mark == Mark::Etp { grid.etp } else { grid.tp };
+    let share = |rank: usize| {
+        let copies: Vec<Share> = held.iter().filter(|share| share.at.tp % ways == rank).cloned().collect();
+        copy_of(grid, name, &copies).with_context(|| format!("the share of tensor rank {rank}"))
+    };
+    let shares = (0..ways).map(share).collect::<Result<_>>()?;
+    cut.join(name, shares)
+}
+
+/// Without Transformer Engine, MLA's down projections are cut by rows. Only their shape shows it.
+fn cut_down_projection<'a>(name: &str, axes: &'a [Vec<Segment>], held: &[Share]) -> Option<Cut<'a>> {
+    let (rows, share) = (axes.first()?, held.first()?.tensor.shape().first()?);
+    let is_cut = name.ends_with("_down_proj.weight") && *share < rows.iter().map(|part| part.len).sum();
+    // A vocabulary, too, is simply its shares end to end.
+    is_cut.then_some(Cut { axis: 0, mark: Mark::Vocab, segments: rows })
+}
+
+fn copy_of(grid: Grid, name: &str, copies: &[Share]) -> Result<Tensor> {
+    let named = copies.iter().map(|share| (grid.folder(share.at), share.tensor.clone()));
+    agreed(name, named.collect()).map_err(Error::into_damaged)
+}

@@ -1,0 +1,8 @@
+//! Between Megatron's per-rank files and the global tensors that `torch_dist` would hold.
+
+mod join;
+mod names;
+mod split;
+
+pub use self::join::join;
+pub use self::split::plan;

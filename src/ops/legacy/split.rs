@@ -1,0 +1,193 @@
+//! Gives each rank what its modules would hold.
+
+use std::ops::Range;
+
+use super::names::{
+    EMBEDDING, InLayer, LANGUAGE_MODEL, OUTPUT_LAYER, Parameter, grouped, parameters, unstacked,
+};
+use crate::checkpoint::Tensors;
+use crate::config::{Object, as_integer};
+use crate::engine::Plan;
+use crate::error::{Context, Result, ensure};
+use crate::format::legacy::{self, Grid, Position, Rank, StateDict};
+use crate::mapping::{Layout, Mark, Parallelism};
+use crate::ops::shares::Cut;
+use crate::tensor::Tensor;
+
+/// The layers of each model chunk, in the order in which a batch passes through them.
+struct Pipeline {
+    blocks: Vec<Range<usize>>,
+    stages: usize,
+}
+
+impl Pipeline {
+    fn new(parallelism: &Parallelism, args: &Object) -> Result<Self> {
+        let size = |name: &str| usize::try_from(as_integer(args.get(name)?)?).ok();
+        for name in [
+            "pipeline_model_parallel_layout",
+            "account_for_embedding_in_pipeline_split",
+            "account_for_loss_in_pipeline_split",
+        ] {
+            ensure!(
+                args.get(name).is_none_or(|value| value.is_null() || value == false),
+                "per-rank files cannot be written for --{}", name.replace('_', "-");
+                "write torch_dist, which serves any pipeline"
+            );
+        }
+        let stages =
+            parallelism.stages(size("num_layers").context("the mapping has no flag --num-layers")?)?;
+        let by_length = size("num_layers_per_virtual_pipeline_stage").map(|layers| stages[0] / layers.max(1));
+        let chunks = size("num_virtual_stages_per_pipeline_rank").or(by_length).unwrap_or(1);
+        ensure!(
+            chunks > 0 && stages.iter().all(|layers| *layers >= chunks && layers.is_multiple_of(chunks))
+                || chunks == 1,
+            "stages of {stages:?} layers cannot be cut into {chunks} virtual stages each"
+        );
+        let mut end = 0;
+        let blocks = stages.iter().cycle().take(chunks * stages.len()).map(|layers| {
+            end += layers / chunks;
+            end - layers / chunks..end
+        });
+        Ok(Self { blocks: blocks.collect(), stages: stages.len() })
+    }
+
+    fn last(&self) -> usize {
+        self.blocks.len() - 1
+    }
+
+    /// The block that holds a module, and what that block calls it.
+    fn place(&self, name: &str) -> Result<(usize, String)> {
+        if let Some(layer) = InLayer::parse(name).filter(|layer| !layer.is_mtp) {
+            let block = self.blocks.iter().position(|layers| layers.contains(&layer.index));
+            let block = block.with_context(|| format!("{name} is in no pipeline stage"))?;
+            return Ok((block, layer.numbered(layer.index - self.blocks[block].start)));
+        }
+        let in_text = name.strip_prefix(LANGUAGE_MODEL).unwrap_or(name);
+        let at_end = ["decoder.", "output_layer.", "mtp."].iter().any(|module| in_text.starts_with(module));
+        Ok((if at_end { self.last() } else { 0 }, name.into()))
+    }
+}
+
+struct Writer<'a> {
+    parallelism: &'a Parallelism,
+    pipeline: Pipeline,
+    ranks: Vec<Rank>,
+}
+
+impl Writer<'_> {
+    /// The state dicts of one block, on all its ranks.
+    fn holders(&mut self, block: usize) -> impl Iterator<Item = (Position, &mut StateDict)> {
+        let (stage, chunk) = (block % self.pipeline.stages, block / self.pipeline.stages);
+        let ranks = self.ranks.iter_mut().filter(move |rank| rank.position.pp == stage);
+        ranks.map(move |rank| (rank.position, &mut rank.chunks[chunk]))
+    }
+
+    /// The share of each tensor rank, or all of it once.
+    fn shares(&self, parameter: &Parameter, tensor: Tensor) -> Result<Vec<Tensor>> {
+        let Some(cut) = Cut::of(&parameter.axes)? else { return Ok(vec![tensor]) };
+        let tensor = if cut.mark == Mark::Vocab {
+            let mut padding = tensor.shape().to_vec();
+            padding[cut.axis] = self.parallelism.padded_vocab(padding[cut.axis]) - padding[cut.axis];
+            Tensor::concat(vec![tensor.clone(), Tensor::zeros(tensor.dtype(), padding)], cut.axis)?
+        } else {
+            tensor
+        };
+        cut.split(&tensor, if cut.mark == Mark::Etp { self.parallelism.etp } else { self.parallelism.tp })
+    }
+
+    fn add(&mut self, block: usize, name: &str, parameter: &Parameter, whole: Tensor) -> Result<()> {
+        let Some(experts) = parameter.experts else {
+            let shares = self.shares(parameter, whole)?;
+            for (at, chunk) in self.holders(block) {
+                chunk.tensors.insert(name.into(), shares[at.tp % shares.len()].clone());
+            }
+            return Ok(());
+        };
+        let ep = self.parallelism.ep;
+        ensure!(experts.is_multiple_of(ep), "{experts} experts do not divide by EP {ep}");
+        let shares = (0..experts).map(|expert| self.shares(parameter, whole.select(0, expert)?));
+        let (shares, name) = (shares.collect::<Result<Vec<_>>>()?, grouped(name));
+        for (at, chunk) in self.holders(block) {
+            for (index, shares) in shares[at.ep * (experts / ep)..][..experts / ep].iter().enumerate() {
+                chunk.tensors.insert(format!("{name}{index}"), shares[at.tp % shares.len()].clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn add_state(&mut self, name: &str) -> Result<()> {
+        let (block, name) = self.pipeline.place(name)?;
+        for (_, chunk) in self.holders(block) {
+            chunk.objects.insert(grouped(&name));
+        }
+        Ok(())
+    }
+}
+
+/// Per-rank files for the sharded side of a layout. `args` gives the layers and any virtual stages.
+pub fn plan(
+    layout: &Layout,
+    sharded: &Tensors,
+    parallelism: &Parallelism,
+    args: &Object,
+    extra: &Tensors,
+) -> Result<Plan> {
+    let parameters = parameters(layout)?;
+    let &Parallelism { tp, pp, ep, etp, .. } = parallelism;
+    let has_experts = parameters.values().any(|parameter| parameter.experts.is_some());
+    let grid = Grid { tp, pp, ep, etp: if has_experts { etp } else { tp } }.check()?;
+    let pipeline = Pipeline::new(parallelism, args)?;
+    let chunks = vec![StateDict::default(); pipeline.blocks.len() / pp];
+    let ranks = grid.positions().into_iter().map(|position| Rank { position, chunks: chunks.clone() });
+    let (last, mut args) = (pipeline.last(), args.clone());
+    let mut writer = Writer { parallelism, pipeline, ranks: ranks.collect() };
+
+    for (name, parameter) in &parameters {
+        let whole = gather(sharded, parameter).context(name)?;
+        let (block, local) = writer.pipeline.place(name)?;
+        writer.add(block, &local, parameter, whole.clone()).context(name)?;
+        let Some(prefix) = name.strip_suffix(EMBEDDING) else { continue };
+        let head = format!("{prefix}{OUTPUT_LAYER}");
+        // The last stage has its own copy of the embedding for a tied head, and for MTP.
+        if last > 0 && !parameters.contains_key(&head) {
+            writer.add(last, &head, parameter, whole.clone())?;
+        }
+        if parameters.keys().any(|other| other.starts_with(&format!("{prefix}mtp."))) {
+            writer.add(last, name, parameter, whole.clone())?;
+        }
+        writer.add_state(&format!("{prefix}output_layer._extra_state"))?;
+        args.insert("padded_vocab_size".into(), parallelism.padded_vocab(whole.shape()[0]).into());
+    }
+    for key in layout.extra_states() {
+        writer.add_state(&state_name(&key)?)?;
+    }
+    for (kind, size) in
+        [("tensor_model", tp), ("pipeline_model", pp), ("expert_model", ep), ("expert_tensor", grid.etp)]
+    {
+        args.insert(format!("{kind}_parallel_size"), size.into());
+    }
+    args.insert("virtual_pipeline_model_parallel_size".into(), Some(chunks.len()).filter(|n| *n > 1).into());
+    Ok(legacy::plan(grid, &writer.ranks, &args, extra))
+}
+
+fn gather(sharded: &Tensors, parameter: &Parameter) -> Result<Tensor> {
+    let part = |(key, _): &(String, usize)| {
+        let stored = sharded.get(key).context("it is missing")?;
+        parameter.layer.map_or(Ok(stored.clone()), |layer| stored.select(0, layer))
+    };
+    Tensor::concat(parameter.keys.iter().map(part).collect::<Result<_>>()?, 0)
+}
+
+/// From `KEY/shard_<position>_<grid>`, in which the position is that of the layer in a stack, then
+/// that of the expert.
+fn state_name(key: &str) -> Result<String> {
+    let (name, shard) = key.split_once("/shard_").unwrap_or((key, ""));
+    let layer = shard.split(['.', '_']).next().and_then(|index| index.parse().ok());
+    let listed = ["layers.", "_list."].iter().find_map(|list| name.split_once(list));
+    match (listed, layer) {
+        (Some((_, rest)), Some(layer)) if !rest.starts_with(|c: char| c.is_ascii_digit()) => {
+            unstacked(name, layer)
+        }
+        _ => Ok(name.into()),
+    }
+}
