@@ -65,7 +65,8 @@ def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
     ours = statistics.median(
         json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["pass_seconds"]
     )
-    note = f"{ours * 1e3:.1f} against {peer['pass'] * 1e3:.1f} ms; {error('zoo_bf16')}, theirs {error('own_bf16')}"
+    note = f"{ours * 1e3:.1f} against {peer['pass'] * 1e3:.1f} ms"
+    note += f"; {error('zoo_bf16')}, theirs {error('own_bf16')}"
     row = Row(f"{name}: resident bf16 pass", ours, ratio=ours / peer["pass"], limit=1.25, note=note)
     row.baseline, row.baseline_seconds = "transformers", peer["pass"]
     bench.record(row)
@@ -103,7 +104,7 @@ def case_fused(bench: Bench) -> None:
         times = json.loads(timed([sys.executable, HERE / "gpu_fused.py", dtype]).stdout)
         fused, copy = times["fused"], min(times["copy"], times["long_copy"])
         note = (
-            f"{fused * 1e6:.1f} us, {copy / fused:.0%} of the best copy's {times['bytes'] / copy / 1e12:.2f} TB/s;"
+            f"{fused * 1e6:.1f} us, {copy / fused:.0%} of a copy's {times['bytes'] / copy / 1e12:.2f} TB/s;"
             f" a copy of its size {times['copy'] * 1e6:.1f} us; eager chain {times['eager'] * 1e6:.0f} us"
         )
         bench.record(Row(f"fused kernel, {dtype}", fused, ratio=fused / copy, limit=1 / 0.8, note=note))
