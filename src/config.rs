@@ -84,6 +84,20 @@ impl Config {
         })
     }
 
+    /// A copy that names another dtype, in the spelling and the places in which it names one.
+    pub fn with_dtype(&self, name: &str) -> Self {
+        let rename = |object: &mut Object| {
+            let values = object.iter_mut().filter(|(key, _)| matches!(key.as_str(), "dtype" | "torch_dtype"));
+            values.map(|(_, value)| *value = name.into()).count()
+        };
+        self.edit(|json| {
+            let inner: usize = json.values_mut().filter_map(Value::as_object_mut).map(rename).sum();
+            if rename(json) + inner == 0 {
+                json.insert("dtype".into(), name.into());
+            }
+        })
+    }
+
     /// The setting at a dotted path, such as `rope_parameters.rope_theta`. Null counts as absent.
     pub fn get(&self, path: &str) -> Option<&Value> {
         let mut keys = path.split('.');

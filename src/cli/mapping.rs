@@ -1,11 +1,48 @@
 //! `zoo mapping`.
 
+use std::path::PathBuf;
+
+use clap::Subcommand;
+
 use super::{Output, Status};
-use crate::error::{Result, bail};
+use crate::error::Result;
+use crate::ops::{mappings, open};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
 
-pub fn run(_args: Args, _output: &Output) -> Result<Status> {
-    bail!("this command is not built yet")
+#[derive(Subcommand)]
+enum Command {
+    /// Check a mapping file: its syntax, its names, and that each rule lists every element once
+    Check {
+        file: PathBuf,
+        /// Also expand it for this model or config.json, which finds what depends on the sizes
+        #[arg(long, value_name = "MODEL")]
+        config: Option<PathBuf>,
+    },
+}
+
+pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Output) -> Result<Status> {
+    let config = config.map(|model| open::config(&model, None)).transpose()?;
+    let checked = mappings::check(&file, config.as_ref())?;
+    output.result(&checked, || {
+        let target = |(index, target): (usize, _)| match &checked.rules {
+            Some(rules) => format!("{target} ({} rules)", rules[index]),
+            None => format!("{target}"),
+        };
+        let targets: Vec<String> = checked.targets.iter().enumerate().map(target).collect();
+        match checked.model_types.is_empty() {
+            true => format!("{} is valid: definitions for other files to include", file.display()),
+            false => format!(
+                "{} is valid: {} for {}",
+                file.display(),
+                checked.model_types.join(", "),
+                targets.join(", ")
+            ),
+        }
+    })?;
+    Ok(Status::Success)
 }

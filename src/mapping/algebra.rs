@@ -16,7 +16,7 @@ const MAX_ELEMENTS: usize = 1 << 48;
 pub type Sizes<'a> = dyn FnMut(&Span) -> Result<usize> + 'a;
 
 /// Where a piece of a form lies.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
     /// Which tensor of the form holds it.
     pub slot: usize,

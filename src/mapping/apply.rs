@@ -17,20 +17,26 @@ pub enum Storage<'a> {
     Like(&'a Tensors),
 }
 
+impl Form {
+    /// How each piece moves to another form of the same rule: the slot here, the slot there, and
+    /// the lattice between their [`Slot::whole_shape`]s.
+    pub fn lattices<'a>(&'a self, to: &'a Self) -> impl Iterator<Item = (usize, usize, Lattice)> {
+        self.pieces.iter().zip(&to.pieces).map(|(from, to)| {
+            let steps = from.steps.iter().zip(&to.steps);
+            let factors = steps.map(|(&(len, from), &(_, to))| Factor { len, from, to }).collect();
+            (from.slot, to.slot, Lattice { from: from.start.clone(), to: to.start.clone(), factors })
+        })
+    }
+}
+
 impl Bound<'_> {
     /// The tensors of another form of the same rule, by name.
     fn restated(&self, form: &Form) -> Result<Vec<(String, Tensor)>> {
         let mut named = Vec::new();
         for (index, slot) in form.slots.iter().enumerate() {
-            let pairs = self.form.pieces.iter().zip(&form.pieces).filter(|(_, to)| to.slot == index);
-            let (sources, lattices): (Vec<Tensor>, Vec<Lattice>) = pairs
-                .map(|(from, to)| {
-                    let steps = from.steps.iter().zip(&to.steps);
-                    let factors = steps.map(|(&(len, from), &(_, to))| Factor { len, from, to }).collect();
-                    let lattice = Lattice { from: from.start.clone(), to: to.start.clone(), factors };
-                    (self.tensors[from.slot].clone(), lattice)
-                })
-                .unzip();
+            let moves = self.form.lattices(form).filter(|(_, to, _)| *to == index);
+            let (sources, lattices): (Vec<Tensor>, Vec<Lattice>) =
+                moves.map(|(from, _, lattice)| (self.tensors[from].clone(), lattice)).unzip();
             let pieces = widened(sources).with_context(|| slot.name(0))?.into_iter().zip(lattices).collect();
             let whole = Tensor::gather(slot.whole_shape(), pieces)?;
             for (index, name) in slot.names().enumerate() {
@@ -51,10 +57,12 @@ impl Bound<'_> {
 }
 
 impl Rule {
-    fn hf_form(&self, storage: Storage) -> &Form {
+    pub fn hf_form(&self, storage: Storage) -> &Form {
         let chosen = match storage {
             Storage::Split => self.hf.iter().find(|form| form.slots.iter().any(Slot::is_indexed)),
-            Storage::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten(),
+            Storage::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten().or_else(|| {
+                self.hf.iter().find(|form| form.slots.iter().all(|slot| tensors.contains_key(&slot.name(0))))
+            }),
         };
         chosen.unwrap_or(&self.hf[0])
     }

@@ -103,7 +103,7 @@ fn lacking(names: &[String]) -> Error {
 
 impl Layout {
     /// The tensors, with an original put back where only its copy was stored.
-    pub(super) fn with_originals(&self, side: Side, tensors: &Tensors) -> Tensors {
+    pub fn with_originals(&self, side: Side, tensors: &Tensors) -> Tensors {
         let mut all = tensors.clone();
         for alias in
             self.aliases.iter().filter(|alias| alias.side == side && alias.section == Section::Language)

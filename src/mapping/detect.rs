@@ -1,7 +1,7 @@
 //! Works out the setting of a checkpoint from the names of its tensors.
 
-use super::family::{Family, LayerKeys, Setting, Target};
-use super::layout::{Layout, Section, Side, Slot};
+use super::family::{Family, Setting, Target};
+use super::layout::{LayerKeys, Layout, Section, Side, Slot};
 use super::syntax::Body;
 use crate::checkpoint::Tensors;
 use crate::config::Config;

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use super::algebra;
 use super::eval::{Evaluator, Locals};
-use super::family::LayerKeys;
-use super::layout::{Alias, Form, INDEX, Layer, Layout, Rule, Section, Segment, Side, Slot, State};
+use super::layout::{
+    Alias, Form, INDEX, Layer, LayerKeys, Layout, Rule, Section, Segment, Side, Slot, State,
+};
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
 use super::value::Value;

@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 
 use super::eval::Evaluator;
 use super::expand::expand;
-use super::layout::Layout;
+use super::layout::{LayerKeys, Layout};
 use super::parallel::Parallelism;
 use super::syntax::{Body, Definition, DefinitionKind, File};
 use crate::config::{Config, Object};
@@ -37,14 +37,6 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }
-}
-
-/// Whether Megatron's keys have the layer's number, or their tensors an axis for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum LayerKeys {
-    Stacked,
-    PerLayer,
 }
 
 /// What a layout depends on besides the config.

@@ -117,16 +117,25 @@ impl Slot {
         self.whole_shape().split_off(usize::from(self.is_indexed()))
     }
 
-    pub(super) fn whole_shape(&self) -> Vec<usize> {
+    /// With the axis in the name.
+    pub fn whole_shape(&self) -> Vec<usize> {
         self.axes.iter().map(|axis| axis.iter().map(|segment| segment.len).sum()).collect()
     }
 }
 
 /// One way to store a rule's elements.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Form {
     pub slots: Vec<Slot>,
     pub(super) pieces: Vec<Piece>,
+}
+
+/// Whether Megatron's keys have the layer's number, or their tensors an axis for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LayerKeys {
+    Stacked,
+    PerLayer,
 }
 
 /// A layer's place among its like.
@@ -219,6 +228,31 @@ impl Layout {
         self.ignored.retain(|ignored| ignored.1 != section);
         self.states.retain(|state| state.section != section);
         self
+    }
+
+    /// Whether the two write the same checkpoint.
+    pub fn writes_as(&self, other: &Self) -> bool {
+        let same = |(a, b): (&Rule, &Rule)| {
+            (&a.sharded[0], a.layer, a.minus_one) == (&b.sharded[0], b.layer, b.minus_one)
+        };
+        self.rules.len() == other.rules.len()
+            && self.rules.iter().zip(&other.rules).all(same)
+            && self.extra_states() == other.extra_states()
+    }
+
+    pub fn layer_keys(&self) -> LayerKeys {
+        let stacked =
+            self.rules.iter().filter_map(|rule| rule.layer).any(|layer| layer.pipelined && layer.stacked);
+        if stacked { LayerKeys::Stacked } else { LayerKeys::PerLayer }
+    }
+
+    /// How many layers the pipeline stages share out.
+    pub fn pipeline_layers(&self) -> usize {
+        self.rules
+            .iter()
+            .filter_map(|rule| rule.layer)
+            .find(|layer| layer.pipelined)
+            .map_or(1, |layer| layer.count)
     }
 
     /// Every Hugging Face name, in any of its forms.

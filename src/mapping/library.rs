@@ -43,6 +43,10 @@ impl Library {
         self.own.contains_key(name)
     }
 
+    pub fn has_any_own(&self) -> bool {
+        !self.own.is_empty()
+    }
+
     /// The user's files, and then the built-in ones.
     fn files(&self) -> Result<impl Iterator<Item = (&String, &Arc<File>)>> {
         Ok(self.own.iter().chain(PARSED.as_ref().map_err(Error::clone)?))

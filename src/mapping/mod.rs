@@ -24,8 +24,10 @@ mod value;
 
 pub use self::apply::Storage;
 pub use self::detect::Evidence;
-pub use self::family::{Family, Flags, LayerKeys, Setting, Target};
-pub use self::layout::{Alias, Form, Kind, Layer, Layout, Mark, Role, Rule, Section, Segment, Side, Slot};
+pub use self::family::{Family, Flags, Setting, Target};
+pub use self::layout::{
+    Alias, Form, Kind, Layer, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot,
+};
 pub use self::library::Library;
 pub use self::parallel::{Parallelism, Stored};
 pub use self::parse::MAX_FILE_BYTES;

@@ -1,0 +1,120 @@
+//! Settles which sharded layout to write. Where a guess could load wrongly, it asks.
+
+use crate::error::{Result, bail, ensure};
+use crate::format::Format;
+use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Target};
+use crate::ops::open::{Mapped, Model};
+
+/// What the user asked for. What is absent follows the source, or else the trainer's custom.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub format: Format,
+    pub trainer: Option<Target>,
+    pub layer_keys: Option<LayerKeys>,
+    pub mtp_layers: Option<usize>,
+    pub vision: Option<bool>,
+    /// Its `etp` is not read.
+    pub parallelism: Parallelism,
+    pub etp: Option<usize>,
+    /// The names of PaddleFleet's models, in place of PaddleFormers' own.
+    pub fleet: bool,
+}
+
+impl Request {
+    pub fn new(format: Format) -> Self {
+        let parallelism = Parallelism::default();
+        Self {
+            format,
+            trainer: None,
+            layer_keys: None,
+            mtp_layers: None,
+            vision: None,
+            parallelism,
+            etp: None,
+            fleet: false,
+        }
+    }
+}
+
+/// The setting to write in, and its layout without the sections that are left out.
+pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
+    let Mapped { family, setting: source, .. } = model.mapped()?;
+    let from_megatron = matches!(model.format, Format::TorchDist | Format::Legacy);
+    let targets = match request.trainer {
+        _ if request.format == Format::Paddle => vec![Target::Paddle],
+        Some(trainer) => vec![trainer],
+        None if from_megatron => vec![source.target],
+        None => family.trainers(),
+    };
+    let mut layouts = targets.iter().map(|&target| for_target(model, request, target, from_megatron));
+    let Some(first) = layouts.next() else { bail!("{} has no Megatron layout", family.name()) };
+    for other in layouts {
+        let agree = match (&first, other) {
+            (Ok((_, first)), Ok((_, other))) => first.writes_as(&other),
+            (first, other) => first.is_err() && other.is_err(),
+        };
+        ensure!(
+            agree,
+            "slime and Megatron-Core want different keys for {}, and slime would start from random weights on the wrong ones",
+            model.checkpoint.config.model_type()?;
+            "give --trainer slime or --trainer megatron, or the flags of your run after `--`"
+        );
+    }
+    let (setting, layout) = first?;
+    layout.admissible()?;
+    Ok((setting, layout))
+}
+
+fn for_target(
+    model: &Model,
+    request: &Request,
+    target: Target,
+    from_megatron: bool,
+) -> Result<(Setting, Layout)> {
+    let Mapped { family, setting: source, layout: stored } = model.mapped()?;
+    let config = &model.checkpoint.config;
+    let as_source = from_megatron && target == source.target;
+
+    let mtp_layers = request.mtp_layers.unwrap_or(source.mtp_layers);
+    ensure!(
+        mtp_layers <= source.mtp_layers,
+        "the flags ask for {mtp_layers} MTP layer(s), and the model has {}", source.mtp_layers;
+        "take --mtp-num-layers out, or add the layers with --mtp DONOR"
+    );
+    let has_tower = model.has(Section::Vision);
+    let wanted = request.vision.unwrap_or(has_tower && (as_source || target == Target::Megatron));
+    let vision = wanted && family.has_vision(config)?;
+    ensure!(has_tower || !vision, "the source has no vision tower to write"; "give --text-only");
+    let layer_keys = match request.format {
+        // A rank's file has its modules' own names.
+        Format::Legacy | Format::Paddle => Some(LayerKeys::PerLayer),
+        _ => request
+            .layer_keys
+            .or((as_source && model.format == Format::TorchDist).then(|| stored.layer_keys())),
+    };
+    let mut setting = Setting {
+        target,
+        layer_keys,
+        mtp_layers,
+        vision,
+        parallelism: request.parallelism,
+        ..source.clone()
+    };
+    if target == Target::Paddle {
+        setting.variants.insert("fleet".into(), request.fleet.into());
+        let is_fleet = family.constant("fleet", config, &setting)? == true;
+        ensure!(is_fleet || !request.fleet, "{} has no PaddleFleet layout", family.name(); "leave --fleet out");
+    }
+    let usual_etp = family.constant("default_etp", config, &setting)?.as_u64().filter(|etp| *etp > 0);
+    setting.parallelism.etp =
+        request.etp.or(usual_etp.map(|etp| etp as usize)).unwrap_or(request.parallelism.tp);
+
+    let layout = family.expand(config, &setting)?;
+    let has_experts = layout.rules.iter().any(|rule| rule.role == Role::Expert);
+    ensure!(
+        has_experts || setting.parallelism.ep == 1,
+        "EP {} needs experts, and this model has none",
+        setting.parallelism.ep
+    );
+    Ok((setting, if vision { layout } else { layout.without(Section::Vision) }))
+}
