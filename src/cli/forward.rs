@@ -1,11 +1,132 @@
-//! `zoo forward`.
+//! `zoo forward`, and the options of every command that runs a model.
 
+use std::path::PathBuf;
+
+use clap::ArgGroup;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use super::output::quoted;
+use super::source::SourceArgs;
+use super::write::ResourceArgs;
 use super::{Output, Status};
-use crate::error::{Result, bail};
+use crate::device::{self, Choice, Device, Precision};
+use crate::engine::stop_on_signals;
+use crate::error::Result;
+use crate::ops::forward::{self, Account, Options};
+use crate::ops::open::open;
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Computing")]
+pub struct DeviceArgs {
+    /// Where to compute; auto takes a GPU if there is one
+    #[arg(long, default_value = "auto", value_parser = choice())]
+    pub device: Choice,
+    /// The type of activations and products; bf16 is faster, less exact, and needs a GPU
+    #[arg(long, default_value = "f32", value_parser = precision())]
+    pub precision: Precision,
+}
+
+/// The values of `--device`.
+pub fn choice() -> impl TypedValueParser<Value = Choice> {
+    PossibleValuesParser::new(["auto", "cpu", "cuda"]).map(|name| match name.as_str() {
+        "cpu" => Choice::Cpu,
+        "cuda" => Choice::Cuda,
+        _ => Choice::Auto,
+    })
+}
+
+fn precision() -> impl TypedValueParser<Value = Precision> {
+    PossibleValuesParser::new(["f32", "bf16"])
+        .map(|name| if name == "bf16" { Precision::Bf16 } else { Precision::F32 })
+}
+
+impl DeviceArgs {
+    pub fn open(&self, output: &Output) -> Result<Box<dyn Device>> {
+        let (device, note) = device::open(self.device, self.precision)?;
+        note.into_iter().for_each(|note| output.note(note));
+        Ok(device)
+    }
+}
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(group(ArgGroup::new("input").required(true).args(["tokens", "text"])))]
+pub struct Args {
+    /// A checkpoint in any format, or a Hub id
+    model: PathBuf,
+    /// Token ids, such as 1,2,3
+    #[arg(long, value_name = "IDS", value_parser = parse_ids, allow_hyphen_values = true)]
+    tokens: Option<Ids>,
+    /// Text, for the model's tokenizer.json
+    #[arg(long, allow_hyphen_values = true)]
+    text: Option<String>,
+    /// The safetensors file to write: input_ids, logits and mtp_logits.M
+    #[arg(long, short, value_name = "FILE")]
+    out: PathBuf,
+    /// Also write each layer's output: embedding, hidden.L and mtp_hidden.M
+    #[arg(long)]
+    hidden: bool,
+    /// Replace FILE even if it is not an earlier result
+    #[arg(long, short)]
+    force: bool,
+    /// Keep the weights on the GPU, and time N more passes that write nothing
+    #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
+    repeat: u16,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+    #[command(flatten)]
+    source: SourceArgs,
+}
 
-pub fn run(_args: Args, _output: &Output) -> Result<Status> {
-    bail!("this command is not built yet")
+#[derive(Clone)]
+struct Ids(Vec<u32>);
+
+/// Also takes a list as Python prints it.
+fn parse_ids(text: &str) -> Result<Ids, String> {
+    let list = text.trim().trim_start_matches('[').trim_end_matches(']');
+    let words = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let ids = words
+        .map(|word| word.parse().map_err(|_| format!("{word} is no token id")))
+        .collect::<Result<Vec<_>, _>>()?;
+    if ids.is_empty() { Err("there are no tokens; give ids such as 1,2,3".into()) } else { Ok(Ids(ids)) }
+}
+
+pub fn run(args: Args, output: &Output) -> Result<Status> {
+    args.resources.apply()?;
+    forward::check_destination(&args.out, args.force)?;
+    let model = open(&args.model, &args.source.options()?)?;
+    let ids = match args.tokens {
+        Some(Ids(ids)) => ids,
+        None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,
+    };
+    let device = args.device.open(output)?;
+    stop_on_signals()?;
+    let options = Options { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
+    let account = forward::forward(&model, ids, device.as_ref(), &options)?;
+    account.notes.iter().for_each(|note| output.note(note));
+    if let Some(name) = &account.not_finite {
+        output.warning(format_args!(
+            "{name} holds NaN or infinity; `zoo verify {}` checks the weights",
+            quoted(args.model.display())
+        ));
+    }
+    output.result(&account, || describe(&account))?;
+    Ok(Status::Success)
+}
+
+fn describe(account: &Account) -> String {
+    let Account { out, pass, device, tokens, tensors, next_token, seconds, pass_seconds, .. } = account;
+    let logits = tensors.iter().filter(|(name, _)| name.contains("logits"));
+    let mut written: Vec<String> = logits.map(|(name, shape)| format!("{name} {shape:?}")).collect();
+    if tensors.contains_key("embedding") {
+        written.push("each layer's output".into());
+    }
+    let mut text = format!("Ran {tokens} tokens through the {pass} pass on the {device} in {seconds:.2} s\n");
+    text +=
+        &format!("Wrote {} to {}\nMost likely next token: {next_token}\n", written.join(", "), out.display());
+    if let Some(fastest) = pass_seconds.iter().copied().reduce(f64::min) {
+        text += &format!("The pass alone, at best: {:.1} ms\n", fastest * 1e3);
+    }
+    text
 }

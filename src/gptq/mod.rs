@@ -1,1 +1,259 @@
-//! GPTQ.
+//! GPTQ: INT4 codes chosen from how the weights are used on calibration text.
+//!
+//! The layers are taken in turn. One pass over the text collects the Gram matrix of each linear
+//! layer's inputs, [`solve`] rounds the weights, and a second pass, with the rounded weights, gives
+//! the next layer its inputs. Routed experts are taken one at a time, on their own tokens.
+//! Activations and finished weights wait in scratch files.
+
+mod cholesky;
+mod solve;
+mod spill;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use self::solve::{Gram, Solver};
+use self::spill::Spill;
+use crate::device::{Device, Matrix};
+use crate::engine::{Progress, check_stop};
+use crate::error::{Context, Result};
+use crate::model::blocks::{FeedForward, Layer, Mlp, Moe, Projection, stack_rows};
+use crate::model::pass::{Pass, State};
+use crate::model::{Network, Tokens};
+use crate::quant::{Int4, Packed};
+
+/// About how many tokens are computed at a time.
+const BATCH_TOKENS: usize = 4096;
+
+pub struct Outcome {
+    /// The chosen weights that were calibrated. The others are left to a method that needs no data.
+    pub weights: BTreeMap<String, Packed>,
+    /// The weights of experts that too few tokens reached.
+    pub fallbacks: Vec<String>,
+    pub tokens: usize,
+}
+
+/// The fewest tokens on which an expert with so many inputs is calibrated.
+fn fewest_tokens(inputs: usize) -> usize {
+    (inputs / 8).max(32)
+}
+
+/// Calibrates the `chosen` weights of the decoder's layers. `progress` counts layers.
+pub fn quantize(
+    device: &dyn Device,
+    mut network: Network,
+    texts: &[Tokens],
+    chosen: &BTreeSet<String>,
+    int4: Int4,
+    scratch: &Path,
+    progress: &Progress,
+) -> Result<Outcome> {
+    let mut job = Job {
+        device,
+        chosen,
+        int4,
+        width: network.hidden_size(),
+        batches: Vec::new(),
+        hidden: Spill::new(scratch)?,
+        expert_inputs: Spill::new(scratch)?,
+        selections: Spill::new(scratch)?,
+        finished: Arc::new(Spill::new(scratch)?),
+        outcome: Outcome { weights: BTreeMap::new(), fallbacks: Vec::new(), tokens: 0 },
+    };
+    let longest = texts.iter().map(|tokens| tokens.length).max().unwrap_or(0);
+    for tokens in texts {
+        tokens.check(network.vocab())?;
+        for ids in tokens.ids.chunks(BATCH_TOKENS.next_multiple_of(tokens.length)) {
+            let first = job.outcome.tokens;
+            job.hidden.put(first * job.width, &network.embedding.look_up(ids)?)?;
+            job.batches.push(Batch {
+                first,
+                rows: ids.len(),
+                length: tokens.length,
+                selection: first * longest,
+                selected: false,
+            });
+            job.outcome.tokens += ids.len();
+        }
+    }
+    let count = network.layers.len();
+    for (index, layer) in network.layers.iter_mut().enumerate() {
+        progress(index as u64, count as u64);
+        job.calibrate(layer)?;
+        if index + 1 < count {
+            job.advance(layer)?;
+        }
+    }
+    Ok(job.outcome)
+}
+
+/// Sequences that are computed together, and their place in the scratch files.
+struct Batch {
+    first: usize,
+    rows: usize,
+    length: usize,
+    /// Where its [`State::selected`] is kept, and whether it has one.
+    selection: usize,
+    selected: bool,
+}
+
+struct Job<'a> {
+    device: &'a dyn Device,
+    chosen: &'a BTreeSet<String>,
+    int4: Int4,
+    width: usize,
+    batches: Vec<Batch>,
+    hidden: Spill,
+    expert_inputs: Spill,
+    selections: Spill,
+    finished: Arc<Spill>,
+    outcome: Outcome,
+}
+
+/// Gram matrices, by the name of a projection's first weight.
+#[derive(Default)]
+struct Grams(RefCell<HashMap<String, Gram>>);
+
+impl Job<'_> {
+    fn load(&self, batch: &Batch) -> Result<State> {
+        check_stop()?;
+        let read = |spill: &Spill, first: usize, columns: usize| {
+            let mut values = vec![0.0; batch.rows * columns];
+            spill.get(first, &mut values)?;
+            self.device.upload(&values, columns)
+        };
+        Ok(State {
+            hidden: read(&self.hidden, batch.first * self.width, self.width)?,
+            selected: batch
+                .selected
+                .then(|| read(&self.selections, batch.selection, batch.length))
+                .transpose()?,
+        })
+    }
+
+    fn is_chosen(&self, projection: &Projection) -> bool {
+        projection.parts.iter().any(|part| self.chosen.contains(&part.name))
+    }
+
+    fn record(&self, grams: &Grams, projection: &Projection, x: &Matrix) -> Result<()> {
+        if !self.is_chosen(projection) {
+            return Ok(());
+        }
+        let mut grams = grams.0.borrow_mut();
+        let empty = || Gram { sum: vec![0.0; x.columns * x.columns], tokens: 0 };
+        let gram = grams.entry(projection.parts[0].name.clone()).or_insert_with(empty);
+        gram.tokens += x.rows;
+        self.device.add_gram(x, 0..x.rows, &mut gram.sum)
+    }
+
+    /// Records the inputs of both halves of an MLP, whose output nothing needs.
+    fn record_mlp(&self, grams: &Grams, mlp: &Mlp, x: &Matrix) -> Result<()> {
+        self.record(grams, &mlp.up, x)?;
+        if self.is_chosen(&mlp.down) {
+            self.record(
+                grams,
+                &mlp.down,
+                &self.device.glu(&self.device.linear(x, &mlp.up.linear)?, mlp.glu)?,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn calibrate(&mut self, layer: &mut Layer) -> Result<()> {
+        let grams = Grams::default();
+        let mut tokens_of: Vec<Vec<usize>> = Vec::new();
+        for batch in &self.batches {
+            let watcher = |projection: &Projection, x: &Matrix| self.record(&grams, projection, x);
+            let pass = Pass { device: self.device, length: batch.length, watcher: Some(&watcher) };
+            let x = pass.until_mlp(layer, &mut self.load(batch)?)?;
+            match &layer.mlp {
+                FeedForward::Dense(mlp) => self.record_mlp(&grams, mlp, &x)?,
+                FeedForward::Sparse(moe) => {
+                    moe.shared.iter().try_for_each(|mlp| self.record_mlp(&grams, mlp, &x))?;
+                    self.expert_inputs.put(batch.first * self.width, &pass.download(&x)?)?;
+                    let routes = moe.router.route(&pass.download(&pass.project(&moe.logits, &x)?)?)?;
+                    let mut tokens = routes.tokens.iter().map(|&token| batch.first + token as usize);
+                    tokens_of.resize(routes.counts.len(), Vec::new());
+                    for (own, &count) in tokens_of.iter_mut().zip(&routes.counts) {
+                        own.extend(tokens.by_ref().take(count));
+                    }
+                }
+            }
+        }
+        layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
+        if let FeedForward::Sparse(moe) = &mut layer.mlp {
+            tokens_of
+                .iter()
+                .enumerate()
+                .try_for_each(|(expert, tokens)| self.calibrate_expert(moe, expert, tokens))?;
+        }
+        Ok(())
+    }
+
+    fn calibrate_expert(&mut self, moe: &mut Moe, expert: usize, tokens: &[usize]) -> Result<()> {
+        let mlp = Mlp { up: moe.ups[expert].clone(), glu: moe.glu, down: moe.downs[expert].clone() };
+        let names = mlp.up.parts.iter().chain(&mlp.down.parts).map(|part| &part.name);
+        let names: Vec<String> = names.filter(|name| self.chosen.contains(*name)).cloned().collect();
+        if names.is_empty() || tokens.len() < fewest_tokens(self.width) {
+            self.outcome.fallbacks.extend(names);
+            return Ok(());
+        }
+        let (grams, inputs, width) = (Grams::default(), &self.expert_inputs, self.width);
+        for tokens in tokens.chunks(BATCH_TOKENS) {
+            check_stop()?;
+            let mut rows = vec![0.0; tokens.len() * width];
+            rows.par_chunks_mut(width)
+                .zip(tokens)
+                .try_for_each(|(row, token)| inputs.get(token * width, row))?;
+            self.record_mlp(&grams, &mlp, &self.device.upload(&rows, width)?)?;
+        }
+        self.round(&grams, &mut moe.ups[expert])?;
+        self.round(&grams, &mut moe.downs[expert])
+    }
+
+    /// Quantizes the chosen parts of a projection that has a Gram matrix, and makes it use them.
+    fn round(&mut self, grams: &Grams, projection: &mut Projection) -> Result<()> {
+        let subject = &projection.parts[0].name;
+        let Some(gram) = grams.0.borrow_mut().remove(subject) else { return Ok(()) };
+        let solver = Solver::new(&gram).context(subject)?;
+        drop(gram);
+        let mut weights = Vec::new();
+        for part in &projection.parts {
+            let mut weight = part.weight.clone();
+            if self.chosen.contains(&part.name) {
+                let (codes, grids) = solver.solve(&weight, self.int4).context(&part.name)?;
+                let shape = [part.rows.len(), projection.inputs()];
+                let packed = Packed::from_int4(self.int4, weight.dtype(), shape, &codes, &grids)
+                    .context(&part.name)?;
+                let packed = packed.try_map(|tensor| self.finished.keep(tensor))?;
+                weight = self.int4.decode(&part.name, &packed, shape, weight.dtype())?;
+                self.outcome.weights.insert(part.name.clone(), packed);
+            }
+            weights.push(weight);
+        }
+        projection.linear.weight = stack_rows(weights)?;
+        Ok(())
+    }
+
+    /// Moves every batch through a layer.
+    fn advance(&mut self, layer: &Layer) -> Result<()> {
+        for index in 0..self.batches.len() {
+            let batch = &self.batches[index];
+            let (pass, mut state) =
+                (Pass { device: self.device, length: batch.length, watcher: None }, self.load(batch)?);
+            self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
+            pass.layer(layer, &mut state)?;
+            self.hidden.put(batch.first * self.width, &pass.download(&state.hidden)?)?;
+            if let Some(selected) = &state.selected {
+                self.selections.put(batch.selection, &pass.download(selected)?)?;
+            }
+            self.batches[index].selected = state.selected.is_some();
+        }
+        self.device.schedule(Vec::new());
+        Ok(())
+    }
+}

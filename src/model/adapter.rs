@@ -29,7 +29,9 @@ impl Network {
             self.embedding.low_rank = Some(factors.clone());
         }
         let mut attach = |projection: &mut Projection| {
-            projection.parts.iter().for_each(|part| drop(unused.take(part.name.as_str())));
+            for part in &projection.parts {
+                unused.remove(part.name.as_str());
+            }
             projection.attach(adapters)
         };
         self.head.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join)).try_for_each(&mut attach)?;

@@ -63,11 +63,13 @@ pub struct Projection {
 pub struct Part {
     pub name: String,
     pub rows: Range<usize>,
+    /// Those rows, in their own type.
+    pub weight: Tensor,
 }
 
 impl Projection {
     pub fn new(name: String, weight: Tensor, bias: Option<Tensor>) -> Self {
-        let parts = vec![Part { name, rows: 0..weight.shape()[0] }];
+        let parts = vec![Part { name, rows: 0..weight.shape()[0], weight: weight.clone() }];
         Self { linear: Linear { weight, bias }, parts, bypass: None }
     }
 
@@ -97,8 +99,9 @@ impl Projection {
         let piece = |first: usize| {
             let rows = first..vocab.min(first + HEAD_PIECE);
             let bias = bias.as_ref().map(|bias| bias.slice(0, rows.clone())).transpose()?;
-            let linear = Linear { weight: weight.slice(0, rows.clone())?, bias };
-            Ok(Self { linear, parts: vec![Part { name: name.into(), rows }], bypass: None })
+            let mut piece = Self::new(name.into(), weight.slice(0, rows.clone())?, bias);
+            piece.parts[0].rows = rows;
+            Ok(piece)
         };
         (0..vocab).step_by(HEAD_PIECE).map(piece).collect()
     }

@@ -9,6 +9,7 @@ use super::Network;
 use super::blocks::Projection;
 use super::pass::{Pass, State};
 use crate::device::{Device, Matrix};
+use crate::engine::check_stop;
 use crate::error::{Context, Result, bail, ensure};
 use crate::tensor::Tensor;
 
@@ -167,6 +168,7 @@ impl Run<'_> {
     }
 
     fn report(&mut self, stage: Stage, states: &[State]) -> Result<()> {
+        check_stop()?;
         if !self.wanted.hidden {
             return Ok(());
         }
