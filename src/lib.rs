@@ -10,6 +10,8 @@ mod device;
 mod engine;
 mod error;
 mod format;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod gptq;
 mod lora;
 mod mapping;

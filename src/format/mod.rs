@@ -8,7 +8,7 @@ pub mod hub;
 pub mod legacy;
 mod megatron;
 pub mod paddle;
-mod pickle;
+pub mod pickle;
 pub mod safetensors;
 #[cfg(test)]
 mod tests;

@@ -56,7 +56,8 @@ fn reordered(key: &str, stored: &Stored, tensor: &Tensor, cuts: &[BTreeSet<usize
 pub fn plan(layout: &Layout, sharded: &Tensors, parallelism: &Parallelism, extra: &Tensors) -> Result<Plan> {
     let mut tensors = Vec::new();
     for (key, stored) in layout.stored()? {
-        let mut tensor = sharded.get(&key).with_context(|| format!("{key} is missing"))?.clone();
+        // The layout's check lets a model lack its MTP layers as a whole.
+        let Some(mut tensor) = sharded.get(&key).cloned() else { continue };
         // PaddleFormers keeps routers in fp32.
         if matches!(stored.role, Role::Router | Role::RouterBias) && DType::F32.holds(tensor.dtype()) {
             tensor = tensor.cast(DType::F32)?;

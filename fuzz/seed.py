@@ -1,0 +1,78 @@
+#!/usr/bin/env python3
+"""Write the fuzzers' first inputs, with PyTorch and from the repository: seed.py [CORPUS]."""
+
+import argparse
+import io
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+ROOT = Path(__file__).resolve().parent.parent
+PADDLE = ROOT / "tests" / "fixtures" / "paddle"
+
+
+def saved(value: Any, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer, **options)
+    return buffer.getvalue()
+
+
+def packed(files: dict[str, bytes]) -> bytes:
+    return b"".join(f"\n--file {name}\n".encode() + content for name, content in files.items())
+
+
+def files_in(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+
+
+def distributed(state: dict[str, Any]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        dcp.save(state, checkpoint_id=folder, no_dist=True)
+        return files_in(Path(folder))
+
+
+def seeds() -> dict[str, list[bytes]]:
+    torch.serialization.set_crc32_options(False)  # A CRC would turn every mutation away.
+    matrix = torch.arange(24.0).reshape(4, 6)
+    plain = {
+        "a.weight": matrix.bfloat16(),
+        "b.bias": torch.ones(3).to(torch.float8_e4m3fn),
+        "c": torch.tensor(1),
+    }
+    views = {"a.weight": matrix.t(), "b.weight": matrix[1:, ::2], "c": torch.nn.Parameter(matrix)}
+    args = argparse.Namespace(tensor_model_parallel_size=2, pipeline_model_parallel_size=1, dtype=torch.half)
+    common = {"args": args, "iteration": 1}
+    values = [common, {1, 2}, frozenset("a"), (2**70, -1.5, b"x", bytearray(2)), matrix.numpy()]
+    model = distributed({"model": views, "step": 3})
+    backend = {"metadata.json": b'{"sharded_backend": "torch_dist"}'}
+    rank = saved(common | {"model": views | {"a._extra_state": None}})
+    checkpoints = [
+        model,
+        distributed(plain) | backend | {"common.pt": saved(common)},
+        distributed(plain | {"common_state/shard_0_1": [common], "a._extra_state/shard_0_1": None}) | backend,
+        {f"mp_rank_0{tp}/model_optim_rng.pt": rank for tp in range(2)},
+        files_in(PADDLE / "tp2"),
+    ]
+    mappings = [path.read_bytes() for path in sorted((ROOT / "mappings").glob("*.zoo"))]
+    return {
+        "pickle": [pickle.dumps(values, protocol) for protocol in range(2, 6)] + [model[".metadata"]],
+        "zip": [saved(plain), saved(views), saved(views, _use_new_zipfile_serialization=False)],
+        "safetensors": [safetensors.torch.save(plain, {"format": "pt"}), safetensors.torch.save({})],
+        # A file of shared blocks is expanded only as part of a family.
+        "mapping": mappings + [text.replace(b"zoo 1\n", b"zoo 1\nfamily x for slime\n") for text in mappings],
+        "checkpoint": [packed(files) for files in checkpoints],
+    }
+
+
+if __name__ == "__main__":
+    corpus = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "fuzz" / "corpus"
+    for target, inputs in seeds().items():
+        (corpus / target).mkdir(parents=True, exist_ok=True)
+        for number, content in enumerate(inputs):
+            (corpus / target / f"seed-{number}").write_bytes(content)

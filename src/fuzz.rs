@@ -1,0 +1,125 @@
+//! What the targets in `fuzz/` run. An error is a fine outcome; a panic, a hang or a large
+//! allocation is a finding.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::checkpoint::Tensors;
+use crate::config::Config;
+use crate::error::Result;
+use crate::format::pickle::Pickle;
+use crate::format::torch_save::{self, Loaded};
+use crate::format::{self, Format, dcp, legacy, paddle, torch_dist};
+use crate::mapping::{Evidence, Library, Parallelism, Setting, Side};
+use crate::tensor::{self, DType, Tensor};
+
+/// Starts each file in the input of [`checkpoint`]. Its name and a line break follow.
+const FILE_MARK: &[u8] = b"\n--file ";
+const FILE_NAMES: [&str; 9] = [
+    ".metadata",
+    "metadata.json",
+    "common.pt",
+    "__0_0.distcp",
+    "0.metadata",
+    "0_0.distcp",
+    "1_0.distcp",
+    "mp_rank_00/model_optim_rng.pt",
+    "mp_rank_01/model_optim_rng.pt",
+];
+
+const CONFIG: &str = r#"{
+    "model_type": "fuzzed", "num_hidden_layers": 2, "hidden_size": 8, "vocab_size": 10,
+    "intermediate_size": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 2,
+    "num_experts": 2, "n_routed_experts": 2, "n_shared_experts": 1, "first_k_dense_replace": 1,
+    "moe_intermediate_size": 4, "num_experts_per_tok": 1, "attention_bias": true, "mlp_bias": true,
+    "layer_types": ["full_attention", "linear_attention"], "max_position_embeddings": 16
+}"#;
+
+/// Reads the start of the first tensors, which is where strides and offsets come into play.
+fn read_some(tensors: &Tensors) -> Result<()> {
+    for tensor in tensors.values().take(32) {
+        tensor.fill_flat(0, &mut vec![0; tensor.bytes().min(1024)])?;
+    }
+    tensor::settle(tensors.values())
+}
+
+pub fn pickle(input: &[u8]) -> Result<()> {
+    Pickle::parse(input.into())?.root().to_json().map(drop)
+}
+
+/// A `torch.save` file: the zip archive, the pickle in it and the views that it describes.
+pub fn zip(input: &[u8]) -> Result<()> {
+    let source = Arc::new(input.to_vec());
+    Loaded::open_archive(source.clone(), 0..input.len() as u64).ok();
+    read_some(&torch_save::read_state_dict(source)?)
+}
+
+pub fn safetensors(input: &[u8]) -> Result<()> {
+    read_some(&format::safetensors::read(Arc::new(input.to_vec()))?)
+}
+
+/// A mapping file: parsed, checked, expanded, and applied in both directions.
+pub fn mapping(input: &[u8]) -> Result<()> {
+    let mut library = Library::default();
+    library.add("fuzzed", "fuzzed.zoo", &String::from_utf8_lossy(input))?;
+    let family = library.load("fuzzed")?;
+    let config = family.complete(&Config::parse(CONFIG.as_bytes())?)?;
+    let parallelism = Parallelism { tp: 2, pp: 2, ep: 2, ..Parallelism::default() };
+    for &target in family.targets() {
+        let setting = Setting { target, parallelism, mtp_layers: 1, ..Setting::default() };
+        family.flags(&config, &setting).ok();
+        let layout = family.expand(&config, &setting)?;
+        let slots = layout.rules.iter().flat_map(|rule| &rule.hf[0].slots);
+        let zeros =
+            slots.flat_map(|slot| slot.names().map(|name| (name, Tensor::zeros(DType::F32, slot.shape()))));
+        let hf: Tensors = zeros.take(1000).collect();
+        layout.check(Side::Hf, &hf)?;
+        let sharded = layout.to_sharded(&hf)?;
+        layout.extra_states();
+        for (key, stored) in layout.stored()? {
+            stored.chunks(&key, &parallelism).ok();
+        }
+        family.detect(&config, &setting, Evidence::Hf(&hf)).ok();
+        layout.check(Side::Sharded, &sharded)?;
+        read_some(&layout.to_hf(&sharded, &hf)?)?;
+    }
+    Ok(())
+}
+
+/// The files of a sharded checkpoint of any format, end to end.
+pub fn checkpoint(input: &[u8]) -> Result<()> {
+    let dir = std::env::temp_dir().join(format!("zoo-fuzz-{}", std::process::id()));
+    let outcome = unpack(input, &dir).and_then(|()| read_folder(&dir));
+    fs::remove_dir_all(&dir).ok();
+    outcome
+}
+
+fn unpack(input: &[u8], dir: &Path) -> Result<()> {
+    let marks = (0..input.len()).filter(|&at| input[at..].starts_with(FILE_MARK));
+    let edges: Vec<usize> = marks.chain([input.len()]).take(16).collect();
+    for edge in edges.windows(2) {
+        let file = &input[edge[0]..edge[1]][FILE_MARK.len()..];
+        for name in FILE_NAMES {
+            if let Some(content) = file.strip_prefix(format!("{name}\n").as_bytes()) {
+                let path = dir.join(name);
+                fs::create_dir_all(path.parent().unwrap_or(dir))?;
+                fs::write(path, content)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read_folder(dir: &Path) -> Result<()> {
+    match format::detect(dir)?.format {
+        Format::TorchDist => read_some(&torch_dist::read(dir)?.tensors),
+        Format::Dcp => read_some(&dcp::read_model(dir)?.tensors),
+        Format::Paddle => read_some(&paddle::read(dir)?.saved.tensors),
+        Format::Legacy => {
+            let ranks = legacy::read(dir)?.ranks;
+            ranks.iter().flat_map(|rank| &rank.chunks).try_for_each(|chunk| read_some(&chunk.tensors))
+        }
+        Format::HuggingFace => Ok(()),
+    }
+}
