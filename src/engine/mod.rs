@@ -22,11 +22,13 @@ mod writer;
 
 pub use self::destination::Destination;
 pub use self::identity::{fingerprint, stamp};
-pub use self::part::{Part, pool_results};
+pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::run::{Outcome, RunOptions, check_room, run};
-pub use self::visit::{Block, Extent, visit, visit_ranges};
+pub use self::visit::{Extent, visit_ranges};
 pub use self::work::is_work_folder;
+#[cfg(feature = "hub")]
+pub use self::work::{unique_name, write_whole};
 pub use self::workers::{check_stop, set_limits, stop_on_signals};
 
 /// Hears how many bytes are done, of how many.

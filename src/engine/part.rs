@@ -1,14 +1,9 @@
 //! One share of a job that several processes do together.
 
 use std::fmt;
-use std::fs;
 use std::ops::Range;
-use std::path::Path;
 
 use serde::Serialize;
-
-use super::work::{unique_name, write_whole};
-use crate::error::{Context, Result};
 
 /// Share number `index`, from 0, of `count`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -54,30 +49,4 @@ impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.index, self.count)
     }
-}
-
-/// Leaves a part's result in a folder that all parts share. The part that finishes last gets the
-/// results of all that have the same `identity`, in order, and clears them away.
-pub fn pool_results(
-    shared: &Path,
-    part: Part,
-    identity: &str,
-    result: &[u8],
-) -> Result<Option<Vec<Vec<u8>>>> {
-    let pool =
-        shared.join(format!("zoo-parts-{:.32}-{}", blake3::hash(identity.as_bytes()).to_hex(), part.count));
-    fs::create_dir_all(&pool).context(pool.display())?;
-    write_whole(&pool.join(part.index.to_string()), result)?;
-    let listed = fs::read_dir(&pool).into_iter().flatten().flatten();
-    let finished =
-        listed.filter(|entry| entry.file_name().to_string_lossy().parse::<usize>().is_ok()).count();
-    // Of two parts that both see all the results, only one can rename the folder.
-    let taken = pool.with_extension(unique_name());
-    if finished < part.count || fs::rename(&pool, &taken).is_err() {
-        return Ok(None);
-    }
-    let read = |index: usize| fs::read(taken.join(index.to_string())).context(taken.display());
-    let results = (0..part.count).map(read).collect::<Result<_>>()?;
-    fs::remove_dir_all(&taken).context(taken.display())?;
-    Ok(Some(results))
 }

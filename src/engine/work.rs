@@ -307,14 +307,14 @@ fn try_lock(file: &File) -> bool {
 }
 
 /// A name that no other process, on any machine, comes up with.
-pub(super) fn unique_name() -> String {
+pub fn unique_name() -> String {
     let seed =
         format!("{:?} {} {:?}", rustix::system::uname().nodename(), std::process::id(), SystemTime::now());
     format!("t{:.16}", blake3::hash(seed.as_bytes()).to_hex())
 }
 
 /// Writes a small file, which appears whole or not at all.
-pub(super) fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
+pub fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
     let fresh = path.with_file_name(unique_name());
     let write = || {
         File::create_new(&fresh)?.write_all(content)?;

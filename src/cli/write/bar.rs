@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::cli::Output;
+use crate::format::hub::{self, Event};
 
 const TEMPLATE: &str =
     "{prefix} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
@@ -14,15 +15,15 @@ const TEMPLATE: &str =
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Shows from the first update, and is gone once dropped.
-pub struct Bar<'a> {
-    output: &'a Output,
+pub struct Bar {
+    output: Output,
     label: String,
     shown: Mutex<Option<(ProgressBar, Instant)>>,
 }
 
-impl<'a> Bar<'a> {
-    pub fn new(output: &'a Output, label: &str) -> Self {
-        Self { output, label: label.into(), shown: Mutex::default() }
+impl Bar {
+    pub fn new(output: &Output, label: &str) -> Self {
+        Self { output: Output { ..*output }, label: label.into(), shown: Mutex::default() }
     }
 
     pub fn update(&self, done: u64, total: u64) {
@@ -51,4 +52,14 @@ impl<'a> Bar<'a> {
             ));
         }
     }
+}
+
+/// Shows the Hub's downloads and retries from now on.
+pub fn show_downloads(output: &Output) {
+    let bar = Bar::new(output, "downloading");
+    hub::listen(move |event| match event {
+        Event::Downloaded { done, total } => bar.update(done, total),
+        Event::DownloadEnded => *bar.shown.lock().unwrap_or_else(PoisonError::into_inner) = None,
+        Event::Note(note) => bar.output.note(note),
+    });
 }

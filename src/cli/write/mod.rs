@@ -11,7 +11,7 @@ use std::time::Instant;
 use clap::Args;
 
 pub use self::account::Account;
-pub use self::bar::Bar;
+pub use self::bar::{Bar, show_downloads};
 pub use self::values::{parse_part, parse_size};
 use super::{Output, Status};
 use crate::engine::{self, Destination, Part, Plan, RunOptions};

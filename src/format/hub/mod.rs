@@ -1,10 +1,21 @@
-//! The Hugging Face Hub as a source.
+//! The Hugging Face Hub as a source. Downloads go to the cache that Python's `huggingface_hub` uses.
+
+#[cfg(feature = "hub")]
+mod cache;
+#[cfg(feature = "hub")]
+mod client;
+#[cfg(feature = "hub")]
+mod fetch;
+#[cfg(feature = "hub")]
+mod listing;
+#[cfg(feature = "hub")]
+mod remote;
 
 use std::fmt;
-use std::path::Path;
+use std::sync::OnceLock;
 
-use super::hf::{Folder, Need};
-use crate::error::{Result, bail};
+#[cfg(feature = "hub")]
+pub use self::fetch::fetch;
 
 /// `org/name[@revision]`.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +25,7 @@ pub struct Id {
 }
 
 impl Id {
+    /// None for what can only be a path. An id is safe to use in a URL and in the cache's paths.
     pub fn parse(text: &str) -> Option<Self> {
         let (repository, revision) = text.split_once('@').unwrap_or((text, "main"));
         let (owner, name) = repository.split_once('/')?;
@@ -27,9 +39,56 @@ impl Id {
     }
 }
 
-pub fn fetch(id: &Id, _need: Need) -> Result<Folder> {
-    bail!(
-        "{} is no folder here, and this zoo was built without Hub support", id.repository;
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.revision.as_str() {
+            "main" => f.write_str(&self.repository),
+            revision => write!(f, "{}@{revision}", self.repository),
+        }
+    }
+}
+
+/// What a user would want to know while the Hub is being read.
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+pub enum Event {
+    Downloaded { done: u64, total: u64 },
+    DownloadEnded,
+    Note(String),
+}
+
+static LISTENER: OnceLock<Box<dyn Fn(Event) + Send + Sync>> = OnceLock::new();
+
+/// Sets the process's one listener.
+pub fn listen(listener: impl Fn(Event) + Send + Sync + 'static) {
+    LISTENER.get_or_init(|| Box::new(listener));
+}
+
+#[cfg(feature = "hub")]
+fn report(event: Event) {
+    if let Some(listener) = LISTENER.get() {
+        listener(event);
+    }
+}
+
+#[cfg(not(feature = "hub"))]
+pub fn fetch(id: &Id, _: super::hf::Need) -> crate::Result<super::hf::Folder> {
+    crate::error::bail!(
+        "{id} does not exist as a folder, and this zoo was built without Hub support";
         "download the model and give its folder, or build zoo with the feature `hub`"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Id;
+
+    #[test]
+    fn ids_are_told_from_paths() {
+        for id in ["Qwen/Qwen3.5-35B-A3B", "a/b@v1.0", "a/b@refs/pr/3"] {
+            assert_eq!(Id::parse(id).unwrap().to_string(), id);
+        }
+        for path in ["model", "./a", "../a", "/a/b", "a/b/c", "a/b/", "a/b c", "a/b@", "a/b@../c", "a/b?x"] {
+            assert_eq!(Id::parse(path), None, "{path}");
+        }
+    }
 }

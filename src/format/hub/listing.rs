@@ -1,0 +1,77 @@
+//! What a repository holds at one commit.
+
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::client::{Client, Failure, asking};
+use crate::error::{Error, Result, ensure};
+use crate::format::files::inside;
+
+const MOST_PAGES: usize = 200;
+
+pub(super) struct Listed {
+    pub path: String,
+    pub size: u64,
+    /// The hash that names the content in the cache: SHA-256 for a large file, and else git's.
+    pub blob: String,
+    pub is_sha256: bool,
+}
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    #[serde(default)]
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    #[serde(alias = "sha256")]
+    oid: String,
+}
+
+/// Hashes become file names.
+pub(super) fn is_hash(text: &str) -> bool {
+    (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+}
+
+/// The commit that the client's revision names, and its files.
+pub(super) fn list(client: &Client) -> Result<(String, Vec<Listed>), Failure> {
+    let (Revision { sha: commit }, _) = asking(|| client.json(&client.api("revision", &client.id.revision)))?;
+    if !is_hash(&commit) {
+        return Err(Error::new("the Hub named no valid commit").into());
+    }
+    let (mut files, mut page) = (Vec::new(), client.api("tree", &commit) + "?recursive=true&expand=false");
+    for _ in 0..MOST_PAGES {
+        let (entries, next): (Vec<Entry>, _) = asking(|| client.json(&page))?;
+        for entry in entries.into_iter().filter(|entry| entry.kind == "file") {
+            files.push(listed(entry, &commit)?);
+        }
+        match next {
+            Some(next) => page = next,
+            None => return Ok((commit, files)),
+        }
+    }
+    Err(Error::new(format!("the list of files passes the limit of {MOST_PAGES} pages")).into())
+}
+
+fn listed(Entry { path, size, oid, lfs, .. }: Entry, commit: &str) -> Result<Listed> {
+    inside(Path::new(""), &path)?;
+    ensure!(path.split('/').all(|name| !["", "."].contains(&name)), "the Hub lists a file as {path:?}");
+    let is_sha256 = lfs.as_ref().is_some_and(|lfs| lfs.oid.len() == 64 && is_hash(&lfs.oid));
+    // A gated repository shows its hashes as asterisks.
+    let stand_in = || blake3::hash(format!("{commit}/{path}").as_bytes()).to_string();
+    let blob = Some(lfs.map_or(oid, |lfs| lfs.oid)).filter(|hash| is_hash(hash)).unwrap_or_else(stand_in);
+    Ok(Listed { path, size, blob, is_sha256 })
+}
