@@ -12,9 +12,9 @@ use crate::tensor::{DType, Tensor};
 /// A model that runs its adapters unmerged.
 pub struct Adapted {
     /// The base with the tensors that adapters replace. The head is untied if they touch either side.
-    pub checkpoint: Checkpoint,
+    pub(super) checkpoint: Checkpoint,
     /// What is still to be added to it.
-    pub deltas: Deltas,
+    pub(super) deltas: Deltas,
     /// What was decided for the user.
     pub notes: Vec<String>,
     /// What may not be as the user meant it.
@@ -107,7 +107,8 @@ impl Adapted {
         }
     }
 
-    fn sum(&self, name: &str, dtype: DType) -> Result<Tensor> {
+    /// One tensor of the sum.
+    pub fn sum(&self, name: &str, dtype: DType) -> Result<Tensor> {
         let tensor = &self.checkpoint.tensors[name];
         match self.deltas.0.get(name) {
             None => tensor.cast(dtype),

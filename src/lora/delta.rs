@@ -1,6 +1,7 @@
 //! Low-rank changes of a matrix.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -23,43 +24,32 @@ pub struct Gain {
     /// The magnitudes over the norms of the sum, in f32. Reading them reads the matrix.
     pub values: Tensor,
     /// The norms that the result has.
-    pub(super) magnitudes: Tensor,
+    pub magnitudes: Tensor,
 }
 
 impl Delta {
-    pub(super) fn new(left: Tensor, right: Tensor, scale: f32) -> Self {
+    pub fn new(left: Tensor, right: Tensor, scale: f32) -> Self {
         Self { left, right, scale, gain: None }
     }
 
-    pub(super) fn rank(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.right.shape()[0]
     }
 
-    /// The same change of the transposed matrix.
+    /// The change of the transposed matrix, before any gain.
     pub fn transposed(&self) -> Result<Self> {
-        Ok(Self {
-            left: self.right.permute(&[1, 0])?,
-            right: self.left.permute(&[1, 0])?,
-            scale: self.scale,
-            gain: self.gain.clone().map(|gain| Gain { axis: 1 - gain.axis, ..gain }),
-        })
+        Ok(Self::new(self.right.permute(&[1, 0])?, self.left.permute(&[1, 0])?, self.scale))
     }
 
-    /// The change of the rows that `cut` takes from the first axis of a tensor.
-    pub fn rows(&self, cut: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
-        let gain = match &self.gain {
-            Some(Gain { axis: 0, values, magnitudes }) => {
-                Some(Gain { axis: 0, values: cut(values)?, magnitudes: cut(magnitudes)? })
-            }
-            other => other.clone(),
-        };
-        Ok(Self { left: cut(&self.left)?, right: self.right.clone(), scale: self.scale, gain })
+    /// The change of some rows, before any gain.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        Ok(Self::new(self.left.slice(0, rows)?, self.right.clone(), self.scale))
     }
 }
 
 /// The changes of one tensor, in the order in which they apply.
 #[derive(Clone, Debug)]
-pub(super) enum Changes {
+pub enum Changes {
     /// Any axes after the first count as the columns, as in a convolution.
     Matrix(Vec<Delta>),
     /// One list for each index of the first of three axes.
@@ -68,7 +58,7 @@ pub(super) enum Changes {
 
 /// The low-rank changes of a model, by the name of the stored tensor.
 #[derive(Clone, Debug, Default)]
-pub struct Deltas(pub(super) BTreeMap<String, Changes>);
+pub struct Deltas(pub BTreeMap<String, Changes>);
 
 impl Deltas {
     /// The changes of a matrix, or of one expert of a fused tensor, in order.
@@ -84,7 +74,7 @@ impl Deltas {
         self.0.keys().map(String::as_str)
     }
 
-    pub(super) fn push(&mut self, name: &str, expert: Option<usize>, delta: Delta) {
+    pub fn push(&mut self, name: &str, expert: Option<usize>, delta: Delta) {
         let empty = if expert.is_some() { Changes::Experts(Vec::new()) } else { Changes::Matrix(Vec::new()) };
         match self.0.entry(name.to_owned()).or_insert(empty) {
             Changes::Matrix(deltas) => deltas.push(delta),

@@ -182,9 +182,19 @@ impl Experts {
             Storage::Transposed | Storage::Interleaved => fused(delta.transposed()?),
             Storage::OneByOne(_) => self
                 .parts(parameter, expert)
-                .map(|(name, rows)| Ok((name, None, delta.rows(|tensor| tensor.slice(0, rows.clone()))?)))
+                .map(|(name, rows)| Ok((name, None, delta.rows(rows)?)))
                 .collect(),
         }
+    }
+
+    /// A delta of one expert's share of a stored fused parameter, as deltas of its projections.
+    pub fn split(&self, parameter: &str, expert: usize, delta: Delta) -> Result<Vec<(String, Delta)>> {
+        let mut delta = if self.storage == Storage::Fused { delta } else { delta.transposed()? };
+        if self.storage == Storage::Interleaved && parameter == GATE_UP {
+            let pairs = delta.left.reshape(vec![self.width, 2, delta.rank()])?;
+            delta.left = pairs.permute(&[1, 0, 2])?.reshape(delta.left.shape().to_vec())?;
+        }
+        self.parts(parameter, expert).map(|(name, rows)| Ok((name, delta.rows(rows)?))).collect()
     }
 
     /// The tensors of one expert that a fused parameter stands for, with their rows in it.

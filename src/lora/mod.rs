@@ -6,6 +6,7 @@
 
 mod adapted;
 mod bind;
+pub mod bridge;
 mod delta;
 mod experts;
 mod held;
@@ -14,10 +15,12 @@ mod keys;
 mod paths;
 mod replace;
 mod settings;
+mod unmerged;
 mod vocabulary;
 
 pub use self::adapted::{Adapted, Merged};
-pub use self::delta::{Delta, Deltas, Gain};
+use self::delta::{Delta, Deltas, Gain};
+pub use self::unmerged::Unmerged;
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 

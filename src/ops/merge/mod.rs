@@ -1,0 +1,40 @@
+//! Merges LoRA adapters and MTP layers into an opened model.
+
+mod adapter;
+mod bridge;
+mod draft;
+mod lora;
+mod mtp;
+mod survival;
+
+use std::collections::BTreeSet;
+
+pub use self::adapter::read_adapter;
+pub use self::bridge::{export_adapter, is_bridge_adapter};
+pub use self::draft::{extract_mtp, open_donor};
+pub use self::lora::{merge_adapters, unmerged};
+pub use self::mtp::{graft_mtp, strip_mtp};
+pub use self::survival::{Survival, survival};
+use super::open::Model;
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::error::Result;
+
+/// What a merge did to a model.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// The tensors that are new or have new values.
+    pub changed: BTreeSet<String>,
+    pub left_out: Vec<String>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    /// The changed weights of a quantized model, before any rounding.
+    pub exact: Tensors,
+}
+
+/// The model in the form that it came in. A quantized weight that was not changed keeps its bytes.
+pub fn as_stored(model: &Model) -> Result<Checkpoint> {
+    match &model.quantization {
+        Some(quantization) => quantization.restore(model.checkpoint.clone(), &BTreeSet::new()),
+        None => Ok(model.checkpoint.clone()),
+    }
+}
