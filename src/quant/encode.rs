@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use super::kernels::{Float, Grid, e2m1, e4m3, int4, pack_nibbles, power_of_two, vectorized, with_float};
 use super::scheme::MX_GROUP;
-use super::{Fp8, Int4, Scheme, SharedAmax, Strategy};
+use super::{Fp8, Int4, Method, Scheme, SharedAmax, Strategy};
+use crate::device::cuda::{Fp8Scale, Int4Grid, Quantizer};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Joint, JointOutput, Scratch, Tensor, from_f32};
 
 /// Rows whose zero points share a word.
 const ROWS_PER_WORD: usize = 8;
+/// Smaller tiles do not repay the trip to a GPU.
+const GPU_TILE: usize = 4 << 20;
 
 /// A quantized weight, in the shapes and dtypes that its scheme stores.
 #[derive(Clone, Debug)]
@@ -27,6 +30,8 @@ pub struct Encoding {
     pub shared: Option<Arc<SharedAmax>>,
     /// For `mse`: how much an error in each column matters.
     pub importance: Option<Arc<[f32]>>,
+    /// Used where [`Scheme::has_gpu_kernel`].
+    pub gpu: Option<Arc<Quantizer>>,
 }
 
 impl Scheme {
@@ -36,13 +41,28 @@ impl Scheme {
 
     pub fn encode_with(&self, name: &str, weight: &Tensor, encoding: &Encoding) -> Result<Packed> {
         self.check(name, weight.shape())?;
-        let (weight, name) = (readable(name, weight)?, name.to_owned());
+        let (mut weight, name, mut encoding) = (readable(name, weight)?, name.to_owned(), encoding.clone());
+        encoding.gpu.take_if(|_| !self.has_gpu_kernel());
+        if encoding.gpu.is_some() && weight.tile_bytes() < GPU_TILE {
+            weight = weight.with_tile_bytes(GPU_TILE);
+        }
         with_float!(weight.dtype(), T => match *self {
-            Self::Int4(int4) => Ok(encode_int4::<T>(int4, name, weight, encoding.clone())),
+            Self::Int4(int4) => Ok(encode_int4::<T>(int4, name, weight, encoding)),
             Self::Fp8(fp8) if fp8.strategy == Strategy::Tensor => encode_fp8_tensor::<T>(fp8, name, weight, encoding),
-            Self::Fp8(fp8) => Ok(encode_fp8_blocks::<T>(fp8, name, weight)),
+            Self::Fp8(fp8) => Ok(encode_fp8_blocks::<T>(fp8, name, weight, encoding)),
             Self::Mxfp4 => encode_mxfp4::<T>(name, &weight),
         })
+    }
+
+    pub fn has_gpu_kernel(&self) -> bool {
+        match self {
+            Self::Int4(Int4 { group, method, .. }) => {
+                matches!(method, Method::Rtn | Method::Minmax)
+                    && group.is_some_and(|group| group.is_multiple_of(8))
+            }
+            Self::Fp8(fp8) => fp8.scale_dtype == DType::F32,
+            Self::Mxfp4 => false,
+        }
     }
 }
 
@@ -140,17 +160,43 @@ fn encode_int4<T: Float>(int4: Int4, name: String, weight: Tensor, encoding: Enc
         let weights = read_bands::<T>(&weight, bands, ROWS_PER_WORD)?;
         let mut grids = vec![Grid::default(); weights.len() / group];
         let importance = encoding.importance.as_deref();
-        if !vectorized(
-            #[inline(always)]
-            || int4::encode(int4, &weights, columns, importance, outs[0], &mut grids),
-        ) {
+        let finite = match &encoding.gpu {
+            Some(gpu) => int4_on_gpu(gpu, int4, &weights, outs[0], &mut grids)?,
+            None => vectorized(
+                #[inline(always)]
+                || int4::encode(int4, &weights, columns, importance, outs[0], &mut grids),
+            ),
+        };
+        if !finite {
             return Err(not_finite(&name));
         }
         store_grids(&grids, columns / group, T::DTYPE, &mut outs[1..]).context(&name)
     }))
 }
 
-fn encode_fp8_blocks<T: Float>(fp8: Fp8, name: String, weight: Tensor) -> Packed {
+fn int4_on_gpu<T: Float>(
+    gpu: &Quantizer,
+    int4: Int4,
+    weights: &[T],
+    codes: &mut [u8],
+    grids: &mut [Grid],
+) -> Result<bool> {
+    let kind = match (int4.method, int4.asymmetric) {
+        (Method::Rtn, _) => Int4Grid::Rtn,
+        (_, false) => Int4Grid::MinMax,
+        (_, true) => Int4Grid::MinMaxAsymmetric,
+    };
+    let (mut scales, mut zeros) = (vec![0.0; grids.len()], vec![0; grids.len()]);
+    let group = weights.len() / grids.len();
+    let finite =
+        gpu.int4(T::DTYPE, bytemuck::cast_slice(weights), group, kind, codes, &mut scales, &mut zeros)?;
+    for ((grid, scale), zero) in grids.iter_mut().zip(scales).zip(zeros) {
+        *grid = Grid { scale, zero: f32::from(zero) - 8.0 };
+    }
+    Ok(finite)
+}
+
+fn encode_fp8_blocks<T: Float>(fp8: Fp8, name: String, weight: Tensor, encoding: Encoding) -> Packed {
     let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
     let [height, width] = fp8.strategy.block_of([rows, columns]);
     let block = [height.min(rows), width.min(columns)];
@@ -162,22 +208,24 @@ fn encode_fp8_blocks<T: Float>(fp8: Fp8, name: String, weight: Tensor) -> Packed
     Packed::from_outputs(&Joint::tensors(vec![weight.clone()], outputs, move |bands, outs| {
         let weights = read_bands::<T>(&weight, bands, block[0])?;
         let mut scales = vec![0.0; outs[1].len() / fp8.scale_dtype.size()];
-        if !vectorized(
-            #[inline(always)]
-            || e4m3::encode_blocks(fp8, &weights, columns, block, outs[0], &mut scales),
-        ) {
+        let rule = if fp8.power_of_two { Fp8Scale::PowerOfTwo } else { Fp8Scale::Amax };
+        let finite = match &encoding.gpu {
+            Some(gpu) => {
+                gpu.fp8(T::DTYPE, bytemuck::cast_slice(&weights), columns, block, rule, outs[0], &mut scales)?
+            }
+            None => vectorized(
+                #[inline(always)]
+                || e4m3::encode_blocks(fp8, &weights, columns, block, outs[0], &mut scales),
+            ),
+        };
+        if !finite {
             return Err(not_finite(&name));
         }
         store_scales(fp8.scale_dtype, &scales, outs[1]).context(&name)
     }))
 }
 
-fn encode_fp8_tensor<T: Float>(
-    fp8: Fp8,
-    name: String,
-    weight: Tensor,
-    encoding: &Encoding,
-) -> Result<Packed> {
+fn encode_fp8_tensor<T: Float>(fp8: Fp8, name: String, weight: Tensor, encoding: Encoding) -> Result<Packed> {
     let amax = match &encoding.shared {
         Some(shared) => shared.clone(),
         None => Arc::new(SharedAmax::new([(name.as_str(), &weight)])?),
@@ -194,11 +242,17 @@ fn encode_fp8_tensor<T: Float>(
         weight.fill(region, bytemuck::cast_slice_mut(&mut weights))?;
         // slime divides in the weight's own type, which float16 can only do for a scale that it holds.
         let narrow = fp8.scale_dtype == DType::F32 && (T::DTYPE == DType::BF16 || scale >= power_of_two(-14));
+        let divisor = if narrow { T::round(scale) } else { scale };
+        if let Some(gpu) = &encoding.gpu {
+            let (weights, columns) = (bytemuck::cast_slice(&weights), region.shape[1]);
+            let rule = Fp8Scale::Given { divisor, rounded: narrow };
+            return gpu.fp8(T::DTYPE, weights, columns, [1, columns], rule, out, &mut []).map(drop);
+        }
         vectorized(
             #[inline(always)]
             || match narrow {
-                true => e4m3::encode_scaled::<T, T>(&weights, T::round(scale), out),
-                false => e4m3::encode_scaled::<T, f32>(&weights, scale, out),
+                true => e4m3::encode_scaled::<T, T>(&weights, divisor, out),
+                false => e4m3::encode_scaled::<T, f32>(&weights, divisor, out),
             },
         );
         Ok(())
