@@ -9,10 +9,11 @@ use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::cli::Output;
-use crate::cli::write::{Account, WriteArgs};
-use crate::device::Choice;
+use crate::cli::write::{Account, Bar, WriteArgs};
 use crate::device::cuda::Quantizer;
-use crate::error::{Result, bail, ensure};
+use crate::device::{self, Choice, Precision};
+use crate::error::{Context, Result, bail, ensure, some_of};
+use crate::ops::forward::{Calibration, calibrate};
 use crate::ops::open::Model;
 use crate::ops::quantize::{Options, Recipe};
 use crate::quant::{Fp8, Int4, Method, Scheme, Strategy};
@@ -276,8 +277,41 @@ impl Request<'_> {
         let Self { args, options, dry_run, mut notes } = self;
         let recipe = Recipe::new(model, &options)?;
         let (mut calibrated, mut gpu) = (BTreeMap::new(), None);
-        if args.calibration.is_some() {
-            bail!("--method gptq is not built yet");
+        let mut calibration = None;
+        if let (Some(file), Scheme::Int4(int4)) = (&args.calibration, recipe.scheme) {
+            let (device, note) = device::open(args.device.unwrap_or_default(), Precision::F32)?;
+            note.into_iter().for_each(|note| output.note(note));
+            if !dry_run {
+                let text = Calibration {
+                    file: file.clone(),
+                    samples: args.samples.unwrap_or(128) as usize,
+                    seq_len: args.seq_len.unwrap_or(512) as usize,
+                    scratch: folder_beside(destination)?,
+                };
+                let bar = Bar::new(output, "calibrating");
+                let outcome = calibrate(model, recipe.chosen(), int4, &text, &*device, &|done, total| {
+                    bar.update(done, total)
+                })?;
+                let (tokens, starved) = (outcome.tokens, outcome.fallbacks);
+                let unreached = recipe.chosen().len() - outcome.weights.len() - starved.len();
+                notes.push(format!("calibrated {} weights on {tokens} tokens", outcome.weights.len()));
+                if !starved.is_empty() {
+                    notes.push(format!(
+                        "{} weights of experts that too few tokens reached fell back to mse: {}",
+                        starved.len(),
+                        some_of(&starved)
+                    ));
+                }
+                if unreached > 0 {
+                    notes.push(format!(
+                        "{unreached} weights outside the forward pass, such as MTP's, use mse"
+                    ));
+                }
+                notes.extend(device.take_notes());
+                calibration =
+                    Some(json!({"tokens": tokens, "weights": outcome.weights.len(), "fallbacks": starved}));
+                calibrated = outcome.weights;
+            }
         } else if args.device == Some(Choice::Cuda) {
             let opened = Quantizer::open()
                 .map_err(|why| why.context("--device cuda needs a GPU").hint("use --device cpu"));
@@ -289,7 +323,15 @@ impl Request<'_> {
         let (checkpoint, report) = recipe.apply(calibrated, gpu)?;
         (account.converted, account.copied) = (report.quantized, report.kept);
         account.details.insert("quantization".into(), json!(report));
+        account.details.extend(calibration.map(|calibration| ("calibration".into(), calibration)));
         account.notes.extend(report.notes.into_iter().chain(notes));
         Ok(checkpoint)
     }
+}
+
+/// The nearest folder that exists above the destination, which is likely on the same disk.
+fn folder_beside(destination: &Path) -> Result<PathBuf> {
+    let absolute = std::path::absolute(destination).context(destination.display())?;
+    let folder = absolute.ancestors().skip(1).find(|folder| folder.is_dir());
+    folder.map(Path::to_owned).with_context(|| format!("there is no folder above {}", destination.display()))
 }
