@@ -37,19 +37,6 @@ pub fn yarn_gain(factor: f64, strength: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 0.1 * strength * factor.ln() + 1.0 }
 }
 
-impl Scaling {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Linear { .. } => "linear",
-            Self::Dynamic { .. } => "dynamic NTK",
-            Self::Llama3 { .. } => "Llama 3",
-            Self::Yarn { .. } => "YaRN",
-            Self::Long { .. } => "LongRoPE",
-        }
-    }
-}
-
 impl Rotary {
     /// Turns halves, from the start of a head of `head_size`.
     pub fn new(size: usize, head_size: usize, base: f64, scaling: Scaling) -> Result<Self> {

@@ -67,7 +67,12 @@ impl Conventions {
                 clamped_experts: flags.is_set("quick_geglu")?,
                 raw_router_weights: flags.is_set("moe_router_pre_softmax")?
                     && flags.text("moe_router_score_function")? != Some("sigmoid"),
-                windows: if flags.get("window_size").is_some() { Windows::Late } else { Windows::Never },
+                scaled_embedding: flags.is_set("zoo_scale_embedding")?,
+                windows: match flags.get("window_size") {
+                    None => Windows::Never,
+                    Some(_) if flags.is_set("zoo_post_layernorms")? => Windows::Local,
+                    Some(_) => Windows::Late,
+                },
                 ..Self::default()
             },
         })

@@ -1,10 +1,11 @@
 //! The MLPs and experts of Hugging Face checkpoints.
 
-use super::{Config, Reader};
+use super::Reader;
 use crate::device::{Activation, Glu};
 use crate::error::{Context, Result};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
 use crate::model::router::{Groups, Router, Score};
+use crate::model::settings::Settings;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
@@ -15,31 +16,31 @@ const ROUTER_BIASES: [&str; 4] = [
     "gate.moe_statics.e_score_correction_bias",
 ];
 
-impl Config<'_> {
-    pub fn glu(&self) -> Result<Glu> {
-        const KEY: &str = "hidden_activation|hidden_act";
-        let (name, limit) = (self.settings.text(KEY)?, self.settings.positive("swiglu_limit")?);
-        if self.conventions.clamped_experts {
-            return Ok(Glu {
-                activation: Activation::QuickGelu,
-                limit: limit.unwrap_or(7.0) as f32,
-                offset: 1.0,
-            });
-        }
-        let activation = match name.unwrap_or("silu") {
-            "silu" | "swish" => Activation::Silu,
-            "gelu" | "gelu_python" => Activation::Gelu,
-            "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" => Activation::GeluTanh,
-            "quick_gelu" => Activation::QuickGelu,
-            "sigmoid" => Activation::Sigmoid,
-            _ => return self.settings.refuse(KEY),
-        };
-        self.settings.allow("swiglu_limit", &[])?;
-        Ok(Glu { activation, limit: f32::INFINITY, offset: 0.0 })
-    }
+/// The activation that a setting names, in transformers' words.
+pub fn activation(settings: &Settings, key: &'static str) -> Result<Option<Activation>> {
+    let named = |name| match name {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" | "gelu_python" => Ok(Activation::Gelu),
+        "gelu_pytorch_tanh" | "gelu_python_tanh" | "gelu_new" | "gelu_fast" => Ok(Activation::GeluTanh),
+        "quick_gelu" => Ok(Activation::QuickGelu),
+        "sigmoid" => Ok(Activation::Sigmoid),
+        _ => settings.refuse(key),
+    };
+    settings.text(key)?.map(named).transpose()
 }
 
 impl Reader<'_> {
+    fn glu(&self) -> Result<Glu> {
+        let settings = &self.config.settings;
+        let activation = activation(settings, "hidden_activation|hidden_act")?;
+        if self.config.conventions.clamped_experts {
+            let limit = settings.positive("swiglu_limit")?.unwrap_or(7.0) as f32;
+            return Ok(Glu { activation: Activation::QuickGelu, limit, offset: 1.0 });
+        }
+        settings.allow("swiglu_limit", &[])?;
+        Ok(Glu { activation: activation.unwrap_or(Activation::Silu), limit: f32::INFINITY, offset: 0.0 })
+    }
+
     pub(super) fn feed_forward(&self, layer: &Scope) -> Result<FeedForward> {
         let scope = layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp"));
         Ok(match scope.any(&["experts"]) {
@@ -58,7 +59,7 @@ impl Reader<'_> {
         } else {
             Projection::packed(&[scope.linear(gate, width, hidden)?, scope.linear(up, width, hidden)?])?
         };
-        Ok(Mlp { up, glu: self.config.glu()?, down: scope.linear(down, hidden, width)? })
+        Ok(Mlp { up, glu: self.glu()?, down: scope.linear(down, hidden, width)? })
     }
 
     fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
@@ -81,7 +82,7 @@ impl Reader<'_> {
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
             ups,
-            glu: self.config.glu()?,
+            glu: self.glu()?,
             downs,
             shared: shared.map(|shared| self.mlp(&shared, None)).transpose()?,
             shared_gate: gated.then(|| scope.linear("shared_expert_gate", 1, self.hidden)).transpose()?,

@@ -12,6 +12,7 @@ use serde_json::json;
 
 pub(super) use self::attention::delta_net;
 use self::conventions::{Conventions, Windows};
+pub(super) use self::mlp::activation;
 use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
 use super::rope::Rotary;
 use super::settings::Settings;
@@ -47,7 +48,7 @@ const BYSTANDERS: &str = "_token_ dropout _pdrop initializer architectures auto_
 /// config.json, and the conventions of its model type.
 pub(super) struct Config<'a> {
     pub settings: Settings<'a>,
-    pub model_type: &'a str,
+    model_type: &'a str,
     conventions: Conventions,
 }
 
@@ -63,10 +64,6 @@ impl<'a> Config<'a> {
             .settings
             .required("rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps", Settings::number)?;
         Ok(NormStyle { epsilon: epsilon as f32, zero_centred: self.conventions.zero_centred_norms })
-    }
-
-    pub fn embedding_scale(&self, hidden: usize) -> f32 {
-        if self.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 }
     }
 
     /// Whether layers with a window have a RoPE of their own, as in Gemma 3.
@@ -112,7 +109,7 @@ pub fn read(tensors: &Tensors, config: &config::Config, flags: &Object) -> Resul
         embedding: Embedding {
             name: decoder.name("embed_tokens.weight"),
             table,
-            scale: reader.config.embedding_scale(hidden),
+            scale: if reader.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 },
             low_rank: None,
         },
         norm: decoder.norm("norm.weight", hidden, reader.norms)?,

@@ -30,7 +30,7 @@ impl<'a> Config<'a> {
         Settings::new(SUBJECT, own.into_iter().chain(all.filter(|_| !apart)).collect::<Vec<&Object>>())
     }
 
-    pub fn rope_base(&self, sliding: bool) -> Result<f64> {
+    fn rope_base(&self, sliding: bool) -> Result<f64> {
         let local = self.settings.positive("rope_local_base_freq")?.filter(|_| sliding);
         Ok(self.rope(sliding).positive("rope_theta")?.or(local).unwrap_or(10_000.0))
     }
@@ -109,7 +109,7 @@ impl<'a> Config<'a> {
             .powi(2))
     }
 
-    pub fn window(&self, layer: usize) -> Result<Option<usize>> {
+    pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
         let (settings, windows) = (&self.settings, self.conventions.windows);
         let kinds = settings.read("layer_types", "a list", Value::as_array)?;
         let kind = kinds

@@ -62,8 +62,7 @@ impl Reader<'_> {
             Some("vanilla") | None => None,
             Some(_) => return args.refuse("softmax_type"),
         };
-        let usual_scale =
-            self.config.settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5);
+        let usual_scale = args.positive("zoo_query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5);
         let window = self.window(index)?;
         Ok(GroupedAttention {
             qkv,

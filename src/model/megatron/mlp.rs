@@ -4,6 +4,7 @@ use super::{Reader, SUBJECT};
 use crate::device::{Activation, Glu};
 use crate::error::{Context, Result, ensure};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
+use crate::model::hf;
 use crate::model::router::{Groups, Router, Score};
 use crate::model::weights::Scope;
 
@@ -17,18 +18,16 @@ impl Reader<'_> {
 
     fn glu(&self) -> Result<Glu> {
         let args = &self.args;
-        let activation = if args.is_set("swiglu")? {
-            Activation::Silu
+        let activation = if let Some(named) = hf::activation(args, "zoo_activation")? {
+            named
         } else if args.is_set("quick_geglu")? {
             Activation::QuickGelu
         } else {
-            // The other gated activations are chosen by a provider's code.
-            let configured = self.config.glu()?.activation;
             ensure!(
-                configured != Activation::Silu,
-                "{SUBJECT}: swiglu is off, but the model's MLPs are SwiGLU"
+                args.is_set("swiglu")?,
+                "{SUBJECT}: the forward pass needs gated MLPs, and swiglu is off"
             );
-            configured
+            Activation::Silu
         };
         Ok(Glu {
             activation,
@@ -79,17 +78,9 @@ impl Reader<'_> {
         let bias = scope.optional("router.expert_bias", &[experts])?;
         let kept = args.size("moe_router_group_topk")?;
         let groups = args.size("moe_router_num_groups")?.zip(kept);
-        let (score, normalise) = match args.text("moe_router_score_function")?.unwrap_or("softmax") {
-            kind @ ("softmax" | "sigmoid")
-                if bias.is_some()
-                    && (kind == "softmax" || self.config.model_type.starts_with("ernie4_5")) =>
-            {
-                self.note(
-                    "Megatron cannot add an expert bias to softmax scores, as this model does; \
-                     the forward pass does, so it checks the weights and not what a training run computes",
-                );
-                (Score::Softmax, true)
-            }
+        let score = args.text("zoo_router_score_function")?.or(args.text("moe_router_score_function")?);
+        let (score, normalise) = match score.unwrap_or("softmax") {
+            "softmax" if bias.is_some() => (Score::Softmax, true),
             "sigmoid" => (Score::Sigmoid, top_k > 1),
             "softmax" if args.is_set("moe_router_pre_softmax")? => (Score::Softmax, false),
             // A softmax over the chosen logits is the same as one over all, normalised. Only groups
@@ -100,13 +91,14 @@ impl Reader<'_> {
         if args.get("moe_expert_capacity_factor").is_some() {
             self.note("the forward pass drops no tokens, whatever moe_expert_capacity_factor is");
         }
+        let best = args.size("zoo_router_group_best")?;
         let router = Router {
             experts,
             score,
             bias,
-            groups: groups.map(|(count, kept)| Groups { count, kept, best: top_k / kept }),
+            groups: groups.map(|(count, kept)| Groups { count, kept, best: best.unwrap_or(top_k / kept) }),
             top_k,
-            normalise,
+            normalise: args.text("zoo_router_weights")?.map_or(normalise, |weights| weights != "raw"),
             scale: args.number("moe_router_topk_scaling_factor")?.filter(|scale| *scale != 0.0).unwrap_or(1.0)
                 as f32,
         };

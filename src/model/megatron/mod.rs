@@ -1,7 +1,7 @@
 //! Reads a Megatron checkpoint as Megatron does, driven by Megatron's arguments.
 //!
-//! config.json supplies only what no argument can state, as it does for slime's own modules and
-//! for Megatron-Bridge's providers.
+//! What Megatron has no argument for, the mapping states in flags that start with `zoo_`. config.json
+//! gives the size of the vocabulary, and the settings that slime's own modules read from it.
 
 mod attention;
 mod mlp;
@@ -32,6 +32,18 @@ const FOREIGN: [&str; 9] = [
     "mtp_use_repeated_layer",
     "attn_logit_softcapping",
     "final_logit_softcapping",
+];
+
+/// The mapping's flags for what Megatron-LM would compute otherwise.
+const UNSTATED: [(&str, &str); 8] = [
+    ("zoo_rope_from_config", "RoPE"),
+    ("zoo_activation", "activation"),
+    ("zoo_scale_embedding", "embedding scale"),
+    ("zoo_query_pre_attn_scalar", "attention scale"),
+    ("zoo_final_logit_softcapping", "logit cap"),
+    ("zoo_router_score_function", "router scores"),
+    ("zoo_router_weights", "router weights"),
+    ("zoo_router_group_best", "expert groups"),
 ];
 
 struct Reader<'a> {
@@ -74,13 +86,13 @@ pub fn read(tensors: &Tensors, saved: Option<&Object>, flags: &Object, config: &
         embedding: Embedding {
             name: root.name("embedding.word_embeddings.weight"),
             table,
-            scale: reader.config.embedding_scale(hidden),
+            scale: if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 },
             low_rank: None,
         },
         layers,
         norm: root.norm("decoder.final_layernorm.weight", hidden, reader.norms)?,
         head: Projection::head(&root.name("output_layer.weight"), &head, None)?,
-        logit_cap: None,
+        logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
         mtp,
         notes: reader.notes.take(),
     };
@@ -129,8 +141,14 @@ impl<'a> Reader<'a> {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
-        let mut notes = Vec::new();
-        let rotaries = positions::rotaries(&args, &Settings::new(SUBJECT, [flags]), &config, &mut notes)?;
+        let unstated = UNSTATED.iter().filter(|(key, _)| args.get(key).is_some()).map(|(_, what)| *what);
+        let unstated = unstated.collect::<Vec<_>>().join(", ");
+        let note = format!(
+            "Megatron-LM has no arguments for this model's {unstated}; the forward pass follows the mapping, \
+             so it checks the weights and not what a training run computes"
+        );
+        let notes = if unstated.is_empty() { Vec::new() } else { vec![note] };
+        let rotaries = positions::rotaries(&args, &config)?;
         Ok(Self { hidden: args.need("hidden_size")?, args, config, norms, rotaries, notes: notes.into() })
     }
 

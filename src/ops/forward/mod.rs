@@ -26,7 +26,7 @@ use crate::quant::Int4;
 use crate::tensor::{DType, Tensor, settle};
 
 /// Whether a model runs on Megatron's tensors, rather than on its Hugging Face view.
-fn is_megatron(model: &Model) -> bool {
+pub fn is_megatron(model: &Model) -> bool {
     matches!(model.format, Format::TorchDist | Format::Legacy)
 }
 
