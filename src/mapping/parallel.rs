@@ -67,11 +67,11 @@ impl Parallelism {
         Ok(first.into_iter().chain(middle).chain(last).collect())
     }
 
-    /// The pieces of a part of an axis, each with its rank within a stage.
-    fn cut(&self, segment: &Segment, key: &str) -> Result<Vec<(Range<usize>, usize)>> {
+    /// The length of a part of an axis with its padding, and among how many ranks it is shared out.
+    fn ways(&self, segment: &Segment, key: &str) -> Result<(usize, usize)> {
         let len = segment.len;
         let (ways, name) = match segment.mark {
-            None => return Ok(vec![(0..len, 0)]),
+            None => return Ok((len, 1)),
             Some(Mark::Tp | Mark::Vocab) => (self.tp, "TP"),
             Some(Mark::Etp) => (self.etp, "expert TP"),
             Some(Mark::Ep) => (self.ep, "EP"),
@@ -87,6 +87,12 @@ impl Parallelism {
             "{key}: {what} not divide by {name} {ways}";
             "`zoo inspect` on the model lists the sizes that fit"
         );
+        Ok((whole, ways))
+    }
+
+    /// The pieces of a part of an axis, each with its rank within a stage.
+    fn cut(&self, segment: &Segment, key: &str) -> Result<Vec<(Range<usize>, usize)>> {
+        let (len, (whole, ways)) = (segment.len, self.ways(segment, key)?);
         if segment.mark == Some(Mark::Ep) {
             return Ok((0..len)
                 .map(|expert| (expert..expert + 1, expert / (len / ways) * self.etp))
@@ -112,7 +118,7 @@ pub struct Stored {
 }
 
 impl Stored {
-    fn stack(&self) -> Option<Layer> {
+    pub fn stack(&self) -> Option<Layer> {
         self.layer.filter(|layer| layer.stacked)
     }
 
@@ -134,6 +140,12 @@ impl Stored {
             end <= layer.index + index
         });
         Ok(before.count())
+    }
+
+    /// How many elements of one layer of it a rank holds. Fails where Megatron could not cut it.
+    pub fn elements_per_rank(&self, key: &str, parallelism: &Parallelism) -> Result<usize> {
+        let share = |segment: &Segment| parallelism.ways(segment, key).map(|(whole, ways)| whole.div_ceil(ways));
+        self.axes.iter().map(|axis| axis.iter().map(share).sum::<Result<usize>>()).product()
     }
 
     /// Boxes that cover it once, none shared by two layers, experts or ranks, each with its rank.

@@ -50,6 +50,10 @@ pub struct ParallelArgs {
 }
 
 impl ParallelArgs {
+    pub fn is_given(&self) -> bool {
+        self.tp.or(self.pp).or(self.ep).or(self.etp).is_some()
+    }
+
     pub fn parallelism(&self) -> Parallelism {
         let (usual, tp) = (Parallelism::default(), self.tp.unwrap_or(1));
         Parallelism {
