@@ -32,7 +32,9 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let mut data = serde_json::to_value(&description)?;
     let listed = description.stored.iter().filter(|_| args.tensors);
     if args.tensors {
-        let entries = listed.clone().map(|(name, it)| json!({"name": name, "dtype": it.dtype().torch_name(), "shape": it.shape()}));
+        let entries = listed
+            .clone()
+            .map(|(name, it)| json!({"name": name, "dtype": it.dtype().torch_name(), "shape": it.shape()}));
         data["tensor_list"] = entries.collect::<Value>();
     }
     output.result(&data, || {
@@ -50,14 +52,18 @@ fn joined(items: impl IntoIterator<Item = String>) -> String {
 fn rows(it: &Description) -> Vec<(&'static str, String)> {
     let size = |count: &usize| bytes(*count as u64);
     let count = |count: &usize| HumanCount(*count as u64).to_string();
-    let sections = it.parameters_by_section.iter().map(|(section, n)| format!("{} {}", section.describe(), count(n)));
-    let sections = if it.parameters_by_section.len() > 1 { format!(" ({})", joined(sections)) } else { String::new() };
+    let sections =
+        it.parameters_by_section.iter().map(|(section, n)| format!("{} {}", section.describe(), count(n)));
+    let sections =
+        if it.parameters_by_section.len() > 1 { format!(" ({})", joined(sections)) } else { String::new() };
     let dtypes = it.bytes_by_dtype.iter().map(|(dtype, n)| match it.bytes_by_dtype.len() {
         1 => dtype.to_string(),
         _ => format!("{dtype} {}", size(n)),
     });
     let saved = ["tp", "pp", "ep", "etp"].into_iter();
-    let saved = joined(saved.filter_map(|name| Some(format!("{} {}", name.to_uppercase(), it.saved_parallelism.get(name)?))));
+    let saved = joined(
+        saved.filter_map(|name| Some(format!("{} {}", name.to_uppercase(), it.saved_parallelism.get(name)?))),
+    );
     let keys = |keys| if keys == LayerKeys::Stacked { "stacked" } else { "per-layer" }.to_owned();
     let rows = [
         ("Format", Some(it.format.clone())),
@@ -83,11 +89,13 @@ fn sizing_rows(Sizing { valid_sizes, layers, per_rank }: &Sizing) -> Vec<(&'stat
     let mut rows = Vec::new();
     for (label, name) in [("Valid TP", "tp"), ("Valid PP", "pp"), ("Valid EP", "ep"), ("Valid ETP", "etp")] {
         let Some(sizes) = valid_sizes.get(name).filter(|_| has_experts || name != "ep") else { continue };
-        let uneven = if name == "pp" { format!("; any up to {layers} with uneven stages") } else { String::new() };
+        let uneven =
+            if name == "pp" { format!("; any up to {layers} with uneven stages") } else { String::new() };
         rows.push((label, joined(sizes.iter().map(usize::to_string)) + &uneven));
     }
     for (index, share) in per_rank.iter().enumerate() {
-        let experts = if has_experts { format!(", EP {}, ETP {}", share.ep, share.etp) } else { String::new() };
+        let experts =
+            if has_experts { format!(", EP {}, ETP {}", share.ep, share.etp) } else { String::new() };
         let text = format!("{:>10} at TP {}, PP {}{experts}", bytes(share.bytes as u64), share.tp, share.pp);
         rows.push((if index == 0 { "Per rank" } else { "" }, text));
     }

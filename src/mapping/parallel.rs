@@ -144,7 +144,8 @@ impl Stored {
 
     /// How many elements of one layer of it a rank holds. Fails where Megatron could not cut it.
     pub fn elements_per_rank(&self, key: &str, parallelism: &Parallelism) -> Result<usize> {
-        let share = |segment: &Segment| parallelism.ways(segment, key).map(|(whole, ways)| whole.div_ceil(ways));
+        let share =
+            |segment: &Segment| parallelism.ways(segment, key).map(|(whole, ways)| whole.div_ceil(ways));
         self.axes.iter().map(|axis| axis.iter().map(share).sum::<Result<usize>>()).product()
     }
 

@@ -46,14 +46,19 @@ pub struct Description {
 }
 
 /// `parallelism` is the one to give the bytes per rank for; without it, several usual ones are.
-pub fn inspect(source: &Path, options: &OpenOptions, parallelism: Option<Parallelism>) -> Result<Description> {
+pub fn inspect(
+    source: &Path,
+    options: &OpenOptions,
+    parallelism: Option<Parallelism>,
+) -> Result<Description> {
     let Some((folder, found)) = weights_of(source)? else {
         return of_config(&open::config(source, None)?, options, parallelism).context(source.display());
     };
     let model = match open::open(source, &OpenOptions { need: Need::Headers, ..options.clone() }) {
         Ok(model) => model,
         Err(error) => {
-            let problem = Some(error.to_string() + &error.way_out().map(|way| format!("; {way}")).unwrap_or_default());
+            let problem =
+                Some(error.to_string() + &error.way_out().map(|way| format!("; {way}")).unwrap_or_default());
             return Ok(Description { problem, ..of_files(found.format, stored(&folder, &found)?) });
         }
     };
@@ -75,7 +80,12 @@ pub fn inspect(source: &Path, options: &OpenOptions, parallelism: Option<Paralle
             description.trainer = Some(mapped.setting.target);
             description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
         }
-        description.add_layout(&mapped, &checkpoint.config, largest.map_or(DType::BF16, Tensor::dtype), parallelism)?;
+        description.add_layout(
+            &mapped,
+            &checkpoint.config,
+            largest.map_or(DType::BF16, Tensor::dtype),
+            parallelism,
+        )?;
     }
     Ok(description)
 }
@@ -85,7 +95,8 @@ fn weights_of(source: &Path) -> Result<Option<(Folder, Found)>> {
         return Ok(None);
     }
     let (folder, found) = open::locate(source, Need::Headers)?;
-    let is_bare = found.format == Format::HuggingFace && !hf::weight_files(&folder)?.iter().any(|file| folder.has(file));
+    let is_bare = found.format == Format::HuggingFace
+        && !hf::weight_files(&folder)?.iter().any(|file| folder.has(file));
     Ok((!is_bare).then_some((folder, found)))
 }
 
@@ -101,7 +112,8 @@ fn stored(folder: &Folder, Found { format, dir }: &Found) -> Result<Saved> {
             let mut tensors = Tensors::new();
             for rank in ranks {
                 for (index, chunk) in rank.chunks.into_iter().enumerate() {
-                    let named = |(key, tensor)| (format!("{}/{index}/{key}", grid.folder(rank.position)), tensor);
+                    let named =
+                        |(key, tensor)| (format!("{}/{index}/{key}", grid.folder(rank.position)), tensor);
                     tensors.extend(chunk.tensors.into_iter().map(named));
                 }
             }
@@ -116,7 +128,8 @@ fn of_files(format: Format, Saved { tensors, args, iteration, set_apart, .. }: S
         *bytes_by_dtype.entry(tensor.dtype().torch_name()).or_default() += tensor.bytes();
     }
     let args: Object = args.unwrap_or_default();
-    let sizes = [("tp", "tensor_model"), ("pp", "pipeline_model"), ("ep", "expert_model"), ("etp", "expert_tensor")];
+    let sizes =
+        [("tp", "tensor_model"), ("pp", "pipeline_model"), ("ep", "expert_model"), ("etp", "expert_tensor")];
     let size = |(name, field)| Some((name, args.get(&format!("{field}_parallel_size"))?.as_u64()?));
     Description {
         format: format.to_string(),
@@ -132,7 +145,11 @@ fn of_files(format: Format, Saved { tensors, args, iteration, set_apart, .. }: S
     }
 }
 
-fn of_config(config: &Config, options: &OpenOptions, parallelism: Option<Parallelism>) -> Result<Description> {
+fn of_config(
+    config: &Config,
+    options: &OpenOptions,
+    parallelism: Option<Parallelism>,
+) -> Result<Description> {
     let family = options.library.find(config)?;
     let config = family.complete(config)?;
     let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
@@ -153,7 +170,9 @@ fn of_config(config: &Config, options: &OpenOptions, parallelism: Option<Paralle
     let mut description = Description {
         format: "config".into(),
         family: Some(config.model_type()?.to_owned()),
-        quantization: config.text("quantization_config.quant_method")?.map(|method| format!("{method}; bytes are without it")),
+        quantization: config
+            .text("quantization_config.quant_method")?
+            .map(|method| format!("{method}; bytes are without it")),
         ..of_files(Format::HuggingFace, Saved { tensors, ..Saved::default() })
     };
     description.add_layout(&Mapped { family, setting, layout }, &config, dtype, parallelism)?;
@@ -161,7 +180,13 @@ fn of_config(config: &Config, options: &OpenOptions, parallelism: Option<Paralle
 }
 
 impl Description {
-    fn add_layout(&mut self, mapped: &Mapped, config: &Config, dtype: DType, parallelism: Option<Parallelism>) -> Result<()> {
+    fn add_layout(
+        &mut self,
+        mapped: &Mapped,
+        config: &Config,
+        dtype: DType,
+        parallelism: Option<Parallelism>,
+    ) -> Result<()> {
         for rule in &mapped.layout.rules {
             let elements = rule.hf[0].slots.iter().map(|slot| slot.whole_shape().iter().product::<usize>());
             let total = self.parameters_by_section.entry(rule.section).or_default();

@@ -51,17 +51,26 @@ impl Sizer<'_> {
                 *stage = stage.saturating_add(elements);
             }
         }
-        self.family.expand(self.config, &Setting { parallelism: sizes, ..self.setting.clone() })?.admissible()?;
+        self.family
+            .expand(self.config, &Setting { parallelism: sizes, ..self.setting.clone() })?
+            .admissible()?;
         Ok(stages.into_iter().max().unwrap_or(0))
     }
 }
 
 impl Sizing {
     /// None if the family has no Megatron layout.
-    pub fn of(mapped: &Mapped, config: &Config, dtype: DType, given: Option<Parallelism>) -> Result<Option<Self>> {
+    pub fn of(
+        mapped: &Mapped,
+        config: &Config,
+        dtype: DType,
+        given: Option<Parallelism>,
+    ) -> Result<Option<Self>> {
         let Mapped { family, setting, .. } = mapped;
         let trainers = family.trainers();
-        let Some(&target) = trainers.iter().find(|it| **it == setting.target).or(trainers.first()) else { return Ok(None) };
+        let Some(&target) = trainers.iter().find(|it| **it == setting.target).or(trainers.first()) else {
+            return Ok(None);
+        };
         let setting = Setting { target, layer_keys: None, ..setting.clone() };
         let mut layout = family.expand(config, &setting)?;
         if !setting.vision {
@@ -78,7 +87,9 @@ impl Sizing {
         }
         let valid = |with: &dyn Fn(usize) -> Parallelism| -> Vec<usize> {
             // Most sizes fail this, which is much quicker than expanding the mapping again.
-            let divides = |size: &usize| distinct.iter().all(|(key, it)| it.elements_per_rank(key, &with(*size)).is_ok());
+            let divides = |size: &usize| {
+                distinct.iter().all(|(key, it)| it.elements_per_rank(key, &with(*size)).is_ok())
+            };
             (1..=LARGEST_SIZE).filter(divides).filter(|size| sizer.fullest(with(*size)).is_ok()).collect()
         };
         let mut valid_sizes = BTreeMap::from([
@@ -91,7 +102,8 @@ impl Sizing {
             valid_sizes.insert("etp", valid(&|etp| Parallelism { etp, ..one }));
         }
 
-        let by_tp = valid_sizes["tp"].iter().filter(|tp| **tp <= USUAL_TP).map(|&tp| Parallelism { tp, ..one });
+        let by_tp =
+            valid_sizes["tp"].iter().filter(|tp| **tp <= USUAL_TP).map(|&tp| Parallelism { tp, ..one });
         let by_ep = valid_sizes["ep"].iter().filter(|ep| **ep > 1).map(|&ep| Parallelism { ep, ..one });
         let share = |sizes: Parallelism| {
             let Parallelism { tp, pp, ep, etp, .. } = sizes;
