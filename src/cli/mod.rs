@@ -96,6 +96,7 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let Cli { command, output } = Cli::parse();
+    write::show_downloads(&output);
     match run(command, &output) {
         Ok(status) => ExitCode::from(status as u8),
         Err(error) => {

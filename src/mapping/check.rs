@@ -10,8 +10,15 @@ use super::value::FUNCTIONS;
 use crate::error::Result;
 
 /// The values that zoo itself reads.
-const READ_BY_ZOO: [&str; 6] =
-    ["per_layer_keys", "preferred_form", "mtp_key", "has_vision", "default_etp", "checked_against"];
+const READ_BY_ZOO: [&str; 7] = [
+    "per_layer_keys",
+    "preferred_form",
+    "mtp_key",
+    "has_vision",
+    "default_etp",
+    "draft_class",
+    "checked_against",
+];
 const MAX_LOCALS: usize = 256;
 
 struct Checker<'a> {

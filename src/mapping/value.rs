@@ -107,7 +107,12 @@ impl Value {
     }
 
     pub fn index(&self, index: &Self) -> Outcome {
-        let (items, index) = (self.list()?, index.count()?);
+        let index = index.count()?;
+        if let Self::Text(text) = self {
+            let letter = text.get(index..index + 1).ok_or_else(|| format!("{text:?} has no letter {index}"));
+            return letter.map(|letter| Self::Text(letter.into()));
+        }
+        let items = self.list()?;
         items.get(index).cloned().ok_or_else(|| format!("a list of {} has no item {index}", items.len()))
     }
 
@@ -153,6 +158,7 @@ impl Value {
             _ => value.number(),
         };
         Ok(match (function, arguments) {
+            ("len", [Self::Text(text)]) => Self::Number(text.len() as f64),
             ("len", [list]) => Self::Number(list.list()?.len() as f64),
             ("all", [list]) => Self::Bool(list.list()?.iter().all(Self::is_true)),
             ("any", [list]) => Self::Bool(list.list()?.iter().any(Self::is_true)),

@@ -9,7 +9,9 @@ use serde_json::json;
 
 pub use self::layout::ParallelArgs;
 use self::layout::{LayoutArgs, ranks};
+use super::merge::{MergeArgs, export_adapter};
 use super::output::quoted;
+use super::quantize::QuantArgs;
 use super::source::SourceArgs;
 use super::write::{Account, Job, ShardArgs, WriteArgs};
 use super::{Output, Status};
@@ -18,6 +20,7 @@ use crate::error::{Result, bail, ensure};
 use crate::format::{Format, hf};
 use crate::mapping::{Parallelism, Setting, Target};
 use crate::ops::convert::{self, Conversion, Request};
+use crate::ops::merge::is_bridge_adapter;
 use crate::ops::open::{self, Changes, Model, OpenOptions};
 
 #[derive(clap::Args)]
@@ -59,6 +62,8 @@ struct Common {
     #[arg(long, value_name = "N", help_heading = "Reading")]
     vocab_size: Option<usize>,
     #[command(flatten)]
+    merge: MergeArgs,
+    #[command(flatten)]
     write: WriteArgs,
 }
 
@@ -94,6 +99,8 @@ struct ToHf {
     model_name: Option<String>,
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    quant: QuantArgs,
 }
 
 /// A conversion whose paths are settled and guarded.
@@ -112,7 +119,7 @@ impl Common {
         let (Some(source), Some(destination), None) = (source, destination, given.next()) else {
             bail!("a conversion takes one source and one destination"; "give SRC DST; --help says more");
         };
-        let inputs = [vec![source.clone()], self.source.inputs()?, more_inputs].concat();
+        let inputs = [vec![source.clone()], self.source.inputs()?, self.merge.inputs(), more_inputs].concat();
         let job = self.write.start(destination, inputs)?;
         let options = OpenOptions { vocab_size: self.vocab_size, ..self.source.options_for(&self.write)? };
         Ok(Started { source, destination, options, job })
@@ -173,7 +180,8 @@ fn to_sharded(
     output: &Output,
 ) -> Result<Status> {
     let started = common.start(Vec::new())?;
-    let model = started.open(|format, _| fits(format))?;
+    let mut model = started.open(|format, _| fits(format))?;
+    common.merge.apply(&mut model, started.source, &started.options, output)?;
     let (request, mut details) = (request(&model)?, described(&model)?);
     let Conversion { plan, setting, converted, left_out, changes } =
         convert::shard(model, &request, common.write.dtype)?;
@@ -189,7 +197,7 @@ fn to_sharded(
     // Given the folder within it, Megatron loads nothing and trains on random weights.
     let root = std::path::absolute(started.destination)?.components().collect::<PathBuf>();
     let next = match target {
-        Target::Paddle => verify_command(&started),
+        Target::Paddle => verify_command(&started, &common.merge),
         _ => {
             details.insert("load".into(), root.to_string_lossy().into());
             let legacy = if request.format == Format::Legacy { " --ckpt-format torch" } else { "" };
@@ -204,22 +212,37 @@ fn to_sharded(
 }
 
 fn to_hf(args: ToHf, fits: fn(Format, &hf::Folder) -> bool, output: &Output) -> Result<Status> {
-    let started = args.common.start(Vec::new())?;
+    let Common { merge, write, .. } = &args.common;
+    let quantization = args.quant.request(write)?;
+    let started = args.common.start(args.quant.inputs())?;
+    if is_bridge_adapter(started.source) {
+        ensure!(
+            quantization.is_none() && merge.inputs().is_empty(),
+            "{} holds only an adapter, which cannot be quantized or merged into", started.source.display();
+            "give its base as the source, and it as --lora"
+        );
+        return export_adapter(started.source, &started.options, started.job, output);
+    }
     let mut model = started.open(fits)?;
     let details = described(&model)?;
-    let changes = model.export(args.add_missing, args.common.write.dtype)?;
-    let plan = hf::plan(&model.checkpoint, args.shards.max_shard_size);
+    let changes = model.export(args.add_missing, write.dtype)?;
+    merge.apply(&mut model, started.source, &started.options, output)?;
     let (all, copied) = (model.checkpoint.tensors.len(), changes.added.len());
-    let next = Some(verify_command(&started));
-    started.job.finish(
-        &plan,
-        Account { converted: all - copied, copied, next, ..account(changes, details) },
-        output,
-    )
+    let next = Some(verify_command(&started, merge));
+    let mut account =
+        Account { converted: all.saturating_sub(copied), copied, next, ..account(changes, details) };
+    let checkpoint = match quantization {
+        Some(request) => request.quantize(&model, started.destination, &mut account, output)?,
+        None => model.checkpoint,
+    };
+    started.job.finish(&hf::plan(&checkpoint, args.shards.max_shard_size), account, output)
 }
 
-fn verify_command(started: &Started) -> String {
-    format!("zoo verify {} {}", quoted(started.source.display()), quoted(started.destination.display()))
+fn verify_command(started: &Started, merge: &MergeArgs) -> String {
+    let (source, destination) = (quoted(started.source.display()), quoted(started.destination.display()));
+    // With something merged in, the two are meant to differ.
+    let compared = if merge.inputs().is_empty() { source + " " } else { String::new() };
+    format!("zoo verify {compared}{destination}")
 }
 
 fn object(json: serde_json::Value) -> Object {
