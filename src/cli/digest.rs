@@ -1,11 +1,115 @@
 //! `zoo digest`.
 
+use std::path::{Path, PathBuf};
+
+use clap::ArgGroup;
+
+use super::forward::DeviceArgs;
+use super::source::SourceArgs;
+use super::verify::printable;
+use super::write::{Bar, ResourceArgs, parse_part};
 use super::{Output, Status};
-use crate::error::{Result, bail};
+use crate::device::Precision;
+use crate::engine::Part;
+use crate::error::{Result, ensure};
+use crate::ops::digest::{self, Change, Changes, Digests, List, Options, TOLERANCE};
+use crate::ops::verify::counted;
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(group(ArgGroup::new("input").required(true).args(["checkpoint", "join"])))]
+pub struct Args {
+    /// A checkpoint in any format, or a Hub id
+    checkpoint: Option<PathBuf>,
+    /// Compare with a list that this command printed, and name what changed
+    #[arg(long, value_name = "FILE")]
+    check: Option<PathBuf>,
+    /// Add a fingerprint of the forward pass. --check compares it whenever the list has one
+    #[arg(long, conflicts_with_all = ["part", "join"])]
+    logits: bool,
+    /// Digest the tensors as the files hold them: a trainer's keys, or codes and scales
+    #[arg(long, conflicts_with = "join")]
+    stored: bool,
+    /// Digest only this share of the tensors, from 0; `auto` asks Slurm or torchrun
+    #[arg(long, value_name = "I/N", value_parser = parse_part, conflicts_with = "join")]
+    part: Option<Part>,
+    /// Make the whole list from those that all the parts printed
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    join: Vec<PathBuf>,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+    #[command(flatten)]
+    source: SourceArgs,
+}
 
-pub fn run(_args: Args, _output: &Output) -> Result<Status> {
-    bail!("this command is not built yet")
+pub fn run(args: Args, output: &Output) -> Result<Status> {
+    args.resources.apply()?;
+    let saved = args.check.as_deref().map(|path| read_saved(path, &args)).transpose()?;
+    let digests = match &args.checkpoint {
+        Some(source) => compute(source, saved.as_ref(), &args, output)?,
+        None => {
+            Digests::whole(List::join(args.join.iter().map(|path| List::read(path)).collect::<Result<_>>()?)?)
+        }
+    };
+    digests.notes.iter().for_each(|note| output.note(note));
+    let Some(saved) = saved else {
+        output.result(&digests.list, || digests.list.to_string())?;
+        return Ok(Status::Success);
+    };
+    if saved.logits.is_some() && digests.list.logits.is_none() {
+        output.note("the list's logits are not compared when the work is split");
+    }
+    let changes = digests.check(&saved);
+    output.result(&changes, || text(&changes))?;
+    Ok(if changes.matches { Status::Success } else { Status::Differs })
+}
+
+fn read_saved(path: &Path, args: &Args) -> Result<List> {
+    let (saved, path) = (List::read(path)?, path.display());
+    ensure!(saved.part.is_none(), "{path} lists only a part of a model"; "put the parts together with --join");
+    ensure!(!args.logits || saved.logits.is_some(), "{path} has no logits"; "write it again with --logits");
+    ensure!(!args.stored || saved.stored, "{path} was not written with --stored"; "leave --stored out");
+    Ok(saved)
+}
+
+fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) -> Result<Digests> {
+    let logits = args.logits || (args.part.is_none() && saved.is_some_and(|saved| saved.logits.is_some()));
+    ensure!(!logits || args.device.precision == Precision::F32, "a fingerprint needs --precision f32");
+    let device = logits.then(|| args.device.open(output)).transpose()?;
+    let options = Options {
+        open: args.source.options()?,
+        stored: args.stored || saved.is_some_and(|saved| saved.stored),
+        part: args.part,
+        device: device.as_deref(),
+    };
+    let bar = Bar::new(output, "reading");
+    digest::digest(source, &options, &|done, total| bar.update(done, total))
+}
+
+fn text(changes: &Changes) -> String {
+    let Changes { matches, unchanged, changed, missing, added, logits, list_was_edited, .. } = changes;
+    let mut lines = Vec::new();
+    for Change { name, shape, saved_shape, holds } in changed {
+        lines.push(match holds {
+            _ if shape != saved_shape => format!("changed  {name}: {shape:?}, was {saved_shape:?}"),
+            Some(other) => format!("changed  {name}: holds what {other} did"),
+            None => format!("changed  {name}"),
+        });
+    }
+    lines.extend(missing.iter().map(|name| format!("missing  {name}")));
+    lines.extend(added.iter().map(|name| format!("added    {name}")));
+    let mut clauses = vec![format!("{} unchanged", counted(*unchanged, "tensor"))];
+    for (count, state) in [(changed.len(), "changed"), (missing.len(), "missing"), (added.len(), "added")] {
+        clauses.extend((count > 0).then(|| format!("{count} {state}")));
+    }
+    for (name, error) in logits {
+        let state = if *error <= TOLERANCE { "agree" } else { "changed" };
+        clauses.push(format!("{name} logits {state} (error {error:.1e}, tolerance {TOLERANCE:e})"));
+    }
+    if *list_was_edited {
+        clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
+    }
+    lines.push(format!("{}: {}", if *matches { "PASS" } else { "FAIL" }, clauses.join(", ")));
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }

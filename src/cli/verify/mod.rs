@@ -1,0 +1,198 @@
+//! `zoo verify`.
+
+mod html;
+mod outline;
+
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use self::outline::{Section, sections};
+use super::forward::DeviceArgs;
+use super::merge::{parse_scale, read_adapters};
+use super::source::{SourceArgs, trainer};
+use super::write::{Bar, ResourceArgs, parse_part};
+use super::{Output, Status};
+use crate::device::Precision;
+use crate::engine::Part;
+use crate::error::{Context, Result, ensure};
+use crate::mapping::Target;
+use crate::ops::open::Model;
+use crate::ops::verify::{self, Leeway, Options, Passes, Report, Verdict};
+
+/// The terminal shows this many lines of a section.
+const MOST_LINES: usize = 40;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A checkpoint in any format, or a Hub id. Alone, it is checked for damage
+    a: PathBuf,
+    /// The checkpoint that should be the same model
+    b: Option<PathBuf>,
+    /// Compare settings and weights, and run no forward pass
+    #[arg(long)]
+    weights_only: bool,
+    /// Fail if a side lacks MTP or the vision tower
+    #[arg(long)]
+    strict: bool,
+    /// Check that this trainer can load the Megatron checkpoint
+    #[arg(long, value_parser = trainer())]
+    trainer: Option<Target>,
+    /// B is A merged with this LoRA adapter; repeat it for more
+    #[arg(long, value_name = "ADAPTER", requires = "b")]
+    lora: Vec<PathBuf>,
+    /// The factor that the adapters were merged with: one for all, or one for each
+    #[arg(long, alias = "lora-scale", value_name = "X", value_parser = parse_scale)]
+    #[arg(requires = "lora", allow_negative_numbers = true)]
+    scale: Vec<f32>,
+    /// Also write the result as one HTML page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Read only this share of the tensors, from 0; `auto` asks Slurm or torchrun. Every part must pass
+    #[arg(long, value_name = "I/N", value_parser = parse_part)]
+    part: Option<Part>,
+
+    /// How many seeded tokens to run, or the most of --text [default: 128]
+    #[arg(long, value_name = "N", help_heading = "Tokens", requires = "b")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    seq_len: Option<u32>,
+    /// Chooses the seeded tokens
+    #[arg(long, value_name = "N", default_value = "0", help_heading = "Tokens")]
+    seed: u64,
+    /// Run this text in place of seeded tokens
+    #[arg(
+        long,
+        help_heading = "Tokens",
+        allow_hyphen_values = true,
+        requires = "b",
+        conflicts_with = "weights_only"
+    )]
+    text: Option<String>,
+
+    /// The relative error allowed between passes over equal weights [default: 1e-4, or 3e-2 in bf16]
+    #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound)]
+    #[arg(requires = "b", conflicts_with = "weights_only")]
+    tolerance: Option<f64>,
+    /// Fail if the mean KL divergence of B from A is larger, in nats
+    #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound)]
+    #[arg(requires = "b", conflicts_with = "weights_only")]
+    max_kl: Option<f64>,
+    /// Also accept a tensor whose relative L2 error is at most this
+    #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound, requires = "b")]
+    weight_tolerance: Option<f64>,
+    /// Accept no difference in a weight, not even from rounding or quantizing
+    #[arg(long, help_heading = "Tolerances", requires = "b", conflicts_with_all = ["weight_tolerance", "lora"])]
+    exact: bool,
+
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    resources: ResourceArgs,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+fn bound(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|x: &f64| x.is_finite() && *x >= 0.0)
+        .ok_or("expected a number from 0 up, such as 1e-3")
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    verdict: Verdict,
+    summary: String,
+    #[serde(flatten)]
+    report: &'a Report,
+}
+
+pub fn run(args: Args, output: &Output) -> Result<Status> {
+    args.resources.apply()?;
+    let runs_passes = args.b.is_some() && !args.weights_only;
+    ensure!(!runs_passes || args.part.is_none(), "a forward pass cannot be split by --part"; "add --weights-only");
+    args.report.as_deref().map_or(Ok(()), check_report)?;
+    let device = runs_passes.then(|| args.device.open(output)).transpose()?;
+
+    let report = {
+        let (reading, running) = (Bar::new(output, "reading"), Bar::new(output, "running"));
+        let show_running = |done, total| running.update(done, total);
+        let usual_tolerance = if args.device.precision == Precision::Bf16 { 3e-2 } else { 1e-4 };
+        let open = args.source.options()?;
+        let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
+        let options = Options {
+            open: open.clone(),
+            trainer: args.trainer,
+            strict: args.strict,
+            part: args.part,
+            leeway: if args.exact {
+                Leeway::Exact
+            } else {
+                args.weight_tolerance.map_or(Leeway::Usual, Leeway::Relative)
+            },
+            adapters: (!args.lora.is_empty()).then_some(&adapters),
+            passes: device.as_deref().map(|device| Passes {
+                device,
+                text: args.text.as_deref(),
+                length: args.seq_len.map(|length| length as usize),
+                seed: args.seed,
+                tolerance: args.tolerance.unwrap_or(usual_tolerance),
+                max_kl: args.max_kl,
+                progress: &show_running,
+            }),
+            progress: &|done, total| reading.update(done, total),
+        };
+        match &args.b {
+            Some(b) => verify::compare([&args.a, b], &options)?,
+            None => verify::examine(&args.a, &options)?,
+        }
+    };
+    let verdict = report.verdict();
+    output.result(&Json { verdict, summary: report.summary(), report: &report }, || text(&report))?;
+    if let Some(path) = &args.report {
+        fs::write(path, html::Page(&report).to_string())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(if verdict == Verdict::Pass { Status::Success } else { Status::Differs })
+}
+
+/// Fails, before the work, if the page could not be written or would replace something else.
+fn check_report(path: &Path) -> Result<()> {
+    let is_page = path
+        .extension()
+        .is_some_and(|end| end.eq_ignore_ascii_case("html") || end.eq_ignore_ascii_case("htm"));
+    ensure!(
+        !path.is_dir() && (is_page || !path.is_file() || path.metadata()?.len() == 0),
+        "--report would replace {}, which is no HTML page", path.display();
+        "give a name that ends in .html"
+    );
+    path.parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn text(report: &Report) -> String {
+    let mut lines = Vec::new();
+    for subject in &report.checkpoints {
+        let description = subject.description.as_ref().map_or(String::new(), |words| format!(" ({words})"));
+        lines.push(format!("{}: {}{description}", subject.side, subject.source));
+    }
+    lines.push(String::new());
+    for Section { title, passed, headline, details } in sections(report) {
+        lines.push(format!("{title:<10} {:<7} {headline}", if passed { "ok" } else { "failed" }));
+        lines.extend(details.iter().take(MOST_LINES).map(|line| format!("    {line}")));
+        if details.len() > MOST_LINES {
+            lines.push(format!("    and {} more, which --json lists", details.len() - MOST_LINES));
+        }
+    }
+    lines.extend(report.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend([String::new(), format!("{}: {}", report.verdict(), report.summary())]);
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+/// A line on which a tensor's name cannot move the cursor or start another.
+pub(super) fn printable(line: &str) -> String {
+    line.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+}

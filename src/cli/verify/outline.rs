@@ -1,0 +1,143 @@
+//! A report in words, as sections that the terminal and the HTML page both show.
+
+use crate::ops::verify::{Comparison, Finding, Form, Forward, Parity, Report, Setting, counted};
+
+/// How many of the largest tolerated errors are named.
+const WORST: usize = 3;
+
+pub struct Section {
+    pub title: &'static str,
+    pub passed: bool,
+    pub headline: String,
+    pub details: Vec<String>,
+}
+
+pub fn sections(report: &Report) -> Vec<Section> {
+    let mut sections = vec![soundness(report)];
+    sections.extend(report.settings.as_deref().map(settings));
+    if !report.left_out.is_empty() {
+        let lines = report.left_out.iter().map(|out| out.sentence());
+        let outcome = if report.strict { "which --strict refuses" } else { "so the rest was checked" };
+        let headline = format!("{}, {outcome}", lines.collect::<Vec<_>>().join(" and "));
+        sections.push(Section { title: "sections", passed: !report.strict, headline, details: Vec::new() });
+    }
+    sections.extend(report.weights.as_ref().map(weights));
+    if let Some(all) = &report.forward {
+        sections.push(forward(all));
+        sections.extend(all.controls.iter().map(|control| passes("control", control)));
+        if let Some(failed) = sections.iter_mut().rfind(|section| !section.passed) {
+            failed.details.extend(all.diagnosis.iter().cloned());
+        }
+    }
+    sections
+}
+
+fn soundness(report: &Report) -> Section {
+    let details: Vec<String> = (report.problems.iter())
+        .map(|problem| {
+            let side =
+                if report.checkpoints.len() > 1 { format!("{}: ", problem.side) } else { String::new() };
+            let hint = problem.hint.as_ref().map_or(String::new(), |hint| format!(" ({hint})"));
+            format!("{side}{}{hint}", problem.message)
+        })
+        .collect();
+    let headline =
+        if details.is_empty() { report.checked.join(", ") } else { counted(details.len(), "problem") };
+    Section { title: "soundness", passed: details.is_empty(), headline, details }
+}
+
+fn settings(settings: &[Setting]) -> Section {
+    let line = |Setting { name, a, b, between }: &Setting| match between {
+        Some([first, second]) => format!("{name}: {a} in {first}, {b} in {second}"),
+        None => format!("{name}: {a} in A, {b} in B"),
+    };
+    let headline = match settings.len() {
+        0 => "those that affect the result agree".into(),
+        count => counted(count, "difference"),
+    };
+    Section {
+        title: "settings",
+        passed: settings.is_empty(),
+        headline,
+        details: settings.iter().map(line).collect(),
+    }
+}
+
+fn weights(weights: &Comparison) -> Section {
+    let Comparison { compared, identical, tolerances, differing, tolerated } = weights;
+    let counts =
+        [(*identical, "equal"), (tolerated.len(), "within tolerance"), (differing.len(), "different")];
+    let counts =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}"));
+    let mut details: Vec<String> = tolerances.iter().map(|bound| format!("tolerance: {bound}")).collect();
+    if differing.is_empty() && tolerated.is_empty() {
+        details.clear();
+    } else if differing.is_empty() {
+        details.extend(tolerated.iter().take(WORST).filter_map(|Finding { name, errors, .. }| {
+            Some(format!("worst: {name}, relative error {:.2e}", errors.as_ref()?.relative_error))
+        }));
+    }
+    details.extend(differing.iter().map(|finding| format!("{}: {}", finding.name, describe(finding))));
+    let headline = format!("{}{}", counted(*compared, "tensor"), counts.collect::<String>());
+    Section { title: "weights", passed: differing.is_empty(), headline, details }
+}
+
+fn describe(Finding { a, b, errors, cause, .. }: &Finding) -> String {
+    let facts = match (a, b, errors) {
+        (_, _, Some(errors)) => {
+            let example = errors.example.as_ref().map_or(String::new(), |example| {
+                format!(", {:?} is {:?} in A and {:?} in B", example.index, example.a, example.b)
+            });
+            let (differing, all, error) = (errors.differing_elements, errors.elements, errors.relative_error);
+            format!("{differing} of {all} values, relative error {error:.2e}{example}")
+        }
+        (Some(Form { shape: a, .. }), Some(Form { shape: b, .. }), _) => {
+            format!("shape {a:?} in A, {b:?} in B")
+        }
+        (Some(_), ..) => "missing from B".into(),
+        _ => "missing from A".into(),
+    };
+    cause.as_ref().map_or(facts.clone(), |cause| format!("{} ({facts})", cause.message))
+}
+
+fn forward(forward: &Forward) -> Section {
+    let mut section = passes("forward", &forward.main);
+    section.headline += &format!(" ({} on {})", counted(forward.tokens, "token"), forward.device);
+    section.passed &= forward.excess_kl().is_none();
+    section.details.extend(forward.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
+    section
+}
+
+fn passes(title: &'static str, parity: &Parity) -> Section {
+    let largest = parity.stages.iter().map(|stage| stage.error).fold(0.0, f64::max);
+    let outcome = match (parity.divergent(), parity.tolerance) {
+        (Some(stage), Some(tolerance)) => {
+            format!("diverges first at {}, error {:.2e}, tolerance {tolerance:e}", stage.name, stage.error)
+        }
+        (Some(stage), None) => format!("NaN or infinity from {} on", stage.name),
+        (None, Some(tolerance)) => format!("largest error {largest:.2e}, tolerance {tolerance:e}"),
+        (None, None) => "measured, as the weights are not identical".into(),
+    };
+    let mut details = Vec::new();
+    if title == "forward" {
+        details.extend(parity.logits.iter().map(|logits| {
+            let (error, kl, agreement) = (logits.error, logits.kl, 100.0 * logits.top1_agreement);
+            format!("{}: error {error:.2e}, KL {kl:.2e}, top-1 agreement {agreement:.1}%", logits.name)
+        }));
+    }
+    if parity.tolerance.is_none() {
+        let layers = parity.stages.windows(2).filter(|pair| pair[1].layer.is_some());
+        let mut growth: Vec<_> = layers.map(|pair| (pair[1].error - pair[0].error, &pair[1].name)).collect();
+        growth.retain(|(added, _)| *added > 0.0);
+        growth.sort_by(|x, y| y.0.total_cmp(&x.0));
+        details.extend(
+            growth.iter().take(WORST).map(|(added, name)| format!("worst: {name} adds {added:.2e} of error")),
+        );
+    }
+    Section {
+        title,
+        passed: parity.divergent().is_none(),
+        headline: format!("{}: {outcome}", parity.title),
+        details,
+    }
+}

@@ -1,0 +1,277 @@
+//! How two tensors differ, gathered tile by tile.
+
+use std::ops::Range;
+
+use multiversion::multiversion;
+
+use super::allowance::{Allowance, Excess};
+use super::tiles::reduce;
+use crate::engine::{Extent, Progress};
+use crate::error::Result;
+use crate::tensor::{DType, Scratch, Tensor, to_f32};
+
+/// Elements widened at a time, so that they stay in the first-level cache.
+const BATCH: usize = 2048;
+const LANES: usize = 32;
+
+/// Two tensors of one shape, and how far the second may lie from the first.
+#[derive(Clone)]
+pub struct Pair {
+    pub original: Tensor,
+    pub derived: Tensor,
+    pub allowance: Allowance,
+}
+
+/// One place in both tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct Element {
+    /// In row-major order.
+    pub index: usize,
+    pub original: f32,
+    pub derived: f32,
+}
+
+/// Sums over a pair, or over a part of it.
+#[derive(Clone, Debug, Default)]
+pub struct Difference {
+    pub differing: usize,
+    pub first: Option<Element>,
+    /// The index of the last element that differs.
+    pub last: usize,
+    /// How many bits differ, in the stored type or, if there are two, in f32.
+    pub bits: usize,
+    pub largest_error: f32,
+    pub original_squares: f64,
+    pub error_squares: f64,
+    /// The sum of the errors, and of each times the original.
+    pub shift: f64,
+    pub stretch: f64,
+    /// NaNs and infinities in the original and in the derived tensor.
+    pub non_finite: [usize; 2],
+    /// Zero where one side's values are the other's in any order, and almost never otherwise.
+    pub imbalance: u64,
+    pub excess: Excess,
+}
+
+impl Difference {
+    /// The norm of the error over that of the original. It is infinite where that is undefined.
+    pub fn relative_error(&self) -> f64 {
+        match (self.error_squares / self.original_squares).sqrt() {
+            _ if self.differing == 0 || self.error_squares == 0.0 => 0.0,
+            ratio if ratio.is_nan() => f64::INFINITY,
+            ratio => ratio,
+        }
+    }
+
+    /// The factor that brings the original nearest to the derived tensor.
+    pub fn slope(&self) -> f64 {
+        1.0 + self.stretch / self.original_squares
+    }
+
+    /// These sums and those of a later part.
+    pub fn then(self, later: Self) -> Self {
+        Self {
+            differing: self.differing + later.differing,
+            first: self.first.or(later.first),
+            last: self.last.max(later.last),
+            bits: self.bits + later.bits,
+            largest_error: self.largest_error.max(later.largest_error),
+            original_squares: self.original_squares + later.original_squares,
+            error_squares: self.error_squares + later.error_squares,
+            shift: self.shift + later.shift,
+            stretch: self.stretch + later.stretch,
+            non_finite: [0, 1].map(|side| self.non_finite[side] + later.non_finite[side]),
+            imbalance: self.imbalance.wrapping_add(later.imbalance),
+            excess: self.excess.then(later.excess),
+        }
+    }
+}
+
+impl Pair {
+    /// Tiles hold whole multiples of this many elements.
+    pub fn unit(&self) -> usize {
+        match self.allowance {
+            Allowance::Quantized(_) => self.original.shape().last().map_or(1, |&row| row.max(1)),
+            _ => BATCH,
+        }
+    }
+
+    pub fn compare(&self, elements: Range<usize>) -> Result<Difference> {
+        let read = |tensor: &Tensor| -> Result<Scratch<u8>> {
+            let mut bytes = Scratch::new(elements.len() * tensor.dtype().size());
+            tensor.fill_flat(elements.start, &mut bytes)?;
+            Ok(bytes)
+        };
+        let (original, derived) = (read(&self.original)?, read(&self.derived)?);
+        let dtypes = [self.original.dtype(), self.derived.dtype()];
+        let alike = dtypes[0] == dtypes[1];
+        let mut whole = Difference::default();
+        let base =
+            self.allowance.base().map(|base| read(base).map(|bytes| (base.dtype(), bytes))).transpose()?;
+        let step = self.unit();
+        let mut buffers = [(); 3].map(|()| Scratch::<f32>::new(step));
+        for start in (0..elements.len()).step_by(step) {
+            let len = step.min(elements.len() - start);
+            let within = |dtype: DType| start * dtype.size()..(start + len) * dtype.size();
+            let bytes = [&original[within(dtypes[0])], &derived[within(dtypes[1])]];
+            let [ours, theirs, before] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
+            widen(dtypes[0], bytes[0], ours)?;
+            if alike && bytes[0] == bytes[1] {
+                let (squares, non_finite) = squares(ours);
+                whole.original_squares += squares;
+                whole.non_finite = whole.non_finite.map(|count| count + non_finite);
+                continue;
+            }
+            widen(dtypes[1], bytes[1], theirs)?;
+            let first = elements.start + start;
+            let mut part = sums(ours, theirs);
+            match alike {
+                true => locate(&mut part, bytes, dtypes[0].size(), first, [ours, theirs]),
+                false => {
+                    locate(&mut part, [&*ours, &*theirs].map(bytemuck::cast_slice), 4, first, [ours, theirs])
+                }
+            }
+            if let Some((dtype, bytes)) = &base {
+                widen(*dtype, &bytes[within(*dtype)], before)?;
+            }
+            if part.differing > 0 {
+                part.excess = self.allowance.excess(first, ours, theirs, before, dtypes);
+            }
+            whole = whole.then(part);
+        }
+        Ok(whole)
+    }
+}
+
+pub fn measure(pairs: &[Pair], progress: &Progress) -> Result<Vec<Difference>> {
+    let extent = |pair: &Pair| Extent::of(&[pair.original.clone(), pair.derived.clone()], pair.unit());
+    let extents: Vec<Extent> = pairs.iter().map(extent).collect();
+    let look = |index: usize, elements| pairs[index].compare(elements);
+    reduce(&extents, progress, look, |_, tiles| {
+        tiles.into_iter().fold(Difference::default(), Difference::then)
+    })
+}
+
+/// How many of some elements of a tensor are NaN or infinite, and the index of the first.
+pub fn non_finite(tensor: &Tensor, elements: Range<usize>) -> Result<(usize, Option<usize>)> {
+    let size = tensor.dtype().size();
+    let mut bytes = Scratch::new(elements.len() * size);
+    tensor.fill_flat(elements.start, &mut bytes)?;
+    let (mut count, mut first, mut buffer) = (0, None, [0.0; BATCH]);
+    for (batch, bytes) in bytes.chunks(BATCH * size).enumerate() {
+        let values = &mut buffer[..bytes.len() / size];
+        widen(tensor.dtype(), bytes, values)?;
+        count += squares(values).1;
+        if count > 0 && first.is_none() {
+            first = values
+                .iter()
+                .position(|value| !value.is_finite())
+                .map(|at| elements.start + batch * BATCH + at);
+        }
+    }
+    Ok((count, first))
+}
+
+/// Floats as their values; integers and quantized codes as numbers, NaN where the code means that.
+fn widen(dtype: DType, bytes: &[u8], out: &mut [f32]) -> Result<()> {
+    if dtype.is_float() {
+        return to_f32(dtype, bytes, out);
+    }
+    for (value, bytes) in out.iter_mut().zip(bytes.chunks_exact(dtype.size())) {
+        *value = match (dtype, bytes[0]) {
+            (DType::F8E4M3, 0x7f | 0xff) | (DType::F8E5M2, 0x7c..=0x7f | 0xfc..) | (DType::F8E8M0, 0xff) => {
+                f32::NAN
+            }
+            _ => bytes.iter().rfold(0u64, |number, &byte| number << 8 | u64::from(byte)) as f32,
+        };
+    }
+    Ok(())
+}
+
+/// The sum of the finite values' squares, and how many are not finite.
+#[multiversion(targets("x86_64+avx2"))]
+fn squares(values: &[f32]) -> (f64, usize) {
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [0.0f32; LANES];
+    for chunk in chunks {
+        for lane in 0..LANES {
+            lanes[lane] += chunk[lane] * chunk[lane];
+        }
+    }
+    let sum = lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>();
+    if sum.is_finite() {
+        return (sum.into(), 0);
+    }
+    let finite = || values.iter().filter(|value| value.is_finite());
+    (finite().map(|&value| f64::from(value).powi(2)).sum(), values.len() - finite().count())
+}
+
+/// Sums a term of each pair of values, in an order that the compiler can vectorise.
+#[inline(always)]
+pub fn sum_pairs(ours: &[f32], theirs: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let ((ours, our_rest), (theirs, their_rest)) = (ours.as_chunks::<8>(), theirs.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        for lane in 0..8 {
+            lanes[lane] += term(ours[lane].into(), theirs[lane].into());
+        }
+    }
+    let rest = our_rest.iter().zip(their_rest).map(|(&ours, &theirs)| term(ours.into(), theirs.into()));
+    lanes.into_iter().chain(rest).sum()
+}
+
+/// The largest magnitude. A NaN counts as infinite.
+#[inline(always)]
+pub fn largest(values: impl Iterator<Item = f32>) -> f32 {
+    let bits = values.fold(0, |largest, value| value.abs().to_bits().max(largest));
+    f32::from_bits(bits.min(f32::INFINITY.to_bits()))
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn sums(ours: &[f32], theirs: &[f32]) -> Difference {
+    let scrambled = |value: &f32| {
+        let bits = value.to_bits().rotate_left(16).wrapping_mul(0x9e37_79b1);
+        u64::from(bits ^ bits >> 15) * u64::from(bits | 1)
+    };
+    let total = |values: &[f32]| values.iter().map(scrambled).fold(0, u64::wrapping_add);
+    let (original_squares, non_finite) = squares(ours);
+    Difference {
+        largest_error: largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)),
+        original_squares,
+        error_squares: sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours)),
+        shift: sum_pairs(ours, theirs, |ours, theirs| theirs - ours),
+        stretch: sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * ours),
+        non_finite: [non_finite, squares(theirs).1],
+        imbalance: total(ours).wrapping_sub(total(theirs)),
+        ..Difference::default()
+    }
+}
+
+/// Counts and finds the elements, of `size` bytes each, that differ.
+#[multiversion(targets("x86_64+avx2"))]
+fn locate(part: &mut Difference, bytes: [&[u8]; 2], size: usize, start: usize, values: [&[f32]; 2]) {
+    #[inline(always)]
+    fn count<const SIZE: usize>([ours, theirs]: [&[u8]; 2]) -> usize {
+        ours.as_chunks::<SIZE>()
+            .0
+            .iter()
+            .zip(theirs.as_chunks().0)
+            .filter(|(ours, theirs)| ours != theirs)
+            .count()
+    }
+    let pairs = || bytes[0].iter().zip(bytes[1]);
+    let differs = |(ours, theirs)| ours != theirs;
+    let (Some(first), Some(last)) = (pairs().position(differs), pairs().rposition(differs)) else {
+        return;
+    };
+    let at = first / size;
+    part.first = Some(Element { index: start + at, original: values[0][at], derived: values[1][at] });
+    part.last = start + last / size;
+    part.bits = pairs().map(|(ours, theirs)| (ours ^ theirs).count_ones()).sum::<u32>() as usize;
+    part.differing = match size {
+        1 => count::<1>(bytes),
+        2 => count::<2>(bytes),
+        4 => count::<4>(bytes),
+        _ => count::<8>(bytes),
+    };
+}

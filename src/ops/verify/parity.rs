@@ -1,0 +1,232 @@
+//! Runs networks side by side on the same tokens and measures how far they drift apart.
+
+use multiversion::multiversion;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::difference::{largest, sum_pairs};
+use crate::device::Device;
+use crate::error::Result;
+use crate::model::{self, Event, Network, Stage, Tokens, Wanted};
+
+/// Two of the networks, and the error that they may reach if it is bounded.
+pub struct Question {
+    pub title: String,
+    pub networks: [usize; 2],
+    pub tolerance: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Parity {
+    pub title: String,
+    pub tolerance: Option<f64>,
+    /// The first stage whose error is over the tolerance, and its number if it is a decoder layer.
+    pub first_divergent_stage: Option<String>,
+    pub first_divergent_layer: Option<usize>,
+    pub stages: Vec<Drift>,
+    /// The main logits, then those of each MTP layer.
+    pub logits: Vec<Logits>,
+}
+
+/// The error after one stage of the pass.
+#[derive(Debug, Serialize)]
+pub struct Drift {
+    pub name: String,
+    pub layer: Option<usize>,
+    /// For hidden states, the largest relative L2 error of a token. For logits, the largest error
+    /// over the largest logit.
+    pub error: f64,
+    /// How many tokens have an error over the tolerance.
+    pub tokens_over: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Logits {
+    pub name: String,
+    pub error: f64,
+    /// KL(first ‖ second) in nats, as a mean over the tokens.
+    pub kl: f64,
+    pub top1_agreement: f64,
+}
+
+impl Parity {
+    pub fn divergent(&self) -> Option<&Drift> {
+        self.stages.iter().find(|stage| stage.error > self.tolerance.unwrap_or(f64::MAX))
+    }
+
+    fn record(&mut self, name: String, layer: Option<usize>, errors: impl Iterator<Item = f64>) -> f64 {
+        let mut drift = Drift { name, layer, error: 0.0, tokens_over: 0 };
+        for error in errors.map(|error| if error.is_nan() { f64::INFINITY } else { error }) {
+            drift.error = drift.error.max(error);
+            drift.tokens_over += usize::from(error > self.tolerance.unwrap_or(f64::MAX));
+        }
+        let error = drift.error;
+        self.stages.push(drift);
+        error
+    }
+
+    fn record_logits(&mut self, name: String, tokens: &[Position]) {
+        let scale = f64::from(largest(tokens.iter().map(|token| token.magnitude)));
+        let error =
+            self.record(name.clone(), None, tokens.iter().map(|token| ratio(token.error.into(), scale)));
+        let mean = |of: fn(&Position) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
+        let agrees = |token: &Position| f64::from(token.sides[0].top == token.sides[1].top);
+        self.logits.push(Logits { name, error, kl: mean(Position::kl), top1_agreement: mean(agrees) });
+    }
+}
+
+pub fn measure(
+    device: &dyn Device,
+    networks: &[&Network],
+    tokens: &Tokens,
+    questions: Vec<Question>,
+    stage_done: &dyn Fn(),
+) -> Result<Vec<Parity>> {
+    let (count, vocab) = (tokens.ids.len(), networks[0].vocab());
+    let start = |Question { title, networks, tolerance }| {
+        let (stages, logits) = Default::default();
+        let parity = Parity {
+            title,
+            tolerance,
+            first_divergent_stage: None,
+            first_divergent_layer: None,
+            stages,
+            logits,
+        };
+        (networks, parity, vec![Position::START; count])
+    };
+    let mut answers: Vec<_> = questions.into_iter().map(start).collect();
+    model::run(device, networks, tokens, Wanted { hidden: true, logits: true }, &mut |event| {
+        let (Event::Hidden { values, .. } | Event::Logits { values, .. }) = &event;
+        let width = values[0].len() / count;
+        for ([ours, theirs], parity, positions) in &mut answers {
+            let rows = values[*ours].par_chunks(width).zip(values[*theirs].par_chunks(width));
+            match &event {
+                Event::Hidden { stage, .. } => {
+                    let errors: Vec<f64> = rows.map(|(ours, theirs)| relative_error(ours, theirs)).collect();
+                    let layer = if let Stage::Layer(layer) = stage { Some(*layer) } else { None };
+                    parity.record(stage.to_string(), layer, errors.into_iter());
+                }
+                Event::Logits { mtp, columns, .. } => {
+                    rows.zip(&mut *positions)
+                        .for_each(|((ours, theirs), at)| take(at, columns.start, ours, theirs));
+                    if columns.end == vocab {
+                        parity.record_logits(
+                            mtp.map_or("logits".into(), |m| format!("MTP logits {m}")),
+                            positions,
+                        );
+                        positions.fill(Position::START);
+                    }
+                }
+            }
+        }
+        if matches!(event, Event::Hidden { .. }) {
+            stage_done();
+        }
+        Ok(())
+    })?;
+    let finish = |(_, mut parity, _): (_, Parity, _)| {
+        let first = parity.divergent().map(|stage| (Some(stage.name.clone()), stage.layer));
+        (parity.first_divergent_stage, parity.first_divergent_layer) = first.unwrap_or_default();
+        parity
+    };
+    Ok(answers.into_iter().map(finish).collect())
+}
+
+fn ratio(error: f64, size: f64) -> f64 {
+    if error == 0.0 { 0.0 } else { error / size }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn relative_error(ours: &[f32], theirs: &[f32]) -> f64 {
+    let error = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
+    ratio(error, sum_pairs(ours, theirs, |ours, _| ours * ours)).sqrt()
+}
+
+/// What is known of one token's two rows of logits, from the pieces seen so far.
+#[derive(Clone, Copy)]
+struct Position {
+    sides: [Softmax; 2],
+    /// The sum of `exp(ours - largest) * (ours - theirs)`.
+    gap: f64,
+    error: f32,
+    magnitude: f32,
+}
+
+#[derive(Clone, Copy)]
+struct Softmax {
+    top: usize,
+    largest: f32,
+    /// The sum of `exp(logit - largest)`.
+    sum: f64,
+}
+
+impl Position {
+    const START: Self = Self {
+        sides: [Softmax { top: 0, largest: f32::NEG_INFINITY, sum: 0.0 }; 2],
+        gap: 0.0,
+        error: 0.0,
+        magnitude: 0.0,
+    };
+
+    fn kl(&self) -> f64 {
+        let [ours, theirs] = self.sides.map(|side| f64::from(side.largest) + side.sum.ln());
+        let kl = self.gap / self.sides[0].sum + theirs - ours;
+        if kl.is_nan() { f64::INFINITY } else { kl.max(0.0) }
+    }
+}
+
+impl Softmax {
+    /// Moves to the largest logit of a piece if that is larger, and returns what this did to the sum.
+    #[inline(always)]
+    fn raise(&mut self, first: usize, logits: &[f32]) -> f64 {
+        let largest = logits.iter().copied().fold(self.largest, f32::max);
+        if largest == self.largest {
+            return 1.0;
+        }
+        let shrink = (f64::from(self.largest) - f64::from(largest)).exp();
+        let top = first + logits.iter().position(|&logit| logit == largest).unwrap_or(0);
+        *self = Self { top, largest, sum: self.sum * shrink };
+        shrink
+    }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn take(position: &mut Position, first: usize, ours: &[f32], theirs: &[f32]) {
+    let Position { sides: [our, their], gap, error, magnitude } = position;
+    *error = error.max(largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)));
+    *magnitude = magnitude.max(largest(ours.iter().copied()));
+    *gap *= our.raise(first, ours);
+    their.raise(first, theirs);
+    for (&ours, &theirs) in ours.iter().zip(theirs) {
+        let weight = f64::from((ours - our.largest).exp());
+        our.sum += weight;
+        their.sum += f64::from((theirs - their.largest).exp());
+        *gap += weight * f64::from(ours - theirs);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_of_any_size_give_the_kl_of_whole_rows() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let ours: Vec<f32> = (0..100).map(|_| 90.0 + 8.0 * random.f32()).collect();
+        let theirs: Vec<f32> = ours.iter().map(|logit| logit - 50.0 + random.f32()).collect();
+        let shares = |logits: &[f32]| -> Vec<f64> {
+            let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+            logits.iter().map(|&logit| f64::from(logit).exp() / total).collect()
+        };
+        let expected: f64 = shares(&ours).iter().zip(shares(&theirs)).map(|(p, q)| p * (p / q).ln()).sum();
+        for piece in [1, 7, 100] {
+            let mut position = Position::START;
+            for (index, (ours, theirs)) in ours.chunks(piece).zip(theirs.chunks(piece)).enumerate() {
+                take(&mut position, index * piece, ours, theirs);
+            }
+            assert!((position.kl() - expected).abs() < 1e-5, "{} for {expected}", position.kl());
+            assert!(ours.iter().all(|&logit| logit <= ours[position.sides[0].top]));
+        }
+    }
+}

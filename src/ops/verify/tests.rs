@@ -1,0 +1,174 @@
+//! The comparison of weights, on tensors that are made to show one thing each.
+
+use super::allowance::Grid;
+use super::causes::Heads;
+use super::weights::Job;
+use super::*;
+use crate::config::Config;
+use crate::tensor::{DType, from_f32};
+
+const COLUMNS: usize = 64;
+
+/// Roughly normal, and exact in bfloat16 only by chance.
+fn values(seed: u64, count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| (0..4).map(|_| random.f32() - 0.5).sum::<f32>() * 0.1).collect()
+}
+
+fn matrix(dtype: DType, values: &[f32]) -> Tensor {
+    let mut bytes = vec![0; values.len() * dtype.size()];
+    from_f32(dtype, values, &mut bytes).unwrap();
+    Tensor::from_bytes(dtype, vec![values.len() / COLUMNS, COLUMNS], bytes).unwrap()
+}
+
+fn flipped(tensor: &Tensor, bit: usize) -> Tensor {
+    let mut bytes = tensor.to_bytes().unwrap();
+    bytes[bit / 8] ^= 1 << (bit % 8);
+    Tensor::from_bytes(tensor.dtype(), tensor.shape().to_vec(), bytes).unwrap()
+}
+
+fn compared(a: &[Tensor], b: &[Tensor], grid: Option<Grid>, bases: &Tensors) -> Comparison {
+    let side = |tensors: &[Tensor], grid| -> Weights {
+        let weight =
+            |(index, tensor)| (format!("m.w{index}.weight"), Weight { grid, ..Weight::plain("", tensor) });
+        tensors.iter().enumerate().map(weight).collect()
+    };
+    let (a, b) = (side(a, None), side(b, grid));
+    let heads = Heads::of(&Config::parse(br#"{"num_attention_heads": 4, "head_dim": 16}"#).unwrap());
+    let names = a.keys().map(String::as_str).collect();
+    Job { sides: [&a, &b], names, bases, heads, leeway: Leeway::Usual, calibrated: None }
+        .run(&|_, _| {})
+        .unwrap()
+        .0
+}
+
+fn cause(a: &Tensor, b: &Tensor) -> Option<&'static str> {
+    let comparison = compared(std::slice::from_ref(a), std::slice::from_ref(b), None, &Tensors::new());
+    comparison.differing.first().map(|finding| finding.cause.as_ref().map_or("unknown", |cause| cause.kind))
+}
+
+#[test]
+fn any_flipped_bit_is_named_in_any_tile() {
+    for dtype in [DType::BF16, DType::F16, DType::F32] {
+        let mut plain = values(1, 80 * COLUMNS);
+        plain[5000] = 0.0;
+        let original = matrix(dtype, &plain).with_tile_bytes(4096);
+        for (element, bit) in
+            [0, 2047, 5000].into_iter().flat_map(|at| (0..8 * dtype.size()).map(move |bit| (at, bit)))
+        {
+            let other = flipped(&original, element * 8 * dtype.size() + bit).with_tile_bytes(4096);
+            let found = compared(std::slice::from_ref(&original), &[other], None, &Tensors::new());
+            let message = &found.differing[0].cause.as_ref().unwrap().message;
+            assert_eq!(
+                *message,
+                format!("one flipped bit, in element [{}, {}]", element / COLUMNS, element % COLUMNS)
+            );
+        }
+    }
+}
+
+#[test]
+fn narrowing_passes_only_as_rounding_to_nearest() {
+    let plain = values(2, 64 * COLUMNS);
+    let (wide, narrow) = (matrix(DType::F32, &plain), matrix(DType::BF16, &plain));
+    assert_eq!((cause(&wide, &narrow), cause(&narrow, &wide)), (None, None));
+    assert_eq!(cause(&narrow, &narrow.cast(DType::F16).unwrap()), None);
+    let truncated: Vec<f32> = plain.iter().map(|value| f32::from_bits(value.to_bits() & !0xffff)).collect();
+    assert!(cause(&wide, &matrix(DType::BF16, &truncated)).is_some());
+    assert!(cause(&wide, &flipped(&narrow, 160)).is_some());
+    let widened = narrow.cast(DType::F32).unwrap();
+    assert_eq!(cause(&narrow, &flipped(&widened, 64)), Some("flipped_bit"));
+    assert_eq!(cause(&wide, &widened), Some("rounded"));
+}
+
+#[test]
+fn usual_mistakes_are_told_apart() {
+    let a = matrix(DType::BF16, &values(3, 64 * COLUMNS));
+    let changed =
+        |change: fn(&mut f32)| a.map(DType::BF16, move |values| values.iter_mut().for_each(change)).unwrap();
+    let rolled = |axis, by| {
+        Tensor::concat(vec![a.slice(axis, by..64).unwrap(), a.slice(axis, 0..by).unwrap()], axis).unwrap()
+    };
+    let paired =
+        a.reshape(vec![4, 8, 2, 64]).unwrap().permute(&[0, 2, 1, 3]).unwrap().reshape(vec![64, 64]).unwrap();
+    let cases = [
+        (a.permute(&[1, 0]).unwrap(), "transposed"),
+        (rolled(0, 32), "halves_swapped"),
+        (rolled(1, 32), "halves_swapped"),
+        (rolled(0, 5), "reordered"),
+        (paired, "rope_order"),
+        (changed(|value| *value += 1.0), "off_by_one"),
+        (changed(|value| *value *= 1.5), "scaled"),
+        (changed(|value| *value = 0.0), "zeros"),
+        (changed(|value| *value = f32::NAN), "not_finite"),
+        (a.slice(0, 0..60).unwrap(), "padded"),
+        (matrix(DType::BF16, &values(4, 64 * COLUMNS)), "unknown"),
+    ];
+    for (b, kind) in cases {
+        assert_eq!(cause(&a, &b), Some(kind));
+    }
+}
+
+/// INT4 on the nearest codes, with each group's values then moved by `change`.
+fn int4(plain: &[f32], change: impl Fn(usize, f32, f32) -> f32) -> Tensor {
+    let mut values = Vec::new();
+    for group in plain.chunks(32) {
+        let step = largest(group.iter().copied()) / 7.0;
+        for value in group {
+            values.push(change(values.len(), (value / step).round() * step, step));
+        }
+    }
+    matrix(DType::BF16, &values)
+}
+
+#[test]
+fn a_quantized_tensor_may_not_hide_a_fault_in_its_error() {
+    let plain: Vec<Vec<f32>> = (0..4).map(|seed| values(seed, 64 * COLUMNS)).collect();
+    let originals: Vec<Tensor> = plain.iter().map(|plain| matrix(DType::F32, plain)).collect();
+    let failures = |first: &dyn Fn(usize, f32, f32) -> f32, rest: &dyn Fn(usize, f32, f32) -> f32| {
+        let quantized: Vec<Tensor> =
+            (0..4).map(|index| int4(&plain[index], if index == 0 { first } else { rest })).collect();
+        compared(&originals, &quantized, Some(Grid::Integer { bits: 4, group: 32 }), &Tensors::new())
+            .differing
+            .len()
+    };
+    let nearest = |_, value, _| value;
+    let calibrated = |at: usize, value, step| value + [step, 0.0, 0.0, 0.0, -step, 0.0, 0.0, 0.0][at % 8];
+    assert_eq!((failures(&nearest, &nearest), failures(&calibrated, &calibrated)), (0, 0));
+    let faults: [&dyn Fn(usize, f32, f32) -> f32; 4] = [
+        &|at, value, step| if at == 77 { value + 2.0 * step } else { value },
+        &|at, value, _| if at / 32 == 9 { value * 2.0 } else { value },
+        &|at, value, _| if at / 32 == 9 { 0.0 } else { value },
+        &|_, value, _| value * 1.08,
+    ];
+    for fault in faults {
+        assert_eq!((failures(fault, &nearest), failures(fault, &calibrated)), (1, 1));
+    }
+    assert_eq!(failures(&calibrated, &nearest), 1);
+    assert_eq!(
+        failures(
+            &|at, value, step| if at / 32 == 9 { 0.0 } else { calibrated(at, value, step) },
+            &calibrated
+        ),
+        1
+    );
+}
+
+#[test]
+fn a_merge_is_held_to_one_rounding() {
+    let base = matrix(DType::BF16, &values(5, 64 * COLUMNS));
+    let sum = |scale: f32, dtype| {
+        let sums = base
+            .to_f32()
+            .unwrap()
+            .into_iter()
+            .zip(values(6, 64 * COLUMNS))
+            .map(|(base, change)| base + scale * change);
+        matrix(dtype, &sums.collect::<Vec<_>>())
+    };
+    let bases = Tensors::from([("m.w0.weight".into(), base.clone())]);
+    let found = |merged: Tensor| compared(&[sum(0.01, DType::F32)], &[merged], None, &bases).differing;
+    assert!(found(sum(0.01, DType::BF16)).is_empty());
+    assert!(!found(sum(0.0105, DType::BF16)).is_empty());
+    assert_eq!(found(base.clone())[0].cause.as_ref().unwrap().kind, "not_merged");
+}
