@@ -124,7 +124,9 @@ def test_fp8_of_every_bf16_is_pytorchs(on_path, tmp_path):
 
 
 def by_block(scales, shape, block=(128, 128)):
-    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., : shape[-2], : shape[-1]]
+    return scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[
+        ..., : shape[-2], : shape[-1]
+    ]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -145,7 +147,9 @@ def test_fused_modules_share_a_tensor_scale(tmp_path):
     alone, source = read_hf(QUANT / "fp8-tensor"), read_hf(QUANT / "hf")
     sets = [[Q.replace("q_proj", f"{part}_proj") for part in parts] for parts in ["qkv", "o"]]
     for expert in range(2):
-        sets += [[f"{EXPERTS}.{expert}.{p}_proj.weight" for p in parts] for parts in [["gate", "up"], ["down"]]]
+        sets += [
+            [f"{EXPERTS}.{expert}.{p}_proj.weight" for p in parts] for parts in [["gate", "up"], ["down"]]
+        ]
     for names in sets:
         largest = max(alone[name + "_scale"] for name in names)
         for name in names:
@@ -227,7 +231,9 @@ def test_mse_errs_less_than_rtn(options, tmp_path):
     tensors = quantized(QUANT / "hf", tmp_path / "mse", "--int4", "--method=mse", "--group-size=32", *options)
     assert all((scale > 0).all() for name, scale in tensors.items() if name.endswith("_scale"))
     mse = decompress(tensors, config_of(tmp_path / "mse")["quantization_config"])
-    rtn = decompress(read_hf(QUANT / "int4-g32-all"), config_of(QUANT / "int4-g32-all")["quantization_config"])
+    rtn = decompress(
+        read_hf(QUANT / "int4-g32-all"), config_of(QUANT / "int4-g32-all")["quantization_config"]
+    )
     for name, weight in read_hf(QUANT / "hf").items():
         if name in mse:
             assert (mse[name] - weight).norm() < (rtn[name] - weight).norm(), name

@@ -99,7 +99,11 @@ def test_the_skip_list_is_what_was_left(entry, tmp_path):
             ["mtp.layers.0.self_attn.q_proj", "in_proj_qkv", "out_proj", "shared_expert.up_proj"],
             ["visual", "mtp.fc", "in_proj_a", "in_proj_b", "conv1d", "shared_expert_gate", "mlp.gate"],
         ),
-        ("deepseek_v32", ["kv_a_proj_with_mqa", "indexer.wq_b", "shared_experts"], ["weights_proj", "mlp.gate"]),
+        (
+            "deepseek_v32",
+            ["kv_a_proj_with_mqa", "indexer.wq_b", "shared_experts"],
+            ["weights_proj", "mlp.gate"],
+        ),
     ],
 )
 def test_roles_decide(family, chosen, kept, tmp_path):

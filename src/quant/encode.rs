@@ -1,8 +1,9 @@
 //! Weights to codes and scales, lazily, reading each weight once for both.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use super::importance::column_importance;
 use super::kernels::{Float, Grid, e2m1, e4m3, int4, pack_nibbles, power_of_two, vectorized, with_float};
 use super::scheme::MX_GROUP;
 use super::{Fp8, Int4, Method, Scheme, SharedAmax, Strategy};
@@ -28,8 +29,7 @@ pub struct Packed {
 pub struct Encoding {
     /// For FP8 per tensor: the weights that share this one's scale, itself among them.
     pub shared: Option<Arc<SharedAmax>>,
-    /// For `mse`: how much an error in each column matters.
-    pub importance: Option<Arc<[f32]>>,
+
     /// Used where [`Scheme::has_gpu_kernel`].
     pub gpu: Option<Arc<Quantizer>>,
 }
@@ -155,11 +155,21 @@ fn store_scales(dtype: DType, scales: &[f32], out: &mut [u8]) -> Result<()> {
 fn encode_int4<T: Float>(int4: Int4, name: String, weight: Tensor, encoding: Encoding) -> Packed {
     let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
     let outputs = int4_outputs(int4, T::DTYPE, [rows, columns]);
-    let group = int4.group_of(columns);
+    let (group, importance) = (int4.group_of(columns), OnceLock::new());
     Packed::from_outputs(&Joint::tensors(vec![weight.clone()], outputs, move |bands, outs| {
         let weights = read_bands::<T>(&weight, bands, ROWS_PER_WORD)?;
         let mut grids = vec![Grid::default(); weights.len() / group];
-        let importance = encoding.importance.as_deref();
+        let importance: &Vec<f32> = match int4.method {
+            Method::Rtn | Method::Minmax => &Vec::new(),
+            // Threads that come early each take the same sample, rather than wait for one another.
+            Method::Mse | Method::Gptq => match importance.get() {
+                Some(known) => known,
+                None => {
+                    let sampled = column_importance::<T>(&weight)?;
+                    importance.get_or_init(|| sampled)
+                }
+            },
+        };
         let finite = match &encoding.gpu {
             Some(gpu) => int4_on_gpu(gpu, int4, &weights, outs[0], &mut grids)?,
             None => vectorized(

@@ -8,6 +8,7 @@ mod amax;
 mod config;
 mod decode;
 mod encode;
+mod importance;
 mod kernels;
 mod restore;
 mod scheme;

@@ -87,7 +87,9 @@ def main() -> None:
             pairs = list(zip(original, log_probabilities(plain, scored), strict=True))
         kl = divergences[method] = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / SCORED
         top = sum(float((p.argmax(-1) == q.argmax(-1)).float().mean()) for p, q in pairs) / SCORED
-        print(f"| {method} | {kl:.4f} | {kl / divergences['rtn']:.3f} | {top:.3f} | {seconds:.1f} |", flush=True)
+        print(
+            f"| {method} | {kl:.4f} | {kl / divergences['rtn']:.3f} | {top:.3f} | {seconds:.1f} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 pub use self::options::QuantArgs;
+use super::merge::MergeArgs;
 use super::output::quoted;
 use super::source::SourceArgs;
 use super::write::{Account, ShardArgs, WriteArgs};
@@ -29,6 +30,8 @@ pub struct Args {
     add_missing: bool,
     #[command(flatten)]
     shards: ShardArgs,
+    #[command(flatten)]
+    merge: MergeArgs,
     #[command(flatten)]
     quant: QuantArgs,
     /// slime's spelling of SRC
@@ -53,19 +56,26 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     };
     let source = args.source.or(args.model_dir).context("SRC is missing")?;
     let destination = args.destination.or(args.save_dir).context("DST is missing")?;
-    let inputs = [vec![source.clone()], args.reading.inputs()?, args.quant.inputs()].concat();
+    let inputs =
+        [vec![source.clone()], args.reading.inputs()?, args.merge.inputs(), args.quant.inputs()].concat();
     let job = args.write.start(&destination, inputs)?;
 
-    let mut model = open(&source, &args.reading.options_for(&args.write)?)?;
+    let options = args.reading.options_for(&args.write)?;
+    let mut model = open(&source, &options)?;
     let changes = model.export(args.add_missing, args.write.dtype)?;
+    args.merge.apply(&mut model, &source, &options, output)?;
     let mut account = Account { notes: changes.notes, ..Account::default() };
     if args.max_workers.is_some() {
         account.notes.push("--max-workers has no effect: zoo uses every core, or --threads".into());
     }
     let checkpoint = request.quantize(&model, &destination, &mut account, output)?;
     let origin = args.reading.origin.map(|origin| format!(" --origin {}", quoted(origin.display())));
-    let folders = [source, destination].map(|folder| quoted(folder.display())).join(" ");
-    account.next = Some(format!("zoo verify {folders}{}", origin.unwrap_or_default()));
+    let [source, destination] = [source, destination].map(|folder| quoted(folder.display()));
+    // After a merge the source is another model.
+    account.next = Some(match args.merge.inputs().is_empty() {
+        true => format!("zoo verify {source} {destination}{}", origin.unwrap_or_default()),
+        false => format!("zoo verify {destination}"),
+    });
     job.finish(&hf::plan(&checkpoint, args.shards.max_shard_size), account, output)
 }
 

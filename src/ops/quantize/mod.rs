@@ -166,7 +166,7 @@ impl Recipe {
             let weights = set.iter().map(|&name| (name, &selection.tensors[name]));
             let shared = shares.then(|| SharedAmax::new(weights.clone())).transpose()?.map(Arc::new);
             for (name, weight) in weights {
-                let encoding = Encoding { shared: shared.clone(), importance: None, gpu: gpu.clone() };
+                let encoding = Encoding { shared: shared.clone(), gpu: gpu.clone() };
                 let packed = match calibrated.remove(name) {
                     Some(packed) => packed,
                     None => scheme.encode_with(name, weight, &encoding)?,

@@ -82,10 +82,13 @@ impl TpSizes {
                 let later = parts.iter().skip_while(|part| **part != leaf_of(name)).skip(1);
                 later.into_iter().any(|part| selection.chosen.contains(&format!("{parent}.{part}.weight")))
             });
-            match (is_cut(1) && ways > 1, is_cut(0) && ways > 1) {
-                (true, _) => rows.is_multiple_of(ways * row_unit),
-                (_, true) => columns.is_multiple_of(ways * column_unit),
-                _ => !is_followed || rows.is_multiple_of(row_unit),
+            // One rule may hold both kinds of matrix; those that engines fuse are cut by rows.
+            if ways > 1 && is_cut(0) && fused_module(name).is_none() {
+                columns.is_multiple_of(ways * column_unit)
+            } else if ways > 1 && is_cut(1) {
+                rows.is_multiple_of(ways * row_unit)
+            } else {
+                !is_followed || rows.is_multiple_of(row_unit)
             }
         };
         let possible = TP_SIZES.into_iter().filter(|&tp| {

@@ -1,5 +1,7 @@
 //! INT4 grids.
 
+use std::borrow::Cow;
+
 use super::{Float, ROUNDER, clamp, larger, pack_nibbles, search, vectorized, with_float};
 use crate::quant::{Int4, Method};
 use crate::tensor::{DType, Scratch};
@@ -13,10 +15,11 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// The grid of the `mse` method, with a scale that `dtype` holds. `importance` weighs each
-    /// value's squared error.
+    /// The grid of least squared error, each value's weighed by its `importance`, with a scale
+    /// that `dtype` holds.
     pub fn search(values: &[f32], importance: Option<&[f32]>, asymmetric: bool, dtype: DType) -> Self {
-        with_float!(dtype, T => vectorized(#[inline(always)] || search::grid::<T>(values, importance, asymmetric)))
+        let importance = importance.map_or_else(|| Cow::Owned(vec![1.0; values.len()]), Cow::Borrowed);
+        with_float!(dtype, T => vectorized(#[inline(always)] || search::closest::<T>(values, &importance, asymmetric)))
     }
 
     /// The nearest code, in 0..=15.
@@ -104,18 +107,19 @@ fn each_group<T: Float>(
 }
 
 /// Encodes whole rows into equal shares of `packed`. Returns whether every weight was finite.
+/// Only `mse` reads `importance`, which has a number for each column.
 #[inline(always)]
 pub fn encode<T: Float>(
     int4: Int4,
     weights: &[T],
     columns: usize,
-    importance: Option<&[f32]>,
+    importance: &[f32],
     packed: &mut [u8],
     grids: &mut [Grid],
 ) -> bool {
     let group = int4.group_of(columns);
-    let (mut codes, mut wide) = (Scratch::<u8>::new(columns), Scratch::<f32>::new(group));
-    let (codes, wide) = (&mut *codes, &mut *wide);
+    let (mut codes, mut wide) = (Scratch::<u8>::new(columns), Scratch::<f32>::new(2 * group));
+    let (codes, (wide, costs)) = (&mut *codes, wide.split_at_mut(group));
     let outputs =
         packed.chunks_exact_mut(columns.div_ceil(8) * 4).zip(grids.chunks_exact_mut(columns / group));
     let mut finite = true;
@@ -156,8 +160,7 @@ pub fn encode<T: Float>(
                     for (wide, value) in wide.iter_mut().zip(values) {
                         *wide = value.widen();
                     }
-                    let importance = importance.map(|importance| &importance[first..first + group]);
-                    let grid = search::grid::<T>(wide, importance, int4.asymmetric);
+                    let grid = search::without_data::<T>(wide, &importance[first..], int4.asymmetric, costs);
                     for (out, value) in codes.iter_mut().zip(&*wide) {
                         *out = grid.code(*value);
                     }

@@ -1,46 +1,83 @@
 //! The search for a group's INT4 grid.
+//!
+//! The least squared error is a poor aim: it clips the largest weights and shrinks the rest, and
+//! models suffer more from that than from rounding. So `mse` weighs large weights more, and charges
+//! for error along the group's own direction. Its constants were chosen by KL divergence.
 
 use super::int4::{Grid, range};
 use super::{Float, ROUNDER, clamp, larger};
 
-/// Sums run in this many lanes on every CPU, so that their rounding is the same everywhere.
-const LANES: usize = 8;
+/// Scales that are tried. They lie side by side in the vectors, so no sum depends on their width.
+const CANDIDATES: usize = 32;
+/// The least scale that float16 holds.
+const LEAST_SCALE: f32 = 6e-8;
 
+struct Aim {
+    /// The least and the greatest scale, as shares of the one that clips nothing.
+    shares: [f32; 2],
+    /// The cost of error along the values' own direction, beside that of any error.
+    shrinkage: f32,
+}
+
+/// The grid of least squared error, each value's weighed by its `importance`.
 #[inline(always)]
-fn error(values: &[f32], importance: Option<&[f32]>, grid: Grid) -> f32 {
-    let (inverse, low, high) = (1.0 / grid.scale, -8.0 - grid.zero, 7.0 - grid.zero);
-    let squared = |value: f32| {
-        let miss = (clamp(value * inverse, low, high) + ROUNDER - ROUNDER) * grid.scale - value;
-        miss * miss
-    };
-    let mut sums = [0.0; LANES];
-    let (chunks, rest) = values.as_chunks::<LANES>();
-    for (index, chunk) in chunks.iter().enumerate() {
-        let weights = importance.map_or(&[1.0; LANES], |importance| &importance.as_chunks().0[index]);
-        for lane in 0..LANES {
-            sums[lane] += squared(chunk[lane]) * weights[lane];
-        }
+pub fn closest<T: Float>(values: &[f32], importance: &[f32], asymmetric: bool) -> Grid {
+    best::<T>(values, importance, asymmetric, Aim { shares: [0.77, 1.06], shrinkage: 0.0 })
+}
+
+/// The grid of the `mse` method. `costs` is working space of the values' length.
+#[inline(always)]
+pub fn without_data<T: Float>(
+    values: &[f32],
+    importance: &[f32],
+    asymmetric: bool,
+    costs: &mut [f32],
+) -> Grid {
+    let mean_square = larger(sum_of_squares(values) / values.len() as f32, f32::MIN_POSITIVE);
+    for ((cost, value), importance) in costs.iter_mut().zip(values).zip(importance) {
+        *cost = importance * (0.5 + 0.5 * value * value / mean_square).sqrt();
     }
-    for (lane, value) in rest.iter().enumerate() {
-        sums[lane] +=
-            squared(*value) * importance.map_or(1.0, |importance| importance[chunks.len() * LANES + lane]);
-    }
-    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
+    best::<T>(values, costs, asymmetric, Aim { shares: [0.85, 1.17], shrinkage: 8.0 })
 }
 
 #[inline(always)]
-pub fn grid<T: Float>(values: &[f32], importance: Option<&[f32]>, asymmetric: bool) -> Grid {
+fn sum_of_squares(values: &[f32]) -> f32 {
+    let mut sum = 0.0;
+    for value in values {
+        sum += value * value;
+    }
+    sum
+}
+
+#[inline(always)]
+fn best<T: Float>(values: &[f32], costs: &[f32], asymmetric: bool, aim: Aim) -> Grid {
     let (low, high) = range(values);
-    let full = if asymmetric { (high - low) / 15.0 } else { larger(high / 7.0, low / -8.0) };
-    let (mut best, mut least) = (Grid { scale: T::round(full), zero: 0.0 }, f32::INFINITY);
-    for step in 0..24 {
-        let scale = T::round(larger(full * (1.06 - 0.0125 * step as f32), 1e-7));
-        let centre = -0.5 - (low + high) * 0.5 / scale;
-        let zero = if asymmetric { clamp(centre, -8.0, 7.0) + ROUNDER - ROUNDER } else { 0.0 };
-        let error = error(values, importance, Grid { scale, zero });
-        if error < least {
-            (best, least) = (Grid { scale, zero }, error);
+    let full = if asymmetric { high / 15.0 - low / 15.0 } else { larger(high / 7.0, low / -8.0) };
+    let [mut scales, mut inverses, mut zeros, mut errors, mut drifts] = [[0.0; CANDIDATES]; 5];
+    for index in 0..CANDIDATES {
+        let share = aim.shares[1] - (aim.shares[1] - aim.shares[0]) * index as f32 / (CANDIDATES - 1) as f32;
+        scales[index] = T::round(larger(full * share, LEAST_SCALE));
+        inverses[index] = 1.0 / scales[index];
+        let centre = -0.5 - (low + high) * 0.5 * inverses[index];
+        zeros[index] = if asymmetric { clamp(centre, -8.0, 7.0) + ROUNDER - ROUNDER } else { 0.0 };
+    }
+    // Misses are counted in steps of each grid.
+    for (value, cost) in values.iter().zip(costs) {
+        for index in 0..CANDIDATES {
+            let steps = value * inverses[index] + zeros[index];
+            let miss = (clamp(steps, -8.0, 7.0) + ROUNDER - ROUNDER) - steps;
+            errors[index] += cost * miss * miss;
+            drifts[index] += value * miss;
         }
     }
-    best
+    let shrinkage = aim.shrinkage / larger(sum_of_squares(values), 1e-30);
+    let (mut best, mut least) = (0, f32::INFINITY);
+    for index in 0..CANDIDATES {
+        let step = scales[index] * inverses[0];
+        let error = (errors[index] + shrinkage * drifts[index] * drifts[index]) * step * step;
+        if error < least {
+            (best, least) = (index, error);
+        }
+    }
+    Grid { scale: scales[best], zero: zeros[best] }
 }

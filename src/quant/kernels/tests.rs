@@ -82,7 +82,7 @@ fn a_zero_group_has_zero_values_and_a_positive_scale() {
         for asymmetric in [false, true] {
             let (mut packed, mut grids) = ([0; 16], [Grid::default()]);
             let int4 = Int4 { group: Some(32), method, asymmetric };
-            assert!(int4::encode(int4, &[f16::ZERO; 32], 32, None, &mut packed, &mut grids));
+            assert!(int4::encode(int4, &[f16::ZERO; 32], 32, &[1.0; 32], &mut packed, &mut grids));
             assert!(grids[0].scale > 0.0, "{int4:?}");
             assert!(packed.iter().all(|byte| grids[0].value(byte & 15) == 0.0 && byte >> 4 == byte & 15));
         }

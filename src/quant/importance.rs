@@ -1,0 +1,34 @@
+//! A guess, from a weight alone, at how large the inputs of its columns are.
+//!
+//! A few inputs of a language model's layers are far larger than the rest, and training leaves the
+//! columns that read them far smaller. An error there costs the most, so small columns count more.
+
+use super::kernels::Float;
+use crate::error::Result;
+use crate::tensor::{Region, Scratch, Tensor};
+
+/// The sample is at most this many bands, spread over the matrix, of this many rows.
+const BANDS: usize = 8;
+const BAND_ROWS: usize = 64;
+
+/// Each column's share in the cost of an error; 1 for a typical column.
+pub(super) fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
+    let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
+    let mut squares = vec![0.0f32; columns];
+    for first in (0..rows).step_by(rows.div_ceil(BANDS).max(BAND_ROWS)) {
+        let band = Region::rows(weight.shape(), first..rows.min(first + BAND_ROWS));
+        let mut values = Scratch::<T>::new(band.elements());
+        weight.fill(&band, bytemuck::cast_slice_mut(&mut values))?;
+        for row in values.chunks_exact(columns) {
+            for (sum, value) in squares.iter_mut().zip(row) {
+                *sum += value.widen() * value.widen();
+            }
+        }
+    }
+    let median = *squares.clone().select_nth_unstable_by(columns / 2, f32::total_cmp).1;
+    let importance = |square: &f32| {
+        let ratio = (median / square).clamp(0.7, 64.0);
+        if ratio.is_nan() { 1.0 } else { ratio * ratio }
+    };
+    Ok(squares.iter().map(importance).collect())
+}
