@@ -1,11 +1,75 @@
 //! `zoo args`.
 
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::source::{MappingArgs, trainer};
 use super::{Output, Status};
-use crate::error::{Result, bail};
+use crate::error::Result;
+use crate::mapping::Target;
+use crate::ops::args::{self, Checked, Choices, Subject};
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:\n  \
+    MODEL_ARGS=($(zoo args Qwen/Qwen3-30B-A3B --trainer slime))\n  \
+    zoo args Qwen/Qwen3-30B-A3B --check -- \"${MODEL_ARGS[@]}\"")]
+pub struct Args {
+    /// A config.json, a checkpoint, or a Hub id
+    model: PathBuf,
+    /// Whose flags they are [default: megatron; with --check, as the flags show]
+    #[arg(long, value_parser = trainer())]
+    trainer: Option<Target>,
+    /// Name each of the flags after `--` that disagrees with the config, and exit with 1 if any does
+    #[arg(long, conflicts_with_all = ["no_mtp", "vision", "text_only"])]
+    check: bool,
+    /// Leave the MTP layers out
+    #[arg(long)]
+    no_mtp: bool,
+    /// Train the vision tower too
+    #[arg(long, conflicts_with = "text_only")]
+    vision: bool,
+    /// Train the text model alone, which is the default
+    #[arg(long)]
+    text_only: bool,
+    /// The Hugging Face model that a Megatron checkpoint came from, for its config
+    #[arg(long, value_name = "HF")]
+    origin: Option<PathBuf>,
+    /// The flags of a launch script, for --check
+    #[arg(last = true, value_name = "MEGATRON FLAGS", requires = "check")]
+    flags: Vec<String>,
+    #[command(flatten)]
+    mappings: MappingArgs,
+}
 
-pub fn run(_args: Args, _output: &Output) -> Result<Status> {
-    bail!("this command is not built yet")
+pub fn run(args: Args, output: &Output) -> Result<Status> {
+    let subject = Subject::find(&args.model, args.origin.as_deref(), args.mappings.library()?)?;
+    if args.check {
+        return report(&args::check(&subject.family, &subject.config, args.trainer, &args.flags)?, output);
+    }
+    let launch = subject.launch(&Choices {
+        trainer: args.trainer,
+        no_mtp: args.no_mtp,
+        vision: (args.vision || args.text_only).then_some(args.vision),
+    })?;
+    launch.notes.iter().for_each(|note| output.note(note));
+    output.result(&launch, || launch.text())?;
+    Ok(Status::Success)
+}
+
+fn report(checked: &Checked, output: &Output) -> Result<Status> {
+    checked.notes.iter().for_each(|note| output.note(note));
+    if !checked.whole {
+        output.warning("these flags describe no whole model, so those that are absent were not checked");
+    }
+    let mut data = json!(checked);
+    data["agrees"] = checked.agrees().into();
+    output.result(&data, || match checked.agrees() {
+        true => "the flags agree with config.json".to_owned(),
+        false => {
+            let lines = checked.disagreements.iter().map(ToString::to_string).chain(checked.refusal.clone());
+            lines.collect::<Vec<_>>().join("\n")
+        }
+    })?;
+    Ok(if checked.agrees() { Status::Success } else { Status::Differs })
 }

@@ -5,27 +5,35 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::args::table::{Known, NEGATIONS, RENAMED, field, is_zoos_own, same};
 use crate::config::Object;
 use crate::mapping::{Flags, Parallelism};
 
-/// Values that one version of Megatron saves under one name, and another under the other.
-const RENAMED: [(&str, &str); 2] =
-    [("norm_epsilon", "layernorm_epsilon"), ("apply_layernorm_1p", "layernorm_zero_centered_gamma")];
-
-/// The settings that are compared with the config, and what they are.
-const COMPARED: [(&str, &str); 11] = [
-    ("num_layers", "layers"),
-    ("hidden_size", "hidden size"),
-    ("num_attention_heads", "attention heads"),
-    ("num_query_groups", "KV heads"),
-    ("kv_channels", "head size"),
-    ("norm_epsilon", "norm epsilon"),
-    ("rotary_base", "RoPE base"),
-    ("rotary_percent", "rotated share of a head"),
-    ("num_experts", "experts"),
-    ("moe_router_topk", "experts for each token"),
-    ("untie_embeddings_and_output_weights", "untied output layer"),
+/// The flags whose saved values are compared with the config.
+const COMPARED: [&str; 11] = [
+    "--num-layers",
+    "--hidden-size",
+    "--num-attention-heads",
+    "--num-query-groups",
+    "--kv-channels",
+    "--norm-epsilon",
+    "--rotary-base",
+    "--rotary-percent",
+    "--num-experts",
+    "--moe-router-topk",
+    "--untie-embeddings-and-output-weights",
 ];
+
+/// A flag's fields: its own, and those of its spellings in other versions of Megatron.
+fn fields(flag: &str) -> impl Iterator<Item = String> {
+    let others = RENAMED.iter().filter(move |names| names.1 == flag);
+    others.map(|names| names.0).chain([flag]).map(field)
+}
+
+/// The `args` to save with a checkpoint, which hold nothing that Megatron does not know.
+pub fn to_save(flags: &Flags, parallelism: &Parallelism) -> Object {
+    from_flags(&flags.clone().into_iter().filter(|(flag, _)| !is_zoos_own(flag)).collect(), parallelism)
+}
 
 /// The fields of Megatron's `args` that these flags set, and those that its readers insist on.
 pub fn from_flags(flags: &Flags, parallelism: &Parallelism) -> Object {
@@ -38,7 +46,8 @@ pub fn from_flags(flags: &Flags, parallelism: &Parallelism) -> Object {
         "decoder_last_pipeline_num_layers": parallelism.last_stage_layers,
         "make_vocab_size_divisible_by": parallelism.vocab_multiple,
         "add_position_embedding": true,
-        "add_bias_linear": !flags.contains_key("--disable-bias-linear"),
+        "add_bias_linear": true,
+        "group_query_attention": false,
         "untie_embeddings_and_output_weights": false,
         "num_query_groups": flags.get("--num-attention-heads"),
         "kv_channels": null,
@@ -48,12 +57,15 @@ pub fn from_flags(flags: &Flags, parallelism: &Parallelism) -> Object {
     }) else {
         return Object::new();
     };
-    for (flag, value) in flags.iter().filter(|(flag, _)| *flag != "--disable-bias-linear") {
-        let field = flag.trim_start_matches('-').replace('-', "_");
-        args.extend(
-            RENAMED.iter().filter(|names| names.0 == field).map(|names| (names.1.into(), value.clone())),
-        );
-        args.insert(field, value.clone());
+    for (flag, value) in flags {
+        let value = match value.as_str().filter(|_| flag == "--window-size") {
+            Some(sides) => sides.split(',').map(|side| side.trim().parse::<i64>().ok()).collect(),
+            None => value.clone(),
+        };
+        match NEGATIONS.iter().find(|negation| negation.0 == flag) {
+            Some((_, field)) => drop(args.insert((*field).to_owned(), false.into())),
+            None => args.extend(fields(flag).map(|field| (field, value.clone()))),
+        }
     }
     args
 }
@@ -62,7 +74,7 @@ pub fn from_flags(flags: &Flags, parallelism: &Parallelism) -> Object {
 #[derive(Clone, Debug, Serialize)]
 pub struct Disagreement {
     /// Its name in Megatron's `args`.
-    pub setting: &'static str,
+    pub setting: String,
     pub meaning: &'static str,
     pub checkpoint: Value,
     pub config: Value,
@@ -75,37 +87,25 @@ impl fmt::Display for Disagreement {
     }
 }
 
-fn value_of<'a>(args: &'a Object, field: &str) -> Option<&'a Value> {
-    let is_set = |switch| args.get(switch) == Some(&Value::Bool(true));
-    let field = match field {
+fn value_of<'a>(args: &'a Object, flag: &str) -> Option<&'a Value> {
+    let is = |field, on| args.get(field) == Some(&Value::Bool(on));
+    let flag = match flag {
         // Latent attention has other sizes in their place.
-        "num_query_groups" | "kv_channels" | "rotary_percent" if is_set("multi_latent_attention") => {
+        "--num-query-groups" | "--kv-channels" | "--rotary-percent" if is("multi_latent_attention", true) => {
             return None;
         }
-        "num_query_groups" if args.get("group_query_attention") == Some(&Value::Bool(false)) => {
-            "num_attention_heads"
-        }
-        _ => field,
+        "--num-query-groups" if is("group_query_attention", false) => "--num-attention-heads",
+        _ => flag,
     };
-    let other = RENAMED.iter().find(|names| names.0 == field).map(|names| names.1);
-    other.into_iter().chain([field]).find_map(|name| args.get(name).filter(|value| !value.is_null()))
+    fields(flag).find_map(|field| args.get(&field).filter(|value| !value.is_null()))
 }
 
 /// Where saved `args` differ from those that the config gives. A field that either lacks is no difference.
 pub fn disagreements(saved: &Object, expected: &Object) -> Vec<Disagreement> {
-    let compare = |&(setting, meaning): &(&'static str, &'static str)| {
-        let (checkpoint, config) = (value_of(saved, setting)?, value_of(expected, setting)?);
-        let same = match checkpoint.as_f64().zip(config.as_f64()) {
-            // Some configs hold an epsilon that has been through f32.
-            Some((a, b)) => a as f32 == b as f32,
-            None => checkpoint == config,
-        };
-        (!same).then(|| Disagreement {
-            setting,
-            meaning,
-            checkpoint: checkpoint.clone(),
-            config: config.clone(),
-        })
+    let compare = |flag: &&str| {
+        let (checkpoint, config) = (value_of(saved, flag)?.clone(), value_of(expected, flag)?.clone());
+        let (setting, meaning) = (field(flag), Known::find(flag)?.meaning);
+        (!same(&checkpoint, &config)).then_some(Disagreement { setting, meaning, checkpoint, config })
     };
     COMPARED.iter().filter_map(compare).collect()
 }

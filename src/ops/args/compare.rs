@@ -1,0 +1,182 @@
+//! Compares two sets of flags by the models that Megatron would build from them.
+
+use std::fmt;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::table::{self, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, WINDOW_LAYERS, When, same};
+use super::words;
+use crate::config::as_integer;
+use crate::mapping::Flags;
+
+/// A flag with which a run would build another model than the config's.
+#[derive(Clone, Debug, Serialize)]
+pub struct Disagreement {
+    pub flag: String,
+    pub meaning: &'static str,
+    /// What the run would have.
+    pub given: Value,
+    /// Whether that is Megatron's default, the flag being absent.
+    pub absent: bool,
+    pub expected: Value,
+}
+
+impl fmt::Display for Disagreement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { flag, meaning, given, absent, expected } = self;
+        let [given, expected] = [given, expected].map(|value| words::values(flag, value).join(" "));
+        let given = match (absent, given.is_empty()) {
+            (true, true) => "absent".to_owned(),
+            (true, false) => format!("absent, which means {given}"),
+            (false, true) => "given".to_owned(),
+            (false, false) => given,
+        };
+        let expected = match self.expected {
+            Value::Bool(true) => "calls for it".to_owned(),
+            _ if expected.is_empty() => "calls for none".to_owned(),
+            _ => format!("calls for {expected}"),
+        };
+        write!(f, "{flag} ({meaning}) is {given}, but config.json {expected}")
+    }
+}
+
+/// Flags with Megatron's defaults behind them, and one spelling for each thing that they can mean.
+struct Resolved(Flags);
+
+impl Resolved {
+    fn new(flags: &Flags) -> Self {
+        let mut all: Flags = KNOWN.iter().map(|known| (known.flag.to_owned(), known.default())).collect();
+        all.extend(flags.clone());
+        let mut this = Self(all);
+        this.resolve_sizes(flags);
+        this.resolve_positions(flags);
+        this.resolve_routing();
+        this.list_layers();
+        if this.get("--experimental-attention-variant") == "gdn" {
+            this.set("--experimental-attention-variant", "gated_delta_net");
+        }
+        this
+    }
+
+    fn get(&self, flag: &str) -> &Value {
+        self.0.get(flag).unwrap_or(&Value::Null)
+    }
+
+    fn has(&self, flag: &str) -> bool {
+        !matches!(self.get(flag), Value::Null | Value::Bool(false))
+    }
+
+    fn set(&mut self, flag: &str, value: impl Into<Value>) {
+        self.0.insert(flag.to_owned(), value.into());
+    }
+
+    fn or(&mut self, flag: &str, value: impl Into<Value>) {
+        if !self.has(flag) {
+            self.set(flag, value);
+        }
+    }
+
+    fn resolve_sizes(&mut self, given: &Flags) {
+        let (hidden, heads) =
+            (as_integer(self.get("--hidden-size")), self.get("--num-attention-heads").clone());
+        self.or(
+            "--kv-channels",
+            hidden.zip(as_integer(&heads)).and_then(|(all, heads)| all.checked_div(heads)),
+        );
+        let gated = self.has("--swiglu");
+        self.or(
+            "--ffn-hidden-size",
+            hidden.map(|size| if gated { size / 24 * 64 } else { size.saturating_mul(4) }),
+        );
+        self.or("--moe-ffn-hidden-size", self.get("--ffn-hidden-size").clone());
+        self.or("--dsa-indexer-k-norm-epsilon", self.get("--norm-epsilon").clone());
+        self.or("--add-qkv-bias", !self.has("--disable-bias-linear"));
+        if !self.has("--group-query-attention") && !given.contains_key("--num-query-groups") {
+            self.set("--num-query-groups", heads.clone());
+        }
+        // With as many KV heads as query heads the switch changes nothing, but latent attention forbids it.
+        if !self.has("--multi-latent-attention") {
+            self.or("--group-query-attention", same(self.get("--num-query-groups"), &heads));
+        }
+    }
+
+    fn resolve_positions(&mut self, given: &Flags) {
+        const KIND: &str = "--position-embedding-type";
+        let latent = self.has("--multi-latent-attention");
+        // On text M-RoPE is RoPE, and latent attention has a flag of its own for YaRN.
+        let is_rope = self.get(KIND) == "mrope" || latent && self.get(KIND) == "yarn";
+        if is_rope || given.contains_key("--use-rotary-position-embeddings") {
+            self.set(KIND, "rope");
+        }
+        if if latent { self.get("--rope-type") == "rope" } else { self.get(KIND) != "yarn" } {
+            self.set("--rotary-scaling-factor", 1);
+        }
+    }
+
+    fn resolve_routing(&mut self) {
+        const GROUPS: [&str; 2] = ["--moe-router-num-groups", "--moe-router-group-topk"];
+        if !self.has(GROUPS[1]) || same(self.get(GROUPS[0]), self.get(GROUPS[1])) {
+            GROUPS.iter().for_each(|flag| self.set(flag, Value::Null));
+        }
+    }
+
+    /// Turns each period into the list that it stands for.
+    fn list_layers(&mut self) {
+        let layers = table::layers(&self.0);
+        self.or(WINDOW_LAYERS, vec![1; layers]);
+        for flag in [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS] {
+            let Some(period) = self.get(flag).as_u64().filter(|period| *period > 0) else { continue };
+            let marked = |layer: u64| match flag {
+                MOE_LAYERS => layer.is_multiple_of(period),
+                _ => !(layer + 1).is_multiple_of(period),
+            };
+            self.set(flag, (0..layers as u64).map(|layer| u8::from(marked(layer))).collect::<Value>());
+        }
+    }
+
+    /// Whether a flag of this kind has an effect in this model. `run` is the one that it is compared with.
+    fn is_affected(&self, when: When, run: &Self) -> bool {
+        let (latent, experts) = (self.has("--multi-latent-attention"), self.has("--num-experts"));
+        let variant = self.get("--experimental-attention-variant");
+        let stretches = |flags: &Self| flags.get("--rotary-scaling-factor").as_f64() != Some(1.0);
+        match when {
+            When::Always => true,
+            When::Never => false,
+            When::DenseLayers => {
+                !experts || self.get(MOE_LAYERS).as_array().is_none_or(|kinds| kinds.contains(&0.into()))
+            }
+            When::PlainAttention => !latent,
+            When::LatentAttention => latent,
+            When::Windows => self.has("--window-size"),
+            When::Llama3 => self.has("--use-rope-scaling"),
+            When::Yarn => self.get("--position-embedding-type") == "yarn",
+            When::Stretched => stretches(self) || stretches(run),
+            When::Experts => experts,
+            When::SoftmaxRouter => experts && self.get("--moe-router-score-function") == "softmax",
+            When::SharedExpert => self.has("--moe-shared-expert-intermediate-size"),
+            When::DeltaNet => variant == "gated_delta_net",
+            When::Indexer => variant == "dsa",
+        }
+    }
+}
+
+/// Where a run with the flags `given` differs from the model that `expected` describes.
+pub fn disagreements(given: &Flags, expected: &Flags) -> Vec<Disagreement> {
+    let (run, model) = (Resolved::new(given), Resolved::new(expected));
+    let compare = |(flag, wanted): (&String, &Value)| {
+        let known = Known::find(flag);
+        let absent = !given.contains_key(flag);
+        // Without its flag, the vocabulary is the tokenizer's. A flag that only a mapping knows always counts.
+        let counts = known.is_none_or(|known| model.is_affected(known.when, &run))
+            && !(absent && flag == "--vocab-size");
+        (counts && !same(run.get(flag), wanted)).then(|| Disagreement {
+            flag: flag.clone(),
+            meaning: known.map_or("a flag of the mapping", |known| known.meaning),
+            given: run.get(flag).clone(),
+            absent,
+            expected: wanted.clone(),
+        })
+    };
+    model.0.iter().filter_map(compare).collect()
+}
