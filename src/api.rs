@@ -1,0 +1,111 @@
+//! The library's public interface.
+
+use std::path::{Path, PathBuf};
+
+use crate::engine::{self, Destination, Part, Plan, RunOptions};
+use crate::error::{Context, Result, ensure};
+use crate::format::{Format, hf};
+use crate::mapping::{Parallelism, Target};
+use crate::ops::convert::{self, Request};
+use crate::ops::open::{self, OpenOptions};
+
+const SHARD_BYTES: u64 = 5_000_000_000;
+const MOST_RANKS: usize = 1 << 16;
+
+/// A checkpoint of any format, seen under its Hugging Face names. Opening it reads no weights.
+pub struct Model {
+    inner: open::Model,
+    inputs: Vec<PathBuf>,
+}
+
+/// Who will load a Megatron checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trainer {
+    /// Megatron-LM or Megatron-Bridge.
+    Megatron,
+    /// slime.
+    Slime,
+}
+
+/// How to write a Megatron checkpoint. The default is for one rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MegatronOptions {
+    /// Needed for a family whose keys differ between the trainers.
+    pub trainer: Option<Trainer>,
+    /// The tensor parallel size.
+    pub tp: usize,
+    /// The pipeline parallel size.
+    pub pp: usize,
+    /// The expert parallel size.
+    pub ep: usize,
+}
+
+impl Default for MegatronOptions {
+    fn default() -> Self {
+        Self { trainer: None, tp: 1, pp: 1, ep: 1 }
+    }
+}
+
+impl Model {
+    /// Opens a folder or a Hub id that has a config: Hugging Face's, or any that zoo wrote.
+    pub fn open(source: impl AsRef<Path>) -> Result<Self> {
+        Self::new(source.as_ref(), None)
+    }
+
+    /// Opens a trainer's checkpoint, with the Hugging Face model that it came from.
+    pub fn open_with_origin(source: impl AsRef<Path>, origin: impl AsRef<Path>) -> Result<Self> {
+        Self::new(source.as_ref(), Some(origin.as_ref().into()))
+    }
+
+    fn new(source: &Path, origin: Option<PathBuf>) -> Result<Self> {
+        let inputs = [source.into()].into_iter().chain(origin.clone()).collect();
+        Ok(Self { inner: open::open(source, &OpenOptions { origin, ..OpenOptions::default() })?, inputs })
+    }
+
+    /// Each tensor's name and shape, in the order of the names.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.inner.checkpoint.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.shape()))
+    }
+
+    /// All the values of a tensor, row-major. Those of a quantized one are dequantized.
+    pub fn read_f32(&self, name: &str) -> Result<Vec<f32>> {
+        let tensor = self.inner.checkpoint.tensors.get(name);
+        let tensor = tensor.with_context(|| format!("the model has no tensor {name}"))?;
+        let values = tensor.to_f32().context(name)?;
+        crate::tensor::settle([tensor])?;
+        Ok(values)
+    }
+
+    /// Writes a Hugging Face folder in plain floats, which must not exist yet. Returns the notes that
+    /// the command line would print.
+    pub fn write_hf(&self, destination: impl AsRef<Path>) -> Result<Vec<String>> {
+        let mut model = self.inner.clone();
+        let changes = model.export(false, None)?;
+        self.write(&hf::plan(&model.checkpoint, SHARD_BYTES), destination.as_ref(), String::new())?;
+        Ok(changes.notes)
+    }
+
+    /// Writes a `torch_dist` checkpoint, which must not exist yet. Returns the notes that the command
+    /// line would print.
+    pub fn write_megatron(&self, destination: impl AsRef<Path>, options: &MegatronOptions) -> Result<Vec<String>> {
+        let MegatronOptions { trainer, tp, pp, ep } = *options;
+        ensure!([tp, pp, ep].iter().all(|size| (1..=MOST_RANKS).contains(size)), "parallel sizes run from 1 to {MOST_RANKS}");
+        let request = Request {
+            trainer: trainer.map(|trainer| if trainer == Trainer::Slime { Target::Slime } else { Target::Megatron }),
+            parallelism: Parallelism { tp, pp, ep, ..Parallelism::default() },
+            ..Request::new(Format::TorchDist)
+        };
+        let conversion = convert::shard(self.inner.clone(), &request, None)?;
+        self.write(&conversion.plan, destination.as_ref(), format!("{options:?}"))?;
+        Ok(conversion.changes.notes)
+    }
+
+    fn write(&self, plan: &Plan, destination: &Path, options: String) -> Result<()> {
+        let destination = Destination::new(destination, false, &self.inputs)?;
+        let stamps = self.inputs.iter().map(|input| engine::stamp(input)).collect::<Result<Vec<_>>>()?;
+        let options = RunOptions { sync: true, part: Part::WHOLE, settings: format!("{options} {stamps:?}") };
+        engine::run(plan, &destination, &options, &|_, _| {}).map(drop)
+    }
+}
