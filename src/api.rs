@@ -89,11 +89,19 @@ impl Model {
 
     /// Writes a `torch_dist` checkpoint, which must not exist yet. Returns the notes that the command
     /// line would print.
-    pub fn write_megatron(&self, destination: impl AsRef<Path>, options: &MegatronOptions) -> Result<Vec<String>> {
+    pub fn write_megatron(
+        &self,
+        destination: impl AsRef<Path>,
+        options: &MegatronOptions,
+    ) -> Result<Vec<String>> {
         let MegatronOptions { trainer, tp, pp, ep } = *options;
-        ensure!([tp, pp, ep].iter().all(|size| (1..=MOST_RANKS).contains(size)), "parallel sizes run from 1 to {MOST_RANKS}");
+        ensure!(
+            [tp, pp, ep].iter().all(|size| (1..=MOST_RANKS).contains(size)),
+            "parallel sizes run from 1 to {MOST_RANKS}"
+        );
         let request = Request {
-            trainer: trainer.map(|trainer| if trainer == Trainer::Slime { Target::Slime } else { Target::Megatron }),
+            trainer: trainer
+                .map(|trainer| if trainer == Trainer::Slime { Target::Slime } else { Target::Megatron }),
             parallelism: Parallelism { tp, pp, ep, ..Parallelism::default() },
             ..Request::new(Format::TorchDist)
         };

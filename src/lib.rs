@@ -1,7 +1,9 @@
-//! Converts, quantizes, merges and verifies large language model checkpoints.
+//! Opens and converts large language model checkpoints. Start with [`Model`].
 
+#![warn(missing_docs)]
 #![allow(dead_code, unused_imports)]
 
+mod api;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
@@ -20,4 +22,9 @@ mod ops;
 mod quant;
 mod tensor;
 
+pub use api::{MegatronOptions, Model, Trainer};
 pub use error::{Error, Result};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct ManualExample;

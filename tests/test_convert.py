@@ -167,7 +167,7 @@ NORM = "model.layers.2.input_layernorm.weight"
         ({"hidden_size": None}, {}, [], "config.json has no hidden_size"),
         ({"model_type": "okapi"}, {}, [], "unknown family: no mapping has the model_type okapi"),
         ({}, {}, ["--tp", 4], "6 attention heads do not divide by TP 4"),
-        ({}, {}, ["--tp", 3], "a width of 20 does not divide by expert TP 3"),
+        ({}, {}, ["--etp", 3], "a width of 20 does not divide by expert TP 3"),
         ({}, {}, ["--ep", 3], "4 experts do not divide by EP 3"),
         ({}, {}, ["--pp", 5], "PP 5 leaves a stage without"),
     ],
@@ -223,7 +223,7 @@ def test_inspect_counts_the_same_model_in_any_form():
     ):
         assert (found["family"], found["parameters"]) == ("qwen3_moe", parameters)
         assert found["valid_sizes"] == {
-            "tp": [1, 2, 3, 6],
+            "tp": [1, 2, 6],
             "pp": [1, 2, 4],
             "ep": [1, 2, 4],
             "etp": [1, 2, 4, 5, 10, 20],

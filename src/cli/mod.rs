@@ -10,6 +10,8 @@ mod merge;
 mod models;
 mod output;
 mod quantize;
+#[cfg(test)]
+mod reference;
 mod source;
 mod verify;
 mod write;

@@ -92,7 +92,7 @@ pub struct LayoutArgs {
     #[command(flatten)]
     parallel: ParallelArgs,
     /// The flags of the run that will load it. They are checked against the config, and settle the layout
-    #[arg(last = true, value_name = "MEGATRON FLAGS", help_heading = "Arguments")]
+    #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
     flags: Vec<String>,
 }
 

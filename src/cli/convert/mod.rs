@@ -32,14 +32,19 @@ pub struct Args {
 #[derive(Subcommand)]
 enum Command {
     /// Hugging Face to Megatron
+    #[command(override_usage = "zoo convert hf-to-dist <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
     HfToDist(ToMegatron),
     /// Megatron (torch_dist or per-rank) or FSDP to Hugging Face
+    #[command(override_usage = "zoo convert dist-to-hf <SRC> <DST> [OPTIONS]")]
     DistToHf(ToHf),
     /// Any checkpoint to another Megatron layout, trainer or parallelism
+    #[command(override_usage = "zoo convert reshard <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
     Reshard(ToMegatron),
     /// Hugging Face to Paddle's FlexCheckpoint
+    #[command(override_usage = "zoo convert hf-to-paddle <SRC> <DST> [OPTIONS]")]
     HfToPaddle(ToPaddle),
     /// Paddle's FlexCheckpoint to Hugging Face
+    #[command(override_usage = "zoo convert paddle-to-hf <SRC> <DST> [OPTIONS]")]
     PaddleToHf(ToHf),
 }
 
@@ -47,10 +52,10 @@ enum Command {
 #[derive(clap::Args)]
 struct Common {
     /// A folder, or a Hub id such as org/name[@revision]
-    #[arg(value_name = "SRC", help_heading = "Arguments")]
+    #[arg(index = 1, value_name = "SRC", help_heading = None)]
     first: Option<PathBuf>,
     /// The folder to write
-    #[arg(value_name = "DST", help_heading = "Arguments")]
+    #[arg(index = 2, value_name = "DST", help_heading = None)]
     second: Option<PathBuf>,
     #[arg(long, alias = "hf-checkpoint", hide = true)]
     input_dir: Option<PathBuf>,
@@ -70,9 +75,9 @@ struct Common {
 #[derive(clap::Args)]
 struct ToMegatron {
     #[command(flatten)]
-    common: Common,
-    #[command(flatten)]
     layout: LayoutArgs,
+    #[command(flatten)]
+    common: Common,
 }
 
 #[derive(clap::Args)]
