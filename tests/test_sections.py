@@ -101,3 +101,15 @@ def test_a_router_bias_is_never_narrowed(tmp_path):
     )
     zoo("convert", "dist-to-hf", tmp_path / "dist", tmp_path / "back", "--origin", origin)
     assert_same(read_hf(tmp_path / "back"), read_hf(hf))
+
+
+def test_a_runs_flags_settle_the_layout(tmp_path):
+    folder, out = FIXTURES / "slime" / "qwen3_5_moe", tmp_path / "out"
+    flags = (folder / "flags.txt").read_text().split()
+    convert = ["convert", "hf-to-dist", folder / "hf", out]
+    refused(*convert, "--tp", 1, "--", *flags, output=out, saying="--tp contradicts")
+    refused(*convert, "--", *flags, "--rotary-base", 7, output=out, saying="--rotary-base")
+    account = zoo_json(*convert, "--", *flags, "--lr", "1e-6")
+    settled = [account[key] for key in ("trainer", "layer_keys", "mtp_layers", "vision")]
+    assert settled == ["slime", "per-layer", 1, False]
+    assert [account["parallelism"][size] for size in ("tp", "pp", "ep", "etp")] == [2, 2, 2, 1]

@@ -3,11 +3,12 @@
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::cli::source::trainer;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
+use crate::ops::args::{self, Run};
 use crate::ops::convert::Request;
-use crate::ops::open::Model;
+use crate::ops::open::{Mapped, Model};
 
 pub fn ranks() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1 << 16)
@@ -37,7 +38,7 @@ pub struct ParallelArgs {
     ep: Option<usize>,
     /// Expert tensor parallel size [default: that of --tp]
     #[arg(long, alias = "expert-tensor-parallel-size", value_name = "N", value_parser = ranks())]
-    pub etp: Option<usize>,
+    etp: Option<usize>,
     /// Layers in the first pipeline stage
     #[arg(long, value_name = "N", value_parser = ranks())]
     decoder_first_pipeline_num_layers: Option<usize>,
@@ -96,18 +97,73 @@ pub struct LayoutArgs {
     flags: Vec<String>,
 }
 
+/// An option, or what the run's flags say in its place. They may not differ.
+fn settled<T: PartialEq>(name: &str, option: Option<T>, by_flags: Option<T>) -> Result<Option<T>> {
+    ensure!(
+        option.is_none() || by_flags.is_none() || option == by_flags,
+        "{name} contradicts the flags after `--`, whose run would not load the result";
+        "leave {name} out, or change the flags"
+    );
+    Ok(option.or(by_flags))
+}
+
 impl LayoutArgs {
+    fn run(&self, model: &Model) -> Result<Run> {
+        if self.flags.is_empty() {
+            return Ok(Run::default());
+        }
+        let Mapped { family, setting, .. } = model.mapped()?;
+        // The tensors, not the config, say how many MTP layers a run may ask for.
+        let config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
+        args::check(family, &config, self.trainer, &self.flags)?.agreed()
+    }
+
     pub fn request(self, model: &Model) -> Result<Request> {
-        ensure!(self.flags.is_empty(), "not wired");
+        let (run, given) = (self.run(model)?, self.parallel);
+        let saved_as = match run.format.as_deref() {
+            None => None,
+            Some("torch_dist") => Some(Format::TorchDist),
+            Some("torch") => Some(Format::Legacy),
+            Some(other) => bail!("zoo does not write --ckpt-format {other}"; "use torch_dist or torch"),
+        };
+        // Megatron finds a checkpoint's format by itself, so this flag only says what the run saves.
+        let format = self.format.or(saved_as).unwrap_or(Format::TorchDist);
+        run.check_loads(format)?;
+        let sizes = ParallelArgs {
+            tp: settled("--tp", given.tp, run.tp)?,
+            pp: settled("--pp", given.pp, run.pp)?,
+            ep: settled("--ep", given.ep, run.ep)?,
+            etp: settled("--etp", given.etp, run.etp)?,
+            decoder_first_pipeline_num_layers: settled(
+                "the first stage's size",
+                given.decoder_first_pipeline_num_layers,
+                run.first_stage_layers,
+            )?,
+            decoder_last_pipeline_num_layers: settled(
+                "the last stage's size",
+                given.decoder_last_pipeline_num_layers,
+                run.last_stage_layers,
+            )?,
+            make_vocab_size_divisible_by: settled(
+                "the vocabulary's multiple",
+                given.make_vocab_size_divisible_by,
+                run.vocab_multiple,
+            )?,
+        };
+        let vision = (self.vision || self.text_only).then_some(self.vision);
+        // Only slime's flags say outright whether there is a tower.
+        let is_certain = run.trainer == Some(Target::Slime)
+            && model.mapped()?.family.has_vision(&model.checkpoint.config)?;
+        let name = if self.vision { "--vision" } else { "--text-only" };
         Ok(Request {
-            format: self.format.unwrap_or(Format::TorchDist),
-            trainer: self.trainer,
-            layer_keys: self.layer_keys,
-            mtp_layers: self.no_mtp.then_some(0),
-            vision: (self.vision || self.text_only).then_some(self.vision),
-            parallelism: self.parallel.parallelism(),
-            etp: self.parallel.etp,
-            fleet: false,
+            trainer: self.trainer.or(run.trainer),
+            layer_keys: settled("--layer-keys", self.layer_keys, run.layer_keys)?,
+            mtp_layers: settled("--no-mtp", self.no_mtp.then_some(0), run.mtp_layers)?,
+            vision: if is_certain { settled(name, vision, run.vision)? } else { vision.or(run.vision) },
+            parallelism: sizes.parallelism(),
+            etp: sizes.etp,
+            pipeline: run.pipeline,
+            ..Request::new(format)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Settles which sharded layout to write. Where a guess could load wrongly, it asks.
 
+use crate::config::Object;
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Target};
@@ -18,6 +19,8 @@ pub struct Request {
     pub etp: Option<usize>,
     /// The names of PaddleFleet's models, in place of PaddleFormers' own.
     pub fleet: bool,
+    /// Virtual stages and the like, as fields of the saved `args`.
+    pub pipeline: Object,
 }
 
 impl Request {
@@ -32,6 +35,7 @@ impl Request {
             parallelism,
             etp: None,
             fleet: false,
+            pipeline: Object::new(),
         }
     }
 }

@@ -6,6 +6,7 @@ pub use self::choose::{Request, choose};
 use super::open::{Changes, Mapped, Model, guard_copies, origin};
 use super::{legacy, paddle, run_args};
 use crate::checkpoint::Tensors;
+use crate::config::Object;
 use crate::engine::Plan;
 use crate::error::Result;
 use crate::format::dcp::Chunked;
@@ -60,7 +61,11 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let prefix = if request.format == Format::Paddle { "" } else { origin::FOLDER };
     let carried = origin::files_to_carry(checkpoint, &inventory, prefix)?;
     let sizes = &setting.parallelism;
-    let args = || family.flags(&checkpoint.config, &setting).map(|flags| run_args::from_flags(&flags, sizes));
+    let args = || -> Result<Object> {
+        let mut args = run_args::to_save(&family.flags(&checkpoint.config, &setting)?, sizes);
+        args.extend(request.pipeline.clone());
+        Ok(args)
+    };
     let plan = match request.format {
         Format::Legacy => legacy::plan(&layout, &sharded, sizes, &args()?, &carried)?,
         Format::Paddle => paddle::plan(&layout, &sharded, sizes, &carried)?,
