@@ -23,13 +23,15 @@ pub enum Target {
     Megatron,
     Slime,
     Paddle,
+    /// Only read.
+    Torchtitan,
 }
 
 impl Target {
-    pub const ALL: [Self; 3] = [Self::Megatron, Self::Slime, Self::Paddle];
+    pub const ALL: [Self; 4] = [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan];
 
     pub fn name(self) -> &'static str {
-        ["megatron", "slime", "paddle"][self as usize]
+        ["megatron", "slime", "paddle", "torchtitan"][self as usize]
     }
 }
 
@@ -124,7 +126,11 @@ impl Family {
 
     /// Its targets that are Megatron layouts.
     pub fn trainers(&self) -> Vec<Target> {
-        self.targets().iter().copied().filter(|target| *target != Target::Paddle).collect()
+        self.targets()
+            .iter()
+            .copied()
+            .filter(|target| matches!(target, Target::Megatron | Target::Slime))
+            .collect()
     }
 
     pub fn check_target(&self, target: Target) -> Result<()> {

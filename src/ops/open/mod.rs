@@ -123,6 +123,9 @@ fn named_as_hf(
 
 /// FSDP saves the names that a model has in memory, which need not be those of its files.
 fn from_state_dict(saved: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
+    if has_torchtitan_names(&saved.tensors, &origin.checkpoint.config, &options.library) {
+        return from_sharded(Format::Dcp, origin, options, |_, _| Ok(saved));
+    }
     let checkpoint = Checkpoint { tensors: saved.tensors.clone(), ..origin.checkpoint.clone() };
     let mut model = named_as_hf(Format::Dcp, checkpoint, saved, options)?;
     if let Ok(Mapped { family, setting, layout }) = &mut model.mapped {
@@ -133,6 +136,12 @@ fn from_state_dict(saved: Saved, origin: Origin, options: &OpenOptions) -> Resul
         *tensors = in_memory.restate(tensors, layout, Storage::Like(&origin.inventory))?;
     }
     Ok(Model { origin: Some(origin), ..model })
+}
+
+fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
+    let setting = Setting { target: Target::Torchtitan, ..Setting::default() };
+    let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
+    layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
 }
 
 /// `read` gives whole tensors under the trainer's keys, for which it may need the family.
@@ -150,7 +159,11 @@ fn from_sharded(
         "it holds a LoRA adapter";
         "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
     );
-    let targets = if format == Format::Paddle { vec![Target::Paddle] } else { family.trainers() };
+    let targets = match format {
+        Format::Paddle => vec![Target::Paddle],
+        Format::Dcp => vec![Target::Torchtitan],
+        _ => family.trainers(),
+    };
     let evidence =
         Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
     let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
