@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +16,9 @@ use super::{Plan, Span};
 use crate::error::{Context, Error, Result};
 use crate::tensor::crc_join;
 
+#[cfg(target_os = "linux")]
+const EXT4: rustix::fs::FsWord = 0xef53;
+
 /// An output file, open for writing.
 pub(super) struct OutputFile {
     file: File,
@@ -25,6 +29,22 @@ impl OutputFile {
     /// Never for reading too: an NFS client would then write back whole pages.
     pub fn open(path: PathBuf) -> Result<Self> {
         Ok(Self { file: File::options().write(true).open(&path).context(path.display())?, path })
+    }
+
+    /// Allocates blocks for a range in one go, where that makes writing it cheaper.
+    pub fn reserve(&self, range: Range<u64>) {
+        #[cfg(target_os = "linux")]
+        if rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == EXT4)
+            && std::env::var_os("NOFA").is_none()
+        {
+            // The write reports a full disk.
+            let _ = rustix::fs::fallocate(
+                &self.file,
+                rustix::fs::FallocateFlags::empty(),
+                range.start,
+                range.end - range.start,
+            );
+        }
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -78,6 +98,11 @@ pub(super) fn complete(
 
     plan.files.par_iter().zip(crcs).zip(seams).try_for_each(|((planned, mut crcs), seams)| {
         let file = OutputFile::open(out.join(&planned.path))?;
+        for span in &planned.spans {
+            if let (Span::Tensor { crc_at, .. }, 0) = (span, span.size()) {
+                crcs.extend(crc_at.iter().map(|&at| (at, 0)));
+            }
+        }
         crcs.sort_unstable();
         let mut crcs = crcs.into_iter().peekable();
         for (offset, span) in planned.placed() {

@@ -8,6 +8,7 @@ use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
 use crate::error::{Context, Error, Result, ensure};
+use crate::tensor::Scratch;
 
 /// What a worker needs to be of use.
 const SMALLEST_SHARE: usize = 2 << 20;
@@ -93,16 +94,13 @@ impl Workers {
 
 /// A worker's tiles: one aligned buffer for each tensor that it has in hand, kept between tiles.
 #[derive(Default)]
-pub(super) struct Buffers(Vec<u64>);
+pub(super) struct Buffers(Option<Scratch<u8>>);
 
 impl Buffers {
     pub fn take(&mut self, sizes: &[usize]) -> Vec<&mut [u8]> {
-        let words = sizes.iter().map(|size| size.div_ceil(8)).sum();
-        if self.0.len() < words {
-            self.0 = Vec::new();
-            self.0 = vec![0; words];
-        }
-        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut self.0);
+        let needed = sizes.iter().map(|size| size.next_multiple_of(8)).sum();
+        self.0.take_if(|kept| kept.len() < needed);
+        let mut rest: &mut [u8] = self.0.get_or_insert_with(|| Scratch::new(needed));
         let cut = |&size: &usize| {
             let (head, tail) = std::mem::take(&mut rest).split_at_mut(size.next_multiple_of(8));
             rest = tail;

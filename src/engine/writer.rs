@@ -175,6 +175,7 @@ impl Writer<'_> {
         let step = task.units_in(task.tile_bytes().min(self.workers.largest_tile));
         let mut crcs = vec![crc32fast::Hasher::new(); files.len()];
         let mut seams = Vec::new();
+        self.pieces.extents(piece).zip(files).for_each(|((_, extent), file)| file.reserve(extent));
         for first in units.clone().step_by(step) {
             let tile = first..units.end.min(first + step);
             let mut made = buffers.take(&task.buffer_sizes(tile.clone()));

@@ -62,7 +62,7 @@ fn plane<const N: usize>(to: &mut [[u8; N]], from: &[[u8; N]], across: Loop, dow
         (2, 1, 1) => transpose::<N, 1, 1>(to, from, across, down),
         (2, 1, 2) => transpose::<N, 1, 2>(to, from, across, down),
         (2, 2, 1) => transpose::<N, 2, 1>(to, from, across, down),
-        (4, 1, 1) => transpose::<N, 1, 1>(to, from, across, down),
+        (1, 1, 1) | (4, 1, 1) => transpose::<N, 1, 1>(to, from, across, down),
         _ => (0, 0),
     };
     for row in 0..down.len {
@@ -81,6 +81,12 @@ fn transpose<const N: usize, const TO: usize, const FROM: usize>(
     down: Loop,
 ) -> (usize, usize) {
     let (rows, columns) = (down.len / 8 * 8, across.len / 8 * 8);
+    #[cfg(target_arch = "x86_64")]
+    if N == 2 {
+        let (to, from) = (to.as_flattened_mut().as_chunks_mut().0, from.as_flattened().as_chunks().0);
+        super::transpose::blocks::<TO, FROM>(to, from, across, down);
+        return (rows, columns);
+    }
     for row in (0..rows).step_by(8) {
         for column in (0..columns).step_by(8) {
             let lines: [&[[u8; N]]; 8] = std::array::from_fn(|line| {

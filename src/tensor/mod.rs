@@ -19,6 +19,8 @@ mod source;
 mod stored;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod transpose;
 
 use std::collections::HashSet;
 use std::fmt;

@@ -5,51 +5,88 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
+use memmap2::MmapMut;
 
 /// A larger buffer is freed after use, so that one large request does not stay resident.
 const LARGEST_KEPT: usize = 8 << 20;
 
+const HUGE_PAGE: usize = 2 << 20;
+
 thread_local! {
-    static SPARE: RefCell<Vec<Vec<u64>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Memory>> = const { RefCell::new(Vec::new()) };
+}
+
+enum Memory {
+    Small(Vec<u64>),
+    /// In huge pages where the system has them: a transpose touches a new page with every row.
+    Large(MmapMut),
+}
+
+impl Memory {
+    fn new(bytes: usize) -> Self {
+        match (bytes >= 2 * HUGE_PAGE).then(|| MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE))) {
+            Some(Ok(pages)) => {
+                #[cfg(target_os = "linux")]
+                let _ = pages.advise(memmap2::Advice::HugePage);
+                Self::Large(pages)
+            }
+            _ => Self::Small(vec![0; bytes.div_ceil(8)]),
+        }
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Small(words) => bytemuck::cast_slice(words),
+            Self::Large(pages) => pages,
+        }
+    }
+
+    #[inline]
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Small(words) => bytemuck::cast_slice_mut(words),
+            Self::Large(pages) => pages,
+        }
+    }
 }
 
 /// An aligned buffer that starts with arbitrary content.
 pub struct Scratch<T> {
-    words: Vec<u64>,
+    memory: Memory,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Scratch<T> {
     pub fn new(len: usize) -> Self {
-        let needed = (len * size_of::<T>()).div_ceil(8);
-        let mut words = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-        if words.len() < needed {
-            words = vec![0; needed];
-        }
-        Self { words, len, element: PhantomData }
+        let needed = len * size_of::<T>();
+        let spare = SPARE.with_borrow_mut(Vec::pop).filter(|spare| spare.bytes().len() >= needed);
+        Self { memory: spare.unwrap_or_else(|| Memory::new(needed)), len, element: PhantomData }
     }
 }
 
 impl<T: Pod> Deref for Scratch<T> {
     type Target = [T];
 
+    #[inline]
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(&bytemuck::cast_slice::<u64, u8>(&self.words)[..self.len * size_of::<T>()])
+        bytemuck::cast_slice(&self.memory.bytes()[..self.len * size_of::<T>()])
     }
 }
 
 impl<T: Pod> DerefMut for Scratch<T> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        let bytes = bytemuck::cast_slice_mut::<u64, u8>(&mut self.words);
-        bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
+        bytemuck::cast_slice_mut(&mut self.memory.bytes_mut()[..self.len * size_of::<T>()])
     }
 }
 
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
-        if self.words.len() * 8 <= LARGEST_KEPT {
-            SPARE.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.words)));
+        if self.memory.bytes().len() <= LARGEST_KEPT {
+            let memory = std::mem::replace(&mut self.memory, Memory::Small(Vec::new()));
+            SPARE.with_borrow_mut(|spare| spare.push(memory));
         }
     }
 }
