@@ -137,6 +137,7 @@ class Bench:
             return timed(command)
         finally:
             remove(self.out)
+            remove(self.out.with_name(f".{self.out.name}.zoo-work"))
 
     def against_copy(
         self, name: str, command: Command, source: Path, limit: float | None = None, sync: bool = False

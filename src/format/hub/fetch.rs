@@ -90,7 +90,7 @@ fn assemble(
             () if has(&is_adapter) => download(&is_adapter)?,
             () => download(&|_| true)?,
         }
-    } else {
+    } else if !folder().remote.is_empty() {
         let streamable = !weights.is_empty() && weights.iter().all(|shard| shard.ends_with(".safetensors"));
         ensure!(
             described && (need == Need::Headers || streamable),

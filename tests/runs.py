@@ -1,0 +1,87 @@
+"""Synthetic models, and ways to catch a run in the middle."""
+
+import filecmp
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support import ROOT, ZOO
+
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 16, "num_attention_heads": 8}
+SMALL |= {"num_key_value_heads": 4, "vocab_size": 512}
+
+
+def synthetic(folder, preset="dense", *options, **config):
+    """A model from make_model.py, which needs no torch."""
+    changes = [f"--set={key}={value}" for key, value in config.items()]
+    command = [sys.executable, ROOT / "tools" / "make_model.py", preset, folder, *options, *changes]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
+def files_of(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def same_files(a, b):
+    names = files_of(a)
+    filecmp.clear_cache()
+    return bool(names) and names == files_of(b) and filecmp.cmpfiles(a, b, names, shallow=False)[0] == names
+
+
+def alone(output):
+    """Whether nothing lies beside an output."""
+    return list(output.parent.iterdir()) == [output]
+
+
+def start(*args):
+    return subprocess.Popen([ZOO, *map(str, args)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def written_beside(output):
+    try:
+        return sum(path.stat().st_blocks * 512 for path in output.parent.glob(".*.zoo-work/*/out/**/*"))
+    except FileNotFoundError:
+        return 0
+
+
+def paused(*args, when):
+    """A run, stopped with SIGSTOP once `when()` holds. It runs in short bursts, so it cannot slip past."""
+    process = start(*args)
+    while True:
+        time.sleep(0.002)
+        os.kill(process.pid, signal.SIGSTOP)
+        state = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        assert state.si_code == os.CLD_STOPPED, process.communicate()
+        if when():
+            return process
+        os.kill(process.pid, signal.SIGCONT)
+
+
+def resumed(process):
+    """Let a paused run end, and return its status and messages."""
+    process.send_signal(signal.SIGCONT)
+    _, stderr = process.communicate(timeout=60)
+    assert "panicked" not in stderr
+    return process.returncode, stderr
+
+
+@functools.cache
+def can_trace():
+    return shutil.which("strace") and subprocess.run(["strace", "true"], capture_output=True).returncode == 0
+
+
+def with_faults(faults, *args):
+    """Run zoo with system calls failing or killing it, written as for `strace -e inject`."""
+    if not can_trace():
+        pytest.skip("strace is not installed, or may not trace")
+    injected = [f"-einject={fault}" for fault in faults]
+    traced = ",".join(fault.partition(":")[0] for fault in faults)
+    command = ["strace", "-f", "-o/dev/null", f"-etrace={traced}", *injected, ZOO, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
