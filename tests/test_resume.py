@@ -161,7 +161,7 @@ def test_a_signal_keeps_the_work_and_says_how_to_go_on(large, large_dist, out, s
 
 def test_synced_work_survives_a_kill(large, large_dist, out):
     command = ["convert", "hf-to-dist", large, out]
-    journaled = lambda: any(path.stat().st_size for path in out.parent.glob(".*/*/journal/*"))  # noqa: E731
+    journaled = lambda: any(path.stat().st_size for path in out.parent.glob(".*/*/journal-*/*"))  # noqa: E731
     process = paused(*command, when=journaled)
     process.kill()
     process.communicate()

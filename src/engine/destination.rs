@@ -26,12 +26,16 @@ pub struct Destination {
     /// Absolute and without links.
     pub(super) path: PathBuf,
     force: bool,
+    /// How many of the folders above it did not exist.
+    new_parents: usize,
 }
 
 impl Destination {
     /// Checks at once that the output may go there, so that no work is wasted.
     pub fn new(path: &Path, force: bool, inputs: &[PathBuf]) -> Result<Self> {
-        let destination = Self { given: path.into(), path: resolve(path)?, force };
+        let (given, path) = (path.to_owned(), resolve(path)?);
+        let new_parents = path.ancestors().skip(1).take_while(|above| !above.exists()).count();
+        let destination = Self { given, path, force, new_parents };
         ensure!(destination.path.parent().is_some(), "cannot write over {destination}");
         for input in inputs {
             destination.check_apart(input)?;
@@ -40,6 +44,11 @@ impl Destination {
             destination.check_free().inspect_err(|_| work::remove_if_empty(&destination.path))?;
         }
         Ok(destination)
+    }
+
+    /// Removes the folders that a failed run made on the way to the destination, if they are empty.
+    pub(super) fn remove_new_parents(&self) {
+        let _ = self.path.ancestors().skip(1).take(self.new_parents).try_for_each(fs::remove_dir);
     }
 
     /// Refuses a destination that is, holds or lies in an input.

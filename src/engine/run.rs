@@ -1,5 +1,7 @@
 //! One run, from the checks to the commit.
 
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -59,7 +61,7 @@ pub(super) fn run_with(
     plan.check_paths()?;
     // A source's files may be links into the destination.
     let files = sources(plan.tensors()).into_iter().filter_map(|source| source.path());
-    for file in files.filter(|_| destination.path.exists()).collect::<std::collections::BTreeSet<_>>() {
+    for file in files.filter(|_| destination.path.exists()).collect::<BTreeSet<_>>() {
         destination.check_apart(file)?;
     }
     let mut work = Work::new(destination, &identify(plan, &options.settings), options.part, options.sync);
@@ -91,13 +93,13 @@ fn attempt(
         return Ok(Outcome { reused: total, parts_done: part.count, committed: true, ..Outcome::default() });
     };
 
-    let history = History::read(&work.journals(), share.clone())?;
+    let history = History::read(&work.journals, share.clone())?;
     let todo: Vec<usize> = share.clone().filter(|piece| !history.finished.contains_key(piece)).collect();
     let written: u64 = todo.iter().map(|&piece| sizes[piece]).sum();
-    ensure_room(
-        &work.root,
-        written.saturating_sub(if todo.len() < share.len() { slack(work, plan, total - written) } else { 0 }),
-    )?;
+    // What a killed run wrote and did not journal takes its room already.
+    let spare =
+        if part.count == 1 { allocated(&work.out(), plan).saturating_sub(total - written) } else { 0 };
+    ensure_room(&work.root, written.saturating_sub(spare))?;
 
     // A byte of each source that an earlier run left half checked makes this run finish the check.
     let sources = sources(plan.tensors());
@@ -107,7 +109,7 @@ fn attempt(
     let done = AtomicU64::new(total - written);
     let advance = |bytes| progress(done.fetch_add(bytes, Relaxed) + bytes, total);
     advance(0);
-    let journal = Journal::new(&work.journals(), share.clone(), sync);
+    let journal = Journal::new(&work.journals, share.clone(), sync);
     let shared_pages = shared_pages(&pieces, share);
     let out = work.out();
     let writer = Writer {
@@ -126,20 +128,23 @@ fn attempt(
 
     let gate = work.gate()?;
     let parts_done = work.finish_part(&gate)?;
-    let committed = parts_done == part.count;
-    if committed {
-        let history = History::read(&work.journals(), 0..pieces.all.len())?;
+    let stage = || {
+        let history = History::read(&work.journals, 0..pieces.all.len())?;
         output::complete(plan, &pieces, &history, &out, sync)?;
-        work.commit(gate)?;
-    }
+        work.stage()
+    };
+    let committed = match (parts_done == part.count).then(stage) {
+        None => false,
+        // Without locks two parts can both be last, and the other has taken the output.
+        Some(Err(_)) if part.count > 1 && !out.exists() => false,
+        Some(staged) => staged.and_then(|()| work.commit(gate)).map(|()| true)?,
+    };
     Ok(Outcome { written, reused: total - written, discarded, parts_done, committed })
 }
 
-/// The room that a killed run's unjournaled bytes take already, and that this run writes over.
-fn slack(work: &Work, plan: &Plan, reused: u64) -> u64 {
-    use std::os::unix::fs::MetadataExt;
-    let taken = plan.files.iter().filter_map(|file| work.out().join(&file.path).metadata().ok());
-    taken.map(|file| file.blocks() * 512).sum::<u64>().saturating_sub(reused)
+fn allocated(out: &Path, plan: &Plan) -> u64 {
+    let files = plan.files.iter().filter_map(|file| out.join(&file.path).metadata().ok());
+    files.map(|file| file.blocks() * 512).sum()
 }
 
 /// Fails if the disk has no room for one part of a plan.

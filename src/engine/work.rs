@@ -4,7 +4,7 @@
 //! .NAME.zoo-work/
 //!   gate                 locked while a run starts or ends
 //!   job-ID/out/          the output, every file at its full length
-//!   job-ID/journal/      the finished pieces
+//!   job-ID/journal-*/    the finished pieces, under a name that belongs to this `out`
 //!   job-ID/running-PART  locked while that part runs
 //!   job-ID/done-PART
 //!   commit               the job and the inode of the output that is being put in place
@@ -81,6 +81,8 @@ pub(super) struct Work<'a> {
     part: Part,
     sync: bool,
     claim: Option<File>,
+    /// Fixed at the start, so that a run whose files were removed cannot vouch for their successors.
+    pub journals: PathBuf,
 }
 
 /// Held while a run looks at or changes the state of a work folder.
@@ -89,7 +91,15 @@ pub(super) struct Gate(File);
 impl<'a> Work<'a> {
     pub fn new(destination: &'a Destination, identity: &str, part: Part, sync: bool) -> Self {
         let root = root_of(&destination.path);
-        Self { destination, root, job: format!("job-{identity}"), part, sync, claim: None }
+        Self {
+            destination,
+            root,
+            job: format!("job-{identity}"),
+            part,
+            sync,
+            claim: None,
+            journals: PathBuf::new(),
+        }
     }
 
     fn in_job(&self, name: &str) -> PathBuf {
@@ -100,8 +110,14 @@ impl<'a> Work<'a> {
         self.in_job("out")
     }
 
-    pub fn journals(&self) -> PathBuf {
-        self.in_job("journal")
+    fn journals_of(&self, job: &str) -> Option<PathBuf> {
+        let folder = self.root.join(job);
+        names(&folder).into_iter().find(|name| name.starts_with("journal-")).map(|name| folder.join(name))
+    }
+
+    fn has_finished_work(&self, job: &str) -> bool {
+        self.journals_of(job).is_some_and(|journals| !names(&journals).is_empty())
+            || names(&self.root.join(job)).iter().any(|name| name.starts_with("done-"))
     }
 
     fn claim_path(&self) -> PathBuf {
@@ -144,12 +160,17 @@ impl<'a> Work<'a> {
         self.destination.check_free()?;
 
         let mut others = names(&self.root);
-        others.retain(|name| name != GATE && (*name != self.job || !self.is_set_up(plan)));
-        let discarded = others.iter().any(|name| !names(&self.root.join(name).join("journal")).is_empty());
+        // Without locks, another part may be setting this job up under a longer name.
+        others.retain(|name| match name.strip_prefix(&self.job) {
+            Some(rest) => rest.is_empty() && !self.is_set_up(plan),
+            None => name != GATE,
+        });
+        let discarded = others.iter().any(|name| self.has_finished_work(name));
         others.iter().try_for_each(|name| self.discard(name))?;
         if !self.out().exists() {
             self.set_up(plan).with_context(|| format!("cannot write beside {}", self.destination))?;
         }
+        self.journals = self.journals_of(&self.job).context("another run removed the work folder")?;
         let claim = open_lock(&self.claim_path()).context(self.claim_path().display())?;
         ensure!(try_lock(&claim), "another run is writing {}", self.destination);
         self.claim = Some(claim);
@@ -191,24 +212,27 @@ impl<'a> Work<'a> {
         let whole = |file: &super::PlannedFile| {
             out.join(&file.path).metadata().is_ok_and(|found| found.len() == file.size())
         };
-        self.journals().is_dir() && plan.files.iter().all(whole)
+        self.journals_of(&self.job).is_some() && plan.files.iter().all(whole)
     }
 
     /// Makes every file, and only then the job's folder. No file is created after this.
     fn set_up(&self, plan: &Plan) -> io::Result<()> {
-        let fresh = self.root.join(unique_name());
-        fs::create_dir_all(fresh.join("journal"))?;
-        fs::create_dir(fresh.join("out"))?;
-        for file in &plan.files {
-            let path = fresh.join("out").join(&file.path);
-            fs::create_dir_all(path.with_file_name(""))?;
-            File::create_new(path)?.set_len(file.size())?;
-        }
-        match fs::rename(&fresh, self.root.join(&self.job)) {
+        let fresh = self.root.join(format!("{}.{}", self.job, unique_name()));
+        let make = || {
+            fs::create_dir_all(fresh.join(format!("journal-{}", unique_name())))?;
+            fs::create_dir(fresh.join("out"))?;
+            for file in &plan.files {
+                let path = fresh.join("out").join(&file.path);
+                fs::create_dir_all(path.with_file_name(""))?;
+                File::create_new(path)?.set_len(file.size())?;
+            }
+            fs::rename(&fresh, self.root.join(&self.job))
+        };
+        make().or_else(|error| {
+            let _ = fs::remove_dir_all(&fresh);
             // Without locks, another part can get there first.
-            Err(_) if self.out().exists() => fs::remove_dir_all(fresh),
-            result => result,
-        }
+            if self.out().exists() { Ok(()) } else { Err(error) }
+        })
     }
 
     /// Renames before it removes, so that a kill leaves nothing that looks usable.
@@ -237,15 +261,18 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// Puts the finished output in place, and removes the work folder.
-    pub fn commit(&self, gate: Gate) -> Result<()> {
-        let (staged, destination) = (self.in_job("whole"), &self.destination.path);
+    /// Takes the finished output for the commit. Only one run can, and a second exchange would undo the first.
+    pub fn stage(&self) -> Result<()> {
         self.destination.check_free()?;
         let note = format!("{} {}", self.job, self.out().metadata().context(self.out().display())?.ino());
         write_whole(&self.root.join(COMMIT), note.as_bytes())?;
+        fs::rename(self.out(), self.in_job("whole")).context(self.out().display())
+    }
+
+    /// Puts the staged output in place, and removes the work folder.
+    pub fn commit(&self, gate: Gate) -> Result<()> {
+        let (staged, destination) = (self.in_job("whole"), &self.destination.path);
         let rename = || {
-            // Only one run can do this, and a second exchange would undo the first.
-            fs::rename(self.out(), &staged)?;
             if !destination.exists() {
                 fs::rename(&staged, destination)?;
             } else if renameat_with(CWD, &staged, CWD, destination, RenameFlags::EXCHANGE).is_err() {
@@ -264,16 +291,17 @@ impl<'a> Work<'a> {
     /// Ends a run that failed. Returns whether work is kept for the next; with `worthless`, none is.
     pub fn abandon(&mut self, worthless: bool) -> bool {
         self.release();
-        let Ok(gate) = self.gate() else { return !names(&self.journals()).is_empty() };
+        let Ok(gate) = self.gate() else { return self.has_finished_work(&self.job) };
         if !self.running().is_empty() || self.root.join(EARLIER).exists() {
             return true;
         }
-        if worthless || names(&self.journals()).is_empty() {
+        if worthless || !self.has_finished_work(&self.job) {
             let _ = self.discard(&self.job);
         }
-        let kept = self.journals().exists();
+        let kept = self.has_finished_work(&self.job);
         if !names(&self.root).iter().any(|name| name.starts_with("job-")) {
             let _ = self.remove(gate);
+            self.destination.remove_new_parents();
         }
         kept
     }

@@ -1,6 +1,7 @@
 //! Writes a run's pieces in parallel, while one more thread syncs and journals them.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,6 +19,8 @@ use crate::tensor::Source;
 const BATCH: u64 = 128 << 20;
 /// Workers wait when this much is not in the journal, so a kill loses little more.
 const MOST_UNSAVED: u64 = 896 << 20;
+/// With the sources, this stays well within 256 open files.
+const MOST_LANES: usize = 32;
 /// The largest page of any system. Machines that cache one page can undo each other's writes to it.
 const PAGE: u64 = 64 << 10;
 
@@ -44,7 +47,8 @@ struct Lane {
 
 #[derive(Default)]
 struct State {
-    lanes: Vec<Lane>,
+    /// Those with pieces waiting, in the order of the plan.
+    lanes: BTreeMap<usize, Lane>,
     /// How many pieces have yet to write to each file. It is closed after the last.
     users: HashMap<usize, usize>,
     open: HashMap<usize, Arc<OutputFile>>,
@@ -107,7 +111,7 @@ impl Writer<'_> {
         let file_of = |piece: usize| self.pieces.tasks[self.pieces.all[piece].task].targets[0].file;
         for same in todo.chunk_by(|a, b| file_of(*a) == file_of(*b)) {
             let bytes = same.iter().map(|&piece| self.pieces.size(piece)).sum();
-            state.lanes.push(Lane { waiting: same.iter().copied().collect(), bytes, busy: 0 });
+            state.lanes.insert(same[0], Lane { waiting: same.iter().copied().collect(), bytes, busy: 0 });
         }
         for (target, _) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
             *state.users.entry(target.file).or_default() += 1;
@@ -115,16 +119,17 @@ impl Writer<'_> {
         state
     }
 
-    /// A file takes one write at a time, so workers spread over files by how much each still needs.
+    /// A file takes one write at a time, so workers spread over as many files as there are workers.
     fn take(&self, state: &mut State) -> Option<(usize, usize)> {
-        let lanes = state.lanes.iter().enumerate().filter(|(_, lane)| !lane.waiting.is_empty());
-        let need = |lane: &Lane| lane.bytes / (lane.busy as u64 * 2 + 1);
-        let (index, _) = lanes.take(self.workers.count.clamp(4, 32)).max_by_key(|(_, lane)| need(lane))?;
-        let lane = &mut state.lanes[index];
+        let lanes = state.lanes.iter_mut().take(self.workers.count.min(MOST_LANES));
+        let (&key, lane) = lanes.min_by_key(|(_, lane)| (lane.busy, Reverse(lane.bytes)))?;
         let piece = lane.waiting.pop_front()?;
         lane.bytes -= self.pieces.size(piece);
         lane.busy += 1;
-        Some((index, piece))
+        if lane.waiting.is_empty() {
+            state.lanes.remove(&key);
+        }
+        Some((key, piece))
     }
 
     fn write_next(&self, shared: &Shared, buffers: &mut Buffers) -> Result<bool> {
@@ -147,7 +152,7 @@ impl Writer<'_> {
         let finished = self.write_piece(piece, &files, buffers, &shared.input_failed)?;
 
         let mut state = shared.lock();
-        state.lanes[lane].busy -= 1;
+        state.lanes.entry(lane).and_modify(|lane| lane.busy -= 1);
         for (target, _) in self.pieces.extents(piece) {
             if *state.users.entry(target.file).and_modify(|users| *users -= 1).or_default() == 0 {
                 state.open.remove(&target.file);

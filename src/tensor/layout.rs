@@ -8,7 +8,7 @@ use super::{Factor, Lattice, Recipe, Region, Tensor, checked_bytes, strides};
 use crate::error::{Context, Result, bail, ensure};
 
 /// A transposed tile reads a little of every source row, so it must be large for the reads to be.
-pub(super) const TRANSPOSED_TILE: usize = 48 << 20;
+pub(super) const TRANSPOSED_TILE: usize = 32 << 20;
 
 impl Tensor {
     /// One box of this tensor.
