@@ -7,11 +7,13 @@
 
 pub mod cpu;
 pub mod cuda;
+mod router;
 
 use std::any::Any;
 use std::ops::Range;
 
 pub use self::cpu::Cpu;
+pub use self::router::{Groups, Router, Score};
 use crate::error::{Context, Result, bail};
 use crate::tensor::Tensor;
 
@@ -101,6 +103,14 @@ pub trait Device {
 
     /// The given columns of one or two matrices side by side.
     fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
+
+    /// Each row's `top_k` experts, best first and the earlier on a tie, and their weights. Even
+    /// logits that are NaN give experts that exist.
+    fn choose_experts(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
+        let mut values = vec![0.0; logits.rows * logits.columns];
+        self.download(logits, &mut values)?;
+        router.choose_all(&values)
+    }
 
     fn pick_rows(&self, x: &Matrix, rows: &[u32]) -> Result<Matrix>;
 

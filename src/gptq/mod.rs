@@ -175,7 +175,7 @@ impl Job<'_> {
                 FeedForward::Sparse(moe) => {
                     moe.shared.iter().try_for_each(|mlp| self.record_mlp(&grams, mlp, &x))?;
                     self.expert_inputs.put(batch.first * self.width, &pass.download(&x)?)?;
-                    let routes = moe.router.route(&pass.download(&pass.project(&moe.logits, &x)?)?)?;
+                    let routes = pass.route(moe, &x)?;
                     let mut tokens = routes.tokens.iter().map(|&token| batch.first + token as usize);
                     tokens_of.resize(routes.counts.len(), Vec::new());
                     for (own, &count) in tokens_of.iter_mut().zip(&routes.counts) {

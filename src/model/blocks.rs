@@ -1,13 +1,13 @@
 //! The parts that language models are made of. [`super::pass`] computes them.
 
 use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 
 use super::LowRank;
 use super::rope::Rotary;
-use super::router::Router;
-use crate::device::{DeltaRule, Glu, HeadLayout, Linear, Norm};
+use crate::device::{DeltaRule, Glu, HeadLayout, Linear, Norm, Router};
 use crate::error::Result;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -19,11 +19,17 @@ pub struct Embedding {
     pub table: Tensor,
     pub scale: f32,
     pub low_rank: Option<LowRank>,
+    /// The rows last looked up. Fresh memory would cost a GPU's pass milliseconds of page faults.
+    rows: Mutex<Vec<f32>>,
 }
 
 impl Embedding {
+    pub fn new(name: String, table: Tensor, scale: f32) -> Self {
+        Self { name, table, scale, low_rank: None, rows: Mutex::default() }
+    }
+
     /// The rows of these tokens, and no others, read from the table.
-    pub fn look_up(&self, ids: &[u32]) -> Result<Vec<f32>> {
+    pub fn look_up(&self, ids: &[u32]) -> Result<MutexGuard<'_, Vec<f32>>> {
         let row = |table: &Tensor, id: u32, out: &mut [f32]| {
             table.read_f32(&Region::rows(table.shape(), id as usize..id as usize + 1), out)
         };
@@ -31,7 +37,8 @@ impl Embedding {
         let adapter =
             self.low_rank.as_ref().map(|factors| factors.down.to_f32().map(|down| (&factors.up, down)));
         let adapter = adapter.transpose()?;
-        let mut rows = vec![0.0; ids.len() * width];
+        let mut rows = self.rows.lock().unwrap_or_else(PoisonError::into_inner);
+        rows.resize(ids.len() * width, 0.0);
         rows.par_chunks_mut(width).zip(ids).try_for_each(|(out, &id)| -> Result<()> {
             row(&self.table, id, out)?;
             if let Some((up, down)) = &adapter {
@@ -41,7 +48,9 @@ impl Embedding {
                     out.iter_mut().zip(basis).for_each(|(value, basis)| *value += share * basis);
                 }
             }
-            out.iter_mut().for_each(|value| *value *= self.scale);
+            if self.scale != 1.0 {
+                out.iter_mut().for_each(|value| *value *= self.scale);
+            }
             Ok(())
         })?;
         Ok(rows)

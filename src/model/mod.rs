@@ -11,7 +11,6 @@ pub mod hf;
 pub mod megatron;
 pub mod pass;
 mod rope;
-pub mod router;
 mod run;
 mod settings;
 mod summary;

@@ -24,6 +24,17 @@ pub struct State {
     pub selected: Option<Matrix>,
 }
 
+/// The pairs of a token and one of its experts.
+pub struct Routes {
+    /// How many tokens each expert gets.
+    pub counts: Vec<usize>,
+    /// Those tokens, expert by expert.
+    pub tokens: Vec<u32>,
+    /// For each token's `top_k` pairs: their places in `tokens`, and their weights.
+    places: Vec<u32>,
+    weights: Vec<f32>,
+}
+
 impl Pass<'_> {
     pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
         let x = self.until_mlp(layer, state)?;
@@ -177,13 +188,31 @@ impl Pass<'_> {
         self.project(&block.output, &mixed)
     }
 
-    pub fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
+    fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
         self.project(&mlp.down, &self.device.glu(&self.project(&mlp.up, x)?, mlp.glu)?)
+    }
+
+    pub fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
+        let (chosen, weights) = self.device.choose_experts(&self.project(&moe.logits, x)?, &moe.router)?;
+        let mut counts = vec![0; moe.router.experts];
+        chosen.iter().for_each(|&expert| counts[expert as usize] += 1);
+        let offsets = counts.iter().scan(0, |total, count| Some(std::mem::replace(total, *total + count)));
+        let mut next: Vec<usize> = offsets.collect();
+        let (mut tokens, mut places) = (vec![0; chosen.len()], Vec::with_capacity(chosen.len()));
+        for (experts, token) in chosen.chunks(moe.router.top_k).zip(0..) {
+            for &expert in experts {
+                let place = &mut next[expert as usize];
+                tokens[*place] = token;
+                places.push(*place as u32);
+                *place += 1;
+            }
+        }
+        Ok(Routes { counts, tokens, places, weights })
     }
 
     fn moe(&self, moe: &Moe, x: &Matrix) -> Result<Matrix> {
         let device = self.device;
-        let routes = moe.router.route(&self.download(&self.project(&moe.logits, x)?)?)?;
+        let routes = self.route(moe, x)?;
         let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
         let outputs = self.experts(&moe.downs, &routes.counts, &device.glu(&inner, moe.glu)?)?;
         let mut y = device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)?;

@@ -1,10 +1,9 @@
 //! The MLPs and experts of Hugging Face checkpoints.
 
 use super::Reader;
-use crate::device::{Activation, Glu};
+use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{Context, Result};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
-use crate::model::router::{Groups, Router, Score};
 use crate::model::settings::Settings;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;

@@ -105,13 +105,13 @@ pub fn read(tensors: &Tensors, config: &config::Config, flags: &Object) -> Resul
     let layer = |index| reader.layer(&decoder.at(format_args!("layers.{index}")), index);
     let layers = (0..settings.need("num_hidden_layers")?).map(layer).collect::<Result<Vec<_>>>()?;
     check_first_indexer(&layers)?;
+    let scaled = reader.config.conventions.scaled_embedding;
     let mut network = Network {
-        embedding: Embedding {
-            name: decoder.name("embed_tokens.weight"),
+        embedding: Embedding::new(
+            decoder.name("embed_tokens.weight"),
             table,
-            scale: if reader.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 },
-            low_rank: None,
-        },
+            if scaled { (hidden as f32).sqrt() } else { 1.0 },
+        ),
         norm: decoder.norm("norm.weight", hidden, reader.norms)?,
         head: Projection::head(&output.name("weight"), &head, output.optional("bias", &[vocab])?)?,
         logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),

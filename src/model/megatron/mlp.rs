@@ -1,11 +1,10 @@
 //! The MLPs and experts of Megatron checkpoints.
 
 use super::{Reader, SUBJECT};
-use crate::device::{Activation, Glu};
+use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{Context, Result, ensure};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
 use crate::model::hf;
-use crate::model::router::{Groups, Router, Score};
 use crate::model::weights::Scope;
 
 impl Reader<'_> {

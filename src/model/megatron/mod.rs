@@ -82,13 +82,13 @@ pub fn read(tensors: &Tensors, saved: Option<&Object>, flags: &Object, config: &
     let mtp_scopes = (0..).map(|index| root.at(format_args!("mtp.layers.{index}"))).take_while(Scope::exists);
     let swapped = tensors.keys().any(|key| key.ends_with(".linear_attn.in_proj_qkvz.weight"));
     let mtp = mtp_scopes.map(|scope| reader.mtp(&scope, count - 1, swapped)).collect::<Result<_>>()?;
+    let scaled = args.is_set("zoo_scale_embedding")?;
     let network = Network {
-        embedding: Embedding {
-            name: root.name("embedding.word_embeddings.weight"),
+        embedding: Embedding::new(
+            root.name("embedding.word_embeddings.weight"),
             table,
-            scale: if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 },
-            low_rank: None,
-        },
+            if scaled { (hidden as f32).sqrt() } else { 1.0 },
+        ),
         layers,
         norm: root.norm("decoder.final_layernorm.weight", hidden, reader.norms)?,
         head: Projection::head(&root.name("output_layer.weight"), &head, None)?,

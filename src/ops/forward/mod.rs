@@ -42,9 +42,7 @@ pub fn network(model: &Model) -> Result<Network> {
 /// The Hugging Face pass, whatever the model is stored as.
 pub fn hf_network(model: &Model) -> Result<Network> {
     let mut tensors = model.checkpoint.tensors.clone();
-    let Ok(mapped) = model.mapped() else {
-        return model::hf::read(&tensors, &model.checkpoint.config, &Default::default());
-    };
+    let mapped = model.mapped()?;
     // What the mapping ignores within a layer may still count in transformers, so the pass decides on that.
     let mut apart = model.check()?;
     apart.retain(|name| !name.contains("layers.") && !name.ends_with(".inv_freq"));

@@ -1,4 +1,4 @@
-//! Sends tokens to experts. This runs on the host, once for a layer.
+//! How tokens are sent to experts, and the host's way to compute it.
 
 use rayon::prelude::*;
 
@@ -31,17 +31,6 @@ pub struct Groups {
     pub best: usize,
 }
 
-/// The pairs of a token and one of its experts.
-pub struct Routes {
-    /// How many tokens each expert gets.
-    pub counts: Vec<usize>,
-    /// Those tokens, expert by expert.
-    pub tokens: Vec<u32>,
-    /// For each token's `top_k` pairs: their places in `tokens`, and their weights.
-    pub places: Vec<u32>,
-    pub weights: Vec<f32>,
-}
-
 impl Router {
     /// The same router, if its numbers fit together.
     pub fn checked(mut self) -> Result<Self> {
@@ -59,7 +48,8 @@ impl Router {
         Ok(self)
     }
 
-    pub fn route(&self, logits: &[f32]) -> Result<Routes> {
+    /// [`super::Device::choose_experts`] on the host.
+    pub(super) fn choose_all(&self, logits: &[f32]) -> Result<(Vec<u32>, Vec<f32>)> {
         let bias = self.bias.as_ref().map_or_else(|| Ok(vec![0.0; self.experts]), Tensor::to_f32)?;
         let pairs = logits.len() / self.experts * self.top_k;
         let (mut chosen, mut weights) = (vec![0; pairs], vec![0.0; pairs]);
@@ -67,21 +57,10 @@ impl Router {
         outs.zip(logits.par_chunks(self.experts))
             .with_min_len(32)
             .for_each(|((chosen, weights), logits)| self.choose(logits, &bias, chosen, weights));
-
-        let mut counts = vec![0; self.experts];
-        chosen.iter().for_each(|&expert| counts[expert] += 1);
-        let offsets = counts.iter().scan(0, |total, count| Some(std::mem::replace(total, *total + count)));
-        let mut next: Vec<usize> = offsets.collect();
-        let (mut tokens, mut places) = (vec![0; pairs], Vec::with_capacity(pairs));
-        for (pair, expert) in chosen.into_iter().enumerate() {
-            tokens[next[expert]] = (pair / self.top_k) as u32;
-            places.push(next[expert] as u32);
-            next[expert] += 1;
-        }
-        Ok(Routes { counts, tokens, places, weights })
+        Ok((chosen, weights))
     }
 
-    fn choose(&self, logits: &[f32], bias: &[f32], chosen: &mut [usize], weights: &mut [f32]) {
+    fn choose(&self, logits: &[f32], bias: &[f32], chosen: &mut [u32], weights: &mut [f32]) {
         let scores: Vec<f32> = match self.score {
             Score::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
             Score::Softmax => {
@@ -99,9 +78,10 @@ impl Router {
             let dropped = merits.chunks_mut(size).enumerate().filter(|(group, _)| !kept.contains(group));
             dropped.for_each(|(_, group)| group.fill(f32::NEG_INFINITY));
         }
-        chosen.copy_from_slice(&largest(&merits, self.top_k));
-        let total = chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
-        for (weight, &expert) in weights.iter_mut().zip(chosen.iter()) {
+        let best = largest(&merits, self.top_k);
+        let total = best.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
+        for ((choice, weight), expert) in chosen.iter_mut().zip(weights).zip(best) {
+            *choice = expert as u32;
             *weight = self.scale * if self.normalise { scores[expert] / total } else { scores[expert] };
         }
     }

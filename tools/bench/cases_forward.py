@@ -1,0 +1,45 @@
+"""The CPU's forward pass, against transformers' in float32."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from harness import Bench, Row, timed
+
+PEER = Path(__file__).with_name("cpu_transformers.py")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def token_ids(count: int) -> str:
+    return ",".join(str(index * 7919 % 16000) for index in range(count))
+
+
+def case_smollm2(bench: Bench) -> None:
+    """zoo's whole process, which reads the weights and writes the logits, against the peer's pass alone."""
+    tokens = token_ids(512)
+    peer = json.loads(timed([sys.executable, PEER, SMOLLM2, tokens, str(bench.repeats)]).stdout)
+    command = [bench.zoo, "forward", peer["folder"], "--tokens", tokens, "--device=cpu", "--out", bench.out]
+    runs = [bench.run(command) for _ in range(bench.repeats)]
+    ours, theirs = statistics.median(run.seconds for run in runs), statistics.median(peer["seconds"])
+    row = Row(
+        "forward: SmolLM2, 512 tokens",
+        seconds=ours,
+        cpu_seconds=statistics.median(run.cpu_seconds for run in runs),
+        peak_mib=max(run.peak_mib for run in runs),
+        baseline="transformers' f32 pass",
+        baseline_seconds=theirs,
+        ratio=ours / theirs,
+        ratios=[run.seconds / theirs for run in runs],
+        limit=1.0,
+        note=f"(its CPU time: {statistics.median(peer['cpu_seconds']):.2f} s)",
+    )
+    bench.record(row)
+
+
+def case_memory(bench: Bench) -> None:
+    """The input is sparse, since its values have no bearing on memory."""
+    for preset, layers in [("dense", 2), ("dense", 4), ("moe", 4)]:
+        model = bench.model(preset, layers, sparse=True)
+        command = [bench.zoo, "forward", model, "--tokens", token_ids(64), "--device=cpu", "--out", bench.out]
+        bench.alone(f"forward: {preset}, {layers} layers, 64 tokens", command, bench.memory_limit_mib)
