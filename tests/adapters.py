@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+torch.set_num_threads(1)  # On models this small, more threads only spin.
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

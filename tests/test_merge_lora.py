@@ -126,6 +126,10 @@ def test_merged_model_is_the_unmerged_one(case, tmp_path):
 def test_tied_head_is_untied_when_it_must_be(case, resize, tmp_path):
     (options, stays_tied), base = TIED[case], tiny("llama", tie_word_embeddings=True)
     unmerged = train(base, tmp_path / "adapter", resize=resize, **options)
+    if resize and case == "tokens under an adapted head":  # PEFT saves the new rows nowhere.
+        out = tmp_path / "out"
+        refused("merge", "lora", base, tmp_path / "adapter", out, output=out, saying="[208, 4]")
+        return
     out = check_merge(base, tmp_path / "adapter", unmerged, tmp_path)
     config = json.loads((out / "config.json").read_text())
     assert (config["tie_word_embeddings"], config["vocab_size"]) == (stays_tied, resize or 200)

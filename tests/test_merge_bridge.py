@@ -1,0 +1,144 @@
+"""Megatron-Bridge's LoRA checkpoints: merged into a base, and exported for PEFT."""
+
+import json
+import os
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+from torch.distributed import checkpoint
+
+from adapters import assert_close, load, logits
+from support import JUDGE, ROOT, assert_same, read_dist, read_hf, refused, tiny, zoo
+
+LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "_proj", "router", "output_layer")
+
+
+def to_dist(base, out, *options):
+    zoo("convert", "hf-to-dist", base, out, "--trainer", "megatron", "--no-sync", *options)
+    return out
+
+
+def save(folder, tensors, alpha=6):
+    """A checkpoint with the files that Bridge writes."""
+    step = folder / "iter_0000010"
+    checkpoint.save(tensors, checkpoint_id=step, no_dist=True)
+    torch.save({"iteration": 10}, step / "common.pt")
+    (step / "metadata.json").write_text(
+        json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1})
+    )
+    (step / "run_config.yaml").write_text(
+        f"peft:\n  _target_: megatron.bridge.peft.lora.LoRA\n  alpha: {alpha}\n"
+    )
+    (folder / "latest_checkpointed_iteration.txt").write_text("10")
+    return folder
+
+
+def factors(weights, expert_rank=4):
+    """Random factors for each linear layer among Megatron's tensors, and the sums that they stand for."""
+    torch.manual_seed(0)
+    adapter, sums = {}, {key: weight.float() for key, weight in weights.items()}
+    for key, weight in weights.items():
+        if (module := key.removesuffix(".weight")).endswith(LINEARS) and "vision" not in key:
+            (*leading, rows, columns), rank = weight.shape, expert_rank if ".experts." in key else 4
+            a, b = 0.1 * torch.randn(*leading, rank, columns), 0.1 * torch.randn(*leading, rows, rank)
+            b[..., 200:, :] *= module != "output_layer"  # The padding of the vocabulary.
+            adapter |= {f"{module}.adapter.linear_in.weight": a, f"{module}.adapter.linear_out.weight": b}
+            sums[key] += 6 / rank * b @ a
+    return adapter, sums
+
+
+def check_export(base, adapter, merged, tmp_path, peft_loads=True):
+    """The export merges to the same weights, and PEFT computes the same logits with it."""
+    zoo("convert", "dist-to-hf", adapter, tmp_path / "peft", "--origin", base)
+    zoo("merge", "lora", base, tmp_path / "peft", tmp_path / "again", "--dtype", "f32")
+    assert_same(read_hf(tmp_path / "again"), read_hf(merged))
+    if peft_loads:
+        assert_close(
+            logits(peft.PeftModel.from_pretrained(load(base), tmp_path / "peft")), logits(load(merged))
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "expert_rank"),
+    [
+        ("qwen3", 4),
+        ("phi3", 4),
+        ("qwen3_moe", 2),
+        ("deepseek_v3", 4),
+        ("gpt_oss", 4),
+        ("qwen3_5_moe", 4),
+        ("mimo", 4),
+    ],
+)
+def test_merge_adds_each_product_to_megatrons_tensor(family, expert_rank, tmp_path):
+    base, merged = tiny(family), tmp_path / "merged"
+    tensors, sums = factors(read_dist(to_dist(base, tmp_path / "dist"))[0], expert_rank)
+    adapter = save(tmp_path / "adapter", tensors)
+    zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
+    actual = read_dist(to_dist(merged, tmp_path / "result"))[0]
+    assert actual.keys() == sums.keys()
+    for key, expected in sums.items():
+        assert_close(actual[key], expected, 1e-6)
+    check_export(base, adapter, merged, tmp_path, peft_loads=family != "mimo")
+
+
+FC2 = "decoder.layers.mlp.linear_fc2.adapter"
+BAD = {
+    "no partner": (lambda tensors: tensors.pop(f"{FC2}.linear_in.weight"), "partner"),
+    "unknown key": (
+        lambda tensors: tensors.update({"x.adapter.linear_in.weight": torch.ones(2, 2)}),
+        "x.adapter",
+    ),
+    "other depth": (
+        lambda tensors: tensors.update({f"{FC2}.linear_in.weight": torch.ones(5, 4, 80)}),
+        "4 layers",
+    ),
+    "other width": (
+        lambda tensors: tensors.update({f"{FC2}.linear_out.weight": torch.ones(4, 40, 4)}),
+        "48 rows",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", [*BAD, "no alpha"])
+def test_bad_checkpoint_is_refused(case, tmp_path):
+    base, out = tiny("qwen3"), tmp_path / "out"
+    tensors = factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0]
+    change, saying = BAD.get(case, (len, "peft.alpha"))
+    change(tensors)
+    adapter = save(tmp_path / "adapter", tensors, alpha=6 if case in BAD else "null")
+    refused("merge", "lora", base, adapter, out, output=out, saying=saying)
+
+
+GATED_DELTA = ["linear_qkv", "in_proj", "out_proj", "linear_fc1", "linear_fc2"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    "MEGATRON_BRIDGE" not in os.environ, reason="MEGATRON_BRIDGE must name Bridge's src folder"
+)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", dict(tp=2)),
+        ("qwen3", dict(kind="CanonicalLoRA", tp=2)),
+        ("phi3", dict(kind="CanonicalLoRA")),
+        ("qwen3", dict(kind="DoRA")),
+        ("qwen3_moe", dict(ep=2, normalize_moe_lora=True)),
+        ("qwen3_5", dict(tp=2, target_modules=GATED_DELTA)),
+    ],
+)
+def test_logits_are_those_of_bridges_own_code(family, options, tmp_path):
+    base, adapter, merged = tiny(family), tmp_path / "adapter", tmp_path / "merged"
+    inputs = os.environ["MEGATRON_BRIDGE"], base, to_dist(base, tmp_path / "dist", "--no-mtp", "--text-only")
+    command = [sys.executable, ROOT / "tests/bridge_adapter.py", *inputs, adapter]
+    environment = os.environ | {"PYTHONPATH": str(JUDGE)}
+    subprocess.run([*command, json.dumps(options | dict(dim=4, alpha=6))], check=True, env=environment)
+    tokens, expected = torch.load(adapter / "logits.pt")
+    zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
+    assert (logits(load(base), tokens) - expected).abs().max() > 0.1
+    assert_close(logits(load(merged), tokens), expected)
+    check_export(base, adapter, merged, tmp_path)
