@@ -27,7 +27,7 @@ from megatron_model import build_model
 
 
 def import_peft(source, kind):
-    """Bridge's class of that name, without the packages' own __init__ files and with TE's names left empty."""
+    """The class, imported without the packages' own __init__ files and with TE's names left empty."""
     for package in ["megatron.bridge", "megatron.bridge.utils"]:
         sys.modules[package] = types.ModuleType(package)
         sys.modules[package].__path__ = [str(Path(source, *package.split(".")))]
