@@ -35,7 +35,7 @@ def config_of(folder):
 
 
 def digest(folder):
-    return zoo("digest", folder).stdout.split()[0]
+    return zoo_json("digest", folder)["digest"]
 
 
 def split(folder, pattern):
@@ -127,7 +127,7 @@ def test_extract_writes_sglangs_draft(family, tmp_path):
     [
         ("glm4_moe", dict(num_nextn_predict_layers=2), ["another architecture", "glm4_moe"]),
         ("deepseek_v3", ONE | dict(hidden_size=64), ["another architecture", "hidden_size"]),
-        ("deepseek_v3", WIDE, "shape"),
+        ("deepseek_v3", ONE | dict(moe_intermediate_size=16), "shape"),
         ("deepseek_v3", {}, "no MTP layers"),
     ],
 )

@@ -105,6 +105,21 @@ impl MergeArgs {
         self.lora.iter().chain(&self.mtp).cloned().collect()
     }
 
+    /// [`Model::export`] with the merges in their place, for a command that writes a Hugging Face folder.
+    pub fn export(
+        &self,
+        model: &mut Model,
+        add_missing: bool,
+        source: &Path,
+        options: &OpenOptions,
+        output: &Output,
+    ) -> Result<Changes> {
+        let mut changes = export_for_merging(model, add_missing, self.mtp.is_some(), options)?;
+        self.apply(model, source, options, output)?;
+        model.cast(options.dtype, &mut changes)?;
+        Ok(changes)
+    }
+
     /// Merges into the model that was opened from `source`. Sums are rounded to `options.dtype`.
     pub fn apply(
         &self,
@@ -122,6 +137,19 @@ impl MergeArgs {
         }
         Ok(())
     }
+}
+
+/// A sharded base is merged as its export would be. Any other is cast only after the sum.
+fn export_for_merging(
+    model: &mut Model,
+    add_missing: bool,
+    grafts: bool,
+    options: &OpenOptions,
+) -> Result<Changes> {
+    let mut changes = model.export(add_missing, options.dtype.filter(|_| model.origin.is_some()))?;
+    // What an export says of absent MTP layers does not hold after a graft.
+    changes.notes.retain(|note| !(grafts && note.contains("MTP")));
+    Ok(changes)
 }
 
 pub fn parse_scale(text: &str) -> Result<f32, &'static str> {
@@ -184,15 +212,20 @@ struct Merging<'a> {
 }
 
 impl CommonArgs {
-    fn start(&self, base: &Path, others: &[PathBuf], dst: &Path) -> Result<(Merging<'_>, Model)> {
+    fn start(
+        &self,
+        base: &Path,
+        others: &[PathBuf],
+        dst: &Path,
+        grafts: bool,
+    ) -> Result<(Merging<'_>, Model)> {
         let job = self
             .write
             .start(dst, [vec![base.to_owned()], others.to_vec(), self.source.inputs()?].concat())?;
         let options = self.source.options_for(&self.write)?;
         let mut model = open::open(base, &options)?;
-        // A sharded base is merged as its export would be; any other is cast only after the sum.
-        let dtype = options.dtype.filter(|_| model.origin.is_some());
-        let changes = model.export(self.add_missing, dtype).context(base.display())?;
+        let changes =
+            export_for_merging(&mut model, self.add_missing, grafts, &options).context(base.display())?;
         Ok((Merging { args: self, job, options, changes }, model))
     }
 
@@ -231,7 +264,7 @@ impl Merging<'_> {
 
 fn lora(args: &LoraArgs, output: &Output) -> Result<Status> {
     let paths = [std::slice::from_ref(&args.adapter), &args.lora].concat();
-    let (mut merging, mut model) = args.common.start(&args.base, &paths, &args.dst)?;
+    let (mut merging, mut model) = args.common.start(&args.base, &paths, &args.dst, false)?;
     let adapters = read_adapters(&paths, &args.scale, &model, &merging.options)?;
     let mut report = merge::merge_adapters(&mut model, &adapters, merging.options.dtype)?;
     merging.cast(&mut model)?;
@@ -269,15 +302,17 @@ fn mtp(args: &MtpArgs, output: &Output) -> Result<Status> {
             bail!("a path is missing"; "give BASE DONOR DST, or BASE DST with --strip or --extract")
         }
     };
-    let (mut merging, mut model) = args.common.start(&args.base, &Vec::from_iter(donor.cloned()), dst)?;
+    let (mut merging, mut model) =
+        args.common.start(&args.base, &Vec::from_iter(donor.cloned()), dst, donor.is_some())?;
     let mut report = match donor {
         Some(donor) => graft(&mut model, &args.base, donor, &merging.options)?,
         None if args.strip => merge::strip_mtp(&mut model).context(args.base.display())?,
         None => Report::default(),
     };
-    if donor.is_some() {
-        // What an export says of absent MTP layers no longer holds.
-        merging.changes.notes.retain(|note| !note.contains("MTP"));
+    if let Some(quantization) = model.quantization.as_ref().filter(|_| donor.is_some())
+        && !report.changed.iter().any(|name| quantization.weights.contains_key(name))
+    {
+        report.notes.push("they are stored unquantized, and are on the skip list".into());
     }
     merging.cast(&mut model)?;
     let mut tensors = model.checkpoint.tensors.len();

@@ -39,8 +39,8 @@ struct Factors {
 
 /// How many of the checkpoint's tensors have a place in a layout.
 pub fn fit(tensors: &Tensors, layout: &Layout) -> usize {
-    let modules: BTreeSet<String> =
-        layout.rules.iter().flat_map(|rule| &rule.sharded).filter_map(module_of).collect();
+    let forms = layout.rules.iter().flat_map(|rule| &rule.sharded);
+    let modules: BTreeSet<String> = forms.flat_map(|form| modules_of(form).into_keys()).collect();
     tensors
         .keys()
         .filter(|key| key.split_once(MARK).is_some_and(|(module, _)| modules.contains(module)))
@@ -53,8 +53,10 @@ pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: 
     let mut weights = BTreeMap::new();
     for rule in &layout.rules {
         for from in &rule.sharded {
-            let Some(module) = module_of(from) else { continue };
-            weights.extend(reader.restate(rule, from, &module, base).context(module)?);
+            for (module, parts) in modules_of(from) {
+                let weight = Weight { rule, form: from, module: &module, parts: &parts };
+                weights.extend(reader.restate(&weight, base).context(&module)?);
+            }
         }
     }
     ensure!(
@@ -65,11 +67,42 @@ pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: 
     peft_adapter(name, weights)
 }
 
-/// The module whose weight a form is. Some store it in parts, as `in_proj.weight.query` and so on.
-fn module_of(form: &Form) -> Option<String> {
-    let name = form.slots[0].name(0);
-    let module = name.strip_suffix(".weight").or_else(|| Some(name.split_once(".weight.")?.0))?;
-    (!form.slots[0].is_indexed() && form.slots[0].axes.len() >= 2).then(|| module.to_owned())
+/// The modules whose weights a form holds, each with its slots. Some store theirs in several parts, as
+/// `in_proj.weight.query` and so on.
+fn modules_of(form: &Form) -> BTreeMap<String, Vec<usize>> {
+    let mut modules = BTreeMap::<String, Vec<usize>>::new();
+    for (index, slot) in form.slots.iter().enumerate() {
+        let name = slot.name(0);
+        let module = name.strip_suffix(".weight").or_else(|| Some(name.split_once(".weight.")?.0));
+        if let Some(module) = module.filter(|_| !slot.is_indexed() && slot.axes.len() >= 2) {
+            modules.entry(module.into()).or_default().push(index);
+        }
+    }
+    modules
+}
+
+/// A module's weight on the sharded side.
+struct Weight<'a> {
+    rule: &'a Rule,
+    form: &'a Form,
+    module: &'a str,
+    /// Its slots in the form.
+    parts: &'a [usize],
+}
+
+impl<'a> Weight<'a> {
+    /// The Hugging Face tensors that it goes to, each with the moves and the part that they start from.
+    fn targets(&self, storage: Storage) -> Vec<(&'a Slot, Vec<(usize, Lattice)>)> {
+        let to = self.rule.hf_form(storage);
+        let mut targets: Vec<_> = to.slots.iter().map(|slot| (slot, Vec::new())).collect();
+        for (from, index, lattice) in self.form.lattices(to) {
+            targets[index]
+                .1
+                .extend(self.parts.iter().position(|part| *part == from).map(|part| (part, lattice)));
+        }
+        targets.retain(|(_, moves)| !moves.is_empty());
+        targets
+    }
 }
 
 struct Reader<'a> {
@@ -80,14 +113,9 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// A module's adapters, by the name of the Hugging Face weight.
-    fn restate(
-        &mut self,
-        rule: &Rule,
-        from: &Form,
-        module: &str,
-        base: &Tensors,
-    ) -> Result<Vec<(String, Factors)>> {
-        let shapes: Vec<Vec<usize>> = from.slots.iter().map(Slot::shape).collect();
+    fn restate(&mut self, weight: &Weight, base: &Tensors) -> Result<Vec<(String, Factors)>> {
+        let Weight { rule, form, module, parts } = *weight;
+        let shapes: Vec<Vec<usize>> = parts.iter().map(|&part| form.slots[part].shape()).collect();
         let (experts, &[_, inputs]) = shapes[0].split_at(shapes[0].len() - 2) else { return Ok(Vec::new()) };
         let axis = experts.len();
         let rows: Vec<usize> = shapes.iter().map(|shape| shape[axis]).collect();
@@ -100,13 +128,7 @@ impl Reader<'_> {
             let fits = whole.b.shape()[axis] == outputs
                 || rule.role == Role::Head && whole.b.shape()[axis] > outputs;
             ensure!(fits, "linear_out.weight is {:?}, and the base has {outputs} rows", whole.b);
-            let to = rule.hf_form(Storage::Like(base));
-            for (index, slot) in to.slots.iter().enumerate() {
-                let lattices: Vec<_> = from
-                    .lattices(to)
-                    .filter(|(_, slot, _)| *slot == index)
-                    .map(|(from, _, it)| (from, it))
-                    .collect();
+            for (slot, lattices) in weight.targets(Storage::Like(base)) {
                 let move_rows =
                     |tensor: &Tensor| carry(&parts_by_rank(tensor, axis, &rows, tp)?, &lattices, slot, axis);
                 let magnitude = whole.magnitude.as_ref().map(move_rows).transpose()?;
@@ -128,13 +150,13 @@ impl Reader<'_> {
                     part.b = without_swiglu_order(&part.b, axis, tp)?;
                 }
             }
-            let split = rule.hf_form(Storage::Split);
             if parts.iter().all(Option::is_none) {
                 continue;
-            } else if split.slots.len() == parts.len() {
-                for (slot, part) in
-                    split.slots.iter().zip(parts).filter_map(|(slot, part)| Some((slot, part?)))
-                {
+            }
+            let slots: Vec<&Slot> =
+                weight.targets(Storage::Split).into_iter().map(|target| target.0).collect();
+            if slots.len() == parts.len() {
+                for (slot, part) in slots.iter().zip(parts).filter_map(|(slot, part)| Some((slot, part?))) {
                     ensure!(
                         part.b.shape()[axis] == slot.shape()[0],
                         "{:?} does not fit {}",
@@ -145,9 +167,9 @@ impl Reader<'_> {
                 }
             } else {
                 let parts: Option<Vec<Factors>> = parts.into_iter().collect();
-                let parts = parts.filter(|_| split.slots.len() == 1 && experts.is_empty());
+                let parts = parts.filter(|_| slots.len() == 1 && experts.is_empty());
                 let parts = parts.context("the base does not keep these projections as the adapter does")?;
-                named.push((split.slots[0].name(0), block_diagonal(&parts)?));
+                named.push((slots[0].name(0), block_diagonal(&parts)?));
             }
         }
         Ok(named)

@@ -45,7 +45,8 @@ pub fn merged(name: &str, base: &Tensor, deltas: &[Delta], dtype: DType) -> Resu
     }
     let sum = Sum { name: name.into(), base: base.clone(), deltas: deltas.into(), panels: Held::new() };
     let fill = move |region: &Region, out: &mut [u8]| sum.fill(region, dtype, out);
-    Ok(Tensor::computed(dtype, base.shape().to_vec(), inputs, fill).with_tile_bytes(base.tile_bytes()))
+    let tile_bytes = base.tile_bytes().next_multiple_of(ROWS * base.shape()[1] * dtype.size());
+    Ok(Tensor::computed(dtype, base.shape().to_vec(), inputs, fill).with_tile_bytes(tile_bytes))
 }
 
 /// DoRA's factors for `sum`, the f32 matrix before them.

@@ -36,6 +36,8 @@ pub fn merge_adapters(
         ));
     }
     model.checkpoint = checkpoint;
+    // Beside a model, it makes transformers look for an adapter to put on top.
+    model.checkpoint.side_files.remove(super::adapter::CONFIG);
     model.remap();
 
     for alias in model.mapped.iter().flat_map(|mapped| &mapped.layout.aliases) {

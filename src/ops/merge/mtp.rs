@@ -84,13 +84,11 @@ pub fn graft_mtp(model: &mut Model, donor: &Model) -> Result<Report> {
     if refreshed > 0 {
         report.notes.push("their copies of the embedding and the head are the base's".into());
     }
-    if let Some(quantization) = &mut model.quantization {
-        let adopted = donor
-            .quantization
-            .as_ref()
-            .map_or(Ok(0), |theirs| adopt(quantization, theirs, &model.checkpoint.tensors))?;
-        if adopted == 0 {
-            report.notes.push("they are stored unquantized, and are on the skip list".into());
+    if let Some(theirs) = &donor.quantization {
+        let tensors = &model.checkpoint.tensors;
+        let adopted = model.quantization.as_mut().map_or(Ok(0), |ours| adopt(ours, theirs, tensors))?;
+        if adopted == 0 && layers.keys().any(|name| theirs.weights.contains_key(name)) {
+            report.notes.push(format!("they are dequantized from the donor's {}", theirs.describe()));
         }
     }
     Ok(report)

@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::ops::open::Model;
 use crate::quant;
-use crate::tensor::{DType, Region};
+use crate::tensor::{DType, Region, Tensor};
 
 /// About this many values are measured, from at most this many tensors.
 const SAMPLED_VALUES: usize = 8 << 20;
@@ -42,12 +42,12 @@ pub fn survival(model: &Model, report: &Report, written: &Checkpoint) -> Result<
             continue;
         }
         let region = leading_rows(weight.values.shape(), SAMPLED_VALUES / count);
-        let tensors = [&weight.values, &report.exact[name], &weight.decode(DType::F32)?, &after[name]];
-        let values =
-            tensors.iter().map(|tensor| tensor.crop(&region)?.to_f32()).collect::<Result<Vec<_>>>()?;
-        for at in 0..region.elements() {
-            let (wanted, written) =
-                (f64::from(values[1][at] - values[0][at]), f64::from(values[3][at] - values[2][at]));
+        let change = |from: &Tensor, to: &Tensor| -> Result<Vec<f64>> {
+            let (from, to) = (from.crop(&region)?.to_f32()?, to.crop(&region)?.to_f32()?);
+            Ok(from.iter().zip(to).map(|(from, to)| f64::from(to - from)).collect())
+        };
+        let wanted = change(&weight.values, &report.exact[name])?;
+        for (wanted, written) in wanted.into_iter().zip(change(&weight.decode(DType::F32)?, &after[name])?) {
             wanted_square += wanted * wanted;
             overlap += wanted * written;
             error_square += (written - wanted).powi(2);
