@@ -113,6 +113,17 @@ def test_slimes_spellings(tmp_path):
     assert_same(read_hf(back), read_hf(hf))
 
 
+def test_tokens_that_training_added_are_kept_on_request(tmp_path):
+    trained, dist = tiny("llama", vocab_size=2000, tie_word_embeddings=True), tmp_path / "dist"
+    zoo("convert", "hf-to-dist", trained, dist)
+    export = ["convert", "dist-to-hf", dist, "--origin", tiny("llama", tie_word_embeddings=True)]
+    assert "--vocab-size 2000 keeps all" in zoo(*export, tmp_path / "trimmed").stdout
+    assert len(read_hf(tmp_path / "trimmed")["model.embed_tokens.weight"]) == 200
+    zoo(*export, tmp_path / "whole", "--vocab-size", 2000)
+    assert_same(read_hf(tmp_path / "whole"), read_hf(trained))
+    assert json.loads((tmp_path / "whole" / "config.json").read_text())["vocab_size"] == 2000
+
+
 def test_side_files_travel_through_megatron(tmp_path):
     hf = copy_of(tiny("llama"), tmp_path / "hf")
     (hf / "code").mkdir()

@@ -10,10 +10,11 @@ use super::value::FUNCTIONS;
 use crate::error::Result;
 
 /// The values that zoo itself reads.
-const READ_BY_ZOO: [&str; 7] = [
+const READ_BY_ZOO: [&str; 8] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
+    "has_mtp",
     "has_vision",
     "default_etp",
     "draft_class",

@@ -230,8 +230,7 @@ fn to_hf(args: ToHf, fits: fn(Format, &hf::Folder) -> bool, output: &Output) -> 
     }
     let mut model = started.open(fits)?;
     let details = described(&model)?;
-    let changes = model.export(args.add_missing, write.dtype)?;
-    merge.apply(&mut model, started.source, &started.options, output)?;
+    let changes = merge.export(&mut model, args.add_missing, started.source, &started.options, output)?;
     let (all, copied) = (model.checkpoint.tensors.len(), changes.added.len());
     let next = Some(verify_command(&started, merge));
     let mut account =

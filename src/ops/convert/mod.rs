@@ -43,6 +43,7 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
             .notes
             .push(format!("left out the {what}; an export takes that from --origin with --add-missing"));
     }
+    changes.notes.extend(model.trimmed_tokens());
     changes.notes.extend(layout.notes.iter().cloned());
     changes.notes.extend(uneven_stages(&layout, &setting)?);
     layout.check(Side::Hf, &kept)?;

@@ -39,8 +39,18 @@ impl Model {
                 self.convert_dtypes(&mut changes, |name| origin.inventory.get(name).map(Tensor::dtype))?;
             }
         }
+        changes.notes.extend(self.trimmed_tokens());
         self.cast(dtype, &mut changes)?;
         Ok(changes)
+    }
+
+    /// Rows that the run took for tokens, and the config for padding.
+    pub fn trimmed_tokens(&self) -> Option<String> {
+        let trained = self.stored.args.as_ref()?.get("vocab_size")?.as_u64()?;
+        let kept = self.checkpoint.config.get("vocab_size")?.as_u64()?;
+        (trained > kept).then(|| {
+            format!("the run had {trained} tokens, and only the config's {kept} are kept; --vocab-size {trained} keeps all")
+        })
     }
 
     /// Gives every float tensor `dtype`, if there is one, and says so in the config.

@@ -174,7 +174,8 @@ fn from_sharded(
         disagreements = run_args::disagreements(saved, &expected);
     }
     let fits = layout.check(Side::Sharded, &stored.tensors);
-    if !disagreements.is_empty() && !(options.lenient && fits.is_ok()) {
+    let goes_on = disagreements.is_empty() || (options.lenient && fits.is_ok());
+    if !goes_on {
         let list: Vec<String> = disagreements.iter().map(ToString::to_string).collect();
         let error =
             Error::damaged(format!("the origin disagrees with the checkpoint's args: {}", list.join("; ")));
