@@ -120,6 +120,12 @@ INLINE float max_across(int lanes, float value) {
     return across(lanes, value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// An integer in the order of the floats, and never 0.
+INLINE unsigned rank(float value) {
+    const unsigned bits = __float_as_uint(value);
+    return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
+}
+
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 // The steps of RMSNorm and RoPE, for the fused kernel and the plain ones alike.

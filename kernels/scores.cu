@@ -25,8 +25,7 @@ KERNEL softmax(const float* scores, Element* out, int heads, int queries, int ke
 
 // Larger for a better key: the higher score, and then the earlier key. No two are equal.
 INLINE unsigned long long merit(float score, int key) {
-    const unsigned bits = __float_as_uint(score);
-    return (unsigned long long)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(unsigned)key;
+    return (unsigned long long)rank(score) << 32 | ~(unsigned)key;
 }
 
 // A block for each query, whose keys start at 0. Head 0's scores make room for the weighted sums.

@@ -10,7 +10,7 @@ use cudarc::nvrtc::result::{self as nvrtc, NvrtcError};
 use cudarc::nvrtc::sys;
 
 use super::libraries::NVRTC;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, ensure};
 
 /// A file of `kernels/`, built into the binary.
 #[derive(Clone, Copy)]
@@ -58,6 +58,11 @@ impl Compiler {
             sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result()?;
             known
         };
+        ensure!(
+            version.0 <= driver_release,
+            "NVRTC {} is newer than the driver, which runs CUDA {driver_release}", version.0;
+            "put the libraries of CUDA {driver_release} first on LD_LIBRARY_PATH, or update the driver"
+        );
         let Some(architecture) = known.into_iter().filter(|&known| known <= capability).max() else {
             bail!(
                 "NVRTC {}.{} cannot compile for a GPU as old as sm_{capability}", version.0, version.1;

@@ -77,7 +77,7 @@ impl Cuda {
             }));
             batch.bytes += weight.bytes();
             batch.held.extend(bias.into_iter().chain([weight]));
-            if batch.bytes >= self.weights.borrow().budget {
+            if self.weights.borrow().too_much_to_hold(batch.bytes) {
                 self.multiply_batch(x, std::mem::take(&mut batch), &out)?;
             }
         }

@@ -12,6 +12,7 @@ mod heads;
 mod libraries;
 mod linear;
 mod quantize;
+mod router;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -31,7 +32,7 @@ pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Storage,
+    Router, Storage,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
@@ -251,6 +252,10 @@ impl Device for Cuda {
             &[memory(x)?, &picks, &weights, &each, memory(&out)?, &(out.rows as u64), &out.columns],
         )?;
         Ok(out)
+    }
+
+    fn choose_experts(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
+        self.route(logits, router)
     }
 
     fn pack_heads(&self, x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -> Result<Heads> {

@@ -8,7 +8,7 @@ use half::bf16;
 use super::compiler::Compiler;
 use super::heads::FUSED;
 use super::*;
-use crate::device::Cpu;
+use crate::device::{Cpu, Groups, Score};
 use crate::error::Error;
 
 /// The value, or nothing after a line that the test harness does not capture.
@@ -193,6 +193,28 @@ fn picks_and_mixes() {
     }
 }
 
+#[test]
+fn routers_choose_the_same_experts_ties_included() {
+    let grouped = |count, kept, best| Some(Groups { count, kept, best });
+    let routers = [
+        (5, Score::Softmax, None, 5, false),
+        (128, Score::Softmax, None, 40, false),
+        (40, Score::Softmax, grouped(8, 3, 1), 6, false),
+        (210, Score::Sigmoid, grouped(6, 2, 2), 8, true),
+    ];
+    for cuda in devices() {
+        for (experts, score, groups, top_k, biased) in routers {
+            let bias = biased.then(|| tensor(1, &[experts]));
+            let router = Router { experts, score, bias, groups, top_k, normalise: top_k > 6, scale: 2.5 };
+            let choose =
+                |device: &dyn Device| device.choose_experts(&matrix(device, 2, 33, experts)?, &router);
+            let (found, expected) = (choose(&cuda).unwrap(), choose(&Cpu).unwrap());
+            assert_eq!(found.0, expected.0, "{experts} experts");
+            assert_close(&format!("{experts} experts"), &cuda, &found.1, &expected.1);
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Shape {
     /// Of queries and of keys.
@@ -368,7 +390,7 @@ fn every_kernel_compiles() {
     let Some(compiler) = available(Compiler::new(90, 13)) else { return };
     let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16)];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
-    let plain = [ELEMENTS, ROWS, SCORES, DELTA_RULE, linear::EXPERTS, quantize::ENCODERS];
+    let plain = [ELEMENTS, ROWS, SCORES, DELTA_RULE, linear::EXPERTS, router::ROUTER, quantize::ENCODERS];
     let shaped = [(FUSED, &fused[..]), (attention::TILED, &[("STRIPS", 1)])];
     for (source, own) in plain.into_iter().map(|source| (source, &[][..])).chain(shaped) {
         assert!(!compiler.image(source, &[&sizes, own].concat()).unwrap().is_empty());

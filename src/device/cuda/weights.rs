@@ -78,6 +78,11 @@ impl Weights {
         self.kept.get_or_insert_default();
     }
 
+    /// Whether a caller who holds so many bytes of weights should use them before it takes more.
+    pub fn too_much_to_hold(&self, bytes: usize) -> bool {
+        self.kept.is_none() && bytes >= self.budget
+    }
+
     /// A weight, ready for the arithmetic queued from now on. Those announced before it are skipped.
     pub fn take(&mut self, tensor: &Tensor) -> Result<Weight> {
         if let Some(weight) = self.find_kept(tensor) {

@@ -1,0 +1,40 @@
+//! Chooses experts on the GPU, which would otherwise stand idle while the host did.
+
+use super::compiler::{Source, source};
+use super::driver::Grid;
+use super::{Cuda, memory};
+use crate::device::{Groups, Matrix, Router, Score};
+use crate::error::Result;
+
+pub const ROUTER: Source = source!("router.cu");
+
+impl Cuda {
+    pub(super) fn route(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
+        let Groups { count, kept, best } = router.groups.unwrap_or(Groups { count: 0, kept: 0, best: 0 });
+        let pairs = logits.rows * router.top_k;
+        // The experts and then their weights, for one download.
+        let results = self.gpu.allocate(2 * 4 * pairs)?;
+        self.module(ROUTER, [])?.launch(
+            "choose_experts",
+            Grid { blocks: [logits.rows, 1], threads: 32, shared_bytes: 4 * (3 * router.experts + count) },
+            &[
+                memory(logits)?,
+                &router.experts,
+                &(router.score == Score::Softmax),
+                &self.optional_floats(router.bias.as_ref())?.as_deref(),
+                &count,
+                &kept,
+                &best,
+                &router.top_k,
+                &router.normalise,
+                &router.scale,
+                &results,
+                &(results.address() + 4 * pairs as u64),
+            ],
+        )?;
+        let mut chosen = vec![0u32; 2 * pairs];
+        self.gpu.transfers.download_slice(&results, &mut chosen)?;
+        let weights = bytemuck::cast_vec(chosen.split_off(pairs));
+        Ok((chosen, weights))
+    }
+}
