@@ -7,6 +7,9 @@ import time
 
 import pytest
 
+# It reads HF_ENDPOINT once, which must be before a test sets that.
+from huggingface_hub import scan_cache_dir, try_to_load_from_cache
+
 from mock_hub import COMMIT, REPOSITORY, MockHub
 from runs import SMALL, files_of, same_files, synthetic
 from support import SMOLLM2, zoo, zoo_json
@@ -68,8 +71,6 @@ def convert(hub, model, tmp_path):
 
 
 def test_a_download_is_cached_where_python_finds_it(hub, convert, model, tmp_path):
-    from huggingface_hub import scan_cache_dir, try_to_load_from_cache
-
     convert()
     cache = tmp_path / "home/hub"
     for name in set(files_of(model)) - {"pytorch_model.bin"}:

@@ -179,9 +179,10 @@ def test_changed_options_or_input_reuse_nothing(small, out, tmp_path, change):
     elif change == "adapter":
         lora_for(base, tmp_path / "lora", alpha=9)
     elif change == "weights":
-        with min(base.glob("*.safetensors")).open("r+b") as shard:
-            shard.seek(-2, os.SEEK_END)
-            shard.write(b"\x80\x3f")
+        shard = min(base.glob("*.safetensors"))
+        before = shard.stat()
+        shard.write_bytes(shard.read_bytes()[:-2] + b"\x80\x3f")
+        os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     elif change == "config":
         (base / "config.json").write_text((base / "config.json").read_text().replace("1e-06", "1e-05"))
     assert (zoo_json(*command, out)["bytes_reused"] > 0) == (change == "nothing")

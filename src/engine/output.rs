@@ -34,9 +34,7 @@ impl OutputFile {
     /// Allocates blocks for a range in one go, where that makes writing it cheaper.
     pub fn reserve(&self, range: Range<u64>) {
         #[cfg(target_os = "linux")]
-        if rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == EXT4)
-            && std::env::var_os("NOFA").is_none()
-        {
+        if rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == EXT4) {
             // The write reports a full disk.
             let _ = rustix::fs::fallocate(
                 &self.file,

@@ -1,5 +1,8 @@
 //! Strided copies between buffers: the only place where elements change order.
 
+/// A transpose walks this many rows of the source side by side, so that they stay in the cache.
+const STRIP: usize = 256;
+
 /// One loop of a copy, with strides in elements.
 #[derive(Clone, Copy)]
 pub(super) struct Loop {
@@ -55,6 +58,13 @@ fn plane<const N: usize>(to: &mut [[u8; N]], from: &[[u8; N]], across: Loop, dow
     if (across.to, across.from) == (1, 1) {
         for row in 0..down.len {
             to[row * down.to..][..across.len].copy_from_slice(&from[row * down.from..][..across.len]);
+        }
+        return;
+    }
+    if across.len > STRIP && across.from > down.from {
+        for first in (0..across.len).step_by(STRIP) {
+            let strip = Loop { len: STRIP.min(across.len - first), ..across };
+            plane(&mut to[first * across.to..], &from[first * across.from..], strip, down);
         }
         return;
     }

@@ -127,11 +127,16 @@ impl Lattice {
         if run == wanted {
             return source.fill(&read, &mut out[at..at + wanted]);
         }
-        let split = if run >= DIRECT_RUN {
+        // A source that asks for large tiles is ruinous to read a row at a time.
+        let (direct_run, buffered) = match source.wants_large_tiles() {
+            true => (source.tile_bytes() / 4, source.tile_bytes()),
+            false => (DIRECT_RUN, BUFFERED),
+        };
+        let split = if run >= direct_run {
             self.outermost(|factor| Some(as_loop(factor).to))
-        } else if let Some(sparse) = self.sparse_factor(wanted, bounded) {
+        } else if let Some(sparse) = self.sparse_factor(wanted, bounded, direct_run) {
             Some(sparse)
-        } else if bounded > BUFFERED {
+        } else if bounded > buffered {
             self.outermost(|factor| Some(as_loop(factor).from))
         } else {
             None
@@ -150,8 +155,8 @@ impl Lattice {
     }
 
     /// A factor whose steps skip most of the source, in pieces large enough to read one by one.
-    fn sparse_factor(&self, wanted: usize, bounded: usize) -> Option<usize> {
-        let worthwhile = |factor: &Factor| bounded > 2 * wanted && wanted / factor.len >= DIRECT_RUN;
+    fn sparse_factor(&self, wanted: usize, bounded: usize, piece: usize) -> Option<usize> {
+        let worthwhile = |factor: &Factor| bounded > 2 * wanted && wanted / factor.len >= piece;
         self.outermost(|factor| (factor.from.by > 1 && worthwhile(factor)).then_some(factor.from.by))
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use super::copy::{Loop, copy};
 use super::gather::block;
 use super::region::dot;
-use super::{Factor, Lattice, Recipe, Region, Tensor, checked_bytes, strides};
+use super::{Factor, Lattice, Recipe, Region, Scratch, Tensor, checked_bytes, strides};
 use crate::error::{Context, Result, bail, ensure};
 
 /// A transposed tile reads a little of every source row, so it must be large for the reads to be.
@@ -103,10 +104,27 @@ impl Tensor {
         }
         shape[axis] = total;
         checked_bytes(first.dtype(), &shape)?;
+        if let Some(whole) = Self::rejoined(&parts, axis, &shape) {
+            return whole;
+        }
         match parts.len() {
             1 => Ok(first.clone()),
             _ => Ok(Self::new(first.dtype(), shape, parts, Recipe::Concat { axis, ends })),
         }
+    }
+
+    /// The box of `shape` that the parts form, if they are neighbouring slices of one tensor.
+    fn rejoined(parts: &[Self], axis: usize, shape: &[usize]) -> Option<Result<Self>> {
+        let Recipe::Slice { start } = &parts[0].0.recipe else { return None };
+        let (whole, mut next) = (&parts[0].0.inputs[0], start.clone());
+        for part in parts {
+            if !matches!(&part.0.recipe, Recipe::Slice { start } if *start == next && part.0.inputs[0].is(whole))
+            {
+                return None;
+            }
+            next[axis] += part.shape()[axis];
+        }
+        Some(whole.crop(&Region { start: start.clone(), shape: shape.to_vec() }))
     }
 
     /// Joins tensors of one shape along a new first axis.
@@ -144,8 +162,11 @@ impl Tensor {
     }
 
     pub(super) fn fill_reshaped(&self, region: &Region, mut out: &mut [u8]) -> Result<()> {
-        // Axes that the two shapes end with pass through; the others are read as flat runs.
         let input = &self.0.inputs[0];
+        if input.wants_large_tiles() {
+            return self.fill_reshaped_by_boxes(region, out);
+        }
+        // Axes that the two shapes end with pass through; the others are read as flat runs.
         let kept =
             self.shape().iter().rev().zip(input.shape().iter().rev()).take_while(|(a, b)| a == b).count();
         let (ours, theirs) = (self.shape().len() - kept, input.shape().len() - kept);
@@ -159,6 +180,35 @@ impl Tensor {
             let (head, rest) = out.split_at_mut(part.elements() * self.dtype().size());
             input.fill(&part, head)?;
             out = rest;
+        }
+        Ok(())
+    }
+
+    /// Halves a region until each part is a box of the input, which keeps the parts few and large.
+    fn fill_reshaped_by_boxes(&self, region: &Region, out: &mut [u8]) -> Result<()> {
+        let (input, size, to) = (&self.0.inputs[0], self.dtype().size(), strides(&region.shape));
+        let mut waiting = vec![region.clone()];
+        while let Some(part) = waiting.pop() {
+            let same = match part.reshaped(self.shape(), input.shape()) {
+                Ok(same) => same,
+                Err(axis) => {
+                    let Range { start, end } = part.range(axis);
+                    let middle = start.midpoint(end);
+                    waiting.extend([middle..end, start..middle].map(|half| part.clone().with(axis, half)));
+                    continue;
+                }
+            };
+            let out = &mut out[(dot(&part.start, &to) - dot(&region.start, &to)) * size..];
+            if part.runs(&region.shape).1 == part.elements() {
+                input.fill(&same, &mut out[..part.elements() * size])?;
+            } else {
+                let mut buffer = Scratch::new(part.elements() * size);
+                input.fill(&same, &mut buffer)?;
+                let from = strides(&part.shape);
+                let loops =
+                    (0..to.len()).map(|axis| Loop { len: part.shape[axis], to: to[axis], from: from[axis] });
+                copy(out, &buffer, size, loops);
+            }
         }
         Ok(())
     }

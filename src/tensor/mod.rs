@@ -121,6 +121,10 @@ impl Tensor {
         self.0.tile_bytes
     }
 
+    fn wants_large_tiles(&self) -> bool {
+        self.tile_bytes() > CACHED_TILE
+    }
+
     /// The same tensor with another [`Tensor::tile_bytes`].
     pub fn with_tile_bytes(mut self, tile_bytes: usize) -> Self {
         if Arc::get_mut(&mut self.0).is_none() {

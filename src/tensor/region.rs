@@ -1,5 +1,6 @@
 //! Boxes within a tensor.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
 
@@ -63,6 +64,36 @@ impl Region {
             boxes.push(Self { start, shape: sizes });
         }
         boxes
+    }
+
+    /// The box of `other` that holds the same elements as this one does of `shape`, a reshaping of
+    /// it. Where there is none, the outermost axis on which this one is too long.
+    pub(super) fn reshaped(&self, shape: &[usize], other: &[usize]) -> Result<Self, usize> {
+        let mut same = Self::whole(other);
+        let (mut ours, mut theirs) = (0..0, 0..0);
+        let product = |lengths: &[usize]| lengths.iter().product::<usize>();
+        // Each turn takes the fewest axes that hold as many elements on both sides.
+        while ours.end < shape.len() {
+            (ours, theirs) = (ours.end..ours.end + 1, theirs.end..theirs.end);
+            loop {
+                match product(&shape[ours.clone()]).cmp(&product(&other[theirs.clone()])) {
+                    Ordering::Less => ours.end += 1,
+                    Ordering::Greater => theirs.end += 1,
+                    Ordering::Equal => break,
+                }
+            }
+            let group = Self::from_ranges(ours.clone().map(|axis| self.range(axis)));
+            let first = dot(&group.start, &strides(&shape[ours.clone()]));
+            let is_one_run = group.runs(&shape[ours.clone()]).1 == group.elements();
+            match Self::covering(&other[theirs.clone()], first..first + group.elements()).as_slice() {
+                [only] if is_one_run => {
+                    same.start[theirs.clone()].copy_from_slice(&only.start);
+                    same.shape[theirs.clone()].copy_from_slice(&only.shape);
+                }
+                _ => return Err(ours.start + group.shape.iter().take_while(|&&len| len == 1).count()),
+            }
+        }
+        Ok(same)
     }
 
     /// The first element of each contiguous run of this box within `shape`, and the runs' length.

@@ -72,6 +72,8 @@ static OPEN: Mutex<VecDeque<Arc<File>>> = Mutex::new(VecDeque::new());
 pub struct FileSource {
     path: PathBuf,
     stamp: Stamp,
+    /// When the inode last changed. Unlike the time of modification, no program can set it back.
+    changed: (i64, i64),
     handle: RwLock<Weak<File>>,
 }
 
@@ -95,7 +97,8 @@ impl FileSource {
         })?;
         // Opening a pipe would block.
         ensure!(metadata.is_file(), "{} is not a regular file", path.display());
-        Ok(Arc::new(Self { path: path.into(), stamp: metadata.into(), handle: RwLock::default() }))
+        let changed = (metadata.ctime(), metadata.ctime_nsec());
+        Ok(Arc::new(Self { path: path.into(), stamp: metadata.into(), changed, handle: RwLock::default() }))
     }
 
     fn file(&self) -> Result<Arc<File>> {
@@ -142,15 +145,16 @@ impl Source for FileSource {
     }
 
     fn version(&self) -> String {
-        let Stamp { size, modified: (seconds, nanoseconds) } = self.stamp;
+        let Stamp { size, modified } = self.stamp;
         // The Hub's cache names a file by its content, so each machine may have its own copy.
         let target = self.path.read_link().ok();
         let blob = target.filter(|target| target.parent().is_some_and(|folder| folder.ends_with("../blobs")));
         match blob {
             Some(blob) => format!("{} {size}", blob.file_name().unwrap_or_default().display()),
             None => format!(
-                "{} {size} {seconds}.{nanoseconds}",
-                self.path.file_name().unwrap_or_default().display()
+                "{} {size} {modified:?} {:?}",
+                self.path.file_name().unwrap_or_default().display(),
+                self.changed
             ),
         }
     }

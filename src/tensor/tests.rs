@@ -1,6 +1,7 @@
 //! Lazy tensors against index arithmetic done one element at a time.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fastrand::Rng;
 
@@ -45,7 +46,7 @@ impl Pair {
     fn step(&self, rng: &mut Rng) -> Self {
         let mut shape = self.tensor.shape().to_vec();
         let axis = rng.usize(..shape.len());
-        match rng.u8(..4) {
+        match rng.u8(..5) {
             0 => {
                 let region = random_region(rng, &shape);
                 Self::of(self.tensor.crop(&region), |index| {
@@ -75,6 +76,15 @@ impl Pair {
                     },
                 )
             }
+            3 => {
+                let len = shape[axis];
+                let first = (2..len).find(|factor| len.is_multiple_of(*factor)).unwrap_or(1);
+                shape.splice(axis..=axis, [first, len / first]);
+                let seam = rng.usize(..=first);
+                let split = self.tensor.reshape(shape).unwrap();
+                let halves = [0..seam, seam..first].map(|half| split.slice(axis, half).unwrap());
+                Self { tensor: Tensor::concat(halves.into(), axis).unwrap(), values: self.values.clone() }
+            }
             _ => {
                 shape.rotate_left(axis);
                 shape.insert(axis, 1);
@@ -94,7 +104,7 @@ fn random_region(rng: &mut Rng, shape: &[usize]) -> Region {
 #[test]
 fn any_region_of_any_chain_of_steps_is_right() {
     let mut rng = Rng::with_seed(1);
-    for _ in 0..150 {
+    for _ in 0..300 {
         let shape: Vec<usize> = (0..rng.usize(1..4)).map(|_| rng.usize(1..14)).collect();
         let mut pair = Pair::random(&mut rng, &shape);
         for _ in 0..4 {
@@ -186,4 +196,42 @@ fn an_output_of_a_joint_gives_any_region() {
     });
     let copy = Pair { tensor: copies[0].clone(), values: input.values };
     (0..50).for_each(|_| copy.check(&random_region(&mut rng, &[37, 5])));
+}
+
+/// Zeros, counting the reads.
+struct Counted(usize, AtomicUsize);
+
+impl Source for Counted {
+    fn name(&self) -> String {
+        "zeros".into()
+    }
+
+    fn size(&self) -> u64 {
+        self.0 as u64
+    }
+
+    fn read_at(&self, _: u64, out: &mut [u8]) -> Result<()> {
+        self.1.fetch_add(1, Relaxed);
+        out.fill(0);
+        Ok(())
+    }
+
+    fn version(&self) -> String {
+        String::new()
+    }
+}
+
+#[test]
+fn steps_after_a_transpose_do_not_read_it_element_by_element() {
+    let (rows, columns) = (20_000, 2048);
+    let source = Arc::new(Counted(2 * rows * columns, AtomicUsize::new(0)));
+    let stored = Tensor::stored(source.clone(), 0, DType::BF16, vec![rows, columns]).unwrap();
+    let transposed = stored.permute(&[1, 0]).unwrap();
+    let halves = [10_000..rows, 0..10_000].map(|half| transposed.slice(1, half).unwrap());
+    let shard = transposed.reshape(vec![columns, 2, 2, 5000]).unwrap().slice(2, 0..1).unwrap();
+    for tensor in [Tensor::concat(halves.into(), 1).unwrap(), shard] {
+        let mut tile = vec![0; tensor.bytes() / columns * 32];
+        tensor.fill_flat(0, &mut tile).unwrap();
+        assert!(source.1.swap(0, Relaxed) <= rows);
+    }
 }
