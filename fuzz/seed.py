@@ -37,6 +37,11 @@ def distributed(state: dict[str, Any]) -> dict[str, bytes]:
         return files_in(Path(folder))
 
 
+def as_family(mapping: bytes) -> bytes:
+    """A file of shared blocks is expanded only as part of a family."""
+    return mapping if b"\nfamily " in mapping else mapping.replace(b"zoo 1\n", b"zoo 1\nfamily x for slime\n")
+
+
 def seeds() -> dict[str, list[bytes]]:
     torch.serialization.set_crc32_options(False)  # A CRC would turn every mutation away.
     matrix = torch.arange(24.0).reshape(4, 6)
@@ -64,8 +69,7 @@ def seeds() -> dict[str, list[bytes]]:
         "pickle": [pickle.dumps(values, protocol) for protocol in range(2, 6)] + [model[".metadata"]],
         "zip": [saved(plain), saved(views), saved(views, _use_new_zipfile_serialization=False)],
         "safetensors": [safetensors.torch.save(plain, {"format": "pt"}), safetensors.torch.save({})],
-        # A file of shared blocks is expanded only as part of a family.
-        "mapping": mappings + [text.replace(b"zoo 1\n", b"zoo 1\nfamily x for slime\n") for text in mappings],
+        "mapping": [as_family(text) for text in mappings],
         "checkpoint": [packed(files) for files in checkpoints],
     }
 

@@ -5,6 +5,7 @@ The slow tests need ZOO_PADDLE_PYTHON: the Python of an environment made from to
 
 import os
 import pickle
+import shlex
 import subprocess
 import types
 
@@ -173,13 +174,28 @@ def test_what_paddleformers_cannot_load_is_not_written(tmp_path):
     refused("convert", "hf-to-paddle", tiny("mistral"), out, output=out, saying="no layout for paddle")
 
 
-def paddle_judge(*args):
-    if not (python := os.environ.get("ZOO_PADDLE_PYTHON")):
-        pytest.skip("ZOO_PADDLE_PYTHON is not set")
-    done = subprocess.run(
-        [python, ROOT / "tools/paddle/paddle_judge.py", *args], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+class PaddleJudge:
+    """One process for all jobs, started again after one fails."""
+
+    process = None
+
+    def __call__(self, *job):
+        if not (python := os.environ.get("ZOO_PADDLE_PYTHON")):
+            pytest.skip("ZOO_PADDLE_PYTHON is not set")
+        if not self.process or self.process.poll() is not None:
+            command = [python, ROOT / "tools/paddle/paddle_judge.py", "-"]
+            pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            self.process = subprocess.Popen(command, text=True, **pipes)
+        print(shlex.join(map(str, job)), file=self.process.stdin, flush=True)
+        log = ""
+        for line in self.process.stdout:
+            if line == "PASS\n":
+                return
+            log += line
+        pytest.fail(f"exit {self.process.wait()}: {log[-3000:]}")
+
+
+paddle_judge = PaddleJudge()
 
 
 def logit_error(hf, paddle, scratch):

@@ -7,14 +7,15 @@ It holds no weight mapping. Run it in an environment made from requirements.txt 
     paddle_judge.py save HF OUT                    the model loads HF by its own rules and saves itself
     paddle_judge.py fleet HF CHECKPOINT            CHECKPOINT equals HF under the rules for PaddleFleet
 
-HF gives the config. Exit status 1 means that the checkpoint is wrong.
+HF gives the config. A job prints PASS, or ends the program with status 1. The imports are slow, so
+`paddle_judge.py -` takes one job after another from the lines of its input.
 """
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import json
+import shlex
 import shutil
 import sys
 import tempfile
@@ -142,16 +143,17 @@ def fleet(hf: Path, checkpoint: Path) -> None:
             sys.exit(f"FAIL: {key} differs")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("job", choices=["logits", "save", "fleet"])
-    parser.add_argument("paths", type=Path, nargs="+")
-    args = parser.parse_args()
+def run(job: str, *paths: str) -> None:
     jobs: dict[str, Any] = {"logits": logits, "save": save, "fleet": fleet}
-    jobs[args.job](*args.paths)
+    jobs[job](*map(Path, paths))
+    print("PASS", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["-"]:
+        for line in sys.stdin:
+            run(*shlex.split(line))
+    elif sys.argv[2:]:
+        run(*sys.argv[1:])
+    else:
+        sys.exit(__doc__)
