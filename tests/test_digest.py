@@ -17,7 +17,9 @@ def defined(tensors):
 
     def block(values):
         types = [torch.bfloat16, torch.float16, torch.float32, torch.float64] * values.is_floating_point()
-        dtype = next((one for one in types if torch.equal(values.to(one).to(values.dtype), values)), values.dtype)
+        dtype = next(
+            (one for one in types if torch.equal(values.to(one).to(values.dtype), values)), values.dtype
+        )
         stored = values.to(dtype).view(torch.uint8).numpy().tobytes()
         return blake3(stored + str(dtype).removeprefix("torch.").encode()).digest()
 
@@ -80,7 +82,9 @@ def test_storage_does_not_count(tmp_path):
 def test_expert_storage_does_not_count(family, transposed, tmp_path):
     def one_by_one(tensors):
         split = {}
-        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        for name in [
+            name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]:
             (module, kind), split[name] = name.rsplit(".", 1), None
             for index, matrix in enumerate(tensors[name].mT if transposed else tensors[name]):
                 parts = kind.removesuffix("_proj").split("_")
@@ -102,9 +106,15 @@ def saved(path, *args):
 def test_check_names_what_changed(form, tmp_path):
     model = tiny("llama")
     listed = saved(tmp_path / "list", model, *form)
-    assert zoo("digest", to_dist(model, tmp_path / "dist", "--tp", 2), "--check", listed).stdout.startswith("PASS")
+    assert zoo("digest", to_dist(model, tmp_path / "dist", "--tp", 2), "--check", listed).stdout.startswith(
+        "PASS"
+    )
     head = "lm_head.weight"
-    bad = edited(model, tmp_path / "bad", lambda t: {head: flipped(t[head], (9, 9)), UP: t[GATE], NORM: None, "new": t[UP]})
+    bad = edited(
+        model,
+        tmp_path / "bad",
+        lambda t: {head: flipped(t[head], (9, 9)), UP: t[GATE], NORM: None, "new": t[UP]},
+    )
     assert zoo("digest", bad, "--check", listed, status=1).stdout.splitlines() == [
         f"changed  {head}",
         f"changed  {UP}: holds what {GATE} did",
@@ -150,5 +160,7 @@ def test_parts_join_to_the_whole(count, tmp_path):
     assert "missing: 0" in zoo("digest", "--join", *parts[1:], status=2).stderr
 
     bad = edited(model, tmp_path / "bad", lambda t: {"lm_head.weight": -t["lm_head.weight"]})
-    checks = [zoo("digest", bad, "--check", whole, "--part", f"{i}/{count}", status=None) for i in range(count)]
+    checks = [
+        zoo("digest", bad, "--check", whole, "--part", f"{i}/{count}", status=None) for i in range(count)
+    ]
     assert sorted(done.returncode for done in checks) == [0] * (count - 1) + [1]

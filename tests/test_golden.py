@@ -23,7 +23,10 @@ RENEW = os.environ.get("ZOO_RENEW_GOLDEN") == "1"
 def targets_by_family():
     """From each mapping's `family a, b for megatron, slime`."""
     text = "".join(path.read_text() for path in sorted((ROOT / "mappings").glob("*.zoo")))
-    found = {family: targets.split(", ") for family, targets in re.findall(r"(?m)^family (\w+).*? for (\w+(?:, \w+)*)", text)}
+    found = {
+        family: targets.split(", ")
+        for family, targets in re.findall(r"(?m)^family (\w+).*? for (\w+(?:, \w+)*)", text)
+    }
     found["gemma3_text"] = found.pop("gemma3")  # make_tiny.py has the text model only.
     return found
 
@@ -45,7 +48,10 @@ def model_of(family, folder):
     shapes = read_hf(tiny(family))
     tensors = {name: values(name, like) for name, like in shapes.items()}
     for name in tensors:
-        for copy, original in [(r"\d\.shared_head\.head\.", "lm_head"), (r"\d\.embed_tokens\.", "model.embed_tokens")]:
+        for copy, original in [
+            (r"\d\.shared_head\.head\.", "lm_head"),
+            (r"\d\.embed_tokens\.", "model.embed_tokens"),
+        ]:
             if re.search(copy, name):
                 tensors[name] = tensors[f"{original}.weight"]
     return write_hf(copy_of(tiny(family), folder), tensors)

@@ -68,7 +68,9 @@ def test_the_verdict_is_the_last_line_in_either_order():
 def end_to_end(tensors):
     """What an export gives if Q, K and V were stored end to end: 2 groups of 3 + 1 + 1 heads of 8."""
     groups = torch.cat([tensors[Q], tensors[K], tensors[V]]).view(2, 40, 48)
-    return {name: part.flatten(0, 1) for name, part in zip((Q, K, V), groups.split([24, 8, 8], 1), strict=True)}
+    return {
+        name: part.flatten(0, 1) for name, part in zip((Q, K, V), groups.split([24, 8, 8], 1), strict=True)
+    }
 
 
 def rank_by_rank(tensors):
@@ -113,16 +115,21 @@ def test_one_flipped_bit_fails_and_is_named(tmp_path):
         assert text.splitlines()[-1].startswith(f"FAIL: {UP} differs")
 
 
-def test_a_bit_flipped_under_a_crc_is_named_by_both_names(tmp_path):
+@pytest.mark.parametrize("layout", ["torch_dist", "legacy"])
+def test_a_bit_flipped_under_a_crc_is_named(layout, tmp_path):
     model = tiny("llama")
-    dist = to_dist(model, tmp_path / "dist")
+    dist = to_dist(model, tmp_path / "dist", "--format", layout)
     row = read_hf(model)[V][3].view(torch.uint8).numpy().tobytes()
-    [shard] = [path for path in weights_dir(dist).glob("*.distcp") if row in path.read_bytes()]
+    [shard] = [path for path in weights_dir(dist).rglob("*.*") if row in path.read_bytes()]
     shard.write_bytes(shard.read_bytes().replace(row, bytes([row[0] ^ 1]) + row[1:]))
     report = verify(model, dist, "--weights-only", passes=False)
     assert causes(report) == {V: "flipped_bit"}
     [problem] = report["problems"]
-    assert problem["side"] == "B" and "CRC" in problem["message"] and "linear_qkv" in problem["message"]
+    assert problem["side"] == "B" and "CRC" in problem["message"] and shard.name in problem["message"]
+
+    (tmp_path / "list").write_text(zoo("digest", model).stdout)
+    assert f"changed  {V}" in zoo("digest", dist, "--check", tmp_path / "list", status=1).stdout
+    assert zoo("digest", dist, status=2).stdout == ""
 
 
 def test_nan_on_both_sides_is_no_agreement(tmp_path):
@@ -171,7 +178,12 @@ WRONG_BOTH_WAYS = {
         "layer 1",
         "swapped with",
     ),
-    "beta and alpha swapped": ("qwen3_next", replacing("N*(b:M + a:M)", "N*(a:M + b:M)"), "layer 0", "in_proj_ba"),
+    "beta and alpha swapped": (
+        "qwen3_next",
+        replacing("N*(b:M + a:M)", "N*(a:M + b:M)"),
+        "layer 0",
+        "in_proj_ba",
+    ),
     "eh_proj halves swapped": (
         "qwen3_next",
         replacing(
@@ -234,7 +246,9 @@ def test_a_rounded_router_bias_fails_unless_allowed(tmp_path):
 )
 def test_a_setting_that_differs_fails(name, change, tmp_path):
     b = copy_of(tiny("llama"), tmp_path / "b", **change)
-    assert [one["name"] for one in verify(tiny("llama"), b, "--weights-only", passes=False)["settings"]] == [name]
+    assert [one["name"] for one in verify(tiny("llama"), b, "--weights-only", passes=False)["settings"]] == [
+        name
+    ]
 
 
 def test_another_spelling_of_the_config_passes(tmp_path):
@@ -259,14 +273,18 @@ def test_absent_sections_are_left_out_unless_strict():
 
 def test_the_vision_tower_is_compared_by_its_weights(tmp_path):
     model, name = tiny("qwen3_5"), "model.visual.blocks.1.attn.qkv.weight"
-    report = verify(model, edited(model, tmp_path / "b", lambda t: {name: -t[name]}), "--seq-len", 4, passes=False)
+    report = verify(
+        model, edited(model, tmp_path / "b", lambda t: {name: -t[name]}), "--seq-len", 4, passes=False
+    )
     assert list(causes(report)) == [name] and "vision tower" in " ".join(report["notes"])
 
 
 def test_the_parts_share_out_the_tensors_and_one_finds_the_fault(tmp_path):
     model = tiny("qwen3_moe")
     b = edited(model, tmp_path / "b", lambda t: {K: flipped(t[K], (0, 0))})
-    parts = [zoo_json("verify", model, b, "--weights-only", "--part", f"{i}/3", status=None) for i in range(3)]
+    parts = [
+        zoo_json("verify", model, b, "--weights-only", "--part", f"{i}/3", status=None) for i in range(3)
+    ]
     assert sum(part["weights"]["compared"] for part in parts) == len(read_hf(model))
     assert [name for part in parts for name in causes(part)] == [K]
     assert sorted(part["verdict"] for part in parts) == ["FAIL", "PASS", "PASS"]

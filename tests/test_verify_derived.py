@@ -11,7 +11,7 @@ from test_verify import causes, edited, flipped, verify
 
 QUANT = FIXTURES / "quant"
 ORIGINAL = QUANT / "hf"
-EXPERT = "model.layers.0.mlp.experts.1.up_proj.weight"
+EXPERT = "model.layers.0.mlp.experts.1.gate_proj.weight"
 SHORT = ["--seq-len", 4]
 
 
@@ -20,7 +20,9 @@ def quantized(model, to, *options):
     return to
 
 
-@pytest.mark.parametrize("name", ["int4-g128-experts", "int4-g32-all", "fp8-block", "fp8-channel", "fp8-tensor"])
+@pytest.mark.parametrize(
+    "name", ["int4-g128-experts", "int4-g32-all", "fp8-block", "fp8-channel", "fp8-tensor"]
+)
 def test_what_slime_quantized_passes_in_either_order(name):
     report = verify(ORIGINAL, QUANT / name, "--weights-only")
     assert 0.01 < report["weights"]["tolerated"][0]["relative_error"] < 0.2
@@ -54,7 +56,9 @@ def test_mxfp4_passes_and_a_wrong_exponent_does_not(tmp_path):
 def test_gptq_passes_whether_or_not_the_config_says_so(tmp_path):
     model = tiny("llama", hidden_size=96, intermediate_size=128, num_hidden_layers=2)
     (tmp_path / "ids.jsonl").write_text(json.dumps({"input_ids": [i * i % 199 for i in range(256)]}))
-    good = quantized(model, tmp_path / "q", "--int4", "--method", "gptq", "--calibration", tmp_path / "ids.jsonl")
+    good = quantized(
+        model, tmp_path / "q", "--int4", "--method", "gptq", "--calibration", tmp_path / "ids.jsonl"
+    )
     block = json.loads((good / "config.json").read_text())["quantization_config"]
     plain = json.loads(json.dumps(block).replace("gptq", "other"))
     assert plain != block
@@ -123,7 +127,7 @@ def test_the_last_bit_of_a_scale_counts_between_equal_formats(tmp_path):
 ADAPTERS = {
     "dora": ("qwen2", {}, dict(use_dora=True, target_modules=PROJECTIONS)),
     "tied head": ("llama", dict(tie_word_embeddings=True), dict(target_modules=["lm_head", "q_proj"])),
-    "new tokens": ("llama", {}, dict(resize=208, target_modules=["embed_tokens", "v_proj"])),
+    "new tokens": ("llama", {}, dict(resize=208, target_modules=["embed_tokens", "lm_head", "v_proj"])),
     "fused experts": ("gpt_oss", {}, dict(target_parameters=["experts.down_proj", "experts.gate_up_proj"])),
 }
 
@@ -142,7 +146,9 @@ def test_a_merge_passes_only_with_its_adapter_and_scale(case, tmp_path):
 
 def test_pefts_own_merge_passes_and_no_merge_fails(tmp_path):
     base, adapter = tiny("llama"), tmp_path / "adapter"
-    train(base, adapter, target_modules=PROJECTIONS).merge_and_unload().bfloat16().save_pretrained(tmp_path / "m")
+    train(base, adapter, target_modules=PROJECTIONS).merge_and_unload().bfloat16().save_pretrained(
+        tmp_path / "m"
+    )
     verify(base, tmp_path / "m", "--lora", adapter, *SHORT)
     assert set(causes(verify(base, base, "--lora", adapter, *SHORT, passes=False)).values()) == {"not_merged"}
 

@@ -34,7 +34,10 @@ def with_value(tensor, value):
 @pytest.mark.parametrize(
     "change, saying",
     [
-        (lambda t: {UP: with_value(t[UP], float("nan"))}, f"{UP}: NaN or infinity in 1 value, the first at [5, 6]"),
+        (
+            lambda t: {UP: with_value(t[UP], float("nan"))},
+            f"{UP}: NaN or infinity in 1 value, the first at [5, 6]",
+        ),
         (lambda t: {UP: with_value(t[UP], float("-inf")).float()}, f"{UP}: NaN or infinity"),
         (lambda t: {UP: t[UP][:-1]}, f"{UP} has the shape [79, 48]"),
         (lambda t: {NORM: None}, f"missing: {NORM}"),
@@ -56,7 +59,14 @@ def test_a_tied_models_stored_head_must_be_its_embedding(tmp_path):
 
 def test_lost_and_truncated_shards_are_damage(tmp_path):
     sharded = tmp_path / "sharded"
-    zoo("convert", "dist-to-hf", to_dist(tiny("llama"), tmp_path / "dist"), sharded, "--max-shard-size", "60KB")
+    zoo(
+        "convert",
+        "dist-to-hf",
+        to_dist(tiny("llama"), tmp_path / "dist"),
+        sharded,
+        "--max-shard-size",
+        "60KB",
+    )
     verify(sharded)
     for shard, folder in [(sorted(sharded.glob("*.safetensors"))[1], sharded)] + [
         (next(weights_dir(tmp_path / "dist").glob("*.distcp")), tmp_path / "dist")
@@ -92,11 +102,15 @@ def test_a_lost_chunk_or_extra_state_is_damage(tmp_path):
 
     def lose_state(metadata):
         del metadata.state_dict_metadata[state]
-        metadata.storage_data = {key: place for key, place in metadata.storage_data.items() if key.fqn != state}
+        metadata.storage_data = {
+            key: place for key, place in metadata.storage_data.items() if key.fqn != state
+        }
 
     assert state in problems(without_entries(to_dist(tiny("llama"), tmp_path / "a"), lose_state))
     key = "decoder.layers.mlp.linear_fc2.weight"
-    bad = without_entries(to_dist(tiny("llama"), tmp_path / "b"), lambda it: it.state_dict_metadata[key].chunks.pop())
+    bad = without_entries(
+        to_dist(tiny("llama"), tmp_path / "b"), lambda it: it.state_dict_metadata[key].chunks.pop()
+    )
     assert key in problems(bad) and "covers" in problems(bad)
 
 
@@ -120,8 +134,13 @@ def test_the_skip_list_must_match_the_stored_types(tmp_path):
     zoo("quantize", FIXTURES / "quant" / "hf", good, "--int4", "--experts-only", "--no-sync")
     verify(good)
     block = json.loads((good / "config.json").read_text())["quantization_config"]
-    for name, ignore, saying in [("short", [], "q_proj"), ("long", [*block["ignore"], "re:.*experts.1.*"], "experts.1")]:
-        assert saying in problems(copy_of(good, tmp_path / name, quantization_config=block | {"ignore": ignore}))
+    for name, ignore, saying in [
+        ("short", [], "q_proj"),
+        ("long", [*block["ignore"], "re:.*experts.1.*"], "experts.1"),
+    ]:
+        assert saying in problems(
+            copy_of(good, tmp_path / name, quantization_config=block | {"ignore": ignore})
+        )
     scale = "model.layers.0.mlp.experts.1.up_proj.weight_scale"
     assert "up_proj" in problems(edited(good, tmp_path / "nan", lambda t: {scale: t[scale] * torch.nan}))
     assert scale in problems(edited(good, tmp_path / "lost", lambda _: {scale: None}))

@@ -47,20 +47,26 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     args.resources.apply()?;
     let saved = args.check.as_deref().map(|path| read_saved(path, &args)).transpose()?;
     let digests = match &args.checkpoint {
-        Some(source) => compute(source, saved.as_ref(), &args, output)?,
+        Some(source) => compute(source, saved.as_ref(), &args, output),
         None => {
-            Digests::whole(List::join(args.join.iter().map(|path| List::read(path)).collect::<Result<_>>()?)?)
+            let parts = args.join.iter().map(|path| List::read(path)).collect::<Result<_>>()?;
+            List::join(parts).map(Digests::whole)
         }
     };
-    digests.notes.iter().for_each(|note| output.note(note));
+    digests.iter().flat_map(|digests| &digests.notes).for_each(|note| output.note(note));
     let Some(saved) = saved else {
-        output.result(&digests.list, || digests.list.to_string())?;
+        let Digests { list, damage, .. } = digests?;
+        damage.into_iter().next().map_or(Ok(()), Err)?;
+        output.result(&list, || list.to_string())?;
         return Ok(Status::Success);
     };
-    if saved.logits.is_some() && digests.list.logits.is_none() {
+    if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {
         output.note("the list's logits are not compared when the work is split");
     }
-    let changes = digests.check(&saved);
+    let changes = match digests {
+        Err(error) if error.is_damage() => Changes { damage: vec![error.to_string()], ..Changes::default() },
+        digests => digests?.check(&saved),
+    };
     output.result(&changes, || text(&changes))?;
     Ok(if changes.matches { Status::Success } else { Status::Differs })
 }
@@ -88,8 +94,9 @@ fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) ->
 }
 
 fn text(changes: &Changes) -> String {
-    let Changes { matches, unchanged, changed, missing, added, logits, list_was_edited, .. } = changes;
-    let mut lines = Vec::new();
+    let Changes { matches, unchanged, changed, missing, added, logits, list_was_edited, damage, .. } =
+        changes;
+    let mut lines: Vec<String> = damage.iter().map(|message| format!("damaged  {message}")).collect();
     for Change { name, shape, saved_shape, holds } in changed {
         lines.push(match holds {
             _ if shape != saved_shape => format!("changed  {name}: {shape:?}, was {saved_shape:?}"),
@@ -107,6 +114,7 @@ fn text(changes: &Changes) -> String {
         let state = if *error <= TOLERANCE { "agree" } else { "changed" };
         clauses.push(format!("{name} logits {state} (error {error:.1e}, tolerance {TOLERANCE:e})"));
     }
+    clauses.extend((!damage.is_empty()).then(|| "the files are damaged".into()));
     if *list_was_edited {
         clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
     }

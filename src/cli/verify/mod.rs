@@ -55,7 +55,7 @@ pub struct Args {
     part: Option<Part>,
 
     /// How many seeded tokens to run, or the most of --text [default: 128]
-    #[arg(long, value_name = "N", help_heading = "Tokens", requires = "b")]
+    #[arg(long, value_name = "N", help_heading = "Tokens")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     seq_len: Option<u32>,
     /// Chooses the seeded tokens

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Context, Result, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::ops::verify::{largest, mix};
 
 /// The length of the fixed sequence.
@@ -32,7 +32,11 @@ impl Fingerprint {
             }
         }
         let mut row = [largest(logits.iter().copied()); 1 + PROJECTIONS];
-        ensure!(row[0].is_finite(), "the logits are not finite"; "`zoo verify` finds the tensor at fault");
+        if !row[0].is_finite() {
+            return Err(
+                Error::damaged("the logits are not finite").hint("`zoo verify` finds the tensor at fault")
+            );
+        }
         for (value, sum) in row[1..].iter_mut().zip(sums) {
             *value = (sum / (logits.len() as f64).sqrt()) as f32;
         }

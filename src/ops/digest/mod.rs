@@ -1,5 +1,6 @@
 //! `zoo digest`: digests of a model's values, which do not depend on how it is stored.
 
+mod check;
 mod fingerprint;
 mod hash;
 mod list;
@@ -8,8 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use serde::Serialize;
-
+pub use self::check::{Change, Changes};
 use self::fingerprint::Fingerprint;
 pub use self::fingerprint::TOLERANCE;
 use self::hash::{BLOCK, Digest};
@@ -20,9 +20,9 @@ use super::open::{self, Model, OpenOptions};
 use super::verify::{self, Weight, Weights};
 use crate::device::Device;
 use crate::engine::{Extent, Part, Progress};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::model::{self, Event, Wanted};
-use crate::tensor::{Scratch, Tensor, settle};
+use crate::tensor::{Scratch, Tensor};
 
 pub struct Options<'a> {
     pub open: OpenOptions,
@@ -37,6 +37,8 @@ pub struct Digests {
     pub list: List,
     /// The tensors that other parts digest.
     elsewhere: BTreeSet<String>,
+    /// Such as failed CRCs. The list is then of the damaged values, and good only for naming them.
+    pub damage: Vec<Error>,
     pub notes: Vec<String>,
 }
 
@@ -63,6 +65,7 @@ pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<D
     let is_clone = |name: &str| original(name).is_some_and(|(_, of)| of.tensor.is(&weights[name].tensor));
     let read: Vec<&str> = ours.iter().copied().filter(|name| !is_clone(name)).collect();
     let tensors: Vec<&Tensor> = read.iter().map(|name| &weights[*name].tensor).collect();
+    verify::defer_checks(tensors.iter().copied());
     let digests: BTreeMap<&str, Digest> = read.iter().copied().zip(hash_all(&tensors, progress)?).collect();
     // Some formats store a tied head or MTP's copies and others do not, so a true copy does not count.
     let is_copy = |name: &str| original(name).is_some_and(|(of, _)| digests.get(&**of) == digests.get(name));
@@ -73,12 +76,16 @@ pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<D
         let shapes: Vec<_> = weights.iter().map(|(name, weight)| (name, weight.tensor.shape())).collect();
         Share { index, count, plan: Digest::of_text(&format!("{} {shapes:?}", options.stored)) }
     });
+    let mut damage = verify::settle(tensors);
     let mut list = List::new(entries.collect(), options.stored, part);
     if let Some((model, device)) = model.as_ref().zip(options.device) {
-        list.logits = Some(fingerprint_of(model, device, &mut notes)?);
+        match fingerprint_of(model, device, &mut notes) {
+            Err(error) if error.is_damage() => damage.push(error),
+            fingerprint => list.logits = Some(fingerprint?),
+        }
     }
     let elsewhere = weights.keys().filter(|name| !ours.contains(name.as_str())).cloned().collect();
-    Ok(Digests { list, elsewhere, notes })
+    Ok(Digests { list, elsewhere, damage, notes })
 }
 
 fn hash_all(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
@@ -92,9 +99,7 @@ fn hash_all(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
     };
     let whole =
         |index: usize, tiles: Vec<Vec<Digest>>| Digest::of_tensor(tensors[index].shape(), tiles.concat());
-    let digests = verify::reduce(&extents, progress, blocks, whole)?;
-    settle(tensors.iter().copied())?;
-    Ok(digests)
+    verify::reduce(&extents, progress, blocks, whole)
 }
 
 fn fingerprint_of(model: &Model, device: &dyn Device, notes: &mut Vec<String>) -> Result<Fingerprint> {
@@ -114,74 +119,4 @@ fn fingerprint_of(model: &Model, device: &dyn Device, notes: &mut Vec<String>) -
     })?;
     notes.extend(network.notes.iter().cloned().chain(device.take_notes()));
     Ok(fingerprint)
-}
-
-/// How a checkpoint differs from a saved list.
-#[derive(Debug, Serialize)]
-pub struct Changes {
-    pub matches: bool,
-    pub digest: Option<Digest>,
-    pub saved_digest: Option<Digest>,
-    pub unchanged: usize,
-    pub changed: Vec<Change>,
-    pub missing: Vec<String>,
-    pub added: Vec<String>,
-    /// The change of each output's fingerprint, over its largest logit.
-    pub logits: BTreeMap<String, f64>,
-    /// The saved `model` line is not the digest of the saved tensor lines.
-    pub list_was_edited: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Change {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub saved_shape: Vec<usize>,
-    /// Another saved tensor whose values it now has.
-    pub holds: Option<String>,
-}
-
-impl Digests {
-    pub fn whole(list: List) -> Self {
-        Self { list, elsewhere: BTreeSet::new(), notes: Vec::new() }
-    }
-
-    pub fn check(&self, saved: &List) -> Changes {
-        let now = &self.list;
-        let by_digest: BTreeMap<String, &String> =
-            saved.tensors.iter().map(|(name, entry)| (entry.digest.to_string(), name)).collect();
-        let change = |(name, entry): (&String, &Entry)| {
-            let before = saved.tensors.get(name).filter(|before| *before != entry)?;
-            let holds = by_digest.get(&entry.digest.to_string()).filter(|other| **other != name);
-            Some(Change {
-                name: name.clone(),
-                shape: entry.shape.clone(),
-                saved_shape: before.shape.clone(),
-                holds: holds.map(|other| other.to_string()),
-            })
-        };
-        let only_in = |ours: &List, theirs: &List| -> Vec<String> {
-            let lacking =
-                |name: &&String| !theirs.tensors.contains_key(*name) && !self.elsewhere.contains(*name);
-            ours.tensors.keys().filter(lacking).cloned().collect()
-        };
-        let changed: Vec<Change> = now.tensors.iter().filter_map(change).collect();
-        let (missing, added) = (only_in(saved, now), only_in(now, saved));
-        let logits = now.logits.as_ref().zip(saved.logits.as_ref()).map(|(now, saved)| now.errors(saved));
-        let (logits, list_was_edited) =
-            (logits.unwrap_or_default(), saved.digest != Some(saved.digest_of_lines()));
-        Changes {
-            matches: changed.len() + missing.len() + added.len() == 0
-                && logits.values().all(|&error| error <= TOLERANCE)
-                && !list_was_edited,
-            digest: now.digest,
-            saved_digest: saved.digest,
-            unchanged: now.tensors.len() - changed.len() - added.len(),
-            changed,
-            missing,
-            added,
-            logits,
-            list_was_edited,
-        }
-    }
 }

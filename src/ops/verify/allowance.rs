@@ -15,7 +15,7 @@ const CLIPPED_SHARE: f32 = 0.45;
 /// Half a unit in the last place of E4M3, and room for three roundings to bfloat16.
 const FP8_ERROR: f32 = 0.075;
 /// Values this far below a tensor's largest may fall under the smallest code of a float grid.
-const UNDERFLOW: f32 = 1.0 / 8192.0;
+const UNDERFLOW: f32 = 1.0 / (1 << 17) as f32;
 /// Calibration moves values off the nearest code. These bound its RMS error, in steps.
 const CALIBRATED_TENSOR_STEPS: f64 = 0.7;
 const CALIBRATED_GROUP_STEPS: f32 = 1.6;
@@ -55,7 +55,8 @@ pub struct Excess {
     count: usize,
     /// The element that oversteps most, and by how much.
     pub worst: Option<(Element, f32)>,
-    largest_original: f32,
+    /// For float grids: the largest value that the tensor's scales may have to reach.
+    pub largest_original: f32,
     /// For integer grids: the sum of each element's squared step, and the worst group's RMS error.
     step_squares: f64,
     group_steps: f32,

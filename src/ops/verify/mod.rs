@@ -28,6 +28,7 @@ pub use self::parity::Parity;
 pub use self::passes::{Passes, mix, seeded_tokens};
 pub use self::report::{Forward, Report, Setting, Verdict, counted};
 use self::report::{LeftOut, Subject};
+pub use self::sound::{defer_checks, settle};
 pub use self::tiles::reduce;
 pub use self::view::{Weight, Weights, stored, weights};
 pub use self::weights::{Comparison, Finding, Form, Leeway};
@@ -92,12 +93,14 @@ pub fn examine(source: &Path, options: &Options) -> Result<Report> {
             announced.into_iter().filter(|(section, announced)| *announced && !present.contains(section));
         report.left_out.extend(absent.map(|(section, _)| LeftOut { section, absent_from: "A" }));
     }
-    // Only the values show whether codes and scales are finite together.
-    report.scan(
-        "A",
-        if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors },
-        options,
-    )?;
+    let tensors = match model.format {
+        // Only the values show whether codes and scales are finite together.
+        _ if model.quantization.is_some() => model.checkpoint.tensors.clone(),
+        // Each rank has its own copy of what is not split.
+        Format::Legacy => stored(source, options.open.need)?.1,
+        _ => model.stored.tensors.clone(),
+    };
+    report.scan("A", &tensors, options)?;
     report.check_quantization("A", &model)?;
     report.check_loading("A", &model, options.trainer)?;
     for (section, message) in report.found("A", sound::stale_copies(&model))?.unwrap_or_default() {

@@ -152,10 +152,10 @@ fn compare_settings(models: &[Model; 2], report: &mut Report) {
     let (found, harmless) =
         settings::compare(configs, computed(&models[0]).zip(computed(&models[1])).map(Into::into));
     differences.extend(found);
-    if !harmless.is_empty() && differences.is_empty() {
-        report
-            .notes
-            .push(format!("the configs differ, with no effect on the result, in {}", some_of(harmless)));
+    if !harmless.is_empty() {
+        let how =
+            if differences.is_empty() { "differ, with no effect on the result," } else { "also differ" };
+        report.notes.push(format!("the configs {how} in {}", some_of(harmless)));
     }
 }
 

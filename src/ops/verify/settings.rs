@@ -20,7 +20,7 @@ const UNSEEN_ON_TEXT: [&str; 6] =
 /// Keys that `Config` has gathered elsewhere.
 const GATHERED: [&str; 4] = ["text_config", "rope_scaling", "rope_theta", "partial_rotary_factor"];
 
-/// The differences that affect the result, and the keys that differ without doing so.
+/// The differences that affect the result, and the other keys that differ.
 /// `computed` are the settings of the two forward passes.
 pub fn compare(
     configs: [&Config; 2],

@@ -13,6 +13,7 @@ use crate::engine::{Extent, Progress};
 use crate::error::{Error, Result, some_of};
 use crate::format::{Format, torch_dist};
 use crate::mapping::{Layout, Role, Section, Setting, Side, Target};
+use crate::ops::forward::is_megatron;
 use crate::ops::open::{Mapped, Model};
 use crate::quant;
 use crate::tensor::{Tensor, sources};
@@ -92,7 +93,7 @@ pub fn stale_copies(model: &Model) -> Result<Vec<(Section, String)>> {
 
 /// What keeps a trainer from loading a Megatron checkpoint: the given one, or that whose keys it has.
 pub fn loading(model: &Model, trainer: Option<Target>, notes: &mut Vec<String>) -> Result<Vec<Error>> {
-    if !matches!(model.format, Format::TorchDist | Format::Legacy) {
+    if !is_megatron(model) {
         let refusal = |trainer| {
             Error::damaged(format!(
                 "{trainer} loads Megatron checkpoints, and this one's format is {}",

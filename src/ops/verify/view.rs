@@ -27,6 +27,7 @@ pub struct Weight {
     /// Rounding it changes the model, not just its precision.
     pub keeps_precision: bool,
     pub grid: Option<Grid>,
+    pub has_one_scale: bool,
     /// The form of its quantization, in words.
     pub scheme: Option<String>,
 }
@@ -40,6 +41,7 @@ impl Weight {
             copy_of: None,
             keeps_precision: name.ends_with("e_score_correction_bias"),
             grid: None,
+            has_one_scale: false,
             scheme: None,
         }
     }
@@ -78,6 +80,8 @@ pub fn weights(model: &Model) -> Weights {
             copy_of,
             keeps_precision: kind.map_or(plain.keeps_precision, |kind| kind.role == Role::RouterBias),
             grid: quantized.map(|quantized| grid(quantized, &tensor)),
+            has_one_scale: quantized
+                .is_some_and(|one| one.block().iter().product::<usize>() >= tensor.elements()),
             scheme: quantized.map(|quantized| format!("{} {:?}", quantized.describe(), quantized.block())),
             ..plain
         };

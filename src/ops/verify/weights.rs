@@ -111,7 +111,8 @@ impl Job<'_> {
                 _ => unpaired.push(name),
             }
         }
-        let differences = measure(&pairs, progress)?;
+        let mut differences = measure(&pairs, progress)?;
+        self.share_ranges(places.iter().map(|place| place.0).zip(&mut differences).collect());
         let read = pairs.into_iter().zip(differences).zip(places);
         let mut measured: Vec<Measured> = read
             .map(|((pair, difference), (name, reversed))| {
@@ -170,6 +171,21 @@ impl Job<'_> {
             comparison.tolerances.insert(Allowance::Exact.describe());
         }
         Ok((comparison, non_finite))
+    }
+
+    /// Matrices that engines fuse may share one scale, which the largest value among them sets.
+    fn share_ranges(&self, mut differences: Vec<(&str, &mut Difference)>) {
+        let has_one_scale = |name: &str| self.sides.iter().any(|side| side[name].has_one_scale);
+        let module = |name: &str| name.rsplitn(3, '.').last().unwrap_or(name).to_owned();
+        differences.retain(|(name, _)| has_one_scale(name));
+        let mut largest = BTreeMap::<String, f32>::new();
+        for (name, difference) in &differences {
+            let known = largest.entry(module(name)).or_default();
+            *known = known.max(difference.excess.largest_original);
+        }
+        for (name, difference) in differences {
+            difference.excess.largest_original = largest[&module(name)];
+        }
     }
 
     /// The pair with its original first, and whether that is B.
@@ -239,7 +255,7 @@ fn refuse_outliers(measured: &mut [Measured], calibrated: Option<bool>) {
     }
 }
 
-/// A key that puts `layers.2` before `layers.10`.
-fn in_layer_order(name: &str) -> Vec<(Option<u64>, String)> {
-    name.split('.').map(|word| (word.parse().ok(), word.to_owned())).collect()
+/// A key that puts `layers.2` before `layers.10`, and the head after both.
+fn in_layer_order(name: &str) -> (bool, Vec<(Option<u64>, String)>) {
+    (name.contains("lm_head."), name.split('.').map(|word| (word.parse().ok(), word.to_owned())).collect())
 }
