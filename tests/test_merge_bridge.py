@@ -129,6 +129,8 @@ GATED_DELTA = ["linear_qkv", "in_proj", "out_proj", "linear_fc1", "linear_fc2"]
         ("qwen3", dict(kind="DoRA")),
         ("qwen3_moe", dict(ep=2, normalize_moe_lora=True)),
         ("qwen3_5", dict(tp=2, target_modules=GATED_DELTA)),
+        ("qwen3_next", dict(target_modules=GATED_DELTA)),
+        ("deepseek_v3", dict(target_modules=["linear_q*_proj", "linear_kv*_proj", "linear_fc1", "router"])),
     ],
 )
 def test_logits_are_those_of_bridges_own_code(family, options, tmp_path):

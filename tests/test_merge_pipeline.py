@@ -36,8 +36,8 @@ def test_one_pass_gives_what_separate_commands_do(tmp_path):
         for command in [["quantize"], ["convert", "dist-to-hf"]]:
             zoo(*command, dist, tmp_path / "one", *scheme, *both)
             assert_same(read_hf(tmp_path / "one"), read_hf(tmp_path / "separate"))
-    sharding = "--trainer", "megatron", "--tp", 2, "--force"
-    zoo("convert", "hf-to-dist", tmp_path / "whole", tmp_path / "separate", *sharding)
+    sharding = "--trainer", "megatron", "--tp", 2
+    zoo("convert", "hf-to-dist", tmp_path / "whole", tmp_path / "separate", *sharding, "--force")
     for command, source in [("hf-to-dist", tmp_path / "exported"), ("reshard", dist)]:
         zoo("convert", command, source, tmp_path / "one", *sharding, *both)
         assert_same(read_dist(tmp_path / "one")[0], read_dist(tmp_path / "separate")[0])
