@@ -180,7 +180,8 @@ FIELDS = {
     "--apply-layernorm-1p": "layernorm_zero_centered_gamma",
 }
 SWITCHES = """--add-qkv-bias --qk-layernorm --rotary-interleaved --apply-layernorm-1p --attention-output-gate
-    --multi-latent-attention --moe-router-pre-softmax --moe-router-enable-expert-bias --moe-shared-expert-gate"""
+    --multi-latent-attention --moe-router-pre-softmax --moe-router-enable-expert-bias
+    --moe-shared-expert-gate"""
 UNCOMPARED = "--moe-grouped-gemm --moe-router-dtype --mtp-num-layers --window-size --position-embedding-type"
 
 
@@ -190,8 +191,8 @@ UNCOMPARED = "--moe-grouped-gemm --moe-router-dtype --mtp-num-layers --window-si
     glm4_moe_lite gpt_oss ernie4_5 ernie4_5_moe""".split(),
 )
 def test_the_flags_are_the_settings_with_which_the_judge_gets_the_right_logits(family):
-    import cpu_ranks  # noqa: F401  It hides the GPUs from Megatron.
     import transformers
+
     from megatron_config import Layout, transformer_config
 
     hf = transformers.AutoConfig.from_pretrained(tiny(family)).get_text_config()

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub use self::check::{Checked, Run, check};
 pub use self::compare::Disagreement;
-use self::table::{SPEC, is_read_by_slime_spec, is_zoos_own};
+use self::table::{KNOWN, SPEC, is_read_by_slime_spec, is_zoos_own};
 use super::open::{self, Mapped, OpenOptions};
 use crate::config::Config;
 use crate::error::{Context, Result};
@@ -133,7 +133,10 @@ impl Subject {
         }
         let by_spec = setting.target == Target::Slime && flags.contains_key(SPEC);
         flags.retain(|flag, _| !(is_zoos_own(flag) || by_spec && is_read_by_slime_spec(flag)));
-        Ok(flags)
+        let place = |flag: &String| KNOWN.iter().position(|known| known.flag == flag).unwrap_or(KNOWN.len());
+        let mut ordered = Vec::from_iter(flags);
+        ordered.sort_by_key(|(flag, _)| place(flag));
+        Ok(ordered.into_iter().collect())
     }
 }
 
