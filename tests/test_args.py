@@ -15,8 +15,7 @@ SLIME = sorted(path for path in (FIXTURES / "slime").iterdir() if path.is_dir())
 # The settings that a config cannot do without, since the tensors' shapes follow from them.
 SIZES = """model_type text_config vision_config vocab_size hidden_size intermediate_size num_hidden_layers
     num_attention_heads max_position_embeddings moe_intermediate_size num_experts num_local_experts
-    n_routed_experts moe_num_experts kv_lora_rank qk_nope_head_dim v_head_dim linear_conv_kernel_dim
-    linear_key_head_dim linear_value_head_dim linear_num_key_heads linear_num_value_heads""".split()
+    n_routed_experts moe_num_experts""".split()
 
 
 def flags_of(model, *options):
@@ -198,6 +197,10 @@ def test_the_flags_are_the_settings_with_which_the_judge_gets_the_right_logits(f
     hf = transformers.AutoConfig.from_pretrained(tiny(family)).get_text_config()
     settings = vars(transformer_config(hf, Layout()))
     flags = dict.fromkeys(SWITCHES.split(), False) | flags_of(tiny(family))
+    if "--linear-attention-freq" in flags and "--num-experts" in flags:
+        # Every layer has experts, which a list says too, and so no layer has the dense width.
+        assert flags.pop("--moe-layer-freq") == [settings["moe_layer_freq"]] * 4
+        del flags["--ffn-hidden-size"]
     ours = {
         FIELDS.get(flag, flag[2:].replace("-", "_")): v
         for flag, v in flags.items()

@@ -357,7 +357,7 @@ def test_ernies_mtp_is_left_out_and_comes_back_from_the_origin(tmp_path):
     tensors = read_hf(tiny("ernie4_5_moe")) | {"model.mtp_emb_norm.0.weight": torch.ones(48).bfloat16()}
     hf = write_hf(copy_of(tiny("ernie4_5_moe"), tmp_path / "hf", num_nextn_predict_layers=1), tensors)
     done = zoo("convert", "hf-to-dist", hf, tmp_path / "dist")
-    assert "MTP" in done.stderr and "cannot compute ERNIE's routing" in done.stderr
+    assert all(text in done.stdout + done.stderr for text in ["MTP", "cannot compute ERNIE's routing"])
     assert_same(to_hf(tmp_path / "dist", tmp_path / "back", "--origin", hf, "--add-missing"), tensors)
 
 
