@@ -97,6 +97,13 @@ impl Declared {
         all.into_iter().find(|method| block["zoo"]["method"] == method.to_string())
     }
 
+    /// The columns of a matrix of 4-bit integers with so many words and scales in a row, where the
+    /// config leaves no doubt.
+    pub fn columns(&self, words: usize, scales: usize) -> Option<usize> {
+        let fits = |group: &usize| group.checked_mul(scales) == words.checked_mul(8);
+        (self.integer_bits.iter().eq([&4]) && self.groups.iter().any(fits)).then_some(words * 8)
+    }
+
     /// The integers of which so many columns fill so many 32-bit words.
     pub fn integer_code(&self, columns: usize, words: usize) -> Result<Code> {
         let declared = |bits: &usize| self.integer_bits.is_empty() || self.integer_bits.contains(bits);

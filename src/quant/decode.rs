@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::kernels::{e2m1, e4m3, power_of_two, unpack_nibbles, vectorized};
+use half::bf16;
+
+use super::kernels::{Float, e2m1, e4m3, power_of_two, unpack_nibbles, vectorized};
 use super::{Int4, Packed};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
@@ -39,6 +41,8 @@ pub struct Decoder {
     pub(super) global_scale: Option<Tensor>,
     /// Each column's group, where groups are not runs of columns.
     pub(super) group_index: Option<Tensor>,
+    /// The shape as the checkpoint states it, which is checked when the first row is read.
+    pub(super) stored_shape: Option<Tensor>,
 }
 
 impl Int4 {
@@ -78,7 +82,16 @@ impl Decoder {
                 if code == Code::Int8 { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
             expect("zero points", zeros, zeros.dtype() == dtype, [grid[0].div_ceil(per_word), grid[1]])?;
         }
-        Ok(Self { name: name.to_owned(), code, shape, block, packed, global_scale: None, group_index: None })
+        Ok(Self {
+            name: name.to_owned(),
+            code,
+            shape,
+            block,
+            packed,
+            global_scale: None,
+            group_index: None,
+            stored_shape: None,
+        })
     }
 
     pub(super) fn values(&self, dtype: DType) -> Result<Tensor> {
@@ -110,8 +123,14 @@ impl Decoder {
         fill: impl Fn(&Self, &Region, &mut [u8]) -> Result<()> + Send + Sync + 'static,
     ) -> Tensor {
         let Packed { codes, scales, zero_points } = self.packed.clone();
-        let inputs =
-            [Some(codes), Some(scales), zero_points, self.global_scale.clone(), self.group_index.clone()];
+        let inputs = [
+            Some(codes),
+            Some(scales),
+            zero_points,
+            self.global_scale.clone(),
+            self.group_index.clone(),
+            self.stored_shape.clone(),
+        ];
         let this = self.clone();
         Tensor::computed(dtype, shape.into(), inputs.into_iter().flatten().collect(), move |region, out| {
             fill(&this, region, out).context(&this.name)
@@ -200,6 +219,15 @@ impl Decoder {
     }
 
     fn fill(&self, dtype: DType, region: &Region, out: &mut [u8]) -> Result<()> {
+        if let Some(stored) = self.stored_shape.as_ref().filter(|_| region.start == [0, 0]) {
+            let stated = read_shape(stored)?;
+            if stated != self.shape {
+                return Err(Error::damaged(format!(
+                    "weight_shape is {stated:?}, but the codes and scales make {:?}",
+                    self.shape
+                )));
+            }
+        }
         let (rows, columns) = (region.range(0), region.range(1));
         let (bands, (groups, runs)) = (self.bands(&rows), self.runs(columns.clone())?);
         let scales = self.read_scales(bands.clone(), groups.clone())?;
@@ -214,6 +242,10 @@ impl Decoder {
         let (mut nibbles, mut values) =
             (Scratch::<u8>::new(words.len() * per_word), Scratch::new(columns.len()));
         let (nibbles, values) = (&mut *nibbles, &mut *values);
+        let is_even = |run: &Range<usize>| (columns.start | run.start | run.end).is_multiple_of(2);
+        let in_pairs = dtype == DType::BF16
+            && matches!(self.code, Code::Int4 | Code::E4M3 | Code::E2M1)
+            && runs.iter().all(|(run, _)| is_even(run));
         let outputs = out.chunks_exact_mut(columns.len() * dtype.size());
         vectorized(
             #[inline(always)]
@@ -223,20 +255,38 @@ impl Decoder {
                 }
                 for ((row, mut codes), out) in rows.zip(stored.chunks_exact(words.len() * size)).zip(outputs)
                 {
+                    let first = (row / self.block[0] - bands.start) * groups.len();
+                    let row = Row { runs: &runs, scales: &scales[first..], zeros: &zeros[first..] };
+                    if in_pairs {
+                        let codes = &codes[columns.start % per_word / self.code.per_byte()..];
+                        let nibbles = |byte: &u8| [u32::from(*byte) & 15, u32::from(*byte) >> 4];
+                        match self.code {
+                            Code::Int4 => row.decode_pairs(codes, out, |byte, zero| {
+                                let [even, odd] = nibbles(byte);
+                                [(even as i32 - zero) as f32, (odd as i32 - zero) as f32]
+                            }),
+                            Code::E2M1 => row.decode_pairs(codes, out, |byte, _| {
+                                let [even, odd] = nibbles(byte);
+                                [e2m1::value(even as u8), e2m1::value(odd as u8)]
+                            }),
+                            _ => row.decode_pairs(codes.as_chunks().0, out, |pair, _| e4m3::values(*pair)),
+                        }
+                        continue;
+                    }
                     if self.code.per_byte() == 2 {
                         unpack_nibbles(codes, nibbles);
                         codes = nibbles;
                     }
                     let codes = &codes[columns.start % per_word..];
-                    let first = (row / self.block[0] - bands.start) * groups.len();
-                    let row = Row { runs: &runs, codes, scales: &scales[first..], zeros: &zeros[first..] };
                     match self.code {
                         Code::Int4 | Code::PackedInt8 => {
-                            row.decode(values, |code, zero| (i32::from(code) - zero) as f32)
+                            row.decode(codes, values, |code, zero| (i32::from(code) - zero) as f32)
                         }
-                        Code::Int8 => row.decode(values, |code, zero| (i32::from(code as i8) - zero) as f32),
-                        Code::E4M3 => row.decode(values, |code, _| e4m3::value(code)),
-                        Code::E2M1 => row.decode(values, |code, _| e2m1::value(code)),
+                        Code::Int8 => {
+                            row.decode(codes, values, |code, zero| (i32::from(code as i8) - zero) as f32)
+                        }
+                        Code::E4M3 => row.decode(codes, values, |code, _| e4m3::value(code)),
+                        Code::E2M1 => row.decode(codes, values, |code, _| e2m1::value(code)),
                     }
                     from_f32(dtype, values, out)?;
                 }
@@ -246,20 +296,44 @@ impl Decoder {
     }
 }
 
+pub(super) fn read_shape(stored: &Tensor) -> Result<[usize; 2]> {
+    if stored.shape() != [2] || !matches!(stored.dtype(), DType::I32 | DType::I64) {
+        return Err(Error::damaged(format!("{stored:?} cannot be its weight_shape")));
+    }
+    let bytes = stored.to_bytes()?;
+    let number = |bytes: &[u8]| bytes.iter().rfold(0, |number, byte| number << 8 | usize::from(*byte));
+    let (rows, columns) = bytes.split_at(bytes.len() / 2);
+    Ok([number(rows), number(columns)])
+}
+
 struct Row<'a> {
     runs: &'a [(Range<usize>, usize)],
-    codes: &'a [u8],
     scales: &'a [f32],
     zeros: &'a [i32],
 }
 
 impl Row<'_> {
     #[inline(always)]
-    fn decode(&self, values: &mut [f32], value: impl Fn(u8, i32) -> f32) {
+    fn decode(&self, codes: &[u8], values: &mut [f32], value: impl Fn(u8, i32) -> f32) {
         for (run, group) in self.runs {
             let (scale, zero) = (self.scales[*group], self.zeros[*group]);
-            for (out, code) in values[run.clone()].iter_mut().zip(&self.codes[run.clone()]) {
+            for (out, code) in values[run.clone()].iter_mut().zip(&codes[run.clone()]) {
                 *out = value(*code, zero) * scale;
+            }
+        }
+    }
+
+    /// The usual case, to bf16: two values fill a 32-bit lane, so nothing has to cross lanes.
+    #[inline(always)]
+    fn decode_pairs<P>(&self, pairs: &[P], out: &mut [u8], values: impl Fn(&P, i32) -> [f32; 2]) {
+        let out = out.as_chunks_mut::<4>().0;
+        for (run, group) in self.runs {
+            let (scale, zero, run) = (self.scales[*group], self.zeros[*group], run.start / 2..run.end / 2);
+            let (out, pairs) = (&mut out[run.clone()], &pairs[run]);
+            for index in 0..out.len() {
+                let [even, odd] = values(&pairs[index], zero);
+                out[index] = (bf16::round(even * scale).to_bits() >> 16 | bf16::round(odd * scale).to_bits())
+                    .to_le_bytes();
             }
         }
     }

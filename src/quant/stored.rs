@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use super::config::{Declared, quantization_of, with_quantization};
+use super::decode::read_shape;
 use super::scheme::MX_GROUP;
 use super::{Code, Decoder, Fp8, Int4, Method, Packed, Scheme, Strategy, module_of};
 use crate::checkpoint::{Checkpoint, Tensors};
@@ -309,10 +310,16 @@ impl Parts<'_> {
                 if codes.shape().len() == 2 { ("scales", &scales) } else { ("codes", &codes) };
             return Err(self.misfit(part, tensor));
         };
+        let mut stored_shape = None;
         let (code, shape) = match codes.dtype() {
             DType::U8 => (Code::E2M1, [rows, words * 2]),
             DType::I32 => {
-                let shape = self.shape()?;
+                let stored = stored_shape.insert(self.need("_shape")?);
+                // Reading it now would cost a request for each weight of a model on the Hub.
+                let shape = match self.declared.columns(words, groups) {
+                    Some(columns) => [rows, columns],
+                    None => read_shape(stored).context(self.name)?,
+                };
                 (self.declared.integer_code(shape[1], words).context(self.name)?, shape)
             }
             _ => return Err(self.misfit("codes", &codes)),
@@ -333,6 +340,7 @@ impl Parts<'_> {
         let nvfp4 = scales.dtype() == DType::F8E4M3;
         let packed = Packed { codes, scales, zero_points };
         let mut decoder = Decoder::new(self.name, code, shape, [1, group.unwrap_or(shape[1])], packed)?;
+        decoder.stored_shape = stored_shape;
         if nvfp4 {
             let global = self.need("_global_scale")?;
             if global.elements() != 1 {
@@ -355,17 +363,6 @@ impl Parts<'_> {
             writable.then_some(Scheme::Int4(Int4 { group, method, asymmetric })),
             Matrices::One(decoder.into()),
         ))
-    }
-
-    fn shape(&mut self) -> Result<[usize; 2]> {
-        let stored = self.need("_shape")?;
-        if stored.shape() != [2] || !matches!(stored.dtype(), DType::I32 | DType::I64) {
-            return Err(self.misfit("shape", &stored));
-        }
-        let bytes = stored.to_bytes()?;
-        let number = |bytes: &[u8]| bytes.iter().rfold(0, |number, byte| number << 8 | usize::from(*byte));
-        let (rows, columns) = bytes.split_at(bytes.len() / 2);
-        Ok([number(rows), number(columns)])
     }
 
     fn blocks(&mut self) -> Result<(Option<Scheme>, Matrices)> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use self::select::{Selection, leaf_of};
+use self::select::Selection;
 use self::serving::TpSizes;
 use super::open::Model;
 use crate::checkpoint::{Checkpoint, Tensors};
@@ -16,8 +16,7 @@ use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::quant::{
-    Encoding, Fp8, Int4, Method, Packed, Scheme, SharedAmax, Strategy, checked_finite, module_of,
-    with_quantization,
+    Encoding, Fp8, Int4, Method, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
 };
 
 /// The groups that engines have kernels for, in the order of preference.

@@ -113,7 +113,7 @@ impl TpSizes {
             sizes => format!("it can be served at TP {}", list(sizes)),
         };
         if let Some((name, tp)) = &self.limit {
-            text += &format!(" (at TP {tp}, {name} would be cut inside a block)");
+            text += &format!(" (at TP {tp}, {name} does not split into whole groups or blocks)");
         }
         if let Some(sizes) = self.with_expert_parallelism.as_ref().filter(|sizes| **sizes != self.sizes) {
             text += &format!("; with expert parallelism, at TP {}", list(sizes));

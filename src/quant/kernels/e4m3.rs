@@ -21,9 +21,20 @@ pub fn code(value: f32) -> u8 {
 /// The value of any code but a NaN's.
 #[inline(always)]
 pub fn value(code: u8) -> f32 {
-    let bits = (i32::from(code as i8) << 20) as u32;
+    value_of_top(u32::from(code) << 24)
+}
+
+#[inline(always)]
+pub fn values(codes: [u8; 2]) -> [f32; 2] {
+    let both = u32::from(u16::from_le_bytes(codes));
+    [value_of_top(both << 24), value_of_top(both << 16)]
+}
+
+/// The value of the code in the highest byte.
+#[inline(always)]
+fn value_of_top(bits: u32) -> f32 {
     // Read as normal, a subnormal comes out halfway to 2^-6. This avoids slow f32 subnormals.
-    let normal = f32::from_bits((bits & 0x07f0_0000) + (120 << 23));
+    let normal = f32::from_bits((bits >> 4 & 0x07f0_0000) + (120 << 23));
     f32::from_bits(smaller(normal, normal * 2.0 - power_of_two(-6)).to_bits() | bits & 0x8000_0000)
 }
 

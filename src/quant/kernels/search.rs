@@ -37,7 +37,7 @@ pub fn without_data<T: Float>(
     for ((cost, value), importance) in costs.iter_mut().zip(values).zip(importance) {
         *cost = importance * (0.5 + 0.5 * value * value / mean_square).sqrt();
     }
-    best::<T>(values, costs, asymmetric, Aim { shares: [0.85, 1.17], shrinkage: 8.0 })
+    best::<T>(values, costs, asymmetric, Aim { shares: [0.85, 1.16], shrinkage: 8.0 })
 }
 
 #[inline(always)]
