@@ -201,6 +201,17 @@ def test_what_compressed_tensors_writes_is_read(form, arguments, tmp_path):
         assert_decodes(plain, expected)
 
 
+def test_reordered_groups_are_read(tmp_path):
+    """Moving columns, and saying in weight_g_idx which group each came from, moves the values."""
+    stored = read_hf(QUANT / "int4-g32-all")
+    expected = decompress(stored, config_of(QUANT / "int4-g32-all")["quantization_config"])[Q]
+    words = torch.randperm(32, generator=torch.Generator().manual_seed(0))
+    columns = (words[:, None] * 8 + torch.arange(8)).flatten()
+    stored |= {Q + "_packed": stored[Q + "_packed"][:, words], Q + "_g_idx": (columns // 32).int()}
+    source = write_hf(copy_of(QUANT / "int4-g32-all", tmp_path / "reordered"), stored)
+    assert_decodes(dequantized(source, tmp_path / "plain"), {Q: expected[:, columns]})
+
+
 def test_stacked_fp8_experts_and_exponent_bytes_are_read(tmp_path):
     tensors = {k: v for k, v in read_hf(QUANT / "hf").items() if EXPERTS not in k}
     generator, expected = torch.Generator().manual_seed(0), {}

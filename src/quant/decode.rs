@@ -27,6 +27,9 @@ impl Code {
     }
 }
 
+/// Neighbouring columns that share a scale, and which one it is.
+type Run = (Range<usize>, usize);
+
 /// One quantized matrix.
 #[derive(Clone, Debug)]
 pub struct Decoder {
@@ -96,45 +99,14 @@ impl Decoder {
 
     pub(super) fn values(&self, dtype: DType) -> Result<Tensor> {
         ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
-        Ok(self.tensor(dtype, self.shape, move |this, region, out| this.fill(dtype, region, out)))
-    }
-
-    /// Each value's scale, in f32.
-    pub(super) fn scales(&self) -> Tensor {
-        self.tensor(DType::F32, self.shape, |this, region, out| {
-            let (rows, columns) = (region.range(0), region.range(1));
-            let (groups, runs) = this.runs(columns.clone())?;
-            let bands = this.bands(&rows);
-            let scales = this.read_scales(bands.clone(), groups.clone())?;
-            for (row, out) in rows.zip(out.as_chunks_mut::<4>().0.chunks_exact_mut(columns.len())) {
-                let scales = &scales[(row / this.block[0] - bands.start) * groups.len()..];
-                for (run, group) in &runs {
-                    out[run.clone()].fill(scales[*group].to_le_bytes());
-                }
-            }
-            Ok(())
-        })
-    }
-
-    fn tensor(
-        &self,
-        dtype: DType,
-        shape: [usize; 2],
-        fill: impl Fn(&Self, &Region, &mut [u8]) -> Result<()> + Send + Sync + 'static,
-    ) -> Tensor {
         let Packed { codes, scales, zero_points } = self.packed.clone();
-        let inputs = [
-            Some(codes),
-            Some(scales),
-            zero_points,
-            self.global_scale.clone(),
-            self.group_index.clone(),
-            self.stored_shape.clone(),
-        ];
-        let this = self.clone();
-        Tensor::computed(dtype, shape.into(), inputs.into_iter().flatten().collect(), move |region, out| {
-            fill(&this, region, out).context(&this.name)
-        })
+        let optional =
+            [zero_points, self.global_scale.clone(), self.group_index.clone(), self.stored_shape.clone()];
+        let (inputs, this) =
+            ([codes, scales].into_iter().chain(optional.into_iter().flatten()), self.clone());
+        Ok(Tensor::computed(dtype, self.shape.into(), inputs.collect(), move |region, out| {
+            this.fill(dtype, region, out).context(&this.name)
+        }))
     }
 
     fn bands(&self, rows: &Range<usize>) -> Range<usize> {
@@ -142,7 +114,7 @@ impl Decoder {
     }
 
     /// The columns of scales that some columns use, and the runs of those that use one, all from 0.
-    fn runs(&self, columns: Range<usize>) -> Result<(Range<usize>, Vec<(Range<usize>, usize)>)> {
+    fn runs(&self, columns: Range<usize>) -> Result<(Range<usize>, Vec<Run>)> {
         let Some(index) = &self.group_index else {
             let width = self.block[1];
             let groups = columns.start / width..columns.end.div_ceil(width);
@@ -307,7 +279,7 @@ pub(super) fn read_shape(stored: &Tensor) -> Result<[usize; 2]> {
 }
 
 struct Row<'a> {
-    runs: &'a [(Range<usize>, usize)],
+    runs: &'a [Run],
     scales: &'a [f32],
     zeros: &'a [i32],
 }
@@ -334,6 +306,49 @@ impl Row<'_> {
                 let [even, odd] = values(&pairs[index], zero);
                 out[index] = (bf16::round(even * scale).to_bits() >> 16 | bf16::round(odd * scale).to_bits())
                     .to_le_bytes();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Megatron's shards cut a matrix anywhere, through blocks and through bytes.
+    #[test]
+    fn any_box_has_the_values_that_the_whole_has() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let shape @ [rows, columns] = [21usize, 48];
+        let cases: [(Code, [usize; 2], DType); 4] = [
+            (Code::Int4, [1, 16], DType::I32),
+            (Code::PackedInt8, [1, 12], DType::I32),
+            (Code::E4M3, [8, 10], DType::F8E4M3),
+            (Code::E2M1, [1, 16], DType::U8),
+        ];
+        for (code, block, storage) in cases {
+            let mut noise = |dtype: DType, shape: [usize; 2], bytes: Range<u8>| {
+                let bytes = (0..shape[0] * shape[1] * dtype.size()).map(|_| random.u8(bytes.clone()));
+                Tensor::from_bytes(dtype, shape.into(), bytes.collect()).unwrap()
+            };
+            let (per_word, groups) = (code.per_byte() * storage.size(), columns.div_ceil(block[1]));
+            let packed = Packed {
+                codes: noise(storage, [rows, columns / per_word], 0..0x7f),
+                scales: noise(DType::BF16, [rows.div_ceil(block[0]), groups], 0x30..0x40),
+                zero_points: (storage == DType::I32)
+                    .then(|| noise(storage, [rows.div_ceil(per_word), groups], 0..0xff)),
+            };
+            let decoder = Decoder::new("weight", code, shape, block, packed).unwrap();
+            let whole = decoder.values(DType::F32).unwrap().cast(DType::BF16).unwrap().to_bytes().unwrap();
+            let whole = Tensor::from_bytes(DType::BF16, shape.into(), whole).unwrap();
+            let lazy = decoder.values(DType::BF16).unwrap();
+            for _ in 0..200 {
+                let region = Region::from_ranges(shape.map(|len| {
+                    let start = random.usize(..len);
+                    start..random.usize(start + 1..=len)
+                }));
+                let bytes = |tensor: &Tensor| tensor.crop(&region).unwrap().to_bytes().unwrap();
+                assert_eq!(bytes(&lazy), bytes(&whole), "{code:?} {region}");
             }
         }
     }

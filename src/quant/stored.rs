@@ -9,7 +9,7 @@ use super::decode::read_shape;
 use super::scheme::MX_GROUP;
 use super::{Code, Decoder, Fp8, Int4, Method, Packed, Scheme, Strategy, module_of};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::error::{Context, Error, Result, bail, ensure};
+use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Calibration of activations and caches, which means nothing once the weights are plain.
@@ -101,11 +101,6 @@ impl QuantizedWeight {
     /// The values in a float type; in f32 they are the exact products.
     pub fn decode(&self, dtype: DType) -> Result<Tensor> {
         self.matrices.tensor(|decoder| decoder.values(dtype))
-    }
-
-    /// Each value's scale, as f32 in the weight's shape.
-    pub fn scales(&self) -> Result<Tensor> {
-        self.matrices.tensor(|decoder| Ok(decoder.scales()))
     }
 
     /// The weight's form, in words.

@@ -62,8 +62,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 
     let options = args.reading.options_for(&args.write)?;
     let mut model = open(&source, &options)?;
-    let changes = model.export(args.add_missing, args.write.dtype)?;
-    args.merge.apply(&mut model, &source, &options, output)?;
+    let changes = args.merge.export(&mut model, args.add_missing, &source, &options, output)?;
     let mut account = Account { notes: changes.notes, ..Account::default() };
     if args.max_workers.is_some() {
         account.notes.push("--max-workers has no effect: zoo uses every core, or --threads".into());

@@ -15,9 +15,7 @@ use crate::checkpoint::{Checkpoint, Tensors};
 use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
-use crate::quant::{
-    Encoding, Fp8, Int4, Method, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
-};
+use crate::quant::{Encoding, Fp8, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization};
 
 /// The groups that engines have kernels for, in the order of preference.
 const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
