@@ -8,6 +8,7 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
+
 from support import FIXTURES, assert_same, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
 
 QUANT = FIXTURES / "quant"

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+
 from support import FIXTURES, assert_same, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
 
 QUANT = FIXTURES / "quant"
