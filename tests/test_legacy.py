@@ -172,6 +172,19 @@ def test_reshard_takes_torch_dist_to_legacy_and_back(tmp_path):
     assert their_states <= our_states
 
 
+@pytest.mark.parametrize(
+    "fixture",
+    [path for kind in ("native", "slime") for path in sorted(FIXTURES.glob(f"{kind}/*/megatron"))],
+    ids=lambda path: "-".join(path.parts[-3:-1]),
+)
+def test_every_layout_passes_through_per_rank_files(tmp_path, fixture):
+    origin, ranks = fixture.parent / "hf", tmp_path / "ranks"
+    zoo("convert", "reshard", fixture, ranks, "--origin", origin, "--format=legacy", "--tp=2", "--pp=2")
+    for name, source in {"theirs": fixture, "ours": ranks}.items():
+        zoo("convert", "dist-to-hf", source, tmp_path / name, "--origin", origin, "--add-missing")
+    assert_same(read_hf(tmp_path / "ours"), read_hf(tmp_path / "theirs"))
+
+
 def test_replicas_that_differ_are_refused(tmp_path):
     root = edited(
         tmp_path, "mp_rank_01_001", lambda saved: saved["model"]["decoder.final_layernorm.weight"][3].add_(1)

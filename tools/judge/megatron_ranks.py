@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Have Megatron-Core load a torch_dist checkpoint and save each rank's state dict, as `--ckpt-format torch` does.
+"""Have Megatron-Core load a torch_dist checkpoint and save it as `--ckpt-format torch` does.
 
 Megatron decides which rank holds which layers, experts and rows. This script only names the files,
 and gives the tensors the names that they have with Transformer Engine and grouped GEMM.

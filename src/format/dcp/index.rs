@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::METADATA;
 use super::chunk::{self, Place};
 use crate::error::{Context, Error, Result, ensure};
-use crate::format::files::{DataFiles, check_length, refuse_pointer};
+use crate::format::files::{DataFiles, check_length};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::torch_save::{Loaded, dtype_of};
 use crate::format::{Saved, SetApart};
-use crate::tensor::{FileSource, Source, Tensor};
+use crate::tensor::{FileSource, Tensor};
 
 /// The parsed `.metadata` of a folder.
 pub struct Metadata {
@@ -34,9 +34,7 @@ impl Metadata {
         let file = FileSource::open(&dir.join(METADATA)).map_err(|error| {
             error.hint("the save did not finish, or the copy left out this hidden file (`cp DIR/*` does)")
         })?;
-        refuse_pointer(file.as_ref())?;
-        let pickle = Pickle::read(file.as_ref(), 0..file.size()).with_context(|| file.name())?;
-        Ok(Self { dir: dir.into(), pickle })
+        Ok(Self { dir: dir.into(), pickle: Pickle::read_metadata(file.as_ref())? })
     }
 
     pub fn index(&self) -> Result<Index<'_>> {

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::arrays;
 use crate::checkpoint::Tensors;
 use crate::error::{Context, Error, Result};
-use crate::format::files::{DataFiles, names_in, refuse_pointer};
+use crate::format::files::{DataFiles, names_in};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::{Saved, safetensors};
 use crate::tensor::{DType, FileSource, Region, Source, Tensor, checked_bytes};
@@ -40,9 +40,7 @@ pub fn read(dir: &Path) -> Result<Flex> {
     });
     let file = FileSource::open(&dir.join(format!("{}.metadata", ids.max().unwrap_or(0))))
         .map_err(|error| error.hint("the save did not finish, or the copy is incomplete"))?;
-    refuse_pointer(file.as_ref())?;
-    let read = || assemble(dir, &Pickle::read(file.as_ref(), 0..file.size())?);
-    read().with_context(|| file.name())
+    assemble(dir, &Pickle::read_metadata(file.as_ref())?).with_context(|| file.name())
 }
 
 fn assemble(dir: &Path, pickle: &Pickle) -> Result<Flex> {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{NO_CONTENT, Node, Pickle, Value, op};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
+use crate::format::files::refuse_pointer;
 use crate::tensor::Source;
 
 /// Bytes of opcodes and strings. Byte strings are skipped and do not count.
@@ -12,11 +13,13 @@ const MOST_STRING: u64 = 16 << 20;
 const MOST_DEPTH: usize = 1000;
 /// Python adds to a list or a dict a thousand values at a time, so real stacks are low.
 const MOST_STACK: usize = 1 << 20;
-/// Objects, and memo entries, may number this many plus one for every four bytes read. Real files
-/// spend six bytes or more on each, so memory stays in proportion to the file.
+/// Objects may number this many plus one for every four bytes read. Real files spend six bytes or
+/// more on each, so memory stays in proportion to the file.
 const FREE_OBJECTS: u64 = 1 << 20;
 /// As [`FREE_OBJECTS`] for the values in containers, with one for every two bytes.
 const FREE_VALUES: u64 = 1 << 22;
+/// Python memoizes an object once, so the memo is no larger than their number.
+const SPARE_MEMO: u64 = 1 << 16;
 
 impl Pickle {
     /// Parses the pickle that starts `range` of the source.
@@ -40,6 +43,16 @@ impl Pickle {
             }
         }
         Ok(Self { root: machine.pop()?, end: machine.input.position(), ..machine.pickle })
+    }
+
+    /// Parses a file of metadata, which has no arrays in it. Errors name the file.
+    pub fn read_metadata(file: &dyn Source) -> Result<Self> {
+        refuse_pointer(file)?;
+        let read = match file.size() {
+            size @ ..=MOST_BYTES => Self::read(file, 0..size),
+            size => Err(past_limit(format!("{size} bytes, where 1 GiB is the most"))),
+        };
+        read.with_context(|| file.name())
     }
 
     pub fn parse(bytes: Vec<u8>) -> Result<Self> {
@@ -246,13 +259,6 @@ impl Machine<'_> {
         self.marks.pop().ok_or_else(|| malformed("an opcode lacks its mark"))
     }
 
-    fn allow(&self, count: u64, what: &str) -> Result<()> {
-        if count >= FREE_OBJECTS + self.input.taken / 4 {
-            return Err(past_limit(format!("{count} {what} in {} bytes", self.input.taken)));
-        }
-        Ok(())
-    }
-
     fn contain(&mut self, from: usize) -> Result<()> {
         self.contained += (self.stack.len() - from) as u64;
         if self.contained > FREE_VALUES + self.input.taken / 2 {
@@ -263,7 +269,9 @@ impl Machine<'_> {
 
     fn node(&mut self, node: Node) -> Result<u32> {
         let index = self.pickle.nodes.len();
-        self.allow(index as u64, "objects")?;
+        if index as u64 >= FREE_OBJECTS + self.input.taken / 4 {
+            return Err(past_limit(format!("{index} objects in {} bytes", self.input.taken)));
+        }
         self.pickle.nodes.push(node);
         Ok(index as u32)
     }
@@ -345,7 +353,10 @@ impl Machine<'_> {
     }
 
     fn put(&mut self, index: u64) -> Result<()> {
-        self.allow(index, "memo entries")?;
+        let objects = self.pickle.nodes.len() as u64;
+        if index >= objects + SPARE_MEMO {
+            return Err(past_limit(format!("{index} memo entries for {objects} objects")));
+        }
         let (index, value) = (index as usize, self.stack[self.last(1)?]);
         if index >= self.memo.len() {
             self.memo.resize(index + 1, Value::None);
