@@ -1,6 +1,6 @@
 """Paddle checkpoints, against those that Paddle saved and, in the slow tests, PaddleFormers' own models.
 
-The slow tests need ZOO_PADDLE_PYTHON: the Python of an environment made from tools/paddle/requirements.txt.
+The slow tests need ZOO_PADDLE_PYTHON: the Python of an environment made from tools/paddle-judge/requirements.txt.
 """
 
 import os
@@ -183,7 +183,7 @@ class PaddleJudge:
         if not (python := os.environ.get("ZOO_PADDLE_PYTHON")):
             pytest.skip("ZOO_PADDLE_PYTHON is not set")
         if not self.process or self.process.poll() is not None:
-            command = [python, ROOT / "tools/paddle/paddle_judge.py", "-"]
+            command = [python, ROOT / "tools/paddle-judge/paddle_judge.py", "-"]
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             self.process = subprocess.Popen(command, text=True, **pipes)
         print(shlex.join(map(str, job)), file=self.process.stdin, flush=True)

@@ -24,10 +24,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 from paddle.distributed.flex_checkpoint.dcp.sharded_weight import make_replicated_sharded_weight
-
-import paddle
 
 CLASS_PREFIXES = {
     "llama": "Llama",
