@@ -1,6 +1,6 @@
 """Paddle checkpoints, against those that Paddle saved and, in the slow tests, PaddleFormers' own models.
 
-The slow tests need ZOO_PADDLE_PYTHON: the Python of an environment made from tools/paddle-judge/requirements.txt.
+The slow tests need ZOO_PADDLE_PYTHON: a Python that has tools/paddle-judge/requirements.txt installed.
 """
 
 import os
