@@ -371,6 +371,13 @@ def test_bad_adapter_is_refused(case, adapter, tmp_path):
     refused("merge", "lora", tiny("llama"), adapter, tmp_path / "out", output=tmp_path / "out", saying=saying)
 
 
+def test_adapter_in_the_folder_of_its_base_is_not_passed_on(plain, tmp_path):
+    both = shutil.copytree(plain, copy_of(tiny("llama"), tmp_path / "both"), dirs_exist_ok=True)
+    out = merge(both, both, tmp_path / "out")
+    assert not list(out.glob("adapter*"))
+    assert_same(read_hf(out), read_hf(merge(tiny("llama"), plain, tmp_path / "expected")))
+
+
 def test_untrained_adapter_gets_a_warning(tmp_path):
     train(tiny("llama"), tmp_path / "adapter", noise=0)
     assert "is zero" in zoo("merge", "lora", tiny("llama"), tmp_path / "adapter", tmp_path / "out").stderr

@@ -26,6 +26,13 @@ pub fn parse(path: &str) -> Option<(&str, usize, usize)> {
     Some((module.ends_with("experts").then_some(module)?, expert.parse().ok()?, projection))
 }
 
+/// The path of an expert's down projection, given that of its gate.
+pub fn down_beside_gate(path: &str) -> Option<String> {
+    let (module, expert, _) = parse(path)?;
+    let [.., down] = PROJECTIONS.iter().find(|[gate, ..]| path.ends_with(gate))?;
+    Some(format!("{module}.{expert}.{down}"))
+}
+
 /// A delta, with the stored tensor and the index in it that it changes.
 pub type Placed = (String, Option<usize>, Delta);
 

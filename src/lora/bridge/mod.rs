@@ -9,6 +9,7 @@ mod peft;
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::factors::{Factors, block_diagonal, by_name, carry, parts_by_rank, without_swiglu_order};
+pub use self::peft::complete_experts;
 use self::peft::peft_adapter;
 use super::Adapter;
 use crate::checkpoint::Tensors;

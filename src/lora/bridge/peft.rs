@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::factors::Factors;
 use crate::checkpoint::Tensors;
 use crate::error::{Context, Result};
 use crate::lora::Adapter;
-use crate::lora::experts::{DOWN, GATE_UP};
+use crate::lora::experts::{self, DOWN, GATE_UP};
 use crate::lora::keys::ROOT;
 use crate::tensor::{DType, Tensor};
 
@@ -84,4 +84,27 @@ pub fn peft_adapter(
     }
     let config = config.as_object().cloned().unwrap_or_default();
     Ok(Adapter { name: name.into(), config, tensors, side_files: Tensors::new() })
+}
+
+/// Gives a pair of zeros to each expert's down projection that has none while its gate has one.
+/// Otherwise PEFT, in fusing the experts as it loads them, drops the gate's and the up projection's.
+pub fn complete_experts(adapter: &mut Adapter) {
+    let mut zeros = Tensors::new();
+    for (key, a) in &adapter.tensors {
+        let Some(gate) = key.strip_suffix(".lora_A.weight") else { continue };
+        let Some(down) = experts::down_beside_gate(gate) else { continue };
+        let b = adapter.tensors.get(&format!("{gate}.lora_B.weight")).map(Tensor::shape);
+        if let (&[rank, hidden], Some(&[width, _])) = (a.shape(), b) {
+            zeros.insert(format!("{down}.lora_A.weight"), Tensor::zeros(a.dtype(), vec![rank, width]));
+            zeros.insert(format!("{down}.lora_B.weight"), Tensor::zeros(a.dtype(), vec![hidden, rank]));
+        }
+    }
+    let leaf = zeros.keys().next().and_then(|key| key.rsplit('.').nth(2)).map(|leaf| json!(leaf));
+    if let (Some(leaf), Some(Value::Array(modules))) = (leaf, adapter.config.get_mut("target_modules"))
+        && !modules.contains(&leaf)
+    {
+        modules.push(leaf);
+    }
+    zeros.append(&mut adapter.tensors);
+    adapter.tensors = zeros;
 }

@@ -56,7 +56,9 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     if base.tensors.is_empty() {
         mapped.setting.mtp_layers = mapped.family.announced_mtp_layers(&base.config)?.min(64);
     }
-    let Adapter { mut config, mut tensors, .. } = read(source, &mapped, &base).context(source.display())?;
+    let mut adapter = read(source, &mapped, &base).context(source.display())?;
+    bridge::complete_experts(&mut adapter);
+    let Adapter { mut config, mut tensors, .. } = adapter;
     if let Some(dtype) = options.dtype {
         for tensor in tensors.values_mut() {
             *tensor = tensor.cast(dtype)?;
