@@ -136,6 +136,19 @@ fn weights_arrive_whether_announced_skipped_repeated_or_kept() {
 }
 
 #[test]
+fn a_later_pass_on_kept_weights_sends_nothing_for_experts_that_were_skipped() {
+    let [skipped, used] = [1, 2].map(|seed| linear(seed, [16, 24], DType::BF16, false));
+    for cuda in devices() {
+        cuda.keep_weights();
+        for on_their_way in [2, 0] {
+            cuda.schedule(vec![skipped.weight.clone(), used.weight.clone()]);
+            assert_eq!(cuda.weights.borrow().arriving.len(), on_their_way);
+            cuda.linear(&matrix(&cuda, 3, 3, 24).unwrap(), &used).unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_weight_that_cannot_be_read_fails_only_when_it_is_used() {
     let unreadable =
         Tensor::computed(DType::BF16, vec![16, 24], Vec::new(), |_, _| Err(Error::new("unreadable")));

@@ -20,7 +20,7 @@ pub struct Weight {
 }
 
 /// A weight whose pieces the readers are sending. Dropping it skips those that are left.
-struct Arrival {
+pub struct Arrival {
     gpu: &'static Gpu,
     tensor: Tensor,
     weight: Weight,
@@ -43,7 +43,7 @@ pub struct Weights {
     readers: ThreadPool,
     /// The bytes that may be on their way, and again those that may wait for queued arithmetic.
     pub budget: usize,
-    arriving: VecDeque<Arrival>,
+    pub arriving: VecDeque<Arrival>,
     announced: VecDeque<Tensor>,
     /// Where the arithmetic stood when each recent weight was handed out, and the weight's size.
     recent: VecDeque<(Event, usize)>,
@@ -69,7 +69,10 @@ impl Weights {
 
     pub fn schedule(&mut self, mut tensors: Vec<Tensor>) {
         self.skip(self.arriving.len());
-        tensors.retain(|tensor| self.find_kept(tensor).is_none());
+        // What the first pass did not keep are experts that no token reaches.
+        if self.kept.as_ref().is_some_and(|kept| !kept.is_empty()) {
+            tensors.clear();
+        }
         self.announced = tensors.into();
         self.read_ahead();
     }
