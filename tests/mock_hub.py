@@ -73,17 +73,23 @@ class MockHub:
         if revision not in ("main", "refs/pr/1", COMMIT):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if route == "revision":
-            return 200, {}, json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode()
+            siblings = [{"rfilename": name} for name in self.files]
+            return 200, {}, json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}).encode()
         if route == "tree":
             first = int(url.query.partition("cursor=")[2] or 0)
             more = {"Link": f'<{self.url}{url.path}?cursor={first + PAGE}>; rel="next"'}
             entries = [self.entry(name) for name in list(self.files)[first : first + PAGE]]
             return 200, more if first + PAGE < len(self.files) else {}, json.dumps(entries).encode()
-        if name.endswith(".safetensors") and not request.at_store:
-            return 302, {"Location": f"{self.store}/{REPOSITORY}/resolve/{COMMIT}/{quote(name)}?signed"}, b""
-        content = self.files[name]
+        content, entry = self.files[name], self.entry(name)
+        if "lfs" in entry and not request.at_store:
+            linked = {"X-Linked-Etag": f'"{entry["lfs"]["oid"]}"', "X-Linked-Size": len(content)}
+            return (
+                302,
+                linked | {"Location": f"{self.store}/{REPOSITORY}/resolve/{COMMIT}/{quote(name)}?signed"},
+                b"",
+            )
         if not (ranges and request.range):
-            return 200, {}, content
+            return 200, {"ETag": f'"{entry["oid"]}"'}, content
         first, last = map(int, request.range.removeprefix("bytes=").split("-"))
         return 206, {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
 
@@ -100,6 +106,8 @@ class MockHub:
         for name, value in (headers | {"Content-Length": len(body)}).items():
             handler.send_header(name, value)
         handler.end_headers()
+        if handler.command == "HEAD":
+            return
         if fault == "cut short":
             body = body[: (len(body) + 1) // 2]
         elif fault == "corrupt":

@@ -129,6 +129,13 @@ def test_a_file_store_that_always_misbehaves(hub, convert, how, fault):
     convert(*how)
 
 
+def test_a_mirror_without_trees_fills_the_cache_alike(hub, convert, tmp_path):
+    hub.fault = lambda request: (404, {}) if "/tree/" in request.path else None
+    convert()
+    hashes = {(entry.get("lfs") or entry)["oid"] for entry in map(hub.entry, hub.files)}
+    assert {path.name for path in (tmp_path / "home").rglob("blobs/*")} < hashes
+
+
 def test_an_expired_address_is_renewed(hub, convert):
     def once_per_signature(request):
         return (403, {}) if request.at_store and hub.requests[-2].at_store else None

@@ -246,7 +246,7 @@ def test_threads_budget_and_parts_change_no_byte(small, out, tmp_path):
     for number, command in enumerate(commands(small, tmp_path)):
         clean = tmp_path / f"clean-{number}"
         zoo(*command, clean, "--no-sync")
-        for options in (["--threads=1", "--max-memory=64kB"], ["--threads=13"]):
+        for options in (["--threads=1", "--max-memory=2MiB"], ["--threads=13"]):
             zoo(*command, out, "--force", "--no-sync", *options)
             assert same_files(clean, out)
         shutil.rmtree(out)

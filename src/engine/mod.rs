@@ -13,6 +13,7 @@ mod part;
 mod pieces;
 mod plan;
 mod run;
+mod signals;
 #[cfg(test)]
 mod tests;
 mod visit;
@@ -25,11 +26,12 @@ pub use self::identity::{fingerprint, stamp};
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::run::{Outcome, RunOptions, check_room, run};
+pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};
 pub use self::visit::{Extent, visit_ranges};
 pub use self::work::is_work_folder;
 #[cfg(feature = "hub")]
 pub use self::work::{unique_name, write_whole};
-pub use self::workers::{check_stop, set_limits, stop_on_signals};
+pub use self::workers::set_limits;
 
 /// Hears how many bytes are done, of how many.
 pub type Progress<'a> = dyn Fn(u64, u64) + Sync + 'a;

@@ -1,13 +1,11 @@
-//! The process's threads, its memory budget, and the request to stop.
+//! The process's threads and its memory budget.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::flag;
-
-use crate::error::{Context, Error, Result, ensure};
+use super::check_stop;
+use crate::error::{Context, Error, Result};
 use crate::tensor::Scratch;
 
 /// What a worker needs to be of use.
@@ -16,34 +14,16 @@ const SMALLEST_SHARE: usize = 2 << 20;
 const MOST_WORKERS: usize = 64;
 
 static BUDGET: AtomicUsize = AtomicUsize::new(384 << 20);
-static STOP: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// Sets the threads and the bytes for buffers, for the whole process. Call it before any work.
 pub fn set_limits(threads: Option<usize>, max_memory: Option<u64>) -> Result<()> {
     if let Some(bytes) = max_memory {
-        BUDGET.store(bytes as usize, Relaxed);
+        BUDGET.store((bytes as usize).max(SMALLEST_SHARE), Relaxed);
     }
     if let Some(threads) = threads {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
         pool.map_err(Error::new).context("cannot start the threads")?;
     }
-    Ok(())
-}
-
-/// From now on Ctrl-C and SIGTERM end a run with an error, and a second one ends the process.
-pub fn stop_on_signals() -> Result<()> {
-    for signal in [SIGINT, SIGTERM] {
-        flag::register_conditional_default(signal, STOP.clone())?;
-        flag::register(signal, STOP.clone())?;
-    }
-    // Caught, a file size limit makes a write fail like a full disk.
-    flag::register(SIGXFSZ, Arc::default())?;
-    Ok(())
-}
-
-/// Fails once a signal has asked the process to stop.
-pub fn check_stop() -> Result<()> {
-    ensure!(!STOP.load(Relaxed), "interrupted");
     Ok(())
 }
 

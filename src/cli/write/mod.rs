@@ -15,7 +15,7 @@ pub use self::bar::{Bar, show_downloads};
 pub use self::values::{parse_part, parse_size};
 use super::{Output, Status};
 use crate::engine::{self, Destination, Part, Plan, RunOptions};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::DType;
 
 /// Options that change how a run goes and not what it writes, and whether each takes a value.
@@ -38,7 +38,7 @@ pub struct ResourceArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// Memory for buffers, such as 64MiB or 1GB [default: 384MiB at most]
-    #[arg(long, value_name = "SIZE", value_parser = values::parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_memory: Option<u64>,
 }
 
@@ -96,6 +96,11 @@ impl WriteArgs {
     ) -> Result<Job<'_>> {
         let started = Instant::now();
         self.resources.apply()?;
+        engine::exit_on_signals(|| {
+            let error = Error::new("interrupted").hint("run the same command again to continue");
+            Output { json: false, quiet: false }.error(&error);
+            std::process::exit(2);
+        })?;
         let inputs: Vec<PathBuf> = inputs.into_iter().map(|input| input.as_ref().into()).collect();
         let path = destination.to_owned();
         let destination = Destination::new(&path, self.force, &inputs)?;

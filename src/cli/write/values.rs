@@ -28,15 +28,6 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-pub(super) fn parse_memory(text: &str) -> Result<u64, String> {
-    let bytes = parse_size(text)?;
-    if bytes < 64_000 {
-        Err("that is too little: give 64kB or more, with a unit as in 256MiB".into())
-    } else {
-        Ok(bytes)
-    }
-}
-
 pub(super) fn parse_dtype(text: &str) -> Result<DType, String> {
     match text.to_lowercase().trim_start_matches("torch.") {
         "bf16" | "bfloat16" => Ok(DType::BF16),

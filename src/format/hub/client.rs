@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use ureq::http::{Response, Uri};
+use ureq::http::{Method, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -117,7 +117,7 @@ impl Client {
 
     /// A JSON answer, and the address of its next page.
     pub fn json<T: serde::de::DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>), Failure> {
-        let (mut response, _) = self.get(url, None)?;
+        let (mut response, _) = self.send(Method::GET, url, None)?;
         let next = header(&response, "link").and_then(|links| {
             let (target, _) = links.split(',').find(|link| link.contains("\"next\""))?.split_once('>')?;
             joined(url, target.trim().strip_prefix('<')?)
@@ -126,6 +126,16 @@ impl Client {
         response.body_mut().as_reader().take(LONGEST_ANSWER).read_to_end(&mut text).map_err(broken)?;
         let unexpected = |error| passing(self.scrubbed(format!("the answer is not the Hub's ({error})")));
         Ok((serde_json::from_slice(&text).map_err(unexpected)?, next))
+    }
+
+    /// The size of a file, and the hash that the server names it by.
+    pub fn describe(&self, link: &Link) -> Result<(u64, String), Failure> {
+        let (response, _) = self.send(Method::HEAD, &link.url, None)?;
+        let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
+        let size = either("x-linked-size", "content-length").and_then(|size| size.parse().ok());
+        let hash =
+            either("x-linked-etag", "etag").unwrap_or_default().trim_start_matches("W/").trim_matches('"');
+        Ok((size.context("the server does not say how large a file is")?, hash.into()))
     }
 
     /// Hands `sink` a range of a file of `size` bytes, in order, going on where a connection broke.
@@ -171,8 +181,8 @@ impl Client {
         let redirected = || link.redirected.lock().unwrap_or_else(PoisonError::into_inner);
         let asked = (range != (0..size)).then_some(&range);
         // A signed address expires, and then the Hub gives another.
-        let known = redirected().clone().and_then(|url| self.get(&url, asked).ok());
-        let (response, url) = known.map_or_else(|| self.get(&link.url, asked), Ok)?;
+        let known = redirected().clone().and_then(|url| self.send(Method::GET, &url, asked).ok());
+        let (response, url) = known.map_or_else(|| self.send(Method::GET, &link.url, asked), Ok)?;
         *redirected() = (url != link.url).then_some(url);
 
         let (start, total) = match response.status().as_u16() {
@@ -200,11 +210,17 @@ impl Client {
     }
 
     /// A successful answer, and the address that gave it. Only the Hub's own host sees the token.
-    fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<(Response<Body>, String), Failure> {
+    fn send(
+        &self,
+        method: Method,
+        url: &str,
+        range: Option<&Range<u64>>,
+    ) -> Result<(Response<Body>, String), Failure> {
         let mut url = url.to_owned();
         for _ in 0..MOST_REDIRECTS {
             let at_hub = origin(&url) == origin(&self.endpoint);
-            let mut request = self.agent.get(&url).header("Accept-Encoding", "identity");
+            let request = if method == Method::HEAD { self.agent.head(&url) } else { self.agent.get(&url) };
+            let mut request = request.header("Accept-Encoding", "identity");
             if let Some(token) = self.token.as_ref().filter(|_| at_hub) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
@@ -212,7 +228,8 @@ impl Client {
                 request = request.header("Range", format!("bytes={}-{}", range.start, range.end - 1));
             }
             let response = request.call().map_err(|error| self.no_answer(&url, error))?;
-            if matches!(response.status().as_u16(), 200 | 206) {
+            let described = method == Method::HEAD && header(&response, "x-linked-size").is_some();
+            if described || matches!(response.status().as_u16(), 200 | 206) {
                 return Ok((response, url));
             }
             let Some(target) = header(&response, "location").filter(|_| response.status().is_redirection())

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rayon::prelude::*;
 use serde::Deserialize;
 
 use super::client::{Client, Failure, asking};
@@ -21,6 +22,13 @@ pub(super) struct Listed {
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
+    #[serde(default)]
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
 }
 
 #[derive(Deserialize)]
@@ -48,22 +56,40 @@ pub(super) fn is_hash(text: &str) -> bool {
 
 /// The commit that the client's revision names, and its files.
 pub(super) fn list(client: &Client) -> Result<(String, Vec<Listed>), Failure> {
-    let (Revision { sha: commit }, _) = asking(|| client.json(&client.api("revision", &client.id.revision)))?;
+    let (Revision { sha: commit, siblings }, _) =
+        asking(|| client.json(&client.api("revision", &client.id.revision)))?;
     if !is_hash(&commit) {
         return Err(Error::new("the Hub named no valid commit").into());
     }
-    let (mut files, mut page) = (Vec::new(), client.api("tree", &commit) + "?recursive=true&expand=false");
+    let entries = match tree(client, &commit) {
+        // Some mirrors have no trees, and must be asked about each file.
+        Err(Failure::Final(_)) if !siblings.is_empty() => {
+            siblings.into_par_iter().map(|file| described(client, &commit, file.rfilename)).collect()
+        }
+        entries => entries,
+    };
+    let files = entries?.into_iter().filter(|entry| entry.kind == "file").map(|entry| listed(entry, &commit));
+    Ok((commit.clone(), files.collect::<Result<_>>()?))
+}
+
+fn tree(client: &Client, commit: &str) -> Result<Vec<Entry>, Failure> {
+    let (mut all, mut page) = (Vec::new(), client.api("tree", commit) + "?recursive=true&expand=false");
     for _ in 0..MOST_PAGES {
         let (entries, next): (Vec<Entry>, _) = asking(|| client.json(&page))?;
-        for entry in entries.into_iter().filter(|entry| entry.kind == "file") {
-            files.push(listed(entry, &commit)?);
-        }
+        all.extend(entries);
         match next {
             Some(next) => page = next,
-            None => return Ok((commit, files)),
+            None => return Ok(all),
         }
     }
     Err(Error::new(format!("the list of files passes the limit of {MOST_PAGES} pages")).into())
+}
+
+fn described(client: &Client, commit: &str, path: String) -> Result<Entry, Failure> {
+    inside(Path::new(""), &path)?;
+    let (size, oid) = asking(|| client.describe(&client.link(commit, &path)))?;
+    let lfs = (oid.len() == 64).then(|| LargeFile { oid: oid.clone() });
+    Ok(Entry { kind: "file".into(), path, size, oid, lfs })
 }
 
 fn listed(Entry { path, size, oid, lfs, .. }: Entry, commit: &str) -> Result<Listed> {
