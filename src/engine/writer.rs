@@ -1,6 +1,7 @@
 //! Writes a run's pieces in parallel, while one more thread syncs and journals them.
 
 use std::cmp::Reverse;
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
@@ -141,9 +142,8 @@ impl Writer<'_> {
         let Some((lane, piece)) = self.take(&mut state) else { return Ok(false) };
         let mut files = Vec::new();
         for (target, _) in self.pieces.extents(piece) {
-            if !state.open.contains_key(&target.file) {
-                let file = OutputFile::open(self.out.join(&self.plan.files[target.file].path))?;
-                state.open.insert(target.file, Arc::new(file));
+            if let Entry::Vacant(closed) = state.open.entry(target.file) {
+                closed.insert(Arc::new(OutputFile::open(self.out.join(&self.plan.files[target.file].path))?));
             }
             files.push(state.open[&target.file].clone());
         }

@@ -30,7 +30,7 @@ fn with_sse2<const TO: usize, const FROM: usize>(
 ) {
     for row in (0..down.len / 8 * 8).step_by(8) {
         for column in (0..across.len / 8 * 8).step_by(8) {
-            if column * TO % 32 == 0 {
+            if (column * TO).is_multiple_of(32) {
                 // The target's rows lie too far apart for the processor to foresee.
                 for later in row + 8..row + 16 {
                     _mm_prefetch::<_MM_HINT_T1>(
