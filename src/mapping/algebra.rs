@@ -29,6 +29,8 @@ pub struct Piece {
 #[derive(Clone, Default)]
 struct Term<'a> {
     labels: Vec<&'a str>,
+    /// The axis of each label that stands within a shape.
+    cuts: Vec<(&'a str, usize)>,
     slot: usize,
     start: Vec<usize>,
     sizes: Vec<(&'a str, usize, Step)>,
@@ -50,6 +52,7 @@ fn pair<'a>(
     let joined = pairs.take(MAX_PIECES + 1).map(|(mut term, inner)| {
         join(&mut term, inner);
         term.labels.extend(&inner.labels);
+        term.cuts.extend(&inner.cuts);
         term.sizes.extend(&inner.sizes);
         term
     });
@@ -58,7 +61,8 @@ fn pair<'a>(
 
 fn product<'a>(part: &'a Part, axis: usize, sizes: &mut Sizes) -> Result<Line<'a>> {
     let labels = part.label.iter().map(Span::as_str).collect();
-    let mut line = Line { terms: vec![Term { labels, start: vec![0], ..Term::default() }], len: 1 };
+    let cuts = part.label.iter().map(|label| (label.as_str(), axis)).collect();
+    let mut line = Line { terms: vec![Term { labels, cuts, start: vec![0], ..Term::default() }], len: 1 };
     for factor in &part.factors {
         let inner = match factor {
             Factor::Size(name) if name.as_str() == "1" => continue,
@@ -144,7 +148,10 @@ impl Term<'_> {
     /// Why this term does not hold the same elements as `other`, if it does not.
     fn difference(&self, other: &Self) -> Option<String> {
         let (ours, theirs) = (self.names(), other.names());
-        if ours == theirs {
+        // Sizes of one name pair up by their order, which would pass over a transpose.
+        let moved =
+            |&(label, axis): &(&str, usize)| other.cuts.iter().any(|cut| cut.0 == label && cut.1 != axis);
+        if ours == theirs && !self.cuts.iter().any(moved) {
             return None;
         }
         let mut sorted = [ours.clone(), theirs.clone()];

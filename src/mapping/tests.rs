@@ -94,6 +94,7 @@ fn mistakes_are_named_with_their_place() {
         ("block model { param a: a [2], b: b [2] <=> x [a:2] }", "the part `b` is missing"),
         ("block model { param a [2], b [2] <=> x [2] }", "stands twice"),
         ("block model { param w [2, 3, 2] <=> x [2, 2, 3] }", "2 stands twice"),
+        ("block model { param w [2, a:2 + b:2] <=> x [a:2 + b:2, 2] }", "2 stands twice"),
         ("block model { param w <=> x }", "needs a shape"),
         ("block model { param w [H] }", "`H` is not defined"),
         ("block model { weight w [2] }", "starts no statement"),
