@@ -11,6 +11,8 @@ use crate::ops::open::Mapped;
 use crate::tensor::DType;
 
 const LARGEST_SIZE: usize = 1024;
+/// Every size divides where a mapping marks no axis.
+const MOST_TRIED: usize = 48;
 /// The GPUs of one node, beyond which TP is rarely used.
 const USUAL_TP: usize = 8;
 
@@ -90,7 +92,11 @@ impl Sizing {
             let divides = |size: &usize| {
                 distinct.iter().all(|(key, it)| it.elements_per_rank(key, &with(*size)).is_ok())
             };
-            (1..=LARGEST_SIZE).filter(divides).filter(|size| sizer.fullest(with(*size)).is_ok()).collect()
+            (1..=LARGEST_SIZE)
+                .filter(divides)
+                .take(MOST_TRIED)
+                .filter(|size| sizer.fullest(with(*size)).is_ok())
+                .collect()
         };
         let mut valid_sizes = BTreeMap::from([
             ("tp", valid(&|tp| Parallelism { tp, ..one })),
