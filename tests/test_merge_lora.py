@@ -395,10 +395,15 @@ def test_untrained_adapter_gets_a_warning(tmp_path):
 def test_smollm2(options, smollm2, tmp_path):
     unmerged = train(smollm2, tmp_path / "adapter", noise=0.01, **options)
     exact = merge(smollm2, tmp_path / "adapter", tmp_path / "f32", "--dtype", "f32")
-    # In f32, transformers' own rounding moves these logits by more than the tolerance.
-    error = (logits(load(exact, torch.float64)) - logits(unmerged.double())).abs().max()
-    print(f"largest error of a logit: {error:.1e}")
-    assert error <= 1e-4
+    ours, theirs = logits(load(exact)), logits(unmerged)
+    ours_wide, theirs_wide = logits(load(exact, torch.float64)), logits(unmerged.double())
+    error, wide_error = (ours - theirs).abs().max(), (ours_wide - theirs_wide).abs().max()
+    noise = (theirs - theirs_wide).abs().max()
+    print(
+        f"largest logit {theirs.abs().max():.1f}; errors: f32 {error:.1e}, f64 {wide_error:.1e}, PEFT's own {noise:.1e}"
+    )
+    # Evaluated in f32, PEFT differs from itself in f64 by more than 1e-4, so there the bound is relative.
+    assert error <= 1e-4 * theirs.abs().max() and wide_error <= 1e-4
     rounded = merge(smollm2, tmp_path / "adapter", tmp_path / "bf16")
     assert_same(read_hf(rounded), {name: tensor.bfloat16() for name, tensor in read_hf(exact).items()})
     if "lm_head" not in options.get("target_modules", []):
