@@ -99,6 +99,20 @@ def test_a_round_trip_keeps_every_bit(family, models, tmp_path):
         assert config_of(tmp_path / f"{trainer}-hf") == config_of(hf)
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        dict(index_topk_pattern="FSSF"),
+        dict(index_topk_freq=2),  # slime and transformers assume other offsets.
+    ],
+)
+def test_indexers_that_slime_would_not_find_are_refused(layers, tmp_path):
+    hf = copy_of(tiny("glm_moe_dsa", **layers), tmp_path / "hf", indexer_types=None)
+    out = tmp_path / "out"
+    refused("convert", "hf-to-dist", hf, out, "--trainer=slime", output=out, saying="index_skip_topk_offset")
+    assert_same(to_hf(to_dist(hf, out, "--trainer=megatron"), tmp_path / "back"), read_hf(hf))
+
+
 def passes_the_judge(hf, tmp_path, *sizes):
     judge(hf, to_dist(hf, tmp_path / "dist", "--trainer", "megatron", *sizes), "--portable", *sizes)
 
@@ -322,9 +336,20 @@ def as_singleton_shards(key, tensor):
     return {key: tensor}
 
 
-@pytest.mark.parametrize("respell", [as_local_layers_save, as_singleton_shards])
-def test_megatrons_other_keys_are_read(respell, tmp_path):
-    fixture = FIXTURES / "native" / "deepseek_v3"
+def as_earlier_slime_saves(key, tensor):
+    return {key.replace("linear_qkv", "linear_qgkv"): tensor}
+
+
+@pytest.mark.parametrize(
+    ("name", "respell"),
+    [
+        ("native/deepseek_v3", as_local_layers_save),
+        ("native/deepseek_v3", as_singleton_shards),
+        ("slime/qwen3_next", as_earlier_slime_saves),
+    ],
+)
+def test_other_keys_for_the_same_tensors_are_read(name, respell, tmp_path):
+    fixture = FIXTURES / name
     usual = read_dist(fixture / "megatron")[0]
     tensors = {key: tensor.clone() for pair in usual.items() for key, tensor in respell(*pair).items()}
     assert tensors.keys() != usual.keys()
