@@ -145,13 +145,7 @@ pub const RENAMED: [(&str, &str); 2] =
     [("--layernorm-epsilon", "--norm-epsilon"), ("--layernorm-zero-centered-gamma", "--apply-layernorm-1p")];
 
 /// All other spellings, and the flag that each is.
-pub const ALIASES: [(&str, &str); 5] = [
-    RENAMED[0],
-    RENAMED[1],
-    ("--encoder-num-layers", "--num-layers"),
-    ("--num-moe-experts", "--num-experts"),
-    ("--linear-attention-type", "--experimental-attention-variant"),
-];
+pub const ALIASES: [(&str, &str); 3] = [RENAMED[0], RENAMED[1], ("--encoder-num-layers", "--num-layers")];
 
 /// The switches that turn a field of the saved `args` off.
 pub const NEGATIONS: [(&str, &str); 3] = [

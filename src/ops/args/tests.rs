@@ -72,7 +72,7 @@ fn other_models_differ_in_the_flag_to_mend() {
     for (given, expected, flag) in [
         ("--num-query-groups 2", "--group-query-attention --num-query-groups 2", "--group-query-attention"),
         ("--bf16", "--rotary-base 500000", "--rotary-base"),
-        ("--qk-layernorm", "--bf16", "--qk-layernorm"),
+        ("--qk-layernorm", "", "--qk-layernorm"),
         (
             "--use-rope-scaling --rotary-scaling-factor 32",
             "--use-rope-scaling --rope-scaling-factor 32",
