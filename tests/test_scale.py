@@ -79,12 +79,13 @@ def test_a_header_past_a_limit_takes_little_memory(tmp_path, limit):
 
 @pytest.mark.slow
 def test_two_ray_nodes_with_a_worker_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Despite its name: stay on loopback.
     cluster_utils = pytest.importorskip("ray.cluster_utils")
     import psutil
 
-    model = synthetic(tmp_path / "model", "dense", "--layers=2", vocab_size=4096)
+    model = synthetic(tmp_path / "model", "dense", "--layers=1", vocab_size=4096)
     command = ["convert", "hf-to-dist", str(model), "--tp=2"]
     zoo(*command, tmp_path / "clean", "--no-sync")
     out = tmp_path / "shared" / "out"
@@ -93,20 +94,20 @@ def test_two_ray_nodes_with_a_worker_killed(tmp_path, monkeypatch):
     try:
         cluster.add_node(**node)
         script = [sys.executable, ROOT / "tools" / "zoo_ray.py", "--address", cluster.address, "--zoo", ZOO]
-        driver = subprocess.Popen([*script, "--parts=6", "--json", *command, out], stdout=subprocess.PIPE)
+        driver = subprocess.Popen([*script, "--parts=4", "--json", *command, out], stdout=subprocess.PIPE)
         raylets, killed = set(), False
-        while driver.poll() is None:
+        while driver.poll() is None and not (killed and len(raylets) >= 2):
             for process in psutil.Process(os.getpid()).children(recursive=True):
                 try:
                     if any(word.startswith("--part=") for word in process.cmdline()):
                         raylets.add(process.parent().ppid())
-                        if not killed and written_beside(out) > 300 * MIB:
+                        if not killed and written_beside(out) > 100 * MIB:
                             process.parent().kill()
                             killed = True
                 except psutil.Error:
                     pass
-            time.sleep(0.02)
-        assert driver.returncode == 0 and json.load(driver.stdout)["committed"]
+            time.sleep(0.05)
+        assert driver.wait() == 0 and json.load(driver.stdout)["committed"]
         assert killed and len(raylets) >= 2
         assert same_files(tmp_path / "clean", out) and alone(out)
         again = subprocess.run([*script, *command, out], capture_output=True, text=True)

@@ -8,6 +8,7 @@ If this script is stopped, run it again: finished work is kept.
 """
 
 import argparse
+import contextlib
 import ctypes
 import json
 import os
@@ -144,8 +145,12 @@ def main() -> int:
 
     job = Job(args.zoo, [word for word in words if word != "--json"], os.getcwd())
     try:
-        ray.init(address=args.address, log_to_driver=False, logging_level="ERROR")
-        account = run(job, args.parts, args.cpus_per_part, args.retries)
+        # Ray prints the news of a dead worker on stdout.
+        with (
+            contextlib.redirect_stdout(sys.stderr),
+            ray.init(address=args.address, log_to_driver=False, logging_level="ERROR"),
+        ):
+            account = run(job, args.parts, args.cpus_per_part, args.retries)
     except (Failed, ConnectionError, ray.exceptions.RayError) as error:
         print(getattr(error, "cause", error), file=sys.stderr)
         return 2
