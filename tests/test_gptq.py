@@ -33,7 +33,7 @@ def gptq_options(file, length=64):
 
 def gptq(hf, out, file, *options, length=64, on="cpu"):
     return zoo_json("quantize", hf, out, *gptq_options(file, length), "--device", on, "--no-sync", *options)[
-        "gptq"
+        "calibration"
     ]
 
 
@@ -78,7 +78,7 @@ def test_codes_are_the_papers_on_inputs_that_passed_the_quantized_layers(device,
     hf, packed = tiny("qwen3", **DENSE), tmp_path / "int4"
     assert gptq(hf, packed, samples, on=device) == dict(tokens=SAMPLES.numel(), weights=14, fallbacks=[])
     plain, model = dequantized(packed), load(hf)
-    model.model.layers[0] = load(plain).model.layers[0]
+    model.model.layers[0] = load(plain).model.layers[0].bfloat16().float()  # As an engine decodes it.
     for module in ("self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"):
         name = f"model.layers.1.{module}"
         weight, inputs = model.get_submodule(name).weight.detach(), inputs_of(model, name)

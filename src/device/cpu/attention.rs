@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::product::{View, multiply};
-use super::{matrix, values_of, vector};
+use super::{Values, matrix, values_of, vector};
 use crate::device::{Attention, HeadLayout, Heads, Matrix, Rope, Storage};
 use crate::error::Result;
 use crate::tensor::{Scratch, Tensor};
@@ -20,7 +20,7 @@ pub fn pack_heads(x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -
     let (table, pairs) = (rope.table.to_f32()?, rope.table.shape()[1]);
     let rotated_width = (queries.len() + keys.len()) * key_size;
     let width = rotated_width + values.len() * value_size;
-    let mut packed = vec![0.0; x.rows * width];
+    let mut packed = Values::new(x.rows * width);
     let rows = packed.par_chunks_mut(width).zip(values_of(x)?.par_chunks(x.columns));
     rows.enumerate().for_each(|(index, (out, row))| {
         let turns = table[index % length * pairs * 2..][..pairs * 2].as_chunks().0;
@@ -72,20 +72,21 @@ fn each_block(
     work: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) {
     out.par_chunks_mut(length * columns).enumerate().for_each(|(sequence, out)| {
-        let blocks = out.par_chunks_mut(BLOCK * columns).enumerate().with_max_len(1);
+        // The late blocks see the most keys, so they go first.
+        let blocks = out.par_chunks_mut(BLOCK * columns).enumerate().rev().with_max_len(1);
         blocks.for_each(|(block, out)| work(sequence * length, block * BLOCK, out));
     });
 }
 
 pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
     let &Heads { length, query_heads, key_heads, key_size, value_size, .. } = heads;
-    let (packed, width) = (heads.storage.get::<Vec<f32>>()?, row_width(heads));
+    let (packed, width) = (heads.storage.get::<Values>()?, row_width(heads));
     let sinks = attention.sinks.map(Tensor::to_f32).transpose()?;
     let selected = attention.selected.map(values_of).transpose()?;
     let (scale, window) = (attention.scale, attention.window.unwrap_or(length));
     let first_seen = |position: usize| (position + 1).saturating_sub(window);
     let columns = query_heads * value_size;
-    let mut out = vec![0.0; heads.rows * columns];
+    let mut out = Values::new(heads.rows * columns);
     each_block(&mut out, columns, length, |origin, position, out| {
         let count = out.len() / columns;
         let seen = first_seen(position)..position + count;
@@ -126,9 +127,9 @@ pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
 
 pub fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix> {
     let &Heads { length, query_heads, key_size, .. } = heads;
-    let (packed, width) = (heads.storage.get::<Vec<f32>>()?, row_width(heads));
+    let (packed, width) = (heads.storage.get::<Values>()?, row_width(heads));
     let weights = values_of(weights)?;
-    let mut out = vec![0.0; heads.rows * length];
+    let mut out = Values::new(heads.rows * length);
     each_block(&mut out, length, length, |origin, position, out| {
         let count = out.len() / length;
         let seen = position + count;
@@ -149,6 +150,7 @@ pub fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matri
             if keep < order.len() {
                 order.select_nth_unstable_by(keep, |&a, &b| total[b].total_cmp(&total[a]).then(a.cmp(&b)));
             }
+            marks.fill(0.0);
             order.iter().take(keep).for_each(|&key| marks[key] = 1.0);
         }
     });

@@ -27,24 +27,30 @@ const TOKENS: usize = 1024;
 
 pub struct Cpu;
 
-fn matrix(values: Vec<f32>, columns: usize) -> Matrix {
+/// Activations. They start with arbitrary content, and their memory is reused.
+type Values = Scratch<f32>;
+
+fn matrix(values: Values, columns: usize) -> Matrix {
     Matrix { rows: values.len() / columns, columns, storage: Storage::new(values) }
 }
 
 fn values_of(x: &Matrix) -> Result<&[f32]> {
-    Ok(x.storage.get::<Vec<f32>>()?)
+    Ok(x.storage.get::<Values>()?)
 }
 
 /// A matrix of zeros, each row of which is then given to `fill`.
 fn by_rows(rows: usize, columns: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
-    let mut out = vec![0.0; rows * columns];
-    out.par_chunks_mut(columns).enumerate().for_each(|(row, out)| fill(row, out));
+    let mut out = Values::new(rows * columns);
+    out.par_chunks_mut(columns).enumerate().for_each(|(row, out)| {
+        out.fill(0.0);
+        fill(row, out);
+    });
     matrix(out, columns)
 }
 
 /// Changes each row of `x`, given that of `y`.
 fn zip_rows(x: &mut Matrix, y: &Matrix, change: impl Fn(&mut [f32], &[f32]) + Sync) -> Result<()> {
-    let rows = x.storage.get_mut::<Vec<f32>>()?.par_chunks_mut(x.columns);
+    let rows = x.storage.get_mut::<Values>()?.par_chunks_mut(x.columns);
     rows.zip(values_of(y)?.par_chunks(y.columns)).for_each(|(x, y)| change(x, y));
     Ok(())
 }
@@ -88,18 +94,21 @@ impl Device for Cpu {
     }
 
     fn upload(&self, values: &[f32], columns: usize) -> Result<Matrix> {
-        Ok(matrix(values.to_vec(), columns))
+        let mut copy = Values::new(values.len());
+        copy.copy_from_slice(values);
+        Ok(matrix(copy, columns))
     }
 
     fn download(&self, x: &Matrix, out: &mut [f32]) -> Result<()> {
-        out.copy_from_slice(values_of(x)?);
+        let runs = out.par_chunks_mut(1 << 16).zip(values_of(x)?.par_chunks(1 << 16));
+        runs.for_each(|(to, from)| to.copy_from_slice(from));
         Ok(())
     }
 
     fn grouped_linear(&self, x: &Matrix, groups: &[(usize, &Linear)]) -> Result<Matrix> {
         let outputs = groups[0].1.weight.shape()[0];
-        let mut out = vec![0.0; x.rows * outputs];
-        let (mut inputs_left, mut outputs_left) = (values_of(x)?, out.as_mut_slice());
+        let mut out = Values::new(x.rows * outputs);
+        let (mut inputs_left, mut outputs_left) = (values_of(x)?, &mut *out);
         let mut jobs = Vec::new();
         for &(rows, linear) in groups {
             let (from, to);
