@@ -43,6 +43,7 @@ VARIANTS = {
     "dense-among-moe": ("qwen3_moe", dict(mlp_only_layers=[1], norm_topk_prob=False)),
     "latent-yarn": ("deepseek_v3", rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=0.7, **SHORT)),
     "no-query-rank": ("deepseek_v3", dict(q_lora_rank=None, num_nextn_predict_layers=2)),
+    "no-shared-expert": ("deepseek_v3", dict(n_shared_experts=0)),
     "shared-index": ("glm_moe_dsa", dict(index_topk_freq=2, index_skip_topk_offset=1)),
     "gemma-scaled": (
         "gemma3_text",

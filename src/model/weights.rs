@@ -42,8 +42,8 @@ impl<'a> Weights<'a> {
     /// Fails if a tensor was neither asked for nor is `irrelevant`.
     pub fn check_all_used(&self, irrelevant: impl Fn(&str) -> bool) -> Result<()> {
         let used = self.used.borrow();
-        let left: Vec<_> =
-            self.tensors.keys().filter(|name| !used.contains(name.as_str()) && !irrelevant(name)).collect();
+        let left = self.tensors.iter().filter(|(_, tensor)| tensor.elements() > 0).map(|(name, _)| name);
+        let left: Vec<_> = left.filter(|name| !used.contains(name.as_str()) && !irrelevant(name)).collect();
         ensure!(
             left.is_empty(),
             "the forward pass has no use for {}", some_of(left);
@@ -62,11 +62,10 @@ impl<'a> Scope<'a> {
         Self { weights: self.weights, prefix: format!("{}{module}.", self.prefix) }
     }
 
-    /// Whether any tensor lies under this prefix.
+    /// Whether any value lies under this prefix. transformers saves absent shared experts as empty ones.
     pub fn exists(&self) -> bool {
-        let mut later =
-            self.weights.tensors.range::<str, _>((Bound::Included(&*self.prefix), Bound::Unbounded));
-        later.next().is_some_and(|(name, _)| name.starts_with(&self.prefix))
+        let later = self.weights.tensors.range::<str, _>((Bound::Included(&*self.prefix), Bound::Unbounded));
+        later.take_while(|(name, _)| name.starts_with(&self.prefix)).any(|(_, tensor)| tensor.elements() > 0)
     }
 
     /// The first of these modules that exists.

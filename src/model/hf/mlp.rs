@@ -76,7 +76,7 @@ impl Reader<'_> {
             downs.push(down);
         }
         let shared = scope.any(&["shared_experts", "shared_expert"]);
-        let gated = shared.is_some() && scope.has("shared_expert_gate.weight");
+        let gated = scope.has("shared_expert_gate.weight");
         Ok(Moe {
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
