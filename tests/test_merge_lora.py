@@ -399,9 +399,7 @@ def test_smollm2(options, smollm2, tmp_path):
     ours_wide, theirs_wide = logits(load(exact, torch.float64)), logits(unmerged.double())
     error, wide_error = (ours - theirs).abs().max(), (ours_wide - theirs_wide).abs().max()
     noise = (theirs - theirs_wide).abs().max()
-    print(
-        f"largest logit {theirs.abs().max():.1f}; errors: f32 {error:.1e}, f64 {wide_error:.1e}, PEFT's own {noise:.1e}"
-    )
+    print(f"errors: f32 {error:.1e}, f64 {wide_error:.1e}, PEFT's own in f32 {noise:.1e}")
     # Evaluated in f32, PEFT differs from itself in f64 by more than 1e-4, so there the bound is relative.
     assert error <= 1e-4 * theirs.abs().max() and wide_error <= 1e-4
     rounded = merge(smollm2, tmp_path / "adapter", tmp_path / "bf16")
