@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from harness import Bench, Command
+from harness import Bench, Command, Row
 
 PEER = Path(__file__).with_name("peft_peer.py")
 
@@ -20,11 +20,12 @@ def case_lora(bench: Bench) -> None:
     model = bench.model("dense")
     adapter = adapter_for(bench, model)
     ours = bench.against_copy("merge lora", merge(bench, model, adapter), model, bench.by_cores(2.0, 0.6))
-    peer = bench.alone(
-        "merge lora: PEFT", [sys.executable, PEER, "merge", model, bench.out, f"--adapter={adapter}"]
+    run = bench.run([sys.executable, PEER, "merge", model, bench.out, f"--adapter={adapter}"])
+    copy = ours.baseline_seconds
+    ratio = run.seconds / copy if copy else None
+    bench.record(
+        Row("merge lora: PEFT", run.seconds, run.cpu_seconds, run.peak_mib, ours.baseline, copy, ratio)
     )
-    peer.baseline, peer.baseline_seconds = ours.baseline, ours.baseline_seconds
-    peer.ratio = peer.seconds / ours.baseline_seconds if ours.baseline_seconds else None
 
 
 def case_dora(bench: Bench) -> None:
