@@ -61,6 +61,8 @@ def layouts(family, has_experts):
     """The arguments of `zoo convert` for each layout."""
     ranks = ["--tp", "2", "--pp", "2", *["--ep", "2"] * has_experts]
     for target in TARGETS[family]:
+        if target == "torchtitan":  # Only read.
+            continue
         if target == "paddle":
             yield from (["hf-to-paddle", "--tp", size] for size in "12")
             continue

@@ -96,6 +96,7 @@ def test_a_usual_mistake_is_recognised_and_placed(kind, tmp_path):
     report = verify(model, edited(model, tmp_path / "b", MISTAKES[kind]), "--seq-len", 8, passes=False)
     assert causes(report) == dict.fromkeys(MISTAKES[kind](read_hf(model)), kind)
     assert report["forward"]["first_divergent_layer"] == 2
+    assert [one["name"] for one in report["weights"]["layers"] if one["error"]] == ["layer 2"]
 
 
 def test_missing_renamed_and_misshapen_tensors_are_named(tmp_path):
@@ -318,7 +319,9 @@ def test_the_report_is_one_page_in_which_names_stay_text(tmp_path):
     page = Page(tmp_path / "new" / "report.html")
     assert name in page.text and "<img src=x>" in page.text and "FAIL" in page.text
     assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
-    assert page.tags.count("circle") == len(report["forward"]["stages"]) == 6
+    assert (
+        page.tags.count("circle") == len(report["forward"]["stages"]) + len(report["weights"]["layers"]) == 12
+    )
 
     config = (b / "config.json").read_text()
     zoo("verify", model, b, "--report", b / "config.json", status=2)

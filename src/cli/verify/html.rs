@@ -3,22 +3,15 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::outline::{Section, sections};
-use crate::ops::verify::{Finding, Forward, Parity, Report, Verdict};
+use super::plot::Plot;
+use crate::ops::verify::{Finding, Forward, Report, Verdict};
 
 const STYLE: &str = include_str!("report.css");
 /// Longer lists are cut: the JSON has them whole.
 const MOST_ROWS: usize = 500;
 
-/// The plot's size and its margins, in pixels.
-const WIDTH: f64 = 900.0;
-const HEIGHT: f64 = 340.0;
-const LEFT: f64 = 56.0;
-const RIGHT: f64 = 24.0;
-const TOP: f64 = 14.0;
-const BOTTOM: f64 = 76.0;
-
 /// Text that stays text, in an element or an attribute.
-struct Text<'a>(&'a str);
+pub struct Text<'a>(pub &'a str);
 
 impl Display for Text<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -60,8 +53,12 @@ impl Display for Page<'_> {
         }
         writeln!(f, "</dl>")?;
         if let Some(forward) = &report.forward {
-            writeln!(f, "<h2>Error by layer</h2>")?;
-            plot(f, forward)?;
+            writeln!(f, "<h2>Error by layer</h2>\n{}", Plot::of_passes(forward))?;
+        }
+        if let Some(weights) = &report.weights
+            && (report.forward.is_none() || weights.identical < weights.compared)
+        {
+            writeln!(f, "<h2>Error of the weights by layer</h2>\n{}", Plot::of_weights(weights))?;
         }
         writeln!(f, "<h2>Checks</h2>")?;
         for Section { title, passed, headline, details } in sections(report) {
@@ -118,81 +115,14 @@ fn tolerated(f: &mut Formatter<'_>, findings: &[Finding]) -> fmt::Result {
 }
 
 fn stages(f: &mut Formatter<'_>, forward: &Forward) -> fmt::Result {
-    write!(f, "<details><summary>The plot's numbers</summary>\n<table><tr><th>Stage</th>")?;
+    write!(
+        f,
+        "<details><summary>The error after each stage of the pass</summary>\n<table><tr><th>Stage</th>"
+    )?;
     forward.parities().try_for_each(|parity| write!(f, "<th>{}</th>", Text(&parity.title)))?;
     for (index, stage) in forward.main.stages.iter().enumerate() {
         write!(f, "</tr>\n<tr><td>{}</td>", Text(&stage.name))?;
         forward.parities().try_for_each(|parity| write!(f, "<td>{:.2e}</td>", parity.stages[index].error))?;
     }
     writeln!(f, "</tr></table></details>")
-}
-
-/// A logarithmic scale, with one more step at the bottom for zero.
-struct Scale {
-    lowest: i32,
-    highest: i32,
-}
-
-impl Scale {
-    fn of(forward: &Forward) -> Self {
-        let errors = |parity: &'_ Parity| {
-            parity.stages.iter().map(|stage| stage.error).chain(parity.tolerance).collect::<Vec<_>>()
-        };
-        let powers = || forward.parities().flat_map(errors).map(f64::log10).filter(|power| power.is_finite());
-        let lowest = powers().fold(-5.0, f64::min).floor().max(-12.0);
-        Self { lowest: lowest as i32, highest: powers().fold(-1.0, f64::max).ceil().min(6.0) as i32 }
-    }
-
-    fn y(&self, error: f64) -> f64 {
-        let (lowest, highest) = (f64::from(self.lowest), f64::from(self.highest));
-        let power = if error == 0.0 { lowest - 1.0 } else { error.log10().clamp(lowest, highest) };
-        TOP + (HEIGHT - TOP - BOTTOM) * (highest - power) / (highest - lowest + 1.0)
-    }
-}
-
-fn plot(f: &mut Formatter<'_>, forward: &Forward) -> fmt::Result {
-    let (scale, stages) = (Scale::of(forward), &forward.main.stages);
-    let x = |index: usize| LEFT + (WIDTH - LEFT - RIGHT) * (index as f64 + 0.5) / stages.len() as f64;
-    let rule = |f: &mut Formatter<'_>, class: &str, y: f64| {
-        writeln!(f, "<path class=\"{class}\" d=\"M{LEFT} {y:.1}H{}\"/>", WIDTH - RIGHT)
-    };
-    writeln!(
-        f,
-        "<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"Relative error by layer\">"
-    )?;
-    for error in (scale.lowest..=scale.highest).map(|power| 10f64.powi(power)).chain([0.0]) {
-        let label = if error == 0.0 { "0".into() } else { format!("{error:.0e}") };
-        rule(f, "grid", scale.y(error))?;
-        writeln!(f, "<text x=\"{}\" y=\"{:.1}\">{label}</text>", LEFT - 8.0, scale.y(error) + 4.0)?;
-    }
-    if let Some(tolerance) = forward.parities().find_map(|parity| parity.tolerance) {
-        rule(f, "limit", scale.y(tolerance))?;
-        writeln!(f, "<text x=\"{}\" y=\"{:.1}\">tolerance</text>", WIDTH - RIGHT, scale.y(tolerance) - 6.0)?;
-    }
-    let every = stages.len().div_ceil(48);
-    for (index, stage) in stages.iter().enumerate().filter(|(_, stage)| stage.layer.unwrap_or(0) % every == 0)
-    {
-        let place = format!("translate({:.1} {}) rotate(-50)", x(index) + 4.0, HEIGHT - BOTTOM + 14.0);
-        writeln!(f, "<text transform=\"{place}\">{}</text>", Text(&stage.name))?;
-    }
-    for (series, parity) in forward.parities().enumerate() {
-        let points =
-            || parity.stages.iter().enumerate().map(|(index, stage)| (x(index), scale.y(stage.error), stage));
-        let line: String = points().map(|(x, y, _)| format!("{x:.1},{y:.1} ")).collect();
-        writeln!(f, "<g class=\"series{series}\"><polyline points=\"{line}\"/>")?;
-        for (x, y, stage) in points() {
-            let class = if stage.tokens_over > 0 { " class=\"bad\"" } else { "" };
-            let title = format!("<title>{}: {:.2e}</title>", Text(&stage.name), stage.error);
-            writeln!(f, "<circle{class} cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"3.5\">{title}</circle>")?;
-        }
-        writeln!(f, "</g>")?;
-    }
-    write!(f, "</svg>\n<p class=\"legend\">")?;
-    for (series, parity) in forward.parities().enumerate() {
-        write!(f, "<span class=\"series{series}\">{}</span> ", Text(&parity.title))?;
-    }
-    writeln!(
-        f,
-        "Layers: the largest relative L2 error of a token. Logits: the largest error over the largest logit.</p>"
-    )
 }

@@ -2,6 +2,7 @@
 
 mod html;
 mod outline;
+mod plot;
 
 use std::fmt::Write;
 use std::fs;

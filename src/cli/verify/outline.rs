@@ -64,7 +64,7 @@ fn settings(settings: &[Setting]) -> Section {
 }
 
 fn weights(weights: &Comparison) -> Section {
-    let Comparison { compared, identical, tolerances, differing, tolerated } = weights;
+    let Comparison { compared, identical, tolerances, differing, tolerated, .. } = weights;
     let counts =
         [(*identical, "equal"), (tolerated.len(), "within tolerance"), (differing.len(), "different")];
     let counts =

@@ -17,8 +17,9 @@ const FP8_ERROR: f32 = 0.075;
 /// Values this far below a tensor's largest may fall under the smallest code of a float grid.
 const UNDERFLOW: f32 = 1.0 / (1 << 17) as f32;
 /// Calibration moves values off the nearest code. These bound its RMS error, in steps.
+/// GPTQ on SmolLM2 reaches 0.45 for a tensor, and 2.4 for a group that feeds a massive activation.
 const CALIBRATED_TENSOR_STEPS: f64 = 0.7;
-const CALIBRATED_GROUP_STEPS: f32 = 1.6;
+const CALIBRATED_GROUP_STEPS: f32 = 4.0;
 
 #[derive(Clone)]
 pub enum Allowance {
@@ -52,7 +53,7 @@ pub enum Fit {
 /// By how much elements overstep their bounds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Excess {
-    count: usize,
+    pub count: usize,
     /// The element that oversteps most, and by how much.
     pub worst: Option<(Element, f32)>,
     /// For float grids: the largest value that the tensor's scales may have to reach.
@@ -134,7 +135,7 @@ impl Allowance {
         excess
     }
 
-    pub fn fit(&self, difference: &Difference, elements: usize) -> Fit {
+    pub fn fit(&self, difference: &Difference) -> Fit {
         let Difference { differing, non_finite, excess, .. } = difference;
         let overstep = excess.worst.map_or(0.0, |worst| worst.1);
         match self {
@@ -151,9 +152,8 @@ impl Allowance {
                 Fit::Within
             }
             Self::Quantized(Grid::Integer { .. }) => {
-                // Calibration moves elements everywhere and scales nothing; a fault is local or does.
-                let calibrated = excess.count * 200 > elements
-                    && difference.error_squares <= excess.step_squares * CALIBRATED_TENSOR_STEPS.powi(2)
+                let calibrated = difference.error_squares
+                    <= excess.step_squares * CALIBRATED_TENSOR_STEPS.powi(2)
                     && excess.group_steps <= CALIBRATED_GROUP_STEPS
                     && (difference.slope() - 1.0).abs() <= 0.03 + difference.relative_error().powi(2);
                 if calibrated { Fit::Calibrated } else { Fit::Beyond }

@@ -39,7 +39,8 @@ impl Heads {
         let size = |key| config.size(key).ok().flatten().filter(|&size| size > 0);
         let query = size("num_attention_heads")?;
         let groups = size("num_key_value_heads").unwrap_or(query);
-        Some(Self { query, groups, size: size("head_dim").or(Some(size("hidden_size")? / query))?.max(1) })
+        let size = size("head_dim").or_else(|| Some(size("hidden_size")? / query))?.max(1);
+        Some(Self { query, groups, size })
     }
 }
 
@@ -263,11 +264,11 @@ impl<'a> Detective<'a> {
 
     fn fits(&self, original: Tensor, derived: Tensor, allowance: Allowance) -> bool {
         let near = || Some(distance(&sample(&original)?, &sample(&derived)?) < 0.1);
-        let elements = original.elements();
+
         original.shape() == derived.shape()
             && near() == Some(true)
             && measure(&[Pair { original, derived, allowance: allowance.clone() }], &|_, _| {})
-                .is_ok_and(|differences| allowance.fit(&differences[0], elements) != Fit::Beyond)
+                .is_ok_and(|differences| allowance.fit(&differences[0]) != Fit::Beyond)
     }
 }
 

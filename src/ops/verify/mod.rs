@@ -6,6 +6,7 @@
 mod allowance;
 mod causes;
 mod difference;
+mod layers;
 mod merged;
 mod pair;
 mod parity;
@@ -23,8 +24,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 pub use self::difference::largest;
+pub use self::layers::LayerError;
 pub use self::pair::compare;
-pub use self::parity::Parity;
+pub use self::parity::{Drift, Parity};
 pub use self::passes::{Passes, mix, seeded_tokens};
 pub use self::report::{Forward, Report, Setting, Verdict, counted};
 use self::report::{LeftOut, Subject};
@@ -93,14 +95,10 @@ pub fn examine(source: &Path, options: &Options) -> Result<Report> {
             announced.into_iter().filter(|(section, announced)| *announced && !present.contains(section));
         report.left_out.extend(absent.map(|(section, _)| LeftOut { section, absent_from: "A" }));
     }
-    let tensors = match model.format {
-        // Only the values show whether codes and scales are finite together.
-        _ if model.quantization.is_some() => model.checkpoint.tensors.clone(),
-        // Each rank has its own copy of what is not split.
-        Format::Legacy => stored(source, options.open.need)?.1,
-        _ => model.stored.tensors.clone(),
-    };
-    report.scan("A", &tensors, options)?;
+    // Only the values show whether codes and scales are finite together.
+    let tensors =
+        if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors };
+    report.scan("A", tensors, options)?;
     report.check_quantization("A", &model)?;
     report.check_loading("A", &model, options.trainer)?;
     for (section, message) in report.found("A", sound::stale_copies(&model))?.unwrap_or_default() {

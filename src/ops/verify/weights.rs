@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::allowance::{Allowance, Fit};
 use super::causes::{Cause, Detective, Heads};
 use super::difference::{Difference, Element, Pair, measure};
+use super::layers::{LayerError, Place, by_layer};
 use super::view::{Weight, Weights, index_of};
 use crate::checkpoint::Tensors;
 use crate::engine::Progress;
@@ -36,6 +37,7 @@ pub struct Comparison {
     pub differing: Vec<Finding>,
     /// Not identical, but within bounds. The largest error comes first.
     pub tolerated: Vec<Finding>,
+    pub layers: Vec<LayerError>,
 }
 
 #[derive(Debug, Serialize)]
@@ -116,12 +118,12 @@ impl Job<'_> {
         let read = pairs.into_iter().zip(differences).zip(places);
         let mut measured: Vec<Measured> = read
             .map(|((pair, difference), (name, reversed))| {
-                let fit = pair.allowance.fit(&difference, pair.original.elements());
+                let fit = pair.allowance.fit(&difference);
                 Measured { name, pair, reversed, difference, fit }
             })
             .collect();
         refuse_outliers(&mut measured, self.calibrated);
-        measured.sort_by_cached_key(|one| in_layer_order(one.name));
+        measured.sort_by_cached_key(|one| self.order(one.name));
 
         let mut comparison = Comparison { compared: self.names.len(), ..Comparison::default() };
         let differing = measured.iter().filter(|one| one.fit != Fit::Identical);
@@ -164,13 +166,24 @@ impl Job<'_> {
             };
             comparison.differing.push(Finding { cause, ..self.finding(name, None) });
         }
-        comparison.differing.sort_by_cached_key(|finding| in_layer_order(&finding.name));
+        comparison.differing.sort_by_cached_key(|finding| self.order(&finding.name));
         let error = |finding: &Finding| finding.errors.as_ref().map_or(0.0, |errors| errors.relative_error);
         comparison.tolerated.sort_by(|x, y| error(y).total_cmp(&error(x)));
         if comparison.tolerances.is_empty() {
             comparison.tolerances.insert(Allowance::Exact.describe());
         }
+        comparison.layers = by_layer(&comparison, &self.names, |name| self.place(name));
         Ok((comparison, non_finite))
+    }
+
+    fn place(&self, name: &str) -> Place {
+        let weight = self.sides.iter().find_map(|side| side.get(name));
+        Place::of(name, weight.map(|weight| weight.section).unwrap_or_default())
+    }
+
+    /// A key that follows the forward pass, and puts `experts.2` before `experts.10`.
+    fn order(&self, name: &str) -> (Place, Vec<(Option<u64>, String)>) {
+        (self.place(name), name.split('.').map(|word| (word.parse().ok(), word.to_owned())).collect())
     }
 
     /// Matrices that engines fuse may share one scale, which the largest value among them sets.
@@ -239,8 +252,12 @@ fn refuse_outliers(measured: &mut [Measured], calibrated: Option<bool>) {
         measured.iter().filter(|one| quantized(one) && fit.is_none_or(|fit| one.fit == fit)).count()
     };
     let dequantized = count(Some(Fit::Identical)) * 4 >= count(None) * 3;
+    let off_throughout = |one: &&Measured| {
+        one.fit == Fit::Calibrated && one.difference.excess.count * 100 > one.pair.original.elements()
+    };
     // Even where only one expert had enough tokens, it has three matrices.
-    let calibrated = calibrated.unwrap_or(count(Some(Fit::Calibrated)) >= count(None).min(3));
+    let calibrated =
+        calibrated.unwrap_or(measured.iter().filter(off_throughout).count() >= count(None).clamp(1, 3));
     for one in measured.iter_mut().filter(|one| one.fit != Fit::Identical) {
         let wide = [&one.pair.original, &one.pair.derived].iter().any(|tensor| tensor.dtype().size() > 2);
         let lone_bit = one.difference.bits == 1 && one.pair.original.elements() > 1;
@@ -253,9 +270,4 @@ fn refuse_outliers(measured: &mut [Measured], calibrated: Option<bool>) {
             _ => {}
         }
     }
-}
-
-/// A key that puts `layers.2` before `layers.10`, and the head after both.
-fn in_layer_order(name: &str) -> (bool, Vec<(Option<u64>, String)>) {
-    (name.contains("lm_head."), name.split('.').map(|word| (word.parse().ok(), word.to_owned())).collect())
 }
