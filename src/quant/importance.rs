@@ -10,6 +10,12 @@ use crate::tensor::{Region, Scratch, Tensor};
 /// The sample is at most this many bands, spread over the matrix, of this many rows.
 const BANDS: usize = 8;
 const BAND_ROWS: usize = 64;
+/// A row counts for at most this many typical ones, so that a few huge rows do not decide for all.
+const LOUDEST_ROW: f32 = 16.0;
+
+fn median(values: &[f32]) -> f32 {
+    *values.to_vec().select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
+}
 
 /// Each column's share in the cost of an error; 1 for a typical column.
 pub(super) fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
@@ -19,13 +25,17 @@ pub(super) fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
         let band = Region::rows(weight.shape(), first..rows.min(first + BAND_ROWS));
         let mut values = Scratch::<T>::new(band.elements());
         weight.fill(&band, bytemuck::cast_slice_mut(&mut values))?;
-        for row in values.chunks_exact(columns) {
+        let energy = |row: &[T]| row.iter().map(|value| value.widen() * value.widen()).sum();
+        let energies: Vec<f32> = values.chunks_exact(columns).map(energy).collect();
+        let most = LOUDEST_ROW * median(&energies);
+        for (row, energy) in values.chunks_exact(columns).zip(energies) {
+            let share = if energy > most { most / energy } else { 1.0 };
             for (sum, value) in squares.iter_mut().zip(row) {
-                *sum += value.widen() * value.widen();
+                *sum += share * value.widen() * value.widen();
             }
         }
     }
-    let median = *squares.clone().select_nth_unstable_by(columns / 2, f32::total_cmp).1;
+    let median = median(&squares);
     let importance = |square: &f32| {
         let ratio = (median / square).clamp(0.7, 64.0);
         if ratio.is_nan() { 1.0 } else { ratio * ratio }
