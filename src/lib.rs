@@ -1,7 +1,6 @@
 //! Opens and converts large language model checkpoints. Start with [`Model`].
 
 #![warn(missing_docs)]
-#![allow(dead_code, unused_imports)]
 
 mod api;
 mod checkpoint;
