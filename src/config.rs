@@ -109,10 +109,6 @@ impl Config {
         self.typed(path, "a whole number", |value| usize::try_from(as_integer(value)?).ok())
     }
 
-    pub fn number(&self, path: &str) -> Result<Option<f64>> {
-        self.typed(path, "a number", Value::as_f64)
-    }
-
     pub fn flag(&self, path: &str) -> Result<Option<bool>> {
         self.typed(path, "true or false", Value::as_bool)
     }

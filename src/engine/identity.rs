@@ -15,7 +15,7 @@ const SMALL_FILE: u64 = 1 << 20;
 const STAMPED_EXTENSIONS: [&str; 4] = ["json", "safetensors", "bin", "pt"];
 
 /// Text that changes with the tensors' recipes and with the files that they read.
-pub fn fingerprint<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> String {
+fn fingerprint<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> String {
     let mut hasher = Hasher::new();
     describe(tensors, &mut hasher);
     hasher.finalize().to_string()

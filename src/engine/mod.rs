@@ -22,7 +22,7 @@ mod workers;
 mod writer;
 
 pub use self::destination::Destination;
-pub use self::identity::{fingerprint, stamp};
+pub use self::identity::stamp;
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::run::{Outcome, RunOptions, check_room, run};

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::files::refuse_pointer;
 use crate::checkpoint::Tensors;
 use crate::engine::{PlannedFile, Span};
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{Context, Error, Result};
 use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
 
 /// The reference implementation's limit. DeepSeek-V3 in one file would need 12 MB.
@@ -172,21 +172,20 @@ pub fn plan_file<'a>(path: &str, tensors: impl IntoIterator<Item = (&'a String, 
     PlannedFile { path: path.into(), spans }
 }
 
-/// The whole of a small file.
-pub fn to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
-    let mut file = Vec::new();
-    for span in plan_file("", tensors).spans {
-        file.extend(match span {
-            Span::Bytes(bytes) => bytes,
-            Span::Tensor { name, tensor, .. } => tensor.to_bytes().context(name)?,
-        });
-    }
-    Ok(file)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
+        let mut file = Vec::new();
+        for span in plan_file("", tensors).spans {
+            file.extend(match span {
+                Span::Bytes(bytes) => bytes,
+                Span::Tensor { name, tensor, .. } => tensor.to_bytes().context(name)?,
+            });
+        }
+        Ok(file)
+    }
 
     fn refusal(header: &str, data: usize) -> String {
         let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data]].concat();

@@ -5,7 +5,7 @@ use super::held::held;
 use super::keys::Pair;
 use super::settings::Settings;
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::tensor::Tensor;
 
 pub const GATE_UP: &str = "gate_up_proj";

@@ -26,7 +26,7 @@ pub use self::apply::Storage;
 pub use self::detect::Evidence;
 pub use self::family::{Family, Flags, Setting, Target};
 pub use self::layout::{
-    Alias, Form, Kind, Layer, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot,
+    Alias, Form, Kind, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot,
 };
 pub use self::library::Library;
 pub use self::parallel::{Parallelism, Stored};

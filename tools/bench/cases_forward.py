@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from harness import Bench, Row, timed
+from harness import Bench, Command, Row, timed
 
 PEER = Path(__file__).with_name("cpu_transformers.py")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,7 +19,16 @@ def case_smollm2(bench: Bench) -> None:
     """zoo's whole process, which reads the weights and writes the logits, against the peer's pass alone."""
     tokens = token_ids(512)
     peer = json.loads(timed([sys.executable, PEER, SMOLLM2, tokens, str(bench.repeats)]).stdout)
-    command = [bench.zoo, "forward", peer["folder"], "--tokens", tokens, "--device=cpu", "--out", bench.out]
+    command: Command = [
+        bench.zoo,
+        "forward",
+        peer["folder"],
+        "--tokens",
+        tokens,
+        "--device=cpu",
+        "--out",
+        bench.out,
+    ]
     runs = [bench.run(command) for _ in range(bench.repeats)]
     ours, theirs = statistics.median(run.seconds for run in runs), statistics.median(peer["seconds"])
     row = Row(
@@ -41,5 +50,14 @@ def case_memory(bench: Bench) -> None:
     """The input is sparse, since its values have no bearing on memory."""
     for preset, layers in [("dense", 2), ("dense", 4), ("moe", 4)]:
         model = bench.model(preset, layers, sparse=True)
-        command = [bench.zoo, "forward", model, "--tokens", token_ids(64), "--device=cpu", "--out", bench.out]
+        command: Command = [
+            bench.zoo,
+            "forward",
+            model,
+            "--tokens",
+            token_ids(64),
+            "--device=cpu",
+            "--out",
+            bench.out,
+        ]
         bench.alone(f"forward: {preset}, {layers} layers, 64 tokens", command, bench.memory_limit_mib)

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 pub use self::folder::{Folder, Need};
 pub use self::side_files::is_side_file;
 pub use self::weights::{has_weights, weight_files};
-pub use self::write::{plan, plan_side_files};
+pub use self::write::plan;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
 use crate::error::{Context, Result, ensure};

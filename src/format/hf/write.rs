@@ -32,14 +32,9 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
         index["weight_map"] = weight_map.into();
         files.push(PlannedFile::bytes(INDEX, format!("{index:#}\n").into_bytes()));
     }
-    files.extend(plan_side_files(checkpoint, ""));
+    files.push(PlannedFile::bytes(CONFIG, checkpoint.config.bytes().to_vec()));
+    files.extend(files::copies("", &checkpoint.side_files));
     Plan { files }
-}
-
-/// The config and the side files, with `prefix` before each path.
-pub fn plan_side_files(checkpoint: &Checkpoint, prefix: &str) -> Vec<PlannedFile> {
-    let config = PlannedFile::bytes(format!("{prefix}{CONFIG}"), checkpoint.config.bytes().to_vec());
-    [config].into_iter().chain(files::copies(prefix, &checkpoint.side_files)).collect()
 }
 
 /// A key that puts layer 2 before layer 10.

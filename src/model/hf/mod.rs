@@ -20,7 +20,7 @@ use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network};
 use crate::checkpoint::Tensors;
 use crate::config::{self, Object};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Result, ensure};
 
 /// Where checkpoints keep the decoder.
 const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];

@@ -18,7 +18,7 @@ use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network, hf};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
-use crate::error::{Context, Result, ensure};
+use crate::error::{Result, ensure};
 
 const SUBJECT: &str = "Megatron's arguments";
 /// Switches that change the result, leave no trace in the tensors, and are not computed here.

@@ -14,7 +14,6 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub use self::check::{Checked, Run, check};
-pub use self::compare::Disagreement;
 use self::table::{KNOWN, SPEC, is_read_by_slime_spec, is_zoos_own};
 use super::open::{self, Mapped, OpenOptions};
 use crate::config::Config;

@@ -14,7 +14,7 @@ pub use self::bridge::{export_adapter, is_bridge_adapter};
 pub use self::draft::{extract_mtp, open_donor};
 pub use self::lora::{merge_adapters, unmerged};
 pub use self::mtp::{graft_mtp, strip_mtp};
-pub use self::survival::{Survival, survival};
+pub use self::survival::survival;
 use super::open::Model;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::Result;
