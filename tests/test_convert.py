@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+
 from support import (
     FIXTURES,
     SMOLLM2,

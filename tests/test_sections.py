@@ -3,6 +3,7 @@
 import json
 
 import torch
+
 from support import (
     FIXTURES,
     assert_same,
