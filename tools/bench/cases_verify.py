@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from harness import Bench
+from harness import Bench, Command
 
 
 def as_megatron(bench: Bench, model: Path) -> Path:
@@ -17,7 +17,7 @@ def read_both_layouts(bench: Bench, preset: str) -> None:
     converted = as_megatron(bench, model)
     bench.against_copy(f"{preset}: digest", [bench.zoo, "digest", model], model, 1.0)
     bench.against_copy(f"{preset}: digest of torch_dist", [bench.zoo, "digest", converted], converted, 1.0)
-    weights = [bench.zoo, "verify", model, converted, "--weights-only"]
+    weights: Command = [bench.zoo, "verify", model, converted, "--weights-only"]
     bench.against_copy(f"{preset}: verify --weights-only", weights, model, 1.5)
     bench.against_copy(f"{preset}: verify torch_dist alone", [bench.zoo, "verify", converted], converted)
 
@@ -34,7 +34,7 @@ def case_quantized(bench: Bench) -> None:
     model = bench.model("dense")
     for scheme in ("int4", "fp8"):
         quantized = bench.derived([bench.zoo, "quantize", model, bench.out, f"--{scheme}", "--no-sync"])
-        weights = [bench.zoo, "verify", model, quantized, "--weights-only"]
+        weights: Command = [bench.zoo, "verify", model, quantized, "--weights-only"]
         bench.against_copy(f"dense: verify --weights-only, {scheme}", weights, model)
 
 
@@ -45,7 +45,14 @@ def case_gpu(bench: Bench) -> None:
         return
     for preset, layers in [("dense", bench.layers("dense")), ("moe", min(8, bench.layers("moe")))]:
         model = bench.model(preset, layers)
-        command = [bench.zoo, "verify", model, as_megatron(bench, model), "--device=cuda", "--seq-len=2048"]
+        command: Command = [
+            bench.zoo,
+            "verify",
+            model,
+            as_megatron(bench, model),
+            "--device=cuda",
+            "--seq-len=2048",
+        ]
         bench.run(command)
         bench.alone(f"{preset}: verify, 2,048 tokens on the GPU", command)
         bench.end_case()

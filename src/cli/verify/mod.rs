@@ -4,7 +4,6 @@ mod html;
 mod outline;
 mod plot;
 
-use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
