@@ -92,9 +92,6 @@ pub struct LayoutArgs {
     text_only: bool,
     #[command(flatten)]
     parallel: ParallelArgs,
-    /// The flags of the run that will load it. They are checked against the config, and settle the layout
-    #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
-    flags: Vec<String>,
 }
 
 /// An option, or what the run's flags say in its place. They may not differ.
@@ -108,18 +105,18 @@ fn settled<T: PartialEq>(name: &str, option: Option<T>, by_flags: Option<T>) -> 
 }
 
 impl LayoutArgs {
-    fn run(&self, model: &Model) -> Result<Run> {
-        if self.flags.is_empty() {
+    fn run(&self, model: &Model, flags: &[String]) -> Result<Run> {
+        if flags.is_empty() {
             return Ok(Run::default());
         }
         let Mapped { family, setting, .. } = model.mapped()?;
         // The tensors, not the config, say how many MTP layers a run may ask for.
         let config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
-        args::check(family, &config, self.trainer, &self.flags)?.agreed()
+        args::check(family, &config, self.trainer, flags)?.agreed()
     }
 
-    pub fn request(self, model: &Model) -> Result<Request> {
-        let (run, given) = (self.run(model)?, self.parallel);
+    pub fn request(self, model: &Model, flags: &[String]) -> Result<Request> {
+        let (run, given) = (self.run(model, flags)?, self.parallel);
         let saved_as = match run.format.as_deref() {
             None => None,
             Some("torch_dist") => Some(Format::TorchDist),

@@ -78,6 +78,9 @@ struct ToMegatron {
     layout: LayoutArgs,
     #[command(flatten)]
     common: Common,
+    /// The flags of the run that will load it. They are checked against the config, and settle the layout
+    #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
+    flags: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -175,7 +178,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 }
 
 fn to_megatron(args: ToMegatron, fits: fn(Format) -> bool, output: &Output) -> Result<Status> {
-    to_sharded(&args.common, fits, |model| args.layout.request(model), output)
+    to_sharded(&args.common, fits, |model| args.layout.request(model, &args.flags), output)
 }
 
 fn to_sharded(
