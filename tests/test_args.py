@@ -232,3 +232,10 @@ def test_every_published_config_has_flags(published_configs):
     for path in published_configs.glob("*.json"):
         if not path.name.endswith(".index.json"):
             assert disagreements(path, zoo_json("args", path)["words"]) == {}, path.name
+
+
+def test_gpt_oss_without_rope_settings_has_those_of_transformers(tmp_path):
+    config = json.loads((tiny("gpt_oss") / "config.json").read_text())
+    assert config.pop("rope_parameters")["rope_type"] == "yarn"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert zoo("args", tmp_path).stdout == zoo("args", tiny("gpt_oss")).stdout

@@ -151,7 +151,15 @@ impl Family {
             if let Body::Expr(expr) = &definition.body {
                 // A default that cannot be computed is missed only if something asks for it.
                 let value = Evaluator::new(self, &config, &setting).eval(expr, &mut Vec::new());
-                defaults.extend(value.ok().map(|value| (key.to_owned(), value.to_json())));
+                let Ok(value) = value else { continue };
+                match key.split_once('.') {
+                    Some((outer, inner)) => {
+                        if let Json::Object(object) = defaults.entry(outer).or_insert(Object::new().into()) {
+                            object.insert(inner.to_owned(), value.to_json());
+                        }
+                    }
+                    None => _ = defaults.insert(key.to_owned(), value.to_json()),
+                }
                 config = config.with_defaults(defaults.clone());
             }
         }

@@ -73,7 +73,11 @@ impl Cursor {
             }
             self.take_while(|c| is_word(c) || c == '-')
         } else {
-            self.word("a name")?
+            let start = self.word("a name")?.range.start;
+            if kind == DefinitionKind::Default && self.eat_here(".") {
+                self.word("a key")?;
+            }
+            self.since(start)
         };
         let mut parameters = Vec::new();
         if matches!(keyword, Some("let" | "block")) && self.eat_here("(") {
