@@ -74,16 +74,16 @@ impl Destination {
     /// Refuses to replace anything unasked, or anything but a checkpoint.
     pub(super) fn check_free(&self) -> Result<()> {
         let Ok(existing) = self.path.metadata() else { return Ok(()) };
-        ensure!(self.force, "{self} already exists"; "choose another folder, or replace it with --force");
         ensure!(
             existing.is_dir() && looks_like_checkpoint(&self.path).context(self)?,
-            "{self} does not look like a checkpoint, so --force will not replace it";
+            "{self} already exists and does not look like a checkpoint, so even --force will not replace it";
             "choose another folder, or remove it yourself"
         );
         ensure!(
             self.path.join("..").metadata().context(self)?.dev() == existing.dev(),
             "{self} is a mount point, which cannot be replaced"; "write to a folder inside it"
         );
+        ensure!(self.force, "{self} already exists"; "choose another folder, or replace it with --force");
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::work::unique_name;
+use super::disk::unique_name;
 use crate::error::{Context, Result};
 
 /// A piece whose bytes are in their files, but for the seams.

@@ -6,6 +6,8 @@
 //! CRCs and renames the result into place.
 
 mod destination;
+mod disk;
+mod finish;
 mod identity;
 mod journal;
 mod output;
@@ -22,6 +24,9 @@ mod workers;
 mod writer;
 
 pub use self::destination::Destination;
+pub use self::disk::unique_name;
+#[cfg(feature = "hub")]
+pub use self::disk::write_whole;
 pub use self::identity::stamp;
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
@@ -29,8 +34,6 @@ pub use self::run::{Outcome, RunOptions, check_room, run};
 pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};
 pub use self::visit::{Extent, visit_ranges};
 pub use self::work::is_work_folder;
-#[cfg(feature = "hub")]
-pub use self::work::{unique_name, write_whole};
 pub use self::workers::set_limits;
 
 /// Hears how many bytes are done, of how many.

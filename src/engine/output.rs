@@ -1,47 +1,41 @@
-//! The files of an output while they are written.
+//! A file of the output while it is written.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
-
-use super::journal::History;
-use super::pieces::Pieces;
-use super::work::sync_folder;
-use super::{Plan, Span};
 use crate::error::{Context, Error, Result};
-use crate::tensor::crc_join;
 
-#[cfg(target_os = "linux")]
-const EXT4: rustix::fs::FsWord = 0xef53;
+/// Blocks are allocated this many bytes at a time: each allocation stalls all the file's writers.
+const WINDOW: u64 = 128 << 20;
 
-/// An output file, open for writing.
+/// An output file, open for writing. It has its full length already.
 pub(super) struct OutputFile {
     file: File,
     path: PathBuf,
+    /// The windows that have been reserved, by number.
+    reserved: Mutex<BTreeSet<u64>>,
 }
 
 impl OutputFile {
     /// Never for reading too: an NFS client would then write back whole pages.
     pub fn open(path: PathBuf) -> Result<Self> {
-        Ok(Self { file: File::options().write(true).open(&path).context(path.display())?, path })
+        let file = File::options().write(true).open(&path).context(path.display())?;
+        Ok(Self { file, path, reserved: Mutex::default() })
     }
 
-    /// Allocates blocks for a range in one go, where that makes writing it cheaper.
+    /// Allocates the blocks in and around a range, where that makes writing it cheaper.
     pub fn reserve(&self, range: Range<u64>) {
-        #[cfg(target_os = "linux")]
-        if rustix::fs::fstatfs(&self.file).is_ok_and(|system| system.f_type == EXT4) {
-            // The write reports a full disk.
-            let _ = rustix::fs::fallocate(
-                &self.file,
-                rustix::fs::FallocateFlags::empty(),
-                range.start,
-                range.end - range.start,
-            );
+        let mut reserved = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
+        for window in range.start / WINDOW..range.end.div_ceil(WINDOW) {
+            if reserved.insert(window) {
+                // The write reports a full disk.
+                let _ = allocate(&self.file, window * WINDOW..(window + 1) * WINDOW);
+            }
         }
     }
 
@@ -64,63 +58,20 @@ impl OutputFile {
     }
 }
 
-/// Writes what no piece does: the plan's own bytes, the CRCs within them, and the seams.
-pub(super) fn complete(
-    plan: &Plan,
-    pieces: &Pieces,
-    history: &History,
-    out: &Path,
-    sync: bool,
-) -> Result<()> {
-    let mut crcs = vec![Vec::new(); plan.files.len()];
-    let mut seams = vec![Vec::new(); plan.files.len()];
-    let mut numbers = 0..;
-    for of_task in pieces.all.chunk_by(|a, b| a.task == b.task) {
-        let targets = &pieces.tasks[of_task[0].task].targets;
-        let mut sums = vec![0; targets.len()];
-        for piece in numbers.by_ref().take(of_task.len()) {
-            let done = history.finished.get(&piece).ok_or_else(|| {
-                Error::new("some of the finished parts' work was lost").hint("run every part again")
-            })?;
-            for ((sum, crc), (target, extent)) in sums.iter_mut().zip(&done.crcs).zip(pieces.extents(piece)) {
-                if !target.crc_at.is_empty() {
-                    *sum = crc_join(*sum, *crc, extent.end - extent.start);
-                }
-            }
-            done.seams.iter().for_each(|seam| seams[seam.file].push(seam));
-        }
-        for (target, sum) in targets.iter().zip(sums) {
-            crcs[target.file].extend(target.crc_at.iter().map(|&at| (at, sum)));
-        }
-    }
+/// Only on ext4, which otherwise accounts for each block by itself as it is written.
+#[cfg(target_os = "linux")]
+fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
+    use rustix::fs::{FallocateFlags, FsWord, fallocate, fstatfs};
 
-    plan.files.par_iter().zip(crcs).zip(seams).try_for_each(|((planned, mut crcs), seams)| {
-        let file = OutputFile::open(out.join(&planned.path))?;
-        for span in &planned.spans {
-            if let (Span::Tensor { crc_at, .. }, 0) = (span, span.size()) {
-                crcs.extend(crc_at.iter().map(|&at| (at, 0)));
-            }
-        }
-        crcs.sort_unstable();
-        let mut crcs = crcs.into_iter().peekable();
-        for (offset, span) in planned.placed() {
-            let Span::Bytes(bytes) = span else { continue };
-            let mut bytes = bytes.clone();
-            while let Some((at, crc)) = crcs.next_if(|(at, _)| *at < offset + span.size()) {
-                let field = at.checked_sub(offset).and_then(|at| bytes.get_mut(at as usize..at as usize + 4));
-                field
-                    .context("the plan puts a CRC outside its own bytes")?
-                    .copy_from_slice(&crc.to_le_bytes());
-            }
-            file.write_at(offset, &bytes)?;
-        }
-        seams.iter().try_for_each(|seam| file.write_at(seam.offset, &seam.bytes))?;
-        if sync { file.sync() } else { Ok(()) }
-    })?;
-
-    let folders = plan.files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
-    for folder in folders.filter(|_| sync).collect::<BTreeSet<_>>() {
-        sync_folder(&out.join(folder)).context(out.display())?;
+    const EXT4: FsWord = 0xef53;
+    let end = range.end.min(file.metadata()?.len());
+    if range.start < end && fstatfs(file)?.f_type == EXT4 {
+        fallocate(file, FallocateFlags::empty(), range.start, end - range.start)?;
     }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn allocate(_: &File, _: Range<u64>) -> io::Result<()> {
     Ok(())
 }

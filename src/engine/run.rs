@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 
+use super::finish::finish;
 use super::identity::identify;
 use super::journal::{History, Journal};
 use super::pieces::Pieces;
 use super::work::{Start, Work};
 use super::workers::Workers;
 use super::writer::{Writer, shared_pages};
-use super::{Destination, Part, Plan, Progress, check_stop, output};
+use super::{Destination, Part, Plan, Progress, check_stop};
 use crate::error::{Result, ensure};
 use crate::tensor::sources;
 
@@ -69,8 +70,8 @@ pub(super) fn run_with(
         let kept = work.abandon(error.is_damage() && options.part.count == 1);
         if check_stop().is_err() || (kept && !error.is_damage()) {
             let root = work.root.display();
-            let where_ = if kept { format!(" from the work saved in {root}") } else { String::new() };
-            error.hint(format!("run the same command again to continue{where_}"))
+            let saved = if kept { format!(" from the work saved in {root}") } else { String::new() };
+            error.hint(format!("run the same command again to continue{saved}"))
         } else {
             error
         }
@@ -130,7 +131,7 @@ fn attempt(
     let parts_done = work.finish_part(&gate)?;
     let stage = || {
         let history = History::read(&work.journals, 0..pieces.all.len())?;
-        output::complete(plan, &pieces, &history, &out, sync)?;
+        finish(plan, &pieces, &history, &out, sync)?;
         work.stage()
     };
     let committed = match (parts_done == part.count).then(stage) {

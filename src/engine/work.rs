@@ -7,6 +7,7 @@
 //!   job-ID/journal-*/    the finished pieces, under a name that belongs to this `out`
 //!   job-ID/running-PART  locked while that part runs
 //!   job-ID/done-PART
+//!   job-ID/whole/        `out`, once it is finished and one run has taken it to commit
 //!   commit               the job and the inode of the output that is being put in place
 //!   earlier/             the output that it replaces, between two renames
 //! ```
@@ -15,20 +16,23 @@
 //! holds where a file system has no locks: runs of one job write the same bytes, and each job has
 //! its own folder.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Destination, Part, Plan, check_stop};
+use super::disk::{inode, names, open_lock, sync_folder, try_lock, unique_name, write_whole};
+use super::{Destination, Part, Plan, PlannedFile, check_stop};
 use crate::error::{Context, Result, ensure};
 
 const SUFFIX: &str = ".zoo-work";
 const GATE: &str = "gate";
 const COMMIT: &str = "commit";
+const OUT: &str = "out";
+const WHOLE: &str = "whole";
 const EARLIER: &str = "earlier";
 
 pub fn is_work_folder(name: &str) -> bool {
@@ -47,10 +51,6 @@ fn noted_commit(root: &Path) -> Option<(String, u64)> {
     let note = fs::read_to_string(root.join(COMMIT)).ok()?;
     let (job, inode) = note.split_once(' ')?;
     Some((job.into(), inode.parse().ok()?))
-}
-
-fn inode(path: &Path) -> Option<u64> {
-    path.metadata().ok().map(|found| found.ino())
 }
 
 /// Whether a run put the destination in place and was killed before it had cleared up.
@@ -107,7 +107,7 @@ impl<'a> Work<'a> {
     }
 
     pub fn out(&self) -> PathBuf {
-        self.in_job("out")
+        self.in_job(OUT)
     }
 
     fn journals_of(&self, job: &str) -> Option<PathBuf> {
@@ -199,9 +199,9 @@ impl<'a> Work<'a> {
         }
         if let Some((job, noted)) = noted_commit(&self.root) {
             // After an exchange, the staged folder is the earlier output.
-            let staged = self.root.join(&job).join("whole");
+            let staged = self.root.join(&job).join(WHOLE);
             if inode(&staged) == Some(noted) {
-                fs::rename(&staged, staged.with_file_name("out")).context(staged.display())?;
+                fs::rename(&staged, staged.with_file_name(OUT)).context(staged.display())?;
             }
         }
         Ok(())
@@ -209,7 +209,7 @@ impl<'a> Work<'a> {
 
     fn is_set_up(&self, plan: &Plan) -> bool {
         let out = self.out();
-        let whole = |file: &super::PlannedFile| {
+        let whole = |file: &PlannedFile| {
             out.join(&file.path).metadata().is_ok_and(|found| found.len() == file.size())
         };
         self.journals_of(&self.job).is_some() && plan.files.iter().all(whole)
@@ -220,9 +220,9 @@ impl<'a> Work<'a> {
         let fresh = self.root.join(format!("{}.{}", self.job, unique_name()));
         let make = || {
             fs::create_dir_all(fresh.join(format!("journal-{}", unique_name())))?;
-            fs::create_dir(fresh.join("out"))?;
+            fs::create_dir(fresh.join(OUT))?;
             for file in &plan.files {
-                let path = fresh.join("out").join(&file.path);
+                let path = fresh.join(OUT).join(&file.path);
                 fs::create_dir_all(path.with_file_name(""))?;
                 File::create_new(path)?.set_len(file.size())?;
             }
@@ -266,12 +266,12 @@ impl<'a> Work<'a> {
         self.destination.check_free()?;
         let note = format!("{} {}", self.job, self.out().metadata().context(self.out().display())?.ino());
         write_whole(&self.root.join(COMMIT), note.as_bytes())?;
-        fs::rename(self.out(), self.in_job("whole")).context(self.out().display())
+        fs::rename(self.out(), self.in_job(WHOLE)).context(self.out().display())
     }
 
     /// Puts the staged output in place, and removes the work folder.
     pub fn commit(&self, gate: Gate) -> Result<()> {
-        let (staged, destination) = (self.in_job("whole"), &self.destination.path);
+        let (staged, destination) = (self.in_job(WHOLE), &self.destination.path);
         let rename = || {
             if !destination.exists() {
                 fs::rename(&staged, destination)?;
@@ -317,51 +317,5 @@ impl<'a> Work<'a> {
         drop(gate.0);
         let _ = fs::remove_dir(&self.root);
         Ok(())
-    }
-}
-
-fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
-}
-
-fn open_lock(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(false).open(path)
-}
-
-/// False only if another process holds the lock, and so true on a file system without locks.
-fn try_lock(file: &File) -> bool {
-    !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
-}
-
-/// A name that no other process, on any machine, comes up with.
-pub fn unique_name() -> String {
-    let seed =
-        format!("{:?} {} {:?}", rustix::system::uname().nodename(), std::process::id(), SystemTime::now());
-    format!("t{:.16}", blake3::hash(seed.as_bytes()).to_hex())
-}
-
-/// Writes a small file, which appears whole or not at all.
-pub fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
-    let fresh = path.with_file_name(unique_name());
-    let write = || {
-        File::create_new(&fresh)?.write_all(content)?;
-        fs::rename(&fresh, path)
-    };
-    write().context(path.display())
-}
-
-pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
-    match File::open(path).and_then(|folder| folder.sync_all()) {
-        // Some file systems cannot sync a folder, and some folders cannot be read.
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::PermissionDenied
-            ) =>
-        {
-            Ok(())
-        }
-        result => result,
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use crate::engine::unique_name;
 use crate::error::{Context, Result};
 use crate::tensor::{Source, Tensor, crc_join};
 
@@ -22,8 +23,7 @@ pub struct Spill {
 impl Spill {
     pub fn new(folder: &Path) -> Result<Self> {
         let name = format!("a scratch file in {}", folder.display());
-        let stamp = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let path = folder.join(format!(".zoo-scratch-{}-{stamp}", std::process::id()));
+        let path = folder.join(format!(".zoo-scratch-{}", unique_name()));
         let file = File::create_new(&path).context(&name)?;
         fs::remove_file(&path).context(&name)?;
         Ok(Self { file, name, size: 0.into(), crc: 0.into() })
