@@ -41,14 +41,6 @@ def gpu_mib(command: Command) -> float:
         return max(map(float, watcher.communicate()[0].split())) - before
 
 
-def within(bench: Bench, name: str, command: Command, seconds: float, note: str = "") -> None:
-    """Record a whole process against a time allowed."""
-    runs = [bench.run(command) for _ in range(bench.repeats)]
-    median, ratios = statistics.median(run.seconds for run in runs), [run.seconds / seconds for run in runs]
-    used = statistics.median(run.cpu_seconds for run in runs), max(run.peak_mib for run in runs)
-    bench.record(Row(name, median, *used, "allowed", seconds, median / seconds, ratios, limit=1.0, note=note))
-
-
 def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
     forward: Command = [bench.zoo, "forward", model, "--tokens", TOKENS, "--device=cuda", "--out", bench.out]
     in_bf16: Command = [*forward, "--precision=bf16"]
@@ -60,7 +52,7 @@ def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
         return f"error {peer[f'{whose}_worst']:.1e} (median token {peer[f'{whose}_median']:.1e})"
 
     note = f"transformers {peer['first_logits']:.1f} s; {error('zoo_f32')}"
-    within(bench, f"{name}: forward", forward, 4.0, note)
+    bench.within(f"{name}: forward", forward, 4.0, note=note)
 
     ours = statistics.median(
         json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["pass_seconds"]
@@ -74,7 +66,7 @@ def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
     dist = bench.derived([bench.zoo, "convert", "hf-to-dist", model, bench.out, "--no-sync", *layout])
     verify: Command = [bench.zoo, "verify", model, dist, "--device=cuda", f"--seq-len={LENGTH}"]
     bench.record(Row(f"{name}: verify, GPU memory", 0.0, peak_mib=gpu_mib(verify), memory_limit_mib=8192))
-    within(bench, f"{name}: verify", verify, 8.0)
+    bench.within(f"{name}: verify", verify, 8.0)
 
 
 @on_gpu

@@ -2,12 +2,16 @@
 
 from harness import Bench, Command
 
+LAYOUTS = {"plain": "", "TP 8, PP 4, EP 32": "--tp=8 --pp=4 --ep=32 --etp=1", "expert TP 8": "--tp=8"}
+
 
 def case_deepseek(bench: Bench) -> None:
+    """All of DeepSeek-V3 in FP8, as files of holes."""
     model = bench.model("deepseek_v3", 61, sparse=True)
     command: Command = [bench.zoo, "convert", "hf-to-dist", model, bench.out, "--trainer=slime", "--no-sync"]
-    bench.alone("DeepSeek-V3 in FP8: plan", [*command, "--dry-run"], 300)
-    bench.alone("DeepSeek-V3 in FP8: part 200 of 512", [*command, "--part=200/512"], 1024)
+    for name, options in LAYOUTS.items():
+        bench.within(f"DeepSeek-V3: plan, {name}", [*command, "--dry-run", *options.split()], 2.0, 300)
+    bench.alone("DeepSeek-V3: part 200 of 512", [*command, "--part=200/512"], 1024)
 
 
 def case_many_tensors(bench: Bench) -> None:

@@ -1,6 +1,5 @@
-"""Digests and weight comparisons against a file copy, and the whole verification on a GPU."""
+"""Digests and weight comparisons against a file copy."""
 
-import shutil
 from pathlib import Path
 
 from harness import Bench, Command
@@ -36,23 +35,3 @@ def case_quantized(bench: Bench) -> None:
         quantized = bench.derived([bench.zoo, "quantize", model, bench.out, f"--{scheme}", "--no-sync"])
         weights: Command = [bench.zoo, "verify", model, quantized, "--weights-only"]
         bench.against_copy(f"dense: verify --weights-only, {scheme}", weights, model)
-
-
-def case_gpu(bench: Bench) -> None:
-    """With the large models, each has 8 s."""
-    if not shutil.which("nvidia-smi"):
-        print("verify on a GPU: skipped, as there is none")
-        return
-    for preset, layers in [("dense", bench.layers("dense")), ("moe", min(8, bench.layers("moe")))]:
-        model = bench.model(preset, layers)
-        command: Command = [
-            bench.zoo,
-            "verify",
-            model,
-            as_megatron(bench, model),
-            "--device=cuda",
-            "--seq-len=2048",
-        ]
-        bench.run(command)
-        bench.alone(f"{preset}: verify, 2,048 tokens on the GPU", command)
-        bench.end_case()

@@ -45,6 +45,8 @@ class Row:
     baseline_seconds: float | None = None
     ratio: float | None = None
     ratios: list[float] = field(default_factory=list)
+    # Of each side's fastest run, which a slow spell of the baseline cannot flatter.
+    fastest_ratio: float | None = None
     limit: float | None = None
     memory_limit_mib: float | None = None
     note: str = ""
@@ -53,6 +55,32 @@ class Row:
     def met(self) -> bool:
         slow = self.limit is not None and self.ratio is not None and self.ratio > self.limit
         return not slow and (self.memory_limit_mib is None or self.peak_mib <= self.memory_limit_mib)
+
+
+def compared(
+    name: str,
+    label: str,
+    pairs: list[tuple[Timing, Timing]],
+    limit: float | None,
+    memory_limit_mib: float | None,
+    note: str = "",
+) -> Row:
+    """The row for some runs of a baseline, each with a run of zoo."""
+    ratios = [ours.seconds / theirs.seconds for theirs, ours in pairs]
+    return Row(
+        name,
+        seconds=statistics.median(ours.seconds for _, ours in pairs),
+        cpu_seconds=statistics.median(ours.cpu_seconds for _, ours in pairs),
+        peak_mib=max(ours.peak_mib for _, ours in pairs),
+        baseline=label,
+        baseline_seconds=statistics.median(theirs.seconds for theirs, _ in pairs),
+        ratio=statistics.median(ratios),
+        ratios=ratios,
+        fastest_ratio=min(ours.seconds for _, ours in pairs) / min(theirs.seconds for theirs, _ in pairs),
+        limit=limit,
+        memory_limit_mib=memory_limit_mib,
+        note=note,
+    )
 
 
 def timed(command: Command) -> Timing:
@@ -161,20 +189,19 @@ class Bench:
         """Run a command and a baseline in turn, after one run of the command that fills the page cache."""
         self.run(command)
         pairs = [(self.run(baseline), self.run(command)) for _ in range(self.repeats)]
-        ratios = [ours.seconds / theirs.seconds for theirs, ours in pairs]
-        row = Row(
-            name,
-            seconds=statistics.median(ours.seconds for _, ours in pairs),
-            cpu_seconds=statistics.median(ours.cpu_seconds for _, ours in pairs),
-            peak_mib=max(ours.peak_mib for _, ours in pairs),
-            baseline=label,
-            baseline_seconds=statistics.median(theirs.seconds for theirs, _ in pairs),
-            ratio=statistics.median(ratios),
-            ratios=ratios,
-            limit=limit,
-            memory_limit_mib=memory_limit_mib,
-        )
-        return self.record(row)
+        return self.record(compared(name, label, pairs, limit, memory_limit_mib))
+
+    def within(
+        self,
+        name: str,
+        command: Command,
+        seconds: float,
+        memory_limit_mib: float | None = None,
+        note: str = "",
+    ) -> Row:
+        """Hold a command against a time allowed."""
+        pairs = [(Timing(seconds), self.run(command)) for _ in range(self.repeats)]
+        return self.record(compared(name, "allowed", pairs, 1.0, memory_limit_mib, note))
 
     def alone(self, name: str, command: Command, memory_limit_mib: float | None = None) -> Row:
         """One run with no baseline, for its memory or for a peer's time."""
@@ -203,6 +230,7 @@ def format_row(row: Row) -> str:
     ratio, limit = ("" if value is None else f"{value:.2f}" for value in (row.ratio, row.limit))
     remarks = [f"{row.baseline} {row.baseline_seconds:.2f} s" if row.baseline_seconds else ""]
     remarks.append(f"({min(row.ratios):.2f} to {max(row.ratios):.2f})" if len(row.ratios) > 1 else "")
+    remarks.append(f"fastest {row.fastest_ratio:.2f}" if row.fastest_ratio and len(row.ratios) > 1 else "")
     remarks += [row.note, "" if row.met else "MISSED"]
     figures = f"{row.seconds:7.2f} {row.cpu_seconds:7.2f} {row.peak_mib:6.0f} {ratio:>6} {limit:>6}"
     return f"{row.name:44} {figures}  {' '.join(filter(None, remarks))}"
