@@ -92,6 +92,13 @@ def test_the_skip_list_is_what_was_left(entry, tmp_path):
     assert len(quantized_modules(tmp_path / "out")) == 9
 
 
+def test_a_stored_skip_list_may_use_pythons_lookahead(tmp_path):
+    source = QUANT / "int4-g128-experts"
+    for status, pattern in [(0, r"re:(?!.*\.experts\.)"), (1, r"re:(?!.*\.experts\.0\.)")]:
+        block = block_of(source) | {"ignore": [pattern]}
+        zoo("verify", copy_of(source, tmp_path / str(status), quantization_config=block), status=status)
+
+
 @pytest.mark.parametrize(
     ("family", "chosen", "kept"),
     [

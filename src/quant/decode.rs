@@ -2,37 +2,15 @@
 
 use std::ops::Range;
 
-use half::bf16;
-
-use super::kernels::{Float, e2m1, e4m3, power_of_two, unpack_nibbles, vectorized};
-use super::{Int4, Packed};
+use super::kernels::row::{Row, Run};
+use super::kernels::{e4m3, power_of_two, unpack_nibbles, vectorized};
+use super::{Code, Int4, Packed};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
 
-/// What a code stands for, before its scale.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Code {
-    /// A nibble, less 8.
-    Int4,
-    /// A byte, less 128.
-    PackedInt8,
-    Int8,
-    E4M3,
-    E2M1,
-}
-
-impl Code {
-    pub(super) fn per_byte(self) -> usize {
-        if matches!(self, Self::Int4 | Self::E2M1) { 2 } else { 1 }
-    }
-}
-
-/// Neighbouring columns that share a scale, and which one it is.
-type Run = (Range<usize>, usize);
-
 /// One quantized matrix.
 #[derive(Clone, Debug)]
-pub struct Decoder {
+pub(super) struct Decoder {
     pub(super) name: String,
     pub(super) code: Code,
     pub(super) shape: [usize; 2],
@@ -190,15 +168,19 @@ impl Decoder {
         Ok(zeros)
     }
 
+    fn check_stored_shape(&self) -> Result<()> {
+        match self.stored_shape.as_ref().map(read_shape).transpose()? {
+            Some(stated) if stated != self.shape => Err(Error::damaged(format!(
+                "weight_shape is {stated:?}, but the codes and scales make {:?}",
+                self.shape
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn fill(&self, dtype: DType, region: &Region, out: &mut [u8]) -> Result<()> {
-        if let Some(stored) = self.stored_shape.as_ref().filter(|_| region.start == [0, 0]) {
-            let stated = read_shape(stored)?;
-            if stated != self.shape {
-                return Err(Error::damaged(format!(
-                    "weight_shape is {stated:?}, but the codes and scales make {:?}",
-                    self.shape
-                )));
-            }
+        if region.start == [0, 0] {
+            self.check_stored_shape()?;
         }
         let (rows, columns) = (region.range(0), region.range(1));
         let (bands, (groups, runs)) = (self.bands(&rows), self.runs(columns.clone())?);
@@ -231,35 +213,14 @@ impl Decoder {
                     let row = Row { runs: &runs, scales: &scales[first..], zeros: &zeros[first..] };
                     if in_pairs {
                         let codes = &codes[columns.start % per_word / self.code.per_byte()..];
-                        let nibbles = |byte: &u8| [u32::from(*byte) & 15, u32::from(*byte) >> 4];
-                        match self.code {
-                            Code::Int4 => row.decode_pairs(codes, out, |byte, zero| {
-                                let [even, odd] = nibbles(byte);
-                                [(even as i32 - zero) as f32, (odd as i32 - zero) as f32]
-                            }),
-                            Code::E2M1 => row.decode_pairs(codes, out, |byte, _| {
-                                let [even, odd] = nibbles(byte);
-                                [e2m1::value(even as u8), e2m1::value(odd as u8)]
-                            }),
-                            _ => row.decode_pairs(codes.as_chunks().0, out, |pair, _| e4m3::values(*pair)),
-                        }
+                        row.decode_pairs(self.code, codes, out);
                         continue;
                     }
                     if self.code.per_byte() == 2 {
                         unpack_nibbles(codes, nibbles);
                         codes = nibbles;
                     }
-                    let codes = &codes[columns.start % per_word..];
-                    match self.code {
-                        Code::Int4 | Code::PackedInt8 => {
-                            row.decode(codes, values, |code, zero| (i32::from(code) - zero) as f32)
-                        }
-                        Code::Int8 => {
-                            row.decode(codes, values, |code, zero| (i32::from(code as i8) - zero) as f32)
-                        }
-                        Code::E4M3 => row.decode(codes, values, |code, _| e4m3::value(code)),
-                        Code::E2M1 => row.decode(codes, values, |code, _| e2m1::value(code)),
-                    }
+                    row.decode(self.code, &codes[columns.start % per_word..], values);
                     from_f32(dtype, values, out)?;
                 }
                 Ok(())
@@ -276,39 +237,6 @@ pub(super) fn read_shape(stored: &Tensor) -> Result<[usize; 2]> {
     let number = |bytes: &[u8]| bytes.iter().rfold(0, |number, byte| number << 8 | usize::from(*byte));
     let (rows, columns) = bytes.split_at(bytes.len() / 2);
     Ok([number(rows), number(columns)])
-}
-
-struct Row<'a> {
-    runs: &'a [Run],
-    scales: &'a [f32],
-    zeros: &'a [i32],
-}
-
-impl Row<'_> {
-    #[inline(always)]
-    fn decode(&self, codes: &[u8], values: &mut [f32], value: impl Fn(u8, i32) -> f32) {
-        for (run, group) in self.runs {
-            let (scale, zero) = (self.scales[*group], self.zeros[*group]);
-            for (out, code) in values[run.clone()].iter_mut().zip(&codes[run.clone()]) {
-                *out = value(*code, zero) * scale;
-            }
-        }
-    }
-
-    /// The usual case, to bf16: two values fill a 32-bit lane, so nothing has to cross lanes.
-    #[inline(always)]
-    fn decode_pairs<P>(&self, pairs: &[P], out: &mut [u8], values: impl Fn(&P, i32) -> [f32; 2]) {
-        let out = out.as_chunks_mut::<4>().0;
-        for (run, group) in self.runs {
-            let (scale, zero, run) = (self.scales[*group], self.zeros[*group], run.start / 2..run.end / 2);
-            let (out, pairs) = (&mut out[run.clone()], &pairs[run]);
-            for index in 0..out.len() {
-                let [even, odd] = values(&pairs[index], zero);
-                out[index] = (bf16::round(even * scale).to_bits() >> 16 | bf16::round(odd * scale).to_bits())
-                    .to_le_bytes();
-            }
-        }
-    }
 }
 
 #[cfg(test)]

@@ -4,7 +4,6 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Packed;
 use crate::checkpoint::Tensors;
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
@@ -63,6 +62,21 @@ pub enum Strategy {
     Block([usize; 2]),
     Channel,
     Tensor,
+}
+
+/// A quantized weight, in the shapes and dtypes that its scheme stores.
+#[derive(Clone, Debug)]
+pub struct Packed {
+    pub codes: Tensor,
+    pub scales: Tensor,
+    pub zero_points: Option<Tensor>,
+}
+
+impl Packed {
+    pub fn try_map(self, mut change: impl FnMut(Tensor) -> Result<Tensor>) -> Result<Self> {
+        let (codes, scales) = (change(self.codes)?, change(self.scales)?);
+        Ok(Self { codes, scales, zero_points: self.zero_points.map(change).transpose()? })
+    }
 }
 
 impl Int4 {

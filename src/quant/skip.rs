@@ -2,19 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use regex::Regex;
+use fancy_regex::Regex;
 use serde_json::{Value, json};
 
-use super::config::quantization_of;
-use super::{Code, Dequantized, dequantize, module_of};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result, some_of};
+use super::module_of;
+use crate::error::{Error, Result};
 
 /// The modules that a `quantization_config` tells a loader to leave unquantized.
 pub struct SkipList {
     keys: Vec<&'static str>,
     entries: Vec<String>,
-    /// The entries that are plain names, and the rest as expressions.
+    /// The entries that are plain names, and the rest as expressions, which are Python's.
     names: BTreeSet<String>,
     patterns: Vec<Regex>,
     compressed_tensors: bool,
@@ -68,8 +66,9 @@ impl SkipList {
             None => None,
         };
         if let Some(pattern) = pattern {
-            let pattern = Regex::new(&pattern)
-                .map_err(|_| Error::new(format!("cannot read the skip list's {entry}")))?;
+            let pattern = Regex::new(&pattern).map_err(|error| {
+                Error::new(format!("quantization_config: {entry} is no regular expression: {error}"))
+            })?;
             self.patterns.push(pattern);
         }
         self.entries.push(entry.to_owned());
@@ -81,7 +80,7 @@ impl SkipList {
     pub fn skips(&self, module: &str) -> bool {
         let named = |(dot, _)| self.names.contains(&module[..dot]) || self.names.contains(&module[dot + 1..]);
         self.names.contains(module)
-            || self.patterns.iter().any(|pattern| pattern.is_match(module))
+            || self.patterns.iter().any(|pattern| pattern.is_match(module).unwrap_or(false))
             || (!self.compressed_tensors && module.match_indices('.').any(named))
     }
 
@@ -118,50 +117,4 @@ impl Targets {
     pub fn include(&self, module: &str) -> bool {
         self.0.as_ref().is_none_or(|names| names.skips(module))
     }
-}
-
-/// The ways in which a checkpoint's `quantization_config` disagrees with its stored tensors.
-/// `is_linear` tells, by a tensor's name, whether a loader would expect it to be quantized.
-pub fn disagreements(stored: &Checkpoint, is_linear: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-    let Dequantized { checkpoint, quantization } = dequantize(stored.clone(), None)?;
-    let (block, quantization) = match (quantization_of(&stored.config), quantization) {
-        (Some(block), Some(quantization)) => (block, quantization),
-        (None, None) => return Ok(Vec::new()),
-        (Some(_), None) => {
-            return Ok(vec!["config.json has a quantization_config, but no weight is quantized".into()]);
-        }
-        (None, Some(_)) => {
-            return Ok(vec!["weights are quantized, but config.json has no quantization_config".into()]);
-        }
-    };
-    let (list, targets) = (SkipList::of(block)?, Targets::of(block)?);
-    let (only_experts, fp8) = (block["quant_method"] == "mxfp4", block["quant_method"] == "fp8");
-    let (mut skipped, mut unlisted, mut foreign) = (Vec::new(), Vec::new(), Vec::new());
-    for name in checkpoint.tensors.keys() {
-        let module = module_of(name);
-        // Stacked experts are loaded one by one.
-        let first_expert = || format!("{module}.0.down_proj");
-        let is_skipped =
-            || list.skips(module) || (module.ends_with("experts") && list.skips(&first_expert()));
-        let expected = || !is_skipped() && (targets.include(module) || targets.include(&first_expert()));
-        match quantization.weights.get(name) {
-            Some(_) if !expected() => skipped.push(name),
-            Some(weight)
-                if (fp8 && weight.code() != Code::E4M3) || (only_experts && weight.code() != Code::E2M1) =>
-            {
-                foreign.push(name);
-            }
-            None if is_linear(name) && expected() && (!only_experts || module.contains("experts")) => {
-                unlisted.push(name)
-            }
-            _ => {}
-        }
-    }
-    let faults = [
-        (skipped, "stored quantized, but quantization_config skips them"),
-        (unlisted, "stored unquantized, but missing from quantization_config's skip list"),
-        (foreign, "stored in another form than quantization_config's quant_method"),
-    ];
-    let faults = faults.into_iter().filter(|(names, _)| !names.is_empty());
-    Ok(faults.map(|(names, fault)| format!("{}: {fault}", some_of(names))).collect())
 }

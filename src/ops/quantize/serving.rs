@@ -109,11 +109,14 @@ impl TpSizes {
     pub fn describe(&self) -> String {
         let list = |sizes: &[usize]| sizes.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
         let mut text = match self.sizes.as_slice() {
-            [] => "engines that fuse modules, as vLLM and SGLang do, can serve it at no TP size".to_owned(),
+            [] => "vLLM and SGLang, which fuse modules, cannot serve it at any TP size".to_owned(),
             sizes => format!("it can be served at TP {}", list(sizes)),
         };
         if let Some((name, tp)) = &self.limit {
             text += &format!(" (at TP {tp}, {name} does not split into whole groups or blocks)");
+        }
+        if self.sizes.is_empty() {
+            text += "; try a smaller --group-size, or FP8 with --strategy channel";
         }
         if let Some(sizes) = self.with_expert_parallelism.as_ref().filter(|sizes| **sizes != self.sizes) {
             text += &format!("; with expert parallelism, at TP {}", list(sizes));

@@ -8,6 +8,7 @@
 pub mod e2m1;
 pub mod e4m3;
 pub mod int4;
+pub mod row;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use half::{bf16, f16};
 use multiversion::multiversion;
 
 pub use self::int4::Grid;
+pub use self::row::Code;
 use crate::tensor::DType;
 
 static PORTABLE: LazyLock<bool> =

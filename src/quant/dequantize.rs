@@ -1,0 +1,97 @@
+//! A quantized checkpoint as a plain one.
+
+use std::collections::BTreeMap;
+
+use super::config::{Declared, quantization_of, with_quantization};
+use super::parts::{Form, Found, take_weight};
+use super::{Quantization, QuantizedWeight, module_of};
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::error::{Context, Error, Result, ensure};
+use crate::tensor::{DType, Tensor};
+
+/// Calibration of activations and caches, which means nothing once the weights are plain.
+const ACTIVATION_SCALES: [&str; 11] = [
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "activation_scale",
+    "output_scale",
+    "output_zero_point",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "k_zero_point",
+    "v_zero_point",
+];
+
+/// A checkpoint in plain floats, and how it was stored.
+#[derive(Clone, Debug)]
+pub struct Dequantized {
+    pub checkpoint: Checkpoint,
+    /// `None` if no weight was quantized.
+    pub quantization: Option<Quantization>,
+}
+
+/// Replaces each quantized weight by its values, and takes `quantization_config` out of the config.
+///
+/// The values get `dtype`, or else that of the largest tensor that is not quantized.
+pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequantized> {
+    let Checkpoint { mut tensors, config, side_files } = checkpoint;
+    let block = quantization_of(&config).cloned().unwrap_or_default();
+    let declared = Declared::read(&block).context("config.json: quantization_config")?;
+
+    let mut found = Vec::new();
+    let forms: Vec<_> =
+        tensors.iter().filter_map(|(name, tensor)| Form::of(name, tensor, &declared)).collect();
+    for (name, form) in forms {
+        let weight = take_weight(&name, form, &declared, &mut tensors)?;
+        if tensors.contains_key(&name) {
+            return Err(Error::damaged(format!("{name} is stored both quantized and plain")));
+        }
+        found.push((name, weight));
+    }
+    refuse_leftovers(&tensors)?;
+    let config = with_quantization(&config, None);
+    if found.is_empty() {
+        return Ok(Dequantized {
+            checkpoint: Checkpoint { tensors, config, side_files },
+            quantization: None,
+        });
+    }
+
+    let is_extra = |name: &String, _: &mut Tensor| {
+        name.rsplit('.').next().is_some_and(|last| ACTIVATION_SCALES.contains(&last))
+    };
+    let extras = tensors.extract_if(.., is_extra).collect();
+    let largest =
+        tensors.values().filter(|tensor| tensor.dtype().is_float()).max_by_key(|tensor| tensor.elements());
+    let dtype = dtype.or(largest.map(Tensor::dtype)).unwrap_or(DType::BF16);
+    let (mut weights, plain) = (BTreeMap::new(), tensors.keys().cloned().collect());
+    for (name, Found { scheme, parts, matrices }) in found {
+        let values = matrices.values(dtype)?;
+        tensors.insert(name.clone(), values.clone());
+        weights.insert(name, QuantizedWeight { scheme, parts, values, matrices });
+    }
+    let quantization = Some(Quantization { config: block, weights, extras, plain });
+    Ok(Dequantized { checkpoint: Checkpoint { tensors, config, side_files }, quantization })
+}
+
+/// Whatever is left of a quantized weight would be taken for plain values.
+fn refuse_leftovers(tensors: &Tensors) -> Result<()> {
+    for (name, tensor) in tensors {
+        let last = name.rsplit('.').next().unwrap_or(name);
+        ensure!(
+            !["qweight", "qzeros", "SCB", "weight_scale_2"].contains(&last) && tensor.dtype() != DType::F8E5M2,
+            "{name} belongs to a form of quantization that zoo does not read";
+            "start from the unquantized model"
+        );
+        let is_part = |suffix: &&str| {
+            last.strip_suffix(suffix).is_some_and(|stem| stem == "weight" || stem.ends_with("_proj"))
+        };
+        if ["_scale", "_scale_inv", "_scales", "_zero_point", "_shape"].iter().any(is_part) {
+            let message = format!("{name} belongs to a quantized weight, but {} has none", module_of(name));
+            return Err(Error::damaged(message).hint("copy or download the model again"));
+        }
+    }
+    Ok(())
+}
