@@ -1,5 +1,6 @@
 """Synthetic models, and ways to catch a run in the middle."""
 
+import contextlib
 import filecmp
 import functools
 import os
@@ -44,9 +45,22 @@ def start(*args):
     return subprocess.Popen([ZOO, *map(str, args)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def written_in(path):
+    """The bytes of a file that are no holes. Its blocks would not tell, being allocated ahead."""
+    total = end = 0
+    with path.open("rb") as file, contextlib.suppress(OSError):  # Seeking fails after the last data.
+        while True:
+            start = os.lseek(file.fileno(), end, os.SEEK_DATA)
+            end = os.lseek(file.fileno(), start, os.SEEK_HOLE)
+            total += end - start
+    return total
+
+
 def written_beside(output):
     try:
-        return sum(path.stat().st_blocks * 512 for path in output.parent.glob(".*.zoo-work/*/out/**/*"))
+        return sum(
+            written_in(path) for path in output.parent.glob(".*.zoo-work/*/out/**/*") if path.is_file()
+        )
     except FileNotFoundError:
         return 0
 
