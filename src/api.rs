@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::MAX_RANKS;
 use crate::engine::{self, Destination, Part, Plan, RunOptions};
 use crate::error::{Context, Result, ensure};
 use crate::format::{Format, hf};
@@ -10,7 +11,6 @@ use crate::ops::convert::{self, Request};
 use crate::ops::open::{self, OpenOptions};
 
 const SHARD_BYTES: u64 = 5_000_000_000;
-const MOST_RANKS: usize = 1 << 16;
 
 /// A checkpoint of any format, seen under its Hugging Face names. Opening it reads no weights.
 pub struct Model {
@@ -96,8 +96,8 @@ impl Model {
     ) -> Result<Vec<String>> {
         let MegatronOptions { trainer, tp, pp, ep } = *options;
         ensure!(
-            [tp, pp, ep].iter().all(|size| (1..=MOST_RANKS).contains(size)),
-            "parallel sizes run from 1 to {MOST_RANKS}"
+            [tp, pp, ep].iter().all(|size| (1..=MAX_RANKS).contains(size)),
+            "parallel sizes run from 1 to {MAX_RANKS}"
         );
         let request = Request {
             trainer: trainer

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use crate::config::Config;
 use crate::tensor::Tensor;
 
+/// The most ranks that a checkpoint is read or written for, and so the largest parallel size.
+pub const MAX_RANKS: usize = 1 << 16;
+
 /// Lazy tensors by name.
 pub type Tensors = BTreeMap<String, Tensor>;
 

@@ -11,14 +11,13 @@ use super::files::{FileBuilder, copies, names_in};
 use super::megatron::{RELEASE, read_common, release_tracker, write_common};
 use super::pickle::Item;
 use super::torch_save::{Loaded, save};
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{MAX_RANKS, Tensors};
 use crate::config::{Object, as_integer};
 use crate::engine::Plan;
 use crate::error::{Context, Error, Result, bail, ensure};
 use crate::tensor::{DType, FileSource, Source, Tensor};
 
 const FILE: &str = "model_optim_rng.pt";
-const MOST_RANKS: usize = 1 << 16;
 
 /// The parallel sizes of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +68,7 @@ impl Grid {
         let Self { tp, pp, ep, etp } = self;
         let ranks = [tp, pp, ep, etp].into_iter().fold(1, usize::saturating_mul) / etp.max(1);
         ensure!(
-            (1..=MOST_RANKS).contains(&ranks),
+            (1..=MAX_RANKS).contains(&ranks),
             "TP {tp}, PP {pp}, EP {ep} and expert TP {etp} form no grid"
         );
         ensure!(

@@ -2,6 +2,7 @@
 
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
+use crate::checkpoint::MAX_RANKS;
 use crate::cli::source::trainer;
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
@@ -11,7 +12,7 @@ use crate::ops::convert::Request;
 use crate::ops::open::{Mapped, Model};
 
 pub fn ranks() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=1 << 16)
+    RangedU64ValueParser::new().range(1..=MAX_RANKS as u64)
 }
 
 fn layer_keys() -> impl TypedValueParser<Value = LayerKeys> {

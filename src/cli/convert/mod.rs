@@ -137,7 +137,7 @@ impl Common {
 impl Started<'_> {
     /// Opens the source, unless its format shows that the user meant another command.
     fn open(&self, fits: impl Fn(Format, &hf::Folder) -> bool) -> Result<Model> {
-        let (folder, found) = open::locate(self.source, hf::Need::Headers)?;
+        let found = open::locate(self.source, self.options.need)?;
         let commands = match found.format {
             Format::HuggingFace => "hf-to-dist or hf-to-paddle",
             Format::Paddle => "paddle-to-hf or reshard",
@@ -149,11 +149,11 @@ impl Started<'_> {
             found.format.to_string()
         };
         ensure!(
-            fits(found.format, &folder),
+            fits(found.format, &found.folder),
             "{} is a {format} checkpoint, which this command does not read", self.source.display();
             "use `zoo convert` with {commands}"
         );
-        open::open(self.source, &self.options)
+        found.open(&self.options)
     }
 }
 

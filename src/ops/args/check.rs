@@ -6,12 +6,12 @@ use serde_json::Value;
 use super::compare::{self, Disagreement};
 use super::table::{self, Known, SPEC, is_read_by_slime_spec, is_zoos_own};
 use super::{layout_of, usual_trainer, words};
+use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object, as_integer};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{Family, Flags, LayerKeys, Parallelism, Setting, Target};
 
-const MAX_SIZE: usize = 1 << 16;
 const MTP_LAYERS: &str = "--mtp-num-layers";
 /// Megatron does not start without these.
 const REQUIRED: [&str; 3] = ["--num-layers", "--hidden-size", "--num-attention-heads"];
@@ -161,9 +161,9 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
 fn size(given: &Flags, flag: &str, least: usize) -> Result<Option<usize>> {
     let Some(value) = given.get(flag) else { return Ok(None) };
     match as_integer(value).and_then(|size| usize::try_from(size).ok()) {
-        Some(size) if (least..=MAX_SIZE).contains(&size) => Ok(Some(size)),
+        Some(size) if (least..=MAX_RANKS).contains(&size) => Ok(Some(size)),
         _ => bail!(
-            "{}: expected a whole number from {least} to {MAX_SIZE}",
+            "{}: expected a whole number from {least} to {MAX_RANKS}",
             words::write(flag, value).join(" ")
         ),
     }

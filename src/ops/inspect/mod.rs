@@ -94,7 +94,8 @@ fn weights_of(source: &Path) -> Result<Option<(Folder, Found)>> {
     if source.is_file() {
         return Ok(None);
     }
-    let (folder, found) = open::locate(source, Need::Headers)?;
+    let open::Located { folder, format, dir, .. } = open::locate(source, Need::Headers)?;
+    let found = Found { format, dir };
     let is_bare = found.format == Format::HuggingFace
         && !hf::weight_files(&folder)?.iter().any(|file| folder.has(file));
     Ok((!is_bare).then_some((folder, found)))

@@ -48,16 +48,30 @@ impl Default for OpenOptions {
     }
 }
 
-/// A source's folder, and its format.
-pub fn locate(source: &Path, need: Need) -> Result<(Folder, Found)> {
+/// A source that was found and not yet read. Finding one on the Hub takes requests, so do it once.
+pub struct Located {
+    /// As the user named it.
+    pub source: PathBuf,
+    pub folder: Folder,
+    pub format: Format,
+    /// The folder that holds the weights, which may lie below `folder`.
+    pub dir: PathBuf,
+}
+
+pub fn locate(source: &Path, need: Need) -> Result<Located> {
     let folder = Folder::find(source, need)?;
-    let found = format::detect(&folder.path)?;
-    Ok((folder, found))
+    let Found { format, dir } = format::detect(&folder.path)?;
+    Ok(Located { source: source.into(), folder, format, dir })
+}
+
+/// Locates a source and opens it.
+pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
+    locate(source, options.need)?.open(options)
 }
 
 /// Whether a source has a config of its own, and so needs no origin.
 pub fn has_config(source: &Path) -> Result<bool> {
-    Ok(origin::carried_by(&locate(source, Need::Headers)?.1.dir).is_some())
+    Ok(locate(source, Need::Headers)?.has_config())
 }
 
 /// The config of any source, or of a JSON file, as it is written. No weights are opened.
@@ -67,39 +81,52 @@ pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
         ensure!(file.bytes() <= LARGEST_CONFIG, "{} is too large to be a config.json", source.display());
         return Config::parse(&file.to_bytes()?).context(source.display());
     }
-    match locate(source, Need::Headers)? {
-        (folder, Found { format: Format::HuggingFace, .. }) => hf::read_config(&folder),
-        (_, found) => Ok(Origin::find(origin, &found.dir)?.checkpoint.config),
-    }
+    locate(source, Need::Headers)?.config(origin)
 }
 
-/// A model under its Hugging Face names. A sharded source is checked against its mapping here, since
-/// it could not be read otherwise; a Hugging Face one is by [`Model::check`].
-pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
-    let (folder, Found { format, dir }) = locate(source, options.need)?;
-    let origin = || Origin::find(options.origin.as_deref(), &dir);
-    // Damage to the files is named before a missing origin is.
-    let opened = match format {
-        Format::HuggingFace => {
-            let checkpoint = hf::read(&folder)?;
-            let stored = Saved { tensors: checkpoint.tensors.clone(), dir, ..Saved::default() };
-            named_as_hf(format, checkpoint, stored, options)
+impl Located {
+    /// Whether it has a config of its own, and so needs no origin.
+    pub fn has_config(&self) -> bool {
+        origin::carried_by(&self.dir).is_some()
+    }
+
+    /// Its config as it is written. No weights are opened.
+    pub fn config(&self, origin: Option<&Path>) -> Result<Config> {
+        match self.format {
+            Format::HuggingFace => hf::read_config(&self.folder),
+            _ => Ok(Origin::find(origin, &self.dir)?.checkpoint.config),
         }
-        Format::Dcp => from_state_dict(dcp::read_model(&dir)?, origin()?, options),
-        Format::TorchDist => {
-            let saved = torch_dist::read(&dir)?;
-            from_sharded(format, origin()?, options, |_, _| Ok(saved))
-        }
-        Format::Legacy => {
-            let ranks = format::legacy::read(&dir)?;
-            from_sharded(format, origin()?, options, |family, config| legacy::join(ranks, family, config))
-        }
-        Format::Paddle => {
-            let shards = format::paddle::read(&dir)?;
-            from_sharded(format, origin()?, options, |family, config| paddle::join(shards, family, config))
-        }
-    };
-    opened.context(source.display())
+    }
+
+    /// The model under its Hugging Face names. A sharded source is checked against its mapping here,
+    /// since it could not be read otherwise; a Hugging Face one is by [`Model::check`].
+    pub fn open(&self, options: &OpenOptions) -> Result<Model> {
+        let (format, dir) = (self.format, &self.dir);
+        let origin = || Origin::find(options.origin.as_deref(), dir);
+        // Damage to the files is named before a missing origin is.
+        let opened = match format {
+            Format::HuggingFace => {
+                let checkpoint = hf::read(&self.folder)?;
+                let stored =
+                    Saved { tensors: checkpoint.tensors.clone(), dir: dir.clone(), ..Saved::default() };
+                named_as_hf(format, checkpoint, stored, options)
+            }
+            Format::Dcp => from_state_dict(dcp::read_model(dir)?, origin()?, options),
+            Format::TorchDist => {
+                let saved = torch_dist::read(dir)?;
+                from_sharded(format, origin()?, options, |_, _| Ok(saved))
+            }
+            Format::Legacy => {
+                let ranks = format::legacy::read(dir)?;
+                from_sharded(format, origin()?, options, |family, config| legacy::join(ranks, family, config))
+            }
+            Format::Paddle => {
+                let flex = format::paddle::read(dir)?;
+                from_sharded(format, origin()?, options, |family, config| paddle::join(flex, family, config))
+            }
+        };
+        opened.context(self.source.display())
+    }
 }
 
 fn named_as_hf(

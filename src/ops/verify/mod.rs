@@ -113,8 +113,8 @@ pub fn examine(source: &Path, options: &Options) -> Result<Report> {
 }
 
 fn needs_origin(source: &Path) -> Result<bool> {
-    let format = open::locate(source, crate::format::hf::Need::Headers)?.1.format;
-    Ok(format != Format::HuggingFace && !open::has_config(source)?)
+    let located = open::locate(source, crate::format::hf::Need::Headers)?;
+    Ok(located.format != Format::HuggingFace && !located.has_config())
 }
 
 /// The names that one part reads: a run of about equal bytes, with each copy beside its original.

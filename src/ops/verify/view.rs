@@ -8,7 +8,7 @@ use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::format::hf::{self, Need};
 use crate::format::legacy::{Position, Rank};
-use crate::format::{Format, Found, dcp, legacy, paddle, torch_dist};
+use crate::format::{Format, dcp, legacy, paddle, torch_dist};
 use crate::mapping::{Role, Section, Side};
 use crate::ops::open::{self, Model};
 use crate::quant::{Code, QuantizedWeight};
@@ -104,7 +104,7 @@ fn grid(weight: &QuantizedWeight, seen_as: &Tensor) -> Grid {
 
 /// A checkpoint's tensors as its files hold them, which needs no config. Legacy ranks stay apart.
 pub fn stored(source: &Path, need: Need) -> Result<(Format, Tensors)> {
-    let (folder, Found { format, dir }) = open::locate(source, need)?;
+    let open::Located { folder, format, dir, .. } = open::locate(source, need)?;
     let of_rank = |Rank { position: Position { tp, pp, ep }, chunks }| {
         chunks.into_iter().enumerate().flat_map(move |(chunk, state)| {
             let rank = format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
