@@ -73,14 +73,15 @@ impl Config {
         let value = value.into();
         self.edit(|json| {
             let on_top = json.contains_key(key);
-            match json.get_mut("text_config") {
-                Some(Value::Object(text)) if !on_top => drop(text.insert(key.into(), value)),
-                Some(Value::Object(text)) if text.contains_key(key) => {
-                    text.insert(key.into(), value.clone());
-                    json.insert(key.into(), value);
+            if let Some(Value::Object(text)) = json.get_mut("text_config")
+                && (!on_top || text.contains_key(key))
+            {
+                text.insert(key.into(), value.clone());
+                if !on_top {
+                    return;
                 }
-                _ => drop(json.insert(key.into(), value)),
             }
+            json.insert(key.into(), value);
         })
     }
 
@@ -130,8 +131,13 @@ impl Config {
 
 /// An integer, also where it is written as a float (`4096.0`).
 pub fn as_integer(value: &Value) -> Option<i64> {
-    let whole = |x: &f64| x.fract() == 0.0 && x.abs() < 9e15;
-    value.as_i64().or_else(|| value.as_f64().filter(whole).map(|x| x as i64))
+    value.as_i64().or_else(|| whole_number(value.as_f64()?))
+}
+
+/// The integer that a float is, within the range where floats hold every integer.
+pub fn whole_number(x: f64) -> Option<i64> {
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    (x.fract() == 0.0 && x.abs() < EXACT).then_some(x as i64)
 }
 
 static STRING_OR_NON_FINITE: LazyLock<Regex> =
@@ -171,7 +177,8 @@ fn settings(json: &Object, defaults: &Object) -> Object {
 
 /// The RoPE settings in the form of transformers 5, whichever version wrote them.
 fn rope_parameters(all: &Object) -> Object {
-    let given = ["rope_scaling", "rope_parameters"].iter().find_map(|key| all.get(*key)?.as_object());
+    let stated = |key: &str| all.get(key)?.as_object().filter(|object| !object.is_empty());
+    let given = stated("rope_scaling").or_else(|| stated("rope_parameters"));
     let mut rope = given.cloned().unwrap_or_default();
     rope.retain(|_, value| !value.is_null());
     for key in ["rope_theta", "partial_rotary_factor"] {
@@ -205,6 +212,12 @@ mod tests {
         let old = config(r#"{"rope_theta": 5e5, "rope_scaling": {"type": "yarn", "factor": 4}}"#);
         let new = config(r#"{"rope_parameters": {"rope_theta": 5e5, "rope_type": "yarn", "factor": 4}}"#);
         assert_eq!(old.get("rope_parameters"), new.get("rope_parameters"));
+    }
+
+    #[test]
+    fn an_empty_rope_scaling_hides_nothing() {
+        let read = config(r#"{"rope_scaling": {}, "rope_parameters": {"rope_theta": 5}}"#);
+        assert_eq!(read.size("rope_parameters.rope_theta").unwrap(), Some(5));
     }
 
     #[test]

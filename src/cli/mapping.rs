@@ -29,11 +29,11 @@ pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Out
     let config = config.map(|model| open::config(&model, None)).transpose()?;
     let checked = mappings::check(&file, config.as_ref())?;
     output.result(&checked, || {
-        let target = |(index, target): (usize, _)| match &checked.rules {
-            Some(rules) => format!("{target} ({} rules)", rules[index]),
+        let target = |target| match &checked.rules {
+            Some(rules) => format!("{target} ({} rules)", rules[target]),
             None => format!("{target}"),
         };
-        let targets: Vec<String> = checked.targets.iter().enumerate().map(target).collect();
+        let targets: Vec<String> = checked.targets.iter().map(target).collect();
         match checked.model_types.is_empty() {
             true => format!("{} is valid: definitions for other files to include", file.display()),
             false => format!(

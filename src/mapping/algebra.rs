@@ -25,6 +25,14 @@ pub struct Piece {
     pub steps: Vec<(usize, Step)>,
 }
 
+/// A named size within a term.
+#[derive(Clone, Copy)]
+struct Size<'a> {
+    name: &'a str,
+    len: usize,
+    step: Step,
+}
+
 /// A piece while its axes are being multiplied out.
 #[derive(Clone, Default)]
 struct Term<'a> {
@@ -33,7 +41,7 @@ struct Term<'a> {
     cuts: Vec<(&'a str, usize)>,
     slot: usize,
     start: Vec<usize>,
-    sizes: Vec<(&'a str, usize, Step)>,
+    sizes: Vec<Size<'a>>,
 }
 
 /// The terms along one axis, and its length.
@@ -68,7 +76,7 @@ fn product<'a>(part: &'a Part, axis: usize, sizes: &mut Sizes) -> Result<Line<'a
             Factor::Size(name) if name.as_str() == "1" => continue,
             Factor::Size(name) => {
                 let len = sizes(name)?;
-                let sizes = vec![(name.as_str(), len, Step { axis, by: 1 })];
+                let sizes = vec![Size { name: name.as_str(), len, step: Step { axis, by: 1 } }];
                 Line { terms: vec![Term { start: vec![0], sizes, ..Term::default() }], len }
             }
             Factor::Sum(parts) => sum(parts, axis, sizes)?,
@@ -77,7 +85,7 @@ fn product<'a>(part: &'a Part, axis: usize, sizes: &mut Sizes) -> Result<Line<'a
         line.len = line.len.saturating_mul(inner.len);
         line.terms = pair(&line.terms, &inner.terms, |term, within| {
             term.start[0] = term.start[0].saturating_mul(inner.len).saturating_add(within.start[0]);
-            term.sizes.iter_mut().for_each(|(_, _, step)| step.by = step.by.saturating_mul(inner.len));
+            term.sizes.iter_mut().for_each(|size| size.step.by = size.step.by.saturating_mul(inner.len));
         });
     }
     Ok(line)
@@ -127,8 +135,8 @@ fn terms<'a>(form: &'a Form, sizes: &mut Sizes) -> Result<Vec<Term<'a>>> {
 /// A form's pieces. Piece `i` holds the same elements in every form of a checked rule.
 pub fn pieces(form: &Form, sizes: &mut Sizes) -> Result<Vec<Piece>> {
     let pieces = terms(form, sizes)?.into_iter().map(|Term { slot, start, mut sizes, .. }| {
-        sizes.sort_by_key(|(name, ..)| *name);
-        Piece { slot, start, steps: sizes.into_iter().map(|(_, len, step)| (len, step)).collect() }
+        sizes.sort_by_key(|size| size.name);
+        Piece { slot, start, steps: sizes.into_iter().map(|size| (size.len, size.step)).collect() }
     });
     Ok(pieces.collect())
 }
@@ -142,7 +150,7 @@ impl Term<'_> {
     }
 
     fn names(&self) -> Vec<&str> {
-        self.sizes.iter().map(|(name, ..)| *name).collect()
+        self.sizes.iter().map(|size| size.name).collect()
     }
 
     /// Why this term does not hold the same elements as `other`, if it does not.

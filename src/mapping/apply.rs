@@ -69,7 +69,8 @@ impl Rule {
 }
 
 impl Layout {
-    /// The sharded side of tensors that have passed [`Layout::check`].
+    /// The sharded side of tensors that have passed [`Layout::check`]. That its layers can be stacked
+    /// is for [`Layout::stored`] to say.
     pub fn to_sharded(&self, hf: &Tensors) -> Result<Tensors> {
         let hf = self.with_originals(Side::Hf, hf);
         let (mut sharded, mut stacks) = (Tensors::new(), BTreeMap::<String, BTreeMap<usize, Tensor>>::new());
@@ -83,12 +84,11 @@ impl Layout {
                 };
             }
         }
-        // It checks that every stack is whole.
-        self.stored()?;
         for (key, layers) in stacks {
-            sharded.insert(key, Tensor::stack(widened(layers.into_values().collect())?)?);
+            let stack = widened(layers.into_values().collect()).and_then(Tensor::stack).context(&key)?;
+            sharded.insert(key, stack);
         }
-        for alias in self.aliases.iter().filter(|alias| alias.side == Side::Sharded) {
+        for alias in self.aliases_on(Side::Sharded) {
             sharded.extend(sharded.get(&alias.of).map(|tensor| (alias.name.clone(), tensor.clone())));
         }
         Ok(sharded)
@@ -112,14 +112,13 @@ impl Layout {
     /// section, those that are not optional.
     pub fn restore_copies(&self, hf: &mut Tensors, origin: &Tensors) {
         let (ours, theirs) = (self.sections_in(Side::Hf, hf), self.sections_in(Side::Hf, origin));
-        for alias in
-            self.aliases.iter().filter(|alias| alias.side == Side::Hf && ours.contains(&alias.section))
-        {
-            let wanted =
-                origin.contains_key(&alias.name) || !(alias.optional || theirs.contains(&alias.section));
-            hf.extend(
-                hf.get(&alias.of).filter(|_| wanted).map(|tensor| (alias.name.clone(), tensor.clone())),
-            );
+        for alias in self.aliases_on(Side::Hf).filter(|alias| ours.contains(&alias.section)) {
+            let by_default = !alias.optional && !theirs.contains(&alias.section);
+            if (origin.contains_key(&alias.name) || by_default)
+                && let Some(original) = hf.get(&alias.of).cloned()
+            {
+                hf.insert(alias.name.clone(), original);
+            }
         }
     }
 
@@ -143,9 +142,7 @@ impl Layout {
             }
             form.slots.iter().flat_map(Slot::names).for_each(|name| drop(rest.remove(&name)));
         }
-        for (ours, theirs) in
-            self.aliases.iter().zip(&layout.aliases).filter(|(alias, _)| alias.side == Side::Hf)
-        {
+        for (ours, theirs) in self.aliases_on(Side::Hf).zip(layout.aliases_on(Side::Hf)) {
             restated.extend(rest.remove(&ours.name).map(|tensor| (theirs.name.clone(), tensor)));
         }
         rest.append(&mut restated);
@@ -158,7 +155,7 @@ impl Layout {
         side: Side,
         tensors: &'a Tensors,
     ) -> impl Iterator<Item = (&'a Alias, &'a Tensor, &'a Tensor)> {
-        let aliases = self.aliases.iter().filter(move |alias| alias.side == side);
+        let aliases = self.aliases_on(side);
         let pairs =
             aliases.filter_map(|alias| Some((alias, tensors.get(&alias.name)?, tensors.get(&alias.of)?)));
         pairs.filter(|(_, copy, original)| !copy.is(original))

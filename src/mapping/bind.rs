@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::layout::{Form, Layout, Mark, Rule, Section, Side, Slot};
+use super::layout::{Form, Layout, Mark, Rule, Section, Segment, Side, Slot};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, some_of};
 use crate::tensor::{DType, Region, Tensor};
@@ -25,56 +25,63 @@ pub fn widened(tensors: Vec<Tensor>) -> Result<Vec<Tensor>> {
     tensors.iter().map(|tensor| tensor.cast(dtype)).collect()
 }
 
-impl Rule {
-    /// The shape in which a slot's tensors are stored.
-    fn stored_shape(&self, side: Side, slot: &Slot) -> Vec<usize> {
-        self.stack(side).map(|layer| layer.count).into_iter().chain(slot.shape()).collect()
-    }
+/// How far some tensors are from being a form.
+#[derive(Default)]
+struct Survey {
+    present: usize,
+    missing: Vec<String>,
+    /// The first that has another shape.
+    misshapen: Option<Error>,
+}
 
-    /// What is wrong with the tensors of a form, and how many of them are there.
-    fn survey(&self, side: Side, form: &Form, tensors: &Tensors) -> (usize, Vec<String>, Option<Error>) {
-        let (mut present, mut missing, mut misshapen) = (0, Vec::new(), None);
+impl Rule {
+    fn survey(&self, side: Side, form: &Form, tensors: &Tensors) -> Survey {
+        let mut survey = Survey::default();
+        let layers = self.stack(side).map(|layer| layer.count);
         for slot in &form.slots {
-            let wanted = self.stored_shape(side, slot);
-            let padded = |axis: usize| {
-                let segments = &slot.axes[slot.axes.len() + axis - wanted.len()..];
-                side == Side::Sharded && segments[0].iter().all(|segment| segment.mark == Some(Mark::Vocab))
+            let wanted: Vec<usize> = layers.into_iter().chain(slot.shape()).collect();
+            // Megatron pads a vocabulary, so that axis may be longer.
+            let is_padded = |axis: &Vec<Segment>| {
+                side == Side::Sharded && axis.iter().all(|segment| segment.mark == Some(Mark::Vocab))
             };
+            let own_axes = slot.axes[usize::from(slot.is_indexed())..].iter().map(is_padded);
+            let padded: Vec<bool> = layers.map(|_| false).into_iter().chain(own_axes).collect();
             for name in slot.names() {
-                let Some(tensor) = tensors.get(&name) else {
-                    missing.push(name);
+                let Some(shape) = tensors.get(&name).map(Tensor::shape) else {
+                    survey.missing.push(name);
                     continue;
                 };
-                present += 1;
-                let shape = tensor.shape();
-                let in_stack = usize::from(self.stack(side).is_some());
-                let fits = |axis| {
-                    shape[axis] == wanted[axis]
-                        || (shape[axis] > wanted[axis] && axis >= in_stack && padded(axis))
-                };
-                if misshapen.is_none() && !(shape.len() == wanted.len() && (0..shape.len()).all(fits)) {
-                    let message =
+                survey.present += 1;
+                let fits = |axis| shape[axis] == wanted[axis] || (padded[axis] && shape[axis] > wanted[axis]);
+                if survey.misshapen.is_none() && !(shape.len() == wanted.len() && (0..shape.len()).all(fits))
+                {
+                    let cause =
                         format!("{name} has the shape {shape:?}, but config.json calls for {wanted:?}");
-                    misshapen = Some(Error::damaged(message).hint("check that the config is this model's"));
+                    survey.misshapen =
+                        Some(Error::damaged(cause).hint("check that the config is this model's"));
                 }
             }
         }
-        (present, missing, misshapen)
+        survey
     }
 
-    /// The form that these tensors are in; none if the rule has no tensor among them.
+    /// The form that these tensors are in; none if the rule has no tensor among them. If they fit no
+    /// form, the error is about the one of which most are there.
     pub fn form_in(&self, side: Side, tensors: &Tensors) -> Result<Option<&Form>> {
-        let mut nearest = (0, None);
+        let mut nearest = Survey::default();
         for form in self.forms(side) {
-            match self.survey(side, form, tensors) {
-                (_, missing, None) if missing.is_empty() => return Ok(Some(form)),
-                (present, missing, misshapen) if present > nearest.0 => {
-                    nearest = (present, Some(misshapen.unwrap_or_else(|| lacking(&missing))));
-                }
-                _ => {}
+            let survey = self.survey(side, form, tensors);
+            if survey.missing.is_empty() && survey.misshapen.is_none() {
+                return Ok(Some(form));
+            }
+            if survey.present > nearest.present {
+                nearest = survey;
             }
         }
-        nearest.1.map_or(Ok(None), Err)
+        if nearest.present == 0 {
+            return Ok(None);
+        }
+        Err(nearest.misshapen.unwrap_or_else(|| lacking(&nearest.missing)))
     }
 
     pub(super) fn bind(&self, side: Side, tensors: &Tensors) -> Result<Option<Bound<'_>>> {
@@ -105,9 +112,7 @@ impl Layout {
     /// The tensors, with an original put back where only its copy was stored.
     pub fn with_originals(&self, side: Side, tensors: &Tensors) -> Tensors {
         let mut all = tensors.clone();
-        for alias in
-            self.aliases.iter().filter(|alias| alias.side == side && alias.section == Section::Language)
-        {
+        for alias in self.aliases_on(side).filter(|alias| alias.section == Section::Language) {
             if let Some(copy) = tensors.get(&alias.name) {
                 all.entry(alias.of.clone()).or_insert_with(|| copy.clone());
             }
@@ -133,22 +138,23 @@ impl Layout {
                 None => {}
             }
         }
-        for alias in self.aliases.iter().filter(|alias| alias.side == side) {
+        for alias in self.aliases_on(side) {
             unclaimed.remove(&*alias.name);
         }
         let (ignored, unknown): (Vec<&str>, Vec<&str>) =
             unclaimed.into_iter().partition(|name| side == Side::Hf && self.ignores(name).is_some());
-        let unknown =
-            (!unknown.is_empty()).then(|| format!("no rule of the mapping knows {}", some_of(unknown)));
-        let error = match (missing.is_empty(), unknown) {
-            (true, None) => return Ok(ignored.into_iter().map(str::to_owned).collect()),
-            (true, Some(unknown)) => Error::damaged(unknown),
-            (false, None) => lacking(&Vec::from_iter(missing)),
-            (false, Some(unknown)) => {
-                Error::damaged(format!("{}; and {unknown}", lacking(&Vec::from_iter(missing))))
-            }
-        };
-        Err(error
-            .hint("check that config.json is this model's; --mapping FILE can map or `ignore` other tensors"))
+        let mut faults = Vec::new();
+        if !missing.is_empty() {
+            faults.push(lacking(&Vec::from_iter(missing)).to_string());
+        }
+        if !unknown.is_empty() {
+            faults.push(format!("no rule of the mapping knows {}", some_of(unknown)));
+        }
+        if faults.is_empty() {
+            return Ok(ignored.into_iter().map(str::to_owned).collect());
+        }
+        let way_out =
+            "check that config.json is this model's; --mapping FILE can map or `ignore` other tensors";
+        Err(Error::damaged(faults.join("; and ")).hint(way_out))
     }
 }

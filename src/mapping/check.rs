@@ -2,24 +2,14 @@
 
 use std::collections::HashSet;
 
-use super::eval::CONTEXT;
-use super::family::{Family, Target};
+use super::eval::is_predefined;
+use super::family::{Family, READ_BY_ZOO};
+use super::setting::Target;
 use super::span::Span;
 use super::syntax::{Axis, Body, DefinitionKind, Expr, ExprKind, Factor, Name, NamePart, Statement};
 use super::value::FUNCTIONS;
 use crate::error::Result;
 
-/// The values that zoo itself reads.
-const READ_BY_ZOO: [&str; 8] = [
-    "per_layer_keys",
-    "preferred_form",
-    "mtp_key",
-    "has_mtp",
-    "has_vision",
-    "default_etp",
-    "draft_class",
-    "checked_against",
-];
 const MAX_LOCALS: usize = 256;
 
 struct Checker<'a> {
@@ -51,7 +41,7 @@ pub fn check(family: &Family) -> Result<()> {
         };
         let problem = if !seen.insert((kind, name)) {
             "is defined twice in this file"
-        } else if kind == DefinitionKind::Value && CONTEXT.contains(&name) {
+        } else if kind == DefinitionKind::Value && is_predefined(name) {
             "is defined by zoo"
         } else if is_read && !definition.parameters.is_empty() {
             "takes no parameters"
@@ -69,16 +59,16 @@ pub fn check(family: &Family) -> Result<()> {
 impl<'a> Checker<'a> {
     fn declare(&mut self, name: &'a Span) -> Result<()> {
         self.locals.push(name.as_str());
-        match self.locals.len() > MAX_LOCALS {
-            true => Err(name.error(format!("this passes the limit of {MAX_LOCALS} names in a block"))),
-            false => Ok(()),
+        if self.locals.len() > MAX_LOCALS {
+            return Err(name.error(format!("this passes the limit of {MAX_LOCALS} names in a block")));
         }
+        Ok(())
     }
 
     fn refer(&mut self, kind: DefinitionKind, name: &'a Span, arguments: usize) -> Result<()> {
         let word = name.as_str();
         let is_value = kind == DefinitionKind::Value;
-        if is_value && arguments == 0 && (self.locals.contains(&word) || CONTEXT.contains(&word)) {
+        if is_value && arguments == 0 && (self.locals.contains(&word) || is_predefined(word)) {
             return Ok(());
         }
         self.used.insert((kind, word));
@@ -116,18 +106,20 @@ impl<'a> Checker<'a> {
             }
             Statement::For { index, over, body } => self.each(index, over, |this| this.block(body)),
             Statement::Under { hf, sharded, body } => {
-                self.name(hf, true)?;
-                self.name(sharded, true)?;
+                self.prefix(hf)?;
+                self.prefix(sharded)?;
                 self.block(body)
             }
             Statement::Section { body, .. } | Statement::Unchanged(body) => self.block(body),
-            Statement::Require { condition, message } => self.exprs([condition, message]),
+            Statement::Require { condition, message, way_out } => {
+                self.exprs([condition, message].into_iter().chain(way_out))
+            }
             Statement::Note(message) => self.expr(message),
-            Statement::Copy { name, of, .. } => self.name(name, false).and_then(|()| self.name(of, false)),
-            Statement::Ignore(name) | Statement::State(name) => self.name(name, false),
+            Statement::Copy { name, of, .. } => self.name(name).and_then(|()| self.name(of)),
+            Statement::Ignore(name) | Statement::ExtraState(name) => self.name(name),
             Statement::Rule(rule) => {
                 rule.hf.iter().chain(&rule.sharded).flat_map(|form| &form.items).try_for_each(|item| {
-                    self.name(&item.name, false)?;
+                    self.name(&item.name)?;
                     item.axes().try_for_each(|axis| self.axis(axis))
                 })
             }
@@ -147,11 +139,15 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn name(&mut self, name: &'a Name, may_mark: bool) -> Result<()> {
+    fn name(&mut self, name: &'a Name) -> Result<()> {
+        if name.marks_layer() {
+            return Err(name.span.error("a layer is marked in the prefix that `under` gives"));
+        }
+        self.prefix(name)
+    }
+
+    fn prefix(&mut self, name: &'a Name) -> Result<()> {
         name.parts.iter().try_for_each(|part| match part {
-            NamePart::Value(expr, Some(_)) if !may_mark => {
-                Err(expr.span.error("a layer is marked in the prefix that `under` gives"))
-            }
             NamePart::Value(expr, _) => self.expr(expr),
             _ => Ok(()),
         })
@@ -183,7 +179,11 @@ impl<'a> Checker<'a> {
             }
             ExprKind::Each { value, index, over } => self.each(index, over, |this| this.expr(value)),
             ExprKind::Not(inner) | ExprKind::Negative(inner) => self.expr(inner),
-            ExprKind::Index(left, right) | ExprKind::Binary(_, left, right) => self.exprs([left, right]),
+            ExprKind::Index(left, right)
+            | ExprKind::Or(left, right)
+            | ExprKind::And(left, right)
+            | ExprKind::IfNull(left, right)
+            | ExprKind::Binary(_, left, right) => self.exprs([left, right]),
             ExprKind::Choice { condition, then, otherwise } => self.exprs([condition, then, otherwise]),
         }
     }

@@ -1,11 +1,14 @@
 //! Works out the setting of a checkpoint from the names of its tensors.
 
-use super::family::{Family, Setting, Target};
-use super::layout::{LayerKeys, Layout, Section, Side, Slot};
+use std::collections::VecDeque;
+
+use super::family::Family;
+use super::layout::{LayerKeys, Layout, Rule, Section, Side};
+use super::setting::{Setting, Target};
 use super::syntax::Body;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
-use crate::error::{Context, Result};
+use crate::error::{Error, Result};
 
 const MAX_MTP_LAYERS: usize = 64;
 /// Of the variants' values in all their combinations.
@@ -23,103 +26,128 @@ pub enum Evidence<'a> {
     },
 }
 
+/// How well a layout fits. A field decides only where those before it are equal.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Fit {
+    rules: isize,
+    /// Whether the setting has a vision tower just where the checkpoint has one.
+    vision: bool,
+    origin_rules: isize,
+}
+
+struct Candidate {
+    setting: Setting,
+    layout: Layout,
+    fit: Fit,
+}
+
 impl Layout {
-    /// Rises with each rule whose tensors are there, and falls with each that the model must have.
-    fn fit(&self, side: Side, tensors: &Tensors) -> isize {
-        let has = |slot: &Slot| tensors.contains_key(&slot.name(0));
-        let points = self.rules.iter().map(|rule| {
-            match rule.forms(side).iter().any(|form| form.slots.iter().any(has)) {
-                true => 2,
-                false if rule.section == Section::Language => -2,
-                false => 0,
-            }
-        });
-        points.sum()
+    /// The rules whose tensors are there, less those that the model must have and lacks.
+    fn score(&self, side: Side, tensors: &Tensors) -> isize {
+        let points = |rule: &Rule| {
+            if rule.is_in(side, tensors) { 1 } else { -isize::from(rule.section == Section::Language) }
+        };
+        self.rules.iter().map(points).sum()
+    }
+
+    fn has_tower_in(&self, side: Side, tensors: &Tensors) -> bool {
+        self.rules.iter().any(|rule| rule.section == Section::Vision && rule.is_in(side, tensors))
+    }
+
+    /// The kind of layer keys that it does not have, if the kind makes a difference to it.
+    fn other_layer_keys(&self) -> Option<LayerKeys> {
+        self.pipelined_layer()
+            .map(|layer| if layer.stacked { LayerKeys::PerLayer } else { LayerKeys::Stacked })
     }
 }
 
+/// Each setting with each of some values.
+fn vary<T: Copy>(settings: Vec<Setting>, values: &[T], set: impl Fn(&mut Setting, T)) -> Vec<Setting> {
+    let mut varied = Vec::new();
+    for setting in settings {
+        for &value in values {
+            let mut setting = setting.clone();
+            set(&mut setting, value);
+            varied.push(setting);
+        }
+    }
+    varied
+}
+
 impl Family {
-    fn candidates(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Vec<Setting>> {
+    /// Every setting to try at first: each with its trainer's own kind of layer keys, and no MTP.
+    fn settings(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Vec<Setting>> {
         let mut all = vec![Setting { mtp_layers: 0, ..base.clone() }];
-        let mut vary = |count: usize, change: &dyn Fn(&mut Setting, usize)| {
-            let changed = |setting: &Setting, index| {
-                let mut setting = setting.clone();
-                change(&mut setting, index);
-                setting
-            };
-            all =
-                all.iter().flat_map(|setting| (0..count).map(move |index| changed(setting, index))).collect();
-        };
-        let mut combinations = 1usize;
         for definition in self.definitions() {
-            if let Body::Variant(values) = &definition.body {
-                combinations = combinations.saturating_mul(values.len());
-                if combinations > MAX_VARIANTS {
-                    let message =
-                        format!("the variants have more combinations than the limit of {MAX_VARIANTS}");
-                    return Err(definition.name.error(message));
+            let Body::Variant(values) = &definition.body else { continue };
+            if all.len() * values.len() > MAX_VARIANTS {
+                let message = format!("the variants have more combinations than the limit of {MAX_VARIANTS}");
+                return Err(definition.name.error(message));
+            }
+            all = vary(all, &Vec::from_iter(0..values.len()), |setting, index| {
+                setting.variants.insert(definition.name.as_str().to_owned(), index);
+            });
+        }
+        let Evidence::Sharded { targets, .. } = evidence else {
+            return Ok(vary(all, &self.targets()[..1], |setting, target| setting.target = target));
+        };
+        let all = vary(all, targets, |setting, target| (setting.target, setting.layer_keys) = (target, None));
+        let towers: &[bool] = if self.has_vision(config)? { &[false, true] } else { &[false] };
+        Ok(vary(all, towers, |setting, vision| setting.vision = vision))
+    }
+
+    fn judge(&self, config: &Config, setting: Setting, evidence: Evidence) -> Result<Candidate> {
+        let layout = self.expand(config, &setting)?;
+        let fit = match evidence {
+            Evidence::Hf(tensors) => Fit { rules: layout.score(Side::Hf, tensors), ..Fit::default() },
+            Evidence::Sharded { tensors, origin, .. } => Fit {
+                rules: layout.score(Side::Sharded, tensors),
+                vision: layout.has_tower_in(Side::Sharded, tensors) == setting.vision,
+                origin_rules: if origin.is_empty() { 0 } else { layout.score(Side::Hf, origin) },
+            },
+        };
+        Ok(Candidate { setting, layout, fit })
+    }
+
+    /// The first of the best candidates without MTP. If none expands, the first one's error.
+    fn best(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Candidate> {
+        let mut waiting = VecDeque::from(self.settings(config, base, evidence)?);
+        let (mut best, mut failure) = (None::<Candidate>, None);
+        while let Some(setting) = waiting.pop_front() {
+            let next = match self.judge(config, setting, evidence) {
+                Ok(next) => next,
+                Err(error) => {
+                    failure.get_or_insert(error);
+                    continue;
                 }
-                let name = definition.name.as_str();
-                vary(values.len(), &|setting, index| _ = setting.variants.insert(name.to_owned(), index));
+            };
+            // The other kind of keys comes after every trainer's own, so that the kind tells trainers apart.
+            if let (Evidence::Sharded { .. }, None) = (evidence, next.setting.layer_keys)
+                && let Some(keys) = next.layout.other_layer_keys()
+            {
+                waiting.push_back(Setting { layer_keys: Some(keys), ..next.setting.clone() });
+            }
+            if best.as_ref().is_none_or(|best| next.fit > best.fit) {
+                best = Some(next);
             }
         }
-        match evidence {
-            Evidence::Hf(_) => vary(1, &|setting, _| setting.target = self.targets()[0]),
-            Evidence::Sharded { targets, .. } => {
-                vary(targets.len(), &|setting, index| setting.target = targets[index]);
-                // The trainer's own kind of key first, so that the kind tells trainers apart.
-                let keys = [None, Some(LayerKeys::Stacked), Some(LayerKeys::PerLayer)];
-                vary(keys.len(), &|setting, index| setting.layer_keys = keys[index]);
-                vary(1 + usize::from(self.has_vision(config)?), &|setting, index| {
-                    setting.vision = index == 1
-                });
-                all.sort_by_key(|setting| setting.layer_keys.is_some());
-            }
-        }
-        Ok(all)
+        let no_target = || Error::new(format!("{} has no layout of this kind", self.name()));
+        best.ok_or_else(|| failure.unwrap_or_else(no_target))
     }
 
     /// The setting that fits best, with the parallelism of `base`. [`Layout::check`] says whether it fits.
     pub fn detect(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<(Setting, Layout)> {
-        let judge = |setting: Setting| -> Result<(isize, Setting, Layout)> {
-            let layout = self.expand(config, &setting)?;
-            let fit = match evidence {
-                Evidence::Hf(tensors) => layout.fit(Side::Hf, tensors),
-                Evidence::Sharded { tensors, .. } => {
-                    let has_tower = layout.sections_in(Side::Sharded, tensors).contains(&Section::Vision);
-                    layout.fit(Side::Sharded, tensors) + isize::from(has_tower == setting.vision)
-                }
-            };
-            Ok((fit, setting, layout))
-        };
-        let named_as_origin = |layout: &Layout| match evidence {
-            Evidence::Sharded { origin, .. } if !origin.is_empty() => layout.fit(Side::Hf, origin),
-            _ => 0,
-        };
-        let (mut best, mut failure) = (None::<(isize, (isize, Setting, Layout))>, None);
-        for setting in self.candidates(config, base, evidence)? {
-            match judge(setting).map(|judged| (named_as_origin(&judged.2), judged)) {
-                Ok(next) if best.as_ref().is_none_or(|best| (next.1.0, next.0) > (best.1.0, best.0)) => {
-                    best = Some(next)
-                }
-                Ok(_) => {}
-                Err(error) => failure = failure.or(Some(error)),
-            }
-        }
-        let (_, mut best) = match failure {
-            Some(error) if best.is_none() => return Err(error),
-            _ => best.with_context(|| format!("{} has no layout of this kind", self.name()))?,
-        };
+        let mut best = self.best(config, base, evidence)?;
         // The config is no guide to MTP: add layers for as long as their tensors are there.
-        while best.1.mtp_layers < MAX_MTP_LAYERS {
-            match judge(Setting { mtp_layers: best.1.mtp_layers + 1, ..best.1.clone() }) {
-                Ok(next) if next.0 > best.0 => best = next,
+        for mtp_layers in 1..=MAX_MTP_LAYERS {
+            match self.judge(config, Setting { mtp_layers, ..best.setting.clone() }, evidence) {
+                Ok(next) if next.fit.rules > best.fit.rules => best = next,
                 _ => break,
             }
         }
-        let (_, mut setting, layout) = best;
+        let Candidate { mut setting, layout, .. } = best;
         if let Evidence::Hf(tensors) = evidence {
-            setting.vision = layout.sections_in(Side::Hf, tensors).contains(&Section::Vision);
+            setting.vision = layout.has_tower_in(Side::Hf, tensors);
         }
         Ok((setting, layout))
     }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::family::{Family, Setting, Target};
+use super::family::Family;
+use super::setting::{Setting, Target};
 use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
 use super::value::{Outcome, Value};
@@ -13,9 +14,26 @@ use crate::error::Result;
 const MAX_STEPS: usize = 3_000_000;
 const MAX_DEPTH: usize = 128;
 
-/// The names that zoo defines.
-pub const CONTEXT: [&str; 10] =
-    ["megatron", "slime", "paddle", "model_type", "vision", "mtp_layers", "TP", "PP", "EP", "ETP"];
+/// A name that zoo defines, and how it finds the value.
+type Predefined = (&'static str, fn(&Config, &Setting) -> Value);
+
+const PREDEFINED: [Predefined; 11] = [
+    ("megatron", |_, setting| Value::Bool(setting.target == Target::Megatron)),
+    ("slime", |_, setting| Value::Bool(setting.target == Target::Slime)),
+    ("paddle", |_, setting| Value::Bool(setting.target == Target::Paddle)),
+    ("torchtitan", |_, setting| Value::Bool(setting.target == Target::Torchtitan)),
+    ("model_type", |config, _| Value::Text(config.model_type().unwrap_or_default().into())),
+    ("vision", |_, setting| Value::Bool(setting.vision)),
+    ("mtp_layers", |_, setting| Value::Number(setting.mtp_layers as f64)),
+    ("TP", |_, setting| Value::Number(setting.parallelism.tp as f64)),
+    ("PP", |_, setting| Value::Number(setting.parallelism.pp as f64)),
+    ("EP", |_, setting| Value::Number(setting.parallelism.ep as f64)),
+    ("ETP", |_, setting| Value::Number(setting.parallelism.etp as f64)),
+];
+
+pub fn is_predefined(name: &str) -> bool {
+    PREDEFINED.iter().any(|(known, _)| *known == name)
+}
 
 /// Parameters, loop indices and a block's own values, innermost last.
 pub type Locals<'a> = Vec<(&'a str, Value)>;
@@ -24,6 +42,7 @@ pub struct Evaluator<'a> {
     pub family: &'a Family,
     config: &'a Config,
     pub setting: &'a Setting,
+    /// The predefined names, and each top-level value and key of the config once it was asked for.
     known: HashMap<&'a str, Value>,
     steps: usize,
     depth: usize,
@@ -38,36 +57,17 @@ impl Span {
 
 impl<'a> Evaluator<'a> {
     pub fn new(family: &'a Family, config: &'a Config, setting: &'a Setting) -> Self {
-        let (is, count) = (|target| Value::Bool(setting.target == target), |n| Value::Number(n as f64));
-        let sizes = &setting.parallelism;
-        let context = [
-            is(Target::Megatron),
-            is(Target::Slime),
-            is(Target::Paddle),
-            Value::Text(config.model_type().unwrap_or_default().into()),
-            Value::Bool(setting.vision),
-            count(setting.mtp_layers),
-            count(sizes.tp),
-            count(sizes.pp),
-            count(sizes.ep),
-            count(sizes.etp),
-        ];
-        Self {
-            family,
-            config,
-            setting,
-            known: CONTEXT.into_iter().zip(context).collect(),
-            steps: 0,
-            depth: 0,
-        }
+        let known = PREDEFINED.iter().map(|(name, value)| (*name, value(config, setting))).collect();
+        Self { family, config, setting, known, steps: 0, depth: 0 }
     }
 
+    /// Counts work against the budget, which bounds the time and memory that any file can take.
     pub fn spend(&mut self, steps: usize, at: &Span) -> Result<()> {
         self.steps = self.steps.saturating_add(steps);
-        match self.steps > MAX_STEPS {
-            true => Err(at.error(format!("this expands beyond the limit of {MAX_STEPS} steps"))),
-            false => Ok(()),
+        if self.steps > MAX_STEPS {
+            return Err(at.error(format!("this expands beyond the limit of {MAX_STEPS} steps")));
         }
+        Ok(())
     }
 
     /// Goes one level deeper, until [`Evaluator::leave`].
@@ -141,8 +141,8 @@ impl<'a> Evaluator<'a> {
         self.leave();
         // An item of a list is found at once, so `layer_types[l]` does not pay for every layer.
         let looked_up = matches!(*expr.kind, ExprKind::Config(_) | ExprKind::Name(..));
-        let weight = if looked_up { value.weight() / 64 } else { value.weight() };
-        self.spend(weight + locals.len() / 16, &expr.span)?;
+        let cost = if looked_up { value.cost() / 64 } else { value.cost() };
+        self.spend(cost + locals.len() / 16, &expr.span)?;
         Ok(value)
     }
 
@@ -182,17 +182,23 @@ impl<'a> Evaluator<'a> {
             }
             ExprKind::Not(inner) => Value::Bool(!self.eval(inner, locals)?.is_true()),
             ExprKind::Negative(inner) => Value::Number(-span.blame(self.eval(inner, locals)?.number())?),
-            ExprKind::Binary(operator, left, right) => match (*operator, self.eval(left, locals)?) {
-                ("??", Value::Null(_)) => self.eval(right, locals)?,
-                ("??", left) => left,
-                ("or" | "and", left) if left.is_true() == (*operator == "or") => left,
-                ("or" | "and", _) => self.eval(right, locals)?,
-                (_, left) => {
-                    let right = self.eval(right, locals)?;
-                    self.spend((left.weight() + right.weight()) / 4, span)?;
-                    span.blame(left.binary(operator, &right))?
-                }
+            ExprKind::Or(left, right) => match self.eval(left, locals)? {
+                left if left.is_true() => left,
+                _ => self.eval(right, locals)?,
             },
+            ExprKind::And(left, right) => match self.eval(left, locals)? {
+                left if left.is_true() => self.eval(right, locals)?,
+                left => left,
+            },
+            ExprKind::IfNull(left, right) => match self.eval(left, locals)? {
+                Value::Null(_) => self.eval(right, locals)?,
+                left => left,
+            },
+            ExprKind::Binary(operator, left, right) => {
+                let (left, right) = (self.eval(left, locals)?, self.eval(right, locals)?);
+                self.spend((left.cost() + right.cost()) / 4, span)?;
+                span.blame(left.binary(*operator, &right))?
+            }
             ExprKind::Choice { condition, then, otherwise } => {
                 let chosen = if self.eval(condition, locals)?.is_true() { then } else { otherwise };
                 self.eval(chosen, locals)?
@@ -203,14 +209,14 @@ impl<'a> Evaluator<'a> {
     /// Values that are about to be gone through in full.
     fn operands(&mut self, exprs: &'a [Expr], locals: &mut Locals<'a>) -> Result<Vec<Value>> {
         let values = self.eval_all(exprs, locals)?;
-        exprs.iter().zip(&values).try_for_each(|(expr, value)| self.spend(value.weight(), &expr.span))?;
+        exprs.iter().zip(&values).try_for_each(|(expr, value)| self.spend(value.cost(), &expr.span))?;
         Ok(values)
     }
 }
 
 fn list(items: Vec<Value>, span: &Span) -> Result<Value> {
-    match items.iter().any(|item| matches!(item, Value::List(_))) {
-        true => Err(span.error("a list cannot hold lists")),
-        false => Ok(Value::List(items.into())),
+    if items.iter().any(|item| matches!(item, Value::List(_))) {
+        return Err(span.error("a list cannot hold lists"));
     }
+    Ok(Value::List(items.into()))
 }

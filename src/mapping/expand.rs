@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use super::algebra;
 use super::eval::{Evaluator, Locals};
 use super::layout::{
-    Alias, Form, INDEX, Layer, LayerKeys, Layout, Rule, Section, Segment, Side, Slot, State,
+    Alias, ExtraState, Form, INDEX, Ignored, Layer, LayerKeys, Layout, Rule, Section, Segment, Side, Slot,
 };
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
 use super::value::Value;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// DeepSeek-V3 has 46,000 before quantization.
 const MAX_TENSORS: usize = 2_000_000;
@@ -30,26 +30,43 @@ struct Place {
     unchanged: bool,
 }
 
+/// What only one rule may name.
+#[derive(PartialEq, Eq, Hash)]
+struct Claim {
+    side: Side,
+    name: String,
+    /// The place in its stack, if it is one.
+    layer: usize,
+}
+
 struct Expansion<'a> {
     evaluator: Evaluator<'a>,
     stacks_layers: bool,
     preferred_form: String,
     layout: Layout,
     tensors: usize,
-    /// Which rule each name of each side, at each layer of its stack, belongs to.
-    owners: HashMap<(bool, String, usize), usize>,
+    /// By the rule's place in the layout.
+    owners: HashMap<Claim, usize>,
+    /// Where each alias of the layout names its original.
+    originals: Vec<&'a Span>,
 }
 
 pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
-    let stacks_layers = match evaluator.setting.layer_keys {
-        Some(keys) => keys == LayerKeys::Stacked,
-        None => !evaluator.constant("per_layer_keys")?.is_true(),
-    };
-    let preferred_form = evaluator.constant("preferred_form")?.to_string();
     let root = evaluator.family.root(evaluator.setting.target)?;
-    let (layout, owners) = Default::default();
-    let mut expansion = Expansion { evaluator, stacks_layers, preferred_form, layout, tensors: 0, owners };
+    let mut expansion = Expansion {
+        stacks_layers: match evaluator.setting.layer_keys {
+            Some(keys) => keys == LayerKeys::Stacked,
+            None => !evaluator.constant("per_layer_keys")?.is_true(),
+        },
+        preferred_form: evaluator.constant("preferred_form")?.to_string(),
+        evaluator,
+        layout: Layout::default(),
+        tensors: 0,
+        owners: HashMap::new(),
+        originals: Vec::new(),
+    };
     expansion.call(&root.name, Vec::new(), &Place::default())?;
+    expansion.check_originals()?;
     Ok(expansion.layout)
 }
 
@@ -110,12 +127,7 @@ impl<'a> Expansion<'a> {
                 }
             }
             Statement::Under { hf, sharded, body } => {
-                let mut inner = place.clone();
-                inner.hf = self.name(&place.hf, hf, locals, None)?;
-                inner.sharded = match place.unchanged {
-                    true => self.name(&place.sharded, hf, locals, None)?,
-                    false => self.name(&place.sharded, sharded, locals, Some(&mut inner))?,
-                };
+                let inner = self.under(hf, sharded, locals, place)?;
                 self.run(body, &hf.span, locals, &inner)?;
             }
             Statement::Section { section, body } => {
@@ -124,9 +136,13 @@ impl<'a> Expansion<'a> {
             Statement::Unchanged(body) => {
                 self.run(body, at, locals, &Place { unchanged: true, ..place.clone() })?
             }
-            Statement::Require { condition, message } => {
+            Statement::Require { condition, message, way_out } => {
                 if !self.evaluator.eval(condition, locals)?.is_true() && self.layout.refusal.is_none() {
-                    self.layout.refusal = Some(crate::Error::new(self.evaluator.eval(message, locals)?));
+                    let refusal = Error::new(self.evaluator.eval(message, locals)?);
+                    self.layout.refusal = Some(match way_out {
+                        Some(way_out) => refusal.hint(self.evaluator.eval(way_out, locals)?),
+                        None => refusal,
+                    });
                 }
             }
             Statement::Note(message) => {
@@ -138,70 +154,89 @@ impl<'a> Expansion<'a> {
             }
             &Statement::Copy { side, optional, ref name, ref of } => {
                 let prefix = if side == Side::Hf { &place.hf } else { &place.sharded };
-                let (name, of) = (self.name(prefix, name, locals, None)?, self.name("", of, locals, None)?);
+                self.originals.push(&of.span);
+                let (name, of) = (self.name(prefix, name, locals)?, self.name("", of, locals)?);
                 self.layout.aliases.push(Alias { side, name, of, section, optional });
             }
             Statement::Ignore(pattern) => {
-                let pattern = self.name(&place.hf, pattern, locals, None)?;
-                self.layout.ignored.push((pattern, section));
+                let pattern = self.name(&place.hf, pattern, locals)?;
+                self.layout.ignored.push(Ignored { pattern, section });
             }
-            Statement::State(_) if place.unchanged => {}
-            Statement::State(module) => {
-                let module = self.name(&place.sharded, module, locals, None)?;
-                self.layout.states.push(State { module, section, layer });
+            Statement::ExtraState(_) if place.unchanged => {}
+            Statement::ExtraState(module) => {
+                let module = self.name(&place.sharded, module, locals)?;
+                self.layout.states.push(ExtraState { module, section, layer });
             }
             Statement::Rule(rule) => self.rule(rule, locals, place)?,
         }
         Ok(())
     }
 
-    /// A name after its prefix. A mark in it sets the layer of `place`, if there is one.
-    fn name(
+    /// The place within `under`.
+    fn under(
+        &mut self,
+        hf: &'a Name,
+        sharded: &'a Name,
+        locals: &mut Locals<'a>,
+        place: &Place,
+    ) -> Result<Place> {
+        let mut inner = Place { hf: self.name(&place.hf, hf, locals)?, ..place.clone() };
+        if place.unchanged {
+            return Ok(Place { sharded: self.name(&place.sharded, hf, locals)?, ..inner });
+        }
+        let mut kept = Vec::new();
+        for part in &sharded.parts {
+            if let NamePart::Value(expr, Some(mark)) = part {
+                let index = expr.span.blame(self.evaluator.eval(expr, locals)?.count())?;
+                if inner.layer.is_some() || index >= place.turns {
+                    return Err(expr.span.error("a marked index must be that of one loop over layers"));
+                }
+                let pipelined = *mark == LayerMark::Pipeline;
+                let stacked = !pipelined || self.stacks_layers;
+                inner.layer = Some(Layer { index, count: place.turns, pipelined, stacked });
+                if stacked {
+                    continue;
+                }
+            }
+            kept.push(part);
+        }
+        Ok(Place { sharded: self.spell(&place.sharded, kept, &sharded.span, locals)?, ..inner })
+    }
+
+    /// A name after its prefix.
+    fn name(&mut self, prefix: &str, name: &'a Name, locals: &mut Locals<'a>) -> Result<String> {
+        self.spell(prefix, &name.parts, &name.span, locals)
+    }
+
+    fn spell(
         &mut self,
         prefix: &str,
-        name: &'a Name,
+        parts: impl IntoIterator<Item = &'a NamePart>,
+        at: &Span,
         locals: &mut Locals<'a>,
-        mut place: Option<&mut Place>,
     ) -> Result<String> {
         let mut text = format!("{prefix}.");
-        for part in &name.parts {
+        for part in parts {
             match part {
                 NamePart::Text(span) => text.push_str(span.as_str()),
                 NamePart::Axis(_) => text.push(INDEX),
-                NamePart::Value(expr, mark) => {
-                    let value = self.evaluator.eval(expr, locals)?;
-                    if let Some((mark, place)) = mark.zip(place.as_deref_mut()) {
-                        let (index, count) = (expr.span.blame(value.count())?, place.turns);
-                        if place.layer.is_some() || index >= count {
-                            return Err(expr
-                                .span
-                                .error("a marked index must be that of one loop over layers"));
-                        }
-                        let pipelined = mark == LayerMark::Pipeline;
-                        let stacked = !pipelined || self.stacks_layers;
-                        place.layer = Some(Layer { index, count, pipelined, stacked });
-                        if stacked {
-                            continue;
-                        }
-                    }
-                    text.push_str(&expr.span.blame(value.in_name())?);
+                NamePart::Value(expr, _) => {
+                    text.push_str(&expr.span.blame(self.evaluator.eval(expr, locals)?.in_name())?);
                 }
             }
             if text.len() > MAX_NAME {
-                return Err(name
-                    .span
-                    .error(format!("this name is longer than the limit of {MAX_NAME} bytes")));
+                return Err(at.error(format!("this name is longer than the limit of {MAX_NAME} bytes")));
             }
         }
-        self.evaluator.spend(2 + text.len() / 16, &name.span)?;
+        self.evaluator.spend(2 + text.len() / 16, at)?;
         Ok(text.split('.').filter(|segment| !segment.is_empty()).collect::<Vec<_>>().join("."))
     }
 
     fn rule(&mut self, rule: &'a syntax::Rule, locals: &mut Locals<'a>, place: &Place) -> Result<()> {
         let mut written: Vec<&syntax::Form> = rule.hf.iter().collect();
-        written.sort_by_key(|form| {
-            form.called.as_ref().is_none_or(|called| called.as_str() != self.preferred_form)
-        });
+        // The preferred form goes first, and the others keep their order.
+        written
+            .sort_by_key(|form| form.name.as_ref().is_none_or(|name| name.as_str() != self.preferred_form));
         let hf = self.forms(written.iter().copied(), &place.hf, locals)?;
         let sharded = if place.unchanged {
             let mut forms = self.forms(written, &place.sharded, locals)?;
@@ -226,20 +261,30 @@ impl<'a> Expansion<'a> {
             let layer = rule.stack(side).map_or(0, |layer| layer.index);
             for form in rule.forms(side) {
                 for (index, slot) in form.slots.iter().enumerate() {
-                    let owner = *self.owners.entry((side == Side::Hf, slot.name(0), layer)).or_insert(number);
-                    if owner != number
-                        || form.slots[..index].iter().any(|other| other.pattern == slot.pattern)
-                    {
+                    let owner =
+                        *self.owners.entry(Claim { side, name: slot.name(0), layer }).or_insert(number);
+                    let repeated = form.slots[..index].iter().any(|other| other.pattern == slot.pattern);
+                    if owner != number || repeated {
                         return Err(span.error(format!("{} is mapped twice", slot.name(0))));
                     }
                     self.tensors = self.tensors.saturating_add(slot.count());
                 }
             }
         }
-        match self.tensors > MAX_TENSORS {
-            true => Err(span.error(format!("this expands beyond the limit of {MAX_TENSORS} tensors"))),
-            false => Ok(()),
+        if self.tensors > MAX_TENSORS {
+            return Err(span.error(format!("this expands beyond the limit of {MAX_TENSORS} tensors")));
         }
+        Ok(())
+    }
+
+    /// A copy of what no rule knows would be dropped without being compared, and never restored.
+    fn check_originals(&self) -> Result<()> {
+        for (Alias { side, of, .. }, span) in self.layout.aliases.iter().zip(&self.originals) {
+            if !self.owners.contains_key(&Claim { side: *side, name: of.clone(), layer: 0 }) {
+                return Err(span.error(format!("no rule maps {of}")).hint("give the original's full name"));
+            }
+        }
+        Ok(())
     }
 
     fn forms(
@@ -252,7 +297,7 @@ impl<'a> Expansion<'a> {
     }
 
     fn form(&mut self, form: &'a syntax::Form, prefix: &str, locals: &mut Locals<'a>) -> Result<Form> {
-        let names = form.items.iter().map(|item| self.name(prefix, &item.name, locals, None));
+        let names = form.items.iter().map(|item| self.name(prefix, &item.name, locals));
         let names: Vec<String> = names.collect::<Result<_>>()?;
         let mut sizes = |name: &Span| {
             self.evaluator.spend(1, name)?;

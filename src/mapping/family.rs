@@ -1,59 +1,34 @@
-//! A mapping file with all that it includes, and the choices under which it is expanded.
+//! A mapping file with all that it includes, and what it says of a config.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use serde::Serialize;
 use serde_json::Value as Json;
 
 use super::eval::Evaluator;
 use super::expand::expand;
-use super::layout::{LayerKeys, Layout};
-use super::parallel::Parallelism;
-use super::syntax::{Body, Definition, DefinitionKind, File};
+use super::layout::Layout;
+use super::setting::{Setting, Target};
+use super::syntax::{Body, Definition, DefinitionKind, Expr, File};
+use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
 use crate::error::{Context, Result, ensure};
 
-/// Whose layout the sharded side is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Target {
-    #[default]
-    Megatron,
-    Slime,
-    Paddle,
-    /// Only read.
-    Torchtitan,
-}
-
-impl Target {
-    pub const ALL: [Self; 4] = [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan];
-
-    pub fn name(self) -> &'static str {
-        ["megatron", "slime", "paddle", "torchtitan"][self as usize]
-    }
-}
-
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-/// What a layout depends on besides the config.
-#[derive(Clone, Debug, Default)]
-pub struct Setting {
-    pub target: Target,
-    /// If absent, as the mapping's `per_layer_keys` says.
-    pub layer_keys: Option<LayerKeys>,
-    pub mtp_layers: usize,
-    /// Whether the sharded side is the multimodal model. The tower's rules are there either way.
-    pub vision: bool,
-    pub parallelism: Parallelism,
-    /// Which value each `variant` has. The first, if absent.
-    pub variants: BTreeMap<String, usize>,
-}
+/// The values that zoo itself reads, where a mapping defines them.
+pub(super) const READ_BY_ZOO: [&str; 11] = [
+    "per_layer_keys",
+    "preferred_form",
+    "mtp_key",
+    "has_mtp",
+    "has_vision",
+    "default_etp",
+    "fleet",
+    "loads_mxfp4",
+    "loads_split_experts",
+    "draft_class",
+    "checked_against",
+];
 
 /// Megatron's flags by their names, dashes and all, in the mapping's order. A switch is `true`.
 pub type Flags = Object;
@@ -104,6 +79,14 @@ impl Family {
         first.filter_map(|it| self.definition(it.kind, it.name.as_str()))
     }
 
+    /// The flags or the defaults that count, each with its name.
+    fn assignments(&self, kind: DefinitionKind) -> impl Iterator<Item = (&str, &Expr)> {
+        self.definitions().filter_map(move |definition| match &definition.body {
+            Body::Expr(expr) if definition.kind == kind => Some((definition.name.as_str(), expr)),
+            _ => None,
+        })
+    }
+
     /// The block that a target's layout starts from: the one of its name, or else `model`.
     pub(super) fn root(&self, target: Target) -> Result<&Definition> {
         let block = |name| self.definition(DefinitionKind::Block, name);
@@ -126,11 +109,8 @@ impl Family {
 
     /// Its targets that are Megatron layouts.
     pub fn trainers(&self) -> Vec<Target> {
-        self.targets()
-            .iter()
-            .copied()
-            .filter(|target| matches!(target, Target::Megatron | Target::Slime))
-            .collect()
+        let is_trainer = |target: &Target| matches!(target, Target::Megatron | Target::Slime);
+        self.targets().iter().copied().filter(is_trainer).collect()
     }
 
     pub fn check_target(&self, target: Target) -> Result<()> {
@@ -146,22 +126,20 @@ impl Family {
     /// The config with the family's defaults behind it. The other methods expect such a one.
     pub fn complete(&self, config: &Config) -> Result<Config> {
         let (setting, mut defaults, mut config) = (Setting::default(), Object::new(), config.clone());
-        for definition in self.definitions().filter(|it| it.kind == DefinitionKind::Default) {
-            let key = definition.name.as_str();
-            if let Body::Expr(expr) = &definition.body {
-                // A default that cannot be computed is missed only if something asks for it.
-                let value = Evaluator::new(self, &config, &setting).eval(expr, &mut Vec::new());
-                let Ok(value) = value else { continue };
-                match key.split_once('.') {
-                    Some((outer, inner)) => {
-                        if let Json::Object(object) = defaults.entry(outer).or_insert(Object::new().into()) {
-                            object.insert(inner.to_owned(), value.to_json());
-                        }
-                    }
-                    None => _ = defaults.insert(key.to_owned(), value.to_json()),
+        for (key, expr) in self.assignments(DefinitionKind::Default) {
+            // A default that cannot be computed is missed only if something asks for it.
+            let Ok(value) = Evaluator::new(self, &config, &setting).eval(expr, &mut Vec::new()) else {
+                continue;
+            };
+            if let Some((outer, inner)) = key.split_once('.') {
+                if let Json::Object(object) = defaults.entry(outer).or_insert(Object::new().into()) {
+                    object.insert(inner.to_owned(), value.to_json());
                 }
-                config = config.with_defaults(defaults.clone());
+            } else {
+                defaults.insert(key.to_owned(), value.to_json());
             }
+            // A later default may read an earlier one.
+            config = config.with_defaults(defaults.clone());
         }
         Ok(config)
     }
@@ -171,8 +149,29 @@ impl Family {
         Ok(Evaluator::new(self, config, setting).constant(name)?.to_json())
     }
 
+    fn holds(&self, name: &str, config: &Config) -> Result<bool> {
+        Ok(Evaluator::new(self, config, &Setting::default()).constant(name)?.is_true())
+    }
+
     pub fn has_vision(&self, config: &Config) -> Result<bool> {
-        Ok(Evaluator::new(self, config, &Setting::default()).constant("has_vision")?.is_true())
+        self.holds("has_vision", config)
+    }
+
+    /// Whether its loaders take stacked experts in MXFP4.
+    pub fn loads_mxfp4(&self, config: &Config) -> Result<bool> {
+        self.holds("loads_mxfp4", config)
+    }
+
+    /// Whether transformers loads its experts when they are stored one by one.
+    #[expect(dead_code)]
+    pub fn loads_split_experts(&self, config: &Config) -> Result<bool> {
+        Ok(self.constant("loads_split_experts", config, &Setting::default())? != false)
+    }
+
+    /// The expert TP where none is given, if it is not to be TP.
+    pub fn default_etp(&self, config: &Config) -> Result<Option<usize>> {
+        let size = self.constant("default_etp", config, &Setting::default())?.as_u64();
+        Ok(size.and_then(|size| usize::try_from(size).ok()).filter(|size| (1..=MAX_RANKS).contains(size)))
     }
 
     /// The config's key for the number of MTP layers.
@@ -190,18 +189,16 @@ impl Family {
     pub fn with_mtp_layers(&self, config: &Config, count: usize) -> Result<Config> {
         let Some(key) = self.mtp_key(config)? else { return Ok(config.clone()) };
         let in_file = config.with_defaults(Object::new()).get(&key).is_some();
-        let is_true = self.announced_mtp_layers(config)? == count || (count == 0 && !in_file);
-        Ok(if is_true { config.clone() } else { config.set(&key, count) })
+        let agrees = self.announced_mtp_layers(config)? == count || (count == 0 && !in_file);
+        Ok(if agrees { config.clone() } else { config.set(&key, count) })
     }
 
     pub fn flags(&self, config: &Config, setting: &Setting) -> Result<Flags> {
         let (mut evaluator, mut flags) = (Evaluator::new(self, config, setting), Flags::new());
-        for definition in self.definitions().filter(|it| it.kind == DefinitionKind::Flag) {
-            if let Body::Expr(expr) = &definition.body {
-                let value = evaluator.eval(expr, &mut Vec::new())?.to_json();
-                if !matches!(value, Json::Null | Json::Bool(false)) {
-                    flags.insert(definition.name.as_str().to_owned(), value);
-                }
+        for (flag, expr) in self.assignments(DefinitionKind::Flag) {
+            let value = evaluator.eval(expr, &mut Vec::new())?.to_json();
+            if !matches!(value, Json::Null | Json::Bool(false)) {
+                flags.insert(flag.to_owned(), value);
             }
         }
         Ok(flags)

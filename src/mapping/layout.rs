@@ -35,8 +35,18 @@ impl Role {
     };
 
     pub fn name(self) -> &'static str {
-        ["embedding", "head", "norm", "linear", "precise", "expert", "router", "router_bias", "bias", "param"]
-            [self as usize]
+        match self {
+            Self::Embedding => "embedding",
+            Self::Head => "head",
+            Self::Norm => "norm",
+            Self::Linear => "linear",
+            Self::Precise => "precise",
+            Self::Expert => "expert",
+            Self::Router => "router",
+            Self::RouterBias => "router_bias",
+            Self::Bias => "bias",
+            Self::Param => "param",
+        }
     }
 }
 
@@ -51,13 +61,20 @@ pub enum Section {
 }
 
 impl Section {
+    /// Those that a checkpoint may lack.
+    pub const OPTIONAL: [Self; 2] = [Self::Mtp, Self::Vision];
+
     pub fn describe(self) -> &'static str {
-        ["language model", "MTP layers", "vision tower"][self as usize]
+        match self {
+            Self::Language => "language model",
+            Self::Mtp => "MTP layers",
+            Self::Vision => "vision tower",
+        }
     }
 }
 
 /// The left or the right of `<=>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
     Hf,
     Sharded,
@@ -73,6 +90,17 @@ pub enum Mark {
     Vocab,
 }
 
+impl Mark {
+    /// The parallel size, as messages call it.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Tp | Self::Vocab => "TP",
+            Self::Etp => "expert TP",
+            Self::Ep => "EP",
+        }
+    }
+}
+
 /// A part of an axis.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
@@ -80,6 +108,13 @@ pub struct Segment {
     pub mark: Option<Mark>,
     /// Whether it is groups of unlike parts, as fused QKV is. Ranks may then cut through a group.
     pub grouped: bool,
+}
+
+impl Segment {
+    /// The length of an axis.
+    pub fn total(axis: &[Self]) -> usize {
+        axis.iter().map(|segment| segment.len).sum()
+    }
 }
 
 /// Stands in a [`Slot`]'s name for the index along its first axis.
@@ -119,7 +154,7 @@ impl Slot {
 
     /// With the axis in the name.
     pub fn whole_shape(&self) -> Vec<usize> {
-        self.axes.iter().map(|axis| axis.iter().map(|segment| segment.len).sum()).collect()
+        self.axes.iter().map(|axis| Segment::total(axis)).collect()
     }
 }
 
@@ -169,6 +204,11 @@ impl Rule {
         if side == Side::Hf { &self.hf } else { &self.sharded }
     }
 
+    /// Whether any of its forms has a tensor among these.
+    pub(super) fn is_in(&self, side: Side, tensors: &Tensors) -> bool {
+        self.forms(side).iter().flat_map(|form| &form.slots).any(|slot| tensors.contains_key(&slot.name(0)))
+    }
+
     /// The stack that this rule's tensors are a layer of, on that side.
     pub fn stack(&self, side: Side) -> Option<Layer> {
         self.layer.filter(|layer| layer.stacked && side == Side::Sharded)
@@ -188,10 +228,17 @@ pub struct Alias {
 
 /// A module that has an `_extra_state` and no weight.
 #[derive(Clone, Debug)]
-pub(super) struct State {
+pub(super) struct ExtraState {
     pub module: String,
     pub section: Section,
     pub layer: Option<Layer>,
+}
+
+/// Hugging Face tensors that have no place on the sharded side.
+#[derive(Clone, Debug)]
+pub(super) struct Ignored {
+    pub pattern: String,
+    pub section: Section,
 }
 
 /// What a Hugging Face tensor is.
@@ -204,15 +251,20 @@ pub struct Kind {
     pub is_copy: bool,
 }
 
+/// Whether a tensor is a router's selection bias. One that no rule knows goes by its usual name.
+pub fn is_router_bias(name: &str, kind: Option<&Kind>) -> bool {
+    kind.map_or_else(|| name.ends_with("e_score_correction_bias"), |kind| kind.role == Role::RouterBias)
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub rules: Vec<Rule>,
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.
     pub notes: Vec<String>,
-    /// Patterns of Hugging Face names that have no place on the sharded side.
-    pub(super) ignored: Vec<(String, Section)>,
-    pub(super) states: Vec<State>,
+    pub(super) ignored: Vec<Ignored>,
+    pub(super) states: Vec<ExtraState>,
+    /// The message of the first `require` that failed.
     pub(super) refusal: Option<Error>,
 }
 
@@ -225,7 +277,7 @@ impl Layout {
     pub fn without(mut self, section: Section) -> Self {
         self.rules.retain(|rule| rule.section != section);
         self.aliases.retain(|alias| alias.section != section);
-        self.ignored.retain(|ignored| ignored.1 != section);
+        self.ignored.retain(|ignored| ignored.section != section);
         self.states.retain(|state| state.section != section);
         self
     }
@@ -240,19 +292,23 @@ impl Layout {
             && self.extra_states() == other.extra_states()
     }
 
+    /// A layer that pipeline stages share out, if there are any.
+    pub(super) fn pipelined_layer(&self) -> Option<Layer> {
+        self.rules.iter().filter_map(|rule| rule.layer).find(|layer| layer.pipelined)
+    }
+
     pub fn layer_keys(&self) -> LayerKeys {
-        let stacked =
-            self.rules.iter().filter_map(|rule| rule.layer).any(|layer| layer.pipelined && layer.stacked);
+        let stacked = self.pipelined_layer().is_some_and(|layer| layer.stacked);
         if stacked { LayerKeys::Stacked } else { LayerKeys::PerLayer }
     }
 
     /// How many layers the pipeline stages share out.
     pub fn pipeline_layers(&self) -> usize {
-        self.rules
-            .iter()
-            .filter_map(|rule| rule.layer)
-            .find(|layer| layer.pipelined)
-            .map_or(1, |layer| layer.count)
+        self.pipelined_layer().map_or(1, |layer| layer.count)
+    }
+
+    pub fn aliases_on(&self, side: Side) -> impl Iterator<Item = &Alias> {
+        self.aliases.iter().filter(move |alias| alias.side == side)
     }
 
     /// Every Hugging Face name, in any of its forms.
@@ -263,7 +319,7 @@ impl Layout {
             let names = rule.hf.iter().flat_map(|form| &form.slots).flat_map(Slot::names);
             kinds.extend(names.map(|name| (name, kind)));
         }
-        for alias in self.aliases.iter().filter(|alias| alias.side == Side::Hf) {
+        for alias in self.aliases_on(Side::Hf) {
             if let Some(&kind) = kinds.get(&alias.of) {
                 kinds.insert(alias.name.clone(), Kind { section: alias.section, is_copy: true, ..kind });
             }
@@ -273,14 +329,12 @@ impl Layout {
 
     /// The section of a Hugging Face tensor that the mapping leaves out.
     pub fn ignores(&self, name: &str) -> Option<Section> {
-        self.ignored.iter().find(|(pattern, _)| matches(pattern, name)).map(|ignored| ignored.1)
+        self.ignored.iter().find(|ignored| matches(&ignored.pattern, name)).map(|ignored| ignored.section)
     }
 
     /// The sections of which a rule has a tensor here.
     pub fn sections_in(&self, side: Side, tensors: &Tensors) -> BTreeSet<Section> {
-        let has = |slot: &Slot| tensors.contains_key(&slot.name(0));
-        let present = |rule: &&Rule| rule.forms(side).iter().flat_map(|form| &form.slots).any(has);
-        self.rules.iter().filter(present).map(|rule| rule.section).collect()
+        self.rules.iter().filter(|rule| rule.is_in(side, tensors)).map(|rule| rule.section).collect()
     }
 
     /// The Hugging Face tensors of a section, with its copies and what it leaves out.

@@ -39,10 +39,6 @@ impl Library {
         Ok(includes)
     }
 
-    pub fn has_own(&self, name: &str) -> bool {
-        self.own.contains_key(name)
-    }
-
     pub fn has_any_own(&self) -> bool {
         !self.own.is_empty()
     }

@@ -16,7 +16,9 @@ mod layout;
 mod library;
 mod parallel;
 mod parse;
+mod setting;
 mod span;
+mod stored;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -24,10 +26,12 @@ mod value;
 
 pub use self::apply::Storage;
 pub use self::detect::Evidence;
-pub use self::family::{Family, Flags, Setting, Target};
+pub use self::family::{Family, Flags};
 pub use self::layout::{
-    Alias, Form, Kind, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot,
+    Alias, Form, Kind, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot, is_router_bias,
 };
 pub use self::library::Library;
-pub use self::parallel::{Parallelism, Stored};
+pub use self::parallel::Parallelism;
 pub use self::parse::MAX_FILE_BYTES;
+pub use self::setting::{Setting, Target};
+pub use self::stored::Stored;

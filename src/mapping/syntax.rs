@@ -1,7 +1,7 @@
 //! A mapping file as it is written. A word is the [`Span`] that holds it.
 
-use super::family::Target;
 use super::layout::{Mark, Role, Section, Side};
+use super::setting::Target;
 use super::span::Span;
 
 #[derive(Default)]
@@ -44,11 +44,11 @@ pub enum Statement {
     Under { hf: Name, sharded: Name, body: Vec<Statement> },
     Section { section: Section, body: Vec<Statement> },
     Unchanged(Vec<Statement>),
-    Require { condition: Expr, message: Expr },
+    Require { condition: Expr, message: Expr, way_out: Option<Expr> },
     Note(Expr),
     Copy { side: Side, optional: bool, name: Name, of: Name },
     Ignore(Name),
-    State(Name),
+    ExtraState(Name),
     Rule(Rule),
 }
 
@@ -64,7 +64,8 @@ pub struct Rule {
 #[derive(Clone)]
 pub struct Form {
     pub span: Span,
-    pub called: Option<Span>,
+    /// What follows `as`.
+    pub name: Option<Span>,
     pub items: Vec<Item>,
 }
 
@@ -142,12 +143,48 @@ pub enum ExprKind {
     Index(Expr, Expr),
     Not(Expr),
     Negative(Expr),
-    Binary(&'static str, Expr, Expr),
+    /// `or`, `and` and `??`, which look at the right side only if they must.
+    Or(Expr, Expr),
+    And(Expr, Expr),
+    IfNull(Expr, Expr),
+    Binary(Operator, Expr, Expr),
     Choice {
         condition: Expr,
         then: Expr,
         otherwise: Expr,
     },
+}
+
+/// An operator that looks at both sides.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operator {
+    Equal,
+    NotEqual,
+    In,
+    NotIn,
+    Less,
+    AtMost,
+    Greater,
+    AtLeast,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    FloorDivide,
+    Remainder,
+}
+
+impl Form {
+    /// Whether ranks share out any of its axes.
+    pub fn has_mark(&self) -> bool {
+        self.items.iter().flat_map(Item::axes).flatten().any(|part| part.mark.is_some())
+    }
+}
+
+impl Name {
+    pub fn marks_layer(&self) -> bool {
+        self.parts.iter().any(|part| matches!(part, NamePart::Value(_, Some(_))))
+    }
 }
 
 impl Item {

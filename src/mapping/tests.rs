@@ -1,4 +1,4 @@
-//! The language, from text to rearranged values. Expected orders are written out by hand.
+//! The language, from text to rearranged values. Expected orders are written out in full.
 
 use super::*;
 use crate::checkpoint::Tensors;
@@ -74,10 +74,14 @@ fn layers_stack_and_lose_one() {
 
 #[test]
 fn expressions_read_as_in_python() {
-    let config = Config::parse(br#"{"model_type": "test", "kinds": ["a", "b"]}"#).unwrap();
+    let config =
+        Config::parse(br#"{"model_type": "test", "kinds": ["a", "b"], "tower": {"depth": 2}}"#).unwrap();
     for (expr, value) in [
         ("1 + 2 * 3 - 7 // 2 % 2", "6"),
         ("config.absent ?? 9 / 2", "4.5"),
+        ("true == 1 and 0 in [false]", "true"),
+        ("[7 % -2, -7 % 2, -7 // 2, 1E+2]", "[-1,1,-4,100]"),
+        ("[config.tower != null, config.tower == null, config.absent == null]", "[true,false,true]"),
         ("not 1 > 2 and \"b\" in config.kinds", "true"),
         ("[int(kind == \"a\") for kind in config.kinds]", "[1,0]"),
         ("\"{config.kinds[1]}{-1e-1}\" if max(1, 2) == 2 else null", "\"b-0.1\""),
@@ -96,6 +100,11 @@ fn mistakes_are_named_with_their_place() {
         ("block model { param w [2, 3, 2] <=> x [2, 2, 3] }", "2 stands twice"),
         ("block model { param w [2, a:2 + b:2] <=> x [a:2 + b:2, 2] }", "2 stands twice"),
         ("block model { param w <=> x }", "needs a shape"),
+        ("block model { param w [2 @tp, 3] <=> x [3, 2] }", "belongs on the right"),
+        ("block model { for l in 2 { under a.{l @pp} <=> b.{l} {} } }", "belongs on the right"),
+        ("block model {\n param w [2]\n section mtp { copy v of typo }\n}", "no rule maps typo"),
+        ("flag --x = 1 == 1 == 1", "do not chain"),
+        ("family other for slime", "only one `family`"),
         ("block model { param w [H] }", "`H` is not defined"),
         ("block model { weight w [2] }", "starts no statement"),
         ("block model { use other(1) }\nblock other {}", "takes 0 argument"),
@@ -117,6 +126,13 @@ fn mistakes_are_named_with_their_place() {
     }
     let error = expanded("block model {\n  param w [Typo]\n}").unwrap_err().to_string();
     assert!(error.ends_with("4 |   param w [Typo]\n  |            ^^^^"), "{error}");
+}
+
+#[test]
+fn experts_must_divide_even_in_groups() {
+    let layout = expanded("block model { param x [2*(a:1 + b:1) @ep] }").unwrap();
+    let parallelism = Parallelism { ep: 8, ..Parallelism::default() };
+    assert!(layout.stored().unwrap()["x"].chunks("x", &parallelism).is_err());
 }
 
 #[test]

@@ -5,6 +5,9 @@ use std::rc::Rc;
 
 use serde_json::Value as Json;
 
+use super::syntax::Operator;
+use crate::config::whole_number;
+
 /// A failure's text. The caller knows the place.
 pub type Outcome<T = Value> = Result<T, String>;
 
@@ -43,18 +46,17 @@ impl Value {
         match self {
             Self::Null(_) | Self::Opaque => Json::Null,
             Self::Bool(flag) => (*flag).into(),
-            Self::Number(x) if x.fract() == 0.0 && x.abs() < 9e15 => (*x as i64).into(),
-            Self::Number(x) => (*x).into(),
+            Self::Number(x) => whole_number(*x).map_or((*x).into(), Json::from),
             Self::Text(text) => (**text).into(),
             Self::List(items) => items.iter().map(Self::to_json).collect(),
         }
     }
 
     /// How much work it is to go through this value.
-    pub fn weight(&self) -> usize {
+    pub fn cost(&self) -> usize {
         match self {
             Self::Text(text) => 1 + text.len() / 16,
-            Self::List(items) => 1 + items.iter().map(Self::weight).sum::<usize>(),
+            Self::List(items) => 1 + items.iter().map(Self::cost).sum::<usize>(),
             _ => 1,
         }
     }
@@ -73,6 +75,7 @@ impl Value {
     fn is_not<T>(&self, kind: &str) -> Outcome<T> {
         Err(match self {
             Self::Null(Some(key)) => format!("config.json has no {key}"),
+            Self::Opaque => format!("expected {kind}, but this is an object or a list of lists"),
             _ => format!("expected {kind}, but this is {}", self.to_json()),
         })
     }
@@ -85,10 +88,11 @@ impl Value {
     }
 
     pub fn count(&self) -> Outcome<usize> {
-        match self {
-            Self::Number(x) if x.fract() == 0.0 && (0.0..9e15).contains(x) => Ok(*x as usize),
-            _ => self.is_not("a whole number"),
-        }
+        let count = match self {
+            Self::Number(x) => whole_number(*x).and_then(|count| usize::try_from(count).ok()),
+            _ => None,
+        };
+        count.map_or_else(|| self.is_not("a whole number"), Ok)
     }
 
     pub fn list(&self) -> Outcome<&[Self]> {
@@ -116,38 +120,47 @@ impl Value {
         items.get(index).cloned().ok_or_else(|| format!("a list of {} has no item {index}", items.len()))
     }
 
+    /// As in Python, `true` equals 1. An opaque value equals nothing.
     fn equals(&self, other: &Self) -> bool {
-        self.to_json() == other.to_json()
+        match (self, other) {
+            (Self::Null(_), Self::Null(_)) => true,
+            (Self::Bool(a), Self::Bool(b)) => a == b,
+            (Self::Number(a), Self::Number(b)) => a == b,
+            (Self::Bool(flag), Self::Number(x)) | (Self::Number(x), Self::Bool(flag)) => {
+                f64::from(*flag) == *x
+            }
+            (Self::Text(a), Self::Text(b)) => a == b,
+            (Self::List(a), Self::List(b)) => {
+                a.len() == b.len() && a.iter().zip(&**b).all(|(a, b)| a.equals(b))
+            }
+            _ => false,
+        }
     }
 
-    /// The operators that look at both sides.
-    pub fn binary(&self, operator: &str, other: &Self) -> Outcome {
-        match operator {
-            "==" | "!=" => return Ok(Self::Bool(self.equals(other) == (operator == "=="))),
-            "in" | "not in" => {
-                let wanted = self.to_json();
-                let found = other.list()?.iter().any(|item| item.to_json() == wanted);
-                return Ok(Self::Bool(found == (operator == "in")));
-            }
-            _ => {}
-        }
-        let (a, b) = (self.number()?, other.number()?);
-        let number = match operator {
-            "<" => return Ok(Self::Bool(a < b)),
-            "<=" => return Ok(Self::Bool(a <= b)),
-            ">" => return Ok(Self::Bool(a > b)),
-            ">=" => return Ok(Self::Bool(a >= b)),
-            "+" => a + b,
-            "-" => a - b,
-            "*" => a * b,
-            "/" => a / b,
-            "//" => (a / b).floor(),
-            _ => a.rem_euclid(b),
+    pub fn binary(&self, operator: Operator, other: &Self) -> Outcome {
+        let is_in = || other.list().map(|items| items.iter().any(|item| item.equals(self)));
+        let compare =
+            |holds: fn(&f64, &f64) -> bool| Ok(Self::Bool(holds(&self.number()?, &other.number()?)));
+        let compute = |result: fn(f64, f64) -> f64| match result(self.number()?, other.number()?) {
+            number if number.is_finite() => Ok(Self::Number(number)),
+            _ => Err(format!("this has no value for {self} and {other}")),
         };
-        if number.is_finite() {
-            Ok(Self::Number(number))
-        } else {
-            Err(format!("{a} {operator} {b} has no value"))
+        match operator {
+            Operator::Equal => Ok(Self::Bool(self.equals(other))),
+            Operator::NotEqual => Ok(Self::Bool(!self.equals(other))),
+            Operator::In => Ok(Self::Bool(is_in()?)),
+            Operator::NotIn => Ok(Self::Bool(!is_in()?)),
+            Operator::Less => compare(f64::lt),
+            Operator::AtMost => compare(f64::le),
+            Operator::Greater => compare(f64::gt),
+            Operator::AtLeast => compare(f64::ge),
+            Operator::Add => compute(|a, b| a + b),
+            Operator::Subtract => compute(|a, b| a - b),
+            Operator::Multiply => compute(|a, b| a * b),
+            Operator::Divide => compute(|a, b| a / b),
+            Operator::FloorDivide => compute(|a, b| (a / b).floor()),
+            // With the sign of the divisor, as in Python.
+            Operator::Remainder => compute(|a, b| a - b * (a / b).floor()),
         }
     }
 

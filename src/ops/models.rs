@@ -49,7 +49,7 @@ fn entry(family: &Family, model_type: &str) -> Result<Entry> {
         trainers: family.trainers(),
         paddle: family.targets().contains(&Target::Paddle),
         mtp: constant("has_mtp").as_bool().unwrap_or(constant("mtp_key").is_string()),
-        vision: constant("has_vision") == true,
+        vision: family.has_vision(&config).unwrap_or(false),
         checked_against: checked_against.iter().filter_map(Value::as_str).map(str::to_owned).collect(),
     })
 }

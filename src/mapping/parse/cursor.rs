@@ -73,23 +73,24 @@ impl Cursor {
     pub fn eat(&mut self, token: &str) -> bool {
         let before = self.at;
         self.start();
-        self.eat_here(token) || self.back_to(before)
+        let found = self.eat_here(token);
+        if !found {
+            self.at = before;
+        }
+        found
     }
 
     /// Takes a token that joins two things, with any line ends around it.
     pub fn eat_joint(&mut self, token: &str) -> bool {
         let before = self.at;
         self.skip_lines();
-        let found = self.eat_here(token) || self.back_to(before);
+        let found = self.eat_here(token);
         if found {
             self.skip_lines();
+        } else {
+            self.at = before;
         }
         found
-    }
-
-    fn back_to(&mut self, at: usize) -> bool {
-        self.at = at;
-        false
     }
 
     pub fn expect(&mut self, token: &str) -> Result<()> {
@@ -132,12 +133,12 @@ impl Cursor {
     /// Goes one level deeper until the enclosing [`Cursor::nested`] ends.
     pub fn deepen(&mut self) -> Result<()> {
         self.depth += 1;
-        match self.depth > MAX_DEPTH {
-            true => {
-                Err(self.since(self.at).error(format!("this nests deeper than the limit of {MAX_DEPTH}")))
-            }
-            false => Ok(()),
+        if self.depth > MAX_DEPTH {
+            return Err(self
+                .since(self.at)
+                .error(format!("this nests deeper than the limit of {MAX_DEPTH}")));
         }
+        Ok(())
     }
 
     pub fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {

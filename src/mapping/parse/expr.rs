@@ -2,18 +2,36 @@
 
 use super::cursor::{Cursor, is_word};
 use crate::error::Result;
+use crate::mapping::syntax::Operator::*;
 use crate::mapping::syntax::{Expr, ExprKind};
 
-/// Binary operators, loosest first. Within a level, a token stands before its own prefixes.
-const LEVELS: [&[&str]; 6] = [
-    &["or"],
-    &["and"],
-    &["==", "!=", "<=", ">=", "<", ">", "not in", "in"],
-    &["??"],
-    &["+", "-"],
-    &["*", "//", "/", "%"],
+/// An operator's token, and the expression that it makes of its two sides.
+type Infix = (&'static str, fn(Expr, Expr) -> ExprKind);
+
+/// Loosest first. Within a level, a token stands before its own prefixes.
+const LEVELS: [&[Infix]; 6] = [
+    &[("or", ExprKind::Or)],
+    &[("and", ExprKind::And)],
+    &[
+        ("==", |a, b| ExprKind::Binary(Equal, a, b)),
+        ("!=", |a, b| ExprKind::Binary(NotEqual, a, b)),
+        ("<=", |a, b| ExprKind::Binary(AtMost, a, b)),
+        (">=", |a, b| ExprKind::Binary(AtLeast, a, b)),
+        ("<", |a, b| ExprKind::Binary(Less, a, b)),
+        (">", |a, b| ExprKind::Binary(Greater, a, b)),
+        ("not in", |a, b| ExprKind::Binary(NotIn, a, b)),
+        ("in", |a, b| ExprKind::Binary(In, a, b)),
+    ],
+    &[("??", ExprKind::IfNull)],
+    &[("+", |a, b| ExprKind::Binary(Add, a, b)), ("-", |a, b| ExprKind::Binary(Subtract, a, b))],
+    &[
+        ("*", |a, b| ExprKind::Binary(Multiply, a, b)),
+        ("//", |a, b| ExprKind::Binary(FloorDivide, a, b)),
+        ("/", |a, b| ExprKind::Binary(Divide, a, b)),
+        ("%", |a, b| ExprKind::Binary(Remainder, a, b)),
+    ],
 ];
-/// `not` binds more loosely than the operators from this level on.
+/// The level of the comparisons. `not` binds just more loosely than they do.
 const COMPARISONS: usize = 2;
 
 impl Cursor {
@@ -48,11 +66,17 @@ impl Cursor {
             return Ok(self.made(start, ExprKind::Not(inner)));
         }
         let mut left = self.binary(level + 1)?;
-        while let Some(operator) = operators.iter().find(|operator| self.eat(operator)) {
+        let mut is_chain = false;
+        while let Some((_, join)) = operators.iter().find(|(token, _)| self.eat(token)) {
+            // Python would compare each neighbouring pair, and not a result with the third value.
+            if level == COMPARISONS && is_chain {
+                return Err(self.since(start).error("comparisons do not chain").hint("join them with `and`"));
+            }
+            is_chain = true;
             self.deepen()?;
             self.skip_lines();
             let right = self.binary(level + 1)?;
-            left = self.made(start, ExprKind::Binary(operator, left, right));
+            left = self.made(start, join(left, right));
         }
         Ok(left)
     }
@@ -99,7 +123,8 @@ impl Cursor {
 
     fn number(&mut self) -> Result<ExprKind> {
         let start = self.at;
-        if self.take_while(|c| is_word(c) || c == '.').as_str().ends_with('e') && self.eat_here("-") {
+        let digits = self.take_while(|c| is_word(c) || c == '.');
+        if digits.as_str().ends_with(['e', 'E']) && (self.eat_here("-") || self.eat_here("+")) {
             self.take_while(is_word);
         }
         let span = self.since(start);

@@ -7,9 +7,9 @@ mod rule;
 use std::sync::Arc;
 
 use self::cursor::{Cursor, is_word};
-use super::family::Target;
 use super::layout::{Role, Section, Side};
-use super::span::Text;
+use super::setting::Target;
+use super::span::{Span, Text};
 use super::syntax::{Body, Definition, DefinitionKind, File, Statement};
 use crate::error::{Result, ensure};
 
@@ -20,30 +20,23 @@ pub const MAX_FILE_BYTES: usize = 256 << 10;
 pub fn parse(path: &str, content: &str) -> Result<File> {
     ensure!(content.len() <= MAX_FILE_BYTES, "{path} is larger than the limit of {MAX_FILE_BYTES} bytes");
     let mut cursor = Cursor::new(Arc::new(Text { path: path.to_owned(), content: content.to_owned() }));
-    cursor.skip_lines();
-    if !cursor.eat("zoo") {
-        return Err(cursor.expected(&format!("`zoo {VERSION}`, with which a mapping file starts")));
-    }
-    let version = cursor.word("a version")?;
-    if version.as_str() != VERSION {
-        let message = format!("this zoo reads version {VERSION} of the mapping language");
-        return Err(version.error(message).hint("upgrade zoo"));
-    }
+    cursor.version()?;
     let mut file = File::default();
     loop {
         cursor.end_line()?;
         cursor.skip_lines();
         if cursor.rest().is_empty() {
             return Ok(file);
-        } else if file.model_types.is_empty() && cursor.eat("family") {
-            file.model_types = cursor.commas(|this| {
-                this.start();
-                let name = this.take_while(|c| is_word(c) || c == '-');
-                if name.range.is_empty() { Err(this.expected("a model_type")) } else { Ok(name) }
-            })?;
+        }
+        let start = cursor.at;
+        if cursor.eat("family") {
+            if !file.model_types.is_empty() {
+                return Err(cursor.since(start).error("a file has only one `family` line"));
+            }
+            file.model_types = cursor.commas(Cursor::model_type)?;
             cursor.expect("for")?;
-            file.targets =
-                cursor.commas(|this| this.one_of(&Target::ALL.map(|target| (target.name(), target))))?;
+            let targets = Target::ALL.map(|target| (target.name(), target));
+            file.targets = cursor.commas(|this| this.one_of(&targets))?;
         } else if cursor.eat("include") {
             file.includes.extend(cursor.commas(|this| this.word("the name of a mapping file"))?);
         } else {
@@ -53,46 +46,80 @@ pub fn parse(path: &str, content: &str) -> Result<File> {
 }
 
 impl Cursor {
-    fn definition(&mut self) -> Result<Definition> {
-        let keyword = ["let", "variant", "block", "flag", "default"].into_iter().find(|word| self.eat(word));
-        let kind = match keyword {
-            Some("block") => DefinitionKind::Block,
-            Some("flag") => DefinitionKind::Flag,
-            Some("default") => DefinitionKind::Default,
-            Some(_) => DefinitionKind::Value,
-            None => {
-                return Err(
-                    self.expected("`family`, `include`, `let`, `variant`, `default`, `flag` or `block`")
-                );
-            }
-        };
-        let name = if kind == DefinitionKind::Flag {
-            self.start();
-            if !self.rest().starts_with("--") {
-                return Err(self.expected("a flag, such as --num-layers"));
-            }
-            self.take_while(|c| is_word(c) || c == '-')
-        } else {
-            let start = self.word("a name")?.range.start;
-            if kind == DefinitionKind::Default && self.eat_here(".") {
-                self.word("a key")?;
-            }
-            self.since(start)
-        };
-        let mut parameters = Vec::new();
-        if matches!(keyword, Some("let" | "block")) && self.eat_here("(") {
-            parameters = self.until(")", |this| this.commas(|this| this.word("a name")))?;
-        }
-        if kind == DefinitionKind::Block {
-            return Ok(Definition { kind, name, parameters, body: Body::Block(self.block()?) });
-        }
-        self.expect("=")?;
+    fn version(&mut self) -> Result<()> {
         self.skip_lines();
-        let body = match keyword {
-            Some("variant") => Body::Variant(self.commas(Self::expr)?),
-            _ => Body::Expr(self.expr()?),
+        if !self.eat("zoo") {
+            return Err(self.expected(&format!("`zoo {VERSION}`, with which a mapping file starts")));
+        }
+        let version = self.word("a version")?;
+        if version.as_str() != VERSION {
+            let message = format!("this zoo reads version {VERSION} of the mapping language");
+            return Err(version.error(message).hint("upgrade zoo"));
+        }
+        Ok(())
+    }
+
+    fn model_type(&mut self) -> Result<Span> {
+        self.start();
+        let name = self.take_while(|c| is_word(c) || c == '-');
+        if name.range.is_empty() { Err(self.expected("a model_type")) } else { Ok(name) }
+    }
+
+    fn definition(&mut self) -> Result<Definition> {
+        let (kind, name, parameters, body) = if self.eat("let") {
+            (DefinitionKind::Value, self.word("a name")?, self.parameters()?, self.assigned()?)
+        } else if self.eat("variant") {
+            (DefinitionKind::Value, self.word("a name")?, Vec::new(), self.variant_values()?)
+        } else if self.eat("block") {
+            (DefinitionKind::Block, self.word("a name")?, self.parameters()?, Body::Block(self.block()?))
+        } else if self.eat("flag") {
+            (DefinitionKind::Flag, self.flag_name()?, Vec::new(), self.assigned()?)
+        } else if self.eat("default") {
+            (DefinitionKind::Default, self.config_key()?, Vec::new(), self.assigned()?)
+        } else {
+            return Err(self.expected("`family`, `include`, `let`, `variant`, `default`, `flag` or `block`"));
         };
         Ok(Definition { kind, name, parameters, body })
+    }
+
+    fn parameters(&mut self) -> Result<Vec<Span>> {
+        if !self.eat_here("(") {
+            return Ok(Vec::new());
+        }
+        self.until(")", |this| this.commas(|this| this.word("a name")))
+    }
+
+    fn flag_name(&mut self) -> Result<Span> {
+        self.start();
+        if !self.rest().starts_with("--") {
+            return Err(self.expected("a flag, such as --num-layers"));
+        }
+        Ok(self.take_while(|c| is_word(c) || c == '-'))
+    }
+
+    /// `key` or `key.inner`.
+    fn config_key(&mut self) -> Result<Span> {
+        let start = self.word("a key")?.range.start;
+        if self.eat_here(".") {
+            self.word("a key")?;
+        }
+        Ok(self.since(start))
+    }
+
+    fn equals_sign(&mut self) -> Result<()> {
+        self.expect("=")?;
+        self.skip_lines();
+        Ok(())
+    }
+
+    fn assigned(&mut self) -> Result<Body> {
+        self.equals_sign()?;
+        self.expr().map(Body::Expr)
+    }
+
+    fn variant_values(&mut self) -> Result<Body> {
+        self.equals_sign()?;
+        self.commas(Self::expr).map(Body::Variant)
     }
 
     fn block(&mut self) -> Result<Vec<Statement>> {
@@ -119,7 +146,7 @@ impl Cursor {
         Ok(match word.as_str() {
             "let" => {
                 let name = self.word("a name")?;
-                self.expect("=")?;
+                self.equals_sign()?;
                 Statement::Let { name, value: self.expr()? }
             }
             "use" => Statement::Use { block: self.word("a block's name")?, arguments: self.arguments()? },
@@ -129,11 +156,7 @@ impl Cursor {
                 self.expect("in")?;
                 Statement::For { index, over: self.expr()?, body: self.block()? }
             }
-            "under" => {
-                let hf = self.name(false)?;
-                let sharded = if self.eat_joint("<=>") { self.name(false)? } else { hf.clone() };
-                Statement::Under { hf, sharded, body: self.block()? }
-            }
+            "under" => self.under()?,
             "section" => {
                 let section = self.one_of(&[("mtp", Section::Mtp), ("vision", Section::Vision)])?;
                 Statement::Section { section, body: self.block()? }
@@ -143,7 +166,9 @@ impl Cursor {
                 let condition = self.expr()?;
                 self.expect(",")?;
                 self.skip_lines();
-                Statement::Require { condition, message: self.expr()? }
+                let message = self.expr()?;
+                let way_out = if self.eat_joint(",") { Some(self.expr()?) } else { None };
+                Statement::Require { condition, message, way_out }
             }
             "note" => Statement::Note(self.expr()?),
             "copy" | "optional" | "sharded" => {
@@ -151,12 +176,12 @@ impl Cursor {
                     self.expect("copy")?;
                 }
                 let side = if word.as_str() == "sharded" { Side::Sharded } else { Side::Hf };
-                let name = self.name(false)?;
+                let name = self.name()?;
                 self.expect("of")?;
-                Statement::Copy { side, optional: word.as_str() == "optional", name, of: self.name(false)? }
+                Statement::Copy { side, optional: word.as_str() == "optional", name, of: self.name()? }
             }
-            "ignore" => Statement::Ignore(self.name(false)?),
-            "state" => Statement::State(self.name(false)?),
+            "ignore" => Statement::Ignore(self.name()?),
+            "extra_state" => Statement::ExtraState(self.name()?),
             other => match Role::ALL.into_iter().find(|role| role.name() == other) {
                 Some(role) => Statement::Rule(self.rule(role)?),
                 None => {
@@ -166,6 +191,15 @@ impl Cursor {
                 }
             },
         })
+    }
+
+    fn under(&mut self) -> Result<Statement> {
+        let hf = self.name()?;
+        let sharded = if self.eat_joint("<=>") { self.name()? } else { hf.clone() };
+        if hf.marks_layer() && !sharded.marks_layer() {
+            return Err(hf.span.error("a mark such as @pp belongs on the right of `<=>`"));
+        }
+        Ok(Statement::Under { hf, sharded, body: self.block()? })
     }
 
     fn conditional(&mut self) -> Result<Statement> {

@@ -10,7 +10,7 @@ use crate::mapping::syntax::{Axis, Factor, Form, Item, LayerMark, Name, NamePart
 const MARKS: [(&str, Mark); 4] =
     [("tp", Mark::Tp), ("etp", Mark::Etp), ("ep", Mark::Ep), ("vocab", Mark::Vocab)];
 const LAYER_MARKS: [(&str, LayerMark); 2] = [("pp", LayerMark::Pipeline), ("stack", LayerMark::Stack)];
-/// Of forms on a side, of tensors in a form, and of axes in a shape.
+/// Of forms on a side, of tensors in a form, of axes in a shape and of factors in a product.
 const MAX_COUNT: usize = 16;
 
 impl Cursor {
@@ -26,6 +26,10 @@ impl Cursor {
         let (given_hf, given_sharded) = (hf.clone(), sharded.clone());
         fill_shapes(&mut hf, [&given_hf, &given_sharded])?;
         fill_shapes(&mut sharded, [&given_sharded, &given_hf])?;
+        // Passed over, it would leave every rank with all of a tensor that the author meant to cut.
+        if let Some(marked) = hf.iter().find(|form| form.has_mark() && !sharded[0].has_mark()) {
+            return Err(marked.span.error("a mark such as @tp belongs on the right of `<=>`"));
+        }
         let rule = Rule { span: self.since(start), role, hf, sharded, minus_one };
         algebra::check(&rule)?;
         Ok(rule)
@@ -43,8 +47,8 @@ impl Cursor {
                     span.error(format!("this passes the limit of {MAX_COUNT} forms, tensors or axes"))
                 );
             }
-            let called = if self.eat("as") { Some(self.word("a name for this form")?) } else { None };
-            forms.push(Form { span, called, items });
+            let name = if self.eat("as") { Some(self.word("a name for this form")?) } else { None };
+            forms.push(Form { span, name, items });
             if !self.eat_joint("or") {
                 return Ok(forms);
             }
@@ -53,7 +57,7 @@ impl Cursor {
 
     fn item(&mut self) -> Result<Item> {
         let label = self.label();
-        let name = self.name(true)?;
+        let name = self.name_with_axes(1)?;
         let axes = |this: &mut Self| {
             this.start();
             if this.rest().starts_with(']') { Ok(Vec::new()) } else { this.commas(Self::axis) }
@@ -73,7 +77,11 @@ impl Cursor {
     }
 
     /// A tensor's name or the start of one. `_` is the empty name.
-    pub fn name(&mut self, may_have_axis: bool) -> Result<Name> {
+    pub fn name(&mut self) -> Result<Name> {
+        self.name_with_axes(0)
+    }
+
+    fn name_with_axes(&mut self, most_axes: usize) -> Result<Name> {
         let start = self.start();
         let (mut parts, mut axes) = (Vec::new(), 0);
         loop {
@@ -98,12 +106,11 @@ impl Cursor {
         if self.at == start {
             return Err(self.expected("a tensor's name"));
         }
-        if axes > usize::from(may_have_axis) {
-            return Err(self
-                .since(start)
-                .error("only a tensor of a rule may have an axis in its name, and only one"));
+        let span = self.since(start);
+        if axes > most_axes {
+            return Err(span.error("only a tensor of a rule may have an axis in its name, and only one"));
         }
-        Ok(Name { span: self.since(start), parts })
+        Ok(Name { span, parts })
     }
 
     fn axis(&mut self) -> Result<Axis> {

@@ -69,7 +69,7 @@ impl Recipe {
         let stacked = options.scheme == Scheme::Mxfp4;
         let model_type = source.config.model_type()?;
         ensure!(
-            !stacked || model_type == "gpt_oss",
+            !stacked || model.mapped()?.family.loads_mxfp4(&source.config)?,
             "--mxfp4 writes GPT-OSS's form, which nothing loads for {model_type}"; "use --int4 or --fp8"
         );
         let selection = Selection::new(
