@@ -1,5 +1,6 @@
 //! The library's public interface.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::MAX_RANKS;
@@ -10,6 +11,7 @@ use crate::mapping::{Parallelism, Target};
 use crate::ops::convert::{self, Request};
 use crate::ops::open::{self, OpenOptions};
 
+/// As on the command line.
 const SHARD_BYTES: u64 = 5_000_000_000;
 
 /// A checkpoint of any format, seen under its Hugging Face names. Opening it reads no weights.
@@ -48,6 +50,29 @@ impl Default for MegatronOptions {
     }
 }
 
+/// What a finished write has to tell.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Written {
+    /// The notes that the command line would print, such as on what was left out.
+    pub notes: Vec<String>,
+}
+
+impl Trainer {
+    fn target(self) -> Target {
+        match self {
+            Self::Megatron => Target::Megatron,
+            Self::Slime => Target::Slime,
+        }
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("inputs", &self.inputs).finish_non_exhaustive()
+    }
+}
+
 impl Model {
     /// Opens a folder or a Hub id that has a config: Hugging Face's, or any that zoo wrote.
     pub fn open(source: impl AsRef<Path>) -> Result<Self> {
@@ -78,36 +103,33 @@ impl Model {
         Ok(values)
     }
 
-    /// Writes a Hugging Face folder in plain floats, which must not exist yet. Returns the notes that
-    /// the command line would print.
-    pub fn write_hf(&self, destination: impl AsRef<Path>) -> Result<Vec<String>> {
+    /// Writes a Hugging Face folder in plain floats. `destination` must not exist yet.
+    pub fn write_hf(&self, destination: impl AsRef<Path>) -> Result<Written> {
         let mut model = self.inner.clone();
         let changes = model.export(false, None)?;
         self.write(&hf::plan(&model.checkpoint, SHARD_BYTES), destination.as_ref(), String::new())?;
-        Ok(changes.notes)
+        Ok(Written { notes: changes.notes })
     }
 
-    /// Writes a `torch_dist` checkpoint, which must not exist yet. Returns the notes that the command
-    /// line would print.
+    /// Writes a `torch_dist` checkpoint. `destination` must not exist yet.
     pub fn write_megatron(
         &self,
         destination: impl AsRef<Path>,
         options: &MegatronOptions,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Written> {
         let MegatronOptions { trainer, tp, pp, ep } = *options;
         ensure!(
             [tp, pp, ep].iter().all(|size| (1..=MAX_RANKS).contains(size)),
-            "parallel sizes run from 1 to {MAX_RANKS}"
+            "TP {tp}, PP {pp} and EP {ep} must each be from 1 to {MAX_RANKS}"
         );
         let request = Request {
-            trainer: trainer
-                .map(|trainer| if trainer == Trainer::Slime { Target::Slime } else { Target::Megatron }),
+            trainer: trainer.map(Trainer::target),
             parallelism: Parallelism { tp, pp, ep, ..Parallelism::default() },
             ..Request::new(Format::TorchDist)
         };
         let conversion = convert::shard(self.inner.clone(), &request, None)?;
         self.write(&conversion.plan, destination.as_ref(), format!("{options:?}"))?;
-        Ok(conversion.changes.notes)
+        Ok(Written { notes: conversion.changes.notes })
     }
 
     fn write(&self, plan: &Plan, destination: &Path, options: String) -> Result<()> {

@@ -21,7 +21,7 @@ mod ops;
 mod quant;
 mod tensor;
 
-pub use api::{MegatronOptions, Model, Trainer};
+pub use api::{MegatronOptions, Model, Trainer, Written};
 pub use error::{Error, Result};
 
 #[cfg(doctest)]
