@@ -96,6 +96,18 @@ def test_flags_that_are_no_whole_model_or_no_flags():
         assert "error" in zoo("args", hf, "--check", "--", *words, status=2).stderr
 
 
+def test_no_flags_are_guessed_for_a_checkpoint_whose_keys_cannot_be_read(tmp_path):
+    fixture = FIXTURES / "slime/qwen3_next"
+    damaged = copy_of(fixture / "megatron", tmp_path / "damaged")
+    (damaged / "release/.metadata").unlink()
+    assert ".metadata" in zoo("args", damaged, "--origin", fixture / "hf", status=2).stderr
+
+
+def test_a_file_of_weights_is_no_config():
+    weights = FIXTURES / "slime/mimo/hf/model.safetensors"
+    assert "give the folder that holds it" in zoo("args", weights, status=2).stderr
+
+
 def test_conversion_refuses_flags_that_disagree(tmp_path):
     hf, out = FIXTURES / "slime/mimo/hf", tmp_path / "out"
     words = [*slime_words("mimo"), "--rotary-base", "7"]
@@ -132,8 +144,6 @@ def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path
         return kept | dict(num_attention_heads=32, hidden_size=64, num_hidden_layers=8)
 
     bare = sizes_of(json.loads((tiny(family) / "config.json").read_text()))
-    if family == "gpt_oss":  # Its default is a whole YaRN, which a mapping cannot state.
-        bare["rope_scaling"] = dict(rope_type="default")
     filled = transformers.AutoConfig.for_model(**json.loads(json.dumps(bare))).to_dict()
     ours, theirs = (flags_of(config_file(tmp_path / "config.json", it), "--no-mtp") for it in (bare, filled))
     assert ours == theirs
@@ -232,10 +242,3 @@ def test_every_published_config_has_flags(published_configs):
     for path in published_configs.glob("*.json"):
         if not path.name.endswith(".index.json"):
             assert disagreements(path, zoo_json("args", path)["words"]) == {}, path.name
-
-
-def test_gpt_oss_without_rope_settings_has_those_of_transformers(tmp_path):
-    config = json.loads((tiny("gpt_oss") / "config.json").read_text())
-    assert config.pop("rope_parameters")["rope_type"] == "yarn"
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert zoo("args", tmp_path).stdout == zoo("args", tiny("gpt_oss")).stdout

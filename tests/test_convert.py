@@ -219,6 +219,21 @@ def test_mapping_check_points_at_the_mistake(tmp_path):
     assert f"{mapping}:4:23" in message and "^^^^^^^^" in message
 
 
+def test_two_mapping_files_of_one_name_are_refused(tmp_path):
+    for family in ("okapi", "zebra"):
+        (tmp_path / family).mkdir()
+        (tmp_path / family / "mine.zoo").write_text(f"zoo 1\nfamily {family} for megatron\ninclude decoder\n")
+    both = [f"--mapping={tmp_path / family / 'mine.zoo'}" for family in ("okapi", "zebra")]
+    assert "are both the mapping `mine`" in zoo("models", *both, status=2).stderr
+
+
+def test_a_save_in_hugging_faces_format_is_found_below_a_trainers_root(tmp_path):
+    copy_of(tiny("llama"), tmp_path / "run" / "checkpoint-500")
+    zoo("convert", "hf-to-dist", tmp_path / "run", tmp_path / "dist")
+    zoo("convert", "dist-to-hf", tmp_path / "dist", tmp_path / "back")
+    assert_same(read_hf(tmp_path / "back"), read_hf(tiny("llama")))
+
+
 def test_inspect_counts_the_same_model_in_any_form():
     folder = SAVED / "qwen3-moe-tp2-ep2"
     parameters = sum(math.prod(tensor.shape) for tensor in read_hf(folder / "hf").values())

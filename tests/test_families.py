@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support import (
     FIXTURES,
@@ -208,6 +209,20 @@ def test_families_that_share_a_layout_write_it(fixture, model_type, tmp_path):
     assert_writes(fixture, to_dist(hf, tmp_path / "dist", *options_of(fixture)))
 
 
+def test_both_passes_compute_kimi_k2_as_transformers_does_deepseek_v3(tmp_path):
+    """transformers has no class of that name, and runs Kimi K2 with DeepSeek's."""
+    import transformers
+
+    deepseek, tokens = tiny("deepseek_v3"), list(range(7, 40))
+    kimi = copy_of(deepseek, tmp_path / "kimi", model_type="kimi_k2", n_group=1, topk_group=1)
+    model = transformers.DeepseekV3ForCausalLM.from_pretrained(kimi, dtype=torch.float32)
+    expected = model(torch.tensor([tokens])).logits[0]
+    for source in (kimi, to_dist(kimi, tmp_path / "dist")):
+        out = tmp_path / f"{source.name}.safetensors"
+        zoo("forward", source, "--tokens", ",".join(map(str, tokens)), "--device=cpu", "--out", out)
+        assert (load_file(out)["logits"] - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
 @pytest.mark.parametrize(
     ("fixture", "right", "wrong"),
     [
@@ -272,10 +287,8 @@ def test_a_text_model_cut_out_of_qwen3_5_has_the_same_keys(family, prefix, tmp_p
 
 
 def test_megatrons_tower_is_stacked_and_has_qkv_by_head(tmp_path):
-    hf, (dist, states) = (
-        read_hf(tiny("qwen3_vl")),
-        read_dist(to_dist(tiny("qwen3_vl"), tmp_path / "dist", "--trainer=megatron")),
-    )
+    hf = read_hf(tiny("qwen3_vl"))
+    dist, states = read_dist(to_dist(tiny("qwen3_vl"), tmp_path / "dist", "--trainer=megatron"))
     for part in ["weight", "bias"]:
         q, k, v = (each.chunk(2) for each in hf[f"model.visual.blocks.1.attn.qkv.{part}"].chunk(3))
         by_head = torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])
@@ -423,16 +436,7 @@ def test_a_published_config_plans_with_the_shapes_of_transformers(name, models, 
         )
     write_hollow(tmp_path / "hf", config, {name: tensor.shape for name, tensor in model.state_dict().items()})
     for trainer in models[config["model_type"]]["trainers"]:
-        zoo(
-            "convert",
-            "hf-to-dist",
-            tmp_path / "hf",
-            tmp_path / "out",
-            "--dry-run",
-            "--trainer",
-            trainer,
-            "--tp=2",
-        )
+        to_dist(tmp_path / "hf", tmp_path / "out", "--dry-run", "--trainer", trainer, "--tp=2")
 
 
 @pytest.mark.parametrize("name", ["MiMo-7B", "gpt-oss-20b"])
@@ -442,9 +446,8 @@ def test_a_published_index_has_the_mappings_names_and_bytes(name, published_conf
     sizes = {}
     for tensor in listed:
         count = math.prod(tensor["shape"])
-        if name == "gpt-oss-20b" and tensor["name"].endswith(
-            "_proj"
-        ):  # MXFP4: nibbles, and a scale for each 32.
+        # MXFP4: nibbles, and a scale for each 32.
+        if name == "gpt-oss-20b" and tensor["name"].endswith("_proj"):
             sizes |= {f"{tensor['name']}_blocks": count // 2, f"{tensor['name']}_scales": count // 32}
         else:
             sizes[tensor["name"]] = 2 * count

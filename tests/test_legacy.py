@@ -156,16 +156,8 @@ def test_reshard_takes_legacy_to_torch_dist_that_megatron_runs(tmp_path):
 def test_reshard_takes_torch_dist_to_legacy_and_back(tmp_path):
     fixture = FIXTURES / "megatron" / "qwen3-moe-tp2-ep2"
     sizes = ["--tp=2", "--pp=2", "--ep=4", "--etp=1"]
-    zoo(
-        "convert",
-        "reshard",
-        fixture / "megatron",
-        tmp_path / "a",
-        "--origin",
-        fixture / "hf",
-        "--format=legacy",
-        *sizes,
-    )
+    source = [fixture / "megatron", "--origin", fixture / "hf"]
+    zoo("convert", "reshard", *source, tmp_path / "a", "--format=legacy", *sizes)
     zoo("convert", "reshard", tmp_path / "a", tmp_path / "b", "--trainer=megatron")
     (ours, our_states), (theirs, their_states) = read_dist(tmp_path / "b"), read_dist(fixture / "megatron")
     assert_same(ours, {key: t[:200] if len(t) == 256 else t for key, t in theirs.items()})
@@ -190,13 +182,15 @@ def test_replicas_that_differ_are_refused(tmp_path):
         tmp_path, "mp_rank_01_001", lambda saved: saved["model"]["decoder.final_layernorm.weight"][3].add_(1)
     )
     out = tmp_path / "out"
+    saying = ["final_layernorm", "differs", "mp_rank_01_001"]
+    refused("convert", "dist-to-hf", root, out, output=out, saying=saying)
+
+
+def test_virtual_stages_must_fill_a_stage(tmp_path):
+    out, layout = tmp_path / "out", ["--format=legacy", "--pp=2"]
+    command = ["convert", "hf-to-dist", tiny("qwen3", num_hidden_layers=6), out, *layout]
     refused(
-        "convert",
-        "dist-to-hf",
-        root,
-        out,
-        output=out,
-        saying=["final_layernorm", "differs", "mp_rank_01_001"],
+        *command, "--", "--num-layers-per-virtual-pipeline-stage", 2, output=out, saying="does not divide"
     )
 
 

@@ -81,6 +81,15 @@ def test_absent_mtp_is_switched_off_or_taken_with_fresh_copies(tmp_path):
     assert config_of(tmp_path / "found") == config_of(hf)
 
 
+def test_a_section_whose_rules_always_stand_may_be_absent(tmp_path):
+    mapping = tmp_path / "mine.zoo"
+    mapping.write_text(
+        "zoo 1\nfamily llama for megatron\ninclude llama\nblock mtp { norm draft.weight [H] }\n"
+    )
+    usual = keys_for(tiny("llama"), tmp_path / "out")
+    assert keys_for(tiny("llama"), tmp_path / "out", "--mapping", mapping) == usual
+
+
 def test_no_other_tensor_comes_from_the_origin(tmp_path):
     folder, out = FIXTURES / "megatron" / "qwen3-tp2-pp2", tmp_path / "out"
     origin = copy_of(folder / "hf", tmp_path / "origin", attention_bias=True)

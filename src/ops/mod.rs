@@ -3,6 +3,7 @@
 pub mod args;
 pub mod convert;
 pub mod digest;
+mod flags;
 pub mod forward;
 pub mod inspect;
 pub mod legacy;
@@ -12,6 +13,5 @@ pub mod models;
 pub mod open;
 pub mod paddle;
 pub mod quantize;
-pub mod run_args;
 mod shares;
 pub mod verify;

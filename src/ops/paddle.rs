@@ -1,7 +1,7 @@
 //! Between Paddle's shards and the tensors of a layout. Paddle's global tensor is its shards side by
 //! side, so the order within a fused one depends on their number. A layout's does not.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::shares::{Cut, equal_slices};
 use crate::checkpoint::Tensors;
@@ -10,7 +10,7 @@ use crate::engine::Plan;
 use crate::error::{Context, Result, ensure};
 use crate::format::Saved;
 use crate::format::paddle::{self, Flex, Sharded};
-use crate::mapping::{Evidence, Family, Layout, Parallelism, Role, Setting, Stored, Target};
+use crate::mapping::{Evidence, Family, Parallelism, Role, Setting, Stored, Target};
 use crate::tensor::{DType, Tensor};
 
 /// The checkpoint as one rank would have saved it.
@@ -29,10 +29,11 @@ pub fn join(Flex { mut saved, cuts }: Flex, family: &Family, config: &Config) ->
 }
 
 fn cut_of(stored: &Stored) -> Result<Option<Cut<'_>>> {
-    let stacked = stored.layer.is_some_and(|layer| layer.stacked);
+    let stacked = stored.stack().is_some();
     Ok(Cut::of(&stored.axes)?.map(|cut| Cut { axis: cut.axis + usize::from(stacked), ..cut }))
 }
 
+/// `cuts` has, for each axis, where the shards start along it.
 fn reordered(key: &str, stored: &Stored, tensor: &Tensor, cuts: &[BTreeSet<usize>]) -> Result<Tensor> {
     let cut = cut_of(stored)?;
     for (segments, starts) in stored.axes.iter().rev().zip(cuts.iter().rev()) {
@@ -53,11 +54,15 @@ fn reordered(key: &str, stored: &Stored, tensor: &Tensor, cuts: &[BTreeSet<usize
 }
 
 /// A checkpoint of the sharded side of a layout, as that many tensor-parallel ranks would save it.
-pub fn plan(layout: &Layout, sharded: &Tensors, parallelism: &Parallelism, extra: &Tensors) -> Result<Plan> {
+pub fn plan(
+    stored: BTreeMap<String, Stored>,
+    sharded: &Tensors,
+    parallelism: &Parallelism,
+    extra: &Tensors,
+) -> Result<Plan> {
     let mut tensors = Vec::new();
-    for (key, stored) in layout.stored()? {
-        // The layout's check lets a model lack its MTP layers as a whole.
-        let Some(mut tensor) = sharded.get(&key).cloned() else { continue };
+    for (key, stored) in stored {
+        let mut tensor = sharded[&key].clone();
         // PaddleFormers keeps routers in fp32.
         if matches!(stored.role, Role::Router | Role::RouterBias) && DType::F32.holds(tensor.dtype()) {
             tensor = tensor.cast(DType::F32)?;

@@ -26,7 +26,7 @@ impl<'a> Cut<'a> {
 
     /// The length of each part within a share.
     fn share_lens(&self, ways: usize) -> Result<Vec<usize>> {
-        let name = if self.mark == Mark::Etp { "expert TP" } else { "TP" };
+        let name = self.mark.describe();
         let share_len = |&Segment { len, mark, .. }: &Segment| {
             let ways = if mark.is_some() { ways } else { 1 };
             ensure!(len.is_multiple_of(ways), "a width of {len} does not divide by {name} {ways}");

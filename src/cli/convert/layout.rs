@@ -4,7 +4,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, T
 
 use crate::checkpoint::MAX_RANKS;
 use crate::cli::source::trainer;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
 use crate::ops::args::{self, Run};
@@ -118,14 +118,8 @@ impl LayoutArgs {
 
     pub fn request(self, model: &Model, flags: &[String]) -> Result<Request> {
         let (run, given) = (self.run(model, flags)?, self.parallel);
-        let saved_as = match run.format.as_deref() {
-            None => None,
-            Some("torch_dist") => Some(Format::TorchDist),
-            Some("torch") => Some(Format::Legacy),
-            Some(other) => bail!("zoo does not write --ckpt-format {other}"; "use torch_dist or torch"),
-        };
         // Megatron finds a checkpoint's format by itself, so this flag only says what the run saves.
-        let format = self.format.or(saved_as).unwrap_or(Format::TorchDist);
+        let format = self.format.or(run.format).unwrap_or(Format::TorchDist);
         run.check_loads(format)?;
         let sizes = ParallelArgs {
             tp: settled("--tp", given.tp, run.tp)?,

@@ -1,16 +1,17 @@
 //! Checks the flags of a run against a config, and works out which checkpoint they will load.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::compare::{self, Disagreement};
-use super::table::{self, Known, SPEC, is_read_by_slime_spec, is_zoos_own};
-use super::{layout_of, usual_trainer, words};
+use super::{layout_of, taken_by, usual_trainer};
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object, as_integer};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::mapping::{Family, Flags, LayerKeys, Parallelism, Setting, Target};
+use crate::mapping::{Family, Flags, LayerKeys, Layout, Parallelism, Setting, Target};
+use crate::ops::flags::compare::{self, Disagreement};
+use crate::ops::flags::table::{self, Known, SPEC};
+use crate::ops::flags::words;
 
 const MTP_LAYERS: &str = "--mtp-num-layers";
 /// Megatron does not start without these.
@@ -39,14 +40,21 @@ pub struct Run {
     pub first_stage_layers: Option<usize>,
     pub last_stage_layers: Option<usize>,
     pub vocab_multiple: Option<usize>,
-    /// As `--ckpt-format` names it.
-    pub format: Option<String>,
+    /// Absent also where `--ckpt-format` names one that zoo does not write.
+    #[serde(serialize_with = "by_name")]
+    pub format: Option<Format>,
     /// Virtual stages and the like, as fields of the saved `args`.
     pub pipeline: Object,
     #[serde(skip)]
     local_layers: LocalLayers,
     #[serde(skip)]
     ungrouped_experts: bool,
+    #[serde(skip)]
+    other_format: Option<String>,
+}
+
+fn by_name<S: Serializer>(format: &Option<Format>, serializer: S) -> Result<S::Ok, S::Error> {
+    format.map(|format| format.to_string()).serialize(serializer)
 }
 
 /// Where Megatron's layers without Transformer Engine, if the run has them, ask for other keys.
@@ -89,6 +97,9 @@ impl Checked {
 impl Run {
     /// Fails if this run would not load the keys that zoo writes in a format.
     pub fn check_loads(&self, format: Format) -> Result<()> {
+        if let Some(other) = &self.other_format {
+            bail!("zoo does not write --ckpt-format {other}"; "use torch_dist or torch");
+        }
         let by_rank = format == Format::Legacy;
         ensure!(
             self.local_layers == LocalLayers::Nowhere || self.local_layers == LocalLayers::InRankFiles && !by_rank,
@@ -117,22 +128,17 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
     let target = run.trainer.map_or_else(|| usual_trainer(family), Ok)?;
     family.check_target(target)?;
     let most_mtp = most_mtp_layers(family, config, target)?;
-    let mut setting = Setting {
+    let (tp, ep) = (run.tp.unwrap_or(1), run.ep.unwrap_or(1));
+    let setting = Setting {
         target,
         mtp_layers: run.mtp_layers.unwrap_or(0).min(most_mtp),
         vision: run.vision == Some(true),
+        parallelism: Parallelism { tp, ep, etp: run.etp.unwrap_or(tp), ..Parallelism::default() },
         ..Setting::default()
     };
-    let mut expected = family.flags(config, &setting)?;
-    let is_mixed = |flags: &Flags| table::layer_keys(flags) == LayerKeys::PerLayer;
-    // slime's specs for linear attention ask for a key per layer by themselves.
-    if is_mixed(&given) || expected.contains_key(table::LINEAR_LAYERS) {
-        run.layer_keys = Some(LayerKeys::PerLayer);
-    } else if whole || given.contains_key(table::MOE_LAYERS) {
-        run.layer_keys = Some(LayerKeys::Stacked);
-    }
-    let by_slime_spec = target == Target::Slime && expected.contains_key(SPEC);
-    expected.retain(|flag, _| !(is_zoos_own(flag) || by_slime_spec && is_read_by_slime_spec(flag)));
+    let expected = family.flags(config, &setting)?;
+    run.layer_keys = layer_keys(&given, &expected, whole);
+    let expected = taken_by(target, expected);
     let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
 
     let mut disagreements = Vec::from_iter(other_spec(&all, &expected));
@@ -147,15 +153,23 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
         let is_plain = !experts && !expected.contains_key("--multi-latent-attention");
         run.local_layers = if is_plain { LocalLayers::InRankFiles } else { LocalLayers::Everywhere };
     }
-    let (tp, ep) = (run.tp.unwrap_or(1), run.ep.unwrap_or(1));
-    setting.parallelism = Parallelism { tp, ep, etp: run.etp.unwrap_or(tp), ..Parallelism::default() };
     let layout = layout_of(family, config, &setting)?;
-    let fits = layout.admissible().and_then(|()| {
-        let stored = layout.stored()?;
-        stored.iter().try_for_each(|(key, tensor)| tensor.chunks(key, &setting.parallelism).map(drop))
-    });
-    let refusal = fits.err().map(|error| error.to_string());
+    let refusal = check_sizes(&layout, &setting.parallelism).err().map(|error| error.to_string());
     Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes })
+}
+
+fn layer_keys(given: &Flags, expected: &Flags, whole: bool) -> Option<LayerKeys> {
+    // slime's specs for linear attention ask for a key per layer by themselves.
+    if table::layer_keys(given) == LayerKeys::PerLayer || expected.contains_key(table::LINEAR_LAYERS) {
+        return Some(LayerKeys::PerLayer);
+    }
+    (whole || given.contains_key(table::MOE_LAYERS)).then_some(LayerKeys::Stacked)
+}
+
+/// Fails where Megatron could not build the model at these sizes.
+fn check_sizes(layout: &Layout, sizes: &Parallelism) -> Result<()> {
+    layout.admissible()?;
+    layout.stored()?.iter().try_for_each(|(key, stored)| stored.elements_per_rank(key, sizes).map(drop))
 }
 
 fn size(given: &Flags, flag: &str, least: usize) -> Result<Option<usize>> {
@@ -172,6 +186,12 @@ fn size(given: &Flags, flag: &str, least: usize) -> Result<Option<usize>> {
 /// The part of a run that does not depend on the model.
 fn sizes(given: &Flags) -> Result<Run> {
     let pipeline = PIPELINE.iter().filter_map(|flag| Some((table::field(flag), given.get(*flag)?.clone())));
+    let named = given.get("--ckpt-format").map(|name| words::values("--ckpt-format", name).join(" "));
+    let format = match named.as_deref() {
+        Some("torch_dist") => Some(Format::TorchDist),
+        Some("torch") => Some(Format::Legacy),
+        _ => None,
+    };
     Ok(Run {
         tp: size(given, "--tensor-model-parallel-size", 1)?,
         pp: size(given, "--pipeline-model-parallel-size", 1)?,
@@ -180,7 +200,8 @@ fn sizes(given: &Flags) -> Result<Run> {
         first_stage_layers: size(given, "--decoder-first-pipeline-num-layers", 1)?,
         last_stage_layers: size(given, "--decoder-last-pipeline-num-layers", 1)?,
         vocab_multiple: size(given, "--make-vocab-size-divisible-by", 1)?,
-        format: given.get("--ckpt-format").map(|name| words::values("", name).join(" ")),
+        format,
+        other_format: named.filter(|_| format.is_none()),
         pipeline: pipeline.collect(),
         ..Run::default()
     })

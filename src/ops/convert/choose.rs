@@ -3,7 +3,7 @@
 use crate::config::Object;
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Target};
+use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Side, Target};
 use crate::ops::open::{Mapped, Model};
 
 /// What the user asked for. What is absent follows the source, or else the trainer's custom.
@@ -14,8 +14,9 @@ pub struct Request {
     pub layer_keys: Option<LayerKeys>,
     pub mtp_layers: Option<usize>,
     pub vision: Option<bool>,
-    /// Its `etp` is not read.
+    /// All but the expert TP, which is `etp`.
     pub parallelism: Parallelism,
+    /// If absent, the mapping's `default_etp`, or else TP.
     pub etp: Option<usize>,
     /// The names of PaddleFleet's models, in place of PaddleFormers' own.
     pub fleet: bool,
@@ -25,14 +26,13 @@ pub struct Request {
 
 impl Request {
     pub fn new(format: Format) -> Self {
-        let parallelism = Parallelism::default();
         Self {
             format,
             trainer: None,
             layer_keys: None,
             mtp_layers: None,
             vision: None,
-            parallelism,
+            parallelism: Parallelism::default(),
             etp: None,
             fleet: false,
             pipeline: Object::new(),
@@ -43,14 +43,13 @@ impl Request {
 /// The setting to write in, and its layout without the sections that are left out.
 pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     let Mapped { family, setting: source, .. } = model.mapped()?;
-    let from_megatron = matches!(model.format, Format::TorchDist | Format::Legacy);
     let targets = match request.trainer {
         _ if request.format == Format::Paddle => vec![Target::Paddle],
         Some(trainer) => vec![trainer],
-        None if from_megatron => vec![source.target],
+        None if is_megatron(model) => vec![source.target],
         None => family.trainers(),
     };
-    let mut layouts = targets.iter().map(|&target| for_target(model, request, target, from_megatron));
+    let mut layouts = targets.iter().map(|&target| for_target(model, request, target));
     let Some(first) = layouts.next() else { bail!("{} has no Megatron layout", family.name()) };
     for other in layouts {
         let agree = match (&first, other) {
@@ -69,15 +68,33 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     Ok((setting, layout))
 }
 
-fn for_target(
-    model: &Model,
-    request: &Request,
-    target: Target,
-    from_megatron: bool,
-) -> Result<(Setting, Layout)> {
+fn is_megatron(model: &Model) -> bool {
+    matches!(model.format, Format::TorchDist | Format::Legacy)
+}
+
+fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setting, Layout)> {
+    let setting = setting_for(model, request, target)?;
+    let mut layout = model.mapped()?.family.expand(&model.checkpoint.config, &setting)?;
+    let ep = setting.parallelism.ep;
+    ensure!(
+        ep == 1 || layout.rules.iter().any(|rule| rule.role == Role::Expert),
+        "EP {ep} needs experts, and this model has none";
+        "leave --ep out"
+    );
+    // A mapping may have a section's rules whatever the setting says.
+    let present = layout.sections_in(Side::Hf, &model.checkpoint.tensors);
+    for section in Section::OPTIONAL {
+        if !present.contains(&section) || (section == Section::Vision && !setting.vision) {
+            layout = layout.without(section);
+        }
+    }
+    Ok((setting, layout))
+}
+
+fn setting_for(model: &Model, request: &Request, target: Target) -> Result<Setting> {
     let Mapped { family, setting: source, layout: stored } = model.mapped()?;
     let config = &model.checkpoint.config;
-    let as_source = from_megatron && target == source.target;
+    let as_source = is_megatron(model) && target == source.target;
 
     let mtp_layers = request.mtp_layers.unwrap_or(source.mtp_layers);
     ensure!(
@@ -92,33 +109,19 @@ fn for_target(
     let layer_keys = match request.format {
         // A rank's file has its modules' own names.
         Format::Legacy | Format::Paddle => Some(LayerKeys::PerLayer),
-        _ => request
-            .layer_keys
-            .or((as_source && model.format == Format::TorchDist).then(|| stored.layer_keys())),
+        _ if as_source && model.format == Format::TorchDist => {
+            request.layer_keys.or(Some(stored.layer_keys()))
+        }
+        _ => request.layer_keys,
     };
-    let mut setting = Setting {
-        target,
-        layer_keys,
-        mtp_layers,
-        vision,
-        parallelism: request.parallelism,
-        ..source.clone()
-    };
+    let etp = request.etp.or(family.default_etp(config)?).unwrap_or(request.parallelism.tp);
+    let parallelism = Parallelism { etp, ..request.parallelism };
+    let variants = source.variants.clone();
+    let mut setting = Setting { target, layer_keys, mtp_layers, vision, parallelism, variants };
     if target == Target::Paddle {
         setting.variants.insert("fleet".into(), request.fleet.into());
         let is_fleet = family.constant("fleet", config, &setting)? == true;
         ensure!(is_fleet || !request.fleet, "{} has no PaddleFleet layout", family.name(); "leave --fleet out");
     }
-    let usual_etp = family.constant("default_etp", config, &setting)?.as_u64().filter(|etp| *etp > 0);
-    setting.parallelism.etp =
-        request.etp.or(usual_etp.map(|etp| etp as usize)).unwrap_or(request.parallelism.tp);
-
-    let layout = family.expand(config, &setting)?;
-    let has_experts = layout.rules.iter().any(|rule| rule.role == Role::Expert);
-    ensure!(
-        has_experts || setting.parallelism.ep == 1,
-        "EP {} needs experts, and this model has none",
-        setting.parallelism.ep
-    );
-    Ok((setting, if vision { layout } else { layout.without(Section::Vision) }))
+    Ok(setting)
 }

@@ -2,17 +2,21 @@
 
 mod choose;
 
-pub use self::choose::{Request, choose};
-use super::open::{Changes, Mapped, Model, guard_copies, origin};
-use super::{legacy, paddle, run_args};
+use std::collections::BTreeMap;
+
+pub use self::choose::Request;
+use self::choose::choose;
+use super::flags::saved;
+use super::open::{Changes, Model, guard_copies, origin};
+use super::{legacy, paddle};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::engine::Plan;
 use crate::error::Result;
 use crate::format::dcp::Chunked;
 use crate::format::{Format, torch_dist};
-use crate::mapping::{Layout, Section, Setting, Side};
-use crate::tensor::DType;
+use crate::mapping::{Layout, Parallelism, Section, Setting, Side, Stored};
+use crate::tensor::{DType, Tensor};
 
 /// A sharded checkpoint that is ready to be written.
 pub struct Conversion {
@@ -30,64 +34,71 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     model.check()?;
     model.cast(dtype, &mut changes)?;
     let (setting, layout) = choose(&model, request)?;
-    let Mapped { family, layout: whole, .. } = model.mapped()?;
-    let checkpoint = &model.checkpoint;
+    let sizes = &setting.parallelism;
 
     let kinds = layout.kinds();
     let (kept, left_out): (Tensors, Tensors) =
-        checkpoint.tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name));
-    let absent = |section| whole.tensors_of(section, &left_out).next().is_some();
-    for section in [Section::Mtp, Section::Vision].into_iter().filter(|section| absent(*section)) {
-        let what = section.describe();
-        changes
-            .notes
-            .push(format!("left out the {what}; an export takes that from --origin with --add-missing"));
-    }
-    changes.notes.extend(model.trimmed_tokens());
+        model.checkpoint.tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name));
+    changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out));
+    changes.notes.extend(model.notes_on_source());
     changes.notes.extend(layout.notes.iter().cloned());
-    changes.notes.extend(uneven_stages(&layout, &setting)?);
-    layout.check(Side::Hf, &kept)?;
-    let sharded = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
+    changes.notes.extend(uneven_stages(&layout, sizes)?);
 
-    // A later export should give what the first origin was, not what a trainer made of it.
-    let mut inventory = checkpoint.tensors.clone();
-    if let Some(origin) = model.origin.as_ref().filter(|origin| !origin.inventory.is_empty()) {
-        let recast = |name: &String| dtype.and(checkpoint.tensors.get(name));
-        inventory = origin
-            .inventory
-            .iter()
-            .map(|(name, was)| (name.clone(), recast(name).unwrap_or(was).clone()))
-            .collect();
-    }
+    layout.check(Side::Hf, &kept)?;
+    let stored = layout.stored()?;
+    let sharded = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
     let prefix = if request.format == Format::Paddle { "" } else { origin::FOLDER };
-    let carried = origin::files_to_carry(checkpoint, &inventory, prefix)?;
-    let sizes = &setting.parallelism;
+    let carried = origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?;
     let args = || -> Result<Object> {
-        let mut args = run_args::to_save(&family.flags(&checkpoint.config, &setting)?, sizes);
-        args.extend(request.pipeline.clone());
-        Ok(args)
+        let flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
+        Ok(saved::to_save(flags, sizes).into_iter().chain(request.pipeline.clone()).collect())
     };
     let plan = match request.format {
-        Format::Legacy => legacy::plan(&layout, &sharded, sizes, &args()?, &carried)?,
-        Format::Paddle => paddle::plan(&layout, &sharded, sizes, &carried)?,
+        Format::Paddle => paddle::plan(stored, &sharded, sizes, &carried)?,
+        Format::Legacy => legacy::plan(stored, &layout.extra_states(), &sharded, sizes, args()?, &carried)?,
         _ => {
-            let mut chunked = Vec::new();
-            for (key, stored) in layout.stored()? {
-                let (tensor, chunks) = (sharded[&key].clone(), stored.chunks(&key, sizes)?);
-                chunked.push(Chunked { key, tensor, chunks });
-            }
-            torch_dist::plan(chunked, &Vec::from_iter(layout.extra_states()), &args()?, &carried)?
+            let states = Vec::from_iter(layout.extra_states());
+            torch_dist::plan(chunked(stored, &sharded, sizes)?, &states, &args()?, &carried)?
         }
     };
     let setting = Setting { layer_keys: Some(layout.layer_keys()), ..setting };
     Ok(Conversion { plan, setting, converted: kept.len(), left_out: left_out.into_keys().collect(), changes })
 }
 
+fn chunked(stored: BTreeMap<String, Stored>, sharded: &Tensors, sizes: &Parallelism) -> Result<Vec<Chunked>> {
+    let cut = |(key, stored): (String, Stored)| {
+        Ok(Chunked { tensor: sharded[&key].clone(), chunks: stored.chunks(&key, sizes)?, key })
+    };
+    stored.into_iter().map(cut).collect()
+}
+
+/// The tensors that a later export should give: those of the first origin, not what a trainer made
+/// of them, unless `dtype` was asked for.
+fn inventory(model: &Model, dtype: Option<DType>) -> Tensors {
+    let ours = &model.checkpoint.tensors;
+    let Some(origin) = model.origin.as_ref().filter(|origin| !origin.inventory.is_empty()) else {
+        return ours.clone();
+    };
+    let entry = |(name, original): (&String, &Tensor)| {
+        let recast = ours.get(name).filter(|_| dtype.is_some());
+        (name.clone(), recast.unwrap_or(original).clone())
+    };
+    origin.inventory.iter().map(entry).collect()
+}
+
+fn sections_left_out(whole: &Layout, left_out: &Tensors) -> Vec<String> {
+    let is_left_out = |section: &Section| whole.tensors_of(*section, left_out).next().is_some();
+    let note = |section: Section| {
+        format!("left out the {}; an export takes that from --origin with --add-missing", section.describe())
+    };
+    Section::OPTIONAL.into_iter().filter(is_left_out).map(note).collect()
+}
+
 /// Megatron must be told of stages that zoo made uneven by itself.
-fn uneven_stages(layout: &Layout, setting: &Setting) -> Result<Option<String>> {
-    let stages = setting.parallelism.stages(layout.pipeline_layers())?;
+fn uneven_stages(layout: &Layout, sizes: &Parallelism) -> Result<Option<String>> {
+    let stages = sizes.stages(layout.pipeline_layers())?;
     let last = stages[stages.len() - 1];
-    let by_zoo = setting.parallelism.first_stage_layers.or(setting.parallelism.last_stage_layers).is_none();
+    let by_zoo = sizes.first_stage_layers.or(sizes.last_stage_layers).is_none();
     Ok((by_zoo && stages[0] != last).then(|| {
         format!("the stages have {stages:?} layers, as with --decoder-last-pipeline-num-layers {last}")
     }))

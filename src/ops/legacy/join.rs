@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::names::{EMBEDDING, InLayer, OUTPUT_LAYER, PARTS, Parameter, expert_of, parameters, unfused};
+use super::names::{InLayer, PARTS, Parameter, expert_of, head_of, parameters, unfused};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::{Context, Error, Result};
@@ -26,13 +26,13 @@ type Shares = BTreeMap<String, Vec<Share>>;
 
 /// The checkpoint under the keys of `torch_dist`. The mapping says how each tensor is cut.
 pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
-    let mut shares = renumbered(&ranks);
+    let shares = renumbered(&ranks);
     let chunks = shares.values().map(Vec::len).sum();
     let (tensors, targets, origin) = (&possible_keys(&shares), &family.trainers(), &Tensors::new());
     let (_, layout) =
         family.detect(config, &Setting::default(), Evidence::Sharded { tensors, targets, origin })?;
-    let parameters = parameters(&layout)?;
-    let tensors = join_all(ranks.grid, &parameters, &mut shares).context(ranks.dir.display())?;
+    let parameters = parameters(layout.stored()?)?;
+    let tensors = join_all(ranks.grid, &parameters, shares).context(ranks.dir.display())?;
     let Ranks { args, iteration, set_apart, dir, .. } = ranks;
     Ok(Saved { tensors, args, iteration, set_apart, chunks, dir, ..Saved::default() })
 }
@@ -46,7 +46,7 @@ fn renumbered(ranks: &Ranks) -> Shares {
             blocks.entry((virtual_stage, rank.position.pp)).or_default().push((rank.position, chunk));
         }
     }
-    // Decoder layers, and MTP layers.
+    // `next` counts the decoder layers and the MTP layers that earlier blocks hold.
     let (mut shares, mut next) = (Shares::new(), [0, 0]);
     for block in blocks.into_values() {
         let first = next;
@@ -76,12 +76,11 @@ fn possible_keys(shares: &Shares) -> Tensors {
     keys
 }
 
-fn join_all(grid: Grid, parameters: &BTreeMap<String, Parameter>, shares: &mut Shares) -> Result<Tensors> {
+fn join_all(grid: Grid, parameters: &BTreeMap<String, Parameter>, mut shares: Shares) -> Result<Tensors> {
     // With tied embeddings, the last stage has a copy as its output layer.
     for name in parameters.keys() {
-        let head = name.strip_suffix(EMBEDDING).map(|prefix| format!("{prefix}{OUTPUT_LAYER}"));
-        if let Some(copies) =
-            head.filter(|head| !parameters.contains_key(head)).and_then(|head| shares.remove(&head))
+        if let Some(head) = head_of(name).filter(|head| !parameters.contains_key(head))
+            && let Some(copies) = shares.remove(&head)
         {
             shares.entry(name.clone()).or_default().extend(copies);
         }
@@ -108,8 +107,8 @@ fn join_all(grid: Grid, parameters: &BTreeMap<String, Parameter>, shares: &mut S
         layers.sort_by_key(|layer| layer.0);
         tensors.insert(key.into(), Tensor::stack(layers.into_iter().map(|layer| layer.1)).context(key)?);
     }
-    // So is what no rule knows.
-    for (name, held) in std::mem::take(shares) {
+    // What no rule writes stays too: the check names it, or knows it as a form that is only read.
+    for (name, held) in shares {
         tensors.insert(name.clone(), copy_of(grid, &name, &held).unwrap_or_else(|_| held[0].tensor.clone()));
     }
     Ok(tensors)
@@ -149,8 +148,8 @@ fn join_shares(grid: Grid, name: &str, axes: &[Vec<Segment>], held: &[Share]) ->
 /// Without Transformer Engine, MLA's down projections are cut by rows. Only their shape shows it.
 fn cut_down_projection<'a>(name: &str, axes: &'a [Vec<Segment>], held: &[Share]) -> Option<Cut<'a>> {
     let (rows, share) = (axes.first()?, held.first()?.tensor.shape().first()?);
-    let is_cut = name.ends_with("_down_proj.weight") && *share < rows.iter().map(|part| part.len).sum();
-    // A vocabulary, too, is simply its shares end to end.
+    let is_cut = name.ends_with("_down_proj.weight") && *share < Segment::total(rows);
+    // Marked as a vocabulary, it is joined as one: its shares end to end, whatever its parts are.
     is_cut.then_some(Cut { axis: 0, mark: Mark::Vocab, segments: rows })
 }
 

@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use crate::error::{Context, Result};
-use crate::mapping::{Layout, Mark, Segment};
+use crate::mapping::{Mark, Segment, Stored};
 
 pub const EMBEDDING: &str = "embedding.word_embeddings.weight";
-pub const OUTPUT_LAYER: &str = "output_layer.weight";
+const OUTPUT_LAYER: &str = "output_layer.weight";
 /// Before every name of the text model, in a multimodal one.
 pub const LANGUAGE_MODEL: &str = "language_model.";
 /// `torch_dist` stores Gated DeltaNet's fused weights in parts, which lie in this order in memory.
@@ -62,7 +62,10 @@ pub fn expert_of(name: &str) -> Option<(String, usize)> {
     }
     let [before, tensor, index] = match GROUPED_EXPERT.captures(name) {
         Some(found) => found.extract().1,
-        None => SEQUENTIAL_EXPERT.captures(name).map(|found| found.extract().1).map(|[a, b, c]| [a, c, b])?,
+        None => {
+            let (_, [before, index, tensor]) = SEQUENTIAL_EXPERT.captures(name)?.extract();
+            [before, tensor, index]
+        }
     };
     Some((format!("{before}experts.{tensor}"), index.parse().ok()?))
 }
@@ -78,12 +81,33 @@ pub fn unfused(key: &str) -> Option<String> {
     Some(key.replace(fused, alone))
 }
 
+/// A key, cut after the list of layers that it is in.
+fn after_list(key: &str) -> Option<(&str, &str)> {
+    ["layers.", "_list."].iter().find_map(|list| Some(key.split_at(key.find(list)? + list.len())))
+}
+
 /// The name of one layer of a stacked key.
-pub fn unstacked(key: &str, index: usize) -> Result<String> {
-    let list = ["layers.", "_list."].iter().find_map(|list| Some(key.find(list)? + list.len()));
+fn unstacked(key: &str, index: usize) -> Result<String> {
     let (list, rest) =
-        key.split_at(list.with_context(|| format!("{key} is stacked, but in no list of layers"))?);
+        after_list(key).with_context(|| format!("{key} is stacked, but in no list of layers"))?;
     Ok(format!("{list}{index}.{rest}"))
+}
+
+/// The name of an `_extra_state`, from its `KEY/shard_<position>_<grid>`. The position is that of the
+/// layer in a stack, then that of the expert.
+pub fn state_name(key: &str) -> Result<String> {
+    let (name, shard) = key.split_once("/shard_").unwrap_or((key, ""));
+    let is_stacked =
+        after_list(name).is_some_and(|(_, rest)| !rest.starts_with(|c: char| c.is_ascii_digit()));
+    match shard.split(['.', '_']).next().and_then(|layer| layer.parse().ok()) {
+        Some(layer) if is_stacked => unstacked(name, layer),
+        _ => Ok(name.into()),
+    }
+}
+
+/// If this is an embedding, the name of the output layer that may be tied to it.
+pub fn head_of(name: &str) -> Option<String> {
+    name.strip_suffix(EMBEDDING).map(|prefix| format!("{prefix}{OUTPUT_LAYER}"))
 }
 
 /// A tensor of the whole model as its module has it, with all experts of a layer as one.
@@ -98,9 +122,9 @@ pub struct Parameter {
 }
 
 /// Every parameter of a layout, by its name with the layers numbered through.
-pub fn parameters(layout: &Layout) -> Result<BTreeMap<String, Parameter>> {
+pub fn parameters(stored: BTreeMap<String, Stored>) -> Result<BTreeMap<String, Parameter>> {
     let part_of = |key: &str| PARTS.iter().position(|part| key.rsplit('.').next() == Some(part));
-    let mut stored: Vec<_> = layout.stored()?.into_iter().collect();
+    let mut stored = Vec::from_iter(stored);
     stored.sort_by_key(|(key, _)| part_of(key));
     let mut all = BTreeMap::<String, Parameter>::new();
     for (key, stored) in stored {
@@ -109,9 +133,9 @@ pub fn parameters(layout: &Layout) -> Result<BTreeMap<String, Parameter>> {
             stored.axes.first().and_then(|axis| axis.iter().find(|part| part.mark == Some(Mark::Ep)));
         let experts = experts.map(|part| part.len);
         let axes = &stored.axes[usize::from(experts.is_some())..];
-        let rows = axes.first().map_or(0, |axis| axis.iter().map(|part| part.len).sum());
-        let stack = stored.layer.filter(|layer| layer.stacked);
-        for layer in (0..stack.map_or(1, |stack| stack.count)).map(|index| stack.map(|_| index)) {
+        let rows = axes.first().map_or(0, |axis| Segment::total(axis));
+        let layers = stored.stack().map_or(vec![None], |stack| (0..stack.count).map(Some).collect());
+        for layer in layers {
             let name = layer.map_or_else(|| Ok(name.into()), |index| unstacked(name, index))?;
             let parameter =
                 all.entry(name).or_insert(Parameter { keys: Vec::new(), layer, experts, axes: Vec::new() });

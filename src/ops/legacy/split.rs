@@ -1,16 +1,15 @@
 //! Gives each rank what its modules would hold.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::names::{
-    EMBEDDING, InLayer, LANGUAGE_MODEL, OUTPUT_LAYER, Parameter, grouped, parameters, unstacked,
-};
+use super::names::{EMBEDDING, InLayer, LANGUAGE_MODEL, Parameter, grouped, head_of, parameters, state_name};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, as_integer};
 use crate::engine::Plan;
 use crate::error::{Context, Result, ensure};
 use crate::format::legacy::{self, Grid, Position, Rank, StateDict};
-use crate::mapping::{Layout, Mark, Parallelism};
+use crate::mapping::{Mark, Parallelism, Stored};
 use crate::ops::shares::Cut;
 use crate::tensor::Tensor;
 
@@ -36,11 +35,16 @@ impl Pipeline {
         }
         let stages =
             parallelism.stages(size("num_layers").context("the mapping has no flag --num-layers")?)?;
-        let by_length = size("num_layers_per_virtual_pipeline_stage").map(|layers| stages[0] / layers.max(1));
-        let chunks = size("num_virtual_stages_per_pipeline_rank").or(by_length).unwrap_or(1);
+        let by_length = size("num_layers_per_virtual_pipeline_stage");
         ensure!(
-            chunks > 0 && stages.iter().all(|layers| *layers >= chunks && layers.is_multiple_of(chunks))
-                || chunks == 1,
+            by_length.is_none_or(|length| stages[0].is_multiple_of(length)),
+            "a stage of {} layers does not divide by --num-layers-per-virtual-pipeline-stage",
+            stages[0]
+        );
+        let chunks = size("num_virtual_stages_per_pipeline_rank");
+        let chunks = chunks.or(by_length.map(|length| stages[0] / length)).unwrap_or(1);
+        ensure!(
+            stages.iter().all(|layers| layers.is_multiple_of(chunks)),
             "stages of {stages:?} layers cannot be cut into {chunks} virtual stages each"
         );
         let mut end = 0;
@@ -92,7 +96,7 @@ impl Writer<'_> {
         } else {
             tensor
         };
-        cut.split(&tensor, if cut.mark == Mark::Etp { self.parallelism.etp } else { self.parallelism.tp })
+        cut.split(&tensor, self.parallelism.ways(cut.mark))
     }
 
     fn add(&mut self, block: usize, name: &str, parameter: &Parameter, whole: Tensor) -> Result<()> {
@@ -126,28 +130,28 @@ impl Writer<'_> {
 
 /// Per-rank files for the sharded side of a layout. `args` gives the layers and any virtual stages.
 pub fn plan(
-    layout: &Layout,
+    stored: BTreeMap<String, Stored>,
+    extra_states: &BTreeSet<String>,
     sharded: &Tensors,
     parallelism: &Parallelism,
-    args: &Object,
+    mut args: Object,
     extra: &Tensors,
 ) -> Result<Plan> {
-    let parameters = parameters(layout)?;
+    let parameters = parameters(stored)?;
     let &Parallelism { tp, pp, ep, etp, .. } = parallelism;
     let has_experts = parameters.values().any(|parameter| parameter.experts.is_some());
     let grid = Grid { tp, pp, ep, etp: if has_experts { etp } else { tp } }.check()?;
-    let pipeline = Pipeline::new(parallelism, args)?;
+    let pipeline = Pipeline::new(parallelism, &args)?;
     let chunks = vec![StateDict::default(); pipeline.blocks.len() / pp];
     let ranks = grid.positions().into_iter().map(|position| Rank { position, chunks: chunks.clone() });
-    let (last, mut args) = (pipeline.last(), args.clone());
+    let last = pipeline.last();
     let mut writer = Writer { parallelism, pipeline, ranks: ranks.collect() };
 
     for (name, parameter) in &parameters {
         let whole = gather(sharded, parameter).context(name)?;
         let (block, local) = writer.pipeline.place(name)?;
         writer.add(block, &local, parameter, whole.clone()).context(name)?;
-        let Some(prefix) = name.strip_suffix(EMBEDDING) else { continue };
-        let head = format!("{prefix}{OUTPUT_LAYER}");
+        let Some((prefix, head)) = name.strip_suffix(EMBEDDING).zip(head_of(name)) else { continue };
         // The last stage has its own copy of the embedding for a tied head, and for MTP.
         if last > 0 && !parameters.contains_key(&head) {
             writer.add(last, &head, parameter, whole.clone())?;
@@ -158,14 +162,10 @@ pub fn plan(
         writer.add_state(&format!("{prefix}output_layer._extra_state"))?;
         args.insert("padded_vocab_size".into(), parallelism.padded_vocab(whole.shape()[0]).into());
     }
-    for key in layout.extra_states() {
-        writer.add_state(&state_name(&key)?)?;
+    for key in extra_states {
+        writer.add_state(&state_name(key)?)?;
     }
-    for (kind, size) in
-        [("tensor_model", tp), ("pipeline_model", pp), ("expert_model", ep), ("expert_tensor", grid.etp)]
-    {
-        args.insert(format!("{kind}_parallel_size"), size.into());
-    }
+    args.insert("expert_tensor_parallel_size".into(), grid.etp.into());
     args.insert("virtual_pipeline_model_parallel_size".into(), Some(chunks.len()).filter(|n| *n > 1).into());
     Ok(legacy::plan(grid, &writer.ranks, &args, extra))
 }
@@ -176,18 +176,4 @@ fn gather(sharded: &Tensors, parameter: &Parameter) -> Result<Tensor> {
         parameter.layer.map_or(Ok(stored.clone()), |layer| stored.select(0, layer))
     };
     Tensor::concat(parameter.keys.iter().map(part).collect::<Result<_>>()?, 0)
-}
-
-/// From `KEY/shard_<position>_<grid>`, in which the position is that of the layer in a stack, then
-/// that of the expert.
-fn state_name(key: &str) -> Result<String> {
-    let (name, shard) = key.split_once("/shard_").unwrap_or((key, ""));
-    let layer = shard.split(['.', '_']).next().and_then(|index| index.parse().ok());
-    let listed = ["layers.", "_list."].iter().find_map(|list| name.split_once(list));
-    match (listed, layer) {
-        (Some((_, rest)), Some(layer)) if !rest.starts_with(|c: char| c.is_ascii_digit()) => {
-            unstacked(name, layer)
-        }
-        _ => Ok(name.into()),
-    }
 }

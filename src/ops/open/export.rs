@@ -1,17 +1,15 @@
-//! Readies a model for writing: the origin's dtypes, absent sections, and copies that are dropped.
+//! Readies a model for writing: its dtypes, and the sections that it lacks and its origin has.
 
 use std::collections::BTreeMap;
 
+use super::copies::guard_copies;
 use super::model::{Mapped, Model};
 use super::origin::Origin;
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::error::{Error, Result, bail, ensure, some_of};
+use crate::error::{Result, ensure, some_of};
 use crate::format::Format;
-use crate::mapping::{Alias, Layout, Role, Section, Side};
-use crate::tensor::{DType, Region, Scratch, Tensor};
-
-/// A copy that differs at all mostly does so at once. This much is compared before any writing.
-const SAMPLED_ELEMENTS: usize = 1 << 16;
+use crate::mapping::{Section, Side, is_router_bias};
+use crate::tensor::{DType, Tensor};
 
 /// What was done to a model that its user should hear of.
 #[derive(Clone, Debug, Default)]
@@ -30,7 +28,7 @@ impl Model {
         let mut changes = Changes::default();
         if let Some(origin) = self.origin.clone() {
             match self.mapped.clone() {
-                Ok(mapped) => self.settle_sections(&mapped, &origin, add_missing, &mut changes)?,
+                Ok(mapped) => self.settle_sections(mapped, &origin, add_missing, &mut changes)?,
                 // Without a mapping, only the origin can vouch for a state dict.
                 Err(_) if shapes(&self.checkpoint.tensors) == shapes(&origin.inventory) => {}
                 Err(error) => return Err(error),
@@ -39,13 +37,18 @@ impl Model {
                 self.convert_dtypes(&mut changes, |name| origin.inventory.get(name).map(Tensor::dtype))?;
             }
         }
-        changes.notes.extend(self.trimmed_tokens());
+        changes.notes.extend(self.notes_on_source());
         self.cast(dtype, &mut changes)?;
         Ok(changes)
     }
 
+    /// What the source holds and the model does not.
+    pub fn notes_on_source(&self) -> Vec<String> {
+        self.trimmed_tokens().into_iter().collect()
+    }
+
     /// Rows that the run took for tokens, and the config for padding.
-    pub fn trimmed_tokens(&self) -> Option<String> {
+    fn trimmed_tokens(&self) -> Option<String> {
         let trained = self.stored.args.as_ref()?.get("vocab_size")?.as_u64()?;
         let kept = self.checkpoint.config.get("vocab_size")?.as_u64()?;
         (trained > kept).then(|| {
@@ -72,8 +75,7 @@ impl Model {
             let from = tensor.dtype();
             let Some(to) = wanted(name).filter(|to| to.is_float() && from.is_float()) else { continue };
             if !to.holds(from) {
-                let by_name = || name.ends_with("e_score_correction_bias");
-                if kinds.get(name).map_or_else(by_name, |kind| kind.role == Role::RouterBias) {
+                if is_router_bias(name, kinds.get(name)) {
                     continue;
                 }
                 narrowed.entry((from, to)).or_default().push(name.clone());
@@ -89,99 +91,95 @@ impl Model {
 
     fn settle_sections(
         &mut self,
-        mapped: &Mapped,
+        mut mapped: Mapped,
         origin: &Origin,
         add_missing: bool,
         changes: &mut Changes,
     ) -> Result<()> {
-        let family = &mapped.family;
         if self.format == Format::Dcp {
+            // A state dict has a tied head, whether or not the origin's files do.
             self.checkpoint.tensors = guard_copies(&mapped.layout, Side::Hf, &self.checkpoint.tensors)?;
             mapped.layout.restore_copies(&mut self.checkpoint.tensors, &origin.inventory);
         }
-        let listed = Checkpoint { tensors: origin.inventory.clone(), ..self.checkpoint.clone() };
-        let theirs = Mapped::of_hf(family.clone(), &listed)?.layout;
-        for section in [Section::Mtp, Section::Vision] {
-            let names: Vec<&String> =
-                theirs.tensors_of(section, &origin.inventory).map(|(name, _)| name).collect();
-            let (what, is_tower) = (section.describe(), section == Section::Vision);
-            let unlisted_tower =
-                is_tower && origin.inventory.is_empty() && family.has_vision(&self.checkpoint.config)?;
-            if self.has(section) || (names.is_empty() && !unlisted_tower) {
+        for (section, names) in self.absent_sections(&mapped, origin)? {
+            if add_missing {
+                self.take_from(origin, section, names, changes)?;
                 continue;
             }
-            if !add_missing {
-                ensure!(
-                    !is_tower,
-                    "the checkpoint has no vision tower, and its origin has one";
-                    "take it from the origin with --origin HF --add-missing"
-                );
-                changes.notes.push("the origin's MTP layers are not in the checkpoint; --add-missing takes them from the origin".into());
-                continue;
-            }
-            let readable = &origin.checkpoint.tensors;
-            if names.is_empty() || names.iter().any(|name| !readable.contains_key(*name)) {
-                bail!("--add-missing needs the weights of the origin's {what}"; "give --origin, a model that has them");
-            }
-            self.checkpoint.tensors.extend(names.iter().map(|&name| (name.clone(), readable[name].clone())));
-            changes.notes.push(format!("took the {what} from the origin: {}", some_of(&names)));
-            changes.added.extend(names.into_iter().cloned());
+            ensure!(
+                section != Section::Vision,
+                "the checkpoint has no vision tower, and its origin has one";
+                "take it from the origin with --origin HF --add-missing"
+            );
+            changes.notes.push(
+                "the origin's MTP layers are not in the checkpoint; --add-missing takes them from the origin"
+                    .into(),
+            );
         }
-        let mut settled = mapped.clone();
         if !changes.added.is_empty() {
-            settled = Mapped::of_hf(family.clone(), &self.checkpoint)?;
+            mapped = Mapped::of_hf(mapped.family, &self.checkpoint)?;
             // The copies in the origin's MTP layers are of an embedding that has since been trained.
-            settled.layout.restore_copies(&mut self.checkpoint.tensors, &origin.inventory);
-            settled.layout.check(Side::Hf, &self.checkpoint.tensors)?;
+            mapped.layout.restore_copies(&mut self.checkpoint.tensors, &origin.inventory);
+            mapped.layout.check(Side::Hf, &self.checkpoint.tensors)?;
         }
-        let count = settled.setting.mtp_layers;
-        if count > 0 || settled.layout.tensors_of(Section::Mtp, &self.checkpoint.tensors).next().is_none() {
-            let config = family.with_mtp_layers(&self.checkpoint.config, count)?;
-            if let Some(key) =
-                family.mtp_key(&config)?.filter(|_| config.bytes() != self.checkpoint.config.bytes())
-            {
-                let state =
-                    if count == 0 { "MTP is switched off" } else { "the number of MTP layers is corrected" };
-                changes.notes.push(format!("{state} in config.json: {key} is now {count}"));
-            }
-            self.checkpoint.config = config;
-        }
-        self.mapped = Ok(settled);
+        changes.notes.extend(self.announce_mtp_layers(&mapped)?);
+        self.mapped = Ok(mapped);
         Ok(())
+    }
+
+    /// The sections that the origin has and this model lacks, each with the names that the origin lists.
+    fn absent_sections(&self, mapped: &Mapped, origin: &Origin) -> Result<Vec<(Section, Vec<String>)>> {
+        let listed = Checkpoint { tensors: origin.inventory.clone(), ..self.checkpoint.clone() };
+        let theirs = Mapped::of_hf(mapped.family.clone(), &listed)?.layout;
+        // Of an origin that lists no tensors, the config vouches for a tower, but not for MTP layers.
+        let unlisted_tower = origin.inventory.is_empty() && mapped.family.has_vision(&listed.config)?;
+        let mut absent = Vec::new();
+        for section in Section::OPTIONAL.into_iter().filter(|section| !self.has(*section)) {
+            let names: Vec<String> =
+                theirs.tensors_of(section, &origin.inventory).map(|(name, _)| name.clone()).collect();
+            if !names.is_empty() || (section == Section::Vision && unlisted_tower) {
+                absent.push((section, names));
+            }
+        }
+        Ok(absent)
+    }
+
+    fn take_from(
+        &mut self,
+        origin: &Origin,
+        section: Section,
+        names: Vec<String>,
+        changes: &mut Changes,
+    ) -> Result<()> {
+        let (readable, what) = (&origin.checkpoint.tensors, section.describe());
+        ensure!(
+            !names.is_empty() && names.iter().all(|name| readable.contains_key(name)),
+            "--add-missing needs the weights of the origin's {what}";
+            "give --origin, a model that has them"
+        );
+        self.checkpoint.tensors.extend(names.iter().map(|name| (name.clone(), readable[name].clone())));
+        changes.notes.push(format!("took the {what} from the origin: {}", some_of(&names)));
+        changes.added.extend(names);
+        Ok(())
+    }
+
+    /// Makes the config state how many MTP layers there are, and says so if that changes it.
+    fn announce_mtp_layers(&mut self, Mapped { family, setting, layout }: &Mapped) -> Result<Option<String>> {
+        let Checkpoint { tensors, config, .. } = &mut self.checkpoint;
+        let count = setting.mtp_layers;
+        // Layers that the mapping leaves out are not counted, so the config knows best.
+        if count == 0 && layout.tensors_of(Section::Mtp, tensors).next().is_some() {
+            return Ok(None);
+        }
+        let corrected = family.with_mtp_layers(config, count)?;
+        let is_changed = corrected.bytes() != config.bytes();
+        *config = corrected;
+        let change = if count == 0 { "MTP is switched off" } else { "the number of MTP layers is corrected" };
+        let key = family.mtp_key(config)?.filter(|_| is_changed);
+        Ok(key.map(|key| format!("{change} in config.json: {key} is now {count}")))
     }
 }
 
 fn shapes(tensors: &Tensors) -> Vec<(&String, &[usize])> {
     tensors.iter().map(|(name, tensor)| (name, tensor.shape())).collect()
-}
-
-/// The tensors without their copies. Reading an original then fails where its copy differs.
-pub fn guard_copies(layout: &Layout, side: Side, tensors: &Tensors) -> Result<Tensors> {
-    let mut guarded = layout.with_originals(side, tensors);
-    for (alias, copy, original) in layout.copies_in(side, tensors) {
-        let differs = difference(alias);
-        if copy.shape() != original.shape() {
-            return Err(differs);
-        }
-        let original = guarded[&alias.of].clone();
-        let (copy, inputs) = (copy.cast(original.dtype())?, vec![original.clone(), copy.clone()]);
-        let (dtype, shape) = (original.dtype(), original.shape().to_vec());
-        let compared = Tensor::computed(dtype, shape, inputs, move |region: &Region, out| {
-            let mut other = Scratch::new(out.len());
-            original.fill(region, out)?;
-            copy.fill(region, &mut other)?;
-            if *out == *other { Ok(()) } else { Err(differs.clone()) }
-        });
-        compared.fill_flat(0, &mut vec![0; compared.elements().min(SAMPLED_ELEMENTS) * dtype.size()])?;
-        guarded.insert(alias.of.clone(), compared);
-    }
-    guarded.retain(|name, _| !layout.aliases.iter().any(|alias| alias.side == side && alias.name == *name));
-    Ok(guarded)
-}
-
-fn difference(Alias { name, of, section, .. }: &Alias) -> Error {
-    Error::damaged(format!("{name} should be a copy of {of}, but differs from it")).hint(match section {
-        Section::Mtp => "Megatron's MTP layers use the model's own: refresh the copy with `zoo merge mtp`, or give --no-mtp",
-        _ => "if the model is not tied, set tie_word_embeddings to false in config.json; if it is, delete the copy",
-    })
 }

@@ -1,22 +1,24 @@
 //! Opens a source of any format as a [`Model`].
 
+mod copies;
 mod export;
 mod model;
 pub mod origin;
+mod rename;
 
 use std::path::{Path, PathBuf};
 
-pub use self::export::{Changes, guard_copies};
+pub use self::copies::guard_copies;
+pub use self::export::Changes;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
-use super::{legacy, paddle, run_args};
-use crate::checkpoint::{Checkpoint, Tensors};
+use self::rename::{from_sharded, from_state_dict, named_as_hf};
+use super::{legacy, paddle};
 use crate::config::Config;
-use crate::error::{Context, Error, Result, bail, ensure};
+use crate::error::{Context, Error, Result};
 use crate::format::hf::{self, Folder, Need};
 use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
-use crate::mapping::{Evidence, Family, Library, Setting, Side, Storage, Target};
-use crate::quant;
+use crate::mapping::Library;
 use crate::tensor::{DType, FileSource, Tensor};
 
 const LARGEST_CONFIG: usize = 64 << 20;
@@ -61,6 +63,9 @@ pub struct Located {
 pub fn locate(source: &Path, need: Need) -> Result<Located> {
     let folder = Folder::find(source, need)?;
     let Found { format, dir } = format::detect(&folder.path)?;
+    // A trainer's root may hold a Hugging Face folder, such as `checkpoint-500`.
+    let folder =
+        if format == Format::HuggingFace && dir != folder.path { Folder::from(&dir) } else { folder };
     Ok(Located { source: source.into(), folder, format, dir })
 }
 
@@ -78,8 +83,15 @@ pub fn has_config(source: &Path) -> Result<bool> {
 pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
     if source.is_file() {
         let file = Tensor::from_source(FileSource::open(source)?);
-        ensure!(file.bytes() <= LARGEST_CONFIG, "{} is too large to be a config.json", source.display());
-        return Config::parse(&file.to_bytes()?).context(source.display());
+        let is_json = source.extension().is_some_and(|extension| extension == "json");
+        let no_config = || {
+            Error::new(format!("{} is not a config.json", source.display()))
+                .hint("give the folder that holds it")
+        };
+        return match (file.bytes() <= LARGEST_CONFIG).then(|| Config::parse(&file.to_bytes()?)) {
+            Some(parsed) if is_json || parsed.is_ok() => parsed.context(source.display()),
+            _ => Err(no_config()),
+        };
     }
     locate(source, Need::Headers)?.config(origin)
 }
@@ -126,104 +138,5 @@ impl Located {
             }
         };
         opened.context(self.source.display())
-    }
-}
-
-fn named_as_hf(
-    format: Format,
-    checkpoint: Checkpoint,
-    stored: Saved,
-    options: &OpenOptions,
-) -> Result<Model> {
-    let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
-    let mapped = match options.library.find(&checkpoint.config) {
-        // The user's own mapping is at fault, and must not be passed over.
-        Err(error) if options.library.has_any_own() => return Err(error),
-        Err(error) => Err(error),
-        Ok(family) => {
-            checkpoint.config = family.complete(&checkpoint.config)?;
-            Mapped::of_hf(family, &checkpoint)
-        }
-    };
-    Ok(Model { format, checkpoint, stored, quantization, mapped, origin: None, disagreements: Vec::new() })
-}
-
-/// FSDP saves the names that a model has in memory, which need not be those of its files.
-fn from_state_dict(saved: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
-    if has_torchtitan_names(&saved.tensors, &origin.checkpoint.config, &options.library) {
-        return from_sharded(Format::Dcp, origin, options, |_, _| Ok(saved));
-    }
-    let checkpoint = Checkpoint { tensors: saved.tensors.clone(), ..origin.checkpoint.clone() };
-    let mut model = named_as_hf(Format::Dcp, checkpoint, saved, options)?;
-    if let Ok(Mapped { family, setting, layout }) = &mut model.mapped {
-        let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
-        layout.check(Side::Hf, tensors)?;
-        setting.variants = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0.variants;
-        let in_memory = std::mem::replace(layout, family.expand(config, setting)?);
-        *tensors = in_memory.restate(tensors, layout, Storage::Like(&origin.inventory))?;
-    }
-    Ok(Model { origin: Some(origin), ..model })
-}
-
-fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
-    let setting = Setting { target: Target::Torchtitan, ..Setting::default() };
-    let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
-    layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
-}
-
-/// `read` gives whole tensors under the trainer's keys, for which it may need the family.
-fn from_sharded(
-    format: Format,
-    origin: Origin,
-    options: &OpenOptions,
-    read: impl FnOnce(&Family, &Config) -> Result<Saved>,
-) -> Result<Model> {
-    let family = options.library.find(&origin.checkpoint.config)?;
-    let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
-    let stored = read(&family, &config)?;
-    ensure!(
-        !stored.tensors.keys().any(|key| key.contains(".adapter.")),
-        "it holds a LoRA adapter";
-        "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
-    );
-    let targets = match format {
-        Format::Paddle => vec![Target::Paddle],
-        Format::Dcp => vec![Target::Torchtitan],
-        _ => family.trainers(),
-    };
-    let evidence =
-        Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
-    let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
-
-    let mut disagreements = Vec::new();
-    if let Some(saved) = &stored.args {
-        let expected = run_args::from_flags(&family.flags(&config, &setting)?, &setting.parallelism);
-        disagreements = run_args::disagreements(saved, &expected);
-    }
-    let fits = layout.check(Side::Sharded, &stored.tensors);
-    let goes_on = disagreements.is_empty() || (options.lenient && fits.is_ok());
-    if !goes_on {
-        let list: Vec<String> = disagreements.iter().map(ToString::to_string).collect();
-        let error =
-            Error::damaged(format!("the origin disagrees with the checkpoint's args: {}", list.join("; ")));
-        return Err(
-            error.hint("give the origin that the run started from, or a copy with config.json corrected")
-        );
-    }
-    fits?;
-    let whole = export::guard_copies(&layout, Side::Sharded, &stored.tensors)?;
-    let tensors = layout.to_hf(&whole, &origin.inventory)?;
-    let checkpoint = Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() };
-    let mapped = Ok(Mapped { family, setting, layout });
-    Ok(Model { format, checkpoint, stored, quantization: None, mapped, origin: Some(origin), disagreements })
-}
-
-fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
-    match rows.zip(config.size("vocab_size")?) {
-        Some((rows, known)) if rows < known => {
-            bail!("--vocab-size {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")
-        }
-        Some((rows, known)) if rows > known => Ok(config.set("vocab_size", rows)),
-        _ => Ok(config),
     }
 }

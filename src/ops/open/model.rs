@@ -8,7 +8,7 @@ use crate::config::Object;
 use crate::error::{Error, Result};
 use crate::format::{Format, Saved};
 use crate::mapping::{Evidence, Family, Kind, Layout, Section, Setting, Side, Storage};
-use crate::ops::run_args::{self, Disagreement};
+use crate::ops::flags::saved::{self, Disagreement};
 use crate::quant::Quantization;
 use crate::tensor::Tensor;
 
@@ -82,7 +82,7 @@ impl Model {
     /// The Megatron `args` that the config and the mapping's flags give.
     pub fn expected_args(&self) -> Result<Object> {
         let Mapped { family, setting, .. } = self.mapped()?;
-        Ok(run_args::from_flags(&family.flags(&self.checkpoint.config, setting)?, &setting.parallelism))
+        Ok(saved::from_flags(&family.flags(&self.checkpoint.config, setting)?, &setting.parallelism))
     }
 
     /// The one view that is the same for the same model in any format: the family's usual names,
@@ -101,7 +101,7 @@ impl Model {
         };
         let kinds = usual.kinds();
         let weight = |(name, tensor): (String, Tensor)| {
-            let alias = usual.aliases.iter().find(|alias| alias.side == Side::Hf && alias.name == name);
+            let alias = usual.aliases_on(Side::Hf).find(|alias| alias.name == name);
             let (kind, copy_of) = (kinds.get(&name).copied(), alias.map(|alias| alias.of.clone()));
             (name, Weight { tensor, kind, copy_of })
         };

@@ -71,7 +71,7 @@ impl Resolved {
         self.0.insert(flag.to_owned(), value.into());
     }
 
-    fn or(&mut self, flag: &str, value: impl Into<Value>) {
+    fn set_if_absent(&mut self, flag: &str, value: impl Into<Value>) {
         if !self.has(flag) {
             self.set(flag, value);
         }
@@ -80,24 +80,22 @@ impl Resolved {
     fn resolve_sizes(&mut self, given: &Flags) {
         let (hidden, heads) =
             (as_integer(self.get("--hidden-size")), self.get("--num-attention-heads").clone());
-        self.or(
-            "--kv-channels",
-            hidden.zip(as_integer(&heads)).and_then(|(all, heads)| all.checked_div(heads)),
-        );
+        let head_size = hidden.zip(as_integer(&heads)).and_then(|(hidden, heads)| hidden.checked_div(heads));
+        self.set_if_absent("--kv-channels", head_size);
+        // Four times the hidden size; if gated, two thirds of that, rounded down to a multiple of 64.
         let gated = self.has("--swiglu");
-        self.or(
-            "--ffn-hidden-size",
-            hidden.map(|size| if gated { size / 24 * 64 } else { size.saturating_mul(4) }),
-        );
-        self.or("--moe-ffn-hidden-size", self.get("--ffn-hidden-size").clone());
-        self.or("--dsa-indexer-k-norm-epsilon", self.get("--norm-epsilon").clone());
-        self.or("--add-qkv-bias", !self.has("--disable-bias-linear"));
+        let width =
+            hidden.map(|size| size.saturating_mul(4)).map(|wide| if gated { wide / 96 * 64 } else { wide });
+        self.set_if_absent("--ffn-hidden-size", width);
+        self.set_if_absent("--moe-ffn-hidden-size", self.get("--ffn-hidden-size").clone());
+        self.set_if_absent("--dsa-indexer-k-norm-epsilon", self.get("--norm-epsilon").clone());
+        self.set_if_absent("--add-qkv-bias", !self.has("--disable-bias-linear"));
         if !self.has("--group-query-attention") && !given.contains_key("--num-query-groups") {
             self.set("--num-query-groups", heads.clone());
         }
         // With as many KV heads as query heads the switch changes nothing, but latent attention forbids it.
         if !self.has("--multi-latent-attention") {
-            self.or("--group-query-attention", same(self.get("--num-query-groups"), &heads));
+            self.set_if_absent("--group-query-attention", same(self.get("--num-query-groups"), &heads));
         }
     }
 
@@ -109,7 +107,8 @@ impl Resolved {
         if is_rope || given.contains_key("--use-rotary-position-embeddings") {
             self.set(KIND, "rope");
         }
-        if if latent { self.get("--rope-type") == "rope" } else { self.get(KIND) != "yarn" } {
+        let runs_yarn = if latent { self.get("--rope-type") != "rope" } else { self.get(KIND) == "yarn" };
+        if !runs_yarn {
             self.set("--rotary-scaling-factor", 1);
         }
     }
@@ -124,7 +123,7 @@ impl Resolved {
     /// Turns each period into the list that it stands for.
     fn list_layers(&mut self) {
         let layers = table::layers(&self.0);
-        self.or(WINDOW_LAYERS, vec![1; layers]);
+        self.set_if_absent(WINDOW_LAYERS, vec![1; layers]);
         for flag in [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS] {
             let Some(period) = self.get(flag).as_u64().filter(|period| *period > 0) else { continue };
             let marked = |layer: u64| match flag {

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::args::table::{Known, NEGATIONS, RENAMED, field, is_zoos_own, same};
+use super::table::{Known, NEGATIONS, RENAMED, field, is_zoos_own, same};
 use crate::config::Object;
 use crate::mapping::{Flags, Parallelism};
 
@@ -31,8 +31,9 @@ fn fields(flag: &str) -> impl Iterator<Item = String> {
 }
 
 /// The `args` to save with a checkpoint, which hold nothing that Megatron does not know.
-pub fn to_save(flags: &Flags, parallelism: &Parallelism) -> Object {
-    from_flags(&flags.clone().into_iter().filter(|(flag, _)| !is_zoos_own(flag)).collect(), parallelism)
+pub fn to_save(mut flags: Flags, parallelism: &Parallelism) -> Object {
+    flags.retain(|flag, _| !is_zoos_own(flag));
+    from_flags(&flags, parallelism)
 }
 
 /// The fields of Megatron's `args` that these flags set, and those that its readers insist on.

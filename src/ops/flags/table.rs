@@ -192,10 +192,8 @@ pub fn layers(flags: &Flags) -> usize {
 /// The keys that Megatron asks for under these flags. Any list counts, even one of like layers.
 pub fn layer_keys(flags: &Flags) -> LayerKeys {
     let is_mixed = |value: &Value| value.is_array() || as_integer(value).is_some_and(|period| period > 1);
-    match [MOE_LAYERS, LINEAR_LAYERS].iter().any(|flag| flags.get(*flag).is_some_and(is_mixed)) {
-        true => LayerKeys::PerLayer,
-        false => LayerKeys::Stacked,
-    }
+    let per_layer = [MOE_LAYERS, LINEAR_LAYERS].iter().any(|flag| flags.get(*flag).is_some_and(is_mixed));
+    if per_layer { LayerKeys::PerLayer } else { LayerKeys::Stacked }
 }
 
 /// Equal, or numbers that are equal in f32: some configs hold an epsilon that has been through it.

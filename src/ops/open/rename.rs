@@ -1,0 +1,113 @@
+//! Puts what each format holds under its Hugging Face names.
+
+use super::OpenOptions;
+use super::copies::guard_copies;
+use super::model::{Mapped, Model};
+use super::origin::Origin;
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::config::Config;
+use crate::error::{Error, Result, bail, ensure};
+use crate::format::{Format, Saved};
+use crate::mapping::{Evidence, Family, Library, Setting, Side, Storage, Target};
+use crate::ops::flags::saved;
+use crate::quant;
+
+/// A checkpoint that has those names already. It may be quantized, and of no known family.
+pub fn named_as_hf(
+    format: Format,
+    checkpoint: Checkpoint,
+    stored: Saved,
+    options: &OpenOptions,
+) -> Result<Model> {
+    let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
+    let mapped = match options.library.find(&checkpoint.config) {
+        // The user's own mapping is at fault, and must not be passed over.
+        Err(error) if options.library.has_any_own() => return Err(error),
+        Err(error) => Err(error),
+        Ok(family) => {
+            checkpoint.config = family.complete(&checkpoint.config)?;
+            Mapped::of_hf(family, &checkpoint)
+        }
+    };
+    Ok(Model { format, checkpoint, stored, quantization, mapped, origin: None, disagreements: Vec::new() })
+}
+
+/// FSDP saves the names that a model has in memory, which need not be those of its files.
+pub fn from_state_dict(stored: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
+    if has_torchtitan_names(&stored.tensors, &origin.checkpoint.config, &options.library) {
+        return from_sharded(Format::Dcp, origin, options, |_, _| Ok(stored));
+    }
+    let config = with_vocabulary(origin.checkpoint.config.clone(), options.vocab_size)?;
+    let checkpoint = Checkpoint { tensors: stored.tensors.clone(), config, ..origin.checkpoint.clone() };
+    let mut model = named_as_hf(Format::Dcp, checkpoint, stored, options)?;
+    if let Ok(Mapped { family, setting, layout }) = &mut model.mapped {
+        let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
+        layout.check(Side::Hf, tensors)?;
+        setting.variants = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0.variants;
+        let in_memory = std::mem::replace(layout, family.expand(config, setting)?);
+        *tensors = in_memory.restate(tensors, layout, Storage::Like(&origin.inventory))?;
+    }
+    Ok(Model { origin: Some(origin), ..model })
+}
+
+fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
+    let setting = Setting { target: Target::Torchtitan, ..Setting::default() };
+    let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
+    layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
+}
+
+/// `read` gives whole tensors under the trainer's keys, for which it may need the family.
+pub fn from_sharded(
+    format: Format,
+    origin: Origin,
+    options: &OpenOptions,
+    read: impl FnOnce(&Family, &Config) -> Result<Saved>,
+) -> Result<Model> {
+    let family = options.library.find(&origin.checkpoint.config)?;
+    let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
+    let stored = read(&family, &config)?;
+    ensure!(
+        !stored.tensors.keys().any(|key| key.contains(".adapter.")),
+        "it holds a LoRA adapter";
+        "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
+    );
+    let targets = match format {
+        Format::Paddle => vec![Target::Paddle],
+        Format::Dcp => vec![Target::Torchtitan],
+        _ => family.trainers(),
+    };
+    let evidence =
+        Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
+    let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
+
+    let mut disagreements = Vec::new();
+    if let Some(args) = &stored.args {
+        let expected = saved::from_flags(&family.flags(&config, &setting)?, &setting.parallelism);
+        disagreements = saved::disagreements(args, &expected);
+    }
+    let fits = layout.check(Side::Sharded, &stored.tensors);
+    // Where the shapes do not fit either, the disagreement is the likelier cause.
+    let is_tolerated = options.lenient && fits.is_ok();
+    if !disagreements.is_empty() && !is_tolerated {
+        let list: Vec<String> = disagreements.iter().map(ToString::to_string).collect();
+        let cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
+        let way_out = "give the origin that the run started from, or a copy with config.json corrected";
+        return Err(Error::damaged(cause).hint(way_out));
+    }
+    fits?;
+    let whole = guard_copies(&layout, Side::Sharded, &stored.tensors)?;
+    let tensors = layout.to_hf(&whole, &origin.inventory)?;
+    let checkpoint = Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() };
+    let mapped = Ok(Mapped { family, setting, layout });
+    Ok(Model { format, checkpoint, stored, quantization: None, mapped, origin: Some(origin), disagreements })
+}
+
+fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
+    match rows.zip(config.size("vocab_size")?) {
+        Some((rows, known)) if rows < known => {
+            bail!("--vocab-size {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")
+        }
+        Some((rows, known)) if rows > known => Ok(config.set("vocab_size", rows)),
+        _ => Ok(config),
+    }
+}
