@@ -51,7 +51,7 @@ def _run_script(module, args, log):
     sys.exit(importlib.import_module(module).main())
 
 
-def _script(module, *args):
+def run_judge_script(module, *args):
     """Run a script of the judge in a fork of a process that has done its slow imports once."""
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if str(JUDGE) not in paths:
@@ -70,7 +70,7 @@ def _script(module, *args):
 
 def judge(hf, dist, *options, passes=True):
     """Have Megatron-Core load `dist`, and insist that its logits are (or are not) those of `hf`."""
-    done = _script("megatron_judge", hf, dist, *options)
+    done = run_judge_script("megatron_judge", hf, dist, *options)
     assert done.returncode == (0 if passes else 1), done.stdout
     assert ("PASS" if passes else "FAIL") in done.stdout, done.stdout
     return done.stdout
@@ -79,14 +79,14 @@ def judge(hf, dist, *options, passes=True):
 def tiny(family, *options, **config):
     """A model from make_tiny.py, made once and shared: use `copy_of` before changing it."""
     args = [*(f"{key}={json.dumps(value)}" for key, value in config.items()), *map(str, options)]
-    makers = [JUDGE / name for name in ("make_tiny.py", "tiny_families.py", "requirements.txt")]
-    recipe = repr((args, [path.read_text() for path in makers if path.exists()]))
+    makers = [JUDGE / name for name in ("make_tiny.py", "tiny_families.py")]
+    recipe = repr((args, [path.read_text() for path in makers]))
     cache = Path(tempfile.gettempdir()) / f"zoo-tiny-models-{os.getuid()}"
     folder = cache / f"{family}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not folder.exists():
         cache.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            done = _script("make_tiny", family, f"{scratch}/hf", *args)
+            done = run_judge_script("make_tiny", family, f"{scratch}/hf", *args)
             assert done.returncode == 0, done.stdout
             try:
                 os.rename(f"{scratch}/hf", folder)

@@ -10,13 +10,13 @@ import torch
 
 from support import (
     FIXTURES,
-    _script,
     assert_same,
     copy_of,
     judge,
     read_dist,
     read_hf,
     refused,
+    run_judge_script,
     tiny,
     weights_dir,
     write_hf,
@@ -136,7 +136,9 @@ def megatron_ranks(tmp_path, family, config, sizes, *options):
     """A tiny model, and the per-rank files that Megatron-Core makes of it."""
     hf, dist, ranks = tiny(family, **config), tmp_path / "dist", tmp_path / "theirs"
     zoo("convert", "hf-to-dist", hf, dist, "--trainer=megatron")
-    done = _script("megatron_ranks", hf, dist, ranks, *options, *(f"--{k}={v}" for k, v in sizes.items()))
+    done = run_judge_script(
+        "megatron_ranks", hf, dist, ranks, *options, *(f"--{k}={v}" for k, v in sizes.items())
+    )
     assert done.returncode == 0, done.stdout
     return hf, ranks
 

@@ -27,7 +27,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from megatron_checkpoint import TRACKER, sharded_state, weights_dir
 from megatron_config import Layout, model_options, transformer_config
 from megatron_judge import choose_layout, text_config
-from megatron_model import _use_transformer_engine_keys, build_model
+from megatron_model import build_model, use_transformer_engine_keys
 
 
 def build_chunks(args: argparse.Namespace, hf: Any, layout: Layout) -> list[GPTModel]:
@@ -54,7 +54,7 @@ def build_chunks(args: argparse.Namespace, hf: Any, layout: Layout) -> list[GPTM
             vp_stage=stage,
             **model_options(hf, layout),
         )
-        _use_transformer_engine_keys(chunk)
+        use_transformer_engine_keys(chunk)
         chunks.append(chunk)
     return chunks
 
