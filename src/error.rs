@@ -2,14 +2,17 @@
 
 use std::fmt::{self, Display};
 
+use serde::Serialize;
+
 /// The result of anything in zoo that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure. It displays as its context and cause, outermost first.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Error {
     message: String,
     hint: Option<String>,
+    #[serde(skip)]
     damaged: bool,
 }
 
@@ -118,4 +121,9 @@ pub(crate) fn some_of<S: Display>(names: impl IntoIterator<Item = S>) -> String 
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
+}
+
+/// A number with its noun, for a message: `1 tensor`, `2 tensors`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

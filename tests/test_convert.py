@@ -248,18 +248,18 @@ def test_inspect_counts_the_same_model_in_any_form():
         zoo_json("inspect", folder / "hf"),
         zoo_json("inspect", folder / "hf" / "config.json"),
     ):
-        assert (found["family"], found["parameters"]) == ("qwen3_moe", parameters)
-        assert found["valid_sizes"] == {
+        assert (found["model_type"], found["parameters"]) == ("qwen3_moe", parameters)
+        assert found["sizing"]["valid_sizes"] == {
             "tp": [1, 2, 6],
             "pp": [1, 2, 4],
             "ep": [1, 2, 4],
             "etp": [1, 2, 4, 5, 10, 20],
         }
-    assert "--origin" in zoo_json("inspect", folder / "megatron")["problem"]
+    assert "--origin" in zoo_json("inspect", folder / "megatron")["problems"][0]["hint"]
 
 
 def test_inspect_gives_the_bytes_that_megatrons_ranks_hold():
     folder = SAVED / "qwen2-legacy-tp2-pp2"
     ranks = [torch.load(path, weights_only=False)["model"] for path in folder.glob("megatron/*/*/*.pt")]
     held = max(sum(t.nbytes for t in rank.values() if t is not None) for rank in ranks)
-    assert zoo_json("inspect", folder / "hf", "--tp", 2, "--pp", 2)["per_rank"][0]["bytes"] == held
+    assert zoo_json("inspect", folder / "hf", "--tp", 2, "--pp", 2)["sizing"]["per_rank"][0]["bytes"] == held

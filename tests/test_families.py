@@ -442,15 +442,14 @@ def test_a_published_config_plans_with_the_shapes_of_transformers(name, models, 
 @pytest.mark.parametrize("name", ["MiMo-7B", "gpt-oss-20b"])
 def test_a_published_index_has_the_mappings_names_and_bytes(name, published_configs):
     index = json.loads((published_configs / f"{name}.index.json").read_text())
-    listed = zoo_json("inspect", published_configs / f"{name}.json", "--tensors")["tensor_list"]
+    listed = zoo_json("inspect", published_configs / f"{name}.json", "--tensors")["tensors"]
     sizes = {}
-    for tensor in listed:
+    for key, tensor in listed.items():
         count = math.prod(tensor["shape"])
-        # MXFP4: nibbles, and a scale for each 32.
-        if name == "gpt-oss-20b" and tensor["name"].endswith("_proj"):
-            sizes |= {f"{tensor['name']}_blocks": count // 2, f"{tensor['name']}_scales": count // 32}
+        if name == "gpt-oss-20b" and key.endswith("_proj"):  # MXFP4: nibbles, and a scale for each 32.
+            sizes |= {f"{key}_blocks": count // 2, f"{key}_scales": count // 32}
         else:
-            sizes[tensor["name"]] = 2 * count
+            sizes[key] = 2 * count
     assert sorted(sizes) == sorted(index["weight_map"])
     assert sum(sizes.values()) == index["metadata"]["total_size"]
 

@@ -248,7 +248,7 @@ def test_untouched_tensors_keep_their_bytes_at_any_thread_count(plain, tmp_path)
     before, after = read_hf(base), read_hf(tmp_path / "out")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if re.search("[qv]_proj", name)}
-    assert account["tensors"] == {"converted": 8, "copied": len(before) - 8, "left_out": 0}
+    assert account["tensor_counts"] == {"converted": 8, "copied": len(before) - 8, "left_out": 0}
     assert (tmp_path / "out/config.json").read_bytes() == (base / "config.json").read_bytes()
     assert_same(read_hf(merge(base, plain, tmp_path / "again", "--threads", 5)), after)
 

@@ -78,7 +78,7 @@ def test_quantized_base_stays_in_its_scheme(scheme, noise, tmp_path):
         float((written - wanted).norm() / wanted.norm()), rel=1e-3
     )
     if noise < 0.01:
-        assert any("small beside" in message for message in account["messages"])
+        assert any("small beside" in message for message in account["warnings"])
     zoo("verify", base, out, "--lora", adapter)
 
 

@@ -119,7 +119,7 @@ def test_a_runs_flags_settle_the_layout(tmp_path):
     convert = ["convert", "hf-to-dist", folder / "hf", out]
     refused(*convert, "--tp", 1, "--", *flags, output=out, saying="--tp contradicts")
     refused(*convert, "--", *flags, "--rotary-base", 7, output=out, saying="--rotary-base")
-    account = zoo_json(*convert, "--", *flags, "--lr", "1e-6")
+    account = zoo_json(*convert, "--", *flags, "--lr", "1e-6")["layout"]
     settled = [account[key] for key in ("trainer", "layer_keys", "mtp_layers", "vision")]
     assert settled == ["slime", "per-layer", 1, False]
     assert [account["parallelism"][size] for size in ("tp", "pp", "ep", "etp")] == [2, 2, 2, 1]

@@ -63,18 +63,25 @@ def inode(path: Path) -> int | None:
     return path.stat().st_ino if path.exists() else None
 
 
-def plan(job: Job) -> tuple[Account, Path, int | None]:
-    """Everything that can be checked beforehand, and the output that is there now."""
+@dataclass(frozen=True)
+class Plan:
+    account: Account
+    destination: Path
+    earlier_output: int | None  # The inode of what was at the destination before the first part.
+
+
+def make_plan(job: Job) -> Plan:
+    """Checks everything that can be checked beforehand."""
     account = job.run("--json", "--dry-run")
     destination = Path(job.folder, account["destination"]).resolve()
-    return account, destination, inode(destination)
+    return Plan(account, destination, inode(destination))
 
 
-def write_part(job: Job, options: list[str], destination: Path, earlier: int | None) -> bool:
+def write_part(job: Job, plan: Plan, options: list[str]) -> bool:
     """Returns whether the output is in place."""
-    work = destination.with_name(f".{destination.name}.zoo-work")
+    work = plan.destination.with_name(f".{plan.destination.name}.zoo-work")
     # A worker may have died between the commit and its answer.
-    if inode(destination) not in (None, earlier) and not work.exists():
+    if inode(plan.destination) not in (None, plan.earlier_output) and not work.exists():
         return True
     return bool(job.run("--json", *options)["committed"])
 
@@ -85,17 +92,17 @@ def show_progress(done: int, parts: int, size: int, seconds: float) -> None:
         f", {size * share / seconds / 1e9:.2f} GB/s, {seconds / share - seconds:.0f} s left" if done else ""
     )
     line = f"[{'#' * round(30 * share):30}] {done} of {parts} parts, {size * share / 1e9:.1f} GB{pace}"
-    in_place = sys.stderr.isatty()
-    print(
-        "\r\033[K" * in_place + line,
-        end="" if in_place and done < parts else "\n",
-        file=sys.stderr,
-        flush=True,
-    )
+    if sys.stderr.isatty():
+        print(f"\r\033[K{line}", end="" if done < parts else "\n", file=sys.stderr, flush=True)
+    else:
+        print(line, file=sys.stderr, flush=True)
 
 
 def run(job: Job, parts: int | None, cpus: int, retries: int) -> Account:
-    account, destination, earlier = ray.get(ray.remote(plan).options(max_retries=retries).remote(job))
+    plan = ray.get(ray.remote(make_plan).options(max_retries=retries).remote(job))
+    account = plan.account
+    for warning in account["warnings"]:
+        print(f"warning: {warning}", file=sys.stderr)
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     cpus = max(1, min(cpus, max(nodes)))
     parts = parts or max(1, sum(node // cpus for node in nodes), round(account["bytes"] / PART_BYTES))
@@ -104,9 +111,8 @@ def run(job: Job, parts: int | None, cpus: int, retries: int) -> Account:
     task = ray.remote(write_part).options(
         num_cpus=cpus, max_retries=retries, retry_exceptions=True, scheduling_strategy="SPREAD"
     )
-    waiting = [
-        task.remote(job, [f"--part={i}/{parts}", *threads], destination, earlier) for i in range(parts)
-    ]
+    shared_plan = ray.put(plan)
+    waiting = [task.remote(job, shared_plan, [f"--part={i}/{parts}", *threads]) for i in range(parts)]
     start, committed = time.monotonic(), False
     while waiting:
         show_progress(parts - len(waiting), parts, account["bytes"], time.monotonic() - start)
@@ -119,11 +125,12 @@ def run(job: Job, parts: int | None, cpus: int, retries: int) -> Account:
             "error: every part ran, but none saw the others' work\n"
             "hint: all nodes must share the destination's folder, and see the same source and the same zoo"
         )
-    kept = {key: account[key] for key in ("destination", "tensors", "left_out", "bytes", "notes", "next")}
-    return kept | {"committed": True, "parts": parts, "seconds": seconds}
+    # What the parts wrote and reused is not added up, as one that is retried would count twice.
+    unknown = dict.fromkeys(["bytes_written", "bytes_reused", "bytes_per_second"])
+    return account | unknown | {"dry_run": False, "committed": True, "parts_done": parts, "seconds": seconds}
 
 
-def main() -> int:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -137,13 +144,18 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print the account as JSON")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="zoo's arguments")
     args = parser.parse_args()
-    words = args.command[args.command[:1] == ["--"] :]
-    if not words or any(word.partition("=")[0] in ("--part", "--dry-run") for word in words):
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    if not args.command or any(word.partition("=")[0] in ("--part", "--dry-run") for word in args.command):
         parser.error("give zoo's arguments, without --part and --dry-run")
     if args.parts is not None and args.parts < 1:
         parser.error("--parts must be at least 1")
+    return args
 
-    job = Job(args.zoo, [word for word in words if word != "--json"], os.getcwd())
+
+def main() -> int:
+    args = parse_args()
+    job = Job(args.zoo, [word for word in args.command if word != "--json"], os.getcwd())
     try:
         # Ray prints the news of a dead worker on stdout.
         with (
@@ -157,7 +169,7 @@ def main() -> int:
     except KeyboardInterrupt:
         print("\nerror: interrupted\nhint: run the same command again to continue", file=sys.stderr)
         return 2
-    if args.json or "--json" in words:
+    if args.json or "--json" in args.command:
         print(json.dumps(account, indent=2))
         return 0
     print(f"Wrote {account['destination']}: {account['bytes'] / 1e9:.2f} GB in {account['seconds']:.1f} s")

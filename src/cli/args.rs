@@ -2,10 +2,8 @@
 
 use std::path::PathBuf;
 
-use serde_json::json;
-
-use super::source::{MappingArgs, trainer};
-use super::{Output, Status};
+use super::source::MappingArgs;
+use super::{Output, Status, values};
 use crate::error::Result;
 use crate::mapping::Target;
 use crate::ops::args::{self, Checked, Choices, Subject};
@@ -18,7 +16,7 @@ pub struct Args {
     /// A config.json, a checkpoint, or a Hub id
     model: PathBuf,
     /// Whose flags they are [default: megatron; with --check, as the flags show]
-    #[arg(long, value_parser = trainer())]
+    #[arg(long, value_parser = values::trainer())]
     trainer: Option<Target>,
     /// Name each of the flags after `--` that disagrees with the config, and exit with 1 if any does
     #[arg(long, conflicts_with_all = ["no_mtp", "vision", "text_only"])]
@@ -33,7 +31,7 @@ pub struct Args {
     #[arg(long)]
     text_only: bool,
     /// The Hugging Face model that a Megatron checkpoint came from, for its config
-    #[arg(long, value_name = "HF")]
+    #[arg(long, alias = "origin-hf-dir", value_name = "HF", help_heading = "Reading")]
     origin: Option<PathBuf>,
     /// The flags of a launch script, for --check
     #[arg(last = true, value_name = "MEGATRON FLAGS", requires = "check")]
@@ -52,24 +50,20 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         no_mtp: args.no_mtp,
         vision: (args.vision || args.text_only).then_some(args.vision),
     })?;
-    launch.notes.iter().for_each(|note| output.note(note));
-    output.result(&launch, || launch.text())?;
-    Ok(Status::Success)
+    output.notes(&launch.notes);
+    output.result(&launch, || launch.text())
 }
 
 fn report(checked: &Checked, output: &Output) -> Result<Status> {
-    checked.notes.iter().for_each(|note| output.note(note));
+    output.notes(&checked.notes);
     if !checked.whole {
         output.warning("these flags describe no whole model, so those that are absent were not checked");
     }
-    let mut data = json!(checked);
-    data["agrees"] = checked.agrees().into();
-    output.result(&data, || match checked.agrees() {
+    output.verdict(checked.agrees(), checked, || match checked.agrees() {
         true => "the flags agree with config.json".to_owned(),
         false => {
             let lines = checked.disagreements.iter().map(ToString::to_string).chain(checked.refusal.clone());
             lines.collect::<Vec<_>>().join("\n")
         }
-    })?;
-    Ok(if checked.agrees() { Status::Success } else { Status::Differs })
+    })
 }

@@ -4,16 +4,15 @@ use std::path::{Path, PathBuf};
 
 use clap::ArgGroup;
 
-use super::forward::DeviceArgs;
+use super::bar::Bar;
+use super::compute::{DeviceArgs, ResourceArgs};
+use super::output::printable;
 use super::source::SourceArgs;
-use super::verify::printable;
-use super::write::{Bar, ResourceArgs, parse_part};
-use super::{Output, Status};
+use super::{Output, Status, values};
 use crate::device::Precision;
 use crate::engine::Part;
-use crate::error::{Result, ensure};
+use crate::error::{Result, counted, ensure};
 use crate::ops::digest::{self, Change, Changes, Digests, List, Options, TOLERANCE};
-use crate::ops::verify::counted;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["checkpoint", "join"])))]
@@ -29,8 +28,8 @@ pub struct Args {
     /// Digest the tensors as the files hold them: a trainer's keys, or codes and scales
     #[arg(long, conflicts_with = "join")]
     stored: bool,
-    /// Digest only this share of the tensors, from 0; `auto` asks Slurm or torchrun
-    #[arg(long, value_name = "I/N", value_parser = parse_part, conflicts_with = "join")]
+    /// Digest only share I (from 0) of N. `auto` asks torchrun or Slurm
+    #[arg(long, value_name = "I/N|auto", value_parser = values::part, conflicts_with = "join")]
     part: Option<Part>,
     /// Make the whole list from those that all the parts printed
     #[arg(long, value_name = "FILE", num_args = 1..)]
@@ -53,12 +52,11 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
             List::join(parts).map(Digests::whole)
         }
     };
-    digests.iter().flat_map(|digests| &digests.notes).for_each(|note| output.note(note));
+    output.notes(digests.iter().flat_map(|digests| &digests.notes));
     let Some(saved) = saved else {
         let Digests { list, damage, .. } = digests?;
         damage.into_iter().next().map_or(Ok(()), Err)?;
-        output.result(&list, || list.to_string())?;
-        return Ok(Status::Success);
+        return output.result(&list, || list.to_string());
     };
     if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {
         output.note("the list's logits are not compared when the work is split");
@@ -67,8 +65,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         Err(error) if error.is_damage() => Changes { damage: vec![error.to_string()], ..Changes::default() },
         digests => digests?.check(&saved),
     };
-    output.result(&changes, || text(&changes))?;
-    Ok(if changes.matches { Status::Success } else { Status::Differs })
+    output.verdict(changes.matches, &changes, || text(&changes))
 }
 
 fn read_saved(path: &Path, args: &Args) -> Result<List> {
@@ -81,7 +78,7 @@ fn read_saved(path: &Path, args: &Args) -> Result<List> {
 
 fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) -> Result<Digests> {
     let logits = args.logits || (args.part.is_none() && saved.is_some_and(|saved| saved.logits.is_some()));
-    ensure!(!logits || args.device.precision == Precision::F32, "a fingerprint needs --precision f32");
+    ensure!(!logits || args.device.precision == Precision::F32, "a fingerprint needs f32"; "leave --precision out");
     let device = logits.then(|| args.device.open(output)).transpose()?;
     let options = Options {
         open: args.source.options()?,
@@ -119,5 +116,5 @@ fn text(changes: &Changes) -> String {
         clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
     }
     lines.push(format!("{}: {}", if *matches { "PASS" } else { "FAIL" }, clauses.join(", ")));
-    lines.iter().map(|line| printable(line) + "\n").collect()
+    printable(lines)
 }

@@ -1,52 +1,17 @@
-//! `zoo forward`, and the options of every command that runs a model.
+//! `zoo forward`.
 
 use std::path::PathBuf;
 
 use clap::ArgGroup;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::quoted;
 use super::source::SourceArgs;
-use super::write::ResourceArgs;
 use super::{Output, Status};
-use crate::device::{self, Choice, Device, Precision};
 use crate::engine::stop_on_signals;
-use crate::error::Result;
+use crate::error::{Result, counted};
 use crate::ops::forward::{self, Account, Options};
 use crate::ops::open::open;
-
-#[derive(clap::Args, Clone, Debug, Default)]
-#[command(next_help_heading = "Computing")]
-pub struct DeviceArgs {
-    /// Where to compute; auto takes a GPU if there is one
-    #[arg(long, default_value = "auto", value_parser = choice())]
-    pub device: Choice,
-    /// The type of activations and products; bf16 is faster, less exact, and needs a GPU
-    #[arg(long, default_value = "f32", value_parser = precision())]
-    pub precision: Precision,
-}
-
-/// The values of `--device`.
-pub fn choice() -> impl TypedValueParser<Value = Choice> {
-    PossibleValuesParser::new(["auto", "cpu", "cuda"]).map(|name| match name.as_str() {
-        "cpu" => Choice::Cpu,
-        "cuda" => Choice::Cuda,
-        _ => Choice::Auto,
-    })
-}
-
-fn precision() -> impl TypedValueParser<Value = Precision> {
-    PossibleValuesParser::new(["f32", "bf16"])
-        .map(|name| if name == "bf16" { Precision::Bf16 } else { Precision::F32 })
-}
-
-impl DeviceArgs {
-    pub fn open(&self, output: &Output) -> Result<Box<dyn Device>> {
-        let (device, note) = device::open(self.device, self.precision)?;
-        note.into_iter().for_each(|note| output.note(note));
-        Ok(device)
-    }
-}
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["tokens", "text"])))]
@@ -68,7 +33,7 @@ pub struct Args {
     /// Replace FILE even if it is not an earlier result
     #[arg(long, short)]
     force: bool,
-    /// Keep the weights on the GPU, and time N more passes that write nothing
+    /// Keep the weights on the device, and time N more passes that write nothing
     #[arg(long, value_name = "N", default_value = "0", hide_default_value = true)]
     repeat: u16,
     #[command(flatten)]
@@ -104,15 +69,15 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     stop_on_signals()?;
     let options = Options { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
     let account = forward::forward(&model, ids, device.as_ref(), &options)?;
-    account.notes.iter().for_each(|note| output.note(note));
+    output.notes(&account.notes);
     if let Some(name) = &account.not_finite {
         output.warning(format_args!(
-            "{name} holds NaN or infinity; `zoo verify {}` checks the weights",
-            quoted(args.model.display())
+            "{name} holds NaN or infinity; `zoo verify {}{}` checks the weights",
+            quoted(&args.model),
+            args.source.reading_options()
         ));
     }
-    output.result(&account, || describe(&account))?;
-    Ok(Status::Success)
+    output.result(&account, || describe(&account))
 }
 
 fn describe(account: &Account) -> String {
@@ -122,7 +87,8 @@ fn describe(account: &Account) -> String {
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());
     }
-    let mut text = format!("Ran {tokens} tokens through the {pass} pass on the {device} in {seconds:.2} s\n");
+    let tokens = counted(*tokens, "token");
+    let mut text = format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s\n");
     text +=
         &format!("Wrote {} to {}\nMost likely next token: {next_token}\n", written.join(", "), out.display());
     if let Some(fastest) = pass_seconds.iter().copied().reduce(f64::min) {

@@ -1,21 +1,24 @@
 //! `zoo inspect`.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use indicatif::HumanCount;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::convert::ParallelArgs;
-use super::output::bytes;
+use super::output::{bytes, printable};
 use super::source::SourceArgs;
 use super::{Output, Status};
+use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::mapping::LayerKeys;
-use crate::ops::inspect::{Description, Sizing, inspect};
+use crate::ops::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, a Hub id or a config.json
+    /// A checkpoint in any format, a Hub id or a config.json
     checkpoint: PathBuf,
     /// List every tensor
     #[arg(long)]
@@ -26,78 +29,119 @@ pub struct Args {
     parallel: ParallelArgs,
 }
 
+#[derive(Serialize)]
+struct Json<'a> {
+    #[serde(flatten)]
+    description: &'a Description,
+    tensors: Option<BTreeMap<&'a str, Entry<'a>>>,
+}
+
+#[derive(Serialize)]
+struct Entry<'a> {
+    dtype: &'static str,
+    shape: &'a [usize],
+}
+
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    let parallelism = args.parallel.is_given().then(|| args.parallel.parallelism());
-    let description = inspect(&args.checkpoint, &args.source.options()?, parallelism)?;
-    let mut data = serde_json::to_value(&description)?;
-    let listed = description.stored.iter().filter(|_| args.tensors);
-    if args.tensors {
-        let entries = listed
-            .clone()
-            .map(|(name, it)| json!({"name": name, "dtype": it.dtype().torch_name(), "shape": it.shape()}));
-        data["tensor_list"] = entries.collect::<Value>();
+    let description = inspect(&args.checkpoint, &args.source.options()?, args.parallel.asked())?;
+    let json =
+        Json { description: &description, tensors: args.tensors.then(|| entries(&description.stored)) };
+    output.result(&json, || {
+        let mut lines = summary(&description);
+        lines.extend(description.sizing.iter().flat_map(sizing));
+        lines.extend(json.tensors.iter().flat_map(listing));
+        printable(lines)
+    })
+}
+
+fn entries(tensors: &Tensors) -> BTreeMap<&str, Entry<'_>> {
+    let mut entries = BTreeMap::new();
+    for (name, tensor) in tensors {
+        entries.insert(name.as_str(), Entry { dtype: tensor.dtype().torch_name(), shape: tensor.shape() });
     }
-    output.result(&data, || {
-        let rows = rows(&description).into_iter().map(|(label, value)| format!("{label:<15}{value}"));
-        let tensors = listed.map(|(name, tensor)| format!("{name}  {tensor:?}"));
-        rows.chain(tensors).collect::<Vec<_>>().join("\n")
-    })?;
-    Ok(Status::Success)
+    entries
 }
 
-fn joined(items: impl IntoIterator<Item = String>) -> String {
-    items.into_iter().collect::<Vec<_>>().join(", ")
+fn listing(tensors: &BTreeMap<&str, Entry>) -> Vec<String> {
+    let width = tensors.keys().map(|name| name.len()).max().unwrap_or(0).min(100);
+    let lines =
+        tensors.iter().map(|(name, Entry { dtype, shape })| format!("{name:width$}  {dtype} {shape:?}"));
+    [String::new()].into_iter().chain(lines).collect()
 }
 
-fn rows(it: &Description) -> Vec<(&'static str, String)> {
-    let size = |count: &usize| bytes(*count as u64);
-    let count = |count: &usize| HumanCount(*count as u64).to_string();
-    let sections =
-        it.parameters_by_section.iter().map(|(section, n)| format!("{} {}", section.describe(), count(n)));
-    let sections =
-        if it.parameters_by_section.len() > 1 { format!(" ({})", joined(sections)) } else { String::new() };
-    let dtypes = it.bytes_by_dtype.iter().map(|(dtype, n)| match it.bytes_by_dtype.len() {
-        1 => dtype.to_string(),
-        _ => format!("{dtype} {}", size(n)),
-    });
-    let saved = ["tp", "pp", "ep", "etp"].into_iter();
-    let saved = joined(
-        saved.filter_map(|name| Some(format!("{} {}", name.to_uppercase(), it.saved_parallelism.get(name)?))),
-    );
-    let keys = |keys| if keys == LayerKeys::Stacked { "stacked" } else { "per-layer" }.to_owned();
+fn row(label: &str, value: impl Display) -> String {
+    format!("{label:<16}{value}")
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn summary(it: &Description) -> Vec<String> {
+    let caveat = if it.format == CONFIG_ALONE { " (the size is without it)" } else { "" };
+    let keys = |keys| if keys == LayerKeys::Stacked { "stacked" } else { "per-layer" };
     let rows = [
-        ("Format", Some(it.format.clone())),
-        ("Family", it.family.clone()),
-        ("Parameters", Some(count(&it.parameters) + &sections)),
-        ("Tensors", Some(count(&it.tensors))),
-        ("Size", Some(format!("{} ({})", size(&it.bytes), joined(dtypes)))),
-        ("Quantization", it.quantization.clone()),
-        ("MTP layers", it.mtp_layers.filter(|layers| *layers > 0).map(|layers| layers.to_string())),
-        ("Layout", it.trainer.map(|trainer| trainer.to_string())),
-        ("Layer keys", it.layer_keys.map(keys)),
-        ("Iteration", it.iteration.map(|iteration| iteration.to_string())),
-        ("Saved at", Some(saved).filter(|saved| !saved.is_empty())),
-        ("Training state", (it.training_state_bytes > 0).then(|| bytes(it.training_state_bytes))),
-        ("Problem", it.problem.clone()),
+        Some(row("Format", &it.format)),
+        it.model_type.as_ref().map(|model_type| row("Model type", model_type)),
+        Some(row("Parameters", parameters(it))),
+        Some(row("Tensors", HumanCount(it.tensor_count as u64))),
+        Some(row("Size", size(it))),
+        it.quantized_as.as_ref().map(|scheme| row("Quantized as", format!("{scheme}{caveat}"))),
+        it.mtp_layers.filter(|layers| *layers > 0).map(|layers| row("MTP layers", layers)),
+        it.trainer.map(|trainer| row("Trainer", trainer)),
+        it.layer_keys.map(|kind| row("Layer keys", keys(kind))),
+        it.iteration.map(|iteration| row("Iteration", iteration)),
+        it.saved_parallelism.as_ref().map(|saved| row("Saved at", saved_sizes(saved))),
+        (it.training_state_bytes > 0).then(|| row("Training state", bytes(it.training_state_bytes))),
     ];
-    let present = rows.into_iter().filter_map(|(label, value)| Some((label, value?)));
-    present.chain(it.sizing.iter().flat_map(sizing_rows)).collect()
+    let mut rows: Vec<String> = rows.into_iter().flatten().collect();
+    for problem in &it.problems {
+        let message = problem.to_string();
+        rows.extend(labelled_once("Problem", message.lines()));
+        rows.extend(problem.way_out().map(|way_out| row("Hint", way_out)));
+    }
+    rows
 }
 
-fn sizing_rows(Sizing { valid_sizes, layers, per_rank }: &Sizing) -> Vec<(&'static str, String)> {
-    let has_experts = valid_sizes.contains_key("etp");
-    let mut rows = Vec::new();
-    for (label, name) in [("Valid TP", "tp"), ("Valid PP", "pp"), ("Valid EP", "ep"), ("Valid ETP", "etp")] {
-        let Some(sizes) = valid_sizes.get(name).filter(|_| has_experts || name != "ep") else { continue };
-        let uneven =
-            if name == "pp" { format!("; any up to {layers} with uneven stages") } else { String::new() };
-        rows.push((label, joined(sizes.iter().map(usize::to_string)) + &uneven));
+fn labelled_once(label: &str, values: impl Iterator<Item = impl Display>) -> impl Iterator<Item = String> {
+    values.enumerate().map(move |(index, value)| row(if index == 0 { label } else { "" }, value))
+}
+
+fn parameters(Description { parameters, parameters_by_section, .. }: &Description) -> String {
+    let count = |count: &usize| HumanCount(*count as u64);
+    if parameters_by_section.len() <= 1 {
+        return count(parameters).to_string();
     }
-    for (index, share) in per_rank.iter().enumerate() {
-        let experts =
-            if has_experts { format!(", EP {}, ETP {}", share.ep, share.etp) } else { String::new() };
-        let text = format!("{:>10} at TP {}, PP {}{experts}", bytes(share.bytes as u64), share.tp, share.pp);
-        rows.push((if index == 0 { "Per rank" } else { "" }, text));
+    let sections =
+        parameters_by_section.iter().map(|(section, n)| format!("{} {}", section.describe(), count(n)));
+    format!("{} ({})", count(parameters), joined(sections))
+}
+
+fn size(Description { bytes: total, bytes_by_dtype, .. }: &Description) -> String {
+    let dtypes = bytes_by_dtype.iter().map(|(dtype, size)| match bytes_by_dtype.len() {
+        1 => dtype.to_string(),
+        _ => format!("{dtype} {}", bytes(*size as u64)),
+    });
+    format!("{} ({})", bytes(*total as u64), joined(dtypes))
+}
+
+fn saved_sizes(&SavedParallelism { tp, pp, ep, etp }: &SavedParallelism) -> String {
+    let sizes = [("TP", tp), ("PP", pp), ("EP", ep), ("ETP", etp)];
+    joined(sizes.into_iter().filter_map(|(name, size)| Some(format!("{name} {}", size?))))
+}
+
+fn sizing(Sizing { valid_sizes: valid, largest_pp, per_rank, has_experts }: &Sizing) -> Vec<String> {
+    let mut rows = vec![
+        row("Valid TP", joined(&valid.tp)),
+        row("Valid PP", format!("{}; any up to {largest_pp} with uneven stages", joined(&valid.pp))),
+    ];
+    if *has_experts {
+        rows.extend([row("Valid EP", joined(&valid.ep)), row("Valid ETP", joined(&valid.etp))]);
     }
+    let shares = per_rank.iter().map(|&Share { tp, pp, ep, etp, bytes: size }| {
+        let experts = if *has_experts { format!(", EP {ep}, ETP {etp}") } else { String::new() };
+        format!("{:<9} at TP {tp}, PP {pp}{experts}", bytes(size as u64))
+    });
+    rows.extend(labelled_once("Per rank", shares));
     rows
 }

@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::ops::{mappings, open};
 
 #[derive(clap::Args)]
+#[command(override_usage = "zoo mapping check <FILE> [OPTIONS]")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -18,6 +19,7 @@ pub struct Args {
 enum Command {
     /// Check a mapping file: its syntax, its names, and that each rule lists every element once
     Check {
+        /// The .zoo file
         file: PathBuf,
         /// Also expand it for this model or config.json, which finds what depends on the sizes
         #[arg(long, value_name = "MODEL")]
@@ -43,6 +45,5 @@ pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Out
                 targets.join(", ")
             ),
         }
-    })?;
-    Ok(Status::Success)
+    })
 }

@@ -1,7 +1,10 @@
 //! The command line: the only part of zoo that prints.
 
 mod args;
+mod bar;
+mod compute;
 mod convert;
+mod dequantize;
 mod digest;
 mod forward;
 mod inspect;
@@ -13,10 +16,10 @@ mod quantize;
 #[cfg(test)]
 mod reference;
 mod source;
+mod values;
 mod verify;
 mod write;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
@@ -27,7 +30,11 @@ use crate::error::Result;
 /// Convert, quantize, merge and verify large language model checkpoints.
 #[derive(Parser)]
 #[command(name = "zoo", version, max_term_width = 100)]
-#[command(after_help = "Exit status: 0 success; 1 checked, and it differs or is damaged; 2 could not do it.")]
+#[command(after_help = "Examples:\n  \
+    zoo convert hf-to-dist Qwen/Qwen3-0.6B qwen3-megatron\n  \
+    zoo verify Qwen/Qwen3-0.6B qwen3-megatron\n  \
+    zoo convert dist-to-hf qwen3-megatron qwen3-int4 --int4\n\n\
+    Exit status: 0 success; 1 checked, and it differs or is damaged; 2 could not do it.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -43,7 +50,7 @@ enum Command {
     /// Write a model in INT4, FP8 or MXFP4
     Quantize(quantize::Args),
     /// Write a quantized model in plain floating point
-    Dequantize(quantize::DequantizeArgs),
+    Dequantize(dequantize::Args),
     /// Merge a LoRA adapter or MTP layers into a model
     Merge(merge::Args),
     /// Check that a checkpoint is sound, or that two are the same model
@@ -61,22 +68,26 @@ enum Command {
     /// Work with mapping files
     Mapping(mapping::Args),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
 }
 
-/// How a command that could do its job ends.
-#[derive(Clone, Copy, PartialEq)]
+/// The exit status.
 enum Status {
     Success = 0,
     /// Checked, and it differs or is damaged.
     Differs = 1,
+    /// Could not do it. clap ends with the same for a wrong command line.
+    Failed = 2,
 }
 
 fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
         Command::Convert(args) => convert::run(args, output),
         Command::Quantize(args) => quantize::run(args, output),
-        Command::Dequantize(args) => quantize::dequantize(args, output),
+        Command::Dequantize(args) => dequantize::run(args, output),
         Command::Merge(args) => merge::run(args, output),
         Command::Verify(args) => verify::run(args, output),
         Command::Forward(args) => forward::run(args, output),
@@ -88,8 +99,7 @@ fn run(command: Command, output: &Output) -> Result<Status> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "zoo", &mut script);
-            // A closed pipe is the reader's choice.
-            let _ = std::io::stdout().write_all(&script);
+            output::print(&String::from_utf8_lossy(&script))?;
             Ok(Status::Success)
         }
     }
@@ -98,12 +108,12 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let Cli { command, output } = Cli::parse();
-    write::show_downloads(&output);
-    match run(command, &output) {
-        Ok(status) => ExitCode::from(status as u8),
-        Err(error) => {
-            output.error(&error);
-            ExitCode::from(2)
-        }
-    }
+    bar::show_downloads(&output);
+    let status = run(command, &output).unwrap_or_else(|error| output.error(&error));
+    ExitCode::from(status as u8)
+}
+
+#[test]
+fn the_options_do_not_clash() {
+    Cli::command().debug_assert();
 }

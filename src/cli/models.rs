@@ -21,8 +21,7 @@ pub struct Args {
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let entries = models::list(&args.mappings.library()?)?;
     let rows: Vec<Row> = [HEADINGS.map(str::to_owned)].into_iter().chain(entries.iter().map(row)).collect();
-    output.result(&entries, || if args.markdown { markdown(&rows) } else { aligned(&rows) })?;
-    Ok(Status::Success)
+    output.result(&entries, || if args.markdown { markdown(&rows) } else { aligned(&rows) })
 }
 
 fn row(entry: &Entry) -> Row {

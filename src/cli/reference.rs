@@ -7,9 +7,31 @@ use super::Cli;
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
 const OPENING: &str = "# Commands
 
-This page is generated from `--help`. Every command takes `--json`, which prints its result as JSON, and `--quiet`.
-The exit status is 0 for success, 1 for \"checked, and it differs or is damaged\", and 2 for \"could not do it\".
+This page is generated from `--help`. Every command takes `--json`, which prints its result as [JSON](json.md), and
+`--quiet`. Results go to stdout, and progress and messages to stderr. The exit status is 0 for success, 1 for \"checked,
+and it differs or is damaged\", and 2 for \"could not do it\". [From slime](from-slime.md) has slime's spellings.
 ";
+
+/// The arguments of a command under one heading, as rows of a table.
+#[derive(Clone, PartialEq)]
+struct Group<'a> {
+    heading: &'a str,
+    rows: Vec<String>,
+}
+
+impl Group<'_> {
+    fn title(&self) -> &str {
+        self.heading.split(" (").next().unwrap_or(self.heading)
+    }
+
+    fn link(&self) -> String {
+        format!("[{}](#{})", self.title(), self.title().to_lowercase().replace(' ', "-").replace('\'', ""))
+    }
+
+    fn holds(&self, other: &Group) -> bool {
+        self.heading == other.heading && other.rows.iter().all(|row| self.rows.contains(row))
+    }
+}
 
 fn row(arg: &Arg) -> String {
     let mut help = arg.get_help().map(ToString::to_string).unwrap_or_default();
@@ -17,31 +39,69 @@ fn row(arg: &Arg) -> String {
         let values: Vec<String> =
             arg.get_possible_values().iter().map(|it| it.get_name().to_owned()).collect();
         if !values.is_empty() {
-            help += &format!(" ({})", values.join(", "));
+            help += &format!(" [values: {}]", values.join(", "));
         }
-        if let [default] = arg.get_default_values() {
+        if let ([default], false) = (arg.get_default_values(), arg.is_hide_default_value_set()) {
             help += &format!(" [default: {}]", default.to_string_lossy());
         }
     }
-    format!("| `{}` | {} |\n", arg.to_string().replace('|', r"\|"), help.replace('|', r"\|"))
+    let name = match (arg.is_positional(), arg.get_short()) {
+        // clap brackets those that one of slime's options can stand in for. The usage line is exact.
+        (true, _) => arg.to_string().replace(['<', '>', '[', ']'], ""),
+        (false, Some(short)) => format!("-{short}, {arg}"),
+        (false, None) => arg.to_string(),
+    };
+    format!("| `{}` | {} |\n", name.replace('|', r"\|"), help.replace('|', r"\|"))
 }
 
-/// A command's table rows under each heading, in order.
-fn groups(command: &Command) -> Vec<(&str, String)> {
-    let mut groups: Vec<(&str, String)> = Vec::new();
-    let shown = |arg: &&Arg| !arg.is_hide_set() && !arg.is_global_set() && arg.get_id() != "help";
-    for arg in command
-        .get_positionals()
-        .chain(command.get_arguments().filter(|arg| !arg.is_positional()))
-        .filter(shown)
-    {
+fn table(rows: &[String]) -> String {
+    if rows.is_empty() {
+        String::new()
+    } else {
+        format!("\n| Argument | Meaning |\n|---|---|\n{}", rows.concat())
+    }
+}
+
+fn groups(command: &Command) -> Vec<Group<'_>> {
+    let options = command.get_arguments().filter(|arg| !arg.is_positional());
+    let is_shown = |arg: &&Arg| !arg.is_hide_set() && !arg.is_global_set() && arg.get_id() != "help";
+    let mut groups: Vec<Group> = Vec::new();
+    for arg in command.get_positionals().chain(options).filter(is_shown) {
         let heading = arg.get_help_heading().unwrap_or_default();
-        match groups.iter_mut().find(|group| group.0 == heading) {
-            Some(group) => group.1 += &row(arg),
-            None => groups.push((heading, row(arg))),
+        match groups.iter_mut().find(|group| group.heading == heading) {
+            Some(group) => group.rows.push(row(arg)),
+            None => groups.push(Group { heading, rows: vec![row(arg)] }),
         }
     }
     groups
+}
+
+/// For each heading, the group that the most commands hold, if that is more than one. It is printed once.
+fn shared_groups<'a>(commands: &[&'a Command]) -> Vec<Group<'a>> {
+    let all: Vec<Group> = commands.iter().flat_map(|command| groups(command)).collect();
+    let holders = |group: &Group| all.iter().filter(|other| other.holds(group)).count();
+    let mut shared = Vec::new();
+    for Group { heading, .. } in all.iter().filter(|group| !group.heading.is_empty()) {
+        let candidates = all.iter().filter(|group| group.heading == *heading && holders(group) > 1);
+        let best = candidates.max_by_key(|group| holders(group) * group.rows.len());
+        shared.extend(best.filter(|group| !shared.contains(*group)).cloned());
+    }
+    shared
+}
+
+fn section(command: &Command, shared: &[Group]) -> String {
+    let (mut rows, mut links) = (Vec::new(), Vec::new());
+    for mut group in groups(command) {
+        if let Some(common) = shared.iter().find(|common| group.holds(common)) {
+            links.push(common.link());
+            group.rows.retain(|row| !common.rows.contains(row));
+        }
+        rows.extend(group.rows);
+    }
+    let (name, about) = (command.get_bin_name().unwrap_or_default(), command.get_about().unwrap_or_default());
+    let usage = command.clone().render_usage().to_string().replace("Usage: ", "").replace("\n       ", "\n");
+    let also = if links.is_empty() { String::new() } else { format!("\nAlso: {}.\n", links.join(", ")) };
+    format!("\n## {name}\n\n{about}.\n\n```text\n{usage}\n```\n{}{also}", table(&rows))
 }
 
 fn leaves(command: &Command) -> Vec<&Command> {
@@ -50,52 +110,14 @@ fn leaves(command: &Command) -> Vec<&Command> {
 }
 
 fn page() -> String {
-    const TABLE: &str = "| Argument | Meaning |\n|---|---|\n";
     let mut cli = Cli::command();
     cli.build();
     let commands = leaves(&cli);
-    let all: Vec<(&str, String)> = commands.iter().flat_map(|command| groups(command)).collect();
-    // Of the groups with one heading, the commonest is printed once for all that have it.
-    let count = |group: &(&str, String)| all.iter().filter(|other| *other == group).count();
-    let mut shared: Vec<&(&str, String)> = Vec::new();
-    for (heading, _) in all.iter().filter(|group| !group.0.is_empty()) {
-        let commonest = all.iter().filter(|group| group.0 == *heading).max_by_key(|group| count(group));
-        shared.extend(commonest.filter(|group| count(group) > 1 && !shared.contains(group)));
-    }
-
+    let shared = shared_groups(&commands);
     let mut page = OPENING.to_owned();
-    for command in commands {
-        let (mut rows, mut links) = (String::new(), Vec::new());
-        for (heading, own) in groups(command) {
-            match shared
-                .iter()
-                .find(|group| group.0 == heading && group.1.lines().all(|line| own.contains(line)))
-            {
-                Some((_, common)) => {
-                    let title = heading.split(" (").next().unwrap_or(heading);
-                    links.push(format!(
-                        "[{title}](#{})",
-                        title.to_lowercase().replace(' ', "-").replace('\'', "")
-                    ));
-                    rows.extend(own.split_inclusive('\n').filter(|line| !common.contains(line)));
-                }
-                None => rows += &own,
-            }
-        }
-        let (name, about) =
-            (command.get_bin_name().unwrap_or_default(), command.get_about().unwrap_or_default());
-        page += &format!("\n## {name}\n\n{about}.\n");
-        if !rows.is_empty() {
-            page += &format!("\n{TABLE}{rows}");
-        }
-        if !links.is_empty() {
-            page += &format!("\nAlso: {}.\n", links.join(", "));
-        }
-    }
+    page.extend(commands.iter().map(|command| section(command, &shared)));
     page += "\n## Shared options\n";
-    for (heading, rows) in shared {
-        page += &format!("\n### {}\n\n{TABLE}{rows}", heading.split(" (").next().unwrap_or(heading));
-    }
+    page.extend(shared.iter().map(|group| format!("\n### {}\n{}", group.title(), table(&group.rows))));
     page
 }
 

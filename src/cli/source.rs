@@ -1,21 +1,19 @@
 //! The options of every command that reads a model.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-
+use super::output::quoted;
 use super::write::WriteArgs;
 use crate::error::Result;
 use crate::format::hf::Need;
-use crate::mapping::{Library, Target};
+use crate::mapping::Library;
 use crate::ops::mappings;
 use crate::ops::open::OpenOptions;
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
 pub struct MappingArgs {
-    /// A mapping file of your own, in front of the built-in ones
+    /// A mapping file of your own, in front of the built-in ones; may be repeated
     #[arg(long, value_name = "FILE")]
     mapping: Vec<PathBuf>,
 }
@@ -26,27 +24,30 @@ impl MappingArgs {
     }
 }
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
 pub struct SourceArgs {
     /// The Hugging Face model that a Megatron, FSDP or Paddle source came from, for its config and
     /// side files. A checkpoint that zoo wrote needs none
     #[arg(long, alias = "origin-hf-dir", value_name = "HF")]
-    pub origin: Option<PathBuf>,
+    origin: Option<PathBuf>,
+    /// The rows of the vocabulary to keep, where training added tokens [default: the config's]
+    #[arg(long, value_name = "N")]
+    vocab_size: Option<usize>,
     /// Read a Hub model over the network, and never store it
     #[arg(long)]
     stream: bool,
     #[command(flatten)]
-    pub mappings: MappingArgs,
+    mappings: MappingArgs,
 }
 
 impl SourceArgs {
     pub fn options(&self) -> Result<OpenOptions> {
-        let need = if self.stream { Need::Stream } else { Need::Whole };
         Ok(OpenOptions {
             origin: self.origin.clone(),
             library: self.mappings.library()?,
-            need,
+            need: if self.stream { Need::Stream } else { Need::Whole },
+            vocab_size: self.vocab_size,
             ..OpenOptions::default()
         })
     }
@@ -57,14 +58,31 @@ impl SourceArgs {
         Ok(if write.dry_run { OpenOptions { need: Need::Headers, ..options } } else { options })
     }
 
-    /// The origin and the mapping files, for [`WriteArgs::start`].
-    pub fn inputs(&self) -> Result<Vec<PathBuf>> {
-        Ok(self.origin.iter().cloned().chain(mappings::load(&self.mappings.mapping)?.1).collect())
+    /// A source, its origin and the mapping files, for [`WriteArgs::start`].
+    pub fn inputs(&self, source: &Path) -> Result<Vec<PathBuf>> {
+        let (_, mapping_files) = mappings::load(&self.mappings.mapping)?;
+        Ok([source.to_owned()].into_iter().chain(self.origin.clone()).chain(mapping_files).collect())
     }
-}
 
-/// The values of `--trainer`.
-pub fn trainer() -> impl TypedValueParser<Value = Target> {
-    let by_name = |name: String| if name == "slime" { Target::Slime } else { Target::Megatron };
-    PossibleValuesParser::new(["megatron", "slime"]).map(by_name)
+    /// The command that checks a checkpoint which zoo wrote.
+    pub fn verify_alone(&self, written: &Path) -> String {
+        format!("zoo verify {}{}", quoted(written), self.mapping_options())
+    }
+
+    /// The command that compares a source with what was made of it.
+    pub fn verify_pair(&self, source: &Path, written: &Path) -> String {
+        format!("zoo verify {} {}{}", quoted(source), quoted(written), self.reading_options())
+    }
+
+    /// These options, each after a space, for another command that is to read the same source.
+    pub fn reading_options(&self) -> String {
+        let origin = self.origin.as_ref().map(|origin| format!(" --origin {}", quoted(origin)));
+        let vocab_size = self.vocab_size.map(|rows| format!(" --vocab-size {rows}"));
+        let stream = self.stream.then(|| " --stream".to_owned());
+        [origin, vocab_size, stream, Some(self.mapping_options())].into_iter().flatten().collect()
+    }
+
+    fn mapping_options(&self) -> String {
+        self.mappings.mapping.iter().map(|file| format!(" --mapping {}", quoted(file))).collect()
+    }
 }

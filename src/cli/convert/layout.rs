@@ -3,12 +3,13 @@
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::checkpoint::MAX_RANKS;
-use crate::cli::source::trainer;
+use crate::cli::values::{one_of, trainer};
 use crate::error::{Result, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
 use crate::ops::args::{self, Run};
 use crate::ops::convert::Request;
+use crate::ops::inspect::Asked;
 use crate::ops::open::{Mapped, Model};
 
 pub fn ranks() -> RangedU64ValueParser<usize> {
@@ -16,8 +17,7 @@ pub fn ranks() -> RangedU64ValueParser<usize> {
 }
 
 fn layer_keys() -> impl TypedValueParser<Value = LayerKeys> {
-    let by_name = |name: String| if name == "stacked" { LayerKeys::Stacked } else { LayerKeys::PerLayer };
-    PossibleValuesParser::new(["stacked", "per-layer"]).map(by_name)
+    one_of([("stacked", LayerKeys::Stacked), ("per-layer", LayerKeys::PerLayer)])
 }
 
 fn format() -> impl TypedValueParser<Value = Format> {
@@ -25,7 +25,7 @@ fn format() -> impl TypedValueParser<Value = Format> {
     PossibleValuesParser::new(["torch_dist".into(), PossibleValue::new("legacy").alias("torch")]).map(by_name)
 }
 
-#[derive(clap::Args, Clone, Debug, Default)]
+#[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Parallelism")]
 pub struct ParallelArgs {
     /// Tensor parallel size [default: 1]
@@ -52,11 +52,13 @@ pub struct ParallelArgs {
 }
 
 impl ParallelArgs {
-    pub fn is_given(&self) -> bool {
-        self.tp.or(self.pp).or(self.ep).or(self.etp).is_some()
+    /// None if no size was given.
+    pub fn asked(&self) -> Option<Asked> {
+        (*self != Self::default())
+            .then(|| Asked { parallelism: self.parallelism(), has_etp: self.etp.is_some() })
     }
 
-    pub fn parallelism(&self) -> Parallelism {
+    fn parallelism(&self) -> Parallelism {
         let (usual, tp) = (Parallelism::default(), self.tp.unwrap_or(1));
         Parallelism {
             tp,
@@ -70,7 +72,7 @@ impl ParallelArgs {
     }
 }
 
-#[derive(clap::Args, Clone, Debug)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Layout")]
 pub struct LayoutArgs {
     /// Who will load it. Needed where the two want different keys

@@ -5,25 +5,26 @@ mod layout;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use serde_json::json;
 
 pub use self::layout::ParallelArgs;
 use self::layout::{LayoutArgs, ranks};
-use super::merge::{MergeArgs, export_adapter};
+use super::merge::MergeArgs;
 use super::output::quoted;
 use super::quantize::QuantArgs;
 use super::source::SourceArgs;
-use super::write::{Account, Job, ShardArgs, WriteArgs};
+use super::write::{Account, ExportArgs, Job, ShardedLayout, WriteArgs, source_and_destination};
 use super::{Output, Status};
-use crate::config::Object;
 use crate::error::{Result, bail, ensure};
 use crate::format::{Format, hf};
-use crate::mapping::{Parallelism, Setting, Target};
+use crate::mapping::{Parallelism, Setting};
 use crate::ops::convert::{self, Conversion, Request};
-use crate::ops::merge::is_bridge_adapter;
-use crate::ops::open::{self, Changes, Model, OpenOptions};
+use crate::ops::merge::{export_adapter, is_bridge_adapter};
+use crate::ops::open::{self, Model, OpenOptions};
 
 #[derive(clap::Args)]
+#[command(
+    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
+)]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -62,10 +63,7 @@ struct Common {
     #[arg(long, alias = "save", hide = true)]
     output_dir: Option<PathBuf>,
     #[command(flatten)]
-    source: SourceArgs,
-    /// The rows of the vocabulary to keep, where training added tokens [default: the config's]
-    #[arg(long, value_name = "N", help_heading = "Reading")]
-    vocab_size: Option<usize>,
+    reading: SourceArgs,
     #[command(flatten)]
     merge: MergeArgs,
     #[command(flatten)]
@@ -97,18 +95,24 @@ struct ToPaddle {
 
 #[derive(clap::Args)]
 struct ToHf {
-    /// Take MTP layers or a vision tower that the checkpoint lacks from the origin
-    #[arg(long, short, alias = "add-missing-from-origin-hf")]
-    add_missing: bool,
-    #[command(flatten)]
-    shards: ShardArgs,
     /// slime's exporter takes it; zoo finds the family in the config.
     #[arg(long, hide = true)]
     model_name: Option<String>,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
+    export: ExportArgs,
+    #[command(flatten)]
     quant: QuantArgs,
+}
+
+/// The sources that a command reads. With another, the user meant another command.
+#[derive(Clone, Copy)]
+enum Reads {
+    Any,
+    Only(Format),
+    /// Pickled Hugging Face weights count: they become safetensors.
+    AllButSafetensors,
 }
 
 /// A conversion whose paths are settled and guarded.
@@ -121,148 +125,131 @@ struct Started<'a> {
 
 impl Common {
     fn start(&self, more_inputs: Vec<PathBuf>) -> Result<Started<'_>> {
-        let mut given = self.first.iter().chain(&self.second);
-        let source = self.input_dir.as_ref().or_else(|| given.next());
-        let destination = self.output_dir.as_ref().or_else(|| given.next());
-        let (Some(source), Some(destination), None) = (source, destination, given.next()) else {
-            bail!("a conversion takes one source and one destination"; "give SRC DST; --help says more");
-        };
-        let inputs = [vec![source.clone()], self.source.inputs()?, self.merge.inputs(), more_inputs].concat();
-        let job = self.write.start(destination, inputs)?;
-        let options = OpenOptions { vocab_size: self.vocab_size, ..self.source.options_for(&self.write)? };
-        Ok(Started { source, destination, options, job })
+        let positional = [self.first.as_deref(), self.second.as_deref()];
+        let (source, destination) =
+            source_and_destination(self.input_dir.as_deref(), self.output_dir.as_deref(), positional)?;
+        let inputs = [self.reading.inputs(source)?, self.merge.inputs(), more_inputs].concat();
+        let job = self.write.start(destination, &inputs)?;
+        Ok(Started { source, destination, options: self.reading.options_for(&self.write)?, job })
+    }
+
+    fn verify_command(&self, started: &Started) -> String {
+        self.merge.verify_command(&self.reading, started.source, started.destination)
     }
 }
 
 impl Started<'_> {
-    /// Opens the source, unless its format shows that the user meant another command.
-    fn open(&self, fits: impl Fn(Format, &hf::Folder) -> bool) -> Result<Model> {
+    fn open(&self, reads: Reads) -> Result<Model> {
         let found = open::locate(self.source, self.options.need)?;
-        let commands = match found.format {
-            Format::HuggingFace => "hf-to-dist or hf-to-paddle",
-            Format::Paddle => "paddle-to-hf or reshard",
-            _ => "dist-to-hf or reshard",
+        let is_read = match reads {
+            Reads::Any => true,
+            Reads::Only(format) => found.format == format,
+            Reads::AllButSafetensors => {
+                found.format != Format::HuggingFace || !hf::has_weights(&found.folder)
+            }
         };
-        let format = if found.format == Format::HuggingFace {
-            "Hugging Face".to_owned()
-        } else {
-            found.format.to_string()
-        };
-        ensure!(
-            fits(found.format, &found.folder),
-            "{} is a {format} checkpoint, which this command does not read", self.source.display();
-            "use `zoo convert` with {commands}"
-        );
+        if !is_read {
+            let (kind, commands) = match found.format {
+                Format::HuggingFace => ("Hugging Face", "hf-to-dist or hf-to-paddle"),
+                Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
+                Format::TorchDist | Format::Legacy => ("Megatron", "dist-to-hf or reshard"),
+                Format::Dcp => ("PyTorch distributed", "dist-to-hf or reshard"),
+            };
+            bail!(
+                "{} is a {kind} checkpoint, which this command does not read", self.source.display();
+                "use `zoo convert` with {commands}"
+            );
+        }
         found.open(&self.options)
     }
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     match args.command {
-        Command::HfToDist(args) => to_megatron(args, |format| format == Format::HuggingFace, output),
-        Command::Reshard(args) => to_megatron(args, |_| true, output),
-        Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
-            let request = Request {
-                parallelism: Parallelism { tp, ..Parallelism::default() },
-                fleet,
-                ..Request::new(Format::Paddle)
-            };
-            to_sharded(&common, |_| true, |_| Ok(request), output)
-        }
-        // A folder of pickles counts: it becomes safetensors.
-        Command::DistToHf(args) => {
-            to_hf(args, |format, folder| format != Format::HuggingFace || !hf::has_weights(folder), output)
-        }
-        Command::PaddleToHf(args) => to_hf(args, |format, _| format == Format::Paddle, output),
+        Command::HfToDist(args) => to_megatron(args, Reads::Only(Format::HuggingFace), output),
+        Command::Reshard(args) => to_megatron(args, Reads::Any, output),
+        Command::HfToPaddle(args) => to_paddle(args, output),
+        Command::DistToHf(args) => to_hf(args, Reads::AllButSafetensors, output),
+        Command::PaddleToHf(args) => to_hf(args, Reads::Only(Format::Paddle), output),
     }
 }
 
-fn to_megatron(args: ToMegatron, fits: fn(Format) -> bool, output: &Output) -> Result<Status> {
-    to_sharded(&args.common, fits, |model| args.layout.request(model, &args.flags), output)
+fn to_megatron(args: ToMegatron, reads: Reads, output: &Output) -> Result<Status> {
+    to_sharded(&args.common, reads, |model| args.layout.request(model, &args.flags), output)
+}
+
+fn to_paddle(ToPaddle { tp, fleet, common }: ToPaddle, output: &Output) -> Result<Status> {
+    let parallelism = Parallelism { tp, ..Parallelism::default() };
+    let request = Request { parallelism, fleet, ..Request::new(Format::Paddle) };
+    to_sharded(&common, Reads::Any, |_| Ok(request), output)
 }
 
 fn to_sharded(
     common: &Common,
-    fits: fn(Format) -> bool,
+    reads: Reads,
     request: impl FnOnce(&Model) -> Result<Request>,
     output: &Output,
 ) -> Result<Status> {
     let started = common.start(Vec::new())?;
-    let mut model = started.open(|format, _| fits(format))?;
-    common.merge.apply(&mut model, started.source, &started.options, output)?;
-    let (request, mut details) = (request(&model)?, described(&model)?);
+    let mut model = started.open(reads)?;
+    let merged = common.merge.request(started.source, &started.options).apply(&mut model)?;
+    let request = request(&model)?;
+    let mut account = Account::new(&model, request.format);
+    account.announce(merged, output);
+
     let Conversion { plan, setting, converted, left_out, changes } =
         convert::shard(model, &request, common.write.dtype)?;
-    let Setting { target, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
-    details.extend(object(json!({
-        "format": request.format.to_string(),
-        "trainer": target,
-        "layer_keys": layer_keys,
-        "mtp_layers": mtp_layers,
-        "vision": vision,
-        "parallelism": parallelism,
-    })));
+    (account.converted, account.left_out) = (converted, left_out);
+    account.add_changes(changes);
     // Given the folder within it, Megatron loads nothing and trains on random weights.
-    let root = std::path::absolute(started.destination)?.components().collect::<PathBuf>();
-    let next = match target {
-        Target::Paddle => verify_command(&started, &common.merge),
-        _ => {
-            details.insert("load".into(), root.to_string_lossy().into());
-            let legacy = if request.format == Format::Legacy { " --ckpt-format torch" } else { "" };
-            format!("start training with --load {}{legacy}", quoted(root.display()))
-        }
-    };
-    started.job.finish(
-        &plan,
-        Account { converted, left_out, next: Some(next), ..account(changes, details) },
-        output,
-    )
+    let root: PathBuf = std::path::absolute(started.destination)?.components().collect();
+    account.next = Some(match request.format {
+        Format::Paddle => common.verify_command(&started),
+        Format::Legacy => format!("start training with --load {} --ckpt-format torch", quoted(&root)),
+        _ => format!("start training with --load {}", quoted(&root)),
+    });
+    let load = (request.format != Format::Paddle).then(|| root.display().to_string());
+    let Setting { target: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
+    account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
+    started.job.finish(&plan, account, output)
 }
 
-fn to_hf(args: ToHf, fits: fn(Format, &hf::Folder) -> bool, output: &Output) -> Result<Status> {
-    let Common { merge, write, .. } = &args.common;
-    let quantization = args.quant.request(write)?;
-    let started = args.common.start(args.quant.inputs())?;
+fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output) -> Result<Status> {
+    let quantization = quant.request(false, &common.write)?;
+    let started = common.start(quant.inputs())?;
     if is_bridge_adapter(started.source) {
         ensure!(
-            quantization.is_none() && merge.inputs().is_empty(),
+            quantization.is_none() && !common.merge.is_given(),
             "{} holds only an adapter, which cannot be quantized or merged into", started.source.display();
             "give its base as the source, and it as --lora"
         );
-        return export_adapter(started.source, &started.options, started.job, output);
+        return to_peft(started, output);
     }
-    let mut model = started.open(fits)?;
-    let details = described(&model)?;
-    let changes = merge.export(&mut model, args.add_missing, started.source, &started.options, output)?;
-    let (all, copied) = (model.checkpoint.tensors.len(), changes.added.len());
-    let next = Some(verify_command(&started, merge));
-    let mut account =
-        Account { converted: all.saturating_sub(copied), copied, next, ..account(changes, details) };
+    let mut model = started.open(reads)?;
+    let mut account = Account::new(&model, Format::HuggingFace);
+    let merges = common.merge.request(started.source, &started.options);
+    let (changes, merged) = merges.export(&mut model, export.add_missing)?;
+    account.announce(merged, output);
+    account.copied = changes.added.len();
+    account.converted = model.checkpoint.tensors.len().saturating_sub(account.copied);
+    account.add_changes(changes);
+    account.next = Some(common.verify_command(&started));
     let checkpoint = match quantization {
         Some(request) => request.quantize(&model, started.destination, &mut account, output)?,
         None => model.checkpoint,
     };
-    started.job.finish(&hf::plan(&checkpoint, args.shards.max_shard_size), account, output)
+    started.job.finish(&hf::plan(&checkpoint, export.shards.max_shard_size), account, output)
 }
 
-fn verify_command(started: &Started, merge: &MergeArgs) -> String {
-    let (source, destination) = (quoted(started.source.display()), quoted(started.destination.display()));
-    // With something merged in, the two are meant to differ.
-    let compared = if merge.inputs().is_empty() { source + " " } else { String::new() };
-    format!("zoo verify {compared}{destination}")
-}
-
-fn object(json: serde_json::Value) -> Object {
-    json.as_object().cloned().unwrap_or_default()
-}
-
-fn described(model: &Model) -> Result<Object> {
-    Ok(object(
-        json!({"family": model.checkpoint.config.model_type()?, "source_format": model.format.to_string()}),
-    ))
-}
-
-fn account(Changes { notes, narrowed, added }: Changes, mut details: Object) -> Account {
-    details.extend(object(json!({"narrowed": narrowed, "added": added})));
-    Account { notes, details, ..Account::default() }
+/// Exports a LoRA checkpoint of Megatron-Bridge.
+fn to_peft(Started { source, options, job, .. }: Started, output: &Output) -> Result<Status> {
+    let (plan, converted) = export_adapter(source, &options)?;
+    let account = Account {
+        source_format: Format::TorchDist.to_string(),
+        format: "peft".into(),
+        converted,
+        notes: vec!["the checkpoint holds only adapters, so this is a PEFT adapter for the origin".into()],
+        ..Account::default()
+    };
+    job.finish(&plan, account, output)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::outline::{Section, sections};
+use super::outline::{Section, figure, sections};
 use super::plot::Plot;
 use crate::ops::verify::{Finding, Forward, Report, Verdict};
 
@@ -32,55 +32,68 @@ pub struct Page<'a>(pub &'a Report);
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report = self.0;
-        let word = report.verdict();
-        let class = if word == Verdict::Pass { "good" } else { "bad" };
         writeln!(f, "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">")?;
-        writeln!(f, "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">")?;
-        writeln!(f, "<title>zoo verify: {word}</title>\n<style>\n{STYLE}</style>\n</head>\n<body>")?;
-        writeln!(
-            f,
-            "<header class=\"{class}\"><h1>{word}</h1><p>{}</p></header>\n<dl>",
-            Text(&report.summary())
-        )?;
-        for subject in &report.checkpoints {
-            let description = Text(subject.description.as_deref().unwrap_or_default());
-            writeln!(
-                f,
-                "<dt>{}</dt><dd><code>{}</code> {description}</dd>",
-                subject.side,
-                Text(&subject.source)
-            )?;
-        }
-        writeln!(f, "</dl>")?;
-        if let Some(forward) = &report.forward {
-            writeln!(f, "<h2>Error by layer</h2>\n{}", Plot::of_passes(forward))?;
-        }
-        if let Some(weights) = &report.weights
-            && (report.forward.is_none() || weights.identical < weights.compared)
-        {
-            writeln!(f, "<h2>Error of the weights by layer</h2>\n{}", Plot::of_weights(weights))?;
-        }
-        writeln!(f, "<h2>Checks</h2>")?;
-        for Section { title, passed, headline, details } in sections(report) {
-            let (class, word) = if passed { ("good", "ok") } else { ("bad", "failed") };
-            writeln!(
-                f,
-                "<section class=\"{class}\"><h3>{title} <span>{word}</span></h3><p>{}</p>",
-                Text(&headline)
-            )?;
-            list(f, &details)?;
-            writeln!(f, "</section>")?;
-        }
-        if !report.notes.is_empty() {
-            writeln!(f, "<h2>Notes</h2>")?;
-            list(f, &report.notes)?;
-        }
+        writeln!(f, r#"<meta name="viewport" content="width=device-width, initial-scale=1">"#)?;
+        writeln!(f, "<title>zoo verify: {}</title>", report.verdict())?;
+        writeln!(f, "<style>\n{STYLE}</style>\n</head>\n<body>")?;
+        header(f, report)?;
+        plots(f, report)?;
+        checks(f, report)?;
         if let Some(weights) = report.weights.as_ref().filter(|weights| !weights.tolerated.is_empty()) {
             tolerated(f, &weights.tolerated)?;
         }
         report.forward.iter().try_for_each(|forward| stages(f, forward))?;
         writeln!(f, "<footer>zoo {}</footer>\n</body>\n</html>", env!("CARGO_PKG_VERSION"))
     }
+}
+
+fn class(passed: bool) -> &'static str {
+    if passed { "good" } else { "bad" }
+}
+
+fn header(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
+    let (verdict, summary) = (report.verdict(), report.summary());
+    let class = class(verdict == Verdict::Pass);
+    writeln!(f, r#"<header class="{class}"><h1>{verdict}</h1><p>{}</p></header><dl>"#, Text(&summary))?;
+    for subject in &report.checkpoints {
+        let (source, description) =
+            (Text(&subject.source), Text(subject.description.as_deref().unwrap_or_default()));
+        writeln!(f, "<dt>{}</dt><dd><code>{source}</code> {description}</dd>", subject.side)?;
+    }
+    writeln!(f, "</dl>")
+}
+
+fn plots(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
+    if let Some(forward) = &report.forward {
+        writeln!(f, "<h2>Error of the forward pass by layer</h2>\n{}", Plot::of_passes(forward))?;
+    }
+    if let Some(weights) = &report.weights
+        && (report.forward.is_none() || !weights.differing.is_empty() || !weights.tolerated.is_empty())
+    {
+        writeln!(f, "<h2>Error of the weights by layer</h2>\n{}", Plot::of_weights(weights))?;
+    }
+    Ok(())
+}
+
+fn checks(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
+    writeln!(f, "<h2>Checks</h2>")?;
+    for section in sections(report) {
+        let Section { title, passed, headline, details } = &section;
+        writeln!(
+            f,
+            r#"<section class="{}"><h3>{title} <span>{}</span></h3>"#,
+            class(*passed),
+            section.state()
+        )?;
+        writeln!(f, "<p>{}</p>", Text(headline))?;
+        list(f, details)?;
+        writeln!(f, "</section>")?;
+    }
+    if !report.notes.is_empty() {
+        writeln!(f, "<h2>Notes</h2>")?;
+        list(f, &report.notes)?;
+    }
+    Ok(())
 }
 
 fn list(f: &mut Formatter<'_>, lines: &[String]) -> fmt::Result {
@@ -96,20 +109,13 @@ fn list(f: &mut Formatter<'_>, lines: &[String]) -> fmt::Result {
 }
 
 fn tolerated(f: &mut Formatter<'_>, findings: &[Finding]) -> fmt::Result {
-    let shown = findings.len().min(MOST_ROWS);
-    writeln!(
-        f,
-        "<details><summary>Tensors within tolerance: the worst {shown} of {}</summary>",
-        findings.len()
-    )?;
+    let (shown, all) = (findings.len().min(MOST_ROWS), findings.len());
+    let count = if shown < all { format!("the worst {shown} of {all}") } else { all.to_string() };
+    writeln!(f, "<details><summary>Tensors within tolerance ({count})</summary>")?;
     writeln!(f, "<table><tr><th>Tensor</th><th>Relative error</th><th>Largest error</th></tr>")?;
     for (name, errors) in findings[..shown].iter().filter_map(|one| Some((&one.name, one.errors.as_ref()?))) {
-        let (relative, largest) = (errors.relative_error, errors.max_abs_error);
-        writeln!(
-            f,
-            "<tr><td><code>{}</code></td><td>{relative:.2e}</td><td>{largest:.2e}</td></tr>",
-            Text(name)
-        )?;
+        let (relative, largest) = (figure(errors.relative_error), figure(errors.max_abs_error.into()));
+        writeln!(f, "<tr><td><code>{}</code></td><td>{relative}</td><td>{largest}</td></tr>", Text(name))?;
     }
     writeln!(f, "</table></details>")
 }
@@ -122,7 +128,9 @@ fn stages(f: &mut Formatter<'_>, forward: &Forward) -> fmt::Result {
     forward.parities().try_for_each(|parity| write!(f, "<th>{}</th>", Text(&parity.title)))?;
     for (index, stage) in forward.main.stages.iter().enumerate() {
         write!(f, "</tr>\n<tr><td>{}</td>", Text(&stage.name))?;
-        forward.parities().try_for_each(|parity| write!(f, "<td>{:.2e}</td>", parity.stages[index].error))?;
+        forward
+            .parities()
+            .try_for_each(|parity| write!(f, "<td>{}</td>", figure(parity.stages[index].error)))?;
     }
     writeln!(f, "</tr></table></details>")
 }

@@ -10,15 +10,16 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use self::outline::{Section, sections};
-use super::forward::DeviceArgs;
-use super::merge::{parse_scale, read_adapters};
-use super::source::{SourceArgs, trainer};
-use super::write::{Bar, ResourceArgs, parse_part};
-use super::{Output, Status};
+use super::bar::Bar;
+use super::compute::{DeviceArgs, ResourceArgs};
+use super::output::printable;
+use super::source::SourceArgs;
+use super::{Output, Status, values};
 use crate::device::Precision;
 use crate::engine::Part;
 use crate::error::{Context, Result, ensure};
 use crate::mapping::Target;
+use crate::ops::merge::read_adapters;
 use crate::ops::open::Model;
 use crate::ops::verify::{self, Leeway, Options, Passes, Report, Verdict};
 
@@ -38,20 +39,20 @@ pub struct Args {
     #[arg(long)]
     strict: bool,
     /// Check that this trainer can load the Megatron checkpoint
-    #[arg(long, value_parser = trainer())]
+    #[arg(long, value_parser = values::trainer())]
     trainer: Option<Target>,
     /// B is A merged with this LoRA adapter; repeat it for more
     #[arg(long, value_name = "ADAPTER", requires = "b")]
     lora: Vec<PathBuf>,
     /// The factor that the adapters were merged with: one for all, or one for each
-    #[arg(long, alias = "lora-scale", value_name = "X", value_parser = parse_scale)]
+    #[arg(long, alias = "lora-scale", value_name = "X", value_parser = values::scale)]
     #[arg(requires = "lora", allow_negative_numbers = true)]
     scale: Vec<f32>,
     /// Also write the result as one HTML page
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
-    /// Read only this share of the tensors, from 0; `auto` asks Slurm or torchrun. Every part must pass
-    #[arg(long, value_name = "I/N", value_parser = parse_part)]
+    /// Read only share I (from 0) of N; every part must pass. `auto` asks torchrun or Slurm
+    #[arg(long, value_name = "I/N|auto", value_parser = values::part)]
     part: Option<Part>,
 
     /// How many seeded tokens to run, or the most of --text [default: 128]
@@ -103,7 +104,6 @@ fn bound(text: &str) -> Result<f64, &'static str> {
 
 #[derive(Serialize)]
 struct Json<'a> {
-    verdict: Verdict,
     summary: String,
     #[serde(flatten)]
     report: &'a Report,
@@ -111,51 +111,55 @@ struct Json<'a> {
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     args.resources.apply()?;
-    let runs_passes = args.b.is_some() && !args.weights_only;
-    ensure!(!runs_passes || args.part.is_none(), "a forward pass cannot be split by --part"; "add --weights-only");
     args.report.as_deref().map_or(Ok(()), check_report)?;
-    let device = runs_passes.then(|| args.device.open(output)).transpose()?;
-
-    let report = {
-        let (reading, running) = (Bar::new(output, "reading"), Bar::new(output, "running"));
-        let show_running = |done, total| running.update(done, total);
-        let usual_tolerance = if args.device.precision == Precision::Bf16 { 3e-2 } else { 1e-4 };
-        let open = args.source.options()?;
-        let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
-        let options = Options {
-            open: open.clone(),
-            trainer: args.trainer,
-            strict: args.strict,
-            part: args.part,
-            leeway: if args.exact {
-                Leeway::Exact
-            } else {
-                args.weight_tolerance.map_or(Leeway::Usual, Leeway::Relative)
-            },
-            adapters: (!args.lora.is_empty()).then_some(&adapters),
-            passes: device.as_deref().map(|device| Passes {
-                device,
-                text: args.text.as_deref(),
-                length: args.seq_len.map(|length| length as usize),
-                seed: args.seed,
-                tolerance: args.tolerance.unwrap_or(usual_tolerance),
-                max_kl: args.max_kl,
-                progress: &show_running,
-            }),
-            progress: &|done, total| reading.update(done, total),
-        };
-        match &args.b {
-            Some(b) => verify::compare([&args.a, b], &options)?,
-            None => verify::examine(&args.a, &options)?,
-        }
-    };
-    let verdict = report.verdict();
-    output.result(&Json { verdict, summary: report.summary(), report: &report }, || text(&report))?;
+    let report = examine(&args, output)?;
+    let json = Json { summary: report.summary(), report: &report };
+    let status = output.verdict(report.verdict() == Verdict::Pass, &json, || text(&report))?;
     if let Some(path) = &args.report {
         fs::write(path, html::Page(&report).to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    Ok(if verdict == Verdict::Pass { Status::Success } else { Status::Differs })
+    Ok(status)
+}
+
+fn examine(args: &Args, output: &Output) -> Result<Report> {
+    let runs_passes = args.b.is_some() && !args.weights_only;
+    ensure!(!runs_passes || args.part.is_none(), "a forward pass cannot be split by --part"; "add --weights-only");
+    let device = runs_passes.then(|| args.device.open(output)).transpose()?;
+    let (reading, running) = (Bar::new(output, "reading"), Bar::new(output, "running"));
+    let show_running = |done, total| {
+        reading.clear();
+        running.update(done, total);
+    };
+    let usual_tolerance = if args.device.precision == Precision::Bf16 { 3e-2 } else { 1e-4 };
+    let open = args.source.options()?;
+    let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
+    let options = Options {
+        open: open.clone(),
+        trainer: args.trainer,
+        strict: args.strict,
+        part: args.part,
+        leeway: match args.weight_tolerance {
+            _ if args.exact => Leeway::Exact,
+            Some(most) => Leeway::Relative(most),
+            None => Leeway::Usual,
+        },
+        adapters: (!args.lora.is_empty()).then_some(&adapters),
+        passes: device.as_deref().map(|device| Passes {
+            device,
+            text: args.text.as_deref(),
+            length: args.seq_len.map(|length| length as usize),
+            seed: args.seed,
+            tolerance: args.tolerance.unwrap_or(usual_tolerance),
+            max_kl: args.max_kl,
+            progress: &show_running,
+        }),
+        progress: &|done, total| reading.update(done, total),
+    };
+    match &args.b {
+        Some(b) => verify::compare([&args.a, b], &options),
+        None => verify::examine(&args.a, &options),
+    }
 }
 
 /// Fails, before the work, if the page could not be written or would replace something else.
@@ -180,8 +184,9 @@ fn text(report: &Report) -> String {
         lines.push(format!("{}: {}{description}", subject.side, subject.source));
     }
     lines.push(String::new());
-    for Section { title, passed, headline, details } in sections(report) {
-        lines.push(format!("{title:<10} {:<7} {headline}", if passed { "ok" } else { "failed" }));
+    for section in sections(report) {
+        let Section { title, headline, details, .. } = &section;
+        lines.push(format!("{title:<10} {:<7} {headline}", section.state()));
         lines.extend(details.iter().take(MOST_LINES).map(|line| format!("    {line}")));
         if details.len() > MOST_LINES {
             lines.push(format!("    and {} more, which --json lists", details.len() - MOST_LINES));
@@ -189,10 +194,5 @@ fn text(report: &Report) -> String {
     }
     lines.extend(report.notes.iter().map(|note| format!("note: {note}")));
     lines.extend([String::new(), format!("{}: {}", report.verdict(), report.summary())]);
-    lines.iter().map(|line| printable(line) + "\n").collect()
-}
-
-/// A line on which a tensor's name cannot move the cursor or start another.
-pub(super) fn printable(line: &str) -> String {
-    line.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+    printable(lines)
 }

@@ -1,6 +1,7 @@
 //! A report in words, as sections that the terminal and the HTML page both show.
 
-use crate::ops::verify::{Comparison, Finding, Form, Forward, Parity, Report, Setting, counted};
+use crate::error::counted;
+use crate::ops::verify::{Comparison, Finding, Form, Forward, Parity, Report, Setting};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
@@ -10,6 +11,17 @@ pub struct Section {
     pub passed: bool,
     pub headline: String,
     pub details: Vec<String>,
+}
+
+impl Section {
+    pub fn state(&self) -> &'static str {
+        if self.passed { "ok" } else { "failed" }
+    }
+}
+
+/// An error to three digits.
+pub fn figure(error: f64) -> String {
+    if error == 0.0 { "0".into() } else { format!("{error:.2e}") }
 }
 
 pub fn sections(report: &Report) -> Vec<Section> {
@@ -104,6 +116,11 @@ fn forward(forward: &Forward) -> Section {
     let mut section = passes("forward", &forward.main);
     section.headline += &format!(" ({} on {})", counted(forward.tokens, "token"), forward.device);
     section.passed &= forward.excess_kl().is_none();
+    let logits = forward.main.logits.iter().map(|logits| {
+        let (error, kl, agreement) = (figure(logits.error), figure(logits.kl), 100.0 * logits.top1_agreement);
+        format!("{}: error {error}, KL {kl}, top-1 agreement {agreement:.1}%", logits.name)
+    });
+    section.details.splice(0..0, logits);
     section.details.extend(forward.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
     section
 }
@@ -115,29 +132,26 @@ fn passes(title: &'static str, parity: &Parity) -> Section {
             format!("diverges first at {}, error {:.2e}, tolerance {tolerance:e}", stage.name, stage.error)
         }
         (Some(stage), None) => format!("NaN or infinity from {} on", stage.name),
-        (None, Some(tolerance)) => format!("largest error {largest:.2e}, tolerance {tolerance:e}"),
+        (None, Some(tolerance)) => format!("largest error {}, tolerance {tolerance:e}", figure(largest)),
         (None, None) => "measured, as the weights are not identical".into(),
     };
-    let mut details = Vec::new();
-    if title == "forward" {
-        details.extend(parity.logits.iter().map(|logits| {
-            let (error, kl, agreement) = (logits.error, logits.kl, 100.0 * logits.top1_agreement);
-            format!("{}: error {error:.2e}, KL {kl:.2e}, top-1 agreement {agreement:.1}%", logits.name)
-        }));
-    }
-    if parity.tolerance.is_none() {
-        let layers = parity.stages.windows(2).filter(|pair| pair[1].layer.is_some());
-        let mut growth: Vec<_> = layers.map(|pair| (pair[1].error - pair[0].error, &pair[1].name)).collect();
-        growth.retain(|(added, _)| *added > 0.0);
-        growth.sort_by(|x, y| y.0.total_cmp(&x.0));
-        details.extend(
-            growth.iter().take(WORST).map(|(added, name)| format!("worst: {name} adds {added:.2e} of error")),
-        );
-    }
     Section {
         title,
         passed: parity.divergent().is_none(),
         headline: format!("{}: {outcome}", parity.title),
-        details,
+        details: if parity.tolerance.is_none() { worst_layers(parity) } else { Vec::new() },
     }
+}
+
+/// The layers that add the most error.
+fn worst_layers(parity: &Parity) -> Vec<String> {
+    let layers = parity.stages.windows(2).filter(|pair| pair[1].layer.is_some());
+    let mut growth: Vec<_> = layers.map(|pair| (pair[1].error - pair[0].error, &pair[1].name)).collect();
+    growth.retain(|(added, _)| *added > 0.0);
+    growth.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+    growth
+        .iter()
+        .take(WORST)
+        .map(|(added, name)| format!("worst: {name} adds {added:.2e} of error"))
+        .collect()
 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::html::Text;
+use super::outline::figure;
 use crate::ops::verify::{Comparison, Drift, Forward, LayerError};
 
 /// The plot's size and its margins, in pixels.
@@ -15,10 +16,15 @@ const BOTTOM: f64 = 76.0;
 const MOST_LABELS: usize = 48;
 
 pub struct Plot<'a> {
-    /// Titles and points. All series have the same places.
-    series: Vec<(&'a str, Vec<Point<'a>>)>,
-    tolerance: Option<f64>,
+    /// There is at least one, and all have the same places.
+    series: Vec<Series<'a>>,
+    limit: Option<Limit>,
     measure: &'static str,
+}
+
+struct Series<'a> {
+    title: &'a str,
+    points: Vec<Point<'a>>,
 }
 
 struct Point<'a> {
@@ -26,6 +32,74 @@ struct Point<'a> {
     layer: Option<usize>,
     error: f64,
     failed: bool,
+}
+
+struct Limit {
+    error: f64,
+    label: &'static str,
+}
+
+/// From places and errors to pixels.
+struct Axes {
+    places: usize,
+    /// The powers of ten that are shown. Zero has a step of its own below them.
+    lowest: i32,
+    highest: i32,
+}
+
+impl Axes {
+    fn x(&self, place: usize) -> f64 {
+        LEFT + (WIDTH - LEFT - RIGHT) * (place as f64 + 0.5) / self.places as f64
+    }
+
+    fn y(&self, error: f64) -> f64 {
+        let (lowest, highest) = (f64::from(self.lowest), f64::from(self.highest));
+        // `min` comes first, which puts NaN at the top.
+        let power = if error == 0.0 { lowest - 1.0 } else { error.log10().min(highest).max(lowest) };
+        TOP + (HEIGHT - TOP - BOTTOM) * (highest - power) / (highest - lowest + 1.0)
+    }
+
+    fn rule(&self, f: &mut Formatter<'_>, class: &str, error: f64) -> fmt::Result {
+        writeln!(f, r#"<path class="{class}" d="M{LEFT} {:.1}H{}"/>"#, self.y(error), WIDTH - RIGHT)
+    }
+
+    fn grid(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for error in (self.lowest..=self.highest).map(|power| 10f64.powi(power)).chain([0.0]) {
+            let label = if error == 0.0 || error == 1.0 { error.to_string() } else { format!("{error:.0e}") };
+            self.rule(f, "grid", error)?;
+            writeln!(f, r#"<text x="{}" y="{:.1}">{label}</text>"#, LEFT - 8.0, self.y(error) + 4.0)?;
+        }
+        Ok(())
+    }
+
+    fn limit(&self, f: &mut Formatter<'_>, &Limit { error, label }: &Limit) -> fmt::Result {
+        self.rule(f, "limit", error)?;
+        writeln!(f, r#"<text x="{}" y="{:.1}">{label}</text>"#, WIDTH - RIGHT, self.y(error) - 6.0)
+    }
+
+    fn labels(&self, f: &mut Formatter<'_>, points: &[Point]) -> fmt::Result {
+        let every = self.places.div_ceil(MOST_LABELS);
+        for (index, point) in points.iter().enumerate() {
+            if point.layer.is_none_or(|layer| layer % every == 0) {
+                let (x, y, place) = (self.x(index) + 4.0, HEIGHT - BOTTOM + 14.0, Text(point.place));
+                writeln!(f, r#"<text transform="translate({x:.1} {y}) rotate(-50)">{place}</text>"#)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn curve(&self, f: &mut Formatter<'_>, number: usize, points: &[Point]) -> fmt::Result {
+        let placed =
+            || points.iter().enumerate().map(|(index, point)| (self.x(index), self.y(point.error), point));
+        let line: String = placed().map(|(x, y, _)| format!("{x:.1},{y:.1} ")).collect();
+        writeln!(f, r#"<g class="series{number}"><polyline points="{line}"/>"#)?;
+        for (x, y, point) in placed() {
+            let class = if point.failed { r#" class="bad""# } else { "" };
+            let title = format!("<title>{}: {}</title>", Text(point.place), figure(point.error));
+            writeln!(f, r#"<circle{class} cx="{x:.1}" cy="{y:.1}" r="3.5">{title}</circle>"#)?;
+        }
+        writeln!(f, "</g>")
+    }
 }
 
 impl<'a> Plot<'a> {
@@ -36,12 +110,15 @@ impl<'a> Plot<'a> {
             error: *error,
             failed: *tokens_over > 0,
         };
+        let series = (forward.parities())
+            .map(|parity| Series { title: &parity.title, points: parity.stages.iter().map(point).collect() });
+        let label = match forward.main.tolerance {
+            Some(_) => "tolerance",
+            None => "tolerance of the controls; A against B has none",
+        };
         Self {
-            series: forward
-                .parities()
-                .map(|one| (one.title.as_str(), one.stages.iter().map(point).collect()))
-                .collect(),
-            tolerance: forward.parities().find_map(|parity| parity.tolerance),
+            series: series.collect(),
+            limit: forward.parities().find_map(|parity| parity.tolerance).map(|error| Limit { error, label }),
             measure: "Layers: the largest relative L2 error of a token. Logits: the largest error over the largest logit.",
         }
     }
@@ -53,70 +130,51 @@ impl<'a> Plot<'a> {
             error: *error,
             failed: *differing > 0,
         };
+        let points = weights.layers.iter().map(point).collect();
         Self {
-            series: vec![("A's weights against B's", weights.layers.iter().map(point).collect())],
-            tolerance: None,
+            series: vec![Series { title: "A's weights against B's", points }],
+            limit: None,
             measure: "The largest relative L2 error of a tensor. One that is missing or misshapen stands at the top.",
         }
     }
 
-    /// The lowest and the highest power of ten to show.
-    fn powers(&self) -> (f64, f64) {
-        let errors = || {
-            self.series.iter().flat_map(|(_, points)| points).map(|point| point.error).chain(self.tolerance)
-        };
-        let powers = || errors().map(f64::log10).filter(|power| power.is_finite());
-        (powers().fold(-5.0, f64::min).floor().max(-12.0), powers().fold(0.0, f64::max).ceil().min(6.0))
+    fn points(&self) -> impl Iterator<Item = &Point<'a>> {
+        self.series.iter().flat_map(|series| &series.points)
+    }
+
+    /// From 1e-5 to 1, and as far beyond as the errors go, within 1e-12 and 1e6.
+    fn axes(&self) -> Axes {
+        let errors =
+            self.points().map(|point| point.error).chain(self.limit.as_ref().map(|limit| limit.error));
+        let powers = errors.map(f64::log10).filter(|power| power.is_finite());
+        let (lowest, highest) =
+            powers.fold((-5f64, 0f64), |(low, high), power| (low.min(power), high.max(power)));
+        Axes {
+            places: self.series[0].points.len(),
+            lowest: (lowest.floor() as i32).max(-12),
+            highest: (highest.ceil() as i32).min(6),
+        }
     }
 }
 
 impl Display for Plot<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let ((lowest, highest), places) = (self.powers(), &self.series[0].1);
-        let x = |index: usize| LEFT + (WIDTH - LEFT - RIGHT) * (index as f64 + 0.5) / places.len() as f64;
-        let y = |error: f64| {
-            // Zero has a step of its own at the bottom.
-            let power = if error == 0.0 { lowest - 1.0 } else { error.log10().clamp(lowest, highest) };
-            TOP + (HEIGHT - TOP - BOTTOM) * (highest - power) / (highest - lowest + 1.0)
-        };
-        let rule = |f: &mut Formatter<'_>, class: &str, y: f64| {
-            writeln!(f, "<path class=\"{class}\" d=\"M{LEFT} {y:.1}H{}\"/>", WIDTH - RIGHT)
-        };
+        let axes = self.axes();
         writeln!(
             f,
-            "<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"Relative error by layer\">"
+            r#"<figure><svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="Error by layer">"#
         )?;
-        for error in (lowest as i32..=highest as i32).map(|power| 10f64.powi(power)).chain([0.0]) {
-            let label = if error == 0.0 { "0".into() } else { format!("{error:.0e}") };
-            rule(f, "grid", y(error))?;
-            writeln!(f, "<text x=\"{}\" y=\"{:.1}\">{label}</text>", LEFT - 8.0, y(error) + 4.0)?;
+        axes.grid(f)?;
+        self.limit.iter().try_for_each(|limit| axes.limit(f, limit))?;
+        axes.labels(f, &self.series[0].points)?;
+        for (number, series) in self.series.iter().enumerate() {
+            axes.curve(f, number, &series.points)?;
         }
-        if let Some(tolerance) = self.tolerance {
-            rule(f, "limit", y(tolerance))?;
-            writeln!(f, "<text x=\"{}\" y=\"{:.1}\">tolerance</text>", WIDTH - RIGHT, y(tolerance) - 6.0)?;
+        write!(f, "</svg></figure>\n<p class=\"legend\">")?;
+        for (number, series) in self.series.iter().enumerate() {
+            write!(f, r#"<span class="series{number}">{}</span> "#, Text(series.title))?;
         }
-        let every = places.len().div_ceil(MOST_LABELS);
-        for (index, point) in
-            places.iter().enumerate().filter(|(_, point)| point.layer.unwrap_or(0) % every == 0)
-        {
-            let turned = format!("translate({:.1} {}) rotate(-50)", x(index) + 4.0, HEIGHT - BOTTOM + 14.0);
-            writeln!(f, "<text transform=\"{turned}\">{}</text>", Text(point.place))?;
-        }
-        for (series, (_, points)) in self.series.iter().enumerate() {
-            let placed = || points.iter().enumerate().map(|(index, point)| (x(index), y(point.error), point));
-            let line: String = placed().map(|(x, y, _)| format!("{x:.1},{y:.1} ")).collect();
-            writeln!(f, "<g class=\"series{series}\"><polyline points=\"{line}\"/>")?;
-            for (x, y, point) in placed() {
-                let class = if point.failed { " class=\"bad\"" } else { "" };
-                let title = format!("<title>{}: {:.2e}</title>", Text(point.place), point.error);
-                writeln!(f, "<circle{class} cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"3.5\">{title}</circle>")?;
-            }
-            writeln!(f, "</g>")?;
-        }
-        write!(f, "</svg>\n<p class=\"legend\">")?;
-        for (series, (title, _)) in self.series.iter().enumerate() {
-            write!(f, "<span class=\"series{series}\">{}</span> ", Text(title))?;
-        }
-        writeln!(f, "{}</p>", self.measure)
+        let red = if self.points().any(|point| point.failed) { " Red points fail." } else { "" };
+        writeln!(f, "{}{red}</p>", self.measure)
     }
 }

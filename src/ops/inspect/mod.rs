@@ -7,102 +7,100 @@ use std::path::Path;
 
 use serde::Serialize;
 
-pub use self::sizing::Sizing;
-use super::open::{self, Mapped, Model, OpenOptions};
+pub use self::sizing::{Asked, Share, Sizing};
+use super::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
-use crate::error::{Context, Result};
-use crate::format::hf::{self, Folder, Need};
-use crate::format::{Format, Found, Saved, dcp, legacy, paddle, torch_dist};
-use crate::mapping::{LayerKeys, Parallelism, Role, Section, Setting, Target};
+use crate::error::{Context, Error, Result};
+use crate::format::hf::{self, Need};
+use crate::format::{Format, Saved, dcp, legacy, paddle, torch_dist};
+use crate::mapping::{LayerKeys, Library, Role, Section, Setting, Target};
 use crate::tensor::{DType, Tensor};
+
+/// The format of a source that has no weights.
+pub const CONFIG_ALONE: &str = "config";
 
 #[derive(Default, Serialize)]
 pub struct Description {
-    /// `config` where there are no weights.
     pub format: String,
-    pub family: Option<String>,
+    pub model_type: Option<String>,
     /// Without padding and copies, where there is a mapping to say so.
     pub parameters: usize,
     pub parameters_by_section: BTreeMap<Section, usize>,
-    pub tensors: usize,
+    pub tensor_count: usize,
+    /// For a config alone, as if the model were not quantized.
     pub bytes: usize,
     pub bytes_by_dtype: BTreeMap<&'static str, usize>,
-    pub quantization: Option<String>,
+    pub quantized_as: Option<String>,
     pub mtp_layers: Option<usize>,
     pub trainer: Option<Target>,
     pub layer_keys: Option<LayerKeys>,
     pub iteration: Option<u64>,
-    /// The sizes of the run that saved it.
-    pub saved_parallelism: BTreeMap<&'static str, u64>,
+    pub saved_parallelism: Option<SavedParallelism>,
     /// Of optimizer and RNG state.
     pub training_state_bytes: u64,
-    #[serde(flatten)]
     pub sizing: Option<Sizing>,
     /// Why it could not be converted as it is.
-    pub problem: Option<String>,
+    pub problems: Vec<Error>,
     #[serde(skip)]
     pub stored: Tensors,
 }
 
-/// `parallelism` is the one to give the bytes per rank for; without it, several usual ones are.
-pub fn inspect(
-    source: &Path,
-    options: &OpenOptions,
-    parallelism: Option<Parallelism>,
-) -> Result<Description> {
-    let Some((folder, found)) = weights_of(source)? else {
-        return of_config(&open::config(source, None)?, options, parallelism).context(source.display());
-    };
-    let model = match open::open(source, &OpenOptions { need: Need::Headers, ..options.clone() }) {
-        Ok(model) => model,
-        Err(error) => {
-            let problem =
-                Some(error.to_string() + &error.way_out().map(|way| format!("; {way}")).unwrap_or_default());
-            return Ok(Description { problem, ..of_files(found.format, stored(&folder, &found)?) });
+/// The sizes of the run that saved a checkpoint, as far as its `args` have them.
+#[derive(Serialize)]
+pub struct SavedParallelism {
+    pub tp: Option<u64>,
+    pub pp: Option<u64>,
+    pub ep: Option<u64>,
+    pub etp: Option<u64>,
+}
+
+/// `asked` is the parallelism to give the bytes per rank for.
+pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<Asked>) -> Result<Description> {
+    let of_config = |config: Config| of_config(&config, &options.library, asked).context(source.display());
+    if source.is_file() {
+        return of_config(open::config(source, None)?);
+    }
+    let located = open::locate(source, Need::Headers)?;
+    let folder = &located.folder;
+    if located.format == Format::HuggingFace && !hf::weight_files(folder)?.iter().any(|file| folder.has(file))
+    {
+        return of_config(located.config(None)?);
+    }
+    match located.open(&OpenOptions { need: Need::Headers, ..options.clone() }) {
+        Ok(model) => of_model(&model, asked),
+        Err(problem) => {
+            Ok(Description { problems: vec![problem], ..of_files(located.format, stored(&located)?) })
         }
-    };
-    let Model { format, checkpoint, quantization, mapped, .. } = &model;
+    }
+}
+
+fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
+    let Model { format, checkpoint, quantization, .. } = model;
     let mut description = Description {
-        family: checkpoint.config.model_type().ok().map(str::to_owned),
+        model_type: checkpoint.config.model_type().ok().map(str::to_owned),
         parameters: checkpoint.tensors.values().map(Tensor::elements).sum(),
-        quantization: quantization.as_ref().map(|quantization| quantization.describe()),
-        problem: model.check().err().map(|error| error.to_string()),
+        quantized_as: quantization.as_ref().map(|quantization| quantization.describe()),
         ..of_files(*format, model.stored.clone())
     };
-    if let (Ok(mapped), None) = (mapped, &description.problem) {
-        let largest = checkpoint.tensors.values().max_by_key(|tensor| tensor.bytes());
-        let mut mapped = mapped.clone();
-        if !model.has(Section::Vision) {
-            mapped.layout = mapped.layout.without(Section::Vision);
-        }
-        if !matches!(format, Format::HuggingFace | Format::Dcp) {
-            description.trainer = Some(mapped.setting.target);
-            description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
-        }
-        description.add_layout(
-            &mapped,
-            &checkpoint.config,
-            largest.map_or(DType::BF16, Tensor::dtype),
-            parallelism,
-        )?;
+    if let Err(problem) = model.check() {
+        return Ok(Description { problems: vec![problem], ..description });
     }
+    let mut mapped = model.mapped()?.clone();
+    if !model.has(Section::Vision) {
+        mapped.layout = mapped.layout.without(Section::Vision);
+    }
+    if !matches!(format, Format::HuggingFace | Format::Dcp) {
+        description.trainer = Some(mapped.setting.target);
+        description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
+    }
+    let largest = checkpoint.tensors.values().max_by_key(|tensor| tensor.bytes());
+    description.add_layout(&mapped, &checkpoint.config, largest.map_or(DType::BF16, Tensor::dtype), asked)?;
     Ok(description)
 }
 
-fn weights_of(source: &Path) -> Result<Option<(Folder, Found)>> {
-    if source.is_file() {
-        return Ok(None);
-    }
-    let open::Located { folder, format, dir, .. } = open::locate(source, Need::Headers)?;
-    let found = Found { format, dir };
-    let is_bare = found.format == Format::HuggingFace
-        && !hf::weight_files(&folder)?.iter().any(|file| folder.has(file));
-    Ok((!is_bare).then_some((folder, found)))
-}
-
 /// What can be said of a checkpoint without its config.
-fn stored(folder: &Folder, Found { format, dir }: &Found) -> Result<Saved> {
+fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Saved> {
     match format {
         Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.tensors, ..Saved::default() }),
         Format::TorchDist => torch_dist::read(dir),
@@ -128,30 +126,28 @@ fn of_files(format: Format, Saved { tensors, args, iteration, set_apart, .. }: S
     for tensor in tensors.values() {
         *bytes_by_dtype.entry(tensor.dtype().torch_name()).or_default() += tensor.bytes();
     }
-    let args: Object = args.unwrap_or_default();
-    let sizes =
-        [("tp", "tensor_model"), ("pp", "pipeline_model"), ("ep", "expert_model"), ("etp", "expert_tensor")];
-    let size = |(name, field)| Some((name, args.get(&format!("{field}_parallel_size"))?.as_u64()?));
     Description {
         format: format.to_string(),
         parameters: tensors.values().map(Tensor::elements).sum(),
-        tensors: tensors.len(),
+        tensor_count: tensors.len(),
         bytes: bytes_by_dtype.values().sum(),
         bytes_by_dtype,
         iteration,
-        saved_parallelism: sizes.into_iter().filter_map(size).collect(),
+        saved_parallelism: args.as_ref().and_then(saved_parallelism),
         training_state_bytes: set_apart.bytes,
         stored: tensors,
         ..Description::default()
     }
 }
 
-fn of_config(
-    config: &Config,
-    options: &OpenOptions,
-    parallelism: Option<Parallelism>,
-) -> Result<Description> {
-    let family = options.library.find(config)?;
+fn saved_parallelism(args: &Object) -> Option<SavedParallelism> {
+    let size = |kind: &str| args.get(&format!("{kind}_parallel_size"))?.as_u64();
+    let [tp, pp, ep, etp] = ["tensor_model", "pipeline_model", "expert_model", "expert_tensor"].map(size);
+    tp.or(pp).or(ep).or(etp).map(|_| SavedParallelism { tp, pp, ep, etp })
+}
+
+fn of_config(config: &Config, library: &Library, asked: Option<Asked>) -> Result<Description> {
+    let family = library.find(config)?;
     let config = family.complete(config)?;
     let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
     let setting = Setting { target: family.targets()[0], mtp_layers, vision, ..Setting::default() };
@@ -169,14 +165,12 @@ fn of_config(
     }
     layout.restore_copies(&mut tensors, &Tensors::new());
     let mut description = Description {
-        format: "config".into(),
-        family: Some(config.model_type()?.to_owned()),
-        quantization: config
-            .text("quantization_config.quant_method")?
-            .map(|method| format!("{method}; bytes are without it")),
+        format: CONFIG_ALONE.into(),
+        model_type: Some(config.model_type()?.to_owned()),
+        quantized_as: config.text("quantization_config.quant_method")?.map(str::to_owned),
         ..of_files(Format::HuggingFace, Saved { tensors, ..Saved::default() })
     };
-    description.add_layout(&Mapped { family, setting, layout }, &config, dtype, parallelism)?;
+    description.add_layout(&Mapped { family, setting, layout }, &config, dtype, asked)?;
     Ok(description)
 }
 
@@ -186,7 +180,7 @@ impl Description {
         mapped: &Mapped,
         config: &Config,
         dtype: DType,
-        parallelism: Option<Parallelism>,
+        asked: Option<Asked>,
     ) -> Result<()> {
         for rule in &mapped.layout.rules {
             let elements = rule.hf[0].slots.iter().map(|slot| slot.whole_shape().iter().product::<usize>());
@@ -195,7 +189,7 @@ impl Description {
         }
         self.parameters = self.parameters_by_section.values().copied().fold(0, usize::saturating_add);
         self.mtp_layers = Some(mapped.setting.mtp_layers);
-        self.sizing = Sizing::of(mapped, config, dtype, parallelism)?;
+        self.sizing = Sizing::of(mapped, config, dtype, asked)?;
         Ok(())
     }
 }

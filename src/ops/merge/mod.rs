@@ -5,16 +5,15 @@ mod bridge;
 mod draft;
 mod lora;
 mod mtp;
+mod run;
 mod survival;
 
 use std::collections::BTreeSet;
 
-pub use self::adapter::read_adapter;
 pub use self::bridge::{export_adapter, is_bridge_adapter};
-pub use self::draft::{extract_mtp, open_donor};
 pub use self::lora::{merge_adapters, unmerged};
-pub use self::mtp::{graft_mtp, strip_mtp};
-pub use self::survival::survival;
+pub use self::run::{Keep, Merged, Request, read_adapters};
+pub use self::survival::Survival;
 use super::open::Model;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::Result;

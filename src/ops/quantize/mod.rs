@@ -1,5 +1,6 @@
 //! `zoo quantize`: from a model to a quantized checkpoint, and an account of it.
 
+mod run;
 mod select;
 mod serving;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+pub use self::run::{Calibrated, Means, Quantized, quantize, scratch_folder};
 use self::select::Selection;
 use self::serving::TpSizes;
 use super::open::Model;

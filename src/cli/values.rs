@@ -1,6 +1,10 @@
 //! Parsers for the values of options.
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::device::{Choice, Precision};
 use crate::engine::Part;
+use crate::mapping::Target;
 use crate::tensor::DType;
 
 const MOST_PARTS: usize = 1 << 20;
@@ -13,8 +17,38 @@ const LAUNCHERS: [(&str, &str); 3] = [
     ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT"),
 ];
 
+/// One of a few words, which `--help` lists.
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.map(|(word, _)| word)).try_map(move |given| {
+        choices
+            .iter()
+            .find(|(word, _)| *word == given)
+            .map(|(_, value)| *value)
+            .ok_or("it is not in the list")
+    })
+}
+
+pub fn trainer() -> impl TypedValueParser<Value = Target> {
+    one_of([("megatron", Target::Megatron), ("slime", Target::Slime)])
+}
+
+pub fn device() -> impl TypedValueParser<Value = Choice> {
+    one_of([("auto", Choice::Auto), ("cpu", Choice::Cpu), ("cuda", Choice::Cuda)])
+}
+
+pub fn precision() -> impl TypedValueParser<Value = Precision> {
+    one_of([("f32", Precision::F32), ("bf16", Precision::Bf16)])
+}
+
+/// The factor for an adapter's change.
+pub fn scale(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|scale: &f32| scale.is_finite()).ok_or("expected a number, such as 0.5")
+}
+
 /// Bytes, from `5GB`, `1.5 GiB` or a plain number.
-pub fn parse_size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_lowercase().replace('_', "");
     let number = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = lower[number.len()..].strip_suffix('b').unwrap_or(&lower[number.len()..]);
@@ -28,7 +62,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-pub(super) fn parse_dtype(text: &str) -> Result<DType, String> {
+pub fn dtype(text: &str) -> Result<DType, String> {
     match text.to_lowercase().trim_start_matches("torch.") {
         "bf16" | "bfloat16" => Ok(DType::BF16),
         "f16" | "fp16" | "float16" | "half" => Ok(DType::F16),
@@ -38,7 +72,7 @@ pub(super) fn parse_dtype(text: &str) -> Result<DType, String> {
 }
 
 /// `I/N`, or `auto`.
-pub fn parse_part(text: &str) -> Result<Part, String> {
+pub fn part(text: &str) -> Result<Part, String> {
     if text == "auto" {
         return launched_part(|name| std::env::var(name).ok()?.trim().parse().ok());
     }
@@ -67,7 +101,7 @@ fn launched_part(variable: impl Fn(&str) -> Option<usize>) -> Result<Part, Strin
     });
     if torchrun.or(task).or(array).is_none() {
         return Err(
-            "neither torchrun's RANK and WORLD_SIZE nor Slurm's SLURM_PROCID and SLURM_NTASKS are set".into(),
+            "neither torchrun's RANK and WORLD_SIZE nor Slurm's SLURM_PROCID and SLURM_NTASKS are set; give I/N, such as 0/8".into(),
         );
     }
     let ((index, count), (job, jobs)) = (torchrun.or(task).unwrap_or((0, 1)), array.unwrap_or((0, 1)));
@@ -88,10 +122,10 @@ mod tests {
             ("4096", 4096),
             ("5e9", 5_000_000_000),
         ] {
-            assert_eq!(parse_size(text), Ok(bytes));
+            assert_eq!(size(text), Ok(bytes));
         }
         for text in ["0", "-1GB", "GB", "5 parsecs", "", "inf", "1e30"] {
-            assert!(parse_size(text).is_err(), "{text}");
+            assert!(size(text).is_err(), "{text}");
         }
     }
 

@@ -1,0 +1,59 @@
+//! The options of `--fp8`.
+
+use super::options::first_given;
+use crate::error::{Result, bail};
+use crate::quant::{Fp8, Strategy};
+use crate::tensor::DType;
+
+const USUAL_BLOCK: [usize; 2] = [128, 128];
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "FP8")]
+pub struct Fp8Args {
+    /// What shares a scale [default: block]
+    #[arg(long, value_enum)]
+    strategy: Option<StrategyName>,
+    /// The rows and columns of a block [default: 128 128]
+    #[arg(long, value_name = "N", num_args = 1..=2, value_delimiter = ',')]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    block_size: Vec<u16>,
+    /// Make every scale a power of two
+    #[arg(long, value_name = "FORMAT", value_parser = ["ue8m0"])]
+    scale_fmt: Option<String>,
+    /// Per tensor: give each part of a fused module its own scale, as slime does
+    #[arg(long)]
+    pub no_share_scales: bool,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy)]
+enum StrategyName {
+    Block,
+    Channel,
+    Tensor,
+}
+
+impl Fp8Args {
+    pub fn first_given(&self) -> Option<&'static str> {
+        first_given([
+            ("--strategy", self.strategy.is_some()),
+            ("--block-size", !self.block_size.is_empty()),
+            ("--scale-fmt", self.scale_fmt.is_some()),
+            ("--no-share-scales", self.no_share_scales),
+        ])
+    }
+
+    pub fn scheme(&self) -> Result<Fp8> {
+        let strategy = match (self.strategy.unwrap_or(StrategyName::Block), self.block_size.as_slice()) {
+            (StrategyName::Block, []) => Strategy::Block(USUAL_BLOCK),
+            (StrategyName::Block, &[side]) => Strategy::Block([side.into(); 2]),
+            (StrategyName::Block, &[rows, columns]) => Strategy::Block([rows.into(), columns.into()]),
+            (StrategyName::Block, _) => {
+                bail!("--block-size has too many numbers"; "give the rows and the columns")
+            }
+            (StrategyName::Channel, []) => Strategy::Channel,
+            (StrategyName::Tensor, []) => Strategy::Tensor,
+            _ => bail!("--block-size belongs to --strategy block"; "leave one of them out"),
+        };
+        Ok(Fp8 { strategy, power_of_two: self.scale_fmt.is_some(), scale_dtype: DType::F32 })
+    }
+}
