@@ -106,7 +106,7 @@ def test_an_expert_is_calibrated_on_its_own_tokens(device, samples, tmp_path):  
         ("mixtral", dict(hidden_size=96, intermediate_size=32, num_hidden_layers=2), []),
         ("deepseek_v32", MOE | LATENT | dict(moe_intermediate_size=32), []),
         ("qwen3_5_moe", MOE | DELTA, []),
-        ("gpt_oss", dict(hidden_size=64, intermediate_size=32, num_hidden_layers=2), []),
+        ("gpt_oss", dict(hidden_size=64, intermediate_size=32, num_hidden_layers=2), ["--ignore=experts"]),
     ],
 )
 def test_every_kind_of_block_is_calibrated(family, config, options, samples, tmp_path):

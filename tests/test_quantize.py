@@ -9,7 +9,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from support import FIXTURES, assert_same, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
+from support import FIXTURES, assert_same, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
 
 QUANT = FIXTURES / "quant"
 SLIME = {
@@ -297,6 +297,7 @@ LINEAR_ATTENTION = dict(head_dim=32, linear_value_head_dim=16, shared_expert_int
         ("qwen3_moe", MOE, "--int4"),
         ("qwen3_moe", MOE, "--int4 --experts-only --method=minmax"),
         ("qwen3_5_moe", MOE | LINEAR_ATTENTION, "--int4"),
+        ("gpt_oss", SIZES, "--int4 --ignore experts"),
     ],
 )
 def test_transformers_loads_the_same_model(family, config, options, tmp_path):
@@ -308,6 +309,25 @@ def test_transformers_loads_the_same_model(family, config, options, tmp_path):
     expected = logits(tmp_path / "plain")
     assert torch.equal(logits(tmp_path / "out"), expected)
     assert not torch.equal(logits(source), expected)
+
+
+def test_what_transformers_would_misread_is_refused_or_flagged(tmp_path):
+    out = tmp_path / "out"
+    for scheme in ["--int4", "--fp8"]:
+        refused("quantize", tiny("gpt_oss", **SIZES), out, scheme, output=out, saying="--mxfp4")
+    for source, options in [(QUANT / "hf", ["--strategy=tensor"]), (tiny("qwen3_vl_moe", **MOE), [])]:
+        notes = zoo_json("quantize", source, out, "--fp8", "--dry-run", *options)["notes"]
+        assert any("do not load it in transformers" in note for note in notes)
+
+
+def test_dequantized_experts_are_stacked_where_transformers_needs_that(tmp_path):
+    source = tiny("qwen3_vl_moe", **MOE)
+    quantized(source, tmp_path / "out", "--fp8", "--experts-only")
+    plain, original = dequantized(tmp_path / "out", tmp_path / "plain"), read_hf(source)
+    assert sorted(plain) == sorted(original)
+    expected = logits(source).float()
+    assert 0 < (logits(tmp_path / "plain") - expected).norm() < 0.1 * expected.norm()
+    zoo("verify", source, tmp_path / "out", "--weights-only")
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ use super::write::{Account, ShardArgs, WriteArgs};
 use super::{Output, Status};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
+use crate::ops::dequantize::stack_experts;
 use crate::ops::open::open;
 
 #[derive(clap::Args)]
@@ -41,5 +42,8 @@ pub fn run(Args { source, destination, reading, shards, write }: Args, output: &
         ..Account::new(&model, Format::HuggingFace)
     };
     account.add_changes(model.export(false, write.dtype)?);
+    if stack_experts(&mut model)? {
+        account.notes.push("the experts are stacked, as transformers needs them".into());
+    }
     job.finish(&hf::plan(&model.checkpoint, shards.max_shard_size), account, output)
 }

@@ -163,7 +163,6 @@ impl Family {
     }
 
     /// Whether transformers loads its experts when they are stored one by one.
-    #[expect(dead_code)]
     pub fn loads_split_experts(&self, config: &Config) -> Result<bool> {
         Ok(self.constant("loads_split_experts", config, &Setting::default())? != false)
     }

@@ -2,6 +2,7 @@
 
 pub mod args;
 pub mod convert;
+pub mod dequantize;
 pub mod digest;
 mod flags;
 pub mod forward;

@@ -1,26 +1,25 @@
 //! `zoo quantize`: from a model to a quantized checkpoint, and an account of it.
 
+mod loaders;
 mod run;
 mod select;
-mod serving;
+mod tp_sizes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use self::loaders::SERVED_GROUPS;
 pub use self::run::{Calibrated, Means, Quantized, quantize, scratch_folder};
 use self::select::Selection;
-use self::serving::TpSizes;
+use self::tp_sizes::TpSizes;
 use super::open::Model;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::quant::{Encoding, Fp8, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization};
-
-/// The groups that engines have kernels for, in the order of preference.
-const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -66,68 +65,29 @@ impl Recipe {
                 "start from the unquantized model, or add --requantize to accept the errors of both roundings"
             );
         }
-        let (layout, source) = (&model.mapped()?.layout, model.checkpoint.clone());
-        let unknown = check_known(layout, &source.tensors)?;
-        let stacked = options.scheme == Scheme::Mxfp4;
-        let model_type = source.config.model_type()?;
-        ensure!(
-            !stacked || model.mapped()?.family.loads_mxfp4(&source.config)?,
-            "--mxfp4 writes GPT-OSS's form, which nothing loads for {model_type}"; "use --int4 or --fp8"
-        );
-        let selection = Selection::new(
-            layout,
-            &source.tensors,
-            options.experts_only || stacked,
-            &options.ignore,
-            !stacked,
-        )?;
-        if selection.chosen.is_empty() {
-            let has_experts = selection.kinds.values().any(|kind| kind.role == Role::Expert);
-            ensure!(
-                has_experts || !options.experts_only,
-                "nothing would be quantized: {model_type} has no routed experts";
-                "--experts-only, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`"
-            );
-            bail!("nothing would be quantized: every linear layer that was chosen is ignored"; "give --ignore less");
+        let (mapped, source) = (model.mapped()?, model.checkpoint.clone());
+        let unknown = check_known(&mapped.layout, &source.tensors)?;
+        let selection = Selection::new(&mapped.layout, &source.tensors, options)?;
+        let mut scheme = options.scheme;
+        if let Scheme::Int4(int4) = &mut scheme
+            && options.choose_group
+        {
+            int4.group = Some(largest_group(&selection));
         }
-        let shapes = || selection.chosen.iter().map(|name| (name, selection.tensors[name].shape()));
-        if let Some((name, _)) = shapes().find(|(_, shape)| !stacked && shape.len() == 3) {
-            bail!(
-                "{name}: loaders of {model_type} take these experts only stacked, and quantized only as MXFP4";
-                "use --mxfp4, or quantize the rest with --ignore experts"
-            );
-        }
-
-        let (mut scheme, mut notes) = (options.scheme, Vec::new());
-        if let Scheme::Int4(int4) = &mut scheme {
-            if options.choose_group {
-                let divides = |group: &usize| {
-                    shapes().all(|(_, shape)| shape.last().is_some_and(|len| len % group == 0))
-                };
-                int4.group = SERVED_GROUPS.into_iter().find(divides).or(SERVED_GROUPS.last().copied());
-            }
-            if int4.group.is_some_and(|group| !SERVED_GROUPS.contains(&group)) {
-                notes.push("the Marlin kernels of vLLM and SGLang take only groups of 32, 64 and 128".into());
-            }
-            if int4.asymmetric
-                && selection.chosen.iter().any(|name| selection.kinds[name].role == Role::Expert)
-            {
-                notes.push("many versions of vLLM and SGLang refuse asymmetric experts".into());
-            }
-        }
-        shapes().try_for_each(|(name, shape)| scheme.check(name, shape))?;
+        let caveats = loaders::check(&scheme, &selection, &mapped.family, &source.config)?;
+        check_not_empty(&selection, options, source.config.model_type()?)?;
+        selection.shapes().try_for_each(|(name, shape)| scheme.check(name, shape))?;
 
         let quantized = selection.chosen.len();
         let method =
             if let Scheme::Int4(int4) = scheme { format!(" ({})", int4.method) } else { String::new() };
-        let tp = TpSizes::of(&scheme, &selection, layout, &source.config)?;
-        notes.splice(0..0, [format!("{quantized} weights become {scheme}{method}"), tp.describe()]);
+        let tp = TpSizes::of(&scheme, &selection, &mapped.layout, &source.config)?;
+        let mut notes = vec![format!("{quantized} weights become {scheme}{method}"), tp.describe()];
+        notes.extend(caveats);
         if !unknown.is_empty() {
             notes.push(format!("copied, as the mapping does not know them: {}", some_of(&unknown)));
         }
-        if !selection.unmatched.is_empty() {
-            notes.push(format!("--ignore matches no tensor with {}", selection.unmatched.join(", ")));
-        }
+        notes.extend(selection.unmatched.iter().map(|entry| format!("--ignore {entry} matches no tensor")));
         let report = Report {
             scheme,
             quantized,
@@ -173,7 +133,7 @@ impl Recipe {
                 tensors.extend(scheme.store(name, weight.shape(), packed)?);
             }
         }
-        let config = with_quantization(&self.source.config, Some(serving::describe(scheme, selection)?));
+        let config = with_quantization(&self.source.config, Some(loaders::config_block(scheme, selection)?));
         Ok((Checkpoint { tensors, config, ..self.source }, self.report))
     }
 }
@@ -185,4 +145,27 @@ fn check_known(layout: &Layout, tensors: &Tensors) -> Result<Vec<String>> {
     let unknown = unknown.map(|(name, _)| name).collect();
     layout.check(Side::Hf, &known)?;
     Ok(unknown)
+}
+
+fn check_not_empty(selection: &Selection, options: &Options, model_type: &str) -> Result<()> {
+    let has_experts = selection.kinds.values().any(|kind| kind.role == Role::Expert);
+    ensure!(
+        has_experts || !options.experts_only,
+        "nothing would be quantized: {model_type} has no routed experts";
+        "--experts-only, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`"
+    );
+    ensure!(
+        !selection.chosen.is_empty(),
+        "nothing would be quantized: every linear layer that was chosen is ignored";
+        "make --ignore match fewer tensors"
+    );
+    Ok(())
+}
+
+/// The largest served group that divides every chosen matrix, or else the smallest, which then fails.
+fn largest_group(selection: &Selection) -> usize {
+    let divides =
+        |group: &usize| selection.shapes().all(|(_, shape)| shape.last().is_some_and(|len| len % group == 0));
+    let [.., smallest] = SERVED_GROUPS;
+    SERVED_GROUPS.into_iter().find(divides).unwrap_or(smallest)
 }

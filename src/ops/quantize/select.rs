@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use fancy_regex::Regex;
 
+use super::Options;
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, bail, some_of};
 use crate::mapping::{Kind, Layout, Role, Section, Storage};
-use crate::quant::module_of;
+use crate::quant::{Scheme, module_of};
 
 /// Modules that serving engines join into one matrix when they load them.
 const FUSED: [&[&str]; 6] = [
@@ -30,17 +31,13 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// `split` is false for a format that holds stacked experts.
-    pub fn new(
-        layout: &Layout,
-        stored: &Tensors,
-        experts_only: bool,
-        ignore: &[String],
-        split: bool,
-    ) -> Result<Self> {
+    pub fn new(layout: &Layout, stored: &Tensors, options: &Options) -> Result<Self> {
+        // MXFP4 holds stacked experts, and nothing else.
+        let stay_stacked = options.scheme == Scheme::Mxfp4;
+        let (experts_only, ignore) = (options.experts_only || stay_stacked, &options.ignore);
         let kinds = layout.kinds();
         let restate = |layout: &Layout| {
-            if split { layout.restate(stored, layout, Storage::Split) } else { Ok(stored.clone()) }
+            if stay_stacked { Ok(stored.clone()) } else { layout.restate(stored, layout, Storage::Split) }
         };
         let mut tensors = restate(layout)?;
         let mut patterns = ignore.iter().map(|entry| Pattern::new(entry)).collect::<Result<Vec<_>>>()?;
@@ -75,6 +72,15 @@ impl Selection {
             tensors = restate(&needed)?;
         }
         Ok(Self { tensors, kinds, chosen, unmatched })
+    }
+
+    pub fn is_expert(&self, name: &str) -> bool {
+        self.kinds.get(name).is_some_and(|kind| kind.role == Role::Expert)
+    }
+
+    /// The name and shape of each chosen tensor.
+    pub fn shapes(&self) -> impl Iterator<Item = (&str, &[usize])> {
+        self.chosen.iter().map(|name| (name.as_str(), self.tensors[name].shape()))
     }
 
     /// The chosen tensors, with those that engines join side by side.

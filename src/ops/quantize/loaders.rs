@@ -1,0 +1,93 @@
+//! What those who load a quantized model are told of it, and which forms they cannot take.
+
+use serde_json::Value;
+
+use super::select::Selection;
+use crate::config::Config;
+use crate::error::{Result, bail, ensure};
+use crate::mapping::{Family, Section};
+use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, module_of, quantization_config};
+
+/// The groups that engines have kernels for, in the order of preference.
+pub const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
+
+/// Refuses what nothing loads, and returns a note for each thing that only some loaders take.
+pub fn check(
+    scheme: &Scheme,
+    selection: &Selection,
+    family: &Family,
+    config: &Config,
+) -> Result<Vec<String>> {
+    let (model_type, only_mxfp4) = (config.model_type()?, family.loads_mxfp4(config)?);
+    if *scheme == Scheme::Mxfp4 {
+        ensure!(only_mxfp4, "--mxfp4 writes GPT-OSS's form, which nothing loads for {model_type}"; "use --int4 or --fp8");
+        return Ok(Vec::new());
+    }
+    let expert = selection.chosen.iter().find(|name| selection.is_expert(name));
+    if let Some(name) = expert.filter(|_| only_mxfp4) {
+        bail!(
+            "{name}: loaders of {model_type} take its experts quantized only as MXFP4";
+            "use --mxfp4, or quantize the rest with --ignore experts"
+        );
+    }
+
+    let mut notes = Vec::new();
+    match scheme {
+        Scheme::Int4(Int4 { group, asymmetric, .. }) => {
+            if group.is_some_and(|group| !SERVED_GROUPS.contains(&group)) {
+                notes.push("the Marlin kernels of vLLM and SGLang take only groups of 32, 64 and 128".into());
+            }
+            if *asymmetric && expert.is_some() {
+                notes.push("many versions of vLLM and SGLang refuse asymmetric experts".into());
+            }
+        }
+        Scheme::Fp8(Fp8 { strategy: Strategy::Tensor, .. }) => {
+            notes.push("do not load it in transformers, which passes over per-tensor scales".into());
+        }
+        _ => {}
+    }
+    if expert.is_some() && !family.loads_split_experts(config)? {
+        notes.push(format!(
+            "do not load it in transformers, which passes over {model_type}'s experts when they are stored one by one"
+        ));
+    }
+    Ok(notes)
+}
+
+/// The `quantization_config` that describes a selection written in `scheme`.
+pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
+    let block = quantization_config(scheme);
+    let mut list = SkipList::of(&block)?;
+    if *scheme == Scheme::Mxfp4 {
+        let released = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"];
+        released.into_iter().try_for_each(|entry| list.add(entry))?;
+    }
+    // A tied head has no tensor, but is a linear layer to whoever loads it.
+    list.add("lm_head")?;
+    for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
+        let kind = selection.kinds.get(name);
+        let is_expert = selection.is_expert(name) && !name.ends_with("bias");
+        let is_matrix = name.ends_with(".weight") && tensor.shape().len() >= 2;
+        if is_expert || (is_matrix && *scheme != Scheme::Mxfp4) {
+            list.add_tensor(name)?;
+        }
+        if is_matrix && kind.is_none_or(|kind| kind.section != Section::Mtp) {
+            loaded_names(module_of(name)).try_for_each(|module| list.add(&module))?;
+        }
+    }
+    Ok(list.write(&block))
+}
+
+/// What transformers calls a module of a multimodal model that is stored under an older name.
+fn loaded_names(module: &str) -> impl Iterator<Item = String> {
+    const RENAMED: [(&str, &str); 5] = [
+        ("visual.", "model.visual."),
+        ("vision_tower.", "model.vision_tower."),
+        ("vision_tower.vision_model.", "model.vision_tower."),
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("language_model.model.", "model.language_model."),
+    ];
+    RENAMED
+        .iter()
+        .filter_map(move |(stored, loaded)| Some(format!("{loaded}{}", module.strip_prefix(stored)?)))
+}
