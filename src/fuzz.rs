@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::Result;
+use crate::format::files::Place;
 use crate::format::pickle::Pickle;
 use crate::format::torch_save::{self, Loaded};
 use crate::format::{self, Format, dcp, legacy, paddle, torch_dist};
@@ -44,6 +45,7 @@ fn read_some(tensors: &Tensors) -> Result<()> {
     tensor::settle(tensors.values())
 }
 
+/// A pickle: parsed, and written out as JSON.
 pub fn pickle(input: &[u8]) -> Result<()> {
     Pickle::parse(input.into())?.root().to_json().map(drop)
 }
@@ -51,10 +53,11 @@ pub fn pickle(input: &[u8]) -> Result<()> {
 /// A `torch.save` file: the zip archive, the pickle in it and the views that it describes.
 pub fn zip(input: &[u8]) -> Result<()> {
     let source = Arc::new(input.to_vec());
-    Loaded::open_archive(source.clone(), 0..input.len() as u64).ok();
+    Loaded::open_archive(Place::whole(source.clone())).ok();
     read_some(&torch_save::read_state_dict(source)?)
 }
 
+/// A safetensors file: its header, and the tensors that it describes.
 pub fn safetensors(input: &[u8]) -> Result<()> {
     read_some(&format::safetensors::read(Arc::new(input.to_vec()))?)
 }

@@ -69,6 +69,7 @@ def test_side_files_travel_and_other_weights_do_not(source, tmp_path):
         "modeling_x.py",
         "templates/é b.jinja",
         "original/params.json",
+        "checkpoint-500.md",
     ]
     left = [
         ".git/HEAD",
@@ -76,6 +77,8 @@ def test_side_files_travel_and_other_weights_do_not(source, tmp_path):
         "__pycache__/a.pyc",
         "pytorch_model.bin",
         "original/c.00.pth",
+        "adapter_config.json",
+        "adapter_model.safetensors",
     ]
     for name in copied + left:
         (source / name).parent.mkdir(parents=True, exist_ok=True)
@@ -86,6 +89,17 @@ def test_side_files_travel_and_other_weights_do_not(source, tmp_path):
     back = there_and_back(source, tmp_path)
     assert files_of(back) == sorted([*copied, "empty.txt", "config.json", "model.safetensors"])
     assert all((back / name).read_bytes() == (source / name).read_bytes() for name in copied)
+
+
+@pytest.mark.parametrize("command", [["convert", "hf-to-dist"], ["quantize", "--fp8"]])
+def test_weights_that_no_index_lists_are_named(source, sharded, tmp_path, command):
+    assert "left behind" not in zoo(*command, sharded, tmp_path / "out", "--dry-run").stdout
+    (source / "2_Dense").mkdir()
+    for name in ["mtp.safetensors", "2_Dense/model.safetensors"]:
+        shutil.copy(max(sharded.glob("*.safetensors")), source / name)
+    notes = zoo_json(*command, source, tmp_path / "out", "--dry-run")["notes"]
+    [note] = [note for note in notes if "left behind" in note]
+    assert note.endswith(": 2_Dense/model.safetensors, mtp.safetensors")
 
 
 @pytest.mark.parametrize("dtype_key", ["dtype", "torch_dtype"])
@@ -134,8 +148,8 @@ def test_numbered_shards_need_no_index(source, single, tmp_path):
 
 def test_a_tied_model_with_a_head_of_its_own_is_reported(sharded, tmp_path):
     source = copy_of(sharded, tmp_path / "source", tie_word_embeddings=True)
-    done = zoo("convert", "hf-to-dist", source, tmp_path / "out", status=None)
-    assert "lm_head.weight" in done.stdout + done.stderr and "differ" in done.stdout + done.stderr
+    out = tmp_path / "out"
+    refused("convert", "hf-to-dist", source, out, output=out, saying=["lm_head.weight", "differs"])
 
 
 FAULTS = {

@@ -67,7 +67,7 @@ fn finish_file(file: &OutputFile, planned: &PlannedFile, remainder: Remainder) -
     // An empty tensor has no piece.
     for span in &planned.spans {
         if let (Span::Tensor { crc_at, .. }, 0) = (span, span.size()) {
-            crcs.extend(crc_at.iter().map(|&at| (at, 0)));
+            crcs.extend(crc_at.iter().flatten().map(|&at| (at, 0)));
         }
     }
     crcs.sort_unstable();

@@ -55,7 +55,7 @@ pub(super) fn identify(plan: &Plan, settings: &str) -> String {
         for span in &file.spans {
             match span {
                 Span::Bytes(bytes) => add(bytes),
-                Span::Tensor { crc_at, .. } => add(bytemuck::cast_slice(crc_at)),
+                Span::Tensor { crc_at, .. } => add(bytemuck::cast_slice(crc_at.as_slice())),
             }
         }
     }

@@ -48,8 +48,9 @@ impl<'a> Pieces<'a> {
                 let task = joint
                     .map_or(tasks.len(), |joint| *joints.entry(Arc::as_ptr(joint)).or_insert(tasks.len()));
                 if task == tasks.len() {
-                    tasks.push(Task { targets: Vec::new(), joint: joint.map(Arc::as_ref) });
+                    tasks.push(Task { targets: Vec::with_capacity(1), joint: joint.map(Arc::as_ref) });
                 }
+                let crc_at = crc_at.as_slice().as_flattened();
                 tasks[task].targets.push(Target { name, tensor, crc_at, file, offset });
             }
         }

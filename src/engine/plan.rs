@@ -1,6 +1,7 @@
 //! What a run writes: every output byte has its file and offset before the first is written.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
@@ -19,15 +20,16 @@ pub struct PlannedFile {
     pub spans: Vec<Span>,
 }
 
+/// A plan can have a million of these, so they are small and share what they can.
 #[derive(Clone, Debug)]
 pub enum Span {
-    Bytes(Vec<u8>),
+    Bytes(Arc<Vec<u8>>),
     Tensor {
         /// What messages call it.
-        name: String,
+        name: Arc<str>,
         tensor: Tensor,
         /// Offsets in the file that get the CRC-32 of the tensor's bytes, little-endian.
-        crc_at: Vec<u64>,
+        crc_at: Option<[u64; 2]>,
     },
 }
 
@@ -58,7 +60,7 @@ impl Plan {
 impl PlannedFile {
     /// A file whose content is known already.
     pub fn bytes(path: impl Into<String>, content: Vec<u8>) -> Self {
-        Self { path: path.into(), spans: vec![Span::Bytes(content)] }
+        Self { path: path.into(), spans: vec![Span::Bytes(content.into())] }
     }
 
     pub fn size(&self) -> u64 {

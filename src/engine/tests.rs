@@ -29,8 +29,8 @@ fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
 fn file(path: &str, tensors: &[Tensor]) -> PlannedFile {
     let mut file = PlannedFile { path: path.into(), spans: Vec::new() };
     for tensor in tensors {
-        let crc_at = vec![file.size() + 1];
-        file.spans.push(Span::Bytes(b"<crc!>".into()));
+        let crc_at = Some([file.size() + 1, file.size() + 7]);
+        file.spans.push(Span::Bytes(b"<crc!><crc!>".to_vec().into()));
         file.spans.push(Span::Tensor { name: path.into(), tensor: tensor.clone(), crc_at });
     }
     file
@@ -64,8 +64,9 @@ fn expected(plan: &Plan) -> Files {
                 Span::Bytes(bytes) => content.extend_from_slice(bytes),
                 Span::Tensor { tensor, crc_at, .. } => {
                     let bytes = tensor.to_bytes().unwrap();
-                    content[crc_at[0] as usize..][..4]
-                        .copy_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
+                    for &at in crc_at.iter().flatten() {
+                        content[at as usize..][..4].copy_from_slice(&crc32fast::hash(&bytes).to_le_bytes());
+                    }
                     content.extend_from_slice(&bytes);
                 }
             }

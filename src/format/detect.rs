@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::files::names_in;
 use super::megatron::{TRACKER, tracked};
-use super::{dcp, torch_dist};
-use crate::error::{Result, bail, ensure, some_of};
+use super::{dcp, hf, torch_dist};
+use crate::error::{Error, Result, bail, ensure, some_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -56,19 +56,28 @@ pub fn detect(path: &Path) -> Result<Found> {
             "{} holds several checkpoints ({}) and no {TRACKER}", path.display(), some_of(&steps);
             "give the folder of the one to read"
         ),
-        [] if names.iter().any(|name| name == "config.json" || name == "snapshots") => {
+        [] if names.iter().any(|name| name == hf::CONFIG) => {
             return Ok(Found { format: Format::HuggingFace, dir: path.into() });
         }
         [] => path.into(),
     };
-    match weights_in(&dir, &names_in(&dir)?)? {
-        Some(found) => Ok(found),
-        None => bail!(
-            "{} holds no checkpoint", dir.display();
-            "give a Hugging Face folder, a Megatron root, `release` or `iter_N` folder, \
-             or a PyTorch or Paddle distributed checkpoint"
-        ),
+    let names = names_in(&dir)?;
+    weights_in(&dir, &names)?.ok_or_else(|| no_checkpoint(&dir, &names))
+}
+
+fn no_checkpoint(dir: &Path, names: &[String]) -> Error {
+    let looks_right =
+        |names: Vec<String>| format_of(&names).is_some() || names.iter().any(|name| name == TRACKER);
+    let below: Vec<_> =
+        names.iter().filter(|name| names_in(&dir.join(name)).is_ok_and(looks_right)).collect();
+    let error = Error::new(format!("{} holds no checkpoint", dir.display()));
+    if !below.is_empty() {
+        return error.hint(format!("give one of its folders: {}", some_of(below)));
     }
+    error.hint(
+        "give a Hugging Face folder, a Megatron root, `release` or `iter_N` folder, \
+         or a PyTorch or Paddle distributed checkpoint",
+    )
 }
 
 fn is_number(text: &str) -> bool {
@@ -104,7 +113,7 @@ fn format_of(names: &[String]) -> Option<Format> {
         Format::TorchDist
     } else if any(&is_paddle_file) {
         Format::Paddle
-    } else if any(&is_hf) && (has("config.json") || !is_dcp) {
+    } else if any(&is_hf) && (has(hf::CONFIG) || !is_dcp) {
         Format::HuggingFace
     } else if is_dcp {
         Format::Dcp

@@ -1,27 +1,51 @@
 //! Files that a checkpoint names, and files laid out for a plan.
 
 use std::collections::HashMap;
-use std::path::{Component, Path, PathBuf};
+use std::ops::Range;
+use std::path::{Component, Path};
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use crate::engine::{PlannedFile, Span};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, bail};
 use crate::tensor::{FileSource, Source, Tensor};
 
-/// Where a file that a checkpoint names lies. The name cannot lead out of the folder.
-pub fn inside(dir: &Path, name: &str) -> Result<PathBuf> {
+const LONGEST_SHORT_TEXT: u64 = 1 << 20;
+/// git-lfs's own limit.
+const LONGEST_POINTER: u64 = 1024;
+
+/// A range of a source.
+#[derive(Clone)]
+pub struct Place {
+    pub source: Arc<dyn Source>,
+    pub range: Range<u64>,
+}
+
+impl Place {
+    pub fn whole(source: Arc<dyn Source>) -> Self {
+        Self { range: 0..source.size(), source }
+    }
+
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+}
+
+/// Fails if a file name that a checkpoint gives would lead out of its folder.
+pub fn check_inside(name: &str) -> Result<()> {
     let plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if name.is_empty() || name.contains('\0') || !Path::new(name).components().all(plain) {
         return Err(Error::damaged(format!("the file name {name:?} leads outside the checkpoint")));
     }
-    Ok(dir.join(name))
+    Ok(())
 }
 
 /// Fails if git-lfs has left a pointer in place of the content.
 pub fn refuse_pointer(source: &dyn Source) -> Result<()> {
     const POINTER: &[u8] = b"version https://git-lfs";
     let mut start = [0; POINTER.len()];
-    if source.size() < 1024 && source.read_at(0, &mut start).is_ok() && start == POINTER {
+    if source.size() < LONGEST_POINTER && source.read_at(0, &mut start).is_ok() && start == POINTER {
         let error = Error::damaged(format!("{} is a git-lfs pointer, not the file itself", source.name()));
         return Err(error.hint("run `git lfs pull` in that repository"));
     }
@@ -39,21 +63,41 @@ pub fn check_length(source: &dyn Source, needed: u64) -> Result<()> {
         .hint("copy or download it again"))
 }
 
-/// All of a text file of a few lines.
-pub fn read_short_text(path: &Path) -> Result<String> {
-    let file = FileSource::open(path)?;
-    if file.size() > 1 << 20 {
-        return Err(Error::damaged(format!("{} is larger than the limit of 1 MiB", path.display())));
+/// All of a file of at most `most` bytes.
+pub fn read_whole(source: &dyn Source, most: u64) -> Result<Vec<u8>> {
+    refuse_pointer(source)?;
+    if source.size() > most {
+        return Err(Error::damaged(format!("{} is larger than the limit of {most} bytes", source.name())));
     }
-    let bytes = Tensor::from_source(file).to_bytes()?;
+    let mut bytes = vec![0; source.size() as usize];
+    source.read_at(0, &mut bytes)?;
+    Ok(bytes)
+}
+
+/// All of a text file of a few lines, trimmed.
+pub fn read_short_text(path: &Path) -> Result<String> {
+    let bytes = read_whole(FileSource::open(path)?.as_ref(), LONGEST_SHORT_TEXT)?;
     Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().into())
+}
+
+/// Reads files in parallel. Of several failures it is always the first file's that is returned.
+pub fn read_each<'a, F: Sync, T: Send>(
+    files: &'a [F],
+    read: impl Fn(&'a F) -> Result<T> + Send + Sync,
+) -> Result<Vec<T>> {
+    files.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
 }
 
 /// The names in a folder, sorted.
 pub fn names_in(dir: &Path) -> Result<Vec<String>> {
-    let entries = dir.read_dir().context(dir.display())?;
-    let name = |entry: std::io::Result<std::fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into());
-    let mut names = entries.map(name).collect::<Result<Vec<String>>>().context(dir.display())?;
+    let mut names = Vec::new();
+    for entry in dir.read_dir().context(dir.display())? {
+        let entry = entry.context(dir.display())?;
+        match entry.file_name().into_string() {
+            Ok(name) => names.push(name),
+            Err(_) => bail!("the name of {} is not UTF-8", entry.path().display(); "rename it"),
+        }
+    }
     names.sort();
     Ok(names)
 }
@@ -73,7 +117,8 @@ impl<'a> DataFiles<'a> {
         if let Some(file) = self.opened.get(name) {
             return Ok(file.clone());
         }
-        let file: Arc<dyn Source> = FileSource::open(&inside(self.dir, name)?)
+        check_inside(name)?;
+        let file: Arc<dyn Source> = FileSource::open(&self.dir.join(name))
             .map_err(|error| error.hint("the checkpoint is incomplete; copy all of its files"))?;
         self.opened.insert(name, file.clone());
         Ok(file)
@@ -95,20 +140,14 @@ impl FileBuilder {
         self.size
     }
 
-    pub fn bytes(&mut self, bytes: &[u8]) {
+    pub fn bytes(&mut self, bytes: impl Into<Arc<Vec<u8>>>) {
+        let bytes = bytes.into();
         self.size += bytes.len() as u64;
-        match self.file.spans.last_mut() {
-            Some(Span::Bytes(last)) => {
-                // There are two of these calls for each of 100,000 chunks: keep no spare room.
-                last.reserve_exact(bytes.len());
-                last.extend(bytes);
-            }
-            _ => self.file.spans.push(Span::Bytes(bytes.into())),
-        }
+        self.file.spans.push(Span::Bytes(bytes));
     }
 
-    /// The tensor's bytes, whose CRC-32 goes to the offsets `crc_at`.
-    pub fn tensor(&mut self, name: String, tensor: Tensor, crc_at: Vec<u64>) {
+    /// The tensor's bytes, whose CRC-32 goes to the offsets `crc_at`. `name` is for messages.
+    pub fn tensor(&mut self, name: Arc<str>, tensor: Tensor, crc_at: Option<[u64; 2]>) {
         if tensor.bytes() > 0 {
             self.size += tensor.bytes() as u64;
             self.file.spans.push(Span::Tensor { name, tensor, crc_at });
@@ -127,7 +166,7 @@ pub fn copies<'a>(
 ) -> impl Iterator<Item = PlannedFile> {
     files.into_iter().map(move |(name, bytes)| {
         let mut file = FileBuilder::new(format!("{folder}{name}"));
-        file.tensor(name.clone(), bytes.clone(), Vec::new());
+        file.tensor(name.as_str().into(), bytes.clone(), None);
         file.finish()
     })
 }

@@ -4,11 +4,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use rayon::prelude::*;
-
-use super::SetApart;
-use super::files::{FileBuilder, copies, names_in};
-use super::megatron::{RELEASE, read_common, release_tracker, write_common};
+use super::files::{FileBuilder, copies, names_in, read_each};
+use super::megatron::{Common, RELEASE, iteration_of, read_common, release_tracker, write_common};
 use super::pickle::Item;
 use super::torch_save::{Loaded, save};
 use crate::checkpoint::{MAX_RANKS, Tensors};
@@ -18,6 +15,8 @@ use crate::error::{Context, Error, Result, bail, ensure};
 use crate::tensor::{DType, FileSource, Source, Tensor};
 
 const FILE: &str = "model_optim_rng.pt";
+/// The entries of a rank's file that only a resumed run needs.
+const TRAINING_STATE: [&str; 3] = ["optimizer", "rng_state", "rerun_state_machine"];
 
 /// The parallel sizes of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +57,7 @@ pub struct Ranks {
     pub ranks: Vec<Rank>,
     pub args: Option<Object>,
     pub iteration: Option<u64>,
-    pub set_apart: SetApart,
+    pub training_state_bytes: u64,
     pub dir: PathBuf,
 }
 
@@ -66,9 +65,8 @@ impl Grid {
     /// A file's name tells its expert tensor rank only if that follows from its tensor rank.
     pub fn check(self) -> Result<Self> {
         let Self { tp, pp, ep, etp } = self;
-        let ranks = [tp, pp, ep, etp].into_iter().fold(1, usize::saturating_mul) / etp.max(1);
         ensure!(
-            (1..=MAX_RANKS).contains(&ranks),
+            etp > 0 && (1..=MAX_RANKS).contains(&tp.saturating_mul(pp).saturating_mul(ep)),
             "TP {tp}, PP {pp}, EP {ep} and expert TP {etp} form no grid"
         );
         ensure!(
@@ -97,11 +95,8 @@ impl Grid {
         let tp = numbers.next()?;
         let mut next = |size| if size > 1 { numbers.next() } else { Some(0) };
         let (pp, ep) = (next(self.pp)?, next(self.ep)?);
-        (numbers.len() == 0 && tp < self.tp && pp < self.pp && ep < self.ep).then_some(Position {
-            pp,
-            ep,
-            tp,
-        })
+        let fits = numbers.len() == 0 && tp < self.tp && pp < self.pp && ep < self.ep;
+        fits.then_some(Position { pp, ep, tp })
     }
 
     fn from_args(args: Option<&Object>) -> Result<Self> {
@@ -115,8 +110,8 @@ impl Grid {
                 "only checkpoints that Megatron-LM saved, or that follow their form, can be read"
             );
         };
-        Self { tp, pp, ep: size("expert_model").unwrap_or(1), etp: size("expert_tensor").unwrap_or(tp) }
-            .check()
+        let (ep, etp) = (size("expert_model").unwrap_or(1), size("expert_tensor").unwrap_or(tp));
+        Self { tp, pp, ep, etp }.check()
     }
 }
 
@@ -125,94 +120,88 @@ fn numbers_of(folder: &str) -> Option<Vec<usize>> {
     folder.strip_prefix("mp_rank_")?.split('_').map(|number| number.parse().ok()).collect()
 }
 
-fn open(dir: &Path, folder: &str) -> Result<(Loaded, u64)> {
-    let file = FileSource::open(&dir.join(folder).join(FILE))?;
-    Ok((Loaded::open(file.clone())?, file.size()))
-}
-
 /// Reads one `release` or `iter_N` folder.
 pub fn read(dir: &Path) -> Result<Ranks> {
-    let folders = names_in(dir)?.into_iter().filter_map(|name| Some((numbers_of(&name)?, name)));
-    let folders: Vec<_> = folders.collect();
-    let (_, first) = folders.first().with_context(|| format!("{} has no mp_rank folder", dir.display()))?;
-    let in_file = |folder: &str| dir.join(folder).join(FILE).display().to_string();
-    let (args, iteration) = read_common(open(dir, first)?.0.root()).context(in_file(first))?;
-    let grid = Grid::from_args(args.as_ref()).context(in_file(first))?;
+    let mut folders = names_in(dir)?;
+    folders.retain(|name| numbers_of(name).is_some());
+    let first = folders.first().with_context(|| format!("{} has no mp_rank folder", dir.display()))?;
+    let file = FileSource::open(&dir.join(first).join(FILE))?;
+    let Common { args, iteration } = read_common(Loaded::open(file.clone())?.root()).context(file.name())?;
+    let grid = Grid::from_args(args.as_ref()).context(file.name())?;
 
-    let read_rank = |(numbers, folder): &(Vec<usize>, String)| {
-        let position = grid.position(numbers).ok_or_else(|| {
+    let read = read_each(&folders, |folder| {
+        let position = numbers_of(folder).and_then(|numbers| grid.position(&numbers)).ok_or_else(|| {
             let Grid { tp, pp, ep, .. } = grid;
             Error::damaged(format!("{} is no rank of TP {tp}, PP {pp}, EP {ep}", dir.join(folder).display()))
                 .hint("the folder may be left from another run")
         })?;
-        let (loaded, size) = open(dir, folder)?;
-        let saved_at = loaded.root().get("iteration").and_then(Item::size).map(|at| at as u64);
-        if saved_at != iteration {
-            return Err(Error::damaged(format!("{} is of another iteration than {first}", in_file(folder))));
+        let file = FileSource::open(&dir.join(folder).join(FILE))?;
+        let loaded = Loaded::open(file.clone())?;
+        if iteration_of(loaded.root()) != iteration {
+            return Err(Error::damaged(format!("{} is of another iteration than {first}", file.name())));
         }
-        let (chunks, set_apart) = read_chunks(&loaded, size).with_context(|| in_file(folder))?;
-        Ok((Rank { position, chunks }, set_apart))
-    };
-    let (mut ranks, mut set_apart) = (Vec::new(), SetApart::default());
-    // Collected before the first error is taken, so that it is always the same one.
-    for read in folders.par_iter().map(read_rank).collect::<Vec<_>>() {
-        let (rank, others) = read?;
-        ranks.push(rank);
-        set_apart.entries += others.entries;
-        set_apart.bytes += others.bytes;
-    }
+        let chunks = read_chunks(&loaded).with_context(|| file.name())?;
+        let training_state = training_state_in(&loaded, file.size(), &chunks);
+        Ok((Rank { position, chunks }, training_state))
+    })?;
+    let (mut ranks, training_state): (Vec<Rank>, Vec<u64>) = read.into_iter().unzip();
     ranks.sort_by_key(|rank| rank.position);
     check_complete(dir, grid, &ranks)?;
-    Ok(Ranks { grid, ranks, args, iteration, set_apart, dir: dir.into() })
+    let training_state_bytes = training_state.into_iter().sum();
+    Ok(Ranks { grid, ranks, args, iteration, training_state_bytes, dir: dir.into() })
 }
 
 fn check_complete(dir: &Path, grid: Grid, ranks: &[Rank]) -> Result<()> {
-    let dense = |at: Position| (at.pp, at.tp);
-    let experts = |at: Position| (at.pp, at.ep, at.tp % grid.etp);
-    let held: (BTreeSet<_>, BTreeSet<_>) =
-        ranks.iter().map(|rank| (dense(rank.position), experts(rank.position))).unzip();
+    let dense_share = |at: Position| (at.pp, at.tp);
+    let expert_share = |at: Position| (at.pp, at.ep, at.tp % grid.etp);
+    let (dense, experts): (BTreeSet<_>, BTreeSet<_>) =
+        ranks.iter().map(|rank| (dense_share(rank.position), expert_share(rank.position))).unzip();
     for at in grid.positions() {
-        if !held.0.contains(&dense(at)) || !held.1.contains(&experts(at)) {
-            return Err(Error::damaged(format!(
-                "{} is missing",
-                dir.join(grid.folder(at)).join(FILE).display()
-            ))
-            .hint("the checkpoint is incomplete; a rank may have failed to save"));
+        if !dense.contains(&dense_share(at)) || !experts.contains(&expert_share(at)) {
+            let cause = format!("{} is missing", dir.join(grid.folder(at)).join(FILE).display());
+            return Err(
+                Error::damaged(cause).hint("the checkpoint is incomplete; a rank may have failed to save")
+            );
         }
     }
     Ok(())
 }
 
-fn read_chunks(loaded: &Loaded, file_size: u64) -> Result<(Vec<StateDict>, SetApart)> {
+fn read_chunks(loaded: &Loaded) -> Result<Vec<StateDict>> {
     let root = loaded.root();
     let models: Vec<Item> = match root.get("model") {
         Some(model) => vec![model],
         None => (0..).map_while(|index| root.get(&format!("model{index}"))).collect(),
     };
     ensure!(!models.is_empty(), "it holds no model");
-    let mut chunks = Vec::new();
-    for model in models {
-        let mut chunk = StateDict::default();
-        for (key, value) in model.entries().context("its model is no state dict")? {
-            let key = key.name().context("a key of its model is not a name")?;
-            ensure!(
-                key != "language_model",
-                "its model is older than Megatron-Core, and is not supported";
-                "convert it with Megatron-LM's tools/checkpoint/convert.py first"
-            );
-            if key.contains("_extra_state") {
-                chunk.objects.insert(key.into());
-            } else if !value.is_none() {
-                chunk.tensors.insert(key.into(), loaded.view(value, key).context(key)?.tensor);
-            }
+    models.into_iter().map(|model| read_chunk(loaded, model)).collect()
+}
+
+fn read_chunk(loaded: &Loaded, model: Item) -> Result<StateDict> {
+    let mut chunk = StateDict::default();
+    for (key, value) in model.entries().context("its model is no state dict")? {
+        let key = key.name().context("a key of its model is not a name")?;
+        ensure!(
+            key != "language_model",
+            "its model is older than Megatron-Core, and is not supported";
+            "convert it with Megatron-LM's tools/checkpoint/convert.py first"
+        );
+        if key.contains("_extra_state") {
+            chunk.objects.insert(key.into());
+        } else if !value.is_none() {
+            chunk.tensors.insert(key.into(), loaded.view(value, key).context(key)?.tensor);
         }
-        chunks.push(chunk);
     }
-    let entries =
-        ["optimizer", "rng_state", "rerun_state_machine"].iter().filter_map(|key| root.get(key)).count();
-    let weights = chunks.iter().flat_map(|chunk| chunk.tensors.values()).map(|tensor| tensor.bytes() as u64);
-    let bytes = if entries == 0 { 0 } else { weights.fold(file_size, u64::saturating_sub) };
-    Ok((chunks, SetApart { entries, bytes }))
+    Ok(chunk)
+}
+
+/// All of a file but its weights, if it has any training state.
+fn training_state_in(loaded: &Loaded, file_size: u64, chunks: &[StateDict]) -> u64 {
+    if TRAINING_STATE.iter().all(|key| loaded.root().get(key).is_none()) {
+        return 0;
+    }
+    let weights = chunks.iter().flat_map(|chunk| chunk.tensors.values());
+    weights.map(|tensor| tensor.bytes() as u64).fold(file_size, u64::saturating_sub)
 }
 
 /// A checkpoint root with a `release` folder. `extra` are further files by their path in that.

@@ -36,16 +36,26 @@ pub fn release_tracker() -> PlannedFile {
     PlannedFile::bytes(TRACKER, b"release".into())
 }
 
-/// The run's arguments and its iteration, from the saved dict.
-pub fn read_common(common: Item) -> Result<(Option<Object>, Option<u64>)> {
-    if common.entries().is_none() {
+/// What the saved dict says of the run.
+#[derive(Default)]
+pub struct Common {
+    pub args: Option<Object>,
+    pub iteration: Option<u64>,
+}
+
+pub fn read_common(dict: Item) -> Result<Common> {
+    if dict.entries().is_none() {
         return Err(Error::damaged("it does not hold the dict that Megatron saves; nothing was executed"));
     }
-    let args = match common.get("args").map(Item::to_json).transpose()? {
+    let args = match dict.get("args").map(Item::to_json).transpose()? {
         Some(Value::Object(args)) => Some(args),
         _ => None,
     };
-    Ok((args, common.get("iteration").and_then(Item::size).map(|iteration| iteration as u64)))
+    Ok(Common { args, iteration: iteration_of(dict) })
+}
+
+pub fn iteration_of(dict: Item) -> Option<u64> {
+    dict.get("iteration")?.int()?.try_into().ok()
 }
 
 /// Writes the keys and values that every saved dict has.

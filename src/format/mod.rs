@@ -6,6 +6,7 @@ pub mod files;
 pub mod hf;
 pub mod hub;
 pub mod legacy;
+mod locate;
 mod megatron;
 pub mod paddle;
 pub mod pickle;
@@ -22,6 +23,7 @@ use std::path::PathBuf;
 pub use self::detect::{Format, Found, detect};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
+use crate::error::some_of;
 
 /// What a trainer saved, as whole tensors under the trainer's keys.
 #[derive(Clone, Debug, Default)]
@@ -32,15 +34,18 @@ pub struct Saved {
     /// The arguments of a Megatron run.
     pub args: Option<Object>,
     pub iteration: Option<u64>,
-    pub set_apart: SetApart,
-    /// How many pieces the tensors are stored in.
-    pub chunks: usize,
+    /// The size of what is not the model: optimizer state, RNG state and the like.
+    pub training_state_bytes: u64,
+    /// Files of weights in the folder that are not the model's.
+    pub unread_files: Vec<String>,
     pub dir: PathBuf,
 }
 
-/// What is not the model: optimizer state, RNG state and the like.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SetApart {
-    pub entries: usize,
-    pub bytes: u64,
+impl Saved {
+    pub fn note_on_unread_files(&self) -> Option<String> {
+        (!self.unread_files.is_empty()).then(|| {
+            let files = some_of(&self.unread_files);
+            format!("left behind files of weights that are not listed as the model's: {files}")
+        })
+    }
 }

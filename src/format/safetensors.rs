@@ -9,12 +9,14 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
-use super::files::refuse_pointer;
+use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
-use crate::engine::{PlannedFile, Span};
+use crate::engine::PlannedFile;
 use crate::error::{Context, Error, Result};
 use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
 
+/// The header follows its length, which takes this many bytes.
+pub const HEADER_START: u64 = 8;
 /// The reference implementation's limit. DeepSeek-V3 in one file would need 12 MB.
 const LONGEST_HEADER: u64 = 100_000_000;
 const MOST_TENSORS: usize = 400_000;
@@ -23,7 +25,7 @@ const MOST_AXES: usize = 16;
 /// The tensors of a file. The header is checked against the file's size; no value is read.
 pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
     let header = header_bytes(source.as_ref())?;
-    let start = 8 + header.len() as u64;
+    let start = HEADER_START + header.len() as u64;
     let damaged = |cause: String| Error::damaged(cause).context(source.name());
     let Header(mut entries) =
         serde_json::from_slice(&header).map_err(|error| damaged(format!("bad header: {error}")))?;
@@ -61,7 +63,7 @@ fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
     let damaged = |cause: String| {
         Error::damaged(format!("{} {cause}", source.name())).hint("copy or download it again")
     };
-    if source.size() < 8 {
+    if source.size() < HEADER_START {
         return Err(damaged(format!("is truncated: it has only {} bytes", source.size())));
     }
     let mut length = [0; 8];
@@ -72,11 +74,11 @@ fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
             "is no safetensors file: its header would take {length} bytes, and the limit is {LONGEST_HEADER}"
         )));
     }
-    if length > source.size() - 8 {
+    if length > source.size() - HEADER_START {
         return Err(damaged(format!("is truncated: it ends within its header of {length} bytes")));
     }
     let mut header = vec![0; length as usize];
-    source.read_at(8, &mut header)?;
+    source.read_at(HEADER_START, &mut header)?;
     Ok(header)
 }
 
@@ -159,33 +161,20 @@ pub fn plan_file<'a>(path: &str, tensors: impl IntoIterator<Item = (&'a String, 
         at = offsets[1];
     }
     text.push('}');
-    let length = text.len().next_multiple_of(8);
-    let mut header = [&(length as u64).to_le_bytes(), text.as_bytes()].concat();
-    header.resize(8 + length, b' ');
+    text += &" ".repeat(text.len().next_multiple_of(8) - text.len());
 
-    let span = |(name, tensor): (&String, &Tensor)| Span::Tensor {
-        name: name.clone(),
-        tensor: tensor.clone(),
-        crc_at: Vec::new(),
-    };
-    let spans = [Span::Bytes(header)].into_iter().chain(tensors.into_iter().map(span)).collect();
-    PlannedFile { path: path.into(), spans }
+    let mut file = FileBuilder::new(path);
+    file.bytes([&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat());
+    for (name, tensor) in tensors {
+        file.tensor(name.as_str().into(), tensor.clone(), None);
+    }
+    file.finish()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn to_bytes(tensors: &Tensors) -> Result<Vec<u8>> {
-        let mut file = Vec::new();
-        for span in plan_file("", tensors).spans {
-            file.extend(match span {
-                Span::Bytes(bytes) => bytes,
-                Span::Tensor { name, tensor, .. } => tensor.to_bytes().context(name)?,
-            });
-        }
-        Ok(file)
-    }
+    use crate::format::tests::bytes_of;
 
     fn refusal(header: &str, data: usize) -> String {
         let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data]].concat();
@@ -208,7 +197,7 @@ mod tests {
             ("empty".into(), tensor(DType::BF16, &[0, 4], &[])),
             ("scalar".into(), tensor(DType::F32, &[], &[4, 5, 6, 7])),
         ]);
-        let file = to_bytes(&tensors).unwrap();
+        let file = bytes_of(&plan_file("", &tensors));
         let theirs = ::safetensors::SafeTensors::deserialize(&file).unwrap();
         let ours = read(Arc::new(file.clone())).unwrap();
         for (name, tensor) in &tensors {

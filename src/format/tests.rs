@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::files::{FileBuilder, inside};
-use super::torch_dist::Chunked;
-use super::zip::{self, Archive, Content};
+use super::dcp::Chunked;
+use super::files::{FileBuilder, Place, check_inside};
+use super::zip::{Archive, Content, Frame};
 use super::{Format, dcp, detect, legacy, torch_dist, torch_save};
 use crate::checkpoint::Tensors;
 use crate::engine::{Plan, PlannedFile, Span};
@@ -19,14 +19,14 @@ pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
 }
 
-fn bytes_of(file: &PlannedFile) -> Vec<u8> {
+pub fn bytes_of(file: &PlannedFile) -> Vec<u8> {
     let (mut bytes, mut crcs) = (Vec::new(), Vec::new());
     for span in &file.spans {
         match span {
-            Span::Bytes(more) => bytes.extend(more),
+            Span::Bytes(more) => bytes.extend(more.iter()),
             Span::Tensor { tensor, crc_at, .. } => {
                 let more = tensor.to_bytes().unwrap();
-                crcs.extend(crc_at.iter().map(|&at| (at as usize, crc32fast::hash(&more))));
+                crcs.extend(crc_at.iter().flatten().map(|&at| (at as usize, crc32fast::hash(&more))));
                 bytes.extend(more);
             }
         }
@@ -72,17 +72,19 @@ fn folders_are_recognised_at_each_level() {
         let found = detect(&fixture(path)).unwrap();
         assert_eq!((found.format, found.dir), (format, fixture(path).join(below)));
     }
-    assert!(detect(&fixture("megatron")).unwrap_err().to_string().contains("holds no checkpoint"));
+    let error = detect(&fixture("megatron/qwen3-tp2-pp2")).unwrap_err();
+    assert!(error.to_string().contains("holds no checkpoint"));
+    assert_eq!(error.way_out(), Some("give one of its folders: hf, megatron"));
 }
 
 #[test]
 fn args_are_found_in_either_place_and_training_state_is_set_apart() {
-    for (name, hidden, set_apart) in [("qwen3-tp2-pp2", 48, 1), ("llama-main-optimizer", 24, 7)] {
+    for (name, hidden) in [("qwen3-tp2-pp2", 48), ("llama-main-optimizer", 24)] {
         let saved = read_dist(&fixture(&format!("megatron/{name}/megatron"))).unwrap();
         let args = saved.args.unwrap();
         assert_eq!((&args["hidden_size"], &args["params_dtype"]), (&json!(hidden), &json!("torch.bfloat16")));
         assert_eq!(saved.iteration, Some(10));
-        assert!(saved.set_apart.entries >= set_apart && !saved.objects.is_empty());
+        assert!(saved.training_state_bytes > 0 && !saved.objects.is_empty());
         assert!(
             saved.tensors.iter().all(|(key, tensor)| !key.contains("optim") && tensor.to_bytes().is_ok())
         );
@@ -141,9 +143,9 @@ fn chunks_go_to_their_ranks_and_damage_is_found() {
 #[test]
 fn a_name_cannot_leave_the_folder() {
     for name in ["../x", "/x", "a/../../x", ""] {
-        assert!(inside(Path::new("dir"), name).is_err(), "{name}");
+        assert!(check_inside(name).is_err(), "{name}");
     }
-    assert_eq!(inside(Path::new("dir"), "a/b..c").unwrap(), Path::new("dir/a/b..c"));
+    check_inside("a/b..c").unwrap();
 }
 
 /// A planned file as a source, with zeros for its tensors, so that it can be huge.
@@ -160,7 +162,7 @@ impl Source for Hollow {
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let parts = self.0.spans.iter().map(|span| match span {
-            Span::Bytes(bytes) => Tensor::from_source(Arc::new(bytes.clone())),
+            Span::Bytes(bytes) => Tensor::from_source(bytes.clone()),
             Span::Tensor { tensor, .. } => Tensor::zeros(DType::U8, vec![tensor.bytes()]),
         });
         Tensor::concat(parts.collect(), 0)?.fill_flat(offset as usize, out)
@@ -184,9 +186,10 @@ fn members_and_offsets_beyond_four_gigabytes_use_zip64() {
 #[test]
 fn archives_past_the_limit_are_refused() {
     let mut file = FileBuilder::new("many.zip");
-    zip::write(&mut file, (0..0x10000).map(|n| (format!("top/{n}"), Content::Bytes(vec![7]))).collect());
+    let members = (0..0x10000).map(|n| (format!("top/{n}"), Content::Bytes(vec![7])));
+    Frame::new(members.collect()).append_to(&mut file, []);
     let mut bytes = bytes_of(&file.finish());
-    let open = |bytes: &[u8]| Archive::open(Arc::new(bytes.to_vec()), 0..bytes.len() as u64);
+    let open = |bytes: &[u8]| Archive::open(Place::whole(Arc::new(bytes.to_vec())));
     assert_eq!(open(&bytes).unwrap().read("65535", 1).unwrap(), [7]);
     let count_at = bytes.len() - 22 - 20 - 56 + 32;
     bytes[count_at + 2] = 0xff;

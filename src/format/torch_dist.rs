@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use super::Saved;
-pub use super::dcp::Chunked;
-use super::dcp::{self, Index, Metadata};
+use super::dcp::{self, Chunked, Index, Metadata};
 use super::files::{FileBuilder, copies, read_short_text};
-use super::megatron::{RELEASE, read_common, release_tracker, write_common};
+use super::megatron::{Common, RELEASE, read_common, release_tracker, write_common};
 use super::torch_save::{Loaded, save};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
@@ -24,16 +23,16 @@ pub fn read(dir: &Path) -> Result<Saved> {
     check_backend(&dir.join(BACKENDS))?;
     let metadata = Metadata::read(dir)?;
     let mut index = metadata.index()?;
-    let (args, iteration) = common_state(dir, &mut index)?;
+    let Common { args, iteration } = common_state(dir, &mut index)?;
     let mut saved = Saved { args, iteration, ..Saved::default() };
-    for (key, is_tensor) in index.keys() {
+    for key in index.keys() {
         if is_training_state(key) {
             continue;
         }
         if key.contains("._extra_state") {
             index.take_unread(key)?;
             saved.objects.insert(key.into());
-        } else if is_tensor {
+        } else if index.is_tensor(key) {
             saved.tensors.insert(key.into(), index.take_tensor(key)?);
         }
     }
@@ -60,17 +59,17 @@ fn check_backend(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn common_state(dir: &Path, index: &mut Index) -> Result<(Option<Object>, Option<u64>)> {
+fn common_state(dir: &Path, index: &mut Index) -> Result<Common> {
     let path = dir.join(COMMON);
-    if !path.exists() && index.keys().iter().any(|(key, _)| *key == COMMON_OBJECT) {
-        let object = index.take_object(COMMON_OBJECT)?;
-        let common = object.root().element(0).unwrap_or(object.root());
-        return read_common(common).with_context(|| format!("{}: {COMMON_OBJECT}", dir.display()));
+    if path.exists() {
+        return read_common(Loaded::open(FileSource::open(&path)?)?.root()).context(path.display());
     }
-    if !path.exists() {
-        return Ok((None, None));
+    if !index.has(COMMON_OBJECT) {
+        return Ok(Common::default());
     }
-    read_common(Loaded::open(FileSource::open(&path)?)?.root()).context(path.display())
+    let object = index.take_object(COMMON_OBJECT)?;
+    let dict = object.root().element(0).unwrap_or(object.root());
+    read_common(dict).with_context(|| format!("{}: {COMMON_OBJECT}", dir.display()))
 }
 
 /// A checkpoint root with a `release` folder. `objects` are whole keys, `/shard_…` included, and

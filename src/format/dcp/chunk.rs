@@ -1,21 +1,14 @@
 //! One chunk of a tensor. Its archive is opened at the first read, so that opening a checkpoint,
 //! or converting a share of it, does not seek to each of 100,000 chunks.
 
-use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{Context, Error, Result};
+use crate::format::files::Place;
 use crate::format::torch_save::{Loaded, View};
 use crate::tensor::{DType, Scratch, Source, Tensor, checked_bytes};
-
-/// Where an archive lies.
-#[derive(Clone)]
-pub struct Place {
-    pub file: Arc<dyn Source>,
-    pub range: Range<u64>,
-}
 
 /// The elements of a chunk, row-major.
 struct Chunk {
@@ -29,7 +22,7 @@ struct Chunk {
 
 /// The tensor that the metadata promises at this place.
 pub fn tensor(key: Arc<str>, place: Place, dtype: DType, shape: Vec<usize>) -> Result<Tensor> {
-    if checked_bytes(dtype, &shape)? as u64 > place.range.end - place.range.start {
+    if checked_bytes(dtype, &shape)? as u64 > place.size() {
         return Err(Error::damaged(format!("a chunk of {dtype} {shape:?} is larger than its place on disk")));
     }
     let chunk =
@@ -39,7 +32,7 @@ pub fn tensor(key: Arc<str>, place: Place, dtype: DType, shape: Vec<usize>) -> R
 
 impl Chunk {
     fn open(&self) -> Result<Box<View>> {
-        let loaded = Loaded::open_archive(self.place.file.clone(), self.place.range.clone())?;
+        let loaded = Loaded::open_archive(self.place.clone())?;
         let view = loaded.view(loaded.root(), &self.key)?;
         if (view.tensor.dtype(), view.tensor.shape()) != (self.dtype, self.shape.as_slice()) {
             let (found, dtype, shape) = (&view.tensor, self.dtype, &self.shape);
@@ -59,7 +52,7 @@ impl Chunk {
 
 impl Source for Chunk {
     fn name(&self) -> String {
-        self.place.file.name()
+        self.place.source.name()
     }
 
     fn size(&self) -> u64 {
@@ -82,11 +75,11 @@ impl Source for Chunk {
     }
 
     fn version(&self) -> String {
-        format!("{} {:?}", self.place.file.version(), self.place.range)
+        format!("{} {:?}", self.place.source.version(), self.place.range)
     }
 
     fn path(&self) -> Option<&Path> {
-        self.place.file.path()
+        self.place.source.path()
     }
 
     fn is_partly_checked(&self) -> bool {

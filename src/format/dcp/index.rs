@@ -1,16 +1,17 @@
 //! Reads `.metadata`.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::METADATA;
-use super::chunk::{self, Place};
+use super::chunk;
 use crate::error::{Context, Error, Result, ensure};
-use crate::format::files::{DataFiles, check_length};
-use crate::format::pickle::{Item, Pickle};
+use crate::format::Saved;
+use crate::format::files::{DataFiles, Place, check_length, read_whole};
+use crate::format::pickle::{self, Item, Pickle};
 use crate::format::torch_save::{Loaded, dtype_of};
-use crate::format::{Saved, SetApart};
 use crate::tensor::{FileSource, Tensor};
 
 /// The parsed `.metadata` of a folder.
@@ -26,7 +27,21 @@ pub struct Index<'a> {
     /// The `_StorageInfo` of each item, by its key and the offsets of the chunk.
     stored: HashMap<(&'a str, Vec<usize>), Item<'a>>,
     files: DataFiles<'a>,
-    chunks: usize,
+    /// How many more chunks may be listed, which bounds the work that shared lists can cause.
+    allowance: usize,
+}
+
+/// Whether some key of the checkpoint may hold `text`. It is much cheaper than parsing them.
+pub fn mentions(dir: &Path, text: &str) -> Result<bool> {
+    let bytes = read_whole(FileSource::open(&dir.join(METADATA))?.as_ref(), pickle::MOST_BYTES)?;
+    Ok(bytes.windows(text.len()).any(|window| window == text.as_bytes()))
+}
+
+/// The file that a `_StorageInfo` names, and the range of it.
+fn stored_at(info: Item<'_>) -> Result<(&str, Range<u64>)> {
+    let start = info.field("offset", Item::size)? as u64;
+    let end = start + info.field("length", Item::size)? as u64;
+    Ok((info.field("relative_path", Item::name)?, start..end))
 }
 
 impl Metadata {
@@ -60,14 +75,24 @@ impl Metadata {
             let offsets = index.get("offset").and_then(Item::sizes).unwrap_or_default();
             stored.insert((index.field("fqn", Item::name)?, offsets), info);
         }
-        Ok(Index { metadata: self, entries, stored, files: DataFiles::new(&self.dir), chunks: 0 })
+        let (files, allowance) = (DataFiles::new(&self.dir), self.pickle.objects());
+        Ok(Index { metadata: self, entries, stored, files, allowance })
     }
 }
 
 impl<'a> Index<'a> {
-    /// Each key that is not yet taken, and whether it is a tensor rather than a pickled object.
-    pub fn keys(&self) -> Vec<(&'a str, bool)> {
-        self.entries.iter().map(|(key, entry)| (*key, entry.made_by("TensorStorageMetadata"))).collect()
+    /// The keys that are not yet taken.
+    pub fn keys(&self) -> Vec<&'a str> {
+        self.entries.keys().copied().collect()
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    /// Whether an entry is a tensor rather than a pickled object.
+    pub fn is_tensor(&self, key: &str) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.made_by("TensorStorageMetadata"))
     }
 
     /// The keys of the nested dicts that led to each entry, where the saver flattened them.
@@ -83,11 +108,10 @@ impl<'a> Index<'a> {
         })?;
         let transformed = info.get("transform_descriptors").and_then(|all| all.element(0)).is_some();
         ensure!(!transformed, "it is stored compressed"; "save the checkpoint without stream transforms");
-        let file = self.files.open(info.field("relative_path", Item::name)?)?;
-        let start = info.field("offset", Item::size)? as u64;
-        let end = start + info.field("length", Item::size)? as u64;
-        check_length(file.as_ref(), end)?;
-        Ok(Place { file, range: start..end })
+        let (file, range) = stored_at(info)?;
+        let source = self.files.open(file)?;
+        check_length(source.as_ref(), range.end)?;
+        Ok(Place { source, range })
     }
 
     /// Takes a tensor. Its files must be whole and its chunks must cover it.
@@ -102,10 +126,8 @@ impl<'a> Index<'a> {
         let (dtype, name) = (dtype_of(dtype)?, Arc::<str>::from(key));
         let mut chunks = Vec::new();
         for listed in entry.field("chunks", Item::elements)? {
-            self.chunks += 1;
-            if self.chunks > self.metadata.pickle.objects() {
-                return Err(Error::damaged("the same chunks are listed over and over"));
-            }
+            self.allowance = (self.allowance.checked_sub(1))
+                .ok_or_else(|| Error::damaged("the same chunks are listed over and over"))?;
             let (offsets, sizes) =
                 (listed.field("offsets", Item::sizes)?, listed.field("sizes", Item::sizes)?);
             if !sizes.contains(&0) {
@@ -119,8 +141,8 @@ impl<'a> Index<'a> {
     /// Takes a pickled object.
     pub fn take_object(&mut self, key: &'a str) -> Result<Loaded> {
         self.entries.remove(key);
-        let Place { file, range } = self.place(key, Vec::new()).context(key)?;
-        Loaded::open_archive(file.clone(), range).with_context(|| format!("{}: {key}", file.name()))
+        let place = self.place(key, Vec::new()).context(key)?;
+        Loaded::open_archive(place.clone()).with_context(|| format!("{}: {key}", place.source.name()))
     }
 
     /// Takes an entry whose content does not matter. Its file must still be whole.
@@ -132,24 +154,18 @@ impl<'a> Index<'a> {
         Ok(())
     }
 
-    /// Completes `saved`, with all that was not taken counted as set apart. A file that is missing
-    /// or short is an error even there: it shows that the save or the copy broke off.
+    /// Completes `saved`, with all that was not taken counted as training state. A file that is
+    /// missing or short is an error even there: it shows that the save or the copy broke off.
     pub fn finish(mut self, saved: Saved) -> Result<Saved> {
-        let mut set_apart = SetApart { entries: self.entries.len(), bytes: 0 };
-        let mut needed = BTreeMap::<&str, u64>::new();
-        for info in self.stored.values() {
-            let [start, len] = ["offset", "length"].map(|name| info.get(name).and_then(Item::size));
-            if let (Some(name), Some(start), Some(len)) =
-                (info.get("relative_path").and_then(Item::name), start, len)
-            {
-                set_apart.bytes = set_apart.bytes.saturating_add(len as u64);
-                let end = needed.entry(name).or_default();
-                *end = (*end).max(start as u64 + len as u64);
-            }
+        let (mut training_state_bytes, mut ends) = (0u64, BTreeMap::<&str, u64>::new());
+        for (file, range) in self.stored.values().filter_map(|info| stored_at(*info).ok()) {
+            training_state_bytes = training_state_bytes.saturating_add(range.end - range.start);
+            let end = ends.entry(file).or_default();
+            *end = range.end.max(*end);
         }
-        for (name, end) in needed {
-            check_length(self.files.open(name)?.as_ref(), end)?;
+        for (file, end) in ends {
+            check_length(self.files.open(file)?.as_ref(), end)?;
         }
-        Ok(Saved { set_apart, chunks: self.chunks, dir: self.metadata.dir.clone(), ..saved })
+        Ok(Saved { training_state_bytes, dir: self.metadata.dir.clone(), ..saved })
     }
 }

@@ -6,7 +6,7 @@ mod index;
 mod model;
 mod write;
 
-pub use self::index::{Index, Metadata};
+pub use self::index::{Index, Metadata, mentions};
 pub use self::model::read_model;
 pub use self::write::{Chunked, plan_files};
 

@@ -3,39 +3,53 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::Metadata;
-use crate::error::{Result, bail, ensure, some_of};
+use super::{Index, Metadata};
+use crate::error::{Context, Result, bail, ensure, some_of};
 use crate::format::Saved;
 use crate::format::pickle::Item;
 
 /// What `torch.compile`, activation checkpointing and FSDP add to the names of a module's tensors.
 const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+/// What DDP puts before every name.
+const DDP_PREFIX: &str = "module.";
+
+/// A tensor of a state dict.
+struct Entry<'a> {
+    /// In the checkpoint: the path to the dict, then the name in it.
+    key: &'a str,
+    /// In the model, without wrappers.
+    name: String,
+}
 
 /// The model's tensors, under the names that its own state dict gives them.
 pub fn read_model(dir: &Path) -> Result<Saved> {
     let metadata = Metadata::read(dir)?;
     let mut index = metadata.index()?;
+    let entries = choose(state_dicts(&index)).context(dir.display())?;
+    let from_ddp = entries.iter().all(|entry| entry.name.starts_with(DDP_PREFIX));
+    let mut saved = Saved::default();
+    for Entry { key, name } in &entries {
+        let name = if from_ddp { &name[DDP_PREFIX.len()..] } else { name };
+        let earlier = saved.tensors.insert(name.into(), index.take_tensor(key)?);
+        ensure!(earlier.is_none(), "{}: two entries are both the tensor {name}", dir.display());
+    }
+    index.finish(saved)
+}
+
+/// The dicts of tensors with dotted names, by their place in the saved tree.
+fn state_dicts<'a>(index: &Index<'a>) -> BTreeMap<&'a str, Vec<Entry<'a>>> {
     let paths = index.paths();
-    // A state dict is a dict with dotted keys, somewhere in the saved tree.
-    let mut dicts = BTreeMap::<&str, Vec<(&str, &str)>>::new();
-    for (key, is_tensor) in index.keys() {
+    let mut dicts = BTreeMap::<&str, Vec<Entry>>::new();
+    for key in index.keys().into_iter().filter(|key| index.is_tensor(key)) {
         let last = paths.get(key).and_then(|path| path.elements()?.last()).and_then(Item::name);
         let name = last.unwrap_or(key);
         let place = key.strip_suffix(name).unwrap_or_default().trim_end_matches('.');
         let owner = if place.is_empty() { key.split('.').next().unwrap_or(key) } else { place };
-        if is_tensor && name.contains('.') && !name.ends_with("._extra_state") && !is_training_state(owner) {
-            dicts.entry(place).or_default().push((key, name));
+        if name.contains('.') && !name.ends_with("._extra_state") && !is_training_state(owner) {
+            dicts.entry(place).or_default().push(Entry { key, name: unwrapped(name) });
         }
     }
-    let mut saved = Saved::default();
-    let entries = choose(dicts).map_err(|error| error.context(dir.display()))?;
-    let from_ddp = entries.iter().all(|(_, name)| unwrapped(name).starts_with("module."));
-    for (key, name) in entries {
-        let name = unwrapped(name).split_off(if from_ddp { "module.".len() } else { 0 });
-        let earlier = saved.tensors.insert(name.clone(), index.take_tensor(key)?);
-        ensure!(earlier.is_none(), "{}: two entries are both the tensor {name}", dir.display());
-    }
-    index.finish(saved)
+    dicts
 }
 
 fn is_training_state(place: &str) -> bool {

@@ -8,16 +8,21 @@ mod write;
 use std::collections::BTreeSet;
 
 pub use self::folder::{Folder, Need};
-pub use self::side_files::is_side_file;
+pub use self::side_files::{is_side_file, read_side_files, unread_weights};
 pub use self::weights::{has_weights, weight_files};
 pub use self::write::plan;
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::error::{Context, Result, ensure};
 
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub const PICKLED_ADAPTER_WEIGHTS: &str = "adapter_model.bin";
+pub const INDEX: &str = "model.safetensors.index.json";
+pub const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+const PICKLED_SINGLE_FILE: &str = "pytorch_model.bin";
 
 /// The model that a checkpoint came from. Its weights may be absent, wholly or in part.
 #[derive(Clone, Debug)]
@@ -29,32 +34,22 @@ pub struct Origin {
 }
 
 /// A model. Every shard's header is checked; no value is read.
-pub fn read(folder: impl Into<Folder>) -> Result<Checkpoint> {
-    let folder = folder.into();
-    let checkpoint = read_without_weights(&folder)?;
-    Ok(Checkpoint { tensors: weights::read(&folder)?, ..checkpoint })
+pub fn read(folder: &Folder) -> Result<Checkpoint> {
+    let (config, side_files) = (read_config(folder)?, read_side_files(folder, |_| true)?);
+    Ok(Checkpoint { tensors: weights::read(folder)?, config, side_files })
 }
 
-/// The config and side files, for a folder whose weights are in another format.
-pub fn read_without_weights(folder: impl Into<Folder>) -> Result<Checkpoint> {
-    let folder = folder.into();
-    let config = read_config(&folder)?;
-    Ok(Checkpoint { tensors: Tensors::new(), config, side_files: side_files::read(&folder)? })
+pub fn read_origin(folder: &Folder) -> Result<Origin> {
+    let (config, side_files) = (read_config(folder)?, read_side_files(folder, |_| true)?);
+    let (tensors, names) = weights::read_present(folder)?;
+    Ok(Origin { checkpoint: Checkpoint { tensors, config, side_files }, names })
 }
 
-pub fn read_origin(folder: impl Into<Folder>) -> Result<Origin> {
-    let folder = folder.into();
-    let checkpoint = read_without_weights(&folder)?;
-    let (tensors, names) = weights::read_present(&folder)?;
-    Ok(Origin { checkpoint: Checkpoint { tensors, ..checkpoint }, names })
-}
-
-pub fn read_config(folder: impl Into<Folder>) -> Result<Config> {
-    let folder = folder.into();
-    let way_out = match folder.has("adapter_config.json") {
+pub fn read_config(folder: &Folder) -> Result<Config> {
+    let way_out = match folder.has(ADAPTER_CONFIG) {
         true => "this is an adapter: give its base model, or merge the two with `zoo merge lora`",
         false => "give the folder that holds the model's config.json and weights",
     };
     ensure!(folder.has(CONFIG), "{folder} has no {CONFIG}"; "{way_out}");
-    Config::parse(&folder.read_text(CONFIG)?).context(folder.path.join(CONFIG).display())
+    Config::parse(&folder.read(CONFIG)?).context(folder.path.join(CONFIG).display())
 }

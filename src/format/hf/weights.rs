@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use rayon::prelude::*;
 use serde::Deserialize;
 
-use super::{Folder, INDEX, SINGLE_FILE};
+use super::{Folder, INDEX, PICKLED_INDEX, PICKLED_SINGLE_FILE, SINGLE_FILE};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Error, Result, bail, ensure, some_of};
+use crate::error::{Context, Error, Result, ensure, some_of};
 use crate::format::{files, safetensors, torch_save};
 use crate::tensor::Source;
 
@@ -16,6 +15,12 @@ use crate::tensor::Source;
 struct Index {
     /// The shard of each tensor.
     weight_map: BTreeMap<String, String>,
+}
+
+/// The files that hold the weights, and the index that lists them. That is empty if none does.
+struct Listing {
+    shards: Vec<String>,
+    index: Index,
 }
 
 /// A way to store weights, under the names that transformers gives it.
@@ -28,22 +33,8 @@ struct Storage {
 /// In order of preference.
 const STORAGES: [Storage; 2] = [
     Storage { single_file: SINGLE_FILE, index: INDEX, read: safetensors::read },
-    Storage {
-        single_file: "pytorch_model.bin",
-        index: "pytorch_model.bin.index.json",
-        read: torch_save::read_state_dict,
-    },
+    Storage { single_file: PICKLED_SINGLE_FILE, index: PICKLED_INDEX, read: torch_save::read_state_dict },
 ];
-
-impl Storage {
-    fn is_in(&self, folder: &Folder) -> bool {
-        folder.has(self.index) || self.unlisted_shards(folder).map_or(true, |shards| !shards.is_empty())
-    }
-
-    fn of(folder: &Folder) -> &'static Self {
-        STORAGES.iter().find(|storage| storage.is_in(folder)).unwrap_or(&STORAGES[0])
-    }
-}
 
 /// Whether the folder holds a model's weights, whole or not.
 pub fn has_weights(folder: &Folder) -> bool {
@@ -52,23 +43,19 @@ pub fn has_weights(folder: &Folder) -> bool {
 
 /// The files that hold the weights, be they there or not.
 pub fn weight_files(folder: &Folder) -> Result<Vec<String>> {
-    Ok(Storage::of(folder).list(folder)?.0)
+    Ok(Storage::of(folder).list(folder)?.shards)
 }
 
 pub(super) fn read(folder: &Folder) -> Result<Tensors> {
     let storage = Storage::of(folder);
-    let (shards, index) = storage.list(folder)?;
+    let Listing { shards, index } = storage.list(folder)?;
     ensure!(
         !shards.is_empty(),
         "{folder} has no weights: neither {SINGLE_FILE} nor {INDEX} is there";
         "download the whole model"
     );
-    let read = shards.par_iter().map(|shard| Ok((shard.as_str(), (storage.read)(folder.open(shard)?)?)));
-    // Collected in order, so that the same fault is reported each time.
-    let read: Vec<Result<_>> = read.collect();
-    let read =
-        read.into_iter().collect::<Result<_>>().map_err(|error| error.hint("copy or download it again"));
-    let tensors = join(folder, read?, &index)?;
+    let read = files::read_each(&shards, |shard| Ok((shard.as_str(), (storage.read)(folder.open(shard)?)?)));
+    let tensors = join(folder, read.map_err(|error| error.hint("copy or download it again"))?, &index)?;
     let mut absent = index.weight_map.iter().filter(|(name, _)| !tensors.contains_key(*name)).peekable();
     if absent.peek().is_some() {
         let absent = some_of(absent.map(|(name, shard)| format!("{name} ({shard})")));
@@ -81,46 +68,55 @@ pub(super) fn read(folder: &Folder) -> Result<Tensors> {
 /// The tensors of the shards that were downloaded, and the names of all.
 pub(super) fn read_present(folder: &Folder) -> Result<(Tensors, BTreeSet<String>)> {
     let storage = Storage::of(folder);
-    let (shards, index) = storage.list(folder)?;
-    let read = shards.par_iter().filter_map(|shard| {
-        let source = folder.open(shard).ok()?;
-        files::refuse_pointer(source.as_ref()).ok()?;
-        Some((storage.read)(source).map(|tensors| (shard.as_str(), tensors)))
-    });
-    let read: Vec<_> = read.collect::<Result<_>>()?;
-    // Some of the names would pass for all of them.
-    let known = !index.weight_map.is_empty() || read.len() == shards.len();
-    let tensors = if known { join(folder, read, &index)? } else { Tensors::new() };
+    let Listing { shards, index } = storage.list(folder)?;
+    let read = files::read_each(&shards, |shard| {
+        let present = folder.open(shard).ok().filter(|file| files::refuse_pointer(file.as_ref()).is_ok());
+        present.map(|file| Ok((shard.as_str(), (storage.read)(file)?))).transpose()
+    })?;
+    let read: Vec<_> = read.into_iter().flatten().collect();
+    // Without an index, the names in some of the shards would pass for all of them.
+    let knows_all = !index.weight_map.is_empty() || read.len() == shards.len();
+    let tensors = if knows_all { join(folder, read, &index)? } else { Tensors::new() };
     let names = tensors.keys().cloned().chain(index.weight_map.into_keys()).collect();
     Ok((tensors, names))
 }
 
 impl Storage {
-    fn list(&self, folder: &Folder) -> Result<(Vec<String>, Index)> {
-        if !folder.has(self.index) {
-            return Ok((self.unlisted_shards(folder)?, Index::default()));
-        }
-        let index = self.read_index(folder);
-        let shards: BTreeSet<&String> = index.iter().flat_map(|index| index.weight_map.values()).collect();
-        // As in transformers, the single file wins over an index left from an earlier save, unless
-        // that index counts it as one shard among others.
-        let extended = shards.iter().any(|shard| *shard == self.single_file)
-            && shards.len() > 1
-            && shards.iter().all(|shard| folder.has(shard));
-        if folder.has(self.single_file) && !extended {
-            return Ok((vec![self.single_file.into()], Index::default()));
-        }
-        Ok((shards.into_iter().cloned().collect(), index?))
+    fn of(folder: &Folder) -> &'static Self {
+        STORAGES.iter().find(|storage| storage.is_in(folder)).unwrap_or(&STORAGES[0])
     }
 
-    fn read_index(&self, folder: &Folder) -> Result<Index> {
-        let (text, path) = (folder.read_text(self.index)?, folder.path.join(self.index));
+    fn is_in(&self, folder: &Folder) -> bool {
+        folder.has(self.index) || !self.unlisted_shards(folder).is_ok_and(|shards| shards.is_empty())
+    }
+
+    fn list(&self, folder: &Folder) -> Result<Listing> {
+        let unlisted = || Ok(Listing { shards: self.unlisted_shards(folder)?, index: Index::default() });
+        if !folder.has(self.index) {
+            return unlisted();
+        }
+        let listing = self.read_index(folder);
+        // As in transformers, the single file wins over an index left from an earlier save, unless
+        // that index counts it as one shard among others.
+        let extends_single_file = |Listing { shards, .. }: &Listing| {
+            shards.len() > 1
+                && shards.iter().any(|shard| shard == self.single_file)
+                && shards.iter().all(|shard| folder.has(shard))
+        };
+        if folder.has(self.single_file) && !listing.as_ref().is_ok_and(extends_single_file) {
+            return unlisted();
+        }
+        listing
+    }
+
+    fn read_index(&self, folder: &Folder) -> Result<Listing> {
+        let (text, path) = (folder.read(self.index)?, folder.path.join(self.index));
         let index: Index = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
             .map_err(|error| Error::damaged(format!("{} is not a valid index: {error}", path.display())))?;
-        for shard in index.weight_map.values().collect::<BTreeSet<_>>() {
-            files::inside(&folder.path, shard).context(path.display())?;
-        }
-        Ok(index)
+        let shards: Vec<String> =
+            BTreeSet::from_iter(index.weight_map.values()).into_iter().cloned().collect();
+        shards.iter().try_for_each(|shard| files::check_inside(shard)).context(path.display())?;
+        Ok(Listing { shards, index })
     }
 
     /// The weights of a folder with no index: the single file, or a numbered series, gaps included.
@@ -128,20 +124,21 @@ impl Storage {
         if folder.has(self.single_file) {
             return Ok(vec![self.single_file.into()]);
         }
-        let total = |name: &String| {
-            let (number, total) = name.split_once('-')?.1.split_once('.')?.0.split_once("-of-")?;
-            let total: u16 = total.parse().ok()?;
-            (*name == shard_name(self.single_file, number.parse().ok()?, total.into()))
-                .then_some(total.into())
-        };
-        let totals: BTreeSet<usize> = folder.names()?.iter().filter_map(total).collect();
-        match totals.iter().collect::<Vec<_>>()[..] {
-            [] => Ok(Vec::new()),
-            [&total] => Ok((1..=total).map(|number| shard_name(self.single_file, number, total)).collect()),
-            _ => {
-                bail!("{folder} has shards of several saves and no {}", self.index; "remove the stale shards")
-            }
-        }
+        let mut totals: BTreeSet<usize> =
+            folder.names()?.iter().filter_map(|name| self.total_in(name)).collect();
+        let total = totals.pop_first().unwrap_or(0);
+        ensure!(
+            totals.is_empty(),
+            "{folder} has shards of several saves and no {}", self.index; "remove the stale shards"
+        );
+        Ok((1..=total).map(|number| shard_name(self.single_file, number, total)).collect())
+    }
+
+    /// How many shards there are, if this is the name of one.
+    fn total_in(&self, name: &str) -> Option<usize> {
+        let (number, total) = name.split_once('-')?.1.split_once('.')?.0.split_once("-of-")?;
+        let total = total.parse::<u16>().ok()?.into();
+        (name == shard_name(self.single_file, number.parse().ok()?, total)).then_some(total)
     }
 }
 

@@ -7,41 +7,20 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{Context as Digest, SHA256};
 
-use super::Id;
 use super::client::Client;
 use super::listing::{Listed, is_hash};
-use crate::engine::write_whole;
-use crate::error::{Context, Result, bail};
+use super::{Id, environment};
+use crate::engine::{unique_name, write_whole};
+use crate::error::{Context, Error, Result, bail};
 
-/// An environment variable that is set to something.
-pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(variable(name)?);
-    Some(
-        path.strip_prefix("~")
-            .map_or(path.clone(), |rest| std::env::home_dir().unwrap_or_default().join(rest)),
-    )
-}
-
-pub(super) fn home() -> PathBuf {
-    let caches = path_variable("XDG_CACHE_HOME")
-        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
-    path_variable("HF_HOME").unwrap_or(caches.join("huggingface"))
-}
-
-pub(super) struct Cache {
+pub struct Cache {
     pub root: PathBuf,
     locks: PathBuf,
 }
 
 impl Cache {
     pub fn of(id: &Id) -> Self {
-        let all = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
-        let (all, name) =
-            (all.unwrap_or(home().join("hub")), format!("models--{}", id.repository.replace('/', "--")));
+        let (all, name) = (environment::cache(), format!("models--{}", id.repository.replace('/', "--")));
         Self { root: all.join(&name), locks: all.join(".locks").join(name) }
     }
 
@@ -82,7 +61,8 @@ impl Cache {
         let lock = File::create(&lock).context(lock.display())?;
         let partial = match lock.lock() {
             Ok(()) => blob.with_extension("incomplete"),
-            Err(_) => blob.with_extension(format!("{}.incomplete", crate::engine::unique_name())),
+            // Not every file system has locks.
+            Err(_) => blob.with_extension(format!("{}.incomplete", unique_name())),
         };
         if has_size(&blob, file.size) {
             advance(file.size);
@@ -142,7 +122,7 @@ fn make_parent(path: &Path) -> Result<()> {
     fs::create_dir_all(path.with_file_name("")).map_err(|error| cannot_write(path, error))
 }
 
-fn cannot_write(path: &Path, error: io::Error) -> crate::Error {
-    let error = crate::Error::from(error).context(format!("cannot write {}", path.display()));
+fn cannot_write(path: &Path, error: io::Error) -> Error {
+    let error = Error::from(error).context(format!("cannot write {}", path.display()));
     error.hint("set HF_HOME to a folder with room, or keep the weights off the disk with --stream")
 }

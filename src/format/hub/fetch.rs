@@ -1,39 +1,40 @@
 //! Turns an id into a folder, downloading no more than the command needs.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::cache::{Cache, variable};
-use super::client::{Client, Failure};
-use super::listing::{Listed, list};
+use super::cache::Cache;
+use super::client::Client;
+use super::listing::{Listed, Listing, list};
 use super::remote::RemoteFile;
-use super::{Event, Id, report};
-use crate::error::{Context, Error, Result, ensure};
+use super::retry::Failure;
+use super::{Event, Id, environment, report};
+use crate::error::{Context, Error, Result, bail, ensure};
 use crate::format::hf::{self, Folder, Need};
 use crate::tensor::Source;
 
 const PARALLEL_DOWNLOADS: usize = 8;
-const DESCRIPTIONS: [&str; 4] =
-    ["config.json", "adapter_config.json", "model.safetensors.index.json", "pytorch_model.bin.index.json"];
+/// The files that say what a repository is, and which others hold its weights.
+const DESCRIPTIONS: [&str; 4] = [hf::CONFIG, hf::ADAPTER_CONFIG, hf::INDEX, hf::PICKLED_INDEX];
 
 pub fn fetch(id: &Id, need: Need) -> Result<Folder> {
     let cache = Cache::of(id);
     let cached = cache.commit_of(&id.revision).map(|commit| Folder::from(&cache.snapshot(&commit)));
-    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-    if variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")).is_some_and(is_on) {
-        let cause = format!(
-            "{id} does not exist as a folder or in {}, and HF_HUB_OFFLINE is set",
-            cache.root.display()
-        );
-        let usable = cached.filter(|folder| need == Need::Headers || holds_weights(folder));
-        return usable.ok_or_else(|| Error::new(cause).hint("unset HF_HUB_OFFLINE to download it"));
+    let cached = cached.filter(|folder| need == Need::Headers || holds_weights(folder));
+    if environment::is_offline() {
+        let Some(folder) = cached else {
+            bail!(
+                "{id} does not exist as a folder or in {}, and HF_HUB_OFFLINE is set", cache.root.display();
+                "unset HF_HUB_OFFLINE to download it"
+            );
+        };
+        return Ok(folder);
     }
     let client = Arc::new(Client::new(id)?);
-    match (list(&client), cached.filter(|folder| need == Need::Headers || holds_weights(folder))) {
-        (Ok((commit, files)), _) => assemble(&client, &cache, &commit, files, need).context(id),
+    match (list(&client), cached) {
+        (Ok(listing), _) => Snapshot::new(client, cache, listing).fill(need).context(id),
         (Err(Failure::Unreachable(error) | Failure::Passing(error, _)), Some(folder)) => {
             report(Event::Note(format!("{error}; using the cached {folder}")));
             Ok(folder)
@@ -45,73 +46,96 @@ pub fn fetch(id: &Id, need: Need) -> Result<Folder> {
     }
 }
 
+fn is_description(path: &str) -> bool {
+    DESCRIPTIONS.contains(&path)
+}
+
 /// Whether a snapshot is more than what an `inspect` left.
 fn holds_weights(folder: &Folder) -> bool {
-    folder.names().is_ok_and(|names| {
-        names.iter().any(|name| !DESCRIPTIONS.contains(&name.as_str()) && !hf::is_side_file(name))
-    }) || !folder.has("config.json")
+    let is_weights = |name: &String| !is_description(name) && !hf::is_side_file(name);
+    !folder.has(hf::CONFIG) || folder.names().is_ok_and(|names| names.iter().any(is_weights))
 }
 
-fn assemble(
-    client: &Arc<Client>,
-    cache: &Cache,
-    commit: &str,
+/// The files of one commit, each in the cache or still on the Hub.
+struct Snapshot {
+    client: Arc<Client>,
+    cache: Cache,
+    commit: String,
     files: Vec<Listed>,
-    need: Need,
-) -> Result<Folder> {
-    let files: Vec<_> =
-        files.into_iter().map(|file| Arc::new(RemoteFile::new(client.clone(), commit, file))).collect();
-    let folder = || {
-        let absent = files.iter().filter(|remote| !cache.has(commit, &remote.file));
-        let remote: BTreeMap<_, _> =
-            absent.map(|remote| (remote.file.path.clone(), remote.clone() as Arc<dyn Source>)).collect();
-        Folder { path: cache.snapshot(commit), remote }
-    };
-    let download = |wanted: &dyn Fn(&str) -> bool| {
-        let files = files.iter().map(|remote| &remote.file);
-        download(
-            client,
-            cache,
-            commit,
-            files.filter(|file| wanted(&file.path) && !cache.has(commit, file)).collect(),
-        )
-    };
-    let has = |wanted: &dyn Fn(&str) -> bool| files.iter().any(|remote| wanted(&remote.file.path));
-
-    download(&|path| DESCRIPTIONS.contains(&path))?;
-    let described = has(&|path| DESCRIPTIONS.contains(&path));
-    let weights = if described { hf::weight_files(&folder())? } else { Vec::new() };
-    if need == Need::Whole {
-        // Side files first, so that a snapshot with weights has its tokenizer.
-        download(&hf::is_side_file)?;
-        let is_adapter = |path: &str| path.starts_with("adapter_model.");
-        match () {
-            () if !weights.is_empty() => download(&|path| weights.iter().any(|shard| shard == path))?,
-            () if has(&is_adapter) => download(&is_adapter)?,
-            () => download(&|_| true)?,
-        }
-    } else if !folder().remote.is_empty() {
-        let streamable = !weights.is_empty() && weights.iter().all(|shard| shard.ends_with(".safetensors"));
-        ensure!(
-            described && (need == Need::Headers || streamable),
-            "only a model in safetensors can be read without downloading it";
-            "download it first, by converting it without --stream or --dry-run"
-        );
-    }
-    cache.remember(&client.id.revision, commit)?;
-    Ok(folder())
 }
 
-fn download(client: &Client, cache: &Cache, commit: &str, files: Vec<&Listed>) -> Result<()> {
-    if files.is_empty() {
-        return Ok(());
+impl Snapshot {
+    fn new(client: Arc<Client>, cache: Cache, Listing { commit, files }: Listing) -> Self {
+        Self { client, cache, commit, files }
     }
-    let (done, total) =
-        (AtomicU64::new(0), files.iter().fold(0u64, |sum, file| sum.saturating_add(file.size)));
-    let advance = |bytes| report(Event::Downloaded { done: done.fetch_add(bytes, Relaxed) + bytes, total });
-    let threads = rayon::ThreadPoolBuilder::new().num_threads(PARALLEL_DOWNLOADS.min(files.len())).build();
-    let one = |file: &&Listed| cache.download(client, commit, file, &advance).context(&file.path);
-    let result = threads.map_err(Error::new)?.install(|| files.par_iter().with_max_len(1).try_for_each(one));
-    report(Event::DownloadEnded);
-    result
+
+    fn lists(&self, wanted: impl Fn(&str) -> bool) -> bool {
+        self.files.iter().any(|file| wanted(&file.path))
+    }
+
+    fn absent(&self) -> impl Iterator<Item = &Listed> {
+        self.files.iter().filter(|file| !self.cache.has(&self.commit, file))
+    }
+
+    fn folder(&self) -> Folder {
+        let remote = |file: &Listed| {
+            let source: Arc<dyn Source> =
+                Arc::new(RemoteFile::new(self.client.clone(), &self.commit, file.clone()));
+            (file.path.clone(), source)
+        };
+        Folder { path: self.cache.snapshot(&self.commit), remote: self.absent().map(remote).collect() }
+    }
+
+    fn fill(&self, need: Need) -> Result<Folder> {
+        self.download(is_description)?;
+        let described = self.lists(is_description);
+        let weights = if described { hf::weight_files(&self.folder())? } else { Vec::new() };
+        if need == Need::Whole {
+            // Side files first, so that a snapshot with weights has its tokenizer.
+            self.download(hf::is_side_file)?;
+            self.download_weights(&weights)?;
+        } else {
+            let streamable =
+                !weights.is_empty() && weights.iter().all(|shard| shard.ends_with(".safetensors"));
+            ensure!(
+                self.absent().next().is_none() || described && (need == Need::Headers || streamable),
+                "only a model in safetensors can be read without downloading it";
+                "download it first, with `hf download` or by converting it without --stream or --dry-run"
+            );
+        }
+        self.cache.remember(&self.client.id.revision, &self.commit)?;
+        Ok(self.folder())
+    }
+
+    /// A model's shards, or else an adapter's file, or else all of what must be a trainer's checkpoint.
+    fn download_weights(&self, shards: &[String]) -> Result<()> {
+        let is_adapter = |path: &str| [hf::ADAPTER_WEIGHTS, hf::PICKLED_ADAPTER_WEIGHTS].contains(&path);
+        if !shards.is_empty() {
+            self.download(|path| shards.iter().any(|shard| shard == path))
+        } else if self.lists(is_adapter) {
+            self.download(is_adapter)
+        } else {
+            self.download(|_| true)
+        }
+    }
+
+    fn download(&self, wanted: impl Fn(&str) -> bool) -> Result<()> {
+        let files: Vec<&Listed> = self.absent().filter(|file| wanted(&file.path)).collect();
+        if files.is_empty() {
+            return Ok(());
+        }
+        let (done, total) =
+            (AtomicU64::new(0), files.iter().map(|file| file.size).fold(0, u64::saturating_add));
+        let advance =
+            |bytes| report(Event::Downloaded { done: done.fetch_add(bytes, Relaxed) + bytes, total });
+        let one = |file: &&Listed| {
+            self.cache.download(&self.client, &self.commit, file, &advance).context(&file.path)
+        };
+        let threads =
+            rayon::ThreadPoolBuilder::new().num_threads(PARALLEL_DOWNLOADS.min(files.len())).build();
+        let result =
+            threads.map_err(Error::new)?.install(|| files.par_iter().with_max_len(1).try_for_each(one));
+        report(Event::DownloadEnded);
+        result
+    }
 }

@@ -1,17 +1,23 @@
 //! What a repository holds at one commit.
 
-use std::path::Path;
-
 use rayon::prelude::*;
 use serde::Deserialize;
 
-use super::client::{Client, Failure, asking};
+use super::client::{Client, Description, Page};
+use super::retry::Failure;
 use crate::error::{Error, Result, ensure};
-use crate::format::files::inside;
+use crate::format::files::check_inside;
 
 const MOST_PAGES: usize = 200;
+const SHA256_DIGITS: usize = 64;
 
-pub(super) struct Listed {
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<Listed>,
+}
+
+#[derive(Clone)]
+pub struct Listed {
     pub path: String,
     pub size: u64,
     /// The hash that names the content in the cache: SHA-256 for a large file, and else git's.
@@ -50,14 +56,14 @@ struct LargeFile {
 }
 
 /// Hashes become file names.
-pub(super) fn is_hash(text: &str) -> bool {
+pub fn is_hash(text: &str) -> bool {
     (1..=128).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }
 
 /// The commit that the client's revision names, and its files.
-pub(super) fn list(client: &Client) -> Result<(String, Vec<Listed>), Failure> {
-    let (Revision { sha: commit, siblings }, _) =
-        asking(|| client.json(&client.api("revision", &client.id.revision)))?;
+pub fn list(client: &Client) -> Result<Listing, Failure> {
+    let Revision { sha: commit, siblings } =
+        client.json(&client.api("revision", &client.id.revision))?.content;
     if !is_hash(&commit) {
         return Err(Error::new("the Hub named no valid commit").into());
     }
@@ -69,14 +75,14 @@ pub(super) fn list(client: &Client) -> Result<(String, Vec<Listed>), Failure> {
         entries => entries,
     };
     let files = entries?.into_iter().filter(|entry| entry.kind == "file").map(|entry| listed(entry, &commit));
-    Ok((commit.clone(), files.collect::<Result<_>>()?))
+    Ok(Listing { files: files.collect::<Result<_>>()?, commit })
 }
 
 fn tree(client: &Client, commit: &str) -> Result<Vec<Entry>, Failure> {
     let (mut all, mut page) = (Vec::new(), client.api("tree", commit) + "?recursive=true&expand=false");
     for _ in 0..MOST_PAGES {
-        let (entries, next): (Vec<Entry>, _) = asking(|| client.json(&page))?;
-        all.extend(entries);
+        let Page::<Vec<Entry>> { content, next } = client.json(&page)?;
+        all.extend(content);
         match next {
             Some(next) => page = next,
             None => return Ok(all),
@@ -86,16 +92,16 @@ fn tree(client: &Client, commit: &str) -> Result<Vec<Entry>, Failure> {
 }
 
 fn described(client: &Client, commit: &str, path: String) -> Result<Entry, Failure> {
-    inside(Path::new(""), &path)?;
-    let (size, oid) = asking(|| client.describe(&client.link(commit, &path)))?;
-    let lfs = (oid.len() == 64).then(|| LargeFile { oid: oid.clone() });
+    check_inside(&path)?;
+    let Description { size, hash: oid } = client.describe(&client.link(commit, &path))?;
+    let lfs = (oid.len() == SHA256_DIGITS).then(|| LargeFile { oid: oid.clone() });
     Ok(Entry { kind: "file".into(), path, size, oid, lfs })
 }
 
 fn listed(Entry { path, size, oid, lfs, .. }: Entry, commit: &str) -> Result<Listed> {
-    inside(Path::new(""), &path)?;
+    check_inside(&path)?;
     ensure!(path.split('/').all(|name| !["", "."].contains(&name)), "the Hub lists a file as {path:?}");
-    let is_sha256 = lfs.as_ref().is_some_and(|lfs| lfs.oid.len() == 64 && is_hash(&lfs.oid));
+    let is_sha256 = lfs.as_ref().is_some_and(|lfs| lfs.oid.len() == SHA256_DIGITS && is_hash(&lfs.oid));
     // A gated repository shows its hashes as asterisks.
     let stand_in = || blake3::hash(format!("{commit}/{path}").as_bytes()).to_string();
     let blob = Some(lfs.map_or(oid, |lfs| lfs.oid)).filter(|hash| is_hash(hash)).unwrap_or_else(stand_in);

@@ -1,15 +1,23 @@
 //! The Hugging Face Hub as a source. Downloads go to the cache that Python's `huggingface_hub` uses.
 
 #[cfg(feature = "hub")]
+mod answer;
+#[cfg(feature = "hub")]
 mod cache;
 #[cfg(feature = "hub")]
 mod client;
+#[cfg(feature = "hub")]
+mod environment;
 #[cfg(feature = "hub")]
 mod fetch;
 #[cfg(feature = "hub")]
 mod listing;
 #[cfg(feature = "hub")]
 mod remote;
+#[cfg(feature = "hub")]
+mod retry;
+#[cfg(feature = "hub")]
+mod url;
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -36,6 +44,12 @@ impl Id {
         };
         let valid = is_word(owner) && is_word(name) && revision.split('/').all(is_word);
         valid.then(|| Self { repository: repository.into(), revision: revision.into() })
+    }
+
+    /// The repository of a web page such as `https://host/org/name/tree/main`.
+    pub fn of_page(address: &str) -> Option<Self> {
+        let mut steps = address.strip_prefix("https://")?.split('/').skip(1);
+        Self::parse(&format!("{}/{}", steps.next()?, steps.next()?))
     }
 }
 
@@ -90,5 +104,6 @@ mod tests {
         for path in ["model", "./a", "../a", "/a/b", "a/b/c", "a/b/", "a/b c", "a/b@", "a/b@../c", "a/b?x"] {
             assert_eq!(Id::parse(path), None, "{path}");
         }
+        assert_eq!(Id::of_page("https://hub.example/a/b/tree/main"), Id::parse("a/b"));
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use super::client::{Client, Link};
 use super::listing::Listed;
 use crate::error::{Context, Result, ensure};
+use crate::format::safetensors::HEADER_START;
 use crate::tensor::Source;
 
 /// Weights are fetched in blocks, since a tile or a row is too little for a request.
@@ -14,15 +15,21 @@ const MOST_BLOCKS: usize = 24;
 /// Reading a large file from its start for every block would never end.
 const MOST_SKIPPED: u64 = 32 << 20;
 
-type Block = Arc<OnceLock<Result<Vec<u8>>>>;
+struct Block {
+    /// The hash of its file.
+    blob: String,
+    number: u64,
+    /// Fetched by the first thread that wants it, while the others wait.
+    bytes: OnceLock<Result<Vec<u8>>>,
+}
 
-/// The blocks used last, by their file's hash and their number, oldest first.
-static RECENT: Mutex<VecDeque<(String, u64, Block)>> = Mutex::new(VecDeque::new());
+/// The blocks used last, of all files, oldest first.
+static RECENT: Mutex<VecDeque<Arc<Block>>> = Mutex::new(VecDeque::new());
 
-pub(super) struct RemoteFile {
+pub struct RemoteFile {
     client: Arc<Client>,
     link: Link,
-    pub file: Listed,
+    file: Listed,
 }
 
 impl RemoteFile {
@@ -36,16 +43,15 @@ impl RemoteFile {
         self.client.read(&self.link, self.size(), range, MOST_SKIPPED, keep).with_context(|| self.name())
     }
 
-    fn block(&self, number: u64) -> Block {
+    fn block(&self, number: u64) -> Arc<Block> {
         let mut recent = RECENT.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = recent.iter().rposition(|(blob, known, _)| *known == number && *blob == self.file.blob);
-        let entry = known.and_then(|index| recent.remove(index));
-        let entry = entry.unwrap_or_else(|| (self.file.blob.clone(), number, Block::default()));
+        let known = recent.iter().rposition(|block| block.number == number && block.blob == self.file.blob);
+        let new = || Arc::new(Block { blob: self.file.blob.clone(), number, bytes: OnceLock::new() });
+        let block = known.and_then(|index| recent.remove(index)).unwrap_or_else(new);
         if recent.len() == MOST_BLOCKS {
             recent.pop_front();
         }
-        let block = entry.2.clone();
-        recent.push_back(entry);
+        recent.push_back(block.clone());
         block
     }
 }
@@ -61,13 +67,13 @@ impl Source for RemoteFile {
 
     fn read_at(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         ensure!(offset.saturating_add(out.len() as u64) <= self.size(), "{} ends early", self.name());
-        // Whoever reads a header, which starts at byte 8, may want nothing else.
-        if offset <= 8 || !self.file.path.ends_with(".safetensors") {
+        // Whoever reads a header may want nothing else.
+        if offset <= HEADER_START || !self.file.path.ends_with(".safetensors") {
             return self.request(offset, out);
         }
         while !out.is_empty() {
             let (block, start) = (self.block(offset / BLOCK), offset / BLOCK * BLOCK);
-            let bytes = block.get_or_init(|| {
+            let bytes = block.bytes.get_or_init(|| {
                 let mut bytes = vec![0; BLOCK.min(self.size() - start) as usize];
                 self.request(start, &mut bytes).map(|()| bytes)
             });

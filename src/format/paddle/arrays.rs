@@ -28,20 +28,21 @@ const NUMPY_CODES: [(DType, &str); 10] = [
 
 pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
     refuse_pointer(source.as_ref())?;
-    let arrays = || {
-        let pickle = Pickle::read(source.as_ref(), 0..source.size())?;
-        let entries = pickle.root().entries().ok_or_else(|| Error::damaged("it holds no dict of arrays"))?;
-        let mut tensors = Tensors::new();
-        for (key, value) in entries {
-            let key = key.name().ok_or_else(|| Error::damaged("a key is not a name"))?;
-            if key != NAME_TABLE {
-                // Outside a state dict, Paddle saves a tensor as (name, array).
-                tensors.insert(key.into(), array(&source, value.element(1).unwrap_or(value)).context(key)?);
-            }
+    arrays(&source).with_context(|| source.name())
+}
+
+fn arrays(source: &Arc<dyn Source>) -> Result<Tensors> {
+    let pickle = Pickle::read(source.as_ref(), 0..source.size())?;
+    let entries = pickle.root().entries().ok_or_else(|| Error::damaged("it holds no dict of arrays"))?;
+    let mut tensors = Tensors::new();
+    for (key, value) in entries {
+        let key = key.name().ok_or_else(|| Error::damaged("a key is not a name"))?;
+        if key != NAME_TABLE {
+            // Outside a state dict, Paddle saves a tensor as (name, array).
+            tensors.insert(key.into(), array(source, value.element(1).unwrap_or(value)).context(key)?);
         }
-        Result::<_>::Ok(tensors)
-    };
-    arrays().with_context(|| source.name())
+    }
+    Ok(tensors)
 }
 
 fn array(source: &Arc<dyn Source>, item: Item) -> Result<Tensor> {
@@ -92,17 +93,19 @@ pub fn plan_file(path: &str, tensors: &[(&str, &Tensor)]) -> Result<PlannedFile>
         });
         w.with_state(|w| {
             w.tuple(|w| {
-                write_element_type(w.int(1).sizes(tensor.shape()), code).bool(false);
-                file.bytes(&w.break_for_bytes(tensor.bytes()));
-                file.tensor(key.into(), tensor.clone(), Vec::new());
+                let (version, by_column) = (1, false);
+                write_element_type(w.int(version).sizes(tensor.shape()), code).bool(by_column);
+                file.bytes(w.break_for_bytes(tensor.bytes()));
+                file.tensor(key.into(), tensor.clone(), None);
                 w
             })
         })
     });
-    file.bytes(&writer.finish());
+    file.bytes(writer.finish());
     Ok(file.finish())
 }
 
+/// A plain `numpy.dtype` as NumPy pickles it: a state of version 3, with no fields and no own size.
 fn write_element_type<'w>(w: &'w mut Writer, code: &str) -> &'w mut Writer {
     let byte_order = if code.ends_with('1') { "|" } else { "<" };
     w.call("numpy", "dtype", |w| w.text(code).bool(false).bool(true));

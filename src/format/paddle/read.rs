@@ -20,8 +20,17 @@ pub struct Flex {
     pub cuts: BTreeMap<String, Vec<BTreeSet<usize>>>,
 }
 
-/// What tells the shards of a tensor apart: the box's offsets and, if flattened, a range within it.
-type ShardId = (Vec<usize>, Option<Range<usize>>);
+/// What tells the shards of a tensor apart.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ShardId {
+    /// Of its box within the global tensor.
+    start: Vec<usize>,
+    /// The elements of that box that it holds, unless it holds all.
+    flattened: Option<Range<usize>>,
+}
+
+/// Tensors, each with where in a larger one it starts.
+type Boxes = Vec<(Vec<usize>, Tensor)>;
 
 struct Shards<'a> {
     /// The file that holds each shard. Of replicas, the first counts.
@@ -61,7 +70,6 @@ fn assemble(dir: &Path, pickle: &Pickle) -> Result<Flex> {
         let (shape, boxes) = shards.boxes(key, listed).context(key)?;
         let starts = |axis: usize| boxes.iter().filter_map(|(start, _)| start.get(axis).copied()).collect();
         flex.cuts.insert(key.into(), (0..shape.len()).map(starts).collect());
-        flex.saved.chunks += boxes.len();
         let dtype = boxes.first().ok_or_else(|| Error::damaged(format!("{key} has no shards")))?.1.dtype();
         flex.saved.tensors.insert(key.into(), Tensor::from_chunks(dtype, shape, boxes).context(key)?);
     }
@@ -73,60 +81,72 @@ fn shard_id(shard: Item) -> Result<ShardId> {
         let bounds = range.call().map_or(range, |(_slice, args)| args);
         Some(bounds.element(0)?.size()?..bounds.element(1)?.size()?)
     };
-    let flattened = shard.get("is_flattened").is_some_and(Item::is_true);
-    let range = flattened.then(|| shard.field("flattened_range", as_range)).transpose()?;
-    Ok((shard.field("global_offset", Item::sizes)?, range))
+    let is_flattened = shard.get("is_flattened").is_some_and(Item::is_true);
+    let flattened = is_flattened.then(|| shard.field("flattened_range", as_range)).transpose()?;
+    Ok(ShardId { start: shard.field("global_offset", Item::sizes)?, flattened })
 }
 
-/// Tensors, each with where in a larger one it starts.
-type Boxes = Vec<(Vec<usize>, Tensor)>;
+fn dtype_of(shard: Item) -> Result<DType> {
+    match shard.field("dtype", Item::name)?.trim_start_matches("paddle.") {
+        "uint16" => Ok(DType::BF16),
+        name => DType::from_torch_name(name).with_context(|| format!("the dtype {name} is not supported")),
+    }
+}
+
+/// The smallest shape that holds all boxes.
+fn reach(boxes: &Boxes) -> Vec<usize> {
+    let mut reach = Vec::new();
+    for (start, tensor) in boxes {
+        reach.resize(reach.len().max(start.len()), 0);
+        for (axis, len) in tensor.shape().iter().enumerate() {
+            reach[axis] = reach[axis].max(start[axis] + len);
+        }
+    }
+    reach
+}
 
 impl<'a> Shards<'a> {
     /// The global shape of a tensor, and the boxes that its shards form.
     fn boxes(&mut self, key: &'a str, listed: Item) -> Result<(Vec<usize>, Boxes)> {
         let (mut stated, mut seen) = (None, HashSet::new());
-        let mut pieces = BTreeMap::<(Region, DType), Boxes>::new();
+        let mut runs = BTreeMap::<(Region, DType), Boxes>::new();
         for shard in listed.elements().ok_or_else(|| Error::damaged("its list of shards is malformed"))? {
             self.allowance = (self.allowance.checked_sub(1))
                 .ok_or_else(|| Error::damaged("the same shards are listed over and over"))?;
             let (id, shape) = (shard_id(shard)?, shard.field("local_shape", Item::sizes)?);
+            // The global shape is optional in the metadata.
             stated = shard.get("global_shape").and_then(Item::sizes).or(stated);
-            if !seen.insert(id.clone()) {
-                continue;
+            if seen.insert(id.clone()) {
+                let dtype = dtype_of(shard)?;
+                let run = self.elements(key, &id, dtype, &shape)?;
+                let first = id.flattened.map_or(0, |range| range.start);
+                runs.entry((Region { start: id.start, shape }, dtype)).or_default().push((vec![first], run));
             }
-            let dtype = match shard.field("dtype", Item::name)?.trim_start_matches("paddle.") {
-                "uint16" => DType::BF16,
-                name => DType::from_torch_name(name).with_context(|| format!("{name} is not supported"))?,
-            };
-            checked_bytes(dtype, &shape)?;
-            let (file, stored) = self.stored(key, &id)?;
-            let expected = id.1.as_ref().map_or(shape.clone(), |range| vec![range.len()]);
-            if (stored.dtype(), stored.shape()) != (dtype, &expected) || id.0.len() != shape.len() {
-                return Err(Error::damaged(format!("{file} holds {stored:?}, not {dtype} {expected:?}"))
-                    .hint("the files may come from different saves"));
-            }
-            let first = id.1.map_or(0, |range| range.start);
-            let flat = stored.reshape(vec![stored.elements()])?;
-            pieces.entry((Region { start: id.0, shape }, dtype)).or_default().push((vec![first], flat));
         }
-        // The global shape is optional in the metadata.
-        let mut reach = Vec::new();
         let mut boxes = Vec::new();
-        for ((Region { start, shape }, dtype), pieces) in pieces {
-            reach.resize(reach.len().max(shape.len()), 0);
-            for (axis, len) in shape.iter().enumerate() {
-                reach[axis] = reach[axis].max(start[axis] + len);
-            }
-            let flat = Tensor::from_chunks(dtype, vec![shape.iter().product()], pieces)?;
-            boxes.push((start, flat.reshape(shape)?));
+        for ((region, dtype), runs) in runs {
+            let flat = Tensor::from_chunks(dtype, vec![region.elements()], runs)?;
+            boxes.push((region.start, flat.reshape(region.shape)?));
         }
-        Ok((stated.unwrap_or(reach), boxes))
+        Ok((stated.unwrap_or_else(|| reach(&boxes)), boxes))
+    }
+
+    /// The elements of a shard in a row, if its file holds what the metadata promises.
+    fn elements(&mut self, key: &'a str, id: &ShardId, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        checked_bytes(dtype, shape)?;
+        let (file, stored) = self.stored(key, id)?;
+        let expected = id.flattened.as_ref().map_or(shape.to_vec(), |range| vec![range.len()]);
+        if (stored.dtype(), stored.shape()) != (dtype, &expected) || id.start.len() != shape.len() {
+            return Err(Error::damaged(format!("{file} holds {stored:?}, not {dtype} {expected:?}"))
+                .hint("the files may come from different saves"));
+        }
+        stored.reshape(vec![stored.elements()])
     }
 
     /// The name of the file that holds a shard, and the shard.
     fn stored(&mut self, key: &'a str, id: &ShardId) -> Result<(&'a str, Tensor)> {
         let file = *(self.places.get(&(key, id.clone())))
-            .ok_or_else(|| Error::damaged(format!("no file holds the shard at {:?}", id.0)))?;
+            .ok_or_else(|| Error::damaged(format!("no file holds the shard at {:?}", id.start)))?;
         let content = match self.contents.entry(file) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
@@ -136,6 +156,6 @@ impl<'a> Shards<'a> {
         };
         // Taken out, since a file's one shard of this key cannot serve for two places.
         let shard = content.remove(key);
-        Ok((file, shard.ok_or_else(|| Error::damaged(format!("{file} lacks the shard at {:?}", id.0)))?))
+        Ok((file, shard.ok_or_else(|| Error::damaged(format!("{file} lacks the shard at {:?}", id.start)))?))
     }
 }

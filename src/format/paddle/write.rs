@@ -29,10 +29,8 @@ impl Sharded {
 
     /// Writes the fields that a shard's description and its index share.
     fn write_place<'w>(&self, w: &'w mut Writer, rank: usize) -> &'w mut Writer {
-        w.text("global_offset")
-            .sizes(&self.offsets(rank))
-            .text("local_shape")
-            .sizes(self.shards[rank].shape());
+        w.text("global_offset").sizes(&self.offsets(rank));
+        w.text("local_shape").sizes(self.shards[rank].shape());
         w.text("is_flattened").bool(false).text("flattened_range").none()
     }
 }

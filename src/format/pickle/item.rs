@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde_json::Value as Json;
 
-use super::{NO_CONTENT, Node, Pickle, Value};
+use super::{Node, Pickle, Value, past_limit};
 use crate::error::{Error, Result};
 
 const MOST_AXES: usize = 32;
@@ -103,7 +103,7 @@ impl<'a> Item<'a> {
     /// The node that holds the elements, which for a subclass of list or dict is not its own.
     fn container(self) -> Option<&'a Node> {
         match self.node()? {
-            Node::Call { content, .. } => self.at(Value::Node(*content)).node(),
+            Node::Call { content, .. } => self.at(*content).node(),
             node => Some(node),
         }
     }
@@ -127,9 +127,9 @@ impl<'a> Item<'a> {
 
     /// The keys and values of a dict or an `OrderedDict`.
     pub fn entries(self) -> Option<impl ExactSizeIterator<Item = (Self, Self)> + use<'a>> {
-        let values: &[Value] = match (self.container(), self.node()?) {
-            (Some(Node::Dict(values)), _) => values,
-            (_, Node::Call { content: NO_CONTENT, .. }) if self.made_by("OrderedDict") => &[],
+        let values: &[Value] = match self.container() {
+            Some(Node::Dict(values)) => values,
+            None if self.made_by("OrderedDict") => &[],
             _ => return None,
         };
         Some(values.chunks_exact(2).map(move |pair| (self.at(pair[0]), self.at(pair[1]))))
@@ -169,8 +169,9 @@ impl<'a> Item<'a> {
     /// The value as JSON. An object with fields becomes a JSON object, and whatever else JSON lacks
     /// a string that describes it, such as `torch.bfloat16` or `AttnBackend(5)`.
     pub fn to_json(self) -> Result<Json> {
-        self.json(0, &mut { MOST_JSON_BYTES })
-            .ok_or_else(|| Error::damaged("the pickle exceeds a limit: it expands to more than 96 MiB"))
+        let mut budget = MOST_JSON_BYTES;
+        self.json(0, &mut budget)
+            .ok_or_else(|| past_limit(format!("it expands to more than {MOST_JSON_BYTES} bytes")))
     }
 
     fn json(self, depth: usize, budget: &mut usize) -> Option<Json> {

@@ -1,6 +1,7 @@
 //! Python's pickle format, as data. Nothing is imported or called: a call is kept as a record of
 //! the callee's name, the arguments and the state, for the caller to recognise or pass over.
 
+mod input;
 mod item;
 mod read;
 #[cfg(test)]
@@ -9,8 +10,10 @@ mod write;
 
 use std::ops::Range;
 
+pub use self::input::MOST_BYTES;
 pub use self::item::Item;
 pub use self::write::Writer;
+use crate::error::Error;
 
 /// A parsed pickle. Objects refer to each other by index, so the memo shares them, cycles are
 /// harmless, and nothing recurses when it is dropped.
@@ -51,18 +54,15 @@ enum Node {
         module: Value,
         name: Value,
     },
-    /// `content` is the list or dict that holds what was added to the result of the call.
+    /// `content` is the list or dict that holds what was added to the result of the call, if any was.
     Call {
         callee: Value,
         args: Value,
         state: Value,
-        content: u32,
+        content: Value,
     },
     Persistent(Value),
 }
-
-/// Stands for no node in [`Node::Call`].
-const NO_CONTENT: u32 = u32::MAX;
 
 impl Pickle {
     pub fn root(&self) -> Item<'_> {
@@ -84,6 +84,14 @@ impl Pickle {
     pub fn objects(&self) -> usize {
         self.nodes.len()
     }
+}
+
+fn malformed(what: &str) -> Error {
+    Error::damaged(format!("malformed pickle: {what}"))
+}
+
+fn past_limit(what: String) -> Error {
+    Error::damaged(format!("the pickle exceeds a limit: {what}"))
 }
 
 /// The opcodes of protocols 2 to 5.

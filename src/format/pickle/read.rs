@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use super::{NO_CONTENT, Node, Pickle, Value, op};
+use super::input::{Input, MOST_BYTES};
+use super::{Node, Pickle, Value, malformed, op, past_limit};
 use crate::error::{Context, Error, Result};
 use crate::format::files::refuse_pointer;
 use crate::tensor::Source;
 
-/// Bytes of opcodes and strings. Byte strings are skipped and do not count.
-const MOST_BYTES: u64 = 1 << 30;
 const MOST_STRING: u64 = 16 << 20;
 const MOST_DEPTH: usize = 1000;
 /// Python adds to a list or a dict a thousand values at a time, so real stacks are low.
@@ -24,9 +23,8 @@ const SPARE_MEMO: u64 = 1 << 16;
 impl Pickle {
     /// Parses the pickle that starts `range` of the source.
     pub fn read(source: &dyn Source, range: Range<u64>) -> Result<Self> {
-        let input = Input { source, buffer: Vec::new(), used: 0, rest: range, taken: 0 };
         let mut machine = Machine {
-            input,
+            input: Input::new(source, range),
             pickle: Self::default(),
             stack: Vec::new(),
             marks: Vec::new(),
@@ -50,102 +48,13 @@ impl Pickle {
         refuse_pointer(file)?;
         let read = match file.size() {
             size @ ..=MOST_BYTES => Self::read(file, 0..size),
-            size => Err(past_limit(format!("{size} bytes, where 1 GiB is the most"))),
+            size => Err(past_limit(format!("{size} bytes, where {MOST_BYTES} are the most"))),
         };
         read.with_context(|| file.name())
     }
 
     pub fn parse(bytes: Vec<u8>) -> Result<Self> {
         Self::read(&bytes, 0..bytes.len() as u64)
-    }
-}
-
-fn malformed(what: &str) -> Error {
-    Error::damaged(format!("malformed pickle: {what}"))
-}
-
-fn past_limit(what: String) -> Error {
-    Error::damaged(format!("the pickle exceeds a limit: {what}"))
-}
-
-struct Input<'a> {
-    source: &'a dyn Source,
-    buffer: Vec<u8>,
-    used: usize,
-    /// What follows the buffer.
-    rest: Range<u64>,
-    taken: u64,
-}
-
-impl Input<'_> {
-    fn position(&self) -> u64 {
-        self.rest.start - (self.buffer.len() - self.used) as u64
-    }
-
-    fn expect(&self, len: u64) -> Result<()> {
-        if len > self.rest.end.saturating_sub(self.position()) {
-            return Err(Error::damaged("the pickle is truncated").hint("copy or download the file again"));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn take(&mut self, len: usize) -> Result<&[u8]> {
-        if self.buffer.len() - self.used < len {
-            self.refill(len)?;
-        }
-        self.used += len;
-        self.taken += len as u64;
-        Ok(&self.buffer[self.used - len..self.used])
-    }
-
-    #[cold]
-    fn refill(&mut self, len: usize) -> Result<()> {
-        self.expect(len as u64)?;
-        if self.taken > MOST_BYTES {
-            return Err(past_limit("more than 1 GiB of opcodes".into()));
-        }
-        let start = self.position();
-        // Reads grow with the pickle, so that one with many arrays inline is read sparingly.
-        let ahead = (self.taken / 8).clamp(4 << 10, 256 << 10);
-        self.rest.start = self.rest.end.min(start + ahead.max(len as u64));
-        self.buffer.resize((self.rest.start - start) as usize, 0);
-        self.used = 0;
-        self.source.read_at(start, &mut self.buffer)
-    }
-
-    #[inline]
-    fn byte(&mut self) -> Result<u8> {
-        Ok(self.take(1)?[0])
-    }
-
-    /// A little-endian number of `width` bytes.
-    fn number(&mut self, width: usize) -> Result<u64> {
-        let mut bytes = [0; 8];
-        bytes[..width].copy_from_slice(self.take(width)?);
-        Ok(u64::from_le_bytes(bytes))
-    }
-
-    fn skip(&mut self, len: u64) -> Result<Range<u64>> {
-        self.expect(len)?;
-        let start = self.position();
-        if start + len <= self.rest.start {
-            self.used += len as usize;
-        } else {
-            (self.rest.start, self.used) = (start + len, self.buffer.len());
-        }
-        Ok(start..start + len)
-    }
-
-    fn line(&mut self) -> Result<Vec<u8>> {
-        let mut line = Vec::new();
-        while line.len() < 1024 {
-            match self.byte()? {
-                b'\n' => return Ok(line),
-                byte => line.push(byte),
-            }
-        }
-        Err(malformed("a class name has no end"))
     }
 }
 
@@ -210,7 +119,7 @@ impl Machine<'_> {
             op::NEWOBJ_EX => self.pop().and_then(|_keywords| self.step(op::NEWOBJ)),
             op::REDUCE | op::NEWOBJ => {
                 let (args, callee) = (self.pop()?, self.pop()?);
-                self.push_node(Node::Call { callee, args, state: Value::None, content: NO_CONTENT })
+                self.push_node(Node::Call { callee, args, state: Value::None, content: Value::None })
             }
             op::BUILD => self.build(),
             op::BINPERSID => self.pop().and_then(|id| self.push_node(Node::Persistent(id))),
@@ -261,16 +170,16 @@ impl Machine<'_> {
 
     fn contain(&mut self, from: usize) -> Result<()> {
         self.contained += (self.stack.len() - from) as u64;
-        if self.contained > FREE_VALUES + self.input.taken / 2 {
-            return Err(past_limit(format!("{} values in {} bytes", self.contained, self.input.taken)));
+        if self.contained > FREE_VALUES + self.input.taken() / 2 {
+            return Err(past_limit(format!("{} values in {} bytes", self.contained, self.input.taken())));
         }
         Ok(())
     }
 
     fn node(&mut self, node: Node) -> Result<u32> {
         let index = self.pickle.nodes.len();
-        if index as u64 >= FREE_OBJECTS + self.input.taken / 4 {
-            return Err(past_limit(format!("{index} objects in {} bytes", self.input.taken)));
+        if index as u64 >= FREE_OBJECTS + self.input.taken() / 4 {
+            return Err(past_limit(format!("{index} objects in {} bytes", self.input.taken())));
         }
         self.pickle.nodes.push(node);
         Ok(index as u32)
@@ -301,7 +210,7 @@ impl Machine<'_> {
     fn string(&mut self, width: usize) -> Result<()> {
         let len = self.input.number(width)?;
         if len > MOST_STRING {
-            return Err(past_limit(format!("a string of {len} bytes, where 16 MiB is the most")));
+            return Err(past_limit(format!("a string of {len} bytes, where {MOST_STRING} are the most")));
         }
         let node = text_node(&mut self.pickle.text, self.input.take(len as usize)?);
         self.push_node(node)
@@ -320,17 +229,21 @@ impl Machine<'_> {
         self.push_node(Node::Tuple(start..self.pickle.elements.len()))
     }
 
-    /// Moves the stack from `from` on into the container just below.
+    /// Moves the stack from `from` on into the container just below: a dict if they are `pairs`.
     fn add(&mut self, from: usize, pairs: bool) -> Result<()> {
         self.contain(from)?;
         let wrong = || malformed("values are added to what cannot hold them");
         let Some(&Value::Node(mut index)) = self.stack[..from].last() else { return Err(wrong()) };
-        if let Node::Call { callee, args, state, mut content } = self.pickle.nodes[index as usize] {
-            if content == NO_CONTENT {
-                content = self.node(if pairs { Node::Dict(Vec::new()) } else { Node::List(Vec::new()) })?;
-                self.pickle.nodes[index as usize] = Node::Call { callee, args, state, content };
+        match self.pickle.nodes[index as usize] {
+            Node::Call { content: Value::Node(content), .. } => index = content,
+            Node::Call { callee, args, state, .. } => {
+                let content =
+                    self.node(if pairs { Node::Dict(Vec::new()) } else { Node::List(Vec::new()) })?;
+                self.pickle.nodes[index as usize] =
+                    Node::Call { callee, args, state, content: Value::Node(content) };
+                index = content;
             }
-            index = content;
+            _ => {}
         }
         let added = self.stack.drain(from..);
         match &mut self.pickle.nodes[index as usize] {

@@ -60,7 +60,7 @@ impl ResultFile {
             match &span {
                 Span::Bytes(header) => result.write_at(offset, header)?,
                 Span::Tensor { name, tensor, .. } => {
-                    result.places.insert(name.clone(), (offset, tensor.bytes() / tensor.shape()[0]));
+                    result.places.insert(name.to_string(), (offset, tensor.bytes() / tensor.shape()[0]));
                 }
             }
             offset += span.size();

@@ -107,7 +107,7 @@ fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Saved> {
         Format::Dcp => dcp::read_model(dir),
         Format::Paddle => Ok(paddle::read(dir)?.saved),
         Format::Legacy => {
-            let legacy::Ranks { grid, ranks, args, iteration, set_apart, .. } = legacy::read(dir)?;
+            let legacy::Ranks { grid, ranks, args, iteration, training_state_bytes, .. } = legacy::read(dir)?;
             let mut tensors = Tensors::new();
             for rank in ranks {
                 for (index, chunk) in rank.chunks.into_iter().enumerate() {
@@ -116,12 +116,15 @@ fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Saved> {
                     tensors.extend(chunk.tensors.into_iter().map(named));
                 }
             }
-            Ok(Saved { tensors, args, iteration, set_apart, ..Saved::default() })
+            Ok(Saved { tensors, args, iteration, training_state_bytes, ..Saved::default() })
         }
     }
 }
 
-fn of_files(format: Format, Saved { tensors, args, iteration, set_apart, .. }: Saved) -> Description {
+fn of_files(
+    format: Format,
+    Saved { tensors, args, iteration, training_state_bytes, .. }: Saved,
+) -> Description {
     let mut bytes_by_dtype = BTreeMap::new();
     for tensor in tensors.values() {
         *bytes_by_dtype.entry(tensor.dtype().torch_name()).or_default() += tensor.bytes();
@@ -134,7 +137,7 @@ fn of_files(format: Format, Saved { tensors, args, iteration, set_apart, .. }: S
         bytes_by_dtype,
         iteration,
         saved_parallelism: args.as_ref().and_then(saved_parallelism),
-        training_state_bytes: set_apart.bytes,
+        training_state_bytes,
         stored: tensors,
         ..Description::default()
     }

@@ -27,14 +27,13 @@ type Shares = BTreeMap<String, Vec<Share>>;
 /// The checkpoint under the keys of `torch_dist`. The mapping says how each tensor is cut.
 pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
     let shares = renumbered(&ranks);
-    let chunks = shares.values().map(Vec::len).sum();
     let (tensors, targets, origin) = (&possible_keys(&shares), &family.trainers(), &Tensors::new());
     let (_, layout) =
         family.detect(config, &Setting::default(), Evidence::Sharded { tensors, targets, origin })?;
     let parameters = parameters(layout.stored()?)?;
     let tensors = join_all(ranks.grid, &parameters, shares).context(ranks.dir.display())?;
-    let Ranks { args, iteration, set_apart, dir, .. } = ranks;
-    Ok(Saved { tensors, args, iteration, set_apart, chunks, dir, ..Saved::default() })
+    let Ranks { args, iteration, training_state_bytes, dir, .. } = ranks;
+    Ok(Saved { tensors, args, iteration, training_state_bytes, dir, ..Saved::default() })
 }
 
 /// Virtual stage `v` of pipeline stage `p` follows that of `p - 1`, and has as many layers as its

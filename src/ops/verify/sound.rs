@@ -67,7 +67,7 @@ pub fn skip_list(model: &Model) -> Result<Vec<Error>> {
         let kind = kinds.get(name).filter(|kind| kind.section != Section::Vision);
         kind.is_some_and(|kind| matches!(kind.role, Role::Linear | Role::Expert))
     };
-    let config = crate::format::hf::read_config(&model.stored.dir)?;
+    let config = crate::format::hf::read_config(&(&model.stored.dir).into())?;
     let stored = Checkpoint { tensors: model.stored.tensors.clone(), config, side_files: Tensors::new() };
     Ok(quant::disagreements(&stored, is_linear)?.into_iter().map(Error::damaged).collect())
 }
