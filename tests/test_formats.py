@@ -13,7 +13,7 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
 
-from support import FIXTURES, assert_same, copy_of, read_dist, read_hf, refused, weights_dir, zoo
+from support import FIXTURES, assert_same, copy_of, read_dist, read_hf, refused, weights_dir, write_hf, zoo
 
 DENSE = FIXTURES / "megatron" / "qwen3-tp2-pp2"
 MOE = FIXTURES / "megatron" / "qwen3-moe-tp2-ep2"
@@ -205,6 +205,13 @@ def test_the_model_is_found_in_a_plain_checkpoint(tmp_path, state):
     weights = read_hf(FSDP / "hf")
     dcp.save(state(weights), checkpoint_id=tmp_path / "run/step-7", no_dist=True)
     assert_same(exported(tmp_path / "run", config_only(FSDP / "hf", tmp_path / "origin"), tmp_path), weights)
+
+
+def test_a_module_called_adapter_is_no_lora_checkpoint(tmp_path):
+    weights = read_hf(FSDP / "hf") | {"model.adapter.weight": torch.ones(2, 2)}
+    origin = write_hf(copy_of(FSDP / "hf", tmp_path / "origin", model_type="unmapped"), weights)
+    dcp.save({"model": weights}, checkpoint_id=tmp_path / "run", no_dist=True)
+    assert_same(exported(tmp_path / "run", origin, tmp_path), weights)
 
 
 def test_two_models_in_one_checkpoint_are_refused(tmp_path):

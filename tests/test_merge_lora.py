@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from adapters import PROJECTIONS, TOKENS, assert_close, assert_one_rounding, edit, load, logits, train
 from support import assert_same, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
@@ -141,15 +143,28 @@ def test_resized_vocabulary_brings_its_tokenizer(tmp_path):
     unmerged = train(base, adapter, resize=203, trainable_token_indices=[201, 3])
     for name in ["tokenizer.json", "vocab.json", "tokenizer_config.json", "README.md"]:
         (base / name).write_text('"base"')
-    for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]:
+    (adapter / "additional_chat_templates").mkdir()
+    brought = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+    for name in [*brought, "additional_chat_templates/tools.jinja"]:
         (adapter / name).write_text('"adapter"')
     out = check_merge(base, adapter, unmerged, tmp_path)
     assert_close(logits(load(tmp_path / "f32"), TOKENS + 3), logits(unmerged, TOKENS + 3))
-    texts = {path.name: path.read_text() for path in out.iterdir() if path.stat().st_size < 10}
-    assert texts == {"README.md": '"base"'} | dict.fromkeys(
-        ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"], '"adapter"'
-    )
+    files = [path for path in out.rglob("*") if path.is_file()]
+    texts = {path.name: path.read_text() for path in files if path.stat().st_size < 10}
+    assert texts == {"README.md": '"base"'} | dict.fromkeys([*brought, "tools.jinja"], '"adapter"')
     assert not (out / "adapter_config.json").exists()
+
+
+@pytest.mark.parametrize("template", ["the adapter's", None])
+def test_chat_template_within_the_tokenizers_config(template, tmp_path):
+    base, adapter = copy_of(tiny("llama"), tmp_path / "base"), tmp_path / "adapter"
+    train(base, adapter, modules_to_save=["lm_head"])
+    (base / "chat_template.jinja").write_text("the base's")
+    Tokenizer(WordLevel({"a": 0}, "a")).save(str(adapter / "tokenizer.json"))
+    (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    out = merge(base, adapter, tmp_path / "out")
+    merged = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    assert merged.chat_template == (template or "the base's")
 
 
 @torch.no_grad()
@@ -369,6 +384,19 @@ def test_bad_adapter_is_refused(case, adapter, tmp_path):
     change, config, saying = BAD[case]
     edit(adapter, change, **config)
     refused("merge", "lora", tiny("llama"), adapter, tmp_path / "out", output=tmp_path / "out", saying=saying)
+
+
+def test_diverged_bias_is_refused(tmp_path):
+    adapter, out = tmp_path / "adapter", tmp_path / "out"
+    train(tiny("qwen2"), adapter, lora_bias=True)
+    edit(adapter, lambda tensors: tensors | {f"{Q}.lora_B.bias": tensors[f"{Q}.lora_B.bias"] * torch.nan})
+    refused("merge", "lora", tiny("qwen2"), adapter, out, output=out, saying=["lora_B.bias", "NaN"])
+
+
+def test_tokenizer_that_is_a_git_lfs_pointer_is_refused(adapter, tmp_path):
+    (adapter / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    out = tmp_path / "out"
+    refused("merge", "lora", tiny("llama"), adapter, out, output=out, saying="git lfs pull")
 
 
 def test_adapter_in_the_folder_of_its_base_is_not_passed_on(plain, tmp_path):

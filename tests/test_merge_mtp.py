@@ -152,12 +152,10 @@ def test_paths_must_fit_the_mode(tmp_path):
 
 
 def test_adapter_on_the_head_refreshes_its_copy(tmp_path):
-
     model = tiny("deepseek_v3", **ONE)
     train(model, tmp_path / "adapter", target_modules=["lm_head", "embed_tokens"])
     zoo("merge", "lora", model, tmp_path / "adapter", tmp_path / "out")
     before, after = read_hf(model), read_hf(tmp_path / "out")
     for copy, name in COPIES.items():
-        assert torch.equal(after[f"model.layers.4.{copy}"], after[name]) and not torch.equal(
-            after[name], before[name]
-        )
+        assert torch.equal(after[f"model.layers.4.{copy}"], after[name])
+        assert not torch.equal(after[name], before[name])

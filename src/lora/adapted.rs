@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::delta::Changes;
+use super::delta::{Deltas, TensorDeltas, as_matrix};
+use super::keys::{self, Target};
+use super::paths::Paths;
+use super::settings::Settings;
 use super::vocabulary::{self, Vocabulary};
-use super::{Adapter, Deltas, bind, kernel};
+use super::{Adapter, bind, kernel, replace, tokenizer};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::tensor::{DType, Tensor};
@@ -19,12 +22,10 @@ pub struct Adapted {
     pub notes: Vec<String>,
     /// What may not be as the user meant it.
     pub warnings: Vec<String>,
-    pub(super) base: Checkpoint,
+    base: Checkpoint,
     pub(super) vocabulary: Option<Vocabulary>,
     /// The tensors of `checkpoint` that are no longer the base's.
     pub(super) replaced: BTreeSet<String>,
-    /// Those of them that an earlier adapter than the one at hand replaced.
-    pub(super) changed_earlier: BTreeSet<String>,
     /// The base ties its head, and `checkpoint` has a copy of the embedding in its place.
     pub(super) split_head: bool,
 }
@@ -49,12 +50,10 @@ impl Adapted {
             base: base.clone(),
             vocabulary: Vocabulary::find(base)?,
             replaced: BTreeSet::new(),
-            changed_earlier: BTreeSet::new(),
             split_head: false,
         };
         for (adapter, scale) in adapters {
-            adapted.changed_earlier = adapted.replaced.clone();
-            bind::bind(&mut adapted, adapter, *scale).context(&adapter.name)?;
+            adapted.lay_over(adapter, *scale).context(&adapter.name)?;
         }
         if adapted.split_head {
             adapted.checkpoint.config = vocabulary::untied(&adapted.checkpoint.config);
@@ -62,39 +61,94 @@ impl Adapted {
         Ok(adapted)
     }
 
-    /// The sum, lazily. A changed tensor is rounded once: to the dtype that `dtype` gives for its name,
-    /// or else to the base's.
-    pub fn merged(&self, dtype: impl Fn(&str) -> Option<DType>) -> Result<Merged> {
-        let mut checkpoint = self.checkpoint.clone();
-        let mut changed = self.replaced.clone();
-        changed.extend(self.deltas.names().map(String::from));
-        let mut untied = None;
-        if let Some(Vocabulary { embedding, head, .. }) = self.vocabulary.as_ref().filter(|_| self.split_head)
-        {
-            if self.sum(embedding, DType::F32)?.same_bytes(&self.sum(head, DType::F32)?)? {
-                checkpoint.config = match checkpoint.config.size("vocab_size")? {
-                    Some(size) if Some(size) != self.base.config.size("vocab_size")? => {
-                        self.base.config.set("vocab_size", size)
-                    }
-                    _ => self.base.config.clone(),
-                };
-                if !self.base.tensors.contains_key(head) {
-                    checkpoint.tensors.remove(head);
-                    changed.remove(head);
-                }
-            } else {
-                changed.insert(head.clone());
-                untied = Some(head.clone());
+    fn lay_over(&mut self, adapter: &Adapter, scale: f32) -> Result<()> {
+        let settings = Settings::parse(&adapter.config).context("adapter_config.json")?;
+        let targets = self.targets_of(adapter)?;
+        let is_touched = |names: &Vocabulary| {
+            [&names.embedding, &names.head].iter().any(|weight| Target::of_weight(&targets, weight).is_some())
+        };
+        let touched = self.vocabulary.clone().filter(is_touched);
+        if let Some(names) = &touched {
+            self.split_tied_head(names)?;
+        }
+        replace::replace(self, &settings, &targets)?;
+        match &touched {
+            Some(names) => self.follow_vocabulary(adapter, names)?,
+            None if tokenizer::is_in(&adapter.tokenizer) => self.notes.push(format!(
+                "{}: it trains no embedding, so the base keeps its tokenizer and chat template",
+                adapter.name
+            )),
+            None => {}
+        }
+        bind::bind(self, &settings, &targets, scale)?;
+        if is_untrained(&targets)? {
+            self.warnings
+                .push(format!("{}: every low-rank product is zero, as before training", adapter.name));
+        }
+        Ok(())
+    }
+
+    /// Finds each module of an adapter in the base.
+    fn targets_of(&mut self, adapter: &Adapter) -> Result<Vec<Target>> {
+        let modules = keys::modules(&adapter.tensors)?;
+        let head = self.vocabulary.as_ref().map(|vocabulary| &vocabulary.head);
+        let paths = Paths::new(self.checkpoint.tensors.keys().chain(head));
+        let mut resolved =
+            paths.resolve(modules.iter().map(|(path, module)| (path.as_str(), module.key.as_str())))?;
+        for (ours, theirs) in &resolved.moved {
+            self.notes.push(format!("{}: its prefix {ours:?} is {theirs:?} in the base", adapter.name));
+        }
+        let mut targets = Vec::new();
+        for (path, module) in modules {
+            let name = resolved.names.remove(&path);
+            let name = name.with_context(|| format!("nothing in the base matches {}", module.key))?;
+            targets.push(Target { path, name, module });
+        }
+        Ok(targets)
+    }
+
+    /// PEFT adapts a tied head and embedding apart, so each needs a tensor of its own.
+    fn split_tied_head(&mut self, names: &Vocabulary) -> Result<()> {
+        if !self.split_head && names.is_tied(&self.base.tensors)? {
+            let embedding = self.base.tensors[&names.embedding].clone();
+            self.checkpoint.tensors.entry(names.head.clone()).or_insert(embedding);
+            self.split_head = true;
+        }
+        Ok(())
+    }
+
+    /// Keeps `vocab_size` and the tokenizer true after an adapter that changes the embedding or the head.
+    fn follow_vocabulary(&mut self, adapter: &Adapter, names: &Vocabulary) -> Result<()> {
+        let (name, has_tokenizer) = (&adapter.name, tokenizer::is_in(&adapter.tokenizer));
+        let rows = |tensor: &Tensor| tensor.shape().first().copied().unwrap_or(0);
+        let is_resized = |name: &String| {
+            self.checkpoint.tensors.get(name).is_some_and(|tensor| rows(tensor) != rows(self.original(name)))
+        };
+        if is_resized(&names.embedding) || is_resized(&names.head) {
+            let (before, size) =
+                (rows(self.original(&names.embedding)), names.size(&self.checkpoint.tensors)?);
+            self.checkpoint.config = self.checkpoint.config.set("vocab_size", size);
+            self.notes.push(format!("{name}: the vocabulary goes from {before} to {size} tokens"));
+            if !has_tokenizer {
+                self.warnings.push(format!(
+                    "{name}: it has no tokenizer, and the base's may not fit the resized vocabulary"
+                ));
             }
         }
-        for name in &changed {
-            let sum = match self.original(name).dtype() {
-                stored if stored.is_float() => self.sum(name, dtype(name).unwrap_or(stored)).context(name)?,
-                _ => self.checkpoint.tensors[name].clone(),
-            };
-            checkpoint.tensors.insert(name.clone(), sum);
+        if has_tokenizer {
+            tokenizer::replace(&mut self.checkpoint.side_files, &adapter.tokenizer)?;
+            self.notes.push(format!("{name}: its tokenizer takes the place of the base's"));
         }
-        Ok(Merged { checkpoint, changed, untied })
+        Ok(())
+    }
+
+    pub(super) fn tensor(&self, name: &str) -> Result<&Tensor> {
+        self.checkpoint.tensors.get(name).with_context(|| format!("the base has no {name}"))
+    }
+
+    pub(super) fn set(&mut self, name: &str, tensor: Tensor) {
+        self.checkpoint.tensors.insert(name.into(), tensor);
+        self.replaced.insert(name.into());
     }
 
     /// The base's tensor of a name in `checkpoint`; for a head that it does not store, its embedding.
@@ -107,15 +161,56 @@ impl Adapted {
         }
     }
 
+    /// The sum, lazily. A changed tensor is rounded once: to the dtype that `dtype` gives for its name,
+    /// or else to the base's.
+    pub fn merged(&self, dtype: impl Fn(&str) -> Option<DType>) -> Result<Merged> {
+        let changed = self.replaced.iter().chain(self.deltas.iter().map(|(name, _)| name)).cloned().collect();
+        let mut merged = Merged { checkpoint: self.checkpoint.clone(), changed, untied: None };
+        if let Some(names) = self.vocabulary.as_ref().filter(|_| self.split_head) {
+            self.settle_head(names, &mut merged)?;
+        }
+        for name in &merged.changed {
+            let stored = self.original(name).dtype();
+            if stored.is_float() {
+                let sum = self.sum(name, dtype(name).unwrap_or(stored)).context(name)?;
+                merged.checkpoint.tensors.insert(name.clone(), sum);
+            }
+        }
+        Ok(merged)
+    }
+
+    /// Ties a split head again if it still equals the embedding.
+    fn settle_head(
+        &self,
+        Vocabulary { embedding, head, .. }: &Vocabulary,
+        merged: &mut Merged,
+    ) -> Result<()> {
+        if !self.sum(embedding, DType::F32)?.same_bytes(&self.sum(head, DType::F32)?)? {
+            merged.changed.insert(head.clone());
+            merged.untied = Some(head.clone());
+            return Ok(());
+        }
+        let tied = &self.base.config;
+        merged.checkpoint.config = match self.checkpoint.config.size("vocab_size")? {
+            Some(size) if Some(size) != tied.size("vocab_size")? => tied.set("vocab_size", size),
+            _ => tied.clone(),
+        };
+        if !self.base.tensors.contains_key(head) {
+            merged.checkpoint.tensors.remove(head);
+            merged.changed.remove(head);
+        }
+        Ok(())
+    }
+
     /// One tensor of the sum.
     pub fn sum(&self, name: &str, dtype: DType) -> Result<Tensor> {
-        let tensor = &self.checkpoint.tensors[name];
-        match self.deltas.0.get(name) {
+        let tensor = self.tensor(name)?;
+        match self.deltas.get(name) {
             None => tensor.cast(dtype),
-            Some(Changes::Matrix(deltas)) => {
+            Some(TensorDeltas::Matrix(deltas)) => {
                 kernel::merged(name, &as_matrix(tensor)?, deltas, dtype)?.reshape(tensor.shape().to_vec())
             }
-            Some(Changes::Experts(_)) => {
+            Some(TensorDeltas::Experts(_)) => {
                 let expert = |index| {
                     kernel::merged(name, &tensor.select(0, index)?, self.deltas.of(name, Some(index)), dtype)
                 };
@@ -125,8 +220,14 @@ impl Adapted {
     }
 }
 
-/// A convolution's weight is a matrix with a row for each output.
-pub(super) fn as_matrix(tensor: &Tensor) -> Result<Tensor> {
-    let (rows, rest) = tensor.shape().split_first().context("a scalar is no matrix")?;
-    tensor.reshape(vec![*rows, rest.iter().product()])
+/// Whether there are pairs of factors, and all multiply to zero.
+fn is_untrained(targets: &[Target]) -> Result<bool> {
+    let mut pairs = targets.iter().flat_map(|target| &target.module.pairs).peekable();
+    let has_pairs = pairs.peek().is_some();
+    for pair in pairs {
+        if !pair.is_zero()? {
+            return Ok(false);
+        }
+    }
+    Ok(has_pairs)
 }

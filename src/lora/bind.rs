@@ -1,13 +1,12 @@
-//! Matches each tensor of an adapter with a tensor of the base, or fails.
+//! Matches each pair of factors of an adapter with a weight of the base, or fails.
 
 use std::collections::BTreeMap;
 
-use super::adapted::as_matrix;
-use super::experts::{self, DOWN, Experts, GATE_UP, PARAMETERS, Placed};
-use super::keys::{self, Module, Pair};
-use super::paths::Paths;
-use super::settings::Settings;
-use super::{Adapted, Adapter, Delta, kernel, replace};
+use super::delta::{Delta, Placed, as_matrix};
+use super::experts::{DOWN, ExpertPath, Experts, Fused, GATE_UP, PARAMETERS, holds_experts};
+use super::keys::{Pair, Target};
+use super::settings::{Scaling, Settings};
+use super::{Adapted, kernel};
 use crate::error::{Context, Result, bail, ensure};
 use crate::tensor::{DType, Tensor};
 
@@ -15,56 +14,17 @@ use crate::tensor::{DType, Tensor};
 /// last module that it wrapped, so with a targeted head the flag is false even for these.
 const CONV1D_MODELS: [&str; 3] = ["gpt2", "openai-gpt", "imagegpt"];
 
-/// A module of the adapter, with its place in the base.
-pub struct Target {
-    /// In transformers' model, which is what the config's patterns match.
-    pub path: String,
-    /// In the checkpoint.
-    pub name: String,
-    pub module: Module,
-}
-
-/// Lays one more adapter over `model`.
-pub fn bind(model: &mut Adapted, adapter: &Adapter, scale: f32) -> Result<()> {
-    let settings = Settings::parse(&adapter.config).context("adapter_config.json")?;
-    let modules = keys::modules(&adapter.tensors)?;
-    let head = model.vocabulary.as_ref().map(|vocabulary| &vocabulary.head);
-    let paths = Paths::new(model.checkpoint.tensors.keys().chain(head));
-    let mut resolved =
-        paths.resolve(modules.iter().map(|(path, module)| (path.as_str(), module.key.as_str())))?;
-    for (ours, theirs) in &resolved.moved {
-        model.notes.push(format!("{}: its prefix {ours:?} is {theirs:?} in the base", adapter.name));
-    }
-    let mut targets = Vec::new();
-    for (path, module) in modules {
-        let name = resolved
-            .names
-            .remove(&path)
-            .with_context(|| format!("nothing in the base matches {}", module.key))?;
-        targets.push(Target { path, name, module });
-    }
-
-    replace::replace(model, adapter, &settings, &targets)?;
-    let mut binder = Binder { model, settings: &settings, scale, experts: BTreeMap::new(), swapped: None };
-    for target in &targets {
+/// Adds the low-rank part of an adapter to `model`, times `scale`.
+pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale: f32) -> Result<()> {
+    let mut binder = Binder { model, settings, scale, experts: BTreeMap::new(), swapped: None };
+    let with_pairs = || targets.iter().filter(|target| !target.module.pairs.is_empty());
+    for target in with_pairs() {
         binder.learn_expert_layout(target).context(&target.path)?;
     }
-    for target in &targets {
+    for target in with_pairs() {
         binder.add(target).context(&target.path)?;
     }
-
-    let mut pairs = targets.iter().flat_map(|target| &target.module.pairs).peekable();
-    if pairs.peek().is_some()
-        && pairs.try_fold(true, |all, pair| Ok::<_, crate::Error>(all && is_zero(pair)?))?
-    {
-        model.warnings.push(format!("{}: every low-rank product is zero, as before training", adapter.name));
-    }
     Ok(())
-}
-
-fn is_zero(pair: &Pair) -> Result<bool> {
-    let zero = |factor: &Tensor| Ok::<_, crate::Error>(factor.to_f32()?.iter().all(|&value| value == 0.0));
-    Ok(zero(&pair.b)? || zero(&pair.a)?)
 }
 
 struct Binder<'a> {
@@ -72,7 +32,7 @@ struct Binder<'a> {
     settings: &'a Settings<'a>,
     scale: f32,
     /// By the name of their module.
-    experts: BTreeMap<String, Option<Experts>>,
+    experts: BTreeMap<String, Experts>,
     /// Whether the adapter's fused experts are in PEFT's early layout, once some shape has shown it.
     swapped: Option<bool>,
 }
@@ -80,37 +40,23 @@ struct Binder<'a> {
 impl Binder<'_> {
     /// Square matrices hide the layout, but another parameter of the same adapter may not.
     fn learn_expert_layout(&mut self, target: &Target) -> Result<()> {
-        let module = experts::parse(&target.name).map_or(target.name.as_str(), |(module, ..)| module);
-        if target.module.pairs.is_empty() || !module.ends_with("experts") {
-            return Ok(());
+        let module = ExpertPath::parse(&target.name).map_or(target.name.as_str(), |path| path.module);
+        if holds_experts(module) && !self.experts.contains_key(module) {
+            let found = Experts::find(&self.model.checkpoint.tensors, module);
+            self.experts.extend(found.map(|experts| (module.into(), experts)));
         }
-        let tensors = &self.model.checkpoint.tensors;
-        self.experts.entry(module.into()).or_insert_with(|| Experts::find(tensors, module));
-        if let Some(Some(experts)) = self.experts.get(&target.name) {
-            for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
-                if [GATE_UP, DOWN].contains(&parameter.as_str()) {
-                    self.swapped = self.swapped.or(experts.swapped_by_shape(parameter, pair));
-                }
-            }
+        let Some(experts) = self.experts.get(&target.name) else { return Ok(()) };
+        for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
+            let shown = Fused::named(parameter).and_then(|fused| experts.swapped_by_shape(fused, pair));
+            self.swapped = self.swapped.or(shown);
         }
         Ok(())
     }
 
     /// The parameter that each pair of a module changes. The keys do not say.
     fn parameters(&self, target: &Target) -> Result<Vec<String>> {
-        let (pairs, start) = (target.module.pairs.len(), format!("{}.", target.name));
-        let is_experts = matches!(self.experts.get(&target.name), Some(Some(_)));
-        let mut names: Vec<&str> = if is_experts {
-            PARAMETERS.into()
-        } else {
-            let below = self
-                .model
-                .checkpoint
-                .tensors
-                .range(start.clone()..)
-                .map_while(|(name, _)| name.strip_prefix(&start));
-            below.filter(|name| !name.contains('.')).collect()
-        };
+        let (pairs, is_experts) = (target.module.pairs.len(), self.experts.contains_key(&target.name));
+        let mut names = if is_experts { PARAMETERS.into() } else { self.own_parameters(&target.name) };
         names.retain(|name| self.settings.targets_parameter(&format!("{}.{name}", target.path)));
         let names = match (names.len(), pairs) {
             (0, 1) if !is_experts => vec!["weight"],
@@ -124,42 +70,25 @@ impl Binder<'_> {
         Ok(names.into_iter().map(String::from).collect())
     }
 
+    fn own_parameters(&self, module: &str) -> Vec<&str> {
+        let start = format!("{module}.");
+        let names = self.model.checkpoint.tensors.range(start.clone()..).map(|(name, _)| name);
+        names.map_while(|name| name.strip_prefix(&start)).filter(|name| !name.contains('.')).collect()
+    }
+
     fn add(&mut self, target: &Target) -> Result<()> {
-        if target.module.pairs.is_empty() {
-            return Ok(());
-        }
         for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
             let path = format!("{}.{parameter}", target.path);
             let is_parameter = parameter != "weight" || self.settings.targets_parameter(&path);
-            let (rank, scale) =
-                self.settings.rank_and_scale(if is_parameter { &path } else { &target.path })?;
-            let scale = (scale * f64::from(self.scale)) as f32;
-            ensure!(scale.is_finite(), "its scale is {scale}");
+            let scaling =
+                self.settings.scaling(if is_parameter { &path } else { &target.path }, self.scale)?;
             self.check_parts(pair)?;
-            let placed = match self.place_in_experts(&target.name, parameter, pair, rank, scale)? {
-                Some(placed) => {
-                    ensure!(
-                        pair.magnitude.is_none() && pair.bias.is_none(),
-                        "DoRA and lora_bias cannot be merged into fused experts"
-                    );
-                    placed
-                }
-                None => {
-                    vec![self.place_in_matrix(format!("{}.{parameter}", target.name), pair, rank, scale)?]
-                }
-            };
-            for (name, expert, delta) in placed {
-                let tensor = self.weight(&name)?;
-                let wanted = [delta.left.shape()[0], delta.right.shape()[1]];
-                let have = if expert.is_some() { tensor.select(0, 0)? } else { as_matrix(&tensor)? };
-                ensure!(
-                    have.shape() == wanted,
-                    "{name} is {tensor:?}, and its factors multiply to {wanted:?}"
-                );
-                self.model.deltas.push(&name, expert, delta);
+            for placed in self.place(&target.name, parameter, pair, scaling)? {
+                self.check_fit(&placed)?;
+                self.model.deltas.push(placed);
             }
             if let Some(bias) = &pair.bias {
-                replace::add_bias(self.model, &format!("{}.bias", target.name), bias, scale)?;
+                self.add_bias(&format!("{}.bias", target.name), bias, scaling.scale)?;
             }
         }
         Ok(())
@@ -180,86 +109,99 @@ impl Binder<'_> {
         Ok(())
     }
 
-    fn weight(&self, name: &str) -> Result<Tensor> {
-        let tensor =
-            self.model.checkpoint.tensors.get(name).with_context(|| format!("the base has no {name}"))?;
-        ensure!(
-            tensor.dtype().is_float(),
-            "{name} is {}, in a scheme that zoo cannot dequantize",
-            tensor.dtype()
-        );
-        ensure!(tensor.shape().len() >= 2 && tensor.elements() > 0, "{name} is {tensor:?}, not a matrix");
-        Ok(tensor.clone())
+    fn check_fit(&self, Placed { name, expert, delta }: &Placed) -> Result<()> {
+        let weight = self.weight(name)?;
+        let matrix = if expert.is_some() { weight.select(0, 0)? } else { as_matrix(weight)? };
+        let product = [delta.left.shape()[0], delta.right.shape()[1]];
+        ensure!(matrix.shape() == product, "{name} is {weight:?}, and its factors multiply to {product:?}");
+        Ok(())
     }
 
-    /// The deltas of a pair where either the adapter or the base fuses experts.
-    fn place_in_experts(
-        &self,
-        name: &str,
-        parameter: &str,
-        pair: &Pair,
-        rank: usize,
-        scale: f32,
-    ) -> Result<Option<Vec<Placed>>> {
-        if let (Some(Some(experts)), GATE_UP | DOWN) = (self.experts.get(name), parameter) {
+    fn weight(&self, name: &str) -> Result<&Tensor> {
+        let weight = self.model.tensor(name)?;
+        let dtype = weight.dtype();
+        ensure!(dtype.is_float(), "{name} is {dtype}, in a scheme that zoo cannot dequantize");
+        ensure!(weight.shape().len() >= 2 && weight.elements() > 0, "{name} is {weight:?}, not a matrix");
+        Ok(weight)
+    }
+
+    /// The deltas of a pair on a parameter of a module. The adapter, the base or both may fuse experts.
+    fn place(&self, module: &str, parameter: &str, pair: &Pair, scaling: Scaling) -> Result<Vec<Placed>> {
+        let placed = if let Some((experts, fused)) = self.experts.get(module).zip(Fused::named(parameter)) {
             let swapped = match self.swapped {
                 Some(swapped) => swapped,
                 // With shapes that fit neither way, the check of the shapes has more to say.
                 None if pair.b.shape().first() != pair.a.shape().last() => false,
-                None => experts.swapped_by_version(self.settings)?,
+                None => experts.swapped_by_version(self.settings.version())?,
             };
-            return experts.place_fused(parameter, pair, rank, scale, swapped).context(parameter).map(Some);
-        }
-        if let Some((module, expert, projection)) = experts::parse(name)
-            && let Some(Some(experts)) = self.experts.get(module)
-            && experts.is_fused()
+            experts.place_fused(fused, pair, scaling, swapped).context(parameter)?
+        } else if let Some(path) = ExpertPath::parse(module)
+            && let Some(experts) = self.experts.get(path.module).filter(|experts| experts.is_fused())
         {
-            let [outputs, inputs] = experts.projection(projection);
-            check_shapes(pair, &[rank, inputs], &[outputs, rank], rank)?;
-            return experts
-                .place_one(expert, projection, Delta::new(pair.b.clone(), pair.a.clone(), scale))
-                .map(Some);
-        }
-        Ok(None)
+            experts.place_one(&path, pair, scaling)?
+        } else {
+            let name = format!("{module}.{parameter}");
+            return Ok(vec![Placed { delta: self.delta_of(&name, pair, scaling)?, name, expert: None }]);
+        };
+        ensure!(
+            pair.magnitude.is_none() && pair.bias.is_none(),
+            "DoRA and lora_bias cannot be merged into fused experts"
+        );
+        Ok(placed)
     }
 
-    fn place_in_matrix(&self, name: String, pair: &Pair, rank: usize, scale: f32) -> Result<Placed> {
-        let weight = self.weight(&name)?;
+    /// The delta of a weight that is no fused tensor of experts.
+    fn delta_of(&self, name: &str, pair: &Pair, Scaling { rank, scale }: Scaling) -> Result<Delta> {
+        let weight = self.weight(name)?;
         let (rows, rest) = (weight.shape()[0], &weight.shape()[1..]);
-        let is_head = self.model.vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.head == name);
-        let model_type = self.model.checkpoint.config.model_type().unwrap_or_default();
-        let is_conv1d = (self.settings.is_on("fan_in_fan_out") || CONV1D_MODELS.contains(&model_type))
-            && !is_head
-            && (rest == [rows] || pair.b.shape().first() != Some(&rows));
-        let transposed = rest.len() == 1 && (pair.is_embedding || is_conv1d);
+        let transposed = self.is_transposed(name, weight, pair);
         if transposed {
-            check_shapes(pair, &[rank, rows], &[rest[0], rank], rank)?;
+            pair.check_shapes(&[rank, rows], &[rest[0], rank], rank)?;
         } else {
+            // In a convolution, A has the kernel and B a kernel of size 1.
             let ones = vec![1; rest.len() - 1];
-            check_shapes(pair, &[&[rank], rest].concat(), &[&[rows, rank][..], &ones].concat(), rank)?;
+            pair.check_shapes(&[&[rank], rest].concat(), &[&[rows, rank][..], &ones].concat(), rank)?;
         }
         let delta = Delta::new(as_matrix(&pair.b)?, as_matrix(&pair.a)?, scale);
         let mut delta = if transposed { delta.transposed()? } else { delta };
         if let Some(magnitudes) = &pair.magnitude {
-            let outputs = pair.b.shape()[0];
+            let (outputs, axis) = (pair.b.shape()[0], if transposed { 1 } else { 0 });
             ensure!(
                 magnitudes.elements() == outputs,
                 "lora_magnitude_vector is {magnitudes:?}, and the base needs [{outputs}]"
             );
-            let so_far = [self.model.deltas.of(&name, None), &[delta.clone()]].concat();
-            let sum = kernel::merged(&name, &as_matrix(&weight)?, &so_far, DType::F32)?;
-            delta.gain = Some(kernel::gain(sum, usize::from(transposed), magnitudes.reshape(vec![outputs])?));
+            let so_far = [self.model.deltas.of(name, None), &[delta.clone()]].concat();
+            let sum = kernel::merged(name, &as_matrix(weight)?, &so_far, DType::F32)?;
+            delta.gain = Some(kernel::gain(sum, axis, magnitudes.reshape(vec![outputs])?));
         }
-        Ok((name, None, delta))
+        Ok(delta)
     }
-}
 
-pub fn check_shapes(pair: &Pair, a: &[usize], b: &[usize], rank: usize) -> Result<()> {
-    ensure!(
-        pair.a.shape() == a && pair.b.shape() == b,
-        "its factors have the shapes {:?} and {:?}, and the base at rank {rank} needs {a:?} and {b:?}",
-        pair.a.shape(), pair.b.shape();
-        "check that this is the base it was trained on, and r and rank_pattern in adapter_config.json"
-    );
-    Ok(())
+    /// Whether a weight is `[in, out]`, as an embedding's and a `Conv1D`'s are.
+    fn is_transposed(&self, name: &str, weight: &Tensor, pair: &Pair) -> bool {
+        let &[rows, columns] = weight.shape() else { return false };
+        let model_type = self.model.checkpoint.config.model_type().unwrap_or_default();
+        let has_conv1d = self.settings.is_on("fan_in_fan_out") || CONV1D_MODELS.contains(&model_type);
+        let is_head = self.model.vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.head == name);
+        let is_linear = is_head || rows != columns && pair.b.shape().first() == Some(&rows);
+        pair.is_embedding || has_conv1d && !is_linear
+    }
+
+    /// Adds `lora_B.bias`. The sum stays in f32 until the merge rounds it.
+    fn add_bias(&mut self, name: &str, added: &Tensor, scale: f32) -> Result<()> {
+        let Some(bias) = self.model.checkpoint.tensors.get(name) else {
+            bail!("it has a lora_B.bias, and the base has no {name} to add that to"; "serve the adapter unmerged");
+        };
+        let shape = bias.shape().to_vec();
+        ensure!(
+            added.shape() == shape,
+            "lora_B.bias has the shape {:?}, and {name} {shape:?}",
+            added.shape()
+        );
+        let added = kernel::finite(added.to_f32()?).context("lora_B.bias")?;
+        let sum: Vec<f32> =
+            added.iter().zip(bias.to_f32()?).map(|(added, bias)| added.mul_add(scale, bias)).collect();
+        self.model.set(name, Tensor::from_bytes(DType::F32, shape, bytemuck::cast_slice(&sum).to_vec())?);
+        Ok(())
+    }
 }

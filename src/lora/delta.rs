@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::error::{Context, Result};
+use crate::tensor::{DType, Tensor};
 
 /// The change `W <- gain * (W + scale * left @ right)`, in the orientation in which `W` is stored.
 #[derive(Clone, Debug)]
@@ -47,41 +47,64 @@ impl Delta {
     }
 }
 
-/// The changes of one tensor, in the order in which they apply.
+/// A convolution's weight is a matrix with a row for each output.
+pub fn as_matrix(tensor: &Tensor) -> Result<Tensor> {
+    let (rows, rest) = tensor.shape().split_first().context("a scalar is no matrix")?;
+    tensor.reshape(vec![*rows, rest.iter().product()])
+}
+
+/// A factor multiplied by a number, in f32.
+pub fn times(factor: &Tensor, scale: f32) -> Result<Tensor> {
+    factor.map(DType::F32, move |values| values.iter_mut().for_each(|value| *value *= scale))
+}
+
+/// A delta, and the stored tensor that it changes.
+pub struct Placed {
+    pub name: String,
+    /// The index in that tensor, if it holds all experts of a layer.
+    pub expert: Option<usize>,
+    pub delta: Delta,
+}
+
+/// The deltas of one tensor, in the order in which they apply.
 #[derive(Clone, Debug)]
-pub enum Changes {
+pub enum TensorDeltas {
     /// Any axes after the first count as the columns, as in a convolution.
     Matrix(Vec<Delta>),
     /// One list for each index of the first of three axes.
     Experts(Vec<Vec<Delta>>),
 }
 
-/// The low-rank changes of a model, by the name of the stored tensor.
+/// The deltas of a model, by the name of the stored tensor.
 #[derive(Clone, Debug, Default)]
-pub struct Deltas(pub BTreeMap<String, Changes>);
+pub struct Deltas(BTreeMap<String, TensorDeltas>);
 
 impl Deltas {
-    /// The changes of a matrix, or of one expert of a fused tensor, in order.
+    pub fn get(&self, name: &str) -> Option<&TensorDeltas> {
+        self.0.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &TensorDeltas)> {
+        self.0.iter()
+    }
+
+    /// The deltas of a matrix, or of one expert of a fused tensor, in order.
     pub fn of(&self, name: &str, expert: Option<usize>) -> &[Delta] {
-        match (self.0.get(name), expert) {
-            (Some(Changes::Matrix(deltas)), None) => deltas,
-            (Some(Changes::Experts(experts)), Some(expert)) => experts.get(expert).map_or(&[], Vec::as_slice),
+        match (self.get(name), expert) {
+            (Some(TensorDeltas::Matrix(deltas)), None) => deltas,
+            (Some(TensorDeltas::Experts(each)), Some(expert)) => each.get(expert).map_or(&[], Vec::as_slice),
             _ => &[],
         }
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
-    }
-
-    pub fn push(&mut self, name: &str, expert: Option<usize>, delta: Delta) {
-        let empty = if expert.is_some() { Changes::Experts(Vec::new()) } else { Changes::Matrix(Vec::new()) };
-        match self.0.entry(name.to_owned()).or_insert(empty) {
-            Changes::Matrix(deltas) => deltas.push(delta),
-            Changes::Experts(experts) => {
+    pub fn push(&mut self, Placed { name, expert, delta }: Placed) {
+        let empty = expert.map_or(TensorDeltas::Matrix(Vec::new()), |_| TensorDeltas::Experts(Vec::new()));
+        match self.0.entry(name).or_insert(empty) {
+            TensorDeltas::Matrix(deltas) => deltas.push(delta),
+            TensorDeltas::Experts(each) => {
                 let expert = expert.unwrap_or(0);
-                experts.resize(experts.len().max(expert + 1), Vec::new());
-                experts[expert].push(delta);
+                each.resize(each.len().max(expert + 1), Vec::new());
+                each[expert].push(delta);
             }
         }
     }

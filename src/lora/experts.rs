@@ -1,45 +1,101 @@
 //! Experts, which an adapter and a checkpoint may each keep fused or one by one.
 
-use super::Delta;
-use super::held::held;
+use std::ops::Range;
+
+use super::delta::{Delta, Placed};
+use super::held::Held;
+use super::kernel::TILE_BYTES;
 use super::keys::Pair;
-use super::settings::Settings;
+use super::settings::{Scaling, Version};
 use crate::checkpoint::Tensors;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::Tensor;
 
 pub const GATE_UP: &str = "gate_up_proj";
 pub const DOWN: &str = "down_proj";
+const GATE_UP_BIAS: &str = "gate_up_proj_bias";
 
 /// The parameters of transformers' module of experts, in its own order, which PEFT's wrappers follow.
-pub const PARAMETERS: [&str; 4] = [GATE_UP, "gate_up_proj_bias", DOWN, "down_proj_bias"];
+pub const PARAMETERS: [&str; 4] = [GATE_UP, GATE_UP_BIAS, DOWN, "down_proj_bias"];
 
-/// One expert's gate, up and down projections, in both spellings.
-const PROJECTIONS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
+/// The first release of PEFT whose factors of fused experts multiply to `[out, in]` for every model.
+pub const SETTLED_LAYOUT: [u32; 3] = [0, 19, 1];
 
-/// Splits the path of one expert's projection: the module of experts, the expert, and which projection.
-pub fn parse(path: &str) -> Option<(&str, usize, usize)> {
-    let (rest, projection) = path.rsplit_once('.')?;
-    let (module, expert) = rest.rsplit_once('.')?;
-    let projection =
-        PROJECTIONS.iter().find_map(|names| names.iter().position(|name| *name == projection))?;
-    Some((module.ends_with("experts").then_some(module)?, expert.parse().ok()?, projection))
+/// A matrix that the module of experts holds for all of them in one tensor.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fused {
+    GateUp,
+    Down,
 }
 
-/// The path of an expert's down projection, given that of its gate.
-pub fn down_beside_gate(path: &str) -> Option<String> {
-    let (module, expert, _) = parse(path)?;
-    let [.., down] = PROJECTIONS.iter().find(|[gate, ..]| path.ends_with(gate))?;
-    Some(format!("{module}.{expert}.{down}"))
+impl Fused {
+    pub fn named(parameter: &str) -> Option<Self> {
+        [Self::GateUp, Self::Down].into_iter().find(|fused| fused.name() == parameter)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::GateUp => GATE_UP,
+            Self::Down => DOWN,
+        }
+    }
 }
 
-/// A delta, with the stored tensor and the index in it that it changes.
-pub type Placed = (String, Option<usize>, Delta);
+#[derive(Clone, Copy, PartialEq)]
+enum Projection {
+    Gate,
+    Up,
+    Down,
+}
+
+/// The names of one expert's projections.
+#[derive(Clone, Copy, PartialEq)]
+struct Spelling {
+    gate: &'static str,
+    up: &'static str,
+    down: &'static str,
+}
+
+const USUAL: Spelling = Spelling { gate: "gate_proj", up: "up_proj", down: "down_proj" };
+const SPELLINGS: [Spelling; 2] = [USUAL, Spelling { gate: "w1", up: "w3", down: "w2" }];
+
+/// The path of one expert's projection, such as `mlp.experts.3.up_proj`.
+pub struct ExpertPath<'a> {
+    pub module: &'a str,
+    expert: usize,
+    projection: Projection,
+    spelling: Spelling,
+}
+
+impl<'a> ExpertPath<'a> {
+    pub fn parse(path: &'a str) -> Option<Self> {
+        let (rest, name) = path.rsplit_once('.')?;
+        let (module, expert) = rest.rsplit_once('.').filter(|(module, _)| holds_experts(module))?;
+        let expert = expert.parse().ok()?;
+        SPELLINGS.into_iter().find_map(|spelling| {
+            let Spelling { gate, up, down } = spelling;
+            let all = [(gate, Projection::Gate), (up, Projection::Up), (down, Projection::Down)];
+            let (_, projection) = all.into_iter().find(|(known, _)| *known == name)?;
+            Some(Self { module, expert, projection, spelling })
+        })
+    }
+
+    /// The path of the expert's down projection, if this is its gate.
+    pub fn down_beside_gate(&self) -> Option<String> {
+        let Self { module, expert, projection, spelling } = self;
+        (*projection == Projection::Gate).then(|| format!("{module}.{expert}.{}", spelling.down))
+    }
+}
+
+/// Whether a module is named as one of experts is.
+pub fn holds_experts(module: &str) -> bool {
+    module.ends_with("experts")
+}
 
 /// How a checkpoint stores one layer's experts.
 pub struct Experts {
     module: String,
-    pub count: usize,
+    count: usize,
     hidden: usize,
     width: usize,
     storage: Storage,
@@ -47,7 +103,7 @@ pub struct Experts {
 
 #[derive(PartialEq)]
 enum Storage {
-    OneByOne([&'static str; 3]),
+    OneByOne(Spelling),
     /// `[E, out, in]`.
     Fused,
     /// `[E, in, out]` in the file. In memory it depends on the version of transformers.
@@ -59,23 +115,24 @@ enum Storage {
 impl Experts {
     pub fn find(tensors: &Tensors, module: &str) -> Option<Self> {
         let shape = |name: &str| tensors.get(&format!("{module}.{name}")).map(Tensor::shape);
-        let (count, hidden, width, storage) = match (shape(GATE_UP), shape(DOWN)) {
-            (Some(&[count, a, b]), Some(&[_, c, d])) if (a, b) == (2 * d, c) => (count, c, d, Storage::Fused),
-            (Some(&[count, a, b]), Some(&[_, c, d])) if (a, b) == (d, 2 * c) => (
-                count,
-                d,
-                c,
-                if shape(PARAMETERS[1]).is_some() { Storage::Interleaved } else { Storage::Transposed },
-            ),
-            _ => {
-                let down = |names: [&str; 3], expert: usize| shape(&format!("{expert}.{}.weight", names[2]));
-                let names = PROJECTIONS.into_iter().find(|names| down(*names, 0).is_some())?;
-                let &[hidden, width] = down(names, 0)? else { return None };
-                let count = (0..).take_while(|&expert| down(names, expert).is_some()).count();
-                (count, hidden, width, Storage::OneByOne(names))
-            }
+        let found = |count, hidden, width, storage| {
+            Some(Self { module: module.into(), count, hidden, width, storage })
         };
-        Some(Self { module: module.into(), count, hidden, width, storage })
+        if let (Some(gate_up), Some(&[count, rows, columns])) = (shape(GATE_UP), shape(DOWN)) {
+            if gate_up == [count, 2 * columns, rows] {
+                return found(count, rows, columns, Storage::Fused);
+            }
+            if gate_up == [count, columns, 2 * rows] {
+                let storage =
+                    if shape(GATE_UP_BIAS).is_some() { Storage::Interleaved } else { Storage::Transposed };
+                return found(count, columns, rows, storage);
+            }
+        }
+        let down = |spelling: Spelling, expert: usize| shape(&format!("{expert}.{}.weight", spelling.down));
+        let spelling = SPELLINGS.into_iter().find(|&spelling| down(spelling, 0).is_some())?;
+        let &[hidden, width] = down(spelling, 0)? else { return None };
+        let count = (0..).take_while(|&expert| down(spelling, expert).is_some()).count();
+        found(count, hidden, width, Storage::OneByOne(spelling))
     }
 
     pub fn is_fused(&self) -> bool {
@@ -83,25 +140,33 @@ impl Experts {
     }
 
     /// One expert's share of a fused parameter, as `[out, in]`.
-    fn matrix(&self, parameter: &str) -> [usize; 2] {
-        if parameter == GATE_UP { [2 * self.width, self.hidden] } else { [self.hidden, self.width] }
+    fn matrix(&self, fused: Fused) -> [usize; 2] {
+        match fused {
+            Fused::GateUp => [2 * self.width, self.hidden],
+            Fused::Down => [self.hidden, self.width],
+        }
     }
 
     /// Whether the factors of a fused parameter multiply to `[in, out]`, where their shapes tell.
-    pub fn swapped_by_shape(&self, parameter: &str, pair: &Pair) -> Option<bool> {
-        let [outputs, inputs] = self.matrix(parameter);
+    pub fn swapped_by_shape(&self, fused: Fused, pair: &Pair) -> Option<bool> {
+        let [outputs, inputs] = self.matrix(fused);
         let product = [*pair.b.shape().first()?, *pair.a.shape().last()?];
         let (plain, swapped) = (product == [outputs, inputs], product == [inputs, outputs]);
         (plain != swapped).then_some(swapped)
     }
 
     /// The same for square matrices, by the version of PEFT.
-    pub fn swapped_by_version(&self, settings: &Settings) -> Result<bool> {
-        let version = settings.version();
-        let undecided = matches!(version, Some(([0, 18, 2..=u32::MAX] | [0, 19, 0 | 1], true)));
-        Ok(match (&self.storage, version.map(|(release, _)| release)) {
-            (Storage::Interleaved, release) if !undecided => release == Some([0, 19, 0]),
-            (Storage::Fused | Storage::OneByOne(_), Some(release)) if !undecided => release < [0, 19, 1],
+    pub fn swapped_by_version(&self, version: Option<Version>) -> Result<bool> {
+        // A development build towards these releases may have either layout.
+        let in_flux = |version: Version| {
+            version.is_development && ([0, 18, 2]..=SETTLED_LAYOUT).contains(&version.release)
+        };
+        let (undecided, release) = (version.is_some_and(in_flux), version.map(|version| version.release));
+        match (&self.storage, release) {
+            (Storage::Interleaved, release) if !undecided => Ok(release == Some([0, 19, 0])),
+            (Storage::Fused | Storage::OneByOne(_), Some(release)) if !undecided => {
+                Ok(release < SETTLED_LAYOUT)
+            }
             (Storage::Transposed, _) => bail!(
                 "the experts' matrices are square, and their layout in the adapter depends on the version of transformers";
                 "merge into the base as that version's save_pretrained(save_original_format=False) writes it"
@@ -110,111 +175,136 @@ impl Experts {
                 "the experts' matrices are square, and PEFT changed their layout in 0.19.1";
                 "set peft_version in adapter_config.json to the release that trained the adapter"
             ),
-        })
+        }
     }
 
     /// The deltas of a pair that covers all experts of a fused parameter.
     pub fn place_fused(
         &self,
-        parameter: &str,
+        fused: Fused,
         pair: &Pair,
-        rank: usize,
-        scale: f32,
+        scaling: Scaling,
         swapped: bool,
     ) -> Result<Vec<Placed>> {
-        let [outputs, inputs] = self.matrix(parameter);
+        let (Scaling { rank, scale }, [outputs, inputs]) = (scaling, self.matrix(fused));
         let [rows, columns] = if swapped { [inputs, outputs] } else { [outputs, inputs] };
         let all = rank.saturating_mul(self.count);
-        super::bind::check_shapes(pair, &[all, columns], &[rows, all], rank)?;
+        pair.check_shapes(&[all, columns], &[rows, all], rank)?;
         let a = pair.a.reshape(vec![self.count, rank, columns])?;
         // An expert owns every `count`th column of B, so each would read all of it.
-        let b = held(pair.b.reshape(vec![rows, rank, self.count])?.permute(&[2, 0, 1])?);
+        let b = from_memory(pair.b.reshape(vec![rows, rank, self.count])?.permute(&[2, 0, 1])?);
         let mut placed = Vec::new();
         for expert in 0..self.count {
             let delta = Delta::new(b.select(0, expert)?, a.select(0, expert)?, scale);
-            placed.extend(self.place(
-                parameter,
-                expert,
-                if swapped { delta.transposed()? } else { delta },
-            )?);
+            let delta = if swapped { delta.transposed()? } else { delta };
+            placed.extend(self.place(fused, expert, delta)?);
         }
         Ok(placed)
     }
 
-    /// The shape of one expert's gate (0), up (1) or down (2) projection.
-    pub fn projection(&self, projection: usize) -> [usize; 2] {
-        if projection < 2 { [self.width, self.hidden] } else { [self.hidden, self.width] }
+    /// The delta of a pair on one expert's projection, in a fused checkpoint.
+    pub fn place_one(
+        &self,
+        path: &ExpertPath,
+        pair: &Pair,
+        Scaling { rank, scale }: Scaling,
+    ) -> Result<Vec<Placed>> {
+        let (fused, outputs, inputs) = match path.projection {
+            Projection::Gate | Projection::Up => (Fused::GateUp, self.width, self.hidden),
+            Projection::Down => (Fused::Down, self.hidden, self.width),
+        };
+        pair.check_shapes(&[rank, inputs], &[outputs, rank], rank)?;
+        ensure!(path.expert < self.count, "the base has only {} experts", self.count);
+        let (b, zeros) = (pair.b.clone(), Tensor::zeros(pair.b.dtype(), vec![outputs, rank]));
+        let left = match path.projection {
+            Projection::Gate => self.joined_rows(b, zeros)?,
+            Projection::Up => self.joined_rows(zeros, b)?,
+            Projection::Down => b,
+        };
+        self.place(fused, path.expert, Delta::new(left, pair.a.clone(), scale))
     }
 
-    /// The delta of one expert's projection, in a fused checkpoint.
-    pub fn place_one(&self, expert: usize, projection: usize, mut delta: Delta) -> Result<Vec<Placed>> {
-        ensure!(expert < self.count, "the base has only {} experts", self.count);
-        if projection < 2 {
-            let mut halves = vec![delta.left.clone(); 2];
-            halves[1 - projection] = Tensor::zeros(delta.left.dtype(), delta.left.shape().to_vec());
-            let axis = usize::from(self.storage == Storage::Interleaved);
-            delta.left = Tensor::concat(halves, axis)?.reshape(vec![2 * self.width, delta.rank()])?;
-        }
-        self.place(if projection < 2 { GATE_UP } else { DOWN }, expert, delta)
+    /// The rows of a gate and an up projection in the order in which they are stored.
+    fn joined_rows(&self, gate: Tensor, up: Tensor) -> Result<Tensor> {
+        let shape = vec![2 * self.width, gate.shape()[1]];
+        let axis = if self.storage == Storage::Interleaved { 1 } else { 0 };
+        Tensor::concat(vec![gate, up], axis)?.reshape(shape)
     }
 
     /// The stored tensors for a fused parameter that was saved whole.
-    pub fn stored(&self, parameter: &str, tensor: &Tensor) -> Result<Vec<(String, Tensor)>> {
-        let [outputs, inputs] = self.matrix(parameter);
-        let whole = |tensor| Ok(vec![(format!("{}.{parameter}", self.module), tensor)]);
-        let is_plain = tensor.shape() == [self.count, outputs, inputs];
+    pub fn stored(&self, fused: Fused, tensor: &Tensor) -> Result<Tensors> {
+        let [outputs, inputs] = self.matrix(fused);
+        let plain = [self.count, outputs, inputs];
+        let whole = |tensor| Ok(Tensors::from([(self.name_of(fused), tensor)]));
         match self.storage {
-            Storage::Transposed if is_plain && outputs != inputs => whole(tensor.permute(&[0, 2, 1])?),
+            Storage::Transposed if tensor.shape() == plain && outputs != inputs => {
+                whole(tensor.permute(&[0, 2, 1])?)
+            }
             Storage::OneByOne(_) => {
                 ensure!(
-                    is_plain,
-                    "{parameter} is {tensor:?}, and the base needs {:?}",
-                    [self.count, outputs, inputs]
+                    tensor.shape() == plain,
+                    "{} is {tensor:?}, and the base needs {plain:?}",
+                    fused.name()
                 );
-                let parts = (0..self.count)
-                    .flat_map(|expert| self.parts(parameter, expert).map(move |part| (expert, part)));
-                parts
-                    .map(|(expert, (name, rows))| Ok((name, tensor.select(0, expert)?.slice(0, rows)?)))
-                    .collect()
+                let mut tensors = Tensors::new();
+                for expert in 0..self.count {
+                    for (name, rows) in self.parts(fused, expert) {
+                        tensors.insert(name, tensor.select(0, expert)?.slice(0, rows)?);
+                    }
+                }
+                Ok(tensors)
             }
             _ => whole(tensor.clone()),
         }
     }
 
     /// Places an `[out, in]` delta of one expert's share of a fused parameter.
-    fn place(&self, parameter: &str, expert: usize, delta: Delta) -> Result<Vec<Placed>> {
-        let fused = |delta| Ok(vec![(format!("{}.{parameter}", self.module), Some(expert), delta)]);
-        match self.storage {
-            Storage::Fused => fused(delta),
-            Storage::Transposed | Storage::Interleaved => fused(delta.transposed()?),
-            Storage::OneByOne(_) => self
-                .parts(parameter, expert)
-                .map(|(name, rows)| Ok((name, None, delta.rows(rows)?)))
-                .collect(),
-        }
+    fn place(&self, fused: Fused, expert: usize, delta: Delta) -> Result<Vec<Placed>> {
+        let delta = match self.storage {
+            Storage::OneByOne(_) => return self.by_projection(fused, expert, &delta),
+            Storage::Fused => delta,
+            Storage::Transposed | Storage::Interleaved => delta.transposed()?,
+        };
+        Ok(vec![Placed { name: self.name_of(fused), expert: Some(expert), delta }])
     }
 
     /// A delta of one expert's share of a stored fused parameter, as deltas of its projections.
-    pub fn split(&self, parameter: &str, expert: usize, delta: Delta) -> Result<Vec<(String, Delta)>> {
+    pub fn split(&self, fused: Fused, expert: usize, delta: Delta) -> Result<Vec<Placed>> {
         let mut delta = if self.storage == Storage::Fused { delta } else { delta.transposed()? };
-        if self.storage == Storage::Interleaved && parameter == GATE_UP {
+        if self.storage == Storage::Interleaved && fused == Fused::GateUp {
             let pairs = delta.left.reshape(vec![self.width, 2, delta.rank()])?;
             delta.left = pairs.permute(&[1, 0, 2])?.reshape(delta.left.shape().to_vec())?;
         }
-        self.parts(parameter, expert).map(|(name, rows)| Ok((name, delta.rows(rows)?))).collect()
+        self.by_projection(fused, expert, &delta)
+    }
+
+    fn by_projection(&self, fused: Fused, expert: usize, delta: &Delta) -> Result<Vec<Placed>> {
+        let place = |(name, rows)| Ok(Placed { name, expert: None, delta: delta.rows(rows)? });
+        self.parts(fused, expert).into_iter().map(place).collect()
+    }
+
+    fn name_of(&self, fused: Fused) -> String {
+        format!("{}.{}", self.module, fused.name())
     }
 
     /// The tensors of one expert that a fused parameter stands for, with their rows in it.
-    fn parts(
-        &self,
-        parameter: &str,
-        expert: usize,
-    ) -> impl Iterator<Item = (String, std::ops::Range<usize>)> {
-        let names = if let Storage::OneByOne(names) = self.storage { names } else { PROJECTIONS[0] };
-        let parts = match parameter {
-            GATE_UP => vec![(names[0], 0..self.width), (names[1], self.width..2 * self.width)],
-            _ => vec![(names[2], 0..self.hidden)],
-        };
-        parts.into_iter().map(move |(name, rows)| (format!("{}.{expert}.{name}.weight", self.module), rows))
+    fn parts(&self, fused: Fused, expert: usize) -> Vec<(String, Range<usize>)> {
+        let Spelling { gate, up, down } =
+            if let Storage::OneByOne(spelling) = self.storage { spelling } else { USUAL };
+        let name = |projection| format!("{}.{expert}.{projection}.weight", self.module);
+        match fused {
+            Fused::GateUp => vec![(name(gate), 0..self.width), (name(up), self.width..2 * self.width)],
+            Fused::Down => vec![(name(down), 0..self.hidden)],
+        }
     }
+}
+
+/// The same tensor, read whole and then from memory: for a factor whose parts lie scattered.
+fn from_memory(tensor: Tensor) -> Tensor {
+    let (copy, input) = (Held::new(), tensor.clone());
+    Tensor::computed(tensor.dtype(), tensor.shape().to_vec(), vec![tensor], move |region, out| {
+        let load = || Tensor::from_bytes(input.dtype(), input.shape().to_vec(), input.to_bytes()?);
+        copy.get(load)?.fill(region, out)
+    })
+    .with_tile_bytes(TILE_BYTES)
 }

@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::error::Result;
-use crate::tensor::Tensor;
 
 /// Enough for the three parts of a fused QKV, which a tile reads in turns, and their stacked factors.
 const KEPT_PER_THREAD: usize = 6;
@@ -38,14 +37,4 @@ impl<T: Send + Sync + 'static> Held<T> {
         });
         Ok(value)
     }
-}
-
-/// The same tensor, read whole and then from memory: for a factor whose parts lie scattered.
-pub fn held(tensor: Tensor) -> Tensor {
-    let (copy, input) = (Held::new(), tensor.clone());
-    Tensor::computed(tensor.dtype(), tensor.shape().to_vec(), vec![tensor], move |region, out| {
-        let load = || Tensor::from_bytes(input.dtype(), input.shape().to_vec(), input.to_bytes()?);
-        copy.get(load)?.fill(region, out)
-    })
-    .with_tile_bytes(super::kernel::TILE_BYTES)
 }

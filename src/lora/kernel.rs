@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 
 use multiversion::multiversion;
 
+use super::delta::{Delta, Gain};
 use super::held::Held;
-use super::{Delta, Gain};
 use crate::error::{Context, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32, to_f32};
 
@@ -76,6 +76,7 @@ impl Sum {
         };
         let rows = region.range(0);
         let batch = (TILE_BYTES / (columns.len() * self.base.dtype().size())).max(1).next_multiple_of(ROWS);
+        // A base that wants large tiles, such as a transposed one, is slow to read in parts.
         let batch = if self.base.tile_bytes() > TILE_BYTES { rows.len() } else { batch };
         for (first, out) in
             rows.clone().step_by(batch).zip(out.chunks_mut(batch * wanted.len() * dtype.size()))
@@ -180,7 +181,7 @@ impl Step {
     }
 }
 
-fn finite(values: Vec<f32>) -> Result<Vec<f32>> {
+pub fn finite(values: Vec<f32>) -> Result<Vec<f32>> {
     ensure!(
         values.iter().fold(true, |all, value| all & value.is_finite()),
         "it holds NaN or infinity"; "the training diverged; merge an earlier checkpoint"
@@ -243,7 +244,7 @@ fn squared_norm(values: &[f32]) -> f64 {
 fn squared_norms(matrix: &Tensor, axis: usize) -> Result<Vec<f64>> {
     let (height, width) = (matrix.shape()[0], matrix.shape()[1]);
     let mut squares = vec![0.0; matrix.shape()[axis]];
-    let batch = (TILE_BYTES / (4 * width)).max(1);
+    let batch = (TILE_BYTES / (size_of::<f32>() * width)).max(1);
     for first in (0..height).step_by(batch) {
         let region = Region::rows(matrix.shape(), first..height.min(first + batch));
         let mut values = Scratch::new(region.elements());

@@ -20,6 +20,9 @@ const WRAPPERS: [&str; 7] = [
     "_fsdp_wrapped_module",
 ];
 
+/// Despite its name, it holds the rows themselves.
+const TRAINED_ROWS: &str = "trainable_tokens_delta";
+
 /// State that some variants keep for training alone.
 const TRAINING_STATE: [&str; 2] = ["lora_velora_", "lora_monteclora_"];
 
@@ -31,11 +34,28 @@ pub struct Module {
     /// One pair, or one for each targeted parameter: the innermost wrapper comes first.
     pub pairs: Vec<Pair>,
     /// Whole parameters, by name.
-    pub saved: BTreeMap<String, Saved>,
+    pub whole: BTreeMap<String, Whole>,
     /// Trained rows of the weight.
     pub tokens: Option<Tensor>,
 }
 
+/// A module of the adapter, with its place in the base.
+pub struct Target {
+    /// In transformers' model, which is what the config's patterns match.
+    pub path: String,
+    /// In the checkpoint.
+    pub name: String,
+    pub module: Module,
+}
+
+impl Target {
+    /// The one whose weight has this name in the checkpoint.
+    pub fn of_weight<'a>(targets: &'a [Self], weight: &str) -> Option<&'a Self> {
+        targets.iter().find(|target| weight.strip_suffix(".weight") == Some(&target.name))
+    }
+}
+
+/// The two factors of a low-rank change, and what comes with them.
 pub struct Pair {
     pub a: Tensor,
     pub b: Tensor,
@@ -44,7 +64,27 @@ pub struct Pair {
     pub bias: Option<Tensor>,
 }
 
-pub struct Saved {
+impl Pair {
+    pub fn check_shapes(&self, a: &[usize], b: &[usize], rank: usize) -> Result<()> {
+        ensure!(
+            self.a.shape() == a && self.b.shape() == b,
+            "its factors have the shapes {:?} and {:?}, and the base at rank {rank} needs {a:?} and {b:?}",
+            self.a.shape(), self.b.shape();
+            "check that this is the base it was trained on, and r and rank_pattern in adapter_config.json"
+        );
+        Ok(())
+    }
+
+    /// Whether either factor is all zeros.
+    pub fn is_zero(&self) -> Result<bool> {
+        let is_zero =
+            |factor: &Tensor| factor.to_f32().map(|values| values.iter().all(|&value| value == 0.0));
+        Ok(is_zero(&self.b)? || is_zero(&self.a)?)
+    }
+}
+
+/// A parameter that was saved whole.
+pub struct Whole {
     pub tensor: Tensor,
     /// It lay under a wrapper of a module that `modules_to_save` had copied, and was not trained.
     pub is_original: bool,
@@ -56,10 +96,11 @@ type Parts<'a> = BTreeMap<&'a str, (&'a str, Tensor)>;
 /// The modules by their path in transformers' model.
 pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
     let mut modules = BTreeMap::<String, Module>::new();
+    // By the module's path, and by how many other wrappers lie around this one.
     let mut wrappers = BTreeMap::<(String, usize), Parts>::new();
     for (key, tensor) in tensors {
         let words: Vec<&str> = key.strip_prefix(ROOT).unwrap_or(key).split('.').collect();
-        let is_marker = |word: &&str| word.starts_with("lora_") || *word == "trainable_tokens_delta";
+        let is_marker = |word: &&str| word.starts_with("lora_") || *word == TRAINED_ROWS;
         let at = words.iter().position(is_marker).unwrap_or(words.len() - 1);
         let (outer, word) = (&words[..at], words[at]);
         if TRAINING_STATE.iter().any(|state| word.starts_with(state)) {
@@ -68,14 +109,11 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
         let path = module_path(outer);
         let module =
             modules.entry(path.clone()).or_insert_with(|| Module { key: key.clone(), ..Module::default() });
-        if word == "trainable_tokens_delta" {
+        if word == TRAINED_ROWS {
             ensure!(module.tokens.replace(tensor.clone()).is_none(), "{key} is there twice");
         } else if is_marker(&word) {
-            let part = match (word, words[words.len() - 1]) {
-                ("lora_B", "bias") => "lora_B.bias",
-                ("lora_A" | "lora_B", "weight") => word,
-                ("lora_embedding_A" | "lora_embedding_B" | "lora_magnitude_vector", _) => word,
-                _ => bail!("{key} is no part of a LoRA adapter that zoo knows"; "merge it with PEFT"),
+            let Some(part) = part_name(word, words[words.len() - 1]) else {
+                bail!("{key} is no part of a LoRA adapter that zoo knows"; "merge it with PEFT");
             };
             ensure!(tensor.dtype().is_float(), "{key} is {}, not a float", tensor.dtype());
             let depth = outer.iter().filter(|word| **word == "base_layer").count();
@@ -85,10 +123,10 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
                 bail!("{other} and {key} are the same factor"; "save one adapter at a time");
             }
         } else {
-            let saved = Saved { tensor: tensor.clone(), is_original: outer.contains(&"original_module") };
+            let whole = Whole { tensor: tensor.clone(), is_original: outer.contains(&"original_module") };
             // With a resized vocabulary, a copied module is saved under up to three names.
-            if !saved.is_original || !module.saved.contains_key(word) {
-                module.saved.insert(word.to_owned(), saved);
+            if !whole.is_original || !module.whole.contains_key(word) {
+                module.whole.insert(word.to_owned(), whole);
             }
         }
     }
@@ -97,6 +135,16 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
     }
     ensure!(!modules.is_empty(), "the adapter holds no tensors"; "with ZeRO-3 or FSDP, gather it before saving");
     Ok(modules)
+}
+
+/// Which of a wrapper's tensors a key is, by its word that starts with `lora_` and its last one.
+fn part_name<'a>(marker: &'a str, last: &str) -> Option<&'a str> {
+    match (marker, last) {
+        ("lora_B", "bias") => Some("lora_B.bias"),
+        ("lora_A" | "lora_B", "weight") => Some(marker),
+        ("lora_embedding_A" | "lora_embedding_B" | "lora_magnitude_vector", _) => Some(marker),
+        _ => None,
+    }
 }
 
 fn module_path(words: &[&str]) -> String {

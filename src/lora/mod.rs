@@ -1,7 +1,7 @@
 //! LoRA adapters.
 //!
 //! An [`Adapter`] is a PEFT folder as saved. Laying adapters over a base gives an [`Adapted`] model:
-//! the base with whole tensors replaced, and a list of [`Delta`]s for each matrix. A forward pass can
+//! the base with whole tensors replaced, and low-rank deltas for each matrix. A forward pass can
 //! run that unmerged; [`Adapted::merged`] adds the two lazily, tile by tile.
 
 mod adapted;
@@ -15,11 +15,12 @@ mod keys;
 mod paths;
 mod replace;
 mod settings;
+mod tokenizer;
 mod unmerged;
 mod vocabulary;
 
 pub use self::adapted::{Adapted, Merged};
-use self::delta::{Delta, Deltas, Gain};
+pub use self::tokenizer::is_tokenizer_file;
 pub use self::unmerged::Unmerged;
 use crate::checkpoint::Tensors;
 use crate::config::Object;
@@ -33,6 +34,6 @@ pub struct Adapter {
     pub config: Object,
     /// Under PEFT's keys.
     pub tensors: Tensors,
-    /// The files that were saved beside it, such as a tokenizer.
-    pub side_files: Tensors,
+    /// The files of a tokenizer that was saved with it, by their path.
+    pub tokenizer: Tensors,
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use super::experts::ExpertPath;
 use crate::error::{Result, bail, some_of};
 
 /// Levels that only wrap the rest, and that differ between classes and versions of transformers.
@@ -27,6 +28,30 @@ pub struct Resolved {
     pub moved: Vec<(String, String)>,
 }
 
+/// A module of the adapter, among those that share its prefix.
+struct Member<'a> {
+    /// Its path after the prefix.
+    tail: &'a str,
+    /// One of its keys, for messages.
+    key: &'a str,
+}
+
+/// A prefix of the checkpoint that is near one of the adapter's.
+struct Candidate<'a> {
+    prefix: &'a str,
+    nearness: Nearness,
+    /// The keys that would match nothing under it.
+    unmatched: Vec<&'a str>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Nearness {
+    /// One can stand for the other.
+    Alike,
+    /// One is another part of the model. It cannot be chosen, but makes the choice of another unsure.
+    Rival,
+}
+
 impl Paths {
     pub fn new<'a>(tensor_names: impl Iterator<Item = &'a String>) -> Self {
         let mut modules = HashSet::new();
@@ -43,22 +68,22 @@ impl Paths {
 
     /// Finds every path, given with one of its keys. Paths that share a prefix move together or not at all.
     pub fn resolve<'a>(&self, paths: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Resolved> {
-        let mut groups = BTreeMap::<&str, Vec<(&str, &str)>>::new();
+        let mut groups = BTreeMap::<&str, Vec<Member>>::new();
         for (path, key) in paths {
             let (prefix, tail) = split(path);
-            groups.entry(prefix).or_default().push((tail, key));
+            groups.entry(prefix).or_default().push(Member { tail, key });
         }
         let mut resolved = Resolved { names: BTreeMap::new(), moved: Vec::new() };
         let mut taken = BTreeMap::new();
         for (prefix, members) in &groups {
             let place = self.place(prefix, members)?;
-            if let Some((other, other_key)) = taken.insert(place, (*prefix, members[0].1)) {
-                let stray = if other == place { members[0].1 } else { other_key };
+            if let Some((other, other_key)) = taken.insert(place, (*prefix, members[0].key)) {
+                let stray = if other == place { members[0].key } else { other_key };
                 bail!(
                     "{stray} matches nothing in the base, and its prefix differs from that of the other keys"
                 );
             }
-            for (tail, _) in members {
+            for Member { tail, .. } in members {
                 resolved.names.extend(self.find(place, tail).map(|name| (format!("{prefix}{tail}"), name)));
             }
             if place != *prefix {
@@ -69,36 +94,38 @@ impl Paths {
     }
 
     /// The checkpoint's prefix for the paths under one of the adapter's.
-    fn place<'a>(&'a self, prefix: &'a str, members: &[(&str, &str)]) -> Result<&'a str> {
-        let missing = |place: &str| -> Vec<&str> {
-            members
-                .iter()
-                .filter(|(tail, _)| self.find(place, tail).is_none())
-                .map(|member| member.1)
-                .collect()
+    fn place<'a>(&'a self, prefix: &'a str, members: &[Member<'a>]) -> Result<&'a str> {
+        let unmatched_under = |place: &str| -> Vec<&str> {
+            let unmatched = members.iter().filter(|member| self.find(place, member.tail).is_none());
+            unmatched.map(|member| member.key).collect()
         };
-        let mut unmatched = missing(prefix);
+        let mut unmatched = unmatched_under(prefix);
         if unmatched.is_empty() {
             return Ok(prefix);
         }
         if unmatched.len() == members.len() {
-            let near =
-                self.prefixes.iter().filter_map(|place| Some((place.as_str(), nearness(prefix, place)?)));
-            let near: Vec<_> = near.map(|(place, safe)| (place, safe, missing(place))).collect();
-            let fitting: Vec<_> = near.iter().filter(|(_, _, missing)| missing.is_empty()).collect();
+            let candidate = |place: &'a String| {
+                Some(Candidate {
+                    prefix: place,
+                    nearness: nearness(prefix, place)?,
+                    unmatched: unmatched_under(place),
+                })
+            };
+            let near: Vec<_> = self.prefixes.iter().filter_map(candidate).collect();
+            let fitting: Vec<_> = near.iter().filter(|place| place.unmatched.is_empty()).collect();
             match fitting[..] {
-                [(place, true, _)] => return Ok(place),
+                [only] if only.nearness == Nearness::Alike => return Ok(only.prefix),
                 [_, _, ..] => bail!(
                     "{} matches nothing in the base, and its prefix is ambiguous: it fits under {}",
-                    members[0].1,
-                    some_of(fitting.iter().map(|(place, ..)| format!("{place:?}")));
+                    members[0].key,
+                    some_of(fitting.iter().map(|place| format!("{:?}", place.prefix)));
                     "rename the adapter's keys to the module that it was trained on"
                 ),
                 _ => {}
             }
             // Blame only the keys that would still match nothing under the best prefix.
-            let others = near.into_iter().filter(|(_, safe, _)| *safe).map(|(_, _, missing)| missing);
-            unmatched = others.min_by_key(Vec::len).unwrap_or(unmatched);
+            let alike = near.into_iter().filter(|place| place.nearness == Nearness::Alike);
+            unmatched = alike.map(|place| place.unmatched).min_by_key(Vec::len).unwrap_or(unmatched);
         }
         bail!(
             "nothing in the base matches {}", some_of(unmatched);
@@ -124,7 +151,7 @@ impl Paths {
     fn holds(&self, path: &str) -> bool {
         let fused =
             |experts: &str| self.modules.contains(experts) && !self.modules.contains(&format!("{experts}.0"));
-        self.modules.contains(path) || super::experts::parse(path).is_some_and(|(experts, ..)| fused(experts))
+        self.modules.contains(path) || ExpertPath::parse(path).is_some_and(|path| fused(path.module))
     }
 }
 
@@ -135,9 +162,8 @@ fn split(path: &str) -> (&str, &str) {
     path.split_at(words[..index.saturating_sub(1)].iter().map(|word| word.len() + 1).sum())
 }
 
-/// Whether two prefixes are at most one level apart, wrappers aside, and then whether one can stand
-/// for the other.
-fn nearness(ours: &str, theirs: &str) -> Option<bool> {
+/// None if two prefixes are more than one level apart, wrappers aside.
+fn nearness(ours: &str, theirs: &str) -> Option<Nearness> {
     let levels = |prefix: &str| -> Vec<String> {
         prefix.split_terminator('.').filter(|level| !WRAPPERS.contains(level)).map(String::from).collect()
     };
@@ -145,13 +171,18 @@ fn nearness(ours: &str, theirs: &str) -> Option<bool> {
     both.sort_by_key(Vec::len);
     let [short, mut long] = both;
     if short == long {
-        return Some(true);
+        return Some(Nearness::Alike);
     }
     let extra = long.remove(short.iter().zip(&long).take_while(|(a, b)| a == b).count());
-    let is_other_part = OTHER_PARTS.iter().any(|part| extra.contains(part));
+    if short != long {
+        return None;
+    }
+    if !OTHER_PARTS.iter().any(|part| extra.contains(part)) {
+        return Some(Nearness::Alike);
+    }
     // Next to a named part, a prefix of wrappers alone is a rival only if it is that part's parent.
-    let direct = ours.matches('.').count().abs_diff(theirs.matches('.').count()) == 1;
-    (short == long && (direct || !is_other_part)).then_some(!is_other_part)
+    let is_parent = ours.matches('.').count().abs_diff(theirs.matches('.').count()) == 1;
+    is_parent.then_some(Nearness::Rival)
 }
 
 #[cfg(test)]

@@ -1,123 +1,135 @@
-//! The parts of an adapter that are not low-rank: whole tensors, trained rows and biases.
+//! The parts of an adapter that are not low-rank: whole tensors and trained rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::bind::Target;
-use super::experts::{DOWN, Experts, GATE_UP};
+use super::Adapted;
+use super::experts::{Experts, Fused};
+use super::keys::Target;
 use super::settings::Settings;
-use super::vocabulary::{self, Vocabulary, same_values};
-use super::{Adapted, Adapter};
+use super::vocabulary::{Vocabulary, same_values};
 use crate::checkpoint::Tensors;
 use crate::error::{Context, Result, bail, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Puts in place all that an adapter holds whole.
-pub fn replace(
-    model: &mut Adapted,
-    adapter: &Adapter,
-    settings: &Settings,
-    targets: &[Target],
-) -> Result<()> {
-    let vocabulary = model.vocabulary.clone();
-    let target_of =
-        |weight: &str| targets.iter().find(|target| weight.strip_suffix(".weight") == Some(&target.name));
-    let sides =
-        vocabulary.as_ref().map_or([None; 2], |names| [target_of(&names.embedding), target_of(&names.head)]);
-    let vocabulary = vocabulary.filter(|_| sides.iter().any(Option::is_some));
-    if let Some(names) = &vocabulary
-        && !model.split_head
-        && names.is_tied(&model.base.tensors)?
-    {
-        let embedding = model.base.tensors[&names.embedding].clone();
-        model.checkpoint.tensors.entry(names.head.clone()).or_insert(embedding);
-        model.split_head = true;
+pub fn replace(model: &mut Adapted, settings: &Settings, targets: &[Target]) -> Result<()> {
+    let tie = model.vocabulary.clone().filter(|_| model.split_head).map(|names| Tie {
+        embedding: Target::of_weight(targets, &names.embedding),
+        head: Target::of_weight(targets, &names.head),
+        names,
+    });
+    let replaced_earlier = model.replaced.clone();
+    let mut replacer = Replacer { model, settings, tie, replaced_earlier };
+    for (name, tensor) in replacer.whole_tensors(targets)? {
+        replacer.replace_whole(&name, tensor)?;
     }
-    let tie = vocabulary.as_ref().filter(|_| model.split_head);
-
-    let mut whole = Tensors::new();
     for target in targets {
-        whole.extend(saved_tensors(model, target).context(&target.path)?);
-    }
-    if let Some(Vocabulary { embedding, head, .. }) = tie {
-        for (side, other) in sides.iter().zip([head, embedding]) {
-            // A copy made for modules_to_save is no longer the tensor that the other side shares.
-            let shared = side.and_then(|target| {
-                let saved = target.module.saved.get("weight")?;
-                let is_copy = settings.saves_module(&target.path) && !saved.is_original;
-                (!is_copy || settings.is_on("ensure_weight_tying") && other == head).then_some(&saved.tensor)
-            });
-            if let Some(shared) = shared {
-                whole.entry(other.clone()).or_insert_with(|| shared.clone());
-            }
+        if let Some(rows) = &target.module.tokens {
+            replacer.replace_rows(target, rows).context(&target.path)?;
         }
     }
-    for (name, tensor) in whole {
-        // PEFT saves a targeted embedding even when it is unchanged, which must not undo another adapter.
-        let is_vocabulary = vocabulary.as_ref().is_some_and(|names| names.is_resizable(&name));
-        let current = model
-            .checkpoint
-            .tensors
-            .get(&name)
-            .with_context(|| format!("nothing in the base matches {name}"))?;
-        if !same_values(&tensor, current)? && !same_values(&tensor, model.original(&name))? {
-            let skipped = usize::from(is_vocabulary);
-            let fits =
-                tensor.shape().get(skipped..) == current.shape().get(skipped..) && tensor.elements() > 0;
-            let kinds_agree =
-                tensor.dtype() == current.dtype() || tensor.dtype().is_float() && current.dtype().is_float();
-            ensure!(
-                fits && kinds_agree,
-                "{name} is {tensor:?} in the adapter, and has the shape and type {current:?} in the base"
-            );
-            set(model, &name, tensor)?;
-        }
-    }
-
-    for target in targets {
-        let Some(rows) = &target.module.tokens else { continue };
-        let mut names = vec![format!("{}.weight", target.name)];
-        let mut tokens = settings.trained_tokens(&target.path)?;
-        if let (Some(tie), [Some(embedding), head]) = (tie, sides) {
-            if tie.head == names[0] && tokens.is_none() {
-                tokens = settings.trained_tokens(&embedding.path)?;
-            } else if tie.embedding == names[0] && head.is_none_or(|head| head.module.tokens.is_none()) {
-                names.push(tie.head.clone());
-            }
-        }
-        let tokens =
-            tokens.with_context(|| format!("trainable_token_indices has no entry for {}", target.path))?;
-        for name in names {
-            let weight =
-                model.checkpoint.tensors.get(&name).with_context(|| format!("the base has no {name}"))?;
-            set(model, &name, with_rows(weight, &tokens, rows).context(&target.path)?)?;
-        }
-    }
-    follow_vocabulary(model, adapter, vocabulary.as_ref())
-}
-
-/// A module's saved parameters, under the names of the base.
-fn saved_tensors(model: &Adapted, target: &Target) -> Result<Vec<(String, Tensor)>> {
-    let mut tensors = Vec::new();
-    for (parameter, saved) in &target.module.saved {
-        let is_fused = [GATE_UP, DOWN].contains(&parameter.as_str());
-        match is_fused.then(|| Experts::find(&model.checkpoint.tensors, &target.name)).flatten() {
-            Some(experts) => tensors.extend(experts.stored(parameter, &saved.tensor)?),
-            None => tensors.push((format!("{}.{parameter}", target.name), saved.tensor.clone())),
-        }
-    }
-    Ok(tensors)
-}
-
-/// Replaces a tensor, unless that would drop an earlier adapter's change.
-fn set(model: &mut Adapted, name: &str, tensor: Tensor) -> Result<()> {
-    ensure!(
-        !model.deltas.0.contains_key(name) && !model.changed_earlier.contains(name),
-        "it replaces {name}, which an earlier adapter has changed";
-        "give the adapter that replaces it first; two that both replace it cannot be combined"
-    );
-    model.checkpoint.tensors.insert(name.into(), tensor);
-    model.replaced.insert(name.into());
     Ok(())
+}
+
+/// An embedding and a head that were one tensor in training, and what the adapter holds for each.
+struct Tie<'a> {
+    names: Vocabulary,
+    embedding: Option<&'a Target>,
+    head: Option<&'a Target>,
+}
+
+struct Replacer<'a> {
+    model: &'a mut Adapted,
+    settings: &'a Settings<'a>,
+    tie: Option<Tie<'a>>,
+    replaced_earlier: BTreeSet<String>,
+}
+
+impl Replacer<'_> {
+    /// The saved parameters, under the names of the base.
+    fn whole_tensors(&self, targets: &[Target]) -> Result<Tensors> {
+        let mut whole = Tensors::new();
+        for target in targets {
+            for (parameter, saved) in &target.module.whole {
+                let experts = || Experts::find(&self.model.checkpoint.tensors, &target.name);
+                if let Some((fused, experts)) =
+                    Fused::named(parameter).and_then(|fused| Some((fused, experts()?)))
+                {
+                    whole.extend(experts.stored(fused, &saved.tensor).context(&target.path)?);
+                } else {
+                    whole.insert(format!("{}.{parameter}", target.name), saved.tensor.clone());
+                }
+            }
+        }
+        if let Some(Tie { names, embedding, head }) = &self.tie {
+            let ties_copy = self.settings.is_on("ensure_weight_tying");
+            for (side, other, ties_copy) in
+                [(embedding, &names.head, ties_copy), (head, &names.embedding, false)]
+            {
+                if let Some(shared) = side.and_then(|target| self.shared_weight(target, ties_copy)) {
+                    whole.entry(other.clone()).or_insert_with(|| shared.clone());
+                }
+            }
+        }
+        Ok(whole)
+    }
+
+    /// The saved weight of one side of a tie, if the other side shared it. A copy that was made for
+    /// `modules_to_save` is shared only if PEFT tied that anew.
+    fn shared_weight<'t>(&self, side: &'t Target, ties_copy: bool) -> Option<&'t Tensor> {
+        let saved = side.module.whole.get("weight")?;
+        let is_copy = self.settings.saves_module(&side.path) && !saved.is_original;
+        (!is_copy || ties_copy).then_some(&saved.tensor)
+    }
+
+    fn replace_whole(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        let current = self.model.checkpoint.tensors.get(name);
+        let current = current.with_context(|| format!("nothing in the base matches {name}"))?;
+        // PEFT saves a targeted embedding even when it is unchanged, which must not undo another adapter.
+        if same_values(&tensor, current)? || same_values(&tensor, self.model.original(name))? {
+            return Ok(());
+        }
+        let is_resizable = self.model.vocabulary.as_ref().is_some_and(|names| names.is_resizable(name));
+        let first_fixed = if is_resizable { 1 } else { 0 };
+        let fits =
+            tensor.shape().get(first_fixed..) == current.shape().get(first_fixed..) && tensor.elements() > 0;
+        let kinds_agree =
+            tensor.dtype() == current.dtype() || tensor.dtype().is_float() && current.dtype().is_float();
+        ensure!(
+            fits && kinds_agree,
+            "{name} is {tensor:?} in the adapter, and has the shape and type {current:?} in the base"
+        );
+        self.set(name, tensor)
+    }
+
+    /// Puts the trained `rows` in a module's weight, and in the head if that followed it.
+    fn replace_rows(&mut self, target: &Target, rows: &Tensor) -> Result<()> {
+        let name = format!("{}.weight", target.name);
+        let (mut tokens, mut follower) = (self.settings.trained_tokens(&target.path)?, None);
+        if let Some(Tie { names, embedding: Some(embedding), head }) = &self.tie {
+            if name == names.head && tokens.is_none() {
+                tokens = self.settings.trained_tokens(&embedding.path)?;
+            } else if name == names.embedding && head.is_none_or(|head| head.module.tokens.is_none()) {
+                follower = Some(names.head.clone());
+            }
+        }
+        let tokens = tokens.context("trainable_token_indices has no entry for it")?;
+        for name in [name].into_iter().chain(follower) {
+            self.set(&name, with_rows(self.model.tensor(&name)?, &tokens, rows)?)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces a tensor, unless that would drop an earlier adapter's change.
+    fn set(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        ensure!(
+            self.model.deltas.get(name).is_none() && !self.replaced_earlier.contains(name),
+            "it replaces {name}, which an earlier adapter has changed";
+            "give the adapter that replaces it first; two that both replace it cannot be combined"
+        );
+        self.model.set(name, tensor);
+        Ok(())
+    }
 }
 
 /// `weight` with row `tokens[i]` taken from row `i` of `rows`.
@@ -142,56 +154,4 @@ fn with_rows(weight: &Tensor, tokens: &[usize], rows: &Tensor) -> Result<Tensor>
     }
     parts.push(weight.slice(0, next..height)?);
     Tensor::concat(parts, 0)
-}
-
-/// Adds `lora_B.bias`. The sum stays in f32 until the merge rounds it.
-pub fn add_bias(model: &mut Adapted, name: &str, added: &Tensor, scale: f32) -> Result<()> {
-    let Some(bias) = model.checkpoint.tensors.get(name) else {
-        bail!("it has a lora_B.bias, and the base has no {name} to add that to"; "serve the adapter unmerged");
-    };
-    ensure!(
-        added.shape() == bias.shape(),
-        "lora_B.bias has the shape {:?}, and {name} {:?}",
-        added.shape(),
-        bias.shape()
-    );
-    let sum: Vec<f32> =
-        added.to_f32()?.iter().zip(bias.to_f32()?).map(|(added, bias)| added.mul_add(scale, bias)).collect();
-    let sum = Tensor::from_bytes(DType::F32, bias.shape().to_vec(), bytemuck::cast_slice(&sum).to_vec())?;
-    model.checkpoint.tensors.insert(name.into(), sum);
-    model.replaced.insert(name.into());
-    Ok(())
-}
-
-/// Keeps `vocab_size` and the tokenizer true. `touched` is the vocabulary if the adapter changes it.
-fn follow_vocabulary(model: &mut Adapted, adapter: &Adapter, touched: Option<&Vocabulary>) -> Result<()> {
-    let (name, has_tokenizer) = (&adapter.name, vocabulary::has_tokenizer(&adapter.side_files));
-    let Some(names) = touched else {
-        if has_tokenizer {
-            model.notes.push(format!(
-                "{name}: it trains no embedding, so the base keeps its tokenizer and chat template"
-            ));
-        }
-        return Ok(());
-    };
-    let rows = |tensor: &Tensor| tensor.shape().first().copied().unwrap_or(0);
-    let before = rows(model.original(&names.embedding));
-    let is_resized = |name: &String| {
-        model.checkpoint.tensors.get(name).is_some_and(|tensor| rows(tensor) != rows(model.original(name)))
-    };
-    if is_resized(&names.embedding) || is_resized(&names.head) {
-        let size = names.size(&model.checkpoint.tensors)?;
-        model.checkpoint.config = model.checkpoint.config.set("vocab_size", size);
-        model.notes.push(format!("{name}: the vocabulary goes from {before} to {size} tokens"));
-        if !has_tokenizer {
-            model.warnings.push(format!(
-                "{name}: it has no tokenizer, and the base's may not fit the resized vocabulary"
-            ));
-        }
-    }
-    if has_tokenizer {
-        vocabulary::take_tokenizer(&mut model.checkpoint.side_files, &adapter.side_files);
-        model.notes.push(format!("{name}: its tokenizer takes the place of the base's"));
-    }
-    Ok(())
 }

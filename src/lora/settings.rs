@@ -31,6 +31,21 @@ pub struct Settings<'a> {
     alpha: Patterned,
 }
 
+/// The rank that the config gives a pair of factors, and what their product is multiplied by.
+#[derive(Clone, Copy)]
+pub struct Scaling {
+    pub rank: usize,
+    pub scale: f32,
+}
+
+/// A version of PEFT.
+#[derive(Clone, Copy)]
+pub struct Version {
+    pub release: [u32; 3],
+    /// It is a build on the way to that release.
+    pub is_development: bool,
+}
+
 /// A number, and the patterns of module paths that override it.
 struct Patterned {
     default: f64,
@@ -72,12 +87,14 @@ impl<'a> Settings<'a> {
         Ok(Self { json, rank, alpha: Patterned::parse(json, "lora_alpha", "alpha_pattern")? })
     }
 
-    /// The rank and the scale at the path of a module, or of a targeted parameter.
-    pub fn rank_and_scale(&self, path: &str) -> Result<(usize, f64)> {
+    /// At the path of a module or of a targeted parameter, with the user's `factor` on the scale.
+    pub fn scaling(&self, path: &str, factor: f32) -> Result<Scaling> {
         let rank = self.rank.at(path)?;
         ensure!(rank >= 1.0 && rank.fract() == 0.0, "adapter_config.json gives the rank {rank}");
         let divisor = if self.is_on("use_rslora") { rank.sqrt() } else { rank };
-        Ok((rank as usize, self.alpha.at(path)? / divisor))
+        let scale = (self.alpha.at(path)? / divisor * f64::from(factor)) as f32;
+        ensure!(scale.is_finite(), "its scale is {scale}");
+        Ok(Scaling { rank: rank as usize, scale })
     }
 
     pub fn is_on(&self, key: &str) -> bool {
@@ -106,14 +123,12 @@ impl<'a> Settings<'a> {
         list.map(|list| parse(list).context("trainable_token_indices must list token ids")).transpose()
     }
 
-    /// The release of PEFT that saved the adapter, and whether it is a development build towards it.
-    pub fn version(&self) -> Option<([u32; 3], bool)> {
+    /// The one that saved the adapter, which early ones do not record.
+    pub fn version(&self) -> Option<Version> {
         let text = self.json.get("peft_version")?.as_str()?;
         let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
-        Some((
-            [numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)],
-            text.contains("dev"),
-        ))
+        let release = [numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)];
+        Some(Version { release, is_development: text.contains("dev") })
     }
 
     fn names(&self, key: &str) -> impl Iterator<Item = &'a str> {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Adapted;
-use super::delta::{Changes, Delta, Gain};
-use super::experts::Experts;
+use super::delta::{Delta, Gain, TensorDeltas, times};
+use super::experts::{Experts, Fused};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result};
 use crate::tensor::{DType, Region, Scratch, Tensor};
@@ -12,56 +12,59 @@ use crate::tensor::{DType, Region, Scratch, Tensor};
 /// A base, and what a pass adds to the result of each of its weights.
 pub struct Unmerged {
     pub checkpoint: Checkpoint,
-    /// `[outputs, rank]` and `[rank, inputs]` in f32, by the weight's name with experts one by one.
-    pub factors: BTreeMap<String, (Tensor, Tensor)>,
+    /// In f32, at scale 1 and with no gain, by the weight's name with experts one by one.
+    pub deltas: BTreeMap<String, Delta>,
 }
 
 impl Adapted {
     /// No product of two factors is formed here, except for DoRA's norms.
     pub fn unmerged(&self) -> Result<Unmerged> {
-        let (mut checkpoint, mut factors) = (self.checkpoint.clone(), BTreeMap::new());
-        for (name, changes) in &self.deltas.0 {
-            let mut weight = self.checkpoint.tensors[name].clone();
-            match changes {
-                Changes::Matrix(deltas) if weight.shape().len() == 2 && name.ends_with(".weight") => {
+        let mut unmerged = Unmerged { checkpoint: self.checkpoint.clone(), deltas: BTreeMap::new() };
+        for (name, deltas) in self.deltas.iter() {
+            let mut weight = self.tensor(name)?.clone();
+            match deltas {
+                TensorDeltas::Matrix(deltas) if weight.shape().len() == 2 && name.ends_with(".weight") => {
                     for gain in deltas.iter().filter_map(|delta| delta.gain.as_ref()) {
                         weight = rescaled(&weight, gain);
                     }
-                    factors.insert(name.clone(), joined(deltas)?);
+                    unmerged.deltas.insert(name.clone(), joined(deltas)?);
                 }
                 // A convolution or a table of biases is no linear layer.
-                Changes::Matrix(_) => weight = self.sum(name, DType::F32)?,
-                Changes::Experts(each) => {
-                    let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
-                    let experts = Experts::find(&self.checkpoint.tensors, module).context(name)?;
-                    for (expert, deltas) in each.iter().enumerate().filter(|(_, deltas)| !deltas.is_empty()) {
-                        let (left, right) = joined(deltas)?;
-                        for (name, delta) in experts.split(parameter, expert, Delta::new(left, right, 1.0))? {
-                            factors.insert(name, (delta.left, delta.right));
-                        }
-                    }
-                }
+                TensorDeltas::Matrix(_) => weight = self.sum(name, DType::F32)?,
+                TensorDeltas::Experts(each) => unmerged.add_experts(name, each).context(name)?,
             }
-            checkpoint.tensors.insert(name.clone(), weight);
+            unmerged.checkpoint.tensors.insert(name.clone(), weight);
         }
-        Ok(Unmerged { checkpoint, factors })
+        Ok(unmerged)
+    }
+}
+
+impl Unmerged {
+    fn add_experts(&mut self, name: &str, each: &[Vec<Delta>]) -> Result<()> {
+        let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
+        let found = Experts::find(&self.checkpoint.tensors, module).zip(Fused::named(parameter));
+        let (experts, fused) = found.context("it is no fused tensor of experts")?;
+        for (expert, deltas) in each.iter().enumerate().filter(|(_, deltas)| !deltas.is_empty()) {
+            let parts = experts.split(fused, expert, joined(deltas)?)?;
+            self.deltas.extend(parts.into_iter().map(|part| (part.name, part.delta)));
+        }
+        Ok(())
     }
 }
 
 /// Deltas side by side along the rank, each with its scale and with every gain that follows it.
-fn joined(deltas: &[Delta]) -> Result<(Tensor, Tensor)> {
+fn joined(deltas: &[Delta]) -> Result<Delta> {
+    // The left factors have the matrix's axis 0, and the right ones its axis 1.
     let mut sides: [Vec<Tensor>; 2] = Default::default();
     for Delta { left, right, scale, gain } in deltas {
-        let scale = *scale;
-        sides[0]
-            .push(left.map(DType::F32, move |values| values.iter_mut().for_each(|value| *value *= scale))?);
+        sides[0].push(times(left, *scale)?);
         sides[1].push(right.cast(DType::F32)?);
         if let Some(gain) = gain {
             sides[gain.axis].iter_mut().for_each(|factor| *factor = rescaled(factor, gain));
         }
     }
     let [lefts, rights] = sides;
-    Ok((Tensor::concat(lefts, 1)?, Tensor::concat(rights, 0)?))
+    Ok(Delta::new(Tensor::concat(lefts, 1)?, Tensor::concat(rights, 0)?, 1.0))
 }
 
 fn rescaled(matrix: &Tensor, gain: &Gain) -> Tensor {

@@ -1,4 +1,4 @@
-//! The embedding, the head, and the tokenizer that goes with their rows.
+//! The embedding and the head, which may be one tensor.
 
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
@@ -10,17 +10,6 @@ const EMBEDDINGS: [&str; 6] =
 
 /// The ends of the names of transformers' classes that have a head.
 const GENERATIVE: [&str; 3] = ["CausalLM", "ConditionalGeneration", "LMHeadModel"];
-
-/// The files that hold tokens. They must all come from one tokenizer.
-const TOKEN_FILES: [&str; 7] = [
-    "tokenizer.json",
-    "tokenizer.model",
-    "tiktoken.model",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-];
 
 /// The names of the two weights that have a row for each token.
 #[derive(Clone)]
@@ -93,20 +82,4 @@ pub fn same_values(ours: &Tensor, theirs: &Tensor) -> Result<bool> {
         return ours.cast(DType::F32)?.same_bytes(&theirs.cast(DType::F32)?);
     }
     ours.same_bytes(theirs)
-}
-
-pub fn has_tokenizer(files: &Tensors) -> bool {
-    TOKEN_FILES[..4].iter().any(|name| files.contains_key(*name))
-}
-
-/// Puts the adapter's tokenizer and chat template in the place of the base's.
-pub fn take_tokenizer(base: &mut Tensors, adapter: &Tensors) {
-    let is_template =
-        |name: &str| name.starts_with("chat_template.") || name.starts_with("additional_chat_templates/");
-    let has_template = adapter.keys().any(|name| is_template(name));
-    base.retain(|name, _| !(TOKEN_FILES.contains(&name.as_str()) || has_template && is_template(name)));
-    let wanted = |name: &str| TOKEN_FILES.contains(&name) || name.starts_with("tokeniz") || is_template(name);
-    base.extend(
-        adapter.iter().filter(|(name, _)| wanted(name)).map(|(name, file)| (name.clone(), file.clone())),
-    );
 }

@@ -14,6 +14,21 @@ pub struct Factors {
     pub scale: f64,
 }
 
+impl Factors {
+    pub fn rank(&self) -> usize {
+        self.b.shape()[self.b.shape().len() - 1]
+    }
+}
+
+/// Adapters by the name of the Hugging Face weight.
+pub type Named = BTreeMap<String, Factors>;
+
+/// How some of one stored part of a weight goes to a Hugging Face tensor.
+pub struct Move {
+    pub part: usize,
+    pub lattice: Lattice,
+}
+
 /// The rows of `B` for each stored part of a weight. Bridge does not take them apart when it saves, so
 /// they lie as in memory: all parts of the first rank, then of the second.
 pub fn parts_by_rank(b: &Tensor, axis: usize, rows: &[usize], tp: usize) -> Result<Vec<Tensor>> {
@@ -43,41 +58,43 @@ pub fn without_swiglu_order(b: &Tensor, axis: usize, tp: usize) -> Result<Tensor
 }
 
 /// A factor for one Hugging Face tensor, `[experts,] outputs, rank` or `[experts,] rank, inputs`.
-/// `kept` is the axis that the factor shares with the sharded weight, whose moves `lattices` are.
-pub fn carry(sources: &[Tensor], lattices: &[(usize, Lattice)], slot: &Slot, kept: usize) -> Result<Tensor> {
-    let whole = slot.whole_shape();
-    let last = sources[0].shape().len() - 1;
+/// `parts` holds it for each stored part of the weight, with which it shares the axis `kept`.
+pub fn carry(parts: &[Tensor], moves: &[Move], slot: &Slot, kept: usize) -> Result<Tensor> {
+    let (whole, last) = (slot.whole_shape(), parts[0].shape().len() - 1);
     let rank_axis = if kept == last { last - 1 } else { last };
-    let moves = || lattices.iter().flat_map(|(_, lattice)| &lattice.factors);
-    let is_transposed = moves().any(|factor| factor.from.axis == last && factor.to.axis + 1 == last);
-    let upright = |axis: usize| if is_transposed && axis + 1 >= last { 2 * last - 1 - axis } else { axis };
+    let steps = || moves.iter().flat_map(|one| &one.lattice.factors);
+    // A factor stays `[out, in]` even where the Hugging Face tensor is `[in, out]`.
+    let is_transposed = steps().any(|step| step.from.axis == last && step.to.axis + 1 == last);
+    let upright = |axis: usize| match axis {
+        _ if is_transposed && axis == last => last - 1,
+        _ if is_transposed && axis == last - 1 => last,
+        _ => axis,
+    };
     ensure!(
-        whole.len() == last + 1 && moves().all(|factor| upright(factor.to.axis) == factor.from.axis),
+        whole.len() == last + 1 && steps().all(|step| upright(step.to.axis) == step.from.axis),
         "the mapping mixes the rows and columns of {}, so its change is not of low rank",
         slot.name(0)
     );
-    let rank = sources[0].shape()[rank_axis];
+    let (rank, along_rank) = (parts[0].shape()[rank_axis], Step { axis: rank_axis, by: 1 });
     let mut pieces = BTreeMap::new();
-    for (source, lattice) in lattices {
-        let (mut from, mut to) =
-            (lattice.from.clone(), Vec::from_iter((0..=last).map(|axis| lattice.to[upright(axis)])));
+    for Move { part, lattice } in moves {
+        let mut from = lattice.from.clone();
+        let mut to: Vec<usize> = (0..=last).map(|axis| lattice.to[upright(axis)]).collect();
         (from[rank_axis], to[rank_axis]) = (0, 0);
-        let shared = lattice.factors.iter().filter(|factor| factor.from.axis != rank_axis);
-        let mut factors: Vec<Factor> = shared
-            .map(|factor| Factor { to: Step { axis: factor.from.axis, ..factor.to }, ..*factor })
-            .collect();
-        let along_rank = Step { axis: rank_axis, by: 1 };
-        factors.push(Factor { len: rank, from: along_rank, to: along_rank });
+        let shared = lattice.factors.iter().filter(|step| step.from.axis != rank_axis);
+        let shared = shared.map(|step| Factor { to: Step { axis: step.from.axis, ..step.to }, ..*step });
+        let factors = shared.chain([Factor { len: rank, from: along_rank, to: along_rank }]).collect();
         // Parts that differ only on the other axis move this factor alike.
-        pieces.entry(to.clone()).or_insert((sources[*source].clone(), Lattice { from, to, factors }));
+        pieces.entry(to.clone()).or_insert((parts[*part].clone(), Lattice { from, to, factors }));
     }
     let shape = (0..=last).map(|axis| if axis == rank_axis { rank } else { whole[upright(axis)] });
     Tensor::gather(shape.collect(), pieces.into_values().collect())
 }
 
-pub fn by_name(slot: &Slot, factors: Factors) -> Result<Vec<(String, Factors)>> {
+/// The adapter of each tensor of a slot: of one, or of every expert.
+pub fn by_name(slot: &Slot, factors: Factors) -> Result<Named> {
     if !slot.is_indexed() {
-        return Ok(vec![(slot.name(0), factors)]);
+        return Ok(Named::from([(slot.name(0), factors)]));
     }
     let Factors { a, b, scale, .. } = factors;
     let one = |(index, name)| {

@@ -1,75 +1,82 @@
 //! Factors by weight, as the adapter that PEFT would have saved.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::factors::Factors;
+use super::factors::{Factors, Named};
 use crate::checkpoint::Tensors;
+use crate::config::Object;
 use crate::error::{Context, Result};
 use crate::lora::Adapter;
-use crate::lora::experts::{self, DOWN, GATE_UP};
+use crate::lora::delta::times;
+use crate::lora::experts::{DOWN, ExpertPath, GATE_UP, SETTLED_LAYOUT};
 use crate::lora::keys::ROOT;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
+
+/// What the config says is adapted, each by the end of its path.
+#[derive(Default)]
+struct Targets {
+    modules: BTreeSet<String>,
+    parameters: BTreeSet<String>,
+}
 
 /// PEFT's keys and config. Serving engines read one rank and one alpha, so a smaller rank is padded
 /// with zeros, and another scale goes into `B`.
-pub fn peft_adapter(
-    name: &str,
-    weights: &BTreeMap<String, Factors>,
-    routers: &BTreeSet<String>,
-) -> Result<Adapter> {
-    let rank_of = |factors: &Factors| factors.b.shape()[factors.b.shape().len() - 1];
-    let widest = weights.values().max_by_key(|factors| rank_of(factors)).context("it holds no adapter")?;
-    let (rank, scale) = (rank_of(widest), widest.scale);
-    let (mut tensors, mut modules, mut parameters) = (Tensors::new(), BTreeSet::new(), BTreeSet::new());
+pub fn adapter(name: &str, weights: &Named, routers: &BTreeSet<String>) -> Result<Adapter> {
+    let widest = weights.values().max_by_key(|factors| factors.rank()).context("it holds no adapter")?;
+    let rank = widest.rank();
+    let (mut tensors, mut targets) = (Tensors::new(), Targets::default());
     for (weight, factors) in weights {
-        let padded = |factor: &Tensor, axis: usize| {
-            let mut shape = factor.shape().to_vec();
-            shape[axis] = rank - shape[axis];
-            if shape[axis] == 0 {
-                Ok(factor.clone())
-            } else {
-                Tensor::concat(vec![factor.clone(), Tensor::zeros(factor.dtype(), shape)], axis)
-            }
-        };
-        let (axis, ratio) = (factors.a.shape().len() - 2, (factors.scale / scale) as f32);
-        let b = match factors.scale == scale {
-            true => factors.b.clone(),
-            false => factors
-                .b
-                .map(DType::F32, move |values| values.iter_mut().for_each(|value| *value *= ratio))?,
-        };
-        let (mut a, mut b) = (padded(&factors.a, axis)?, padded(&b, axis + 1)?);
+        let (mut a, mut b) = like(factors, widest)?;
         let (module, parameter) = weight.rsplit_once('.').unwrap_or_default();
         let leaf = module.rsplit('.').next().unwrap_or(module);
         let mut key = format!("{ROOT}{module}");
         if let (&[experts, _, inputs], &[_, outputs, _]) = (a.shape(), b.shape()) {
             a = a.reshape(vec![experts * rank, inputs])?;
             b = b.permute(&[1, 2, 0])?.reshape(vec![outputs, rank * experts])?;
-            if parameter == GATE_UP && weights.contains_key(&format!("{module}.{}", DOWN)) {
+            if parameter == GATE_UP && weights.contains_key(&format!("{module}.{DOWN}")) {
                 key.push_str(".base_layer");
             }
-            parameters.insert(format!("experts.{parameter}"));
+            targets.parameters.insert(format!("experts.{parameter}"));
         } else if routers.contains(weight) {
             // transformers' routers are not linear layers.
-            parameters.insert(format!("{leaf}.{parameter}"));
+            targets.parameters.insert(format!("{leaf}.{parameter}"));
         } else {
-            modules.insert(leaf);
+            targets.modules.insert(leaf.into());
         }
         tensors.extend([(format!("{key}.lora_A.weight"), a), (format!("{key}.lora_B.weight"), b)]);
         if let Some(magnitude) = &factors.magnitude {
-            tensors.insert(
-                format!("{key}.lora_magnitude_vector"),
-                magnitude.reshape(vec![magnitude.elements()])?,
-            );
+            let flat = magnitude.reshape(vec![magnitude.elements()])?;
+            tensors.insert(format!("{key}.lora_magnitude_vector"), flat);
         }
     }
-    let alpha = (scale * rank as f64 * 1e9).round() / 1e9;
+    Ok(Adapter { name: name.into(), config: config(widest, &targets), tensors, tokenizer: Tensors::new() })
+}
+
+/// `A` and `B` for the same change at the rank and the scale of `widest`.
+fn like(factors: &Factors, widest: &Factors) -> Result<(Tensor, Tensor)> {
+    let padded = |factor: Tensor, axis: usize| {
+        let mut padding = factor.shape().to_vec();
+        padding[axis] = widest.rank() - factors.rank();
+        let zeros = (padding[axis] > 0).then(|| Tensor::zeros(factor.dtype(), padding));
+        Tensor::concat([factor].into_iter().chain(zeros).collect(), axis)
+    };
+    let b = match factors.scale == widest.scale {
+        true => factors.b.clone(),
+        false => times(&factors.b, (factors.scale / widest.scale) as f32)?,
+    };
+    let last = b.shape().len() - 1;
+    Ok((padded(factors.a.clone(), last - 1)?, padded(b, last)?))
+}
+
+fn config(widest: &Factors, Targets { modules, parameters }: &Targets) -> Object {
+    // The run's alpha again, without the error of dividing it by the rank.
+    let alpha = (widest.scale * widest.rank() as f64 * 1e9).round() / 1e9;
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "r": rank,
+        "r": widest.rank(),
         "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
         "lora_dropout": 0.0,
         "bias": "none",
@@ -79,11 +86,9 @@ pub fn peft_adapter(
     });
     if !parameters.is_empty() {
         config["target_parameters"] = json!(parameters);
-        // The first release with this layout of fused experts.
-        config["peft_version"] = json!("0.19.1");
+        config["peft_version"] = json!(SETTLED_LAYOUT.map(|number| number.to_string()).join("."));
     }
-    let config = config.as_object().cloned().unwrap_or_default();
-    Ok(Adapter { name: name.into(), config, tensors, side_files: Tensors::new() })
+    config.as_object().cloned().unwrap_or_default()
 }
 
 /// Gives a pair of zeros to each expert's down projection that has none while its gate has one.
@@ -92,7 +97,7 @@ pub fn complete_experts(adapter: &mut Adapter) {
     let mut zeros = Tensors::new();
     for (key, a) in &adapter.tensors {
         let Some(gate) = key.strip_suffix(".lora_A.weight") else { continue };
-        let Some(down) = experts::down_beside_gate(gate) else { continue };
+        let Some(down) = ExpertPath::parse(gate).and_then(|path| path.down_beside_gate()) else { continue };
         let b = adapter.tensors.get(&format!("{gate}.lora_B.weight")).map(Tensor::shape);
         if let (&[rank, hidden], Some(&[width, _])) = (a.shape(), b) {
             zeros.insert(format!("{down}.lora_A.weight"), Tensor::zeros(a.dtype(), vec![rank, width]));
@@ -105,6 +110,7 @@ pub fn complete_experts(adapter: &mut Adapter) {
     {
         modules.push(leaf);
     }
-    zeros.append(&mut adapter.tensors);
-    adapter.tensors = zeros;
+    for (key, zeros) in zeros {
+        adapter.tensors.entry(key).or_insert(zeros);
+    }
 }

@@ -4,18 +4,18 @@
 //! config, from which SGLang picks the class. Where a mapping names a `draft_class`, the layers are
 //! numbered after the decoder's, and the draft is a model of that class whose one layer is number 0.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::mtp::mtp_tensors;
 use super::{Report, as_stored};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{Context, Result, ensure};
-use crate::format::Format;
 use crate::mapping::Side;
-use crate::ops::open::{self, Mapped, Model, OpenOptions};
+use crate::ops::open::{Mapped, Model};
 use crate::quant;
+use crate::tensor::DType;
+
+const DEPTH: &str = "num_hidden_layers";
 
 /// The draft model of a model's MTP layers, quantized as they are.
 pub fn extract_mtp(mut model: Model) -> Result<(Checkpoint, Report)> {
@@ -23,76 +23,68 @@ pub fn extract_mtp(mut model: Model) -> Result<(Checkpoint, Report)> {
     let mut layers = mtp_tensors(&model)?;
     ensure!(!layers.is_empty(), "it has no MTP layers");
     model.check()?;
-    layers
-        .retain(|name, _| !layout.aliases.iter().any(|alias| alias.side == Side::Hf && alias.name == *name));
+    for copy in layout.aliases.iter().filter(|alias| alias.side == Side::Hf) {
+        layers.remove(&copy.name);
+    }
     let left_out =
         model.checkpoint.tensors.keys().filter(|name| !layers.contains_key(*name)).cloned().collect();
-    model.quantization =
-        model.quantization.filter(|it| layers.keys().any(|name| it.weights.contains_key(name)));
+    model.quantization.take_if(|scheme| !layers.keys().any(|name| scheme.weights.contains_key(name)));
     model.checkpoint.tensors = layers;
-    if setting.mtp_layers > 0 {
-        model.checkpoint.config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
+    let count = setting.mtp_layers;
+    if count > 0 {
+        model.checkpoint.config = family.with_mtp_layers(&model.checkpoint.config, count)?;
     }
     let mut draft = as_stored(&model)?;
     if let Some(class) = draft_class(&model)? {
-        ensure!(
-            setting.mtp_layers == 1,
-            "it has {} MTP layers, and SGLang's {class} runs one",
-            setting.mtp_layers
-        );
-        let depth = depth(&model)?;
-        draft = renumbered(draft, depth, 0);
-        draft.config = draft.config.edit(|json| {
-            for (key, value) in json.iter_mut() {
-                if let (true, Value::Array(each)) = (key.ends_with("_types"), value)
-                    && each.len() == depth
-                {
-                    each.drain(..depth.saturating_sub(1));
-                }
-            }
-            json.insert("architectures".into(), json!([class]));
-            json.insert("num_hidden_layers".into(), 1.into());
-        });
-        let faults = quant::disagreements(&draft, |_| false)?;
-        ensure!(faults.is_empty(), "as layer 0 of the draft, {}", faults.join("; "); "run `zoo dequantize` first");
+        ensure!(count == 1, "it has {count} MTP layers, and SGLang's {class} runs one");
+        draft = as_only_layer(draft, depth(&model)?, &class)?;
     }
     Ok((draft, Report { left_out, ..Report::default() }))
 }
 
-/// Opens a donor of MTP layers for `base`: a model in any format, or a draft. A sharded donor that
-/// carries no config is read with `fallback_origin`.
-pub fn open_donor(
-    source: &Path,
-    base: &Model,
-    fallback_origin: &Path,
-    options: &OpenOptions,
-) -> Result<Model> {
-    let origin = match &options.origin {
-        _ if open::has_config(source)? => None,
-        origin => Some(origin.as_deref().unwrap_or(fallback_origin).to_owned()),
-    };
-    let mut donor = open::open(source, &OpenOptions { origin, vocab_size: None, ..options.clone() })?;
-    if donor.format != Format::HuggingFace {
-        let inventory = donor.origin.as_ref().map(|origin| origin.inventory.clone()).unwrap_or_default();
-        for (name, tensor) in &mut donor.checkpoint.tensors {
-            // As in an export, a tensor has its origin's dtype, unless that would round it.
-            if let Some(like) = inventory.get(name).filter(|like| like.dtype().holds(tensor.dtype())) {
-                *tensor = tensor.cast(like.dtype())?;
-            }
+/// A model of `class` whose one layer is that which followed a decoder of `depth` layers.
+fn as_only_layer(layer: Checkpoint, depth: usize, class: &str) -> Result<Checkpoint> {
+    let mut draft = renumbered(layer, depth, 0);
+    draft.config = draft.config.edit(|json| {
+        let lists =
+            json.iter_mut().filter(|(key, _)| is_per_layer(key)).filter_map(|(_, list)| list.as_array_mut());
+        for list in lists.filter(|list| list.len() == depth) {
+            list.drain(..depth.saturating_sub(1));
         }
-    }
-    let class = donor.checkpoint.config.json().get("architectures").and_then(|classes| classes[0].as_str());
-    if donor.mapped.is_ok() && class.is_some() && class == draft_class(&donor)?.as_deref() {
-        let mut stored = renumbered(as_stored(&donor)?, 0, depth(base)?);
-        stored.config = stored.config.edit(|json| {
-            let of_layers = |key: &String| key == "num_hidden_layers" || key.ends_with("_types");
-            json.extend(base.checkpoint.config.json().clone().into_iter().filter(|(key, _)| of_layers(key)));
-        });
-        let plain = quant::dequantize(stored, options.dtype)?;
-        (donor.checkpoint, donor.quantization) = (plain.checkpoint, plain.quantization);
-        donor.remap();
-    }
-    Ok(donor)
+        json.insert("architectures".into(), json!([class]));
+        json.insert(DEPTH.into(), 1.into());
+    });
+    let faults = quant::disagreements(&draft, |_| false)?;
+    ensure!(faults.is_empty(), "as layer 0 of the draft, {}", faults.join("; "); "run `zoo dequantize` first");
+    Ok(draft)
+}
+
+/// Whether a model is a draft whose layer has the number 0.
+pub(super) fn is_renumbered(model: &Model) -> Result<bool> {
+    let class = model.checkpoint.config.json().get("architectures").and_then(|classes| classes[0].as_str());
+    Ok(model.mapped.is_ok() && class.is_some() && class == draft_class(model)?.as_deref())
+}
+
+/// Makes the layer of such a draft the one that follows the decoder of `base`.
+pub(super) fn renumber_for(draft: &mut Model, base: &Model, dtype: Option<DType>) -> Result<()> {
+    let mut stored = renumbered(as_stored(draft)?, 0, depth(base)?);
+    let of_layers = base
+        .checkpoint
+        .config
+        .json()
+        .clone()
+        .into_iter()
+        .filter(|(key, _)| key == DEPTH || is_per_layer(key));
+    stored.config = stored.config.edit(|json| json.extend(of_layers));
+    let plain = quant::dequantize(stored, dtype)?;
+    (draft.checkpoint, draft.quantization) = (plain.checkpoint, plain.quantization);
+    draft.remap();
+    Ok(())
+}
+
+/// Whether a key of the config lists something for each layer, as `layer_types` does.
+fn is_per_layer(key: &str) -> bool {
+    key.ends_with("_types")
 }
 
 fn draft_class(model: &Model) -> Result<Option<String>> {
@@ -101,7 +93,7 @@ fn draft_class(model: &Model) -> Result<Option<String>> {
 }
 
 fn depth(model: &Model) -> Result<usize> {
-    model.checkpoint.config.size("num_hidden_layers")?.context("config.json has no num_hidden_layers")
+    model.checkpoint.config.size(DEPTH)?.with_context(|| format!("config.json has no {DEPTH}"))
 }
 
 /// Gives a layer another number, in the tensors' names and in the skip list.
@@ -116,9 +108,8 @@ fn renumbered(checkpoint: Checkpoint, from: usize, to: usize) -> Checkpoint {
         checkpoint.tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect();
     let config = checkpoint.config.edit(|json| {
         let block = json.get_mut("quantization_config").and_then(Value::as_object_mut);
-        for entry in
-            block.into_iter().flat_map(|block| block.values_mut()).filter_map(Value::as_array_mut).flatten()
-        {
+        let lists = block.into_iter().flat_map(|block| block.values_mut()).filter_map(Value::as_array_mut);
+        for entry in lists.flatten() {
             if let Value::String(text) = entry {
                 *text = rename(text);
             }

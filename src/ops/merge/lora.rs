@@ -1,6 +1,6 @@
 //! Adapters on an opened model: merged, or left apart for a forward pass.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Report;
 use crate::error::Result;
@@ -36,26 +36,27 @@ pub fn merge_adapters(
         ));
     }
     model.checkpoint = checkpoint;
-    // Beside a model, it makes transformers look for an adapter to put on top.
-    model.checkpoint.side_files.remove(super::adapter::CONFIG);
     model.remap();
+    refresh_mtp_copies(model, &mut report.changed);
+    Ok(report)
+}
 
-    for alias in model.mapped.iter().flat_map(|mapped| &mapped.layout.aliases) {
-        let tensors = &mut model.checkpoint.tensors;
-        let is_stale =
-            alias.side == Side::Hf && alias.section == Section::Mtp && report.changed.contains(&alias.of);
-        if is_stale && tensors.contains_key(&alias.name) {
-            tensors.insert(alias.name.clone(), tensors[&alias.of].clone());
-            report.changed.insert(alias.name.clone());
+/// Lets the MTP layers' copies of the embedding and the head follow their originals.
+fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
+    let tensors = &mut model.checkpoint.tensors;
+    for copy in model.mapped.iter().flat_map(|mapped| &mapped.layout.aliases) {
+        let is_stale = copy.side == Side::Hf && copy.section == Section::Mtp && changed.contains(&copy.of);
+        if is_stale && tensors.contains_key(&copy.name) {
+            tensors.insert(copy.name.clone(), tensors[&copy.of].clone());
+            changed.insert(copy.name.clone());
         }
     }
-    Ok(report)
 }
 
 /// The base as it runs under the adapters, and the factors for [`crate::model::Network::adapt`].
 /// Those of a vision tower are left out, as no pass runs it.
 pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTreeMap<String, LowRank>)> {
-    let Unmerged { checkpoint, factors } = Adapted::new(&base.checkpoint, adapters)?.unmerged()?;
+    let Unmerged { checkpoint, deltas } = Adapted::new(&base.checkpoint, adapters)?.unmerged()?;
     let mut model = Model { checkpoint, format: Format::HuggingFace, ..base.clone() };
     model.remap();
     let layout = &model.mapped()?.layout;
@@ -63,7 +64,7 @@ pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTr
     let is_run = |name: &str| {
         kinds.get(name).map_or(layout.ignores(name).is_none(), |kind| kind.section != Section::Vision)
     };
-    let factors = factors.into_iter().filter(|(name, _)| is_run(name));
-    let factors = factors.map(|(name, (up, down))| (name, LowRank { up, down })).collect();
+    let deltas = deltas.into_iter().filter(|(name, _)| is_run(name));
+    let factors = deltas.map(|(name, delta)| (name, LowRank { up: delta.left, down: delta.right })).collect();
     Ok((model, factors))
 }

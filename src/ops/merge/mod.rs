@@ -2,10 +2,12 @@
 
 mod adapter;
 mod bridge;
+mod donor;
 mod draft;
 mod lora;
 mod mtp;
 mod run;
+mod run_config;
 mod survival;
 
 use std::collections::BTreeSet;

@@ -1,8 +1,7 @@
 //! Takes a model's MTP layers out, or puts another model's in.
 
 use super::{Report, as_stored};
-use crate::checkpoint::Tensors;
-use crate::config::Config;
+use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{Context, Result, bail, ensure};
 use crate::mapping::{Section, Setting, Side};
 use crate::ops::open::{Mapped, Model};
@@ -24,6 +23,9 @@ const STRUCTURE: [&str; 9] = [
 /// Settings that a fine-tune may change, but under which the donor's layers were not trained.
 const TUNING: [&str; 3] = ["rope_parameters.rope_theta", "rope_parameters.rope_type", "num_experts_per_tok"];
 
+const SAME_ARCHITECTURE: &str =
+    "give a donor of the same architecture, such as the model that the base was trained from";
+
 /// The tensors of a model's MTP layers.
 pub(super) fn mtp_tensors(model: &Model) -> Result<Tensors> {
     let tensors = model.mapped()?.layout.tensors_of(Section::Mtp, &model.checkpoint.tensors);
@@ -41,10 +43,9 @@ pub fn strip_mtp(model: &mut Model) -> Result<Report> {
     for name in &report.left_out {
         model.checkpoint.tensors.remove(name);
     }
-    if model.quantization.is_some() {
+    if let Some(quantization) = &model.quantization {
         // Stored and read again, so that neither the skip list nor the scheme remembers the layers.
-        let dtype =
-            model.quantization.iter().flat_map(|it| it.weights.values()).next().map(|it| it.values.dtype());
+        let dtype = quantization.weights.values().next().map(|weight| weight.values.dtype());
         let Dequantized { checkpoint, quantization } = quant::dequantize(as_stored(model)?, dtype)?;
         (model.checkpoint, model.quantization) = (checkpoint, quantization);
     }
@@ -54,34 +55,19 @@ pub fn strip_mtp(model: &mut Model) -> Result<Report> {
 
 /// Puts the donor's MTP layers in the place of any that the model has.
 pub fn graft_mtp(model: &mut Model, donor: &Model) -> Result<Report> {
-    let mut report = Report::default();
-    compare(model, donor, &mut report)?;
-    let (layers, count) = (mtp_tensors(donor)?, donor.mapped()?.setting.mtp_layers);
+    check_architecture(model, donor)?;
+    let warnings = differences(&TUNING, model, donor);
+    let layers = mtp_tensors(donor)?;
     ensure!(!layers.is_empty(), "it has no MTP layers"; "give a model that has them, such as the original release");
     let replaced = strip_mtp(model)?.left_out;
+    let has_copies = insert_layers(model, donor, &layers)?;
 
-    let Mapped { family, setting, .. } = model.mapped()?.clone();
-    let checkpoint = &mut model.checkpoint;
-    // With no count, the layers are of a kind that the mapping passes on without knowing them.
-    let announced = if count > 0 { count } else { family.announced_mtp_layers(&donor.checkpoint.config)? };
-    checkpoint.config = family.with_mtp_layers(&checkpoint.config, announced)?;
-    let layout = family.expand(&checkpoint.config, &Setting { mtp_layers: count, ..setting })?;
-    checkpoint.tensors.extend(layers.clone());
-    let (before, copies) =
-        (checkpoint.tensors.clone(), layout.aliases.iter().filter(|alias| alias.section == Section::Mtp));
-    layout.restore_copies(&mut checkpoint.tensors, &copies_wanted(donor, &layers));
-    // Only the copies in the new layers are refreshed.
-    checkpoint.tensors.extend(before.into_iter().filter(|(name, _)| !layers.contains_key(name)));
-    let refreshed = copies.filter(|alias| checkpoint.tensors.contains_key(&alias.name)).count();
-    layout.check(Side::Hf, &checkpoint.tensors).context("with its MTP layers in the base")?;
-    model.remap();
-
-    report.changed = mtp_tensors(model)?.into_keys().collect();
-    let kept = report.changed.clone();
-    report.left_out = replaced.iter().filter(|name| !kept.contains(*name)).cloned().collect();
+    let mut report =
+        Report { changed: mtp_tensors(model)?.into_keys().collect(), warnings, ..Report::default() };
     let verb = if replaced.is_empty() { "added" } else { "replaced" };
-    report.notes.push(format!("{verb} the MTP layers: {} tensors", kept.len()));
-    if refreshed > 0 {
+    report.notes.push(format!("{verb} the MTP layers: {} tensors", report.changed.len()));
+    report.left_out = replaced.into_iter().filter(|name| !report.changed.contains(name)).collect();
+    if has_copies {
         report.notes.push("their copies of the embedding and the head are the base's".into());
     }
     if let Some(theirs) = &donor.quantization {
@@ -94,9 +80,30 @@ pub fn graft_mtp(model: &mut Model, donor: &Model) -> Result<Report> {
     Ok(report)
 }
 
-/// What decides which copies are stored: the donor's tensors, unless it is a draft, which has none.
-fn copies_wanted(donor: &Model, layers: &Tensors) -> Tensors {
-    if donor.checkpoint.tensors.len() > layers.len() { layers.clone() } else { Tensors::new() }
+/// Adds the donor's layers to a model that has none, and says whether they hold copies of its tensors.
+fn insert_layers(model: &mut Model, donor: &Model, layers: &Tensors) -> Result<bool> {
+    let Mapped { family, setting, .. } = model.mapped()?.clone();
+    let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
+    let count = donor.mapped()?.setting.mtp_layers;
+    // With no count, the layers are of a kind that the mapping passes on without knowing them.
+    let announced = if count > 0 { count } else { family.announced_mtp_layers(&donor.checkpoint.config)? };
+    *config = family.with_mtp_layers(config, announced)?;
+    let layout = family.expand(config, &Setting { mtp_layers: count, ..setting })?;
+
+    // The donor shows which copies are stored, unless it is a draft, which has none.
+    let is_draft = donor.checkpoint.tensors.len() == layers.len();
+    let mut grafted = tensors.clone();
+    grafted.extend(layers.clone());
+    let shown = if is_draft { Tensors::new() } else { layers.clone() };
+    layout.restore_copies(&mut grafted, &shown);
+    // Copies outside the new layers stay as the base has them.
+    grafted.append(tensors);
+    *tensors = grafted;
+    layout.check(Side::Hf, tensors).context("with its MTP layers in the base")?;
+    let has_copies =
+        layout.aliases.iter().any(|copy| copy.section == Section::Mtp && tensors.contains_key(&copy.name));
+    model.remap();
+    Ok(has_copies)
 }
 
 /// Lets the donor's weights keep their codes where the base's config describes them too.
@@ -124,27 +131,31 @@ fn adopt(ours: &mut Quantization, theirs: &Quantization, tensors: &Tensors) -> R
     Ok(ours.weights.len() - before)
 }
 
-fn compare(base: &Model, donor: &Model, report: &mut Report) -> Result<()> {
-    const WAY_OUT: &str =
-        "give a donor of the same architecture, such as the model that the base was trained from";
-    let (ours, theirs) = (&base.checkpoint.config, &donor.checkpoint.config);
-    let family = &base.mapped()?.family;
-    if !donor.mapped.as_ref().is_ok_and(|mapped| mapped.family.name() == family.name()) {
-        donor.mapped.as_ref().map(drop).or_else(|error| {
-            if ours.model_type()? == theirs.model_type()? { Err(error.clone()) } else { Ok(()) }
-        })?;
-        bail!("it is of another architecture: {}, and the base is {}", theirs.model_type()?, ours.model_type()?; "{WAY_OUT}");
+fn check_architecture(base: &Model, donor: &Model) -> Result<()> {
+    let family = base.mapped()?.family.name();
+    if !donor.mapped.as_ref().is_ok_and(|mapped| mapped.family.name() == family) {
+        let (ours, theirs) = (base.checkpoint.config.model_type()?, donor.checkpoint.config.model_type()?);
+        if ours == theirs {
+            // It is of this family and does not fit the mapping, which says why.
+            donor.mapped()?;
+        }
+        bail!("it is of another architecture: {theirs}, and the base is {ours}"; "{SAME_ARCHITECTURE}");
     }
+    let differences = differences(&STRUCTURE, base, donor);
+    ensure!(differences.is_empty(), "it is of another architecture: {}", differences.join("; "); "{SAME_ARCHITECTURE}");
+    Ok(())
+}
+
+/// In words, each of these settings that both configs have with different values.
+fn differences(keys: &[&str], base: &Model, donor: &Model) -> Vec<String> {
     let difference = |key: &&str| {
-        let value = |config: &Config| {
-            config.get(key).map(|value| value.as_f64().map_or(value.to_string(), |number| number.to_string()))
+        // As text, in which 10000 and 10000.0 are alike.
+        let value = |model: &Model| {
+            let value = model.checkpoint.config.get(key)?;
+            Some(value.as_f64().map_or(value.to_string(), |number| number.to_string()))
         };
-        let (ours, theirs) = value(ours).zip(value(theirs))?;
+        let (ours, theirs) = (value(base)?, value(donor)?);
         (ours != theirs).then(|| format!("{key} is {theirs} in the donor and {ours} in the base"))
     };
-    if let Some(difference) = STRUCTURE.iter().find_map(difference) {
-        bail!("it is of another architecture: {difference}"; "{WAY_OUT}");
-    }
-    report.warnings.extend(TUNING.iter().filter_map(difference));
-    Ok(())
+    keys.iter().filter_map(difference).collect()
 }

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::adapter::read_adapter;
-use super::draft::{extract_mtp, open_donor};
+use super::donor::open_donor;
+use super::draft::extract_mtp;
 use super::lora::merge_adapters;
 use super::mtp::{graft_mtp, strip_mtp};
 use super::survival::{Survival, survival};

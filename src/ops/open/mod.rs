@@ -74,11 +74,6 @@ pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
     locate(source, options.need)?.open(options)
 }
 
-/// Whether a source has a config of its own, and so needs no origin.
-pub fn has_config(source: &Path) -> Result<bool> {
-    Ok(locate(source, Need::Headers)?.has_config())
-}
-
 /// The config of any source, or of a JSON file, as it is written. No weights are opened.
 pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
     if source.is_file() {
