@@ -5,7 +5,7 @@ import torch
 from blake3 import blake3
 
 from support import FIXTURES, copy_of, read_dist, read_hf, tiny, write_hf, zoo, zoo_json
-from test_verify import GATE, NORM, OTHERS_CHECKPOINTS, UP, edited, flipped, to_dist
+from verifying import GATE, NORM, OTHERS_CHECKPOINTS, UP, edited, flipped, to_dist
 
 
 def digest(*args):
@@ -141,13 +141,23 @@ def test_a_list_that_is_edited_cut_or_foreign_never_passes(tmp_path):
         assert saying in done.stdout + done.stderr
 
 
+def test_a_list_that_lost_its_mtp_logits_does_not_pass(tmp_path):
+    model, path = tiny("mimo"), tmp_path / "list"
+    lines = zoo("digest", model, "--logits").stdout.splitlines(keepends=True)
+    path.write_text("".join(line for line in lines if not line.startswith("logits mtp.0")))
+    assert zoo_json("digest", model, "--check", path, status=1)["logit_errors"]["mtp.0"] is None
+
+
 def test_logits_see_a_setting_that_the_weights_do_not(tmp_path):
     model = tiny("llama")
     listed = saved(tmp_path / "list", model, "--logits")
-    assert zoo_json("digest", to_dist(model, tmp_path / "dist"), "--check", listed)["logits"]["main"] <= 1e-4
+    assert (
+        zoo_json("digest", to_dist(model, tmp_path / "dist"), "--check", listed)["logit_errors"]["main"]
+        <= 1e-4
+    )
     other = copy_of(model, tmp_path / "other", rope_parameters=dict(rope_type="default", rope_theta=10500))
     changes = zoo_json("digest", other, "--check", listed, status=1)
-    assert changes["digest"] == changes["saved_digest"] and changes["logits"]["main"] > 1e-4
+    assert changes["digest"] == changes["saved_digest"] and changes["logit_errors"]["main"] > 1e-4
     zoo("digest", model, "--logits", "--check", saved(tmp_path / "plain", model), status=2)
 
 
@@ -158,6 +168,7 @@ def test_parts_join_to_the_whole(count, tmp_path):
     whole = saved(tmp_path / "whole", model)
     assert zoo("digest", "--join", *reversed(parts)).stdout == whole.read_text()
     assert "missing: 0" in zoo("digest", "--join", *parts[1:], status=2).stderr
+    assert f"{whole} lists a whole model" in zoo("digest", "--join", *parts, whole, status=2).stderr
 
     bad = edited(model, tmp_path / "bad", lambda t: {"lm_head.weight": -t["lm_head.weight"]})
     checks = [

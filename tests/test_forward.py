@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from support import FIXTURES, JUDGE, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
+from verifying import sensitive_to_latent_epsilon, to_dist
 
 sys.path.append(str(JUDGE))
 from tiny_families import FAMILIES  # noqa: E402
@@ -163,6 +164,19 @@ def test_mtp_logits_are_megatrons(name, layout, device, forward):
             assert error(results[key], expected[key][index]) <= TOLERANCE, key
 
 
+@torch.no_grad()
+def test_each_pass_has_its_own_epsilon_in_latent_attention(forward, tmp_path):
+    hf = sensitive_to_latent_epsilon(tmp_path / "hf")
+    assert error(forward(hf)["logits"], reference(hf)) <= TOLERANCE
+    like_megatron = load(hf)
+    for layer in like_megatron.model.layers:
+        for norm in (layer.self_attn.q_a_layernorm, layer.self_attn.kv_a_layernorm):
+            norm.variance_epsilon = like_megatron.config.rms_norm_eps
+    logits = forward(to_dist(hf, tmp_path / "dist", "--trainer", "megatron"))["logits"]
+    assert error(logits, like_megatron(torch.tensor([TOKENS])).logits[0]) <= TOLERANCE
+    assert error(logits, reference(hf)) > 10 * TOLERANCE
+
+
 def test_smollm2_from_text(smollm2, forward):
     text = "The capital of France is Paris, and naïve 東京 is not."
     tokens = transformers.AutoTokenizer.from_pretrained(smollm2)(text).input_ids
@@ -277,7 +291,9 @@ def test_only_an_earlier_result_is_replaced_unasked(tmp_path):
     out.write_text("notes")
     refused(*command, out, output=out, saying="--force")
     zoo(*command, out, "--force")
-    assert zoo_json(*command, out)["tensors"] == dict(input_ids=[2], logits=[2, 200])
+    assert zoo_json(*command, out)["tensors"] == dict(
+        input_ids=dict(dtype="int64", shape=[2]), logits=dict(dtype="float32", shape=[2, 200])
+    )
     refused(*command, hf / "model.safetensors", "--force", output=hf / "x", saying="holds a model's weights")
 
 

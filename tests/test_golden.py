@@ -84,7 +84,7 @@ def test_every_layout_has_its_golden_digests(family, tmp_path):
     # The logits' last digits vary by machine, so a list that still holds is kept.
     if RENEW and zoo("digest", model, "--check", listed, status=None).returncode:
         listed.write_text(zoo("digest", model, "--logits").stdout)
-    assert "main" in zoo_json("digest", model, "--check", listed, "--device", "cpu")["logits"]
+    assert "main" in zoo_json("digest", model, "--check", listed, "--device", "cpu")["logit_errors"]
 
     lines = []
     for index, (direction, *options) in enumerate(layouts(family, ".experts." in listed.read_text())):

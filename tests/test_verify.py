@@ -8,53 +8,30 @@ import pytest
 import torch
 import transformers
 
-from support import FIXTURES, ROOT, assert_same, copy_of, read_hf, tiny, weights_dir, write_hf, zoo, zoo_json
-
-LAYER = "model.layers.2."
-Q, K, V, OUT = (f"{LAYER}self_attn.{name}_proj.weight" for name in "qkvo")
-GATE, UP = (f"{LAYER}mlp.{name}_proj.weight" for name in ("gate", "up"))
-NORM = f"{LAYER}input_layernorm.weight"
-
-OTHERS_CHECKPOINTS = [
-    folder
-    for kind in ("megatron", "native", "slime", "paddle")
-    for folder in sorted((FIXTURES / kind).glob("*/*"))
-    if folder.name in ("megatron", "dcp", "paddle") and (folder.parent / "hf").is_dir()
-]
-
-
-def verify(*args, passes=True):
-    report = zoo_json("verify", *args, status=0 if passes else 1)
-    assert report["verdict"] == ("PASS" if passes else "FAIL")
-    return report
-
-
-def causes(report):
-    return {one["name"]: (one["cause"] or {}).get("kind") for one in report["weights"]["differing"]}
-
-
-def edited(model, to, change):
-    """A copy of a model with the tensors that `change` returns; None takes one out."""
-    tensors = read_hf(model)
-    tensors |= change(tensors)
-    return write_hf(copy_of(model, to), {name: t for name, t in tensors.items() if t is not None})
-
-
-def to_dist(model, to, *options):
-    zoo("convert", "hf-to-dist", model, to, "--no-sync", *options)
-    return to
-
-
-def flipped(tensor, index, bit=0):
-    tensor = tensor.clone()
-    tensor.view({2: torch.int16, 4: torch.int32}[tensor.element_size()])[index] ^= 1 << bit
-    return tensor
+from support import FIXTURES, ROOT, assert_same, copy_of, read_hf, tiny, weights_dir, zoo, zoo_json
+from verifying import (
+    GATE,
+    LAYER,
+    NORM,
+    OTHERS_CHECKPOINTS,
+    OUT,
+    UP,
+    K,
+    Q,
+    V,
+    causes,
+    edited,
+    flipped,
+    sensitive_to_latent_epsilon,
+    to_dist,
+    verify,
+)
 
 
 @pytest.mark.parametrize("folder", OTHERS_CHECKPOINTS, ids=lambda path: "/".join(path.parts[-3:-1]))
 def test_what_the_trainers_wrote_is_its_origin(folder):
     report = verify(folder.parent / "hf", folder, "--seq-len", 24)
-    assert report["weights"]["identical"] == report["weights"]["compared"] > 10
+    assert report["weights"]["equal"] == report["weights"]["compared"] > 10
     assert max(stage["error"] for stage in report["forward"]["stages"]) <= 1e-4
 
 
@@ -227,6 +204,30 @@ def test_narrowing_does_not_hide_a_wrong_mapping(tmp_path):
     assert report["forward"]["controls"][0]["first_divergent_layer"] == 2
 
 
+@pytest.mark.parametrize("trainer", ["megatron", "slime"])
+def test_transformers_own_latent_epsilon_is_told_and_not_laid_to_the_conversion(trainer, tmp_path):
+    model = sensitive_to_latent_epsilon(tmp_path / "hf")
+    dist = to_dist(model, tmp_path / "dist", "--trainer", trainer)
+    report = verify(model, dist, "--seq-len", 8)
+    assert report["forward"]["tolerance"] == 1e-4
+    [note] = [note for note in report["notes"] if "epsilon" in note]
+    assert "1e-6 in transformers" in note and "1e-5 in Megatron" in note
+
+    (tmp_path / "list").write_text(zoo("digest", model, "--logits").stdout)
+    assert "1e-6 in transformers" in zoo("digest", dist, "--check", tmp_path / "list").stderr
+
+    other = copy_of(model, tmp_path / "other", rms_norm_eps=1e-6)
+    report = verify(other, dist, "--seq-len", 8, passes=False)
+    assert report["settings"] and report["forward"]["first_divergent_layer"] == 0
+    assert "epsilon" not in " ".join(verify(other, other, "--seq-len", 8)["notes"])
+
+
+def test_the_tolerance_follows_the_precision_that_was_used():
+    pair = [tiny("llama"), tiny("llama"), "--seq-len", 4, "--precision", "bf16"]
+    report = zoo_json("verify", *pair, env=dict(CUDA_VISIBLE_DEVICES=""))
+    assert (report["forward"]["device"], report["forward"]["tolerance"]) == ("CPU", 1e-4)
+
+
 def test_a_rounded_router_bias_fails_unless_allowed(tmp_path):
     model, bias = tiny("deepseek_v3"), f"{LAYER}mlp.gate.e_score_correction_bias"
     b = edited(model, tmp_path / "b", lambda t: {bias: t[bias].bfloat16()})
@@ -243,13 +244,15 @@ def test_a_rounded_router_bias_fails_unless_allowed(tmp_path):
         ("rope_scaling", dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=2))),
         ("hidden_act", dict(hidden_act="gelu_pytorch_tanh")),
         ("tie_word_embeddings", dict(tie_word_embeddings=True)),
+        ("topk_method", dict(topk_method="group_limited_greedy")),
+        # The pass refuses this one, and A does not state it.
+        ("use_bidirectional_attention", dict(use_bidirectional_attention=True)),
     ],
 )
 def test_a_setting_that_differs_fails(name, change, tmp_path):
-    b = copy_of(tiny("llama"), tmp_path / "b", **change)
-    assert [one["name"] for one in verify(tiny("llama"), b, "--weights-only", passes=False)["settings"]] == [
-        name
-    ]
+    model = tiny("deepseek_v3" if name == "topk_method" else "llama")
+    report = verify(model, copy_of(model, tmp_path / "b", **change), "--weights-only", passes=False)
+    assert [one["name"] for one in report["settings"]] == [name]
 
 
 def test_another_spelling_of_the_config_passes(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from adapters import PROJECTIONS, train
 from support import FIXTURES, copy_of, tiny, zoo
-from test_verify import causes, edited, flipped, verify
+from verifying import causes, edited, flipped, verify
 
 QUANT = FIXTURES / "quant"
 ORIGINAL = QUANT / "hf"
@@ -25,7 +25,7 @@ def quantized(model, to, *options):
 )
 def test_what_slime_quantized_passes_in_either_order(name):
     report = verify(ORIGINAL, QUANT / name, "--weights-only")
-    assert 0.01 < report["weights"]["tolerated"][0]["relative_error"] < 0.2
+    assert 0.01 < report["weights"]["tolerated"][0]["errors"]["relative_error"] < 0.2
     assert verify(QUANT / name, ORIGINAL, "--weights-only")["summary"] == report["summary"]
 
 

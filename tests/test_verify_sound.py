@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import FIXTURES, copy_of, tiny, weights_dir, zoo
-from test_verify import NORM, OTHERS_CHECKPOINTS, UP, edited, to_dist, verify
+from verifying import NORM, OTHERS_CHECKPOINTS, UP, edited, to_dist, verify
 
 MEGATRON = FIXTURES / "megatron" / "qwen3-tp2-pp2"
 
@@ -22,7 +22,8 @@ def test_what_the_trainers_wrote_is_sound(folder):
     kind, name = folder.parts[-3:-1]
     trainer = {"slime": ["--trainer", "slime"], "native": ["--trainer", "megatron"]}.get(kind, [])
     verify(folder, "--origin", folder.parent / "hf", *trainer)
-    assert "--origin" in " ".join(verify(folder)["notes"])
+    report = verify(folder)
+    assert "--origin" in " ".join(report["notes"]) and "were not checked" in report["summary"]
 
 
 def with_value(tensor, value):
@@ -59,18 +60,14 @@ def test_a_tied_models_stored_head_must_be_its_embedding(tmp_path):
 
 def test_lost_and_truncated_shards_are_damage(tmp_path):
     sharded = tmp_path / "sharded"
-    zoo(
-        "convert",
-        "dist-to-hf",
-        to_dist(tiny("llama"), tmp_path / "dist"),
-        sharded,
-        "--max-shard-size",
-        "60KB",
-    )
+    dist = to_dist(tiny("llama"), tmp_path / "dist")
+    zoo("convert", "dist-to-hf", dist, sharded, "--max-shard-size", "60KB")
     verify(sharded)
-    for shard, folder in [(sorted(sharded.glob("*.safetensors"))[1], sharded)] + [
-        (next(weights_dir(tmp_path / "dist").glob("*.distcp")), tmp_path / "dist")
-    ]:
+    shards = {
+        sharded: sorted(sharded.glob("*.safetensors"))[1],
+        dist: next(weights_dir(dist).glob("*.distcp")),
+    }
+    for folder, shard in shards.items():
         shard.write_bytes(shard.read_bytes()[:-100])
         assert shard.name in problems(folder)
         assert shard.name in problems(tiny("llama"), folder)
@@ -121,6 +118,14 @@ def test_a_trainer_loads_only_its_own_layout(family, tmp_path):
         verify(dist, "--trainer", ours)
         assert f"{other} cannot load it" in problems(dist, "--trainer", other)
     verify(tiny(family), "--trainer", "slime", passes=False)
+
+
+def test_the_trainer_need_load_only_the_megatron_side(tmp_path):
+    model, paddle = tiny("llama"), tmp_path / "paddle"
+    zoo("convert", "hf-to-paddle", model, paddle, "--no-sync")
+    options = ["--trainer", "megatron", "--weights-only"]
+    verify(paddle, to_dist(model, tmp_path / "dist", "--trainer", "megatron"), *options)
+    assert "loads Megatron checkpoints" in problems(paddle, model, *options)
 
 
 def test_slime_needs_common_pt():

@@ -47,10 +47,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let saved = args.check.as_deref().map(|path| read_saved(path, &args)).transpose()?;
     let digests = match &args.checkpoint {
         Some(source) => compute(source, saved.as_ref(), &args, output),
-        None => {
-            let parts = args.join.iter().map(|path| List::read(path)).collect::<Result<_>>()?;
-            List::join(parts).map(Digests::whole)
-        }
+        None => digest::join(&args.join),
     };
     output.notes(digests.iter().flat_map(|digests| &digests.notes));
     let Some(saved) = saved else {
@@ -62,7 +59,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         output.note("the list's logits are not compared when the work is split");
     }
     let changes = match digests {
-        Err(error) if error.is_damage() => Changes { damage: vec![error.to_string()], ..Changes::default() },
+        Err(error) if error.is_damage() => Changes { problems: vec![error], ..Changes::default() },
         digests => digests?.check(&saved),
     };
     output.verdict(changes.matches, &changes, || text(&changes))
@@ -91,9 +88,10 @@ fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) ->
 }
 
 fn text(changes: &Changes) -> String {
-    let Changes { matches, unchanged, changed, missing, added, logits, list_was_edited, damage, .. } =
-        changes;
-    let mut lines: Vec<String> = damage.iter().map(|message| format!("damaged  {message}")).collect();
+    let Changes {
+        matches, unchanged, changed, missing, added, logit_errors, list_was_edited, problems, ..
+    } = changes;
+    let mut lines: Vec<String> = problems.iter().map(|problem| format!("damaged  {problem}")).collect();
     for Change { name, shape, saved_shape, holds } in changed {
         lines.push(match holds {
             _ if shape != saved_shape => format!("changed  {name}: {shape:?}, was {saved_shape:?}"),
@@ -107,11 +105,11 @@ fn text(changes: &Changes) -> String {
     for (count, state) in [(changed.len(), "changed"), (missing.len(), "missing"), (added.len(), "added")] {
         clauses.extend((count > 0).then(|| format!("{count} {state}")));
     }
-    for (name, error) in logits {
+    for (name, error) in logit_errors {
         let state = if *error <= TOLERANCE { "agree" } else { "changed" };
         clauses.push(format!("{name} logits {state} (error {error:.1e}, tolerance {TOLERANCE:e})"));
     }
-    clauses.extend((!damage.is_empty()).then(|| "the files are damaged".into()));
+    clauses.extend((!problems.is_empty()).then(|| "the files are damaged".into()));
     if *list_was_edited {
         clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
     }

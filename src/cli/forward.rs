@@ -70,7 +70,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let options = Options { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
     let account = forward::forward(&model, ids, device.as_ref(), &options)?;
     output.notes(&account.notes);
-    if let Some(name) = &account.not_finite {
+    if let Some(name) = &account.first_not_finite {
         output.warning(format_args!(
             "{name} holds NaN or infinity; `zoo verify {}{}` checks the weights",
             quoted(&args.model),
@@ -81,9 +81,11 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 }
 
 fn describe(account: &Account) -> String {
-    let Account { out, pass, device, tokens, tensors, next_token, seconds, pass_seconds, .. } = account;
+    let Account {
+        destination: out, pass, device, tokens, tensors, next_token, seconds, repeat_seconds, ..
+    } = account;
     let logits = tensors.iter().filter(|(name, _)| name.contains("logits"));
-    let mut written: Vec<String> = logits.map(|(name, shape)| format!("{name} {shape:?}")).collect();
+    let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());
     }
@@ -91,7 +93,7 @@ fn describe(account: &Account) -> String {
     let mut text = format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s\n");
     text +=
         &format!("Wrote {} to {}\nMost likely next token: {next_token}\n", written.join(", "), out.display());
-    if let Some(fastest) = pass_seconds.iter().copied().reduce(f64::min) {
+    if let Some(fastest) = repeat_seconds.iter().copied().reduce(f64::min) {
         text += &format!("The pass alone, at best: {:.1} ms\n", fastest * 1e3);
     }
     text

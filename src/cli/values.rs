@@ -3,11 +3,9 @@
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::device::{Choice, Precision};
-use crate::engine::Part;
+use crate::engine::{MOST_PARTS, Part};
 use crate::mapping::Target;
 use crate::tensor::DType;
-
-const MOST_PARTS: usize = 1 << 20;
 
 /// The variables that hold a process's number and the number of processes. torchrun comes first,
 /// as it runs inside a Slurm task.

@@ -58,6 +58,8 @@ pub trait Device {
     /// For people: `CPU`, `NVIDIA H100 80GB HBM3`.
     fn name(&self) -> String;
 
+    fn precision(&self) -> Precision;
+
     /// What the user should be told, since the last call.
     fn take_notes(&self) -> Vec<String> {
         Vec::new()

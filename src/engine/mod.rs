@@ -28,7 +28,7 @@ pub use self::disk::unique_name;
 #[cfg(feature = "hub")]
 pub use self::disk::write_whole;
 pub use self::identity::stamp;
-pub use self::part::Part;
+pub use self::part::{MOST_PARTS, Part};
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::run::{Outcome, RunOptions, check_room, run};
 pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};

@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+/// No job is shared out among more processes.
+pub const MOST_PARTS: usize = 1 << 20;
+
 /// Share number `index`, from 0, of `count`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Part {

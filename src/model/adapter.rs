@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Network;
-use super::blocks::{FeedForward, Moe, Projection};
+use super::blocks::{Bypass, FeedForward, Moe, Projection};
 use crate::device::Linear;
 use crate::error::{Result, ensure, some_of};
 use crate::tensor::{DType, Tensor};
@@ -55,10 +55,11 @@ impl LowRank {
     /// Fails unless the factors fit a weight of `columns` and at least `rows`.
     fn check(&self, name: &str, rows: usize, columns: usize) -> Result<()> {
         let Self { down, up } = self;
-        ensure!(
-            matches!((up.shape(), down.shape()), (&[n, r], &[rank, k]) if n >= rows && r == rank && r > 0 && k == columns),
-            "the factors {up:?} and {down:?} do not fit {name}"
-        );
+        let fits = match *up.shape() {
+            [outputs, rank] => outputs >= rows && rank > 0 && down.shape() == [rank, columns],
+            _ => false,
+        };
+        ensure!(fits, "the factors {up:?} and {down:?} do not fit {name}");
         Ok(())
     }
 }
@@ -67,8 +68,14 @@ fn zeros(rows: usize, columns: usize) -> Tensor {
     Tensor::zeros(DType::F32, vec![rows, columns])
 }
 
-fn bypass(down: Tensor, up: Tensor) -> Option<[Linear; 2]> {
-    Some([down, up].map(|weight| Linear { weight, bias: None }))
+impl Bypass {
+    fn new(down: Tensor, up: Tensor) -> Self {
+        Self { down: Linear { weight: down, bias: None }, up: Linear { weight: up, bias: None } }
+    }
+
+    fn rank(&self) -> usize {
+        self.down.weight.shape()[0]
+    }
 }
 
 impl Projection {
@@ -86,7 +93,7 @@ impl Projection {
             above += part.rows.len();
         }
         if !downs.is_empty() {
-            self.bypass = bypass(Tensor::concat(downs, 0)?, Tensor::concat(ups, 1)?);
+            self.bypass = Some(Bypass::new(Tensor::concat(downs, 0)?, Tensor::concat(ups, 1)?));
         }
         Ok(())
     }
@@ -94,17 +101,15 @@ impl Projection {
 
 /// Pads the experts' adapters with zeros to one rank, so that they can run as a group.
 fn level_ranks(experts: &mut [Projection]) -> Result<()> {
-    let ranks = experts.iter().filter_map(|expert| Some(expert.bypass.as_ref()?[0].weight.shape()[0]));
+    let ranks = experts.iter().filter_map(|expert| expert.bypass.as_ref()).map(Bypass::rank);
     let Some(rank) = ranks.max() else { return Ok(()) };
     for expert in experts {
         let (outputs, inputs) = (expert.outputs(), expert.inputs());
-        let [down, up] = match expert.bypass.take() {
-            Some(factors) => factors.map(|factor| factor.weight),
-            None => [zeros(0, inputs), zeros(outputs, 0)],
-        };
-        let more = rank - down.shape()[0];
-        let down = Tensor::concat(vec![down, zeros(more, inputs)], 0)?;
-        expert.bypass = bypass(down, Tensor::concat(vec![up, zeros(outputs, more)], 1)?);
+        let own = expert.bypass.take().unwrap_or_else(|| Bypass::new(zeros(0, inputs), zeros(outputs, 0)));
+        let more = rank - own.rank();
+        let down = Tensor::concat(vec![own.down.weight, zeros(more, inputs)], 0)?;
+        let up = Tensor::concat(vec![own.up.weight, zeros(outputs, more)], 1)?;
+        expert.bypass = Some(Bypass::new(down, up));
     }
     Ok(())
 }

@@ -63,8 +63,14 @@ pub struct Projection {
     pub linear: Linear,
     /// Where its rows come from, in order.
     pub parts: Vec<Part>,
-    /// An unmerged adapter: the output gains that of these two layers in turn.
-    pub bypass: Option<[Linear; 2]>,
+    pub bypass: Option<Bypass>,
+}
+
+/// An unmerged adapter: a projection's output gains `up(down(x))`.
+#[derive(Clone)]
+pub struct Bypass {
+    pub down: Linear,
+    pub up: Linear,
 }
 
 /// Some rows of a named weight.
@@ -187,7 +193,9 @@ pub struct LatentAttention {
 #[derive(Clone, Copy)]
 pub struct LatentSizes {
     pub heads: usize,
+    /// The compressed keys and values of all heads.
     pub latent: usize,
+    /// The part of a query or key that RoPE leaves alone, and the part that it turns.
     pub plain: usize,
     pub rotated: usize,
     pub value: usize,
@@ -202,6 +210,7 @@ pub enum Keys {
     ChosenEarlier,
 }
 
+/// Scores the earlier tokens for each query, and chooses the best `keep` of them.
 pub struct Indexer {
     /// Reads the normalised query latent.
     pub query: Projection,

@@ -7,6 +7,7 @@
 
 mod adapter;
 pub mod blocks;
+mod epsilon;
 pub mod hf;
 pub mod megatron;
 pub mod pass;
@@ -14,11 +15,13 @@ mod rope;
 mod run;
 mod settings;
 mod summary;
+mod tokens;
 mod weights;
 
 pub use self::adapter::LowRank;
 use self::blocks::{Embedding, Layer, Projection};
-pub use self::run::{Event, Stage, Tokens, Wanted, run};
+pub use self::run::{Event, Stage, Wanted, run};
+pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;
 
 /// A language model, ready to run. Building one reads no weights.
@@ -31,8 +34,7 @@ pub struct Network {
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
     pub mtp: Vec<MtpLayer>,
-    /// What the user should know about how it is computed.
-    pub notes: Vec<String>,
+    notes: Vec<String>,
 }
 
 /// A multi-token-prediction layer. It reads the next token and what went into the previous logits.
@@ -53,5 +55,14 @@ impl Network {
 
     pub fn hidden_size(&self) -> usize {
         self.embedding.table.shape()[1]
+    }
+
+    /// What the user should know about how it is computed.
+    pub fn notes(&self) -> Vec<String> {
+        self.notes.iter().cloned().chain(self.epsilon_note()).collect()
+    }
+
+    pub fn add_note(&mut self, note: String) {
+        self.notes.push(note);
     }
 }

@@ -1,8 +1,8 @@
 //! Computes one layer.
 
 use super::blocks::{
-    DeltaNet, FeedForward, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Layer, Mixer, Mlp,
-    Moe, Projection, spans, starts,
+    Bypass, DeltaNet, FeedForward, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Layer,
+    Mixer, Mlp, Moe, Projection, spans, starts,
 };
 use crate::device::{Activation, Attention, Device, HeadLayout, Linear, Matrix, Norm};
 use crate::error::Result;
@@ -79,7 +79,7 @@ impl Pass<'_> {
             watcher(projection, x)?;
         }
         let mut y = self.device.linear(x, &projection.linear)?;
-        if let Some([down, up]) = &projection.bypass {
+        if let Some(Bypass { down, up }) = &projection.bypass {
             self.device.add(&mut y, &self.device.linear(&self.device.linear(x, down)?, up)?)?;
         }
         Ok(y)
@@ -135,23 +135,13 @@ impl Pass<'_> {
         x: &Matrix,
         selected: &mut Option<Matrix>,
     ) -> Result<Matrix> {
-        let (device, LatentSizes { heads, latent, plain, rotated, value }) = (self.device, block.sizes);
+        let (device, LatentSizes { heads, plain, rotated, value, .. }) = (self.device, block.sizes);
         let compress = |down| self.norm(self.project(down, x)?, &block.query_norm);
         let query_latent = block.query_down.as_ref().map(compress).transpose()?;
         let query_input = query_latent.as_ref().unwrap_or(x);
         let queries = self.project(&block.query, query_input)?;
-        let compressed = self.project(&block.kv_down, x)?;
-        let kv_latent =
-            device.norm(&device.pick_columns(&compressed, None, &starts(0, latent, 1))?, &block.kv_norm)?;
-        let expanded = self.project(&block.kv_up, &kv_latent)?;
-
-        let shared = starts(expanded.columns + latent, rotated, 1);
-        let key = |head: usize| [starts(head * (plain + value), plain, 1), shared.clone()].concat();
-        let columns = (0..heads).flat_map(key).chain(spans(&starts(plain, heads, plain + value), value));
-        let keys_and_values =
-            device.pick_columns(&expanded, Some(&compressed), &columns.collect::<Vec<_>>())?;
+        let qkv = self.beside(&queries, &self.latent_keys_and_values(block, x)?)?;
         let layout = HeadLayout::end_to_end(heads, heads, plain + rotated, value);
-        let qkv = self.beside(&queries, &keys_and_values)?;
         let packed = device.pack_heads(&qkv, &layout, &block.rotary.at(self.length)?, self.length)?;
 
         match &block.keys {
@@ -164,15 +154,30 @@ impl Pass<'_> {
         self.project(&block.output, &device.attend(&packed, &attention)?)
     }
 
+    /// Rows of all keys and then all values. Each key ends in the rotated part that the heads share.
+    fn latent_keys_and_values(&self, block: &LatentAttention, x: &Matrix) -> Result<Matrix> {
+        let (device, LatentSizes { heads, latent, plain, rotated, value }) = (self.device, block.sizes);
+        let compressed = self.project(&block.kv_down, x)?;
+        let kv_latent = device.pick_columns(&compressed, None, &starts(0, latent, 1))?;
+        let expanded = self.project(&block.kv_up, &device.norm(&kv_latent, &block.kv_norm)?)?;
+
+        let shared = starts(expanded.columns + latent, rotated, 1);
+        let key = |head: usize| [starts(head * (plain + value), plain, 1), shared.clone()].concat();
+        let values = spans(&starts(plain, heads, plain + value), value);
+        let columns: Vec<u32> = (0..heads).flat_map(key).chain(values).collect();
+        device.pick_columns(&expanded, Some(&compressed), &columns)
+    }
+
     fn choose_keys(&self, indexer: &Indexer, x: &Matrix, query_latent: &Matrix) -> Result<Option<Matrix>> {
+        // These run even where every key is kept, so that a watcher sees their inputs.
         let queries = self.project(&indexer.query, query_latent)?;
         let key = self.device.norm(&self.project(&indexer.key, x)?, &indexer.key_norm)?;
         let weights = self.project(&indexer.weights, x)?;
         if self.length <= indexer.keep {
             return Ok(None);
         }
-        let (layout, rope) =
-            (HeadLayout::end_to_end(weights.columns, 1, key.columns, 0), indexer.rotary.at(self.length)?);
+        let layout = HeadLayout::end_to_end(weights.columns, 1, key.columns, 0);
+        let rope = indexer.rotary.at(self.length)?;
         let heads = self.device.pack_heads(&self.beside(&queries, &key)?, &layout, &rope, self.length)?;
         self.device.select_keys(&heads, &weights, indexer.keep).map(Some)
     }
@@ -236,8 +241,8 @@ impl Pass<'_> {
         };
         let mut y = apply(x, |expert| Some(&expert.linear))?;
         if experts[0].bypass.is_some() {
-            let narrow = apply(x, |expert| expert.bypass.as_ref().map(|[down, _]| down))?;
-            self.device.add(&mut y, &apply(&narrow, |expert| expert.bypass.as_ref().map(|[_, up]| up))?)?;
+            let narrow = apply(x, |expert| Some(&expert.bypass.as_ref()?.down))?;
+            self.device.add(&mut y, &apply(&narrow, |expert| Some(&expert.bypass.as_ref()?.up))?)?;
         }
         Ok(y)
     }

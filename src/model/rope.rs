@@ -16,9 +16,22 @@ pub struct Rotary {
     pub size: usize,
     pub base: f64,
     pub scaling: Scaling,
-    pub start: usize,
+    /// These two as in [`Rope`].
+    start: usize,
     pub interleaved: bool,
     table: Arc<Mutex<Option<Tensor>>>,
+}
+
+/// The rotations of a model's layers without a sliding window, and of those with one.
+pub struct Rotaries {
+    pub full: Rotary,
+    pub sliding: Rotary,
+}
+
+impl Rotaries {
+    pub fn for_window(&self, window: Option<usize>) -> &Rotary {
+        if window.is_some() { &self.sliding } else { &self.full }
+    }
 }
 
 /// How the frequencies are stretched beyond the `original` context length.

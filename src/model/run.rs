@@ -5,19 +5,13 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Network;
 use super::blocks::Projection;
 use super::pass::{Pass, State};
+use super::{MtpLayer, Network, Tokens};
 use crate::device::{Device, Matrix};
 use crate::engine::check_stop;
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Result, ensure};
 use crate::tensor::Tensor;
-
-/// Sequences of one length, end to end.
-pub struct Tokens {
-    pub ids: Vec<u32>,
-    pub length: usize,
-}
 
 /// Which results are brought back from the device. All are computed in any case.
 #[derive(Clone, Copy)]
@@ -48,26 +42,6 @@ impl fmt::Display for Stage {
             Self::Layer(index) => write!(f, "layer {index}"),
             Self::Mtp(index) => write!(f, "MTP layer {index}"),
         }
-    }
-}
-
-impl Tokens {
-    pub fn check(&self, vocab: usize) -> Result<()> {
-        ensure!(!self.ids.is_empty(), "there are no tokens to run");
-        ensure!(self.ids.len().is_multiple_of(self.length), "the sequences differ in length");
-        match self.ids.iter().find(|&&id| id as usize >= vocab) {
-            Some(id) => {
-                bail!("token {id} is outside the vocabulary of {vocab}"; "ids run from 0 to {}", vocab - 1)
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// Each position's token `by` places on, or token 0 past the end of its sequence.
-    fn ahead(&self, by: usize) -> Vec<u32> {
-        let later =
-            |index: usize| if index % self.length + by < self.length { self.ids[index + by] } else { 0 };
-        (0..self.ids.len()).map(later).collect()
     }
 }
 
@@ -131,12 +105,9 @@ struct Run<'a> {
 
 impl Run<'_> {
     fn all(&mut self, tokens: &Tokens) -> Result<()> {
-        let (device, networks) = (self.pass.device, self.networks);
-        let embed = |network: &Network, ids: &[u32]| {
-            device.upload(&network.embedding.look_up(ids)?, network.hidden_size())
-        };
-        let start = |network: &&Network| Ok(State { hidden: embed(network, &tokens.ids)?, selected: None });
-        let mut states = networks.iter().map(start).collect::<Result<Vec<_>>>()?;
+        let networks = self.networks;
+        let start = |network| Ok(State { hidden: self.embed(network, &tokens.ids)?, selected: None });
+        let mut states = networks.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
         self.report(Stage::Embedding, &states)?;
         for index in 0..networks[0].layers.len() {
             for (network, state) in networks.iter().zip(&mut states) {
@@ -150,10 +121,7 @@ impl Run<'_> {
             let ids = tokens.ahead(index + 1);
             for (network, state) in networks.iter().zip(&mut states) {
                 let mtp = &network.mtp[index];
-                let next = device.norm(&embed(network, &ids)?, &mtp.embedding_norm)?;
-                let hidden = device.norm(&state.hidden, &mtp.hidden_norm)?;
-                let (left, right) = if mtp.hidden_first { (hidden, next) } else { (next, hidden) };
-                state.hidden = self.pass.project(&mtp.join, &self.pass.beside(&left, &right)?)?;
+                state.hidden = self.mtp_input(mtp, &self.embed(network, &ids)?, &state.hidden)?;
                 self.pass.layer(&mtp.layer, state).context(Stage::Mtp(index))?;
             }
             self.report(Stage::Mtp(index), &states)?;
@@ -162,6 +130,18 @@ impl Run<'_> {
         Ok(())
     }
 
+    fn embed(&self, network: &Network, ids: &[u32]) -> Result<Matrix> {
+        self.pass.device.upload(&network.embedding.look_up(ids)?, network.hidden_size())
+    }
+
+    fn mtp_input(&self, mtp: &MtpLayer, embedded: &Matrix, hidden: &Matrix) -> Result<Matrix> {
+        let embedded = self.pass.device.norm(embedded, &mtp.embedding_norm)?;
+        let hidden = self.pass.device.norm(hidden, &mtp.hidden_norm)?;
+        let (left, right) = if mtp.hidden_first { (hidden, embedded) } else { (embedded, hidden) };
+        self.pass.project(&mtp.join, &self.pass.beside(&left, &right)?)
+    }
+
+    /// Brings a result of network `index` to the host.
     fn fetch(&mut self, index: usize, x: &Matrix) -> Result<()> {
         self.values[index].resize(x.rows * x.columns, 0.0);
         self.pass.device.download(x, &mut self.values[index])

@@ -37,8 +37,9 @@ impl<'a> Settings<'a> {
         kind: &str,
         convert: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
-        let wrong =
-            |value| Error::new(format!("{}: {} must be {kind}, not {value}", self.subject, usual(key)));
+        let wrong = |value| {
+            Error::new(format!("{}: {} must be {kind}, not {value}", self.subject, self.spelling(key)))
+        };
         self.get(key).map(|value| convert(value).ok_or_else(|| wrong(value))).transpose()
     }
 
@@ -47,15 +48,16 @@ impl<'a> Settings<'a> {
         key: &'static str,
         read: fn(&Self, &'static str) -> Result<Option<T>>,
     ) -> Result<T> {
-        read(self, key)?.with_context(|| format!("{}: {} is missing", self.subject, usual(key)))
+        read(self, key)?.with_context(|| format!("{}: {} is missing", self.subject, self.spelling(key)))
     }
 
     /// A count of heads, layers or the like.
     pub fn size(&self, key: &'static str) -> Result<Option<usize>> {
         let size = |value| as_integer(value).filter(|size| (1..=LARGEST_SIZE).contains(size));
-        self.read(key, "a size above 0", |value| Some(size(value)? as usize))
+        self.read(key, &format!("a size from 1 to {LARGEST_SIZE}"), |value| Some(size(value)? as usize))
     }
 
+    /// A [`Settings::size`] that must be there.
     pub fn need(&self, key: &'static str) -> Result<usize> {
         self.required(key, Self::size)
     }
@@ -96,8 +98,9 @@ impl<'a> Settings<'a> {
     }
 
     pub fn refuse<T>(&self, key: &'static str) -> Result<T> {
+        let (name, value) = (self.spelling(key), self.get(key).unwrap_or_default());
         bail!(
-            "{}: the forward pass cannot compute {} = {}", self.subject, usual(key), self.get(key).unwrap_or_default();
+            "{}: the forward pass cannot compute {name} = {value}", self.subject;
             "`zoo verify --weights-only` compares checkpoints without it"
         )
     }
@@ -107,8 +110,12 @@ impl<'a> Settings<'a> {
         let set = self.sources.iter().flat_map(|source| source.iter()).filter(|(_, value)| !value.is_null());
         set.map(|(key, _)| key.as_str()).filter(|key| !self.asked.borrow().contains(key)).collect()
     }
-}
 
-fn usual(key: &str) -> &str {
-    key.split('|').next().unwrap_or(key)
+    /// For messages: the spelling of a key that has a value, or else its first.
+    fn spelling(&self, key: &'static str) -> &'static str {
+        let stated = |source: &&Object| {
+            key.split('|').find(|name| source.get(*name).is_some_and(|value| !value.is_null()))
+        };
+        self.sources.iter().find_map(stated).or(key.split('|').next()).unwrap_or(key)
+    }
 }

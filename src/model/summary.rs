@@ -6,6 +6,7 @@ use std::fmt::Display;
 use super::Network;
 use super::blocks::{FeedForward, Keys, Layer, Mixer};
 use super::rope::{Rotary, Scaling};
+use crate::device::{Groups, Router};
 
 impl Network {
     /// Each setting that affects the result and is not a weight, under config.json's name where it
@@ -68,23 +69,26 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
     let glu = match &layer.mlp {
         FeedForward::Dense(mlp) => mlp.glu,
         FeedForward::Sparse(moe) => {
-            let router = &moe.router;
-            all.extend([
-                ("num_experts_per_tok", router.top_k.to_string()),
-                ("scoring_func", format!("{:?}", router.score).to_lowercase()),
-                ("norm_topk_prob", router.normalise.to_string()),
-                ("routed_scaling_factor", router.scale.to_string()),
-                (
-                    "topk_group",
-                    or_none(router.groups.map(|groups| format!("{} of {}", groups.kept, groups.count))),
-                ),
-            ]);
+            all.extend(router_settings(&moe.router));
             moe.glu
         }
     };
     all.push(("hidden_act", format!("{:?}", glu.activation).to_lowercase()));
     all.push(("swiglu_limit", or_none(Some(glu.limit).filter(|limit| limit.is_finite()))));
     all
+}
+
+fn router_settings(router: &Router) -> [(&'static str, String); 6] {
+    let kept = |groups: Groups| format!("{} of {}", groups.kept, groups.count);
+    let ranking = |groups: Groups| format!("groups by their best {}", groups.best);
+    [
+        ("num_experts_per_tok", router.top_k.to_string()),
+        ("scoring_func", format!("{:?}", router.score).to_lowercase()),
+        ("norm_topk_prob", router.normalise.to_string()),
+        ("routed_scaling_factor", router.scale.to_string()),
+        ("topk_group", or_none(router.groups.map(kept))),
+        ("topk_method", router.groups.map_or("greedy".into(), ranking)),
+    ]
 }
 
 fn rope_settings(rotary: &Rotary) -> [(&'static str, String); 4] {

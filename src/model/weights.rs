@@ -23,6 +23,13 @@ pub struct NormStyle {
     pub zero_centred: bool,
 }
 
+/// The norms of queries and of keys. A block has at most one of the two kinds.
+#[derive(Default)]
+pub struct HeadNorms {
+    pub each_head: Option<[Norm; 2]>,
+    pub across_heads: Option<[Norm; 2]>,
+}
+
 /// The tensors under one prefix.
 #[derive(Clone)]
 pub struct Scope<'a> {
@@ -159,23 +166,23 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// The norms of queries and keys, if there are any: first those of one head, else those of all.
+    /// The size of the query's norm tells which kind they are.
     pub fn head_norms(
         &self,
         [query, key]: [&str; 2],
         [heads, groups, size]: [usize; 3],
         style: NormStyle,
-    ) -> Result<[Option<[Norm; 2]>; 2]> {
+    ) -> Result<HeadNorms> {
         if !self.has(query) {
-            return Ok([None, None]);
+            return Ok(HeadNorms::default());
         }
         let pair = |queries, keys| -> Result<_> {
             Ok(Some([self.norm(query, queries, style)?, self.norm(key, keys, style)?]))
         };
         Ok(if self.find(query)?.elements() == size {
-            [pair(size, size)?, None]
+            HeadNorms { each_head: pair(size, size)?, across_heads: None }
         } else {
-            [None, pair(heads * size, groups * size)?]
+            HeadNorms { each_head: None, across_heads: pair(heads * size, groups * size)? }
         })
     }
 }

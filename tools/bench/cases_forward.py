@@ -44,7 +44,7 @@ def case_smollm2(bench: Bench) -> None:
     )
     bench.record(row)
     account = json.loads(bench.run([*command, "--json", f"--repeat={bench.repeats}"]).stdout)
-    alone = statistics.median(account["pass_seconds"])
+    alone = statistics.median(account["repeat_seconds"])
     name = "forward: SmolLM2, 512 tokens, the pass"
     bench.record(
         Row(name, alone, baseline=row.baseline, baseline_seconds=theirs, ratio=alone / theirs, limit=1.0)

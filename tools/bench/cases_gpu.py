@@ -55,7 +55,7 @@ def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
     bench.within(f"{name}: forward", forward, 4.0, note=note)
 
     ours = statistics.median(
-        json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["pass_seconds"]
+        json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["repeat_seconds"]
     )
     note = f"{ours * 1e3:.1f} against {peer['pass'] * 1e3:.1f} ms"
     note += f"; {error('zoo_bf16')}, theirs {error('own_bf16')}"

@@ -15,7 +15,6 @@ use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
-use crate::device::Precision;
 use crate::engine::Part;
 use crate::error::{Context, Result, ensure};
 use crate::mapping::Target;
@@ -131,7 +130,6 @@ fn examine(args: &Args, output: &Output) -> Result<Report> {
         reading.clear();
         running.update(done, total);
     };
-    let usual_tolerance = if args.device.precision == Precision::Bf16 { 3e-2 } else { 1e-4 };
     let open = args.source.options()?;
     let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
     let options = Options {
@@ -150,7 +148,7 @@ fn examine(args: &Args, output: &Output) -> Result<Report> {
             text: args.text.as_deref(),
             length: args.seq_len.map(|length| length as usize),
             seed: args.seed,
-            tolerance: args.tolerance.unwrap_or(usual_tolerance),
+            tolerance: args.tolerance,
             max_kl: args.max_kl,
             progress: &show_running,
         }),

@@ -1,7 +1,8 @@
 //! A report in words, as sections that the terminal and the HTML page both show.
 
 use crate::error::counted;
-use crate::ops::verify::{Comparison, Finding, Form, Forward, Parity, Report, Setting};
+use crate::ops::forward::Form;
+use crate::ops::verify::{Comparison, Finding, Forward, Parity, Report, Setting};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
@@ -27,8 +28,8 @@ pub fn figure(error: f64) -> String {
 pub fn sections(report: &Report) -> Vec<Section> {
     let mut sections = vec![soundness(report)];
     sections.extend(report.settings.as_deref().map(settings));
-    if !report.left_out.is_empty() {
-        let lines = report.left_out.iter().map(|out| out.sentence());
+    if !report.absent_sections.is_empty() {
+        let lines = report.absent_sections.iter().map(|out| out.sentence());
         let outcome = if report.strict { "which --strict refuses" } else { "so the rest was checked" };
         let headline = format!("{}, {outcome}", lines.collect::<Vec<_>>().join(" and "));
         sections.push(Section { title: "sections", passed: !report.strict, headline, details: Vec::new() });
@@ -53,8 +54,11 @@ fn soundness(report: &Report) -> Section {
             format!("{side}{}{hint}", problem.message)
         })
         .collect();
-    let headline =
-        if details.is_empty() { report.checked.join(", ") } else { counted(details.len(), "problem") };
+    let headline = if details.is_empty() {
+        report.checked.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    } else {
+        counted(details.len(), "problem")
+    };
     Section { title: "soundness", passed: details.is_empty(), headline, details }
 }
 
@@ -76,9 +80,8 @@ fn settings(settings: &[Setting]) -> Section {
 }
 
 fn weights(weights: &Comparison) -> Section {
-    let Comparison { compared, identical, tolerances, differing, tolerated, .. } = weights;
-    let counts =
-        [(*identical, "equal"), (tolerated.len(), "within tolerance"), (differing.len(), "different")];
+    let Comparison { compared, equal, tolerances, differing, tolerated, .. } = weights;
+    let counts = [(*equal, "equal"), (tolerated.len(), "within tolerance"), (differing.len(), "different")];
     let counts =
         counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!(", {count} {state}"));
     let mut details: Vec<String> = tolerances.iter().map(|bound| format!("tolerance: {bound}")).collect();

@@ -15,7 +15,8 @@ use rayon::prelude::*;
 
 use self::product::{View, accumulate, multiply};
 use super::{
-    Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Rope, Storage,
+    Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
+    Storage,
 };
 use crate::error::Result;
 use crate::tensor::{Scratch, Tensor, to_f32};
@@ -91,6 +92,10 @@ fn project(x: &[f32], linear: &Linear, out: &mut [f32]) -> Result<()> {
 impl Device for Cpu {
     fn name(&self) -> String {
         "CPU".into()
+    }
+
+    fn precision(&self) -> Precision {
+        Precision::F32
     }
 
     fn upload(&self, values: &[f32], columns: usize) -> Result<Matrix> {

@@ -132,6 +132,10 @@ impl Device for Cuda {
         self.gpu.context.card.name.clone()
     }
 
+    fn precision(&self) -> Precision {
+        if self.dtype == DType::BF16 { Precision::Bf16 } else { Precision::F32 }
+    }
+
     fn take_notes(&self) -> Vec<String> {
         self.notes.take()
     }

@@ -2,16 +2,14 @@
 
 use serde_json::Value;
 
-use super::{Config, Reader};
+use super::{ConfigView, Reader};
 use crate::device::{DeltaRule, HeadLayout};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, spans, starts,
 };
+use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::weights::{NormStyle, Scope};
-
-/// transformers gives the norms within latent attention this, whatever `rms_norm_eps` is.
-const LATENT_EPSILON: f32 = 1e-6;
 
 impl Reader<'_> {
     pub(super) fn mixer(&self, layer: &Scope, index: usize) -> Result<Mixer> {
@@ -48,7 +46,7 @@ impl Reader<'_> {
                 scope.linear("v_proj", groups * size, hidden)?,
             ])?
         };
-        let [norms, wide_norms] =
+        let norms =
             scope.head_norms(["q_norm.weight", "k_norm.weight"], [heads, groups, size], self.norms)?;
         let layout = HeadLayout {
             queries: starts(0, heads, step),
@@ -56,18 +54,18 @@ impl Reader<'_> {
             values: starts(heads * step + groups * size, groups, size),
             key_size: size,
             value_size: size,
-            norms,
+            norms: norms.each_head,
         };
+        // Despite its name, this lists a 1 for each layer that has RoPE.
         let turning = settings.read("no_rope_layers", "a list", Value::as_array)?;
         let rotary = match turning.and_then(|layers| layers.get(index)?.as_u64()) {
-            Some(0) => self.rotaries[0].still(),
-            _ => self.rotaries[usize::from(window.is_some())]
-                .placed(0, self.config.conventions.interleaved_rope),
+            Some(0) => self.rotaries.full.still(),
+            _ => self.rotaries.for_window(window).placed(0, self.config.conventions.interleaved_rope),
         };
         Ok(GroupedAttention {
             qkv,
             layout,
-            wide_norms,
+            wide_norms: norms.across_heads,
             gates: gated.then(|| starts(size, heads, step)),
             rotary,
             scale: settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5) as f32,
@@ -88,21 +86,9 @@ impl Reader<'_> {
         };
         let LatentSizes { heads, latent, plain, rotated, value } = sizes;
         let rank = scope.has("q_a_proj.weight").then(|| settings.need("q_lora_rank")).transpose()?;
-        let style = NormStyle { epsilon: LATENT_EPSILON, ..self.norms };
-        let rotary = &self.rotaries[0];
+        let style = NormStyle { epsilon: FIXED_EPSILON, ..self.norms };
         let keys = match (scope.any(&["indexer"]), settings.get("index_topk")) {
-            (Some(scope), _) => {
-                let (heads, size) = (settings.need("index_n_heads")?, settings.need("index_head_dim")?);
-                ensure!(rotated <= size, "config.json: index_head_dim is below qk_rope_head_dim");
-                Keys::Chosen(Indexer {
-                    query: scope.linear("wq_b", heads * size, rank.unwrap_or(hidden))?,
-                    key: scope.linear("wk", size, hidden)?,
-                    key_norm: scope.layer_norm("k_norm", size, LATENT_EPSILON)?,
-                    weights: scope.linear("weights_proj", heads, hidden)?,
-                    rotary: rotary.placed(0, self.config.interleaves_indexer()?),
-                    keep: settings.need("index_topk")?,
-                })
-            }
+            (Some(scope), _) => Keys::Chosen(self.indexer(&scope, rank.unwrap_or(hidden), rotated)?),
             (None, Some(_)) => Keys::ChosenEarlier,
             (None, None) => Keys::All,
         };
@@ -115,16 +101,30 @@ impl Reader<'_> {
             kv_down: scope.linear("kv_a_proj_with_mqa", latent + rotated, hidden)?,
             kv_norm: scope.norm("kv_a_layernorm.weight", latent, style)?,
             kv_up: scope.linear("kv_b_proj", heads * (plain + value), latent)?,
-            rotary: rotary.placed(plain, settings.flag("rope_interleave")?.unwrap_or(true)),
+            rotary: self.rotaries.full.placed(plain, settings.flag("rope_interleave")?.unwrap_or(true)),
             scale: (self.config.latent_gain()? / ((plain + rotated) as f64).sqrt()) as f32,
             keys,
             output: scope.linear("o_proj", hidden, heads * value)?,
         })
     }
+
+    fn indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
+        let settings = &self.config.settings;
+        let (heads, size) = (settings.need("index_n_heads")?, settings.need("index_head_dim")?);
+        ensure!(rotated <= size, "config.json: index_head_dim is below qk_rope_head_dim");
+        Ok(Indexer {
+            query: scope.linear("wq_b", heads * size, query_inputs)?,
+            key: scope.linear("wk", size, self.hidden)?,
+            key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
+            weights: scope.linear("weights_proj", heads, self.hidden)?,
+            rotary: self.rotaries.full.placed(0, self.config.interleaves_indexer()?),
+            keep: settings.need("index_topk")?,
+        })
+    }
 }
 
 /// transformers' Gated DeltaNet, which slime runs unchanged within Megatron.
-pub fn delta_net(scope: &Scope, config: &Config, hidden: usize) -> Result<DeltaNet> {
+pub fn delta_net(scope: &Scope, config: &ConfigView, hidden: usize) -> Result<DeltaNet> {
     let settings = &config.settings;
     settings.allow("hidden_act", &["silu".into(), "swish".into()])?;
     let (key_heads, key_size) =

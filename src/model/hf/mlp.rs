@@ -48,7 +48,7 @@ impl Reader<'_> {
         })
     }
 
-    /// An MLP of the given inner width, or of any.
+    /// An MLP of the given inner width, or else of the one that its tensors have.
     fn mlp(&self, scope: &Scope, width: Option<usize>) -> Result<Mlp> {
         let [gate, up, down] =
             if scope.has("w2.weight") { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
@@ -93,6 +93,7 @@ impl Reader<'_> {
         let hidden = self.hidden;
         let stored = experts.of_rank("down_proj", 3)?.shape();
         let width = stored[1] * stored[2] / hidden;
+        // Some checkpoints store each expert's matrices transposed.
         let upright =
             stored[1] == hidden && experts.of_rank("gate_up_proj", 3)?.shape()[1..] == [2 * width, hidden];
         let matrix = |name, outputs, inputs| match upright {
@@ -131,6 +132,7 @@ impl Reader<'_> {
             Some("softmax") | None => Score::Softmax,
             Some(_) => return settings.refuse("scoring_func"),
         };
+        // How many of a group's scores decide whether it is kept.
         let best = match settings.text("topk_method")?.unwrap_or("noaux_tc") {
             "noaux_tc" => Some(2),
             "group_limited_greedy" => Some(1),

@@ -14,20 +14,21 @@ pub(super) use self::attention::delta_net;
 use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
 use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
-use super::rope::Rotary;
+use super::rope::Rotaries;
 use super::settings::Settings;
 use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network};
 use crate::checkpoint::Tensors;
-use crate::config::{self, Object};
+use crate::config::{Config, Object};
 use crate::error::{Result, ensure};
 
 /// Where checkpoints keep the decoder.
 const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];
-/// Settings of other architectures that leave no trace in the tensors. Those of the second list
-/// do nothing at 1.
+/// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
+const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
+/// Settings of other architectures that leave no trace in the tensors, and are not computed here.
 const FOREIGN: [&str; 8] = [
     "attn_logit_softcapping",
     "use_bidirectional_attention",
@@ -38,22 +39,24 @@ const FOREIGN: [&str; 8] = [
     "use_parallel_residual",
     "scale_depth",
 ];
+/// More such settings, which do nothing at 1.
 const FOREIGN_FACTORS: [&str; 5] =
     ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"];
 /// Parts of the names of settings that a forward pass has no use for, or takes from the tensors.
-const BYSTANDERS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache transformers_ \
-    model_type _name_or_path intermediate_size _bias _config pretraining_tp max_position_embeddings _loss output_ \
-    rope_theta rope_scaling partial_rotary_factor tie_word_embeddings tokenizer _experts _mtp mtp_ nextn";
+const BYSTANDERS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache \
+    transformers_ model_type _name_or_path intermediate_size _bias _config pretraining_tp _loss tokenizer \
+    max_position_embeddings output_attentions output_hidden_states output_router_logits rope_theta \
+    rope_scaling partial_rotary_factor tie_word_embeddings _experts _mtp mtp_ nextn";
 
 /// config.json, and the conventions of its model type.
-pub(super) struct Config<'a> {
+pub(super) struct ConfigView<'a> {
     pub settings: Settings<'a>,
     model_type: &'a str,
     conventions: Conventions,
 }
 
-impl<'a> Config<'a> {
-    pub fn new(config: &'a config::Config, flags: &'a Object) -> Result<Self> {
+impl<'a> ConfigView<'a> {
+    pub fn new(config: &'a Config, flags: &'a Object) -> Result<Self> {
         let model_type = config.model_type()?;
         let conventions = Conventions::of(model_type, &Settings::new("the mapping's flags", [flags]))?;
         Ok(Self { settings: Settings::new("config.json", [config.settings()]), model_type, conventions })
@@ -77,62 +80,38 @@ impl<'a> Config<'a> {
 }
 
 struct Reader<'a> {
-    config: Config<'a>,
+    config: ConfigView<'a>,
     hidden: usize,
     norms: NormStyle,
     head_size: usize,
-    /// For layers without a window, and with one.
-    rotaries: [Rotary; 2],
+    rotaries: Rotaries,
 }
 
 /// `config` has transformers' defaults filled in. `flags` are the mapping's Megatron flags, which
 /// stand in for transformers' code where the model type is new to zoo.
-pub fn read(tensors: &Tensors, config: &config::Config, flags: &Object) -> Result<Network> {
-    let reader = Reader::new(Config::new(config, flags)?)?;
-    let (settings, hidden) = (&reader.config.settings, reader.hidden);
+pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Network> {
+    let reader = Reader::new(ConfigView::new(config, flags)?)?;
     let weights = Weights::new(tensors);
-    let root = weights.root();
-    let decoder =
-        DECODERS.iter().map(|prefix| root.at(prefix)).find(|scope| scope.has("embed_tokens.weight"));
-    let decoder = decoder
-        .unwrap_or_else(|| if root.has("embed_tokens.weight") { root.clone() } else { root.at("model") });
-
-    let vocab = settings.required("vocab_size", Settings::whole)?;
-    let table = decoder.tensor("embed_tokens.weight", &[vocab, hidden])?;
-    let output = root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head"));
-    let tied = !output.has("weight") && settings.flag("tie_word_embeddings")? != Some(false);
-    let head = if tied { table.clone() } else { output.tensor("weight", &[vocab, hidden])? };
-    let layer = |index| reader.layer(&decoder.at(format_args!("layers.{index}")), index);
-    let layers = (0..settings.need("num_hidden_layers")?).map(layer).collect::<Result<Vec<_>>>()?;
-    check_first_indexer(&layers)?;
-    let scaled = reader.config.conventions.scaled_embedding;
-    let mut network = Network {
-        embedding: Embedding::new(
-            decoder.name("embed_tokens.weight"),
-            table,
-            if scaled { (hidden as f32).sqrt() } else { 1.0 },
-        ),
-        norm: decoder.norm("norm.weight", hidden, reader.norms)?,
-        head: Projection::head(&output.name("weight"), &head, output.optional("bias", &[vocab])?)?,
-        logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),
-        mtp: (0..)
-            .map_while(|index| reader.mtp(&root, &decoder, layers.len(), index).transpose())
-            .collect::<Result<_>>()?,
-        layers,
-        notes: Vec::new(),
-    };
-
-    // ERNIE's MTP has no Megatron form, and transformers does not run it.
-    let unknown_mtp = |name: &str| name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.");
-    if tensors.keys().any(|name| unknown_mtp(name)) {
+    let mut network = reader.network(&weights.root())?;
+    weights.check_all_used(|name| {
+        is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
+    })?;
+    if tensors.keys().any(|name| is_unknown_mtp(name)) {
         network.notes.push("the forward pass leaves out the MTP layers under model.mtp_*".into());
     }
-    let copies = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
-    weights.check_all_used(|name| {
-        is_vision(name) || unknown_mtp(name) || copies.iter().any(|end| name.ends_with(end))
-    })?;
     network.notes.extend(reader.caveat());
     Ok(network)
+}
+
+/// The scope that holds the embedding, or else the usual one, in which it is reported as missing.
+fn find_decoder<'w>(root: &Scope<'w>) -> Scope<'w> {
+    let mut scopes = DECODERS.iter().map(|prefix| root.at(prefix)).chain([root.clone()]);
+    scopes.find(|scope| scope.has("embed_tokens.weight")).unwrap_or_else(|| root.at("model"))
+}
+
+/// ERNIE's MTP has no Megatron form, and transformers does not run it.
+fn is_unknown_mtp(name: &str) -> bool {
+    name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.")
 }
 
 pub(super) fn is_vision(name: &str) -> bool {
@@ -148,7 +127,7 @@ pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
 }
 
 impl<'a> Reader<'a> {
-    fn new(config: Config<'a>) -> Result<Self> {
+    fn new(config: ConfigView<'a>) -> Result<Self> {
         let settings = &config.settings;
         FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
@@ -157,24 +136,51 @@ impl<'a> Reader<'a> {
             Some(size) => size,
             None => hidden / settings.need("num_attention_heads")?,
         };
-        let rotaries = [config.rotary(head_size, false)?, config.rotary(head_size, true)?];
+        let rotaries =
+            Rotaries { full: config.rotary(head_size, false)?, sliding: config.rotary(head_size, true)? };
         Ok(Self { hidden, norms: config.norm_style()?, head_size, rotaries, config })
+    }
+
+    fn network(&self, root: &Scope) -> Result<Network> {
+        let (settings, hidden, decoder) = (&self.config.settings, self.hidden, find_decoder(root));
+        let vocab = settings.required("vocab_size", Settings::whole)?;
+        let table = decoder.tensor("embed_tokens.weight", &[vocab, hidden])?;
+        let output = root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head"));
+        let tied = !output.has("weight") && settings.flag("tie_word_embeddings")? != Some(false);
+        let head = if tied { table.clone() } else { output.tensor("weight", &[vocab, hidden])? };
+        let scale = if self.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 };
+
+        let count = settings.need("num_hidden_layers")?;
+        let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
+        let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
+        check_first_indexer(&layers)?;
+        let mtp = (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose());
+        Ok(Network {
+            embedding: Embedding::new(decoder.name("embed_tokens.weight"), table, scale),
+            layers,
+            norm: decoder.norm("norm.weight", hidden, self.norms)?,
+            head: Projection::head(&output.name("weight"), &head, output.optional("bias", &[vocab])?)?,
+            logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),
+            mtp: mtp.collect::<Result<_>>()?,
+            notes: Vec::new(),
+        })
     }
 
     /// For a model type that is new to zoo: how it was run, and the settings that had no effect.
     fn caveat(&self) -> Option<String> {
+        if self.config.conventions.known {
+            return None;
+        }
+        let mut note = format!(
+            "the forward pass has no record of {}: it infers the blocks from the tensors and flags",
+            self.config.model_type
+        );
         let mut unread = self.config.settings.unread();
         unread.retain(|key| !BYSTANDERS.split(' ').any(|part| key.contains(part)));
-        let unread = if unread.is_empty() {
-            String::new()
-        } else {
-            format!(", and does not use {}", unread.join(", "))
-        };
-        let name = self.config.model_type;
-        let text = format!(
-            "the forward pass has no record of {name}: it infers the blocks from the tensors and flags{unread}"
-        );
-        (!self.config.conventions.known).then_some(text)
+        if !unread.is_empty() {
+            note += &format!(", and does not use {}", unread.join(", "));
+        }
+        Some(note)
     }
 
     /// `index` chooses among the config's per-layer settings.
@@ -199,6 +205,7 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// MTP layer `index`, under any of the three sets of names that checkpoints use for it.
     fn mtp<'w>(
         &self,
         root: &Scope<'w>,

@@ -2,9 +2,8 @@
 
 use serde_json::Value;
 
-use super::Config;
+use super::ConfigView;
 use super::conventions::Windows;
-use crate::config::Object;
 use crate::error::{Context, Result};
 use crate::model::rope::{Rotary, Scaling, yarn_gain};
 use crate::model::settings::Settings;
@@ -20,14 +19,14 @@ const LAYER_TYPES: [&str; 7] = [
     "conv",
 ];
 
-impl<'a> Config<'a> {
+impl<'a> ConfigView<'a> {
     /// The RoPE settings of the layers with a window, or of those without.
     fn rope(&self, sliding: bool) -> Settings<'a> {
         let all = self.settings.get("rope_parameters").and_then(Value::as_object);
         let kind = if sliding { "sliding_attention" } else { "full_attention" };
         let own = all.and_then(|all| all.get(kind)?.as_object());
-        let apart = sliding && self.conventions.windows == Windows::Local;
-        Settings::new(SUBJECT, own.into_iter().chain(all.filter(|_| !apart)).collect::<Vec<&Object>>())
+        let apart = sliding && self.has_local_rope();
+        Settings::new(SUBJECT, own.into_iter().chain(all.filter(|_| !apart)))
     }
 
     fn rope_base(&self, sliding: bool) -> Result<f64> {
@@ -46,56 +45,71 @@ impl<'a> Config<'a> {
     }
 
     pub fn rope_scaling(&self, sliding: bool) -> Result<Scaling> {
-        const ORIGINAL: &str = "original_max_position_embeddings";
-        let (top, rope) = (&self.settings, self.rope(sliding));
-        let longest = || top.required("max_position_embeddings", Settings::positive);
-        let original = || top.positive(ORIGINAL)?.or(rope.positive(ORIGINAL)?).map_or_else(longest, Ok);
-        let factor =
-            || rope.positive("factor")?.map_or_else(|| -> Result<f64> { Ok(longest()? / original()?) }, Ok);
+        let rope = self.rope(sliding);
         let need = |key| rope.required(key, Settings::positive);
-        let nonzero = |key| rope.number(key).map(|value| value.filter(|value| *value != 0.0));
-        let factors = |key| {
-            let read = |value: &Value| {
-                value.as_array()?.iter().map(|each| each.as_f64().filter(|x| *x > 0.0)).collect()
-            };
-            rope.read(key, "a list of numbers above 0", read).map(Option::unwrap_or_default)
-        };
         Ok(match rope.text("rope_type|type")?.unwrap_or("default") {
             // On text, the three positions of M-RoPE are one.
             "default" | "mrope" => Scaling::None,
             "linear" => Scaling::Linear { factor: need("factor")? },
-            "dynamic" => Scaling::Dynamic { factor: need("factor")?, original: longest()? },
+            "dynamic" => Scaling::Dynamic { factor: need("factor")?, original: self.context()? },
             "llama3" => Scaling::Llama3 {
                 factor: need("factor")?,
                 low: need("low_freq_factor")?,
                 high: need("high_freq_factor")?,
-                original: original()?,
+                original: self.original_context(&rope)?,
             },
-            "yarn" if !self.conventions.yarn_is_long => {
-                let factor = factor()?;
-                let gain = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
-                    (Some(rotated), Some(all)) => yarn_gain(factor, rotated) / yarn_gain(factor, all),
-                    _ => yarn_gain(factor, 1.0),
-                };
-                Scaling::Yarn {
-                    factor,
-                    original: original()?,
-                    fast: nonzero("beta_fast")?.unwrap_or(32.0),
-                    slow: nonzero("beta_slow")?.unwrap_or(1.0),
-                    truncate: rope.flag("truncate")?.unwrap_or(true),
-                    gain: rope.number("attention_factor")?.unwrap_or(gain),
-                }
-            }
-            "longrope" | "su" | "yarn" => {
-                let gain = (1.0 + factor()?.max(1.0).ln() / original()?.ln()).sqrt();
-                Scaling::Long {
-                    short: factors("short_factor")?,
-                    long: factors("long_factor")?,
-                    original: original()?,
-                    gain: rope.number("attention_factor")?.unwrap_or(gain),
-                }
-            }
+            "yarn" if !self.conventions.yarn_is_long => self.yarn(&rope)?,
+            "longrope" | "su" | "yarn" => self.long_rope(&rope)?,
             _ => return rope.refuse("rope_type|type"),
+        })
+    }
+
+    fn context(&self) -> Result<f64> {
+        self.settings.required("max_position_embeddings", Settings::positive)
+    }
+
+    /// The context length before RoPE was stretched.
+    fn original_context(&self, rope: &Settings) -> Result<f64> {
+        const KEY: &str = "original_max_position_embeddings";
+        self.settings.positive(KEY)?.or(rope.positive(KEY)?).map_or_else(|| self.context(), Ok)
+    }
+
+    fn stretch(&self, rope: &Settings) -> Result<f64> {
+        match rope.positive("factor")? {
+            Some(factor) => Ok(factor),
+            None => Ok(self.context()? / self.original_context(rope)?),
+        }
+    }
+
+    fn yarn(&self, rope: &Settings) -> Result<Scaling> {
+        let nonzero = |key| rope.number(key).map(|value| value.filter(|value| *value != 0.0));
+        let factor = self.stretch(rope)?;
+        let gain = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+            (Some(rotated), Some(all)) => yarn_gain(factor, rotated) / yarn_gain(factor, all),
+            _ => yarn_gain(factor, 1.0),
+        };
+        Ok(Scaling::Yarn {
+            factor,
+            original: self.original_context(rope)?,
+            fast: nonzero("beta_fast")?.unwrap_or(32.0),
+            slow: nonzero("beta_slow")?.unwrap_or(1.0),
+            truncate: rope.flag("truncate")?.unwrap_or(true),
+            gain: rope.number("attention_factor")?.unwrap_or(gain),
+        })
+    }
+
+    fn long_rope(&self, rope: &Settings) -> Result<Scaling> {
+        let positives = |list: &Value| {
+            list.as_array()?.iter().map(|each| each.as_f64().filter(|factor| *factor > 0.0)).collect()
+        };
+        let factors = |key| rope.read(key, "a list of numbers above 0", positives);
+        let original = self.original_context(rope)?;
+        let gain = (1.0 + self.stretch(rope)?.max(1.0).ln() / original.ln()).sqrt();
+        Ok(Scaling::Long {
+            short: factors("short_factor")?.unwrap_or_default(),
+            long: factors("long_factor")?.unwrap_or_default(),
+            original,
+            gain: rope.number("attention_factor")?.unwrap_or(gain),
         })
     }
 
@@ -105,28 +119,33 @@ impl<'a> Config<'a> {
         if self.rope_scaling(false)? == Scaling::None {
             return Ok(1.0);
         }
-        Ok(yarn_gain(rope.number("factor")?.unwrap_or(1.0), rope.number("mscale_all_dim")?.unwrap_or(0.0))
-            .powi(2))
+        let (factor, strength) = (rope.number("factor")?, rope.number("mscale_all_dim")?);
+        Ok(yarn_gain(factor.unwrap_or(1.0), strength.unwrap_or(0.0)).powi(2))
     }
 
-    pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
-        let (settings, windows) = (&self.settings, self.conventions.windows);
-        let kinds = settings.read("layer_types", "a list", Value::as_array)?;
-        let kind = kinds
-            .map(|kinds| kinds.get(layer).and_then(Value::as_str).filter(|kind| LAYER_TYPES.contains(kind)));
-        if kind == Some(None) {
-            return settings.refuse("layer_types");
+    /// The layer's entry in `layer_types`, if the config has that list.
+    fn layer_type(&self, layer: usize) -> Result<Option<&'a str>> {
+        let Some(kinds) = self.settings.read("layer_types", "a list", Value::as_array)? else {
+            return Ok(None);
+        };
+        match kinds.get(layer).and_then(Value::as_str) {
+            Some(kind) if LAYER_TYPES.contains(&kind) => Ok(Some(kind)),
+            _ => self.settings.refuse("layer_types"),
         }
-        // Qwen's configs give a size even where the window is off, which is their default.
-        let switched = ["qwen", "mimo"].iter().any(|maker| self.model_type.starts_with(maker));
+    }
+
+    /// How many tokens a layer sees, if it has a sliding window.
+    pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
+        let (settings, conventions) = (&self.settings, self.conventions);
         let (size, border) = (settings.whole("sliding_window")?, settings.whole("max_window_layers")?);
-        let sliding = match (windows, kind.flatten()) {
-            _ if !settings.flag("use_sliding_window")?.unwrap_or(!switched) => false,
+        let switched_on = settings.flag("use_sliding_window")?.unwrap_or(!conventions.windows_are_opt_in);
+        let sliding = match (conventions.windows, self.layer_type(layer)?) {
+            _ if !switched_on => false,
             (Windows::Always, _) => true,
-            (Windows::Never, _) if self.conventions.known => false,
+            (Windows::Never, _) if conventions.known => false,
             (_, Some(kind)) => kind == "sliding_attention",
             (Windows::Never, None) => false,
-            (Windows::Late, None) => layer >= border.unwrap_or(if switched { 28 } else { 0 }),
+            (Windows::From(first), None) => layer >= border.unwrap_or(first),
             (Windows::Alternate, None) => {
                 layer.is_multiple_of(2) && border.is_none_or(|border| layer < border)
             }

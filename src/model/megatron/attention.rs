@@ -10,6 +10,7 @@ use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, stack_rows,
     starts,
 };
+use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
 use crate::model::rope::yarn_gain;
 use crate::model::weights::Scope;
@@ -47,14 +48,14 @@ impl Reader<'_> {
             scope.either(&["q_layernorm.weight", "q_norm.weight"]),
             scope.either(&["k_layernorm.weight", "k_norm.weight"]),
         ];
-        let [norms, wide_norms] = scope.head_norms(names, [heads, groups, size], self.norms)?;
+        let norms = scope.head_norms(names, [heads, groups, size], self.norms)?;
         let layout = HeadLayout {
             queries: per_query(0),
             keys: starts(group - 2 * size, groups, group),
             values: starts(group - size, groups, group),
             key_size: size,
             value_size: size,
-            norms,
+            norms: norms.each_head,
         };
         let sinks = match args.text("softmax_type")? {
             Some("learnable") => Some(scope.tensor("core_attention.softmax_offset", &[heads])?),
@@ -67,7 +68,7 @@ impl Reader<'_> {
         Ok(GroupedAttention {
             qkv,
             layout,
-            wide_norms,
+            wide_norms: norms.across_heads,
             gates: gated.then(|| per_query(share * size)),
             rotary: self.rotary(index, window)?,
             scale: args.positive("softmax_scale")?.unwrap_or(usual_scale) as f32,
@@ -104,51 +105,58 @@ impl Reader<'_> {
             kv_down: scope.linear("linear_kv_down_proj", latent + rotated, hidden)?,
             kv_norm: norm(&["linear_kv_up_proj.layer_norm_weight", "kv_layernorm.weight"], latent)?,
             kv_up: scope.linear("linear_kv_up_proj", heads * (plain + value), latent)?,
-            rotary: self.rotaries[0].placed(plain, true),
+            rotary: self.rotaries.full.placed(plain, true),
             scale: (gain / ((plain + rotated) as f64).sqrt()) as f32,
             keys: self.keys(scope, rank.unwrap_or(hidden), rotated)?,
             output: scope.linear("linear_proj", hidden, heads * value)?,
         })
     }
 
-    /// slime's indexer has no arguments, and keeps the rotated part of a head last.
     fn keys(&self, attention: &Scope, query_inputs: usize, rotated: usize) -> Result<Keys> {
-        let (args, config) = (&self.args, &self.config.settings);
-        let slime = attention.has("wq_b.weight");
-        let Some(scope) = attention.any(&["core_attention.indexer"]).or(slime.then(|| attention.clone()))
-        else {
-            let sparse = args.get("dsa_indexer_topk").or(config.get("index_topk")).is_some();
-            return Ok(if sparse { Keys::ChosenEarlier } else { Keys::All });
-        };
-        args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
-        let size_of = |argument, setting| {
-            args.size(argument)?.filter(|_| !slime).map_or_else(|| config.need(setting), Ok)
-        };
-        let (heads, size) = (
-            size_of("dsa_indexer_n_heads", "index_n_heads")?,
-            size_of("dsa_indexer_head_dim", "index_head_dim")?,
-        );
-        ensure!(rotated <= size, "{SUBJECT}: the indexer's heads are smaller than their rotated part");
-        let interleaved = args.flag("dsa_indexer_rope_interleaved")?.filter(|_| !slime);
-        let epsilon = if slime {
-            1e-6
+        let indexer = if attention.has("wq_b.weight") {
+            self.slime_indexer(attention, query_inputs, rotated)?
+        } else if let Some(scope) = attention.any(&["core_attention.indexer"]) {
+            self.native_indexer(&scope, query_inputs, rotated)?
         } else {
-            args.number("dsa_indexer_k_norm_epsilon")?.unwrap_or(self.norms.epsilon.into())
+            let topk = self.args.get("dsa_indexer_topk").or(self.config.settings.get("index_topk"));
+            return Ok(if topk.is_some() { Keys::ChosenEarlier } else { Keys::All });
         };
-        let linear = |module: &str, outputs, inputs| {
-            scope.linear(&format!("{}{module}", if slime { "" } else { "linear_" }), outputs, inputs)
-        };
-        Ok(Keys::Chosen(Indexer {
-            query: linear("wq_b", heads * size, query_inputs)?,
-            key: linear("wk", size, self.hidden)?,
-            key_norm: scope.layer_norm("k_norm", size, epsilon as f32)?,
-            weights: linear("weights_proj", heads, self.hidden)?,
-            rotary: self.rotaries[0].placed(
-                if slime { size - rotated } else { 0 },
-                interleaved.unwrap_or(self.config.interleaves_indexer()?),
-            ),
+        self.args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
+        Ok(Keys::Chosen(indexer))
+    }
+
+    /// Versions that lack one of the arguments follow config.json.
+    fn native_indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
+        let (args, config) = (&self.args, &self.config.settings);
+        let size_of = |argument, setting| args.size(argument)?.map_or_else(|| config.need(setting), Ok);
+        let heads = size_of("dsa_indexer_n_heads", "index_n_heads")?;
+        let size = size_of("dsa_indexer_head_dim", "index_head_dim")?;
+        ensure!(rotated <= size, "{SUBJECT}: the indexer's heads are smaller than their rotated part");
+        let epsilon = args.number("dsa_indexer_k_norm_epsilon")?.map_or(self.norms.epsilon, |own| own as f32);
+        let interleaved = args.flag("dsa_indexer_rope_interleaved")?;
+        Ok(Indexer {
+            query: scope.linear("linear_wq_b", heads * size, query_inputs)?,
+            key: scope.linear("linear_wk", size, self.hidden)?,
+            key_norm: scope.layer_norm("k_norm", size, epsilon)?,
+            weights: scope.linear("linear_weights_proj", heads, self.hidden)?,
+            rotary: self.rotaries.full.placed(0, interleaved.unwrap_or(self.config.interleaves_indexer()?)),
             keep: size_of("dsa_indexer_topk", "index_topk")?,
-        }))
+        })
+    }
+
+    /// It has no arguments, and keeps the rotated part of a head last.
+    fn slime_indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
+        let config = &self.config.settings;
+        let (heads, size) = (config.need("index_n_heads")?, config.need("index_head_dim")?);
+        ensure!(rotated <= size, "config.json: index_head_dim is below the rotated part of a head");
+        Ok(Indexer {
+            query: scope.linear("wq_b", heads * size, query_inputs)?,
+            key: scope.linear("wk", size, self.hidden)?,
+            key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
+            weights: scope.linear("weights_proj", heads, self.hidden)?,
+            rotary: self.rotaries.full.placed(size - rotated, self.config.interleaves_indexer()?),
+            keep: config.need("index_topk")?,
+        })
     }
 
     fn delta_net(&self, scope: &Scope) -> Result<DeltaNet> {

@@ -9,10 +9,10 @@ mod positions;
 
 use std::cell::RefCell;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::blocks::{Embedding, Layer, Projection};
-use super::rope::Rotary;
+use super::rope::Rotaries;
 use super::settings::Settings;
 use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network, hf};
@@ -49,11 +49,10 @@ const UNSTATED: [(&str, &str); 8] = [
 struct Reader<'a> {
     /// The saved arguments, and behind them the mapping's flags.
     args: Settings<'a>,
-    config: hf::Config<'a>,
+    config: hf::ConfigView<'a>,
     hidden: usize,
     norms: NormStyle,
-    /// For layers without a window, and with one.
-    rotaries: [Rotary; 2],
+    rotaries: Rotaries,
     notes: RefCell<Vec<String>>,
 }
 
@@ -80,15 +79,12 @@ pub fn read(tensors: &Tensors, saved: Option<&Object>, flags: &Object, config: &
     let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
     hf::check_first_indexer(&layers)?;
     let mtp_scopes = (0..).map(|index| root.at(format_args!("mtp.layers.{index}"))).take_while(Scope::exists);
-    let swapped = tensors.keys().any(|key| key.ends_with(".linear_attn.in_proj_qkvz.weight"));
-    let mtp = mtp_scopes.map(|scope| reader.mtp(&scope, count - 1, swapped)).collect::<Result<_>>()?;
-    let scaled = args.is_set("zoo_scale_embedding")?;
+    // Only slime's Qwen3-Next has this key.
+    let hidden_first = tensors.keys().any(|key| key.ends_with(".linear_attn.in_proj_qkvz.weight"));
+    let mtp = mtp_scopes.map(|scope| reader.mtp(&scope, count - 1, hidden_first)).collect::<Result<_>>()?;
+    let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
     let network = Network {
-        embedding: Embedding::new(
-            root.name("embedding.word_embeddings.weight"),
-            table,
-            if scaled { (hidden as f32).sqrt() } else { 1.0 },
-        ),
+        embedding: Embedding::new(root.name("embedding.word_embeddings.weight"), table, scale),
         layers,
         norm: root.norm("decoder.final_layernorm.weight", hidden, reader.norms)?,
         head: Projection::head(&root.name("output_layer.weight"), &head, None)?,
@@ -123,31 +119,30 @@ fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
     Ok(all)
 }
 
-/// Whether a layer is marked by an argument that lists the layers, or marks all but every n-th.
-fn marks(args: &Settings, key: &'static str, layer: usize) -> Result<Option<bool>> {
-    args.read(key, "a period or a list of the layers", |value| match value {
-        Value::Array(layers) => Some(layers.get(layer)?.as_u64()? != 0),
-        period => Some(!(layer as u64 + 1).is_multiple_of(period.as_u64()?)),
+/// Tells of the settings that come from the mapping alone, if there are any.
+fn unstated_note(args: &Settings) -> Option<String> {
+    let unstated: Vec<&str> =
+        UNSTATED.iter().filter(|(key, _)| args.get(key).is_some()).map(|(_, what)| *what).collect();
+    (!unstated.is_empty()).then(|| {
+        format!(
+            "Megatron-LM has no arguments for this model's {}; the forward pass follows the mapping, \
+             so it checks the weights and not what a training run computes",
+            unstated.join(", ")
+        )
     })
 }
 
 impl<'a> Reader<'a> {
     fn new(saved: Option<&'a Object>, flags: &'a Object, config: &'a Config) -> Result<Self> {
-        let (args, config) =
-            (Settings::new(SUBJECT, saved.into_iter().chain([flags])), hf::Config::new(config, flags)?);
+        let args = Settings::new(SUBJECT, saved.into_iter().chain([flags]));
+        let config = hf::ConfigView::new(config, flags)?;
         FOREIGN.iter().try_for_each(|key| args.allow(key, &[json!(false)]))?;
         args.allow("normalization", &[json!("RMSNorm")])?;
         let norms = NormStyle {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
-        let unstated = UNSTATED.iter().filter(|(key, _)| args.get(key).is_some()).map(|(_, what)| *what);
-        let unstated = unstated.collect::<Vec<_>>().join(", ");
-        let note = format!(
-            "Megatron-LM has no arguments for this model's {unstated}; the forward pass follows the mapping, \
-             so it checks the weights and not what a training run computes"
-        );
-        let notes = if unstated.is_empty() { Vec::new() } else { vec![note] };
+        let notes = Vec::from_iter(unstated_note(&args));
         let rotaries = positions::rotaries(&args, &config)?;
         Ok(Self { hidden: args.need("hidden_size")?, args, config, norms, rotaries, notes: notes.into() })
     }
@@ -182,10 +177,11 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn mtp(&self, scope: &Scope, like: usize, swapped: bool) -> Result<MtpLayer> {
+    /// Its layer has the per-layer arguments of decoder layer `like`.
+    fn mtp(&self, scope: &Scope, like: usize, hidden_first: bool) -> Result<MtpLayer> {
         let norm = |name| scope.norm(name, self.hidden, self.norms);
         let layer = scope.any(&["mtp_model_layer"]).unwrap_or_else(|| scope.at("transformer_layer"));
-        if swapped {
+        if hidden_first {
             self.note(
                 "slime stores Qwen3-Next's eh_proj with its halves swapped, and the forward pass undoes that; \
                  slime's training run does not, so its MTP logits differ from these",
@@ -194,7 +190,7 @@ impl<'a> Reader<'a> {
         Ok(MtpLayer {
             embedding_norm: norm("enorm.weight")?,
             hidden_norm: norm("hnorm.weight")?,
-            hidden_first: swapped,
+            hidden_first,
             join: scope.linear("eh_proj", self.hidden, 2 * self.hidden)?,
             layer: self.layer(&layer, like)?,
             norm: norm("final_layernorm.weight")?,

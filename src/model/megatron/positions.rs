@@ -2,18 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{Reader, SUBJECT, marks};
+use super::{Reader, SUBJECT};
 use crate::error::{Context, Result};
-use crate::model::hf::Config;
-use crate::model::rope::{Rotary, Scaling, yarn_gain};
+use crate::model::hf::ConfigView;
+use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
 use crate::model::settings::Settings;
 
 pub fn head_size(args: &Settings) -> Result<usize> {
     Ok(args.size("kv_channels")?.unwrap_or(args.need("hidden_size")? / args.need("num_attention_heads")?))
 }
 
-/// The rotations of layers without a window and with one.
-pub fn rotaries(args: &Settings, config: &Config) -> Result<[Rotary; 2]> {
+pub fn rotaries(args: &Settings, config: &ConfigView) -> Result<Rotaries> {
     let latent = args.is_set("multi_latent_attention")?;
     let head = if latent { args.size("qk_pos_emb_head_dim")?.unwrap_or(64) } else { head_size(args)? };
     let mut size = (head as f64 * args.number("rotary_percent")?.unwrap_or(1.0).min(1.0)) as usize;
@@ -28,28 +27,17 @@ pub fn rotaries(args: &Settings, config: &Config) -> Result<[Rotary; 2]> {
         .context(SUBJECT)?;
     let sliding =
         if from_config && config.has_local_rope() { config.rotary(head, true)? } else { full.clone() };
-    Ok([full, sliding])
+    Ok(Rotaries { full, sliding })
 }
 
 fn scaling(args: &Settings, latent: bool) -> Result<Scaling> {
     args.allow("rope_type", &[json!("rope"), json!("yarn")])?;
-    let yarn = match latent {
+    let is_yarn = match latent {
         true => args.text("rope_type")? != Some("rope"),
         false => args.text("position_embedding_type")? == Some("yarn"),
     };
-    if yarn {
-        let or = |key, usual| args.positive(key).map(|value| value.unwrap_or(usual));
-        let factor = or("yarn_rotary_scaling_factor|rotary_scaling_factor", 1.0)?;
-        let gain = |key, usual| args.number(key).map(|strength| yarn_gain(factor, strength.unwrap_or(usual)));
-        let truncate = args.flag("yarn_correction_range_round_to_int")?;
-        return Ok(Scaling::Yarn {
-            factor,
-            original: or("yarn_original_max_position_embeddings|original_max_position_embeddings", 4096.0)?,
-            fast: or("yarn_beta_fast|beta_fast", 32.0)?,
-            slow: or("yarn_beta_slow|beta_slow", 1.0)?,
-            truncate: truncate.unwrap_or(!args.is_set("no_yarn_correction_range_round_to_int")?),
-            gain: gain("yarn_mscale|mscale", 1.0)? / gain("yarn_mscale_all_dim|mscale_all_dim", 0.0)?,
-        });
+    if is_yarn {
+        return yarn(args);
     }
     let interpolation = args.positive("rotary_seq_len_interpolation_factor")?;
     if !args.is_set("use_rope_scaling")? {
@@ -57,10 +45,41 @@ fn scaling(args: &Settings, latent: bool) -> Result<Scaling> {
     }
     args.allow("rotary_seq_len_interpolation_factor", &[json!(1)])?;
     let factor = args.positive("rope_scaling_factor")?.unwrap_or(8.0);
+    // Megatron has no arguments for the other three.
     Ok(Scaling::Llama3 { factor, low: 1.0, high: 4.0, original: 8192.0 })
 }
 
+fn yarn(args: &Settings) -> Result<Scaling> {
+    let or = |key, usual| args.positive(key).map(|value| value.unwrap_or(usual));
+    let factor = or("yarn_rotary_scaling_factor|rotary_scaling_factor", 1.0)?;
+    let gain = |key, usual| args.number(key).map(|strength| yarn_gain(factor, strength.unwrap_or(usual)));
+    let truncate = args.flag("yarn_correction_range_round_to_int")?;
+    Ok(Scaling::Yarn {
+        factor,
+        original: or("yarn_original_max_position_embeddings|original_max_position_embeddings", 4096.0)?,
+        fast: or("yarn_beta_fast|beta_fast", 32.0)?,
+        slow: or("yarn_beta_slow|beta_slow", 1.0)?,
+        truncate: truncate.unwrap_or(!args.is_set("no_yarn_correction_range_round_to_int")?),
+        gain: gain("yarn_mscale|mscale", 1.0)? / gain("yarn_mscale_all_dim|mscale_all_dim", 0.0)?,
+    })
+}
+
+/// What an argument that is a list of the layers, or a period, says of one layer.
+enum Mark {
+    Listed(bool),
+    /// Whether the layer is the last of its period.
+    Nth(bool),
+}
+
 impl Reader<'_> {
+    fn mark(&self, key: &'static str, layer: usize) -> Result<Option<Mark>> {
+        self.args.read(key, "a period or a list of the layers", |value| match value {
+            Value::Array(layers) => Some(Mark::Listed(layers.get(layer)?.as_u64()? != 0)),
+            period => Some(Mark::Nth((layer as u64 + 1).is_multiple_of(period.as_u64()?))),
+        })
+    }
+
+    /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
         // A pair, or its spelling on the command line.
         let earlier = |value: &Value| {
@@ -74,16 +93,15 @@ impl Reader<'_> {
         let Some(earlier) = self.args.read("window_size", "the tokens before, and 0", earlier)? else {
             return Ok(None);
         };
-        let sliding = marks(&self.args, "window_attn_skip_freq", layer)?.unwrap_or(true);
+        let mark = self.mark("window_attn_skip_freq", layer)?;
+        let sliding = !matches!(mark, Some(Mark::Listed(false) | Mark::Nth(true)));
+        // -1 stands for no limit.
         Ok(usize::try_from(earlier).ok().filter(|_| sliding).map(|earlier| earlier + 1))
     }
 
     pub(super) fn rotary(&self, layer: usize, window: Option<usize>) -> Result<Rotary> {
-        const KEY: &str = "no_rope_freq";
-        // A list marks the layers without RoPE; a period leaves out every n-th.
-        let listed = self.args.get(KEY).is_some_and(Value::is_array);
-        let rotary = &self.rotaries[usize::from(window.is_some())];
-        if marks(&self.args, KEY, layer)? == Some(listed) {
+        let rotary = self.rotaries.for_window(window);
+        if let Some(Mark::Listed(true) | Mark::Nth(true)) = self.mark("no_rope_freq", layer)? {
             return Ok(rotary.still());
         }
         Ok(rotary.placed(0, self.args.is_set("rotary_interleaved")?))

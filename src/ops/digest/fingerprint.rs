@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::device::Device;
 use crate::error::{Context, Error, Result, ensure};
-use crate::ops::verify::{largest, mix};
+use crate::model::{self, Event, Network, Tokens, Wanted, split_mix};
+use crate::ops::verify::largest;
 
-/// The length of the fixed sequence.
-pub const TOKENS: usize = 16;
+/// The seed and the length of the fixed sequence.
+const SEED: u64 = 0;
+const TOKENS: usize = 16;
 /// Relative to the largest logit.
 pub const TOLERANCE: f64 = 1e-4;
 const PROJECTIONS: usize = 4;
@@ -22,11 +25,28 @@ type Row = [f32; 1 + PROJECTIONS];
 pub struct Fingerprint(BTreeMap<String, Vec<Row>>);
 
 impl Fingerprint {
+    pub fn of(network: &Network, device: &dyn Device) -> Result<Self> {
+        let tokens = Tokens::seeded(SEED, TOKENS, network.vocab());
+        let (mut rows, mut fingerprint) = (vec![Vec::new(); TOKENS], Self::default());
+        model::run(device, &[network], &tokens, Wanted { hidden: false, logits: true }, &mut |event| {
+            let Event::Logits { mtp, columns, values } = event else { return Ok(()) };
+            for (row, piece) in rows.iter_mut().zip(values[0].chunks(columns.len())) {
+                row.extend_from_slice(piece);
+                if columns.end == network.vocab() {
+                    fingerprint.push(&mtp.map_or("main".into(), |layer| format!("mtp.{layer}")), row)?;
+                    row.clear();
+                }
+            }
+            Ok(())
+        })?;
+        Ok(fingerprint)
+    }
+
     /// Adds the next position of an output.
-    pub fn push(&mut self, output: &str, logits: &[f32]) -> Result<()> {
+    fn push(&mut self, output: &str, logits: &[f32]) -> Result<()> {
         let mut sums = [0.0; PROJECTIONS];
         for (token, &logit) in logits.iter().enumerate() {
-            let signs = mix(token as u64);
+            let signs = split_mix(token as u64);
             for (bit, sum) in sums.iter_mut().enumerate() {
                 *sum += f64::from(if signs >> bit & 1 == 0 { logit } else { -logit });
             }
@@ -44,7 +64,8 @@ impl Fingerprint {
         Ok(())
     }
 
-    /// The largest change from `saved` in each output that both have, over its largest logit.
+    /// The largest change from `saved` in each output, over its largest logit. It is infinite for an
+    /// output that `saved` lacks, in whole or in part.
     pub fn errors(&self, saved: &Self) -> BTreeMap<String, f64> {
         let error = |now: &[Row], saved: &[Row]| {
             let changes = now.as_flattened().iter().zip(saved.as_flattened()).map(|(now, saved)| now - saved);
@@ -54,7 +75,8 @@ impl Fingerprint {
                 change => f64::from(change / largest(now.iter().map(|row| row[0]))),
             }
         };
-        self.0.iter().filter_map(|(name, now)| Some((name.clone(), error(now, saved.0.get(name)?)))).collect()
+        let saved = |name| saved.0.get(name).map(Vec::as_slice).unwrap_or_default();
+        self.0.iter().map(|(name, now)| (name.clone(), error(now, saved(name)))).collect()
     }
 
     pub fn lines(&self) -> impl Iterator<Item = String> {

@@ -6,16 +6,32 @@ use std::str::FromStr;
 use half::f16;
 use serde::{Deserialize, Serialize};
 
+use crate::engine::{Extent, Progress};
 use crate::error::{Context, Error, Result};
-use crate::tensor::DType;
+use crate::ops::verify::read;
+use crate::ops::verify::tiles::reduce;
+use crate::tensor::{DType, Tensor};
 
 /// Elements hashed together. Blocks are independent, so any thread can take any of them.
-pub const BLOCK: usize = 1 << 18;
+const BLOCK: usize = 1 << 18;
 
 /// 256 bits of BLAKE3, written in hex.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Digest(blake3::Hash);
+
+/// The digest of each tensor.
+pub fn tensors(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
+    let extents: Vec<Extent> =
+        tensors.iter().map(|&tensor| Extent::of(std::slice::from_ref(tensor), BLOCK)).collect();
+    let blocks = |index: usize, elements| -> Result<Vec<Digest>> {
+        let (dtype, tile) = (tensors[index].dtype(), read(tensors[index], &elements)?);
+        Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Digest::of_block(dtype, block)).collect())
+    };
+    reduce(&extents, progress, blocks, |index, tiles| {
+        Digest::of_tensor(tensors[index].shape(), tiles.concat())
+    })
+}
 
 impl Digest {
     pub fn of_text(text: &str) -> Self {
@@ -23,7 +39,7 @@ impl Digest {
     }
 
     /// One block, in the narrowest float type that holds all of it, so that widening changes nothing.
-    pub fn of_block(dtype: DType, bytes: &[u8]) -> Self {
+    fn of_block(dtype: DType, bytes: &[u8]) -> Self {
         match narrowed(dtype, bytes) {
             Some((dtype, bytes)) => Self::of_block(dtype, &bytes),
             None => {
@@ -32,7 +48,7 @@ impl Digest {
         }
     }
 
-    pub fn of_tensor(shape: &[usize], blocks: impl IntoIterator<Item = Self>) -> Self {
+    fn of_tensor(shape: &[usize], blocks: impl IntoIterator<Item = Self>) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{shape:?}").as_bytes());
         for block in blocks {

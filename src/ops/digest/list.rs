@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::fingerprint::Fingerprint;
 use super::hash::Digest;
 use crate::config::parse_json;
+use crate::engine::MOST_PARTS;
 use crate::error::{Context, Error, Result, bail, ensure, some_of};
 
 const MAGIC: &str = "zoo-digest";
@@ -26,10 +27,8 @@ pub struct List {
     pub digest: Option<Digest>,
     /// Whether the tensors are those of the files rather than those of the model.
     pub stored: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part: Option<Share>,
     pub tensors: BTreeMap<String, Entry>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub logits: Option<Fingerprint>,
 }
 
@@ -46,6 +45,15 @@ pub struct Share {
     pub count: usize,
     /// Of the names and shapes that were shared out.
     pub plan: Digest,
+}
+
+impl Share {
+    /// Reads `I/N DIGEST`.
+    fn parse(text: &str) -> Option<Self> {
+        let (part, plan) = text.split_once(' ')?;
+        let (index, count) = part.split_once('/')?;
+        Some(Self { index: index.parse().ok()?, count: count.parse().ok()?, plan: plan.parse().ok()? })
+    }
 }
 
 impl List {
@@ -70,15 +78,17 @@ impl List {
 
     /// The list of the whole model from those of all its parts.
     pub fn join(parts: Vec<Self>) -> Result<Self> {
-        let shares = parts.iter().map(|list| list.part.context("one of the lists is not of a part"));
-        let shares: Vec<Share> = shares.collect::<Result<_>>()?;
-        let (Share { count, plan, .. }, stored) = (*shares.first().context("no lists")?, parts[0].stored);
+        let shares: Vec<Share> = parts.iter().filter_map(|list| list.part).collect();
+        let Share { count, plan, .. } = *shares.first().context("there are no parts to join")?;
+        let stored = parts[0].stored;
         ensure!(
             shares.iter().all(|share| (share.count, share.plan) == (count, plan)),
             "the lists are parts of different runs"; "give every part the same checkpoint, options and N"
         );
-        let given: BTreeSet<usize> = shares.iter().map(|share| share.index).collect();
-        ensure!(given.len() == shares.len(), "one part is given twice");
+        let mut given = BTreeSet::new();
+        for Share { index, .. } in shares {
+            ensure!(given.insert(index), "part {index} is given twice");
+        }
         ensure!(
             given.len() == count,
             "of {count} parts, these are missing: {}",
@@ -100,19 +110,31 @@ impl List {
 
     /// Reads what `Display` or `Serialize` wrote.
     fn parse(bytes: &[u8]) -> Result<Self> {
-        let text = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}').trim_start();
-        if text.starts_with('{') {
+        let text = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}');
+        let list = if text.trim_start().starts_with('{') {
             let json = parse_json(bytes)?;
             check_version(json["version"].as_u64())?;
-            return serde_json::from_value(json).context("not a list of digests");
+            serde_json::from_value(json).context("not a list of digests")?
+        } else {
+            Self::parse_text(text)?
+        };
+        match (list.digest, list.part) {
+            (None, None) => bail!("the list has no digest of the model"; "write it again"),
+            (Some(_), Some(_)) => bail!("the list is both of a part and of a whole model"; "write it again"),
+            (_, Some(Share { index, count, .. })) if index >= count || count > MOST_PARTS => {
+                bail!("there is no part {index} of {count}")
+            }
+            _ => Ok(list),
         }
-        let mut lines = (1..).zip(text.lines().map(str::trim));
-        lines.find(|(_, line)| !line.starts_with('#')).map_or(check_version(None), |(_, line)| {
-            check_version(line.strip_prefix(MAGIC).and_then(|version| version.trim().parse().ok()))
-        })?;
+    }
+
+    fn parse_text(text: &str) -> Result<Self> {
+        let numbered = (1..).zip(text.lines().map(str::trim));
+        let mut lines = numbered.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+        check_version(lines.next().and_then(|(_, line)| line.strip_prefix(MAGIC)?.trim().parse().ok()))?;
         let mut list = Self { digest: None, ..Self::new(BTreeMap::new(), false, None) };
         let mut ended = false;
-        for (number, line) in lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')) {
+        for (number, line) in lines {
             ended = line == "end";
             if !ended {
                 list.parse_line(line).with_context(|| format!("line {number}"))?;
@@ -120,7 +142,6 @@ impl List {
         }
         // A whole list has the model's digest to show that a line was lost.
         ensure!(ended || list.part.is_none(), "the list is cut short"; "run that part again");
-        ensure!(list.digest.is_some() != list.part.is_some(), "the list has no `model` line");
         Ok(list)
     }
 
@@ -129,19 +150,7 @@ impl List {
         match first {
             "model" => self.digest = Some(rest.parse()?),
             "stored" => self.stored = true,
-            "part" => {
-                let share = || {
-                    let ((index, count), plan) =
-                        (rest.split_once(' ')?.0.split_once('/')?, rest.split_once(' ')?.1);
-                    Some(Share {
-                        index: index.parse().ok()?,
-                        count: count.parse().ok()?,
-                        plan: plan.parse().ok()?,
-                    })
-                };
-                self.part =
-                    Some(share().filter(|s| s.index < s.count).context("expected `part I/N DIGEST`")?);
-            }
+            "part" => self.part = Some(Share::parse(rest).context("expected `part I/N DIGEST`")?),
             "logits" => self.logits.get_or_insert_default().parse_line(rest)?,
             _ => {
                 let digest = first.parse()?;
@@ -222,5 +231,15 @@ mod tests {
         assert!(List::join(vec![first, list(&["a"], Some((1, 3)))]).is_err());
         let cut: String = second.to_string().split_inclusive('\n').take(3).collect();
         assert!(List::parse(cut.as_bytes()).unwrap_err().to_string().contains("cut short"));
+    }
+
+    #[test]
+    fn a_part_that_no_run_has_is_refused_in_both_forms() {
+        for part in [(2, 2), (0, usize::MAX)] {
+            let list = list(&["a"], Some(part));
+            for saved in [list.to_string(), serde_json::to_string(&list).unwrap()] {
+                assert!(List::parse(saved.as_bytes()).unwrap_err().to_string().contains("there is no part"));
+            }
+        }
     }
 }

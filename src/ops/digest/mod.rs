@@ -6,23 +6,22 @@ mod hash;
 mod list;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use self::check::{Change, Changes};
 use self::fingerprint::Fingerprint;
 pub use self::fingerprint::TOLERANCE;
-use self::hash::{BLOCK, Digest};
+use self::hash::Digest;
 pub use self::list::List;
 use self::list::{Entry, Share};
 use super::forward;
 use super::open::{self, Model, OpenOptions};
-use super::verify::{self, Weight, Weights};
+use super::verify::tiles::{defer_checks, failed_checks};
+use super::verify::view::{self, Weight, Weights};
 use crate::device::Device;
-use crate::engine::{Extent, Part, Progress};
+use crate::engine::{Part, Progress};
 use crate::error::{Error, Result, ensure};
-use crate::model::{self, Event, Wanted};
-use crate::tensor::{Scratch, Tensor};
+use crate::tensor::Tensor;
 
 pub struct Options<'a> {
     pub open: OpenOptions,
@@ -43,80 +42,88 @@ pub struct Digests {
 }
 
 pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<Digests> {
+    let located = open::locate(source, options.open.need)?;
     let needs_model = !options.stored || options.device.is_some();
-    let model = needs_model.then(|| open::open(source, &options.open)).transpose()?;
+    let model = needs_model.then(|| located.open(&options.open)).transpose()?;
     let mut notes = Vec::new();
     let weights: Weights = match &model {
         Some(model) if !options.stored => {
-            let doubt =
-                model.mapped.as_ref().err().map(|error| format!("{error}; tensors count as they are named"));
-            notes.extend(doubt);
-            verify::weights(model)
+            if let Err(error) = &model.mapped {
+                notes.push(format!("{error}; tensors count as they are named"));
+            }
+            view::weights(model)
         }
         _ => {
-            let (_, tensors) = verify::stored(source, options.open.need)?;
+            let tensors = view::stored(&located)?;
             tensors.iter().map(|(name, tensor)| (name.clone(), Weight::plain(name, tensor))).collect()
         }
     };
     ensure!(!weights.is_empty(), "{} holds no tensors", source.display());
 
-    let ours = verify::share(&weights, options.part);
+    let ours = view::share(&[&weights], options.part);
+    let tensors = || ours.iter().map(|&name| &weights[name].tensor);
+    defer_checks(tensors());
+    let list = List::new(entries(&weights, &ours, progress)?, options.stored, share(&weights, options));
+    let elsewhere = weights.keys().filter(|name| ours.binary_search(&name.as_str()).is_err()).cloned();
+    let mut digests =
+        Digests { list, elsewhere: elsewhere.collect(), damage: failed_checks(tensors()), notes };
+    if let Some((model, device)) = model.as_ref().zip(options.device) {
+        digests.add_fingerprint(model, device)?;
+    }
+    Ok(digests)
+}
+
+/// The whole list, from the files that the parts wrote.
+pub fn join(files: &[PathBuf]) -> Result<Digests> {
+    let read = |file: &PathBuf| {
+        let list = List::read(file)?;
+        ensure!(
+            list.part.is_some(),
+            "{} lists a whole model, and not a part", file.display();
+            "give --join the lists that `zoo digest --part I/N` printed"
+        );
+        Ok(list)
+    };
+    let list = List::join(files.iter().map(read).collect::<Result<_>>()?)?;
+    Ok(Digests { list, elsewhere: BTreeSet::new(), damage: Vec::new(), notes: Vec::new() })
+}
+
+/// Some formats store a tied head or MTP's copies and others do not, so a true copy gets no entry.
+fn entries(weights: &Weights, names: &[&str], progress: &Progress) -> Result<BTreeMap<String, Entry>> {
     let original = |name: &str| weights[name].copy_of.as_ref().and_then(|of| weights.get_key_value(of));
     let is_clone = |name: &str| original(name).is_some_and(|(_, of)| of.tensor.is(&weights[name].tensor));
-    let read: Vec<&str> = ours.iter().copied().filter(|name| !is_clone(name)).collect();
-    let tensors: Vec<&Tensor> = read.iter().map(|name| &weights[*name].tensor).collect();
-    verify::defer_checks(tensors.iter().copied());
-    let digests: BTreeMap<&str, Digest> = read.iter().copied().zip(hash_all(&tensors, progress)?).collect();
-    // Some formats store a tied head or MTP's copies and others do not, so a true copy does not count.
-    let is_copy = |name: &str| original(name).is_some_and(|(of, _)| digests.get(&**of) == digests.get(name));
-    let entry = |name: &str| Entry { digest: digests[name], shape: weights[name].tensor.shape().to_vec() };
-    let entries = read.iter().filter(|name| !is_copy(name)).map(|&name| (name.to_owned(), entry(name)));
+    let read: Vec<&str> = names.iter().copied().filter(|name| !is_clone(name)).collect();
+    let tensors: Vec<&Tensor> = read.iter().map(|&name| &weights[name].tensor).collect();
+    let digests: BTreeMap<&str, Digest> = read.into_iter().zip(hash::tensors(&tensors, progress)?).collect();
 
-    let part = options.part.filter(|part| part.count > 1).map(|Part { index, count }| {
-        let shapes: Vec<_> = weights.iter().map(|(name, weight)| (name, weight.tensor.shape())).collect();
-        Share { index, count, plan: Digest::of_text(&format!("{} {shapes:?}", options.stored)) }
-    });
-    let mut damage = verify::settle(tensors);
-    let mut list = List::new(entries.collect(), options.stored, part);
-    if let Some((model, device)) = model.as_ref().zip(options.device) {
-        match fingerprint_of(model, device, &mut notes) {
-            Err(error) if error.is_damage() => damage.push(error),
-            fingerprint => list.logits = Some(fingerprint?),
+    let mut entries = BTreeMap::new();
+    for (&name, &digest) in &digests {
+        if original(name).is_none_or(|(of, _)| digests.get(of.as_str()) != Some(&digest)) {
+            entries.insert(name.to_owned(), Entry { digest, shape: weights[name].tensor.shape().to_vec() });
         }
     }
-    let elsewhere = weights.keys().filter(|name| !ours.contains(name.as_str())).cloned().collect();
-    Ok(Digests { list, elsewhere, damage, notes })
+    Ok(entries)
 }
 
-fn hash_all(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
-    let extents: Vec<Extent> =
-        tensors.iter().map(|&tensor| Extent::of(std::slice::from_ref(tensor), BLOCK)).collect();
-    let blocks = |index: usize, elements: Range<usize>| {
-        let dtype = tensors[index].dtype();
-        let mut tile = Scratch::new(elements.len() * dtype.size());
-        tensors[index].fill_flat(elements.start, &mut tile)?;
-        Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Digest::of_block(dtype, block)).collect::<Vec<_>>())
-    };
-    let whole =
-        |index: usize, tiles: Vec<Vec<Digest>>| Digest::of_tensor(tensors[index].shape(), tiles.concat());
-    verify::reduce(&extents, progress, blocks, whole)
+fn share(weights: &Weights, options: &Options) -> Option<Share> {
+    let Part { index, count } = options.part.filter(|part| part.count > 1)?;
+    let shapes: Vec<_> = weights.iter().map(|(name, weight)| (name, weight.tensor.shape())).collect();
+    Some(Share { index, count, plan: Digest::of_text(&format!("{} {shapes:?}", options.stored)) })
 }
 
-fn fingerprint_of(model: &Model, device: &dyn Device, notes: &mut Vec<String>) -> Result<Fingerprint> {
-    let network = forward::network(model)?;
-    let tokens = verify::seeded_tokens(0, fingerprint::TOKENS, network.vocab());
-    let (mut rows, mut fingerprint) = (vec![Vec::new(); tokens.length], Fingerprint::default());
-    model::run(device, &[&network], &tokens, Wanted { hidden: false, logits: true }, &mut |event| {
-        let Event::Logits { mtp, columns, values } = event else { return Ok(()) };
-        for (row, piece) in rows.iter_mut().zip(values[0].chunks(columns.len())) {
-            row.extend_from_slice(piece);
-            if columns.end == network.vocab() {
-                fingerprint.push(&mtp.map_or("main".into(), |layer| format!("mtp.{layer}")), row)?;
-                row.clear();
-            }
+impl Digests {
+    fn add_fingerprint(&mut self, model: &Model, device: &dyn Device) -> Result<()> {
+        let fingerprint = forward::network(model).and_then(|mut network| {
+            // One list must serve for every format.
+            network.use_model_epsilon();
+            self.notes.extend(network.notes());
+            Fingerprint::of(&network, device)
+        });
+        self.notes.extend(device.take_notes());
+        match fingerprint {
+            Err(error) if error.is_damage() => self.damage.push(error),
+            fingerprint => self.list.logits = Some(fingerprint?),
         }
         Ok(())
-    })?;
-    notes.extend(network.notes.iter().cloned().chain(device.take_notes()));
-    Ok(fingerprint)
+    }
 }

@@ -11,13 +11,23 @@ use crate::engine::Span;
 use crate::error::{Context, Result, ensure};
 use crate::format::safetensors;
 
+/// The two tensors that every result has.
+pub const INPUT_IDS: &str = "input_ids";
+pub const LOGITS: &str = "logits";
+
 /// A file beside its destination. It is removed unless it is committed.
 pub struct ResultFile {
     file: File,
     staged: PathBuf,
     destination: PathBuf,
-    /// Where each tensor starts, and the bytes of one of its rows.
-    places: BTreeMap<String, (u64, usize)>,
+    places: BTreeMap<String, Place>,
+}
+
+/// Where a tensor lies in the file.
+#[derive(Clone, Copy)]
+struct Place {
+    start: u64,
+    row_bytes: usize,
 }
 
 /// Fails if writing there would lose anything but an earlier result.
@@ -26,7 +36,7 @@ pub fn check_destination(path: &Path, force: bool) -> Result<()> {
     ensure!(folder.is_dir() || !folder.exists(), "{} is not a folder", folder.display());
     let Ok(found) = path.metadata() else { return Ok(()) };
     ensure!(found.is_file(), "{} is not a regular file", path.display(); "give --out the name of a file");
-    let is_result = |tensors: Tensors| tensors.contains_key("logits") && tensors.contains_key("input_ids");
+    let is_result = |tensors: Tensors| tensors.contains_key(LOGITS) && tensors.contains_key(INPUT_IDS);
     let content = safetensors::read_file(path).ok();
     let weights =
         content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.ends_with(".weight")));
@@ -60,7 +70,8 @@ impl ResultFile {
             match &span {
                 Span::Bytes(header) => result.write_at(offset, header)?,
                 Span::Tensor { name, tensor, .. } => {
-                    result.places.insert(name.to_string(), (offset, tensor.bytes() / tensor.shape()[0]));
+                    let place = Place { start: offset, row_bytes: tensor.bytes() / tensor.shape()[0] };
+                    result.places.insert(name.to_string(), place);
                 }
             }
             offset += span.size();
@@ -75,14 +86,15 @@ impl ResultFile {
     }
 
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.write_at(self.places[name].0, bytes)
+        self.write_at(self.places[name].start, bytes)
     }
 
     /// Some columns of every row of an f32 matrix.
     pub fn write_columns(&self, name: &str, columns: Range<usize>, values: &[f32]) -> Result<()> {
-        let (start, row_bytes) = self.places[name];
-        for (index, row) in values.chunks(columns.len()).enumerate() {
-            self.write_at(start + (index * row_bytes + columns.start * 4) as u64, bytemuck::cast_slice(row))?;
+        let Place { start, row_bytes } = self.places[name];
+        let first = start + (columns.start * size_of::<f32>()) as u64;
+        for (row, offset) in values.chunks(columns.len()).zip((first..).step_by(row_bytes)) {
+            self.write_at(offset, bytemuck::cast_slice(row))?;
         }
         Ok(())
     }

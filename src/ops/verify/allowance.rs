@@ -14,12 +14,25 @@ const NEAREST_STEPS: f32 = 0.65;
 const CLIPPED_SHARE: f32 = 0.45;
 /// Half a unit in the last place of E4M3, and room for three roundings to bfloat16.
 const FP8_ERROR: f32 = 0.075;
+/// Covers the floor under FP8's power-of-two scales.
+const FP8_FLOOR: f32 = 1e-9;
+/// Half a step of E2M1 is at most a quarter of the value or, near zero, a twelfth of the group's
+/// largest. A rounded scale adds a little to both.
+const FP4_ERROR: f32 = 1.0 / 4.0;
+const FP4_NEAR_ZERO: f32 = 1.0 / 12.0;
+const FP4_SLACK: f32 = 1.05;
+/// The same near zero, slack included, where only the tensor's largest is known.
+const FP4_NEAR_ZERO_UNGROUPED: f32 = 1.0 / 11.0;
+/// slime's quantizer gives no group a smaller scale.
+const LEAST_STEP: f32 = 1e-5;
 /// Values this far below a tensor's largest may fall under the smallest code of a float grid.
 const UNDERFLOW: f32 = 1.0 / (1 << 17) as f32;
 /// Calibration moves values off the nearest code. These bound its RMS error, in steps.
 /// GPTQ on SmolLM2 reaches 0.45 for a tensor, and 2.4 for a group that feeds a massive activation.
 const CALIBRATED_TENSOR_STEPS: f64 = 0.7;
 const CALIBRATED_GROUP_STEPS: f32 = 4.0;
+/// How far calibration may scale a whole tensor, beyond what its error explains.
+const CALIBRATED_SCALING: f64 = 0.03;
 
 #[derive(Clone)]
 pub enum Allowance {
@@ -55,7 +68,8 @@ pub enum Fit {
 pub struct Excess {
     pub count: usize,
     /// The element that oversteps most, and by how much.
-    pub worst: Option<(Element, f32)>,
+    pub worst: Option<Element>,
+    overstep: f32,
     /// For float grids: the largest value that the tensor's scales may have to reach.
     pub largest_original: f32,
     /// For integer grids: the sum of each element's squared step, and the worst group's RMS error.
@@ -65,10 +79,10 @@ pub struct Excess {
 
 impl Excess {
     pub fn then(self, later: Self) -> Self {
-        let by = |excess: &Self| excess.worst.map_or(0.0, |worst| worst.1);
         Self {
             count: self.count + later.count,
-            worst: if by(&later) > by(&self) { later.worst } else { self.worst },
+            worst: if later.overstep > self.overstep { later.worst } else { self.worst },
+            overstep: self.overstep.max(later.overstep),
             largest_original: self.largest_original.max(later.largest_original),
             step_squares: self.step_squares + later.step_squares,
             group_steps: self.group_steps.max(later.group_steps),
@@ -87,8 +101,9 @@ impl Excess {
         }
         self.count += count;
         for pair @ (at, (&original, &derived)) in pairs() {
-            if over(pair) > self.worst.map_or(0.0, |worst| worst.1) {
-                self.worst = Some((Element { index: start + at, original, derived }, over(pair)));
+            if over(pair) > self.overstep {
+                self.overstep = over(pair);
+                self.worst = Some(Element { index: start + at, original, derived });
             }
         }
     }
@@ -116,6 +131,7 @@ impl Allowance {
                 if explained { f32::INFINITY } else { 0.0 }
             }),
             Self::Merged(_) => {
+                // The type's relative rounding error, and its smallest step where that matters.
                 let (unit, smallest) = match dtypes[1] {
                     DType::BF16 => (2f32.powi(-8), 0.0),
                     DType::F16 => (2f32.powi(-11), 2f32.powi(-24)),
@@ -137,25 +153,22 @@ impl Allowance {
 
     pub fn fit(&self, difference: &Difference) -> Fit {
         let Difference { differing, non_finite, excess, .. } = difference;
-        let overstep = excess.worst.map_or(0.0, |worst| worst.1);
+        let oversteps_at_most = |share: f32| excess.overstep <= excess.largest_original * share;
         match self {
             _ if *differing == 0 => Fit::Identical,
             _ if *non_finite != [0, 0] => Fit::Beyond,
             Self::Exact => Fit::Beyond,
             _ if excess.count == 0 => Fit::Within,
-            Self::Quantized(Grid::Fp8 | Grid::Fp4 { .. })
-                if overstep <= excess.largest_original * UNDERFLOW =>
-            {
-                Fit::Within
-            }
-            Self::Quantized(Grid::Fp4 { group: None }) if overstep <= excess.largest_original / 11.0 => {
+            Self::Quantized(Grid::Fp8 | Grid::Fp4 { .. }) if oversteps_at_most(UNDERFLOW) => Fit::Within,
+            Self::Quantized(Grid::Fp4 { group: None }) if oversteps_at_most(FP4_NEAR_ZERO_UNGROUPED) => {
                 Fit::Within
             }
             Self::Quantized(Grid::Integer { .. }) => {
                 let calibrated = difference.error_squares
                     <= excess.step_squares * CALIBRATED_TENSOR_STEPS.powi(2)
                     && excess.group_steps <= CALIBRATED_GROUP_STEPS
-                    && (difference.slope() - 1.0).abs() <= 0.03 + difference.relative_error().powi(2);
+                    && (difference.slope() - 1.0).abs()
+                        <= CALIBRATED_SCALING + difference.relative_error().powi(2);
                 if calibrated { Fit::Calibrated } else { Fit::Beyond }
             }
             _ => Fit::Beyond,
@@ -203,19 +216,21 @@ impl Grid {
         };
         let magnitude = |values: &[f32]| largest(values.iter().copied());
         match self {
-            // The constant covers the floor under power-of-two scales.
-            Self::Fp8 => excess.check(start, ours, theirs, |_, ours, _| FP8_ERROR * ours.abs() + 1e-9),
+            Self::Fp8 => excess.check(start, ours, theirs, |_, ours, _| FP8_ERROR * ours.abs() + FP8_FLOOR),
             Self::Fp4 { group: None } => {
-                excess.check(start, ours, theirs, |_, ours, _| 1.05 * ours.abs() / 4.0)
+                excess.check(start, ours, theirs, |_, ours, _| FP4_SLACK * FP4_ERROR * ours.abs())
             }
             Self::Fp4 { group: Some(group) } => {
                 for (start, (ours, theirs)) in groups(group) {
-                    let near_zero = magnitude(ours) / 12.0;
-                    excess.check(start, ours, theirs, |_, ours, _| 1.05 * (ours.abs() / 4.0).max(near_zero));
+                    let near_zero = FP4_NEAR_ZERO * magnitude(ours);
+                    excess.check(start, ours, theirs, |_, ours, _| {
+                        FP4_SLACK * (FP4_ERROR * ours.abs()).max(near_zero)
+                    });
                 }
             }
             Self::Integer { bits, group } => {
-                let step = |ours: &[f32]| (magnitude(ours) / ((1 << (bits - 1)) - 1) as f32).max(1e-5);
+                let largest_code = ((1 << (bits - 1)) - 1) as f32;
+                let step = |ours: &[f32]| (magnitude(ours) / largest_code).max(LEAST_STEP);
                 let usual_step = groups(group).map(|(_, (ours, _))| step(ours)).sum::<f32>()
                     / groups(group).count() as f32;
                 for (start, (ours, theirs)) in groups(group) {

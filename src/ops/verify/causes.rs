@@ -14,15 +14,45 @@ use crate::config::Config;
 use crate::error::{Result, some_of};
 use crate::tensor::{DType, Region, Tensor};
 
+/// The elements of a sample.
 const SAMPLE: usize = 256;
+/// A guess whose sample lies further off, by [`distance`], is not worth reading whole.
+const NEAR: f64 = 0.1;
+/// Larger numbers of heads, or sizes of one, are not those of a real model.
+const LARGEST_SIZE: usize = 1 << 20;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Cause {
-    pub kind: &'static str,
+    pub kind: Kind,
     pub message: String,
 }
 
-fn cause(kind: &'static str, message: impl Into<String>) -> Option<Cause> {
+/// `docs/verify.md` explains each.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    FlippedBit,
+    Local,
+    Swapped,
+    Misplaced,
+    Renamed,
+    Transposed,
+    Reshaped,
+    HalvesSwapped,
+    QkvOrder,
+    GateUpOrder,
+    RopeOrder,
+    Reordered,
+    OffByOne,
+    Rounded,
+    Scaled,
+    Zeros,
+    NotFinite,
+    Padded,
+    NotMerged,
+}
+
+fn cause(kind: Kind, message: impl Into<String>) -> Option<Cause> {
     Some(Cause { kind, message: message.into() })
 }
 
@@ -36,7 +66,7 @@ pub struct Heads {
 
 impl Heads {
     pub fn of(config: &Config) -> Option<Self> {
-        let size = |key| config.size(key).ok().flatten().filter(|&size| size > 0);
+        let size = |key| config.size(key).ok().flatten().filter(|size| (1..=LARGEST_SIZE).contains(size));
         let query = size("num_attention_heads")?;
         let groups = size("num_key_value_heads").unwrap_or(query);
         let size = size("head_dim").or_else(|| Some(size("hidden_size")? / query))?.max(1);
@@ -60,23 +90,30 @@ impl<'a> Detective<'a> {
         Self { a, b, heads, imbalances, samples: BTreeMap::new() }
     }
 
-    /// For a tensor that only `b` has.
-    pub fn explain_surplus(&mut self, name: &str) -> Option<Cause> {
-        cause("renamed", format!("holds A's {}", self.source_of(name)?))
+    /// For a tensor that one side lacks, or has in another shape.
+    pub fn explain_unpaired(&mut self, name: &str) -> Option<Cause> {
+        match (self.a.contains_key(name), self.b.contains_key(name)) {
+            (true, true) => self.explain_shape(name),
+            (false, true) => cause(Kind::Renamed, format!("holds A's {}", self.source_of(name)?)),
+            _ => None,
+        }
     }
 
-    pub fn explain_shape(&self, name: &str) -> Option<Cause> {
+    fn explain_shape(&self, name: &str) -> Option<Cause> {
         let (a, b) = (&self.a[name].tensor, &self.b[name].tensor);
         if self.holds(name, transposed(a), b) {
-            return cause("transposed", "transposed");
+            return cause(Kind::Transposed, "transposed");
         }
         if self.holds(name, a.reshape(b.shape().to_vec()), b) {
-            return cause("reshaped", "the same values under another shape");
+            return cause(Kind::Reshaped, "the same values under another shape");
         }
         let rows = *a.shape().first()?.min(b.shape().first()?);
         let padded = self.holds(name, a.slice(0, 0..rows), &b.slice(0, 0..rows).ok()?);
-        cause("padded", format!("the first {rows} rows agree: the rest is padding, or a resized vocabulary"))
-            .filter(|_| padded)
+        cause(
+            Kind::Padded,
+            format!("the first {rows} rows agree: the rest is padding, or a resized vocabulary"),
+        )
+        .filter(|_| padded)
     }
 
     pub fn explain_values(&mut self, name: &str, pair: &Pair, difference: &Difference) -> Option<Cause> {
@@ -84,28 +121,30 @@ impl<'a> Detective<'a> {
         let first = difference.first?;
         if difference.bits == 1 {
             return cause(
-                "flipped_bit",
+                Kind::FlippedBit,
                 format!("one flipped bit, in element {:?}", index_of(a, first.index)),
             );
         }
         if difference.non_finite != [0, 0] {
-            return cause("not_finite", "NaN or infinity");
+            return cause(Kind::NotFinite, "NaN or infinity");
         }
         if let Allowance::Merged(base) = &pair.allowance
             && self.holds(name, Ok(base.clone()), b)
         {
-            return cause("not_merged", "still the base's: the adapter was not merged into it");
+            return cause(Kind::NotMerged, "still the base's: the adapter was not merged into it");
         }
         if let Some(other) = self.source_of(name) {
             let back = self.b.get(other).is_some_and(|held| self.holds(other, Ok(a.clone()), &held.tensor));
             return match back {
-                true => cause("swapped", format!("swapped with {other}")),
-                false => cause("misplaced", format!("holds A's {other}")),
+                true => cause(Kind::Swapped, format!("swapped with {other}")),
+                false => cause(Kind::Misplaced, format!("holds A's {other}")),
             };
         }
-        self.fused_order(name)
+        self.qkv_order(name)
+            .or_else(|| self.gate_up_order(name))
             .or_else(|| self.own_order(name))
-            .or_else(|| self.arithmetic(name, pair, difference))
+            .or_else(|| arithmetic(a, pair, difference))
+            .or_else(|| self.rounding(name))
             .or_else(|| self.any_order(name))
             .or_else(|| local(a, difference))
     }
@@ -124,27 +163,23 @@ impl<'a> Detective<'a> {
         self.holds(name, Ok(a[other].tensor.clone()), held).then_some(other)
     }
 
-    /// Rows that went astray in a matrix that trainers keep fused.
-    fn fused_order(&self, name: &str) -> Option<Cause> {
-        if let Some(Heads { query, groups, size }) = self.heads {
-            let flat = |side| joined(side, name, &["q_proj", "k_proj", "v_proj"], "qkv_proj");
-            let by_group = |flat: &Tensor| {
-                let keys = flat.shape().first()?.checked_sub(2 * groups * size)?;
-                interleaved(flat, &[keys, groups * size, groups * size], groups).ok()
-            };
-            if let (Some(a), Some(b)) = (flat(self.a), flat(self.b))
-                && self.either_way(name, &a, &b, by_group)
-            {
-                let each = query / groups;
-                return cause(
-                    "qkv_order",
-                    format!(
-                        "QKV not interleaved: one side has Q, K and V end to end where {groups} groups of \
-                         {each} query heads, a key head and a value head belong"
-                    ),
-                );
-            }
-        }
+    fn qkv_order(&self, name: &str) -> Option<Cause> {
+        let Heads { query, groups, size } = self.heads?;
+        let flat = |side| joined(side, name, &["q_proj", "k_proj", "v_proj"], "qkv_proj");
+        let by_group = |flat: &Tensor| {
+            let queries = flat.shape().first()?.checked_sub(2 * groups * size)?;
+            interleaved(flat, &[queries, groups * size, groups * size], groups).ok()
+        };
+        let message = format!(
+            "QKV not interleaved: one side has Q, K and V end to end where {groups} groups of {} query heads, \
+             a key head and a value head belong",
+            query / groups
+        );
+        let (a, b) = (flat(self.a)?, flat(self.b)?);
+        cause(Kind::QkvOrder, message).filter(|_| self.either_way(name, &a, &b, by_group))
+    }
+
+    fn gate_up_order(&self, name: &str) -> Option<Cause> {
         let flat = |side| joined(side, name, &["gate_proj", "up_proj"], "gate_up_proj");
         let (a, b) = (flat(self.a)?, flat(self.b)?);
         let half = a.shape().first()? / 2;
@@ -152,7 +187,7 @@ impl<'a> Detective<'a> {
             |ranks| self.either_way(name, &a, &b, |flat| interleaved(flat, &[half, half], ranks).ok());
         let ranks = [2, 4, 8, 16, half].into_iter().find(|&ranks| by_rank(ranks))?;
         cause(
-            "gate_up_order",
+            Kind::GateUpOrder,
             format!("gate and up alternate in {ranks} pieces, as when ranks are joined end to end"),
         )
     }
@@ -160,14 +195,14 @@ impl<'a> Detective<'a> {
     fn own_order(&self, name: &str) -> Option<Cause> {
         let (a, b) = (&self.a[name].tensor, &self.b[name].tensor);
         if self.either_way(name, a, b, |x| transposed(x).ok()?.reshape(x.shape().to_vec()).ok()) {
-            return cause("transposed", "transposed");
+            return cause(Kind::Transposed, "transposed");
         }
         for (axis, word) in [(0, "rows"), (1, "columns")] {
             let Some(&len) = a.shape().get(axis) else { break };
             let halves = [len / 2..len, 0..len / 2].map(|half| a.slice(axis, half)).into_iter();
             let swapped = halves.collect::<Result<_>>().and_then(|halves| Tensor::concat(halves, axis));
             if self.holds(name, swapped, b) {
-                return cause("halves_swapped", format!("the two halves of its {word} are swapped"));
+                return cause(Kind::HalvesSwapped, format!("the two halves of its {word} are swapped"));
             }
         }
         let size = self.heads?.size;
@@ -176,50 +211,26 @@ impl<'a> Detective<'a> {
             let split = x.reshape(vec![heads, 2, size / 2, x.elements().checked_div(heads * size)?]).ok()?;
             split.permute(&[0, 2, 1, 3]).ok()?.reshape(x.shape().to_vec()).ok()
         };
-        cause("rope_order", "each head's rows are permuted between RoPE's halves and its interleaved pairs")
-            .filter(|_| self.either_way(name, a, b, paired))
+        cause(
+            Kind::RopeOrder,
+            "each head's rows are permuted between RoPE's halves and its interleaved pairs",
+        )
+        .filter(|_| self.either_way(name, a, b, paired))
     }
 
-    fn arithmetic(&self, name: &str, pair: &Pair, difference: &Difference) -> Option<Cause> {
+    /// Values that went through a narrower type on one side.
+    fn rounding(&self, name: &str) -> Option<Cause> {
         let (a, b) = (&self.a[name].tensor, &self.b[name].tensor);
-        let (count, errors) = (a.elements() as f64, difference.error_squares);
-        let [original, derived] = if pair.original.is(a) { ["A", "B"] } else { ["B", "A"] };
-        let (mean, slope) = (difference.shift / count, difference.slope());
-        if (mean.abs() - 1.0).abs() < 0.01 && errors / count - mean * mean < 1e-3 {
-            let sign = if mean > 0.0 { "plus" } else { "minus" };
-            return cause(
-                "off_by_one",
-                format!(
-                    "off by 1: {derived} is {original} {sign} 1, as between a plain and a zero-centred norm"
-                ),
-            );
-        }
-        let unexplained = errors - difference.stretch.powi(2) / difference.original_squares;
-        if difference.original_squares == 0.0 {
-            return cause("zeros", format!("all zeros in {original}"));
-        } else if slope.abs() < 1e-5 && unexplained.abs() < 1e-5 * errors {
-            return cause("zeros", format!("all zeros in {derived}"));
-        } else if unexplained < 0.1 * errors && difference.differing * 2 > a.elements() && count > 1.0 {
-            return cause("scaled", format!("scaled: {derived} is about {slope:.4} times {original}"));
-        }
-        let exactly =
-            |x: Option<Tensor>, y: &Tensor| x.is_some_and(|x| self.fits(x, y.clone(), Allowance::Exact));
+        let plus = |x: &Tensor, dtype, amount| x.map(dtype, move |x| x.iter_mut().for_each(|x| *x += amount));
         for (wide, narrow, side) in [(a, b, "B"), (b, a, "A")] {
-            for dtype in [DType::BF16, DType::F16] {
-                if exactly(wide.cast(dtype).ok(), narrow) {
-                    let remark =
-                        if self.a[name].keeps_precision { ", which changes the routing" } else { "" };
-                    return cause("rounded", format!("was rounded to {dtype} in {side}{remark}"));
-                }
+            let is = |guess: Result<Tensor>| guess.is_ok_and(|x| fits(x, narrow.clone(), Allowance::Exact));
+            if let Some(dtype) = [DType::BF16, DType::F16].into_iter().find(|&dtype| is(wide.cast(dtype))) {
+                let remark = if self.a[name].keeps_precision { ", which changes the routing" } else { "" };
+                return cause(Kind::Rounded, format!("was rounded to {dtype} in {side}{remark}"));
             }
-            let shifted =
-                |x: &Tensor, dtype, by| x.map(dtype, move |x| x.iter_mut().for_each(|x| *x += by)).ok();
-            if exactly(
-                shifted(wide, DType::BF16, -1.0).and_then(|x| shifted(&x, narrow.dtype(), 1.0)),
-                narrow,
-            ) {
+            if is(plus(wide, DType::BF16, -1.0).and_then(|x| plus(&x, narrow.dtype(), 1.0))) {
                 return cause(
-                    "rounded",
+                    Kind::Rounded,
                     format!("was stored minus 1 in bfloat16 in {side}, which rounded it"),
                 );
             }
@@ -230,16 +241,17 @@ impl<'a> Detective<'a> {
     /// Values that are all there, in this tensor or among those of its module.
     fn any_order(&self, name: &str) -> Option<Cause> {
         if self.imbalances.get(name) == Some(&0) {
-            return cause("reordered", "the same values in another order");
+            return cause(Kind::Reordered, "the same values in another order");
         }
         let module = &name[..=name.rmatch_indices('.').nth(1)?.0];
         let siblings = || self.imbalances.iter().filter(|(other, _)| other.starts_with(module));
         let others =
             siblings().map(|(other, _)| &other[module.len()..]).filter(|other| !name.ends_with(other));
         let balanced = siblings().fold(0u64, |sum, (_, imbalance)| sum.wrapping_add(*imbalance)) == 0;
-        cause("reordered", format!("values were exchanged with {}", some_of(others))).filter(|_| balanced)
+        cause(Kind::Reordered, format!("values were exchanged with {}", some_of(others))).filter(|_| balanced)
     }
 
+    /// Whether `change` turns one side into the other, in either direction.
     fn either_way(
         &self,
         name: &str,
@@ -254,31 +266,55 @@ impl<'a> Detective<'a> {
     /// Whether a guess is what `b` holds, as nearly as the types of the tensor `name` allow.
     fn holds(&self, name: &str, guess: Result<Tensor>, b: &Tensor) -> bool {
         let Ok(guess) = guess else { return false };
-        let grid = |side: &Weights| side.get(name).and_then(|weight| weight.grid);
+        let grid = |side: &Weights| side.get(name)?.grid();
         match (grid(self.a), grid(self.b)) {
-            (None, Some(grid)) => self.fits(guess, b.clone(), Allowance::Quantized(grid)),
-            (Some(grid), None) => self.fits(b.clone(), guess, Allowance::Quantized(grid)),
-            _ => self.fits(guess, b.clone(), Allowance::Rounded),
+            (None, Some(grid)) => fits(guess, b.clone(), Allowance::Quantized(grid)),
+            (Some(grid), None) => fits(b.clone(), guess, Allowance::Quantized(grid)),
+            _ => fits(guess, b.clone(), Allowance::Rounded),
         }
     }
+}
 
-    fn fits(&self, original: Tensor, derived: Tensor, allowance: Allowance) -> bool {
-        let near = || Some(distance(&sample(&original)?, &sample(&derived)?) < 0.1);
+fn fits(original: Tensor, derived: Tensor, allowance: Allowance) -> bool {
+    let near = || Some(distance(&sample(&original)?, &sample(&derived)?) < NEAR);
+    original.shape() == derived.shape()
+        && near() == Some(true)
+        && measure(&[Pair { original, derived, allowance: allowance.clone() }], &|_, _| {})
+            .is_ok_and(|differences| allowance.fit(&differences[0]) != Fit::Beyond)
+}
 
-        original.shape() == derived.shape()
-            && near() == Some(true)
-            && measure(&[Pair { original, derived, allowance: allowance.clone() }], &|_, _| {})
-                .is_ok_and(|differences| allowance.fit(&differences[0]) != Fit::Beyond)
+/// A constant that was added, or a constant factor. `a` is side A's tensor of the pair.
+fn arithmetic(a: &Tensor, pair: &Pair, difference: &Difference) -> Option<Cause> {
+    let (count, errors) = (a.elements() as f64, difference.error_squares);
+    let [original, derived] = if pair.original.is(a) { ["A", "B"] } else { ["B", "A"] };
+    let mean = difference.shift / count;
+    let variance = errors / count - mean * mean;
+    if (mean.abs() - 1.0).abs() < 0.01 && variance < 1e-3 {
+        let sign = if mean > 0.0 { "plus" } else { "minus" };
+        let shift = format!("off by 1: {derived} is {original} {sign} 1");
+        return cause(Kind::OffByOne, format!("{shift}, as between a plain and a zero-centred norm"));
     }
+    if difference.original_squares == 0.0 {
+        return cause(Kind::Zeros, format!("all zeros in {original}"));
+    }
+    // The share of the error that is left once the best factor is taken out.
+    let unexplained = 1.0 - difference.stretch.powi(2) / difference.original_squares / errors;
+    let slope = difference.slope();
+    if slope.abs() < 1e-5 && unexplained.abs() < 1e-5 {
+        return cause(Kind::Zeros, format!("all zeros in {derived}"));
+    }
+    let throughout = a.elements() > 1 && difference.differing * 2 > a.elements();
+    cause(Kind::Scaled, format!("scaled: {derived} is about {slope:.4} times {original}"))
+        .filter(|_| throughout && unexplained < 0.1)
 }
 
 /// A difference that leaves most of the tensor alone.
 fn local(tensor: &Tensor, difference: &Difference) -> Option<Cause> {
     let (first, last) = (index_of(tensor, difference.first?.index), index_of(tensor, difference.last));
     match difference.differing {
-        1 => cause("local", format!("only element {first:?} differs")),
+        1 => cause(Kind::Local, format!("only element {first:?} differs")),
         few if few * 4 <= tensor.elements() => {
-            cause("local", format!("differs only from {first:?} to {last:?}"))
+            cause(Kind::Local, format!("differs only from {first:?} to {last:?}"))
         }
         _ => None,
     }

@@ -89,19 +89,15 @@ impl Difference {
 
 impl Pair {
     /// Tiles hold whole multiples of this many elements.
-    pub fn unit(&self) -> usize {
+    fn unit(&self) -> usize {
         match self.allowance {
             Allowance::Quantized(_) => self.original.shape().last().map_or(1, |&row| row.max(1)),
             _ => BATCH,
         }
     }
 
-    pub fn compare(&self, elements: Range<usize>) -> Result<Difference> {
-        let read = |tensor: &Tensor| -> Result<Scratch<u8>> {
-            let mut bytes = Scratch::new(elements.len() * tensor.dtype().size());
-            tensor.fill_flat(elements.start, &mut bytes)?;
-            Ok(bytes)
-        };
+    fn compare(&self, elements: Range<usize>) -> Result<Difference> {
+        let read = |tensor| read(tensor, &elements);
         let (original, derived) = (read(&self.original)?, read(&self.derived)?);
         let dtypes = [self.original.dtype(), self.derived.dtype()];
         let alike = dtypes[0] == dtypes[1];
@@ -125,11 +121,11 @@ impl Pair {
             widen(dtypes[1], bytes[1], theirs)?;
             let first = elements.start + start;
             let mut part = sums(ours, theirs);
-            match alike {
-                true => locate(&mut part, bytes, dtypes[0].size(), first, [ours, theirs]),
-                false => {
-                    locate(&mut part, [&*ours, &*theirs].map(bytemuck::cast_slice), 4, first, [ours, theirs])
-                }
+            if alike {
+                locate(&mut part, bytes, dtypes[0].size(), first, [ours, theirs]);
+            } else {
+                let widened = [&*ours, &*theirs].map(bytemuck::cast_slice);
+                locate(&mut part, widened, size_of::<f32>(), first, [ours, theirs]);
             }
             if let Some((dtype, bytes)) = &base {
                 widen(*dtype, &bytes[within(*dtype)], before)?;
@@ -152,24 +148,34 @@ pub fn measure(pairs: &[Pair], progress: &Progress) -> Result<Vec<Difference>> {
     })
 }
 
-/// How many of some elements of a tensor are NaN or infinite, and the index of the first.
-pub fn non_finite(tensor: &Tensor, elements: Range<usize>) -> Result<(usize, Option<usize>)> {
-    let size = tensor.dtype().size();
-    let mut bytes = Scratch::new(elements.len() * size);
-    tensor.fill_flat(elements.start, &mut bytes)?;
-    let (mut count, mut first, mut buffer) = (0, None, [0.0; BATCH]);
-    for (batch, bytes) in bytes.chunks(BATCH * size).enumerate() {
+/// The NaNs and infinities among some elements of a tensor.
+#[derive(Default)]
+pub struct NonFinite {
+    pub count: usize,
+    /// In row-major order.
+    pub first: Option<usize>,
+}
+
+pub fn non_finite(tensor: &Tensor, elements: Range<usize>) -> Result<NonFinite> {
+    let (size, bytes) = (tensor.dtype().size(), read(tensor, &elements)?);
+    let (mut found, mut buffer) = (NonFinite::default(), [0.0; BATCH]);
+    for (bytes, start) in bytes.chunks(BATCH * size).zip(elements.step_by(BATCH)) {
         let values = &mut buffer[..bytes.len() / size];
         widen(tensor.dtype(), bytes, values)?;
-        count += squares(values).1;
-        if count > 0 && first.is_none() {
-            first = values
-                .iter()
-                .position(|value| !value.is_finite())
-                .map(|at| elements.start + batch * BATCH + at);
+        let (_, count) = squares(values);
+        if count > 0 && found.first.is_none() {
+            found.first = values.iter().position(|value| !value.is_finite()).map(|at| start + at);
         }
+        found.count += count;
     }
-    Ok((count, first))
+    Ok(found)
+}
+
+/// The bytes of some consecutive elements.
+pub fn read(tensor: &Tensor, elements: &Range<usize>) -> Result<Scratch<u8>> {
+    let mut bytes = Scratch::new(elements.len() * tensor.dtype().size());
+    tensor.fill_flat(elements.start, &mut bytes)?;
+    Ok(bytes)
 }
 
 /// Floats as their values; integers and quantized codes as numbers, NaN where the code means that.
@@ -229,6 +235,7 @@ pub fn largest(values: impl Iterator<Item = f32>) -> f32 {
 
 #[multiversion(targets("x86_64+avx2"))]
 fn sums(ours: &[f32], theirs: &[f32]) -> Difference {
+    // A sum of hashes does not depend on the order of the values.
     let scrambled = |value: &f32| {
         let bits = value.to_bits().rotate_left(16).wrapping_mul(0x9e37_79b1);
         u64::from(bits ^ bits >> 15) * u64::from(bits | 1)
@@ -252,12 +259,8 @@ fn sums(ours: &[f32], theirs: &[f32]) -> Difference {
 fn locate(part: &mut Difference, bytes: [&[u8]; 2], size: usize, start: usize, values: [&[f32]; 2]) {
     #[inline(always)]
     fn count<const SIZE: usize>([ours, theirs]: [&[u8]; 2]) -> usize {
-        ours.as_chunks::<SIZE>()
-            .0
-            .iter()
-            .zip(theirs.as_chunks().0)
-            .filter(|(ours, theirs)| ours != theirs)
-            .count()
+        let ((ours, _), (theirs, _)) = (ours.as_chunks::<SIZE>(), theirs.as_chunks::<SIZE>());
+        ours.iter().zip(theirs).filter(|(ours, theirs)| ours != theirs).count()
     }
     let pairs = || bytes[0].iter().zip(bytes[1]);
     let differs = |(ours, theirs)| ours != theirs;

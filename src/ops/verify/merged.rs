@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::ReadAdapters;
+use super::report::Report;
 use super::view::{self, Weights};
-use super::{ReadAdapters, Report};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::model::{LowRank, Network};

@@ -1,5 +1,7 @@
 //! Runs networks side by side on the same tokens and measures how far they drift apart.
 
+use std::ops::Range;
+
 use multiversion::multiversion;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -16,7 +18,7 @@ pub struct Question {
     pub tolerance: Option<f64>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Parity {
     pub title: String,
     pub tolerance: Option<f64>,
@@ -50,89 +52,97 @@ pub struct Logits {
 }
 
 impl Parity {
+    /// The first stage over the tolerance or, where there is none, the first that is not finite.
     pub fn divergent(&self) -> Option<&Drift> {
-        self.stages.iter().find(|stage| stage.error > self.tolerance.unwrap_or(f64::MAX))
+        self.stages.iter().find(|stage| stage.tokens_over > 0)
     }
 
+    /// Adds a stage, given the error of each token, and returns the largest.
     fn record(&mut self, name: String, layer: Option<usize>, errors: impl Iterator<Item = f64>) -> f64 {
-        let mut drift = Drift { name, layer, error: 0.0, tokens_over: 0 };
+        let (mut largest, mut tokens_over) = (0.0f64, 0);
         for error in errors.map(|error| if error.is_nan() { f64::INFINITY } else { error }) {
-            drift.error = drift.error.max(error);
-            drift.tokens_over += usize::from(error > self.tolerance.unwrap_or(f64::MAX));
+            largest = largest.max(error);
+            tokens_over += usize::from(error > self.tolerance.unwrap_or(f64::MAX));
         }
-        let error = drift.error;
-        self.stages.push(drift);
-        error
-    }
-
-    fn record_logits(&mut self, name: String, tokens: &[Position]) {
-        let scale = f64::from(largest(tokens.iter().map(|token| token.magnitude)));
-        let error =
-            self.record(name.clone(), None, tokens.iter().map(|token| ratio(token.error.into(), scale)));
-        let mean = |of: fn(&Position) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
-        let agrees = |token: &Position| f64::from(token.sides[0].top == token.sides[1].top);
-        self.logits.push(Logits { name, error, kl: mean(Position::kl), top1_agreement: mean(agrees) });
+        if tokens_over > 0 && self.divergent().is_none() {
+            (self.first_divergent_stage, self.first_divergent_layer) = (Some(name.clone()), layer);
+        }
+        self.stages.push(Drift { name, layer, error: largest, tokens_over });
+        largest
     }
 }
 
+/// The answer to a [`Question`], while the results come in.
+struct Meter {
+    networks: [usize; 2],
+    parity: Parity,
+    /// For each token, the logits that are under way.
+    positions: Vec<Position>,
+}
+
+impl Meter {
+    fn new(question: &Question, tokens: usize) -> Self {
+        let parity =
+            Parity { title: question.title.clone(), tolerance: question.tolerance, ..Parity::default() };
+        Self { networks: question.networks, parity, positions: vec![Position::START; tokens] }
+    }
+
+    fn take_hidden(&mut self, stage: Stage, values: &[Vec<f32>]) {
+        let width = values[0].len() / self.positions.len();
+        let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(width));
+        let errors: Vec<f64> = ours.zip(theirs).map(|(ours, theirs)| relative_error(ours, theirs)).collect();
+        let layer = if let Stage::Layer(layer) = stage { Some(layer) } else { None };
+        self.parity.record(stage.to_string(), layer, errors.into_iter());
+    }
+
+    fn take_logits(&mut self, columns: &Range<usize>, values: &[Vec<f32>]) {
+        let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(columns.len()));
+        let rows = ours.zip(theirs).zip(&mut self.positions);
+        rows.for_each(|((ours, theirs), position)| take_piece(position, columns.start, ours, theirs));
+    }
+
+    fn end_logits(&mut self, mtp: Option<usize>) {
+        let name = mtp.map_or("logits".into(), |layer| format!("MTP logits {layer}"));
+        let tokens = &self.positions;
+        let scale = f64::from(largest(tokens.iter().map(|token| token.magnitude)));
+        let errors = tokens.iter().map(|token| ratio(token.error.into(), scale));
+        let error = self.parity.record(name.clone(), None, errors);
+        let mean = |of: fn(&Position) -> f64| tokens.iter().map(of).sum::<f64>() / tokens.len() as f64;
+        let agrees = |token: &Position| f64::from(token.sides[0].top == token.sides[1].top);
+        self.parity.logits.push(Logits { name, error, kl: mean(Position::kl), top1_agreement: mean(agrees) });
+        self.positions.fill(Position::START);
+    }
+}
+
+/// Answers all the questions in one run.
 pub fn measure(
     device: &dyn Device,
     networks: &[&Network],
     tokens: &Tokens,
-    questions: Vec<Question>,
-    stage_done: &dyn Fn(),
+    questions: &[Question],
+    stage_done: &mut dyn FnMut(),
 ) -> Result<Vec<Parity>> {
-    let (count, vocab) = (tokens.ids.len(), networks[0].vocab());
-    let start = |Question { title, networks, tolerance }| {
-        let (stages, logits) = Default::default();
-        let parity = Parity {
-            title,
-            tolerance,
-            first_divergent_stage: None,
-            first_divergent_layer: None,
-            stages,
-            logits,
-        };
-        (networks, parity, vec![Position::START; count])
-    };
-    let mut answers: Vec<_> = questions.into_iter().map(start).collect();
+    let mut meters: Vec<Meter> =
+        questions.iter().map(|question| Meter::new(question, tokens.ids.len())).collect();
     model::run(device, networks, tokens, Wanted { hidden: true, logits: true }, &mut |event| {
-        let (Event::Hidden { values, .. } | Event::Logits { values, .. }) = &event;
-        let width = values[0].len() / count;
-        for ([ours, theirs], parity, positions) in &mut answers {
-            let rows = values[*ours].par_chunks(width).zip(values[*theirs].par_chunks(width));
-            match &event {
-                Event::Hidden { stage, .. } => {
-                    let errors: Vec<f64> = rows.map(|(ours, theirs)| relative_error(ours, theirs)).collect();
-                    let layer = if let Stage::Layer(layer) = stage { Some(*layer) } else { None };
-                    parity.record(stage.to_string(), layer, errors.into_iter());
-                }
-                Event::Logits { mtp, columns, .. } => {
-                    rows.zip(&mut *positions)
-                        .for_each(|((ours, theirs), at)| take(at, columns.start, ours, theirs));
-                    if columns.end == vocab {
-                        parity.record_logits(
-                            mtp.map_or("logits".into(), |m| format!("MTP logits {m}")),
-                            positions,
-                        );
-                        positions.fill(Position::START);
-                    }
+        match event {
+            Event::Hidden { stage, values } => {
+                meters.iter_mut().for_each(|meter| meter.take_hidden(stage, values));
+                stage_done();
+            }
+            Event::Logits { mtp, columns, values } => {
+                meters.iter_mut().for_each(|meter| meter.take_logits(&columns, values));
+                if columns.end == networks[0].vocab() {
+                    meters.iter_mut().for_each(|meter| meter.end_logits(mtp));
                 }
             }
         }
-        if matches!(event, Event::Hidden { .. }) {
-            stage_done();
-        }
         Ok(())
     })?;
-    let finish = |(_, mut parity, _): (_, Parity, _)| {
-        let first = parity.divergent().map(|stage| (Some(stage.name.clone()), stage.layer));
-        (parity.first_divergent_stage, parity.first_divergent_layer) = first.unwrap_or_default();
-        parity
-    };
-    Ok(answers.into_iter().map(finish).collect())
+    Ok(meters.into_iter().map(|meter| meter.parity).collect())
 }
 
+/// No error is 0, even of something whose size is 0.
 fn ratio(error: f64, size: f64) -> f64 {
     if error == 0.0 { 0.0 } else { error / size }
 }
@@ -149,6 +159,7 @@ struct Position {
     sides: [Softmax; 2],
     /// The sum of `exp(ours - largest) * (ours - theirs)`.
     gap: f64,
+    /// The largest difference, and the largest of our logits.
     error: f32,
     magnitude: f32,
 }
@@ -191,8 +202,9 @@ impl Softmax {
     }
 }
 
+/// Takes in the logits from column `first` on.
 #[multiversion(targets("x86_64+avx2"))]
-fn take(position: &mut Position, first: usize, ours: &[f32], theirs: &[f32]) {
+fn take_piece(position: &mut Position, first: usize, ours: &[f32], theirs: &[f32]) {
     let Position { sides: [our, their], gap, error, magnitude } = position;
     *error = error.max(largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)));
     *magnitude = magnitude.max(largest(ours.iter().copied()));
@@ -223,7 +235,7 @@ mod tests {
         for piece in [1, 7, 100] {
             let mut position = Position::START;
             for (index, (ours, theirs)) in ours.chunks(piece).zip(theirs.chunks(piece)).enumerate() {
-                take(&mut position, index * piece, ours, theirs);
+                take_piece(&mut position, index * piece, ours, theirs);
             }
             assert!((position.kl() - expected).abs() < 1e-5, "{} for {expected}", position.kl());
             assert!(ours.iter().all(|&logit| logit <= ours[position.sides[0].top]));

@@ -1,28 +1,31 @@
 //! What a verification found, and the verdict that follows from it.
 
 use std::fmt;
+use std::path::Path;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
+use super::findings::Comparison;
 use super::parity::Parity;
-use super::weights::Comparison;
-use crate::error::{Error, some_of};
-use crate::mapping::Section;
+use super::{Options, SIDES};
+use crate::engine::Part;
+use crate::error::{Error, Result, counted, some_of};
+use crate::mapping::{Section, Target};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
     pub checkpoints: Vec<Subject>,
-    /// `I/N`, where only a share of the tensors was read.
-    pub part: Option<String>,
+    /// Where only a share of the tensors was read.
+    pub part: Option<Part>,
     /// What is wrong with one checkpoint, whatever it is compared with.
     pub problems: Vec<Problem>,
     /// The checks of that kind that were made.
-    pub checked: Vec<String>,
+    pub checked: Vec<Check>,
     /// Settings that differ and affect the result. Absent if none were compared.
     pub settings: Option<Vec<Setting>>,
-    /// Sections that only one side has.
-    pub left_out: Vec<LeftOut>,
+    /// Sections that a side lacks, though the other side has them or its config announces them.
+    pub absent_sections: Vec<AbsentSection>,
     /// Whether those fail the verification.
     pub strict: bool,
     pub weights: Option<Comparison>,
@@ -46,7 +49,20 @@ pub struct Problem {
     pub hint: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Serialize)]
+/// A check of one checkpoint. It displays, and is serialized, as what holds if it finds no problem.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Check {
+    Files,
+    Shapes,
+    Crcs,
+    Finite,
+    SkipList,
+    ExtraStates,
+    Keys(Target),
+}
+
+/// A setting that has two values.
+#[derive(Debug, Serialize)]
 pub struct Setting {
     pub name: String,
     pub a: Value,
@@ -56,7 +72,7 @@ pub struct Setting {
 }
 
 #[derive(Debug, Serialize)]
-pub struct LeftOut {
+pub struct AbsentSection {
     pub section: Section,
     pub absent_from: &'static str,
 }
@@ -88,6 +104,32 @@ impl fmt::Display for Verdict {
     }
 }
 
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Files => f.write_str("files whole"),
+            Self::Shapes => f.write_str("names and shapes as in the config"),
+            Self::Crcs => f.write_str("CRCs where stored"),
+            Self::Finite => f.write_str("no NaN or infinity"),
+            Self::SkipList => f.write_str("skip list"),
+            Self::ExtraStates => f.write_str("_extra_state objects"),
+            Self::Keys(trainer) => write!(f, "keys for {trainer}"),
+        }
+    }
+}
+
+impl Serialize for Check {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl Setting {
+    pub(super) fn of_configs(name: &str, a: Value, b: Value) -> Self {
+        Self { name: name.into(), a, b, between: None }
+    }
+}
+
 impl Forward {
     pub fn parities(&self) -> impl Iterator<Item = &Parity> {
         [&self.main].into_iter().chain(&self.controls)
@@ -99,13 +141,54 @@ impl Forward {
     }
 }
 
-impl LeftOut {
+impl AbsentSection {
     pub fn sentence(&self) -> String {
         format!("{} has no {}", self.absent_from, self.section.describe())
     }
 }
 
 impl Report {
+    pub(super) fn new(sources: &[&Path], options: &Options) -> Self {
+        let subject = |(side, source): (_, &&Path)| Subject {
+            side,
+            source: source.display().to_string(),
+            description: None,
+        };
+        Self {
+            checkpoints: SIDES.into_iter().zip(sources).map(subject).collect(),
+            part: options.part.filter(|part| part.count > 1),
+            strict: options.strict,
+            ..Self::default()
+        }
+    }
+
+    /// A step's result, or none if it met damage, which becomes a problem of that side.
+    pub(super) fn found<T>(&mut self, side: &'static str, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(error) if error.is_damage() => {
+                self.damage(side, &error);
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
+    pub(super) fn all_found(&mut self, side: &'static str, errors: Vec<Error>) -> Result<()> {
+        errors.into_iter().try_for_each(|error| self.found::<()>(side, Err(error)).map(drop))
+    }
+
+    pub(super) fn made(&mut self, check: Check) {
+        if !self.checked.contains(&check) {
+            self.checked.push(check);
+        }
+    }
+
+    pub(super) fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
+    }
+
     pub(super) fn damage(&mut self, side: &'static str, error: &Error) {
         let message = error.to_string();
         if !self.problems.iter().any(|known| known.side == side && known.message == message) {
@@ -124,9 +207,9 @@ impl Report {
             clauses = self.successes();
         }
         if !self.strict {
-            clauses.extend(
-                self.left_out.iter().map(|out| format!("{}, so that part was left out", out.sentence())),
-            );
+            let left_out =
+                |absent: &AbsentSection| format!("{}, so that part was left out", absent.sentence());
+            clauses.extend(self.absent_sections.iter().map(left_out));
         }
         clauses.extend(self.part.iter().map(|part| format!("part {part} only")));
         clauses.join("; ")
@@ -145,7 +228,7 @@ impl Report {
                 .push(format!("settings differ: {}", some_of(settings.iter().map(|setting| &setting.name))));
         }
         if self.strict {
-            reasons.extend(self.left_out.iter().map(LeftOut::sentence));
+            reasons.extend(self.absent_sections.iter().map(AbsentSection::sentence));
         }
         match self.weights.as_ref().map(|weights| weights.differing.as_slice()) {
             Some([one]) => reasons.push(format!("{} differs", one.name)),
@@ -168,11 +251,15 @@ impl Report {
 
     fn successes(&self) -> Vec<String> {
         let Some(weights) = &self.weights else {
-            return vec!["the checkpoint is sound".into()];
+            let mut clauses = vec!["the checkpoint is sound".into()];
+            if !self.checked.contains(&Check::Shapes) {
+                clauses.push("its names and shapes were not checked".into());
+            }
+            return clauses;
         };
         let mut clauses = vec![match weights.tolerated.len() {
             0 => format!("{}, all equal (tolerance 0)", counted(weights.compared, "tensor")),
-            some => format!("{} tensors equal and {some} within tolerance", weights.identical),
+            some => format!("{} equal and {some} within tolerance", counted(weights.equal, "tensor")),
         }];
         if let Some(Forward { main, .. }) = &self.forward {
             clauses.extend(main.logits.first().map(|logits| match main.tolerance {
@@ -184,9 +271,4 @@ impl Report {
         }
         clauses
     }
-}
-
-/// `1 tensor`, `2 tensors`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,11 +1,13 @@
 //! The comparison of weights, on tensors that are made to show one thing each.
 
 use super::allowance::Grid;
-use super::causes::Heads;
+use super::causes::{Heads, Kind};
+use super::view::{Quantized, Weight, Weights, share};
 use super::weights::Job;
 use super::*;
+use crate::checkpoint::Tensors;
 use crate::config::Config;
-use crate::tensor::{DType, from_f32};
+use crate::tensor::{DType, Tensor, from_f32};
 
 const COLUMNS: usize = 64;
 
@@ -28,23 +30,38 @@ fn flipped(tensor: &Tensor, bit: usize) -> Tensor {
 }
 
 fn compared(a: &[Tensor], b: &[Tensor], grid: Option<Grid>, bases: &Tensors) -> Comparison {
-    let side = |tensors: &[Tensor], grid| -> Weights {
-        let weight =
-            |(index, tensor)| (format!("m.w{index}.weight"), Weight { grid, ..Weight::plain("", tensor) });
-        tensors.iter().enumerate().map(weight).collect()
+    let side = |tensors: &[Tensor], grid: Option<Grid>| -> Weights {
+        let quantized =
+            grid.map(|grid| Quantized { grid, has_one_scale: false, scheme: String::new(), block: [1, 1] });
+        let weight = |tensor| Weight { quantized: quantized.clone(), ..Weight::plain("", tensor) };
+        (0..).zip(tensors).map(|(index, tensor)| (format!("m.w{index}.weight"), weight(tensor))).collect()
     };
     let (a, b) = (side(a, None), side(b, grid));
     let heads = Heads::of(&Config::parse(br#"{"num_attention_heads": 4, "head_dim": 16}"#).unwrap());
     let names = a.keys().map(String::as_str).collect();
-    Job { sides: [&a, &b], names, bases, heads, leeway: Leeway::Usual, calibrated: None }
-        .run(&|_, _| {})
-        .unwrap()
-        .0
+    let job = Job { sides: [&a, &b], names, bases, heads, leeway: Leeway::Usual, calibrated: None };
+    job.run(&|_, _| {}).unwrap()
 }
 
-fn cause(a: &Tensor, b: &Tensor) -> Option<&'static str> {
-    let comparison = compared(std::slice::from_ref(a), std::slice::from_ref(b), None, &Tensors::new());
-    comparison.differing.first().map(|finding| finding.cause.as_ref().map_or("unknown", |cause| cause.kind))
+fn differing(a: &Tensor, b: &Tensor) -> Option<Finding> {
+    compared(std::slice::from_ref(a), std::slice::from_ref(b), None, &Tensors::new()).differing.pop()
+}
+
+/// The two must differ.
+fn cause(a: &Tensor, b: &Tensor) -> Option<Kind> {
+    differing(a, b).unwrap().cause.map(|cause| cause.kind)
+}
+
+#[test]
+fn every_tensor_is_in_one_part_even_a_copy_of_a_copy() {
+    let weight = |(name, of): (&str, Option<&str>)| {
+        let plain = Weight::plain(name, &Tensor::zeros(DType::F32, vec![4]));
+        (name.to_owned(), Weight { copy_of: of.map(Into::into), ..plain })
+    };
+    let a = Weights::from([("a", None), ("b", None), ("c", Some("a")), ("d", Some("c"))].map(weight));
+    let b = Weights::from([("a", None), ("e", None)].map(weight));
+    let parts = [0, 1].map(|index| share(&[&a, &b], Some(Part { index, count: 2 })));
+    assert_eq!(parts, [vec!["a", "b", "c"], vec!["d", "e"]]);
 }
 
 #[test]
@@ -71,14 +88,14 @@ fn any_flipped_bit_is_named_in_any_tile() {
 fn narrowing_passes_only_as_rounding_to_nearest() {
     let plain = values(2, 64 * COLUMNS);
     let (wide, narrow) = (matrix(DType::F32, &plain), matrix(DType::BF16, &plain));
-    assert_eq!((cause(&wide, &narrow), cause(&narrow, &wide)), (None, None));
-    assert_eq!(cause(&narrow, &narrow.cast(DType::F16).unwrap()), None);
+    assert!(differing(&wide, &narrow).is_none() && differing(&narrow, &wide).is_none());
+    assert!(differing(&narrow, &narrow.cast(DType::F16).unwrap()).is_none());
     let truncated: Vec<f32> = plain.iter().map(|value| f32::from_bits(value.to_bits() & !0xffff)).collect();
-    assert!(cause(&wide, &matrix(DType::BF16, &truncated)).is_some());
-    assert!(cause(&wide, &flipped(&narrow, 160)).is_some());
+    assert!(differing(&wide, &matrix(DType::BF16, &truncated)).is_some());
+    assert!(differing(&wide, &flipped(&narrow, 160)).is_some());
     let widened = narrow.cast(DType::F32).unwrap();
-    assert_eq!(cause(&narrow, &flipped(&widened, 64)), Some("flipped_bit"));
-    assert_eq!(cause(&wide, &widened), Some("rounded"));
+    assert_eq!(cause(&narrow, &flipped(&widened, 64)), Some(Kind::FlippedBit));
+    assert_eq!(cause(&wide, &widened), Some(Kind::Rounded));
 }
 
 #[test]
@@ -92,21 +109,21 @@ fn usual_mistakes_are_told_apart() {
     let paired =
         a.reshape(vec![4, 8, 2, 64]).unwrap().permute(&[0, 2, 1, 3]).unwrap().reshape(vec![64, 64]).unwrap();
     let cases = [
-        (a.permute(&[1, 0]).unwrap(), "transposed"),
-        (rolled(0, 32), "halves_swapped"),
-        (rolled(1, 32), "halves_swapped"),
-        (rolled(0, 5), "reordered"),
-        (paired, "rope_order"),
-        (changed(|value| *value += 1.0), "off_by_one"),
-        (changed(|value| *value *= 1.5), "scaled"),
-        (changed(|value| *value = 0.0), "zeros"),
-        (changed(|value| *value = f32::NAN), "not_finite"),
-        (a.slice(0, 0..60).unwrap(), "padded"),
-        (matrix(DType::BF16, &values(4, 64 * COLUMNS)), "unknown"),
+        (a.permute(&[1, 0]).unwrap(), Kind::Transposed),
+        (rolled(0, 32), Kind::HalvesSwapped),
+        (rolled(1, 32), Kind::HalvesSwapped),
+        (rolled(0, 5), Kind::Reordered),
+        (paired, Kind::RopeOrder),
+        (changed(|value| *value += 1.0), Kind::OffByOne),
+        (changed(|value| *value *= 1.5), Kind::Scaled),
+        (changed(|value| *value = 0.0), Kind::Zeros),
+        (changed(|value| *value = f32::NAN), Kind::NotFinite),
+        (a.slice(0, 0..60).unwrap(), Kind::Padded),
     ];
     for (b, kind) in cases {
         assert_eq!(cause(&a, &b), Some(kind));
     }
+    assert_eq!(cause(&a, &matrix(DType::BF16, &values(4, 64 * COLUMNS))), None);
 }
 
 /// INT4 on the nearest codes, with each group's values then moved by `change`.
@@ -170,5 +187,5 @@ fn a_merge_is_held_to_one_rounding() {
     let found = |merged: Tensor| compared(&[sum(0.01, DType::F32)], &[merged], None, &bases).differing;
     assert!(found(sum(0.01, DType::BF16)).is_empty());
     assert!(!found(sum(0.0105, DType::BF16)).is_empty());
-    assert_eq!(found(base.clone())[0].cause.as_ref().unwrap().kind, "not_merged");
+    assert_eq!(found(base.clone())[0].cause.as_ref().unwrap().kind, Kind::NotMerged);
 }

@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use crate::engine::{Extent, Progress, visit_ranges};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::tensor::{Tensor, sources};
 
 /// The results of the tiles of about this many bytes are held at a time.
 const BATCH_BYTES: u64 = 16 << 30;
@@ -28,4 +31,14 @@ pub fn reduce<Tile: Send, Whole>(
         wholes.extend((first..).zip(tiles).map(|(index, tiles)| join(index, tiles)));
     }
     Ok(wholes)
+}
+
+/// Lets reads go on past a bad CRC, so that the damage can be located. [`failed_checks`] then reports it.
+pub fn defer_checks<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
+    sources(tensors).iter().for_each(|source| source.defer_checks());
+}
+
+/// Every failure of the checks on what was read, where [`crate::tensor::settle`] gives the first.
+pub fn failed_checks<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<Error> {
+    sources(tensors).par_iter().filter_map(|source| source.settle().err()).collect()
 }
