@@ -213,9 +213,9 @@ def test_both_passes_compute_kimi_k2_as_transformers_does_deepseek_v3(tmp_path):
     """transformers has no class of that name, and runs Kimi K2 with DeepSeek's."""
     import transformers
 
-    deepseek, tokens = tiny("deepseek_v3"), list(range(7, 40))
-    kimi = copy_of(deepseek, tmp_path / "kimi", model_type="kimi_k2", n_group=1, topk_group=1)
-    model = transformers.DeepseekV3ForCausalLM.from_pretrained(kimi, dtype=torch.float32)
+    deepseek = copy_of(tiny("deepseek_v3"), tmp_path / "deepseek", n_group=1, topk_group=1)
+    kimi, tokens = copy_of(deepseek, tmp_path / "kimi", model_type="kimi_k2"), list(range(7, 40))
+    model = transformers.AutoModelForCausalLM.from_pretrained(deepseek, dtype=torch.float32)
     expected = model(torch.tensor([tokens])).logits[0]
     for source in (kimi, to_dist(kimi, tmp_path / "dist")):
         out = tmp_path / f"{source.name}.safetensors"
