@@ -188,6 +188,12 @@ def test_replicas_that_differ_are_refused(tmp_path):
     refused("convert", "dist-to-hf", root, out, output=out, saying=saying)
 
 
+def test_per_rank_files_do_not_say_which_trainer_stacks_layers(tmp_path):
+    ranks, out = tmp_path / "ranks", tmp_path / "out"
+    zoo("convert", "hf-to-dist", tiny("qwen3_moe"), ranks, "--format=legacy")
+    refused("convert", "reshard", ranks, out, output=out, saying="--trainer")
+
+
 def test_virtual_stages_must_fill_a_stage(tmp_path):
     out, layout = tmp_path / "out", ["--format=legacy", "--pp=2"]
     command = ["convert", "hf-to-dist", tiny("qwen3", num_hidden_layers=6), out, *layout]

@@ -299,18 +299,7 @@ impl<'a> Expansion<'a> {
     fn form(&mut self, form: &'a syntax::Form, prefix: &str, locals: &mut Locals<'a>) -> Result<Form> {
         let names = form.items.iter().map(|item| self.name(prefix, &item.name, locals));
         let names: Vec<String> = names.collect::<Result<_>>()?;
-        let mut sizes = |name: &Span| {
-            self.evaluator.spend(1, name)?;
-            let value = match name.as_str().parse::<u32>() {
-                Ok(number) => Value::Number(number.into()),
-                Err(_) => self.evaluator.lookup(name, Vec::new(), locals)?,
-            };
-            match (value.count(), &value) {
-                (Ok(size @ 1..), _) => Ok(size),
-                (Err(absent), Value::Null(Some(_))) => Err(name.error(absent)),
-                _ => Err(name.error(format!("by config.json, {name:?} is {value}, which is not a size"))),
-            }
-        };
+        let mut sizes = |name: &Span| self.size(name, locals);
         let pieces = algebra::pieces(form, &mut sizes)?;
         let mut segment = |part: &syntax::Part| {
             let grouped = part.factors.iter().any(|factor| matches!(factor, Factor::Sum(_)));
@@ -324,5 +313,26 @@ impl<'a> Expansion<'a> {
         let steps: usize = pieces.iter().map(|piece| PIECE_STEPS + piece.steps.len()).sum();
         self.evaluator.spend(steps, &form.span)?;
         Ok(Form { slots, pieces })
+    }
+
+    /// The value of a name or a number in a shape.
+    fn size(&mut self, name: &Span, locals: &Locals<'a>) -> Result<usize> {
+        self.evaluator.spend(1, name)?;
+        let value = match name.as_str().parse::<u32>() {
+            Ok(number) => Value::Number(number.into()),
+            Err(_) => self.evaluator.lookup(name, Vec::new(), locals)?,
+        };
+        let error = match (value.count(), &value) {
+            (Ok(size @ 1..), _) => return Ok(size),
+            (Err(absent), Value::Null(Some(_))) => return Err(name.error(absent)),
+            _ => name.error(format!("by config.json, {name:?} is {}, which is not a size", value.to_json())),
+        };
+        let is_local = locals.iter().any(|(local, _)| *local == name.as_str());
+        Err(match self.evaluator.family.definition(DefinitionKind::Value, name.as_str()).map(|it| &it.body) {
+            Some(Body::Expr(expr)) if !is_local => {
+                error.hint(format!("check the values in {name:?} = {:?}", expr.span))
+            }
+            _ => error,
+        })
     }
 }

@@ -50,7 +50,8 @@ impl Parallelism {
         let Self { pp, first_stage_layers: first, last_stage_layers: last, .. } = *self;
         let given = first.iter().chain(&last);
         let taken = given.clone().fold(0usize, |sum, layers| sum.saturating_add(*layers));
-        let (Some(left), Some(others)) = (layers.checked_sub(taken), pp.checked_sub(given.count())) else {
+        let rest = layers.checked_sub(taken).zip(pp.checked_sub(given.count()));
+        let Some((left, others)) = rest.filter(|&(left, others)| others > 0 || left == 0) else {
             bail!(
                 "the first and last stages that are given do not fit {layers} layers at PP {pp}";
                 "{CHANGE_ENDS}"

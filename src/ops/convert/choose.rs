@@ -1,6 +1,6 @@
 //! Settles which sharded layout to write. Where a guess could load wrongly, it asks.
 
-use crate::config::Object;
+use crate::config::{Config, Object};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Side, Target};
@@ -42,11 +42,12 @@ impl Request {
 
 /// The setting to write in, and its layout without the sections that are left out.
 pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
-    let Mapped { family, setting: source, .. } = model.mapped()?;
+    let mapped @ Mapped { family, setting: source, .. } = model.mapped()?;
     let targets = match request.trainer {
         _ if request.format == Format::Paddle => vec![Target::Paddle],
         Some(trainer) => vec![trainer],
-        None if is_megatron(model) => vec![source.target],
+        None if model.format == Format::TorchDist => vec![source.target],
+        None if model.format == Format::Legacy => possible_writers(mapped, &model.checkpoint.config),
         None => family.trainers(),
     };
     let mut layouts = targets.iter().map(|&target| for_target(model, request, target));
@@ -68,8 +69,13 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     Ok((setting, layout))
 }
 
-fn is_megatron(model: &Model) -> bool {
-    matches!(model.format, Format::TorchDist | Format::Legacy)
+/// The trainers that could have saved these per-rank files. Such files do not show who stacks layers.
+fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config) -> Vec<Target> {
+    let saves_alike = |&target: &Target| {
+        let setting = Setting { target, layer_keys: Some(LayerKeys::PerLayer), ..setting.clone() };
+        family.expand(config, &setting).is_ok_and(|theirs| theirs.writes_as(layout))
+    };
+    family.trainers().into_iter().filter(|target| *target == setting.target || saves_alike(target)).collect()
 }
 
 fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setting, Layout)> {
@@ -94,7 +100,7 @@ fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setti
 fn setting_for(model: &Model, request: &Request, target: Target) -> Result<Setting> {
     let Mapped { family, setting: source, layout: stored } = model.mapped()?;
     let config = &model.checkpoint.config;
-    let as_source = is_megatron(model) && target == source.target;
+    let as_source = matches!(model.format, Format::TorchDist | Format::Legacy) && target == source.target;
 
     let mtp_layers = request.mtp_layers.unwrap_or(source.mtp_layers);
     ensure!(

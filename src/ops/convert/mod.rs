@@ -39,7 +39,7 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let kinds = layout.kinds();
     let (kept, left_out): (Tensors, Tensors) =
         model.checkpoint.tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name));
-    changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out));
+    changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
     changes.notes.extend(model.notes_on_source());
     changes.notes.extend(layout.notes.iter().cloned());
     changes.notes.extend(uneven_stages(&layout, sizes)?);
@@ -86,10 +86,13 @@ fn inventory(model: &Model, dtype: Option<DType>) -> Tensors {
     origin.inventory.iter().map(entry).collect()
 }
 
-fn sections_left_out(whole: &Layout, left_out: &Tensors) -> Vec<String> {
+fn sections_left_out(whole: &Layout, left_out: &Tensors, kept_mtp_layers: usize) -> Vec<String> {
     let is_left_out = |section: &Section| whole.tensors_of(*section, left_out).next().is_some();
-    let note = |section: Section| {
-        format!("left out the {}; an export takes that from --origin with --add-missing", section.describe())
+    let note = |section: Section| match section {
+        Section::Mtp if kept_mtp_layers > 0 => {
+            format!("left out the MTP layers after the first {kept_mtp_layers}")
+        }
+        _ => format!("left out the {}; --origin with --add-missing completes an export", section.describe()),
     };
     Section::OPTIONAL.into_iter().filter(is_left_out).map(note).collect()
 }
