@@ -303,14 +303,8 @@ def test_megatrons_tower_is_stacked_and_has_qkv_by_head(tmp_path):
 def test_gemma_3_with_its_tower_under_each_of_its_namings(head, tmp_path):
     import transformers
 
-    tower = dict(
-        hidden_size=16, intermediate_size=36, num_hidden_layers=2, num_attention_heads=2, image_size=32
-    )
-    config = transformers.Gemma3Config(
-        text_config=config_of(tiny("gemma3_text")),
-        vision_config=tower | dict(vision_use_head=head),
-        mm_tokens_per_image=4,
-    )
+    config = transformers.AutoConfig.from_pretrained(tiny("gemma3"))
+    config.vision_config.vision_use_head = head
     model = transformers.Gemma3ForConditionalGeneration(config)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)
