@@ -44,7 +44,7 @@ impl Model {
 
     /// What the source holds and the model does not.
     pub fn notes_on_source(&self) -> Vec<String> {
-        self.trimmed_tokens().into_iter().collect()
+        self.trimmed_tokens().into_iter().chain(self.stored.note_on_unread_files()).collect()
     }
 
     /// Rows that the run took for tokens, and the config for padding.

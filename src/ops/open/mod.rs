@@ -15,13 +15,11 @@ use self::origin::Origin;
 use self::rename::{from_sharded, from_state_dict, named_as_hf};
 use super::{legacy, paddle};
 use crate::config::Config;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result, ensure};
 use crate::format::hf::{self, Folder, Need};
 use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
 use crate::mapping::Library;
-use crate::tensor::{DType, FileSource, Tensor};
-
-const LARGEST_CONFIG: usize = 64 << 20;
+use crate::tensor::DType;
 
 #[derive(Clone)]
 pub struct OpenOptions {
@@ -76,19 +74,17 @@ pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
 
 /// The config of any source, or of a JSON file, as it is written. No weights are opened.
 pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
-    if source.is_file() {
-        let file = Tensor::from_source(FileSource::open(source)?);
-        let is_json = source.extension().is_some_and(|extension| extension == "json");
-        let no_config = || {
-            Error::new(format!("{} is not a config.json", source.display()))
-                .hint("give the folder that holds it")
-        };
-        return match (file.bytes() <= LARGEST_CONFIG).then(|| Config::parse(&file.to_bytes()?)) {
-            Some(parsed) if is_json || parsed.is_ok() => parsed.context(source.display()),
-            _ => Err(no_config()),
-        };
-    }
-    locate(source, Need::Headers)?.config(origin)
+    let Some((folder, name)) = source.parent().zip(source.file_name()).filter(|_| source.is_file()) else {
+        return locate(source, Need::Headers)?.config(origin);
+    };
+    let bytes = Folder::from(folder).read(&name.to_string_lossy());
+    let config = bytes.and_then(|bytes| Config::parse(&bytes).context(source.display()));
+    ensure!(
+        config.is_ok() || source.extension().is_some_and(|extension| extension == "json"),
+        "{} is not a config.json", source.display();
+        "give the folder that holds it"
+    );
+    config
 }
 
 impl Located {
@@ -114,8 +110,12 @@ impl Located {
         let opened = match format {
             Format::HuggingFace => {
                 let checkpoint = hf::read(&self.folder)?;
-                let stored =
-                    Saved { tensors: checkpoint.tensors.clone(), dir: dir.clone(), ..Saved::default() };
+                let stored = Saved {
+                    tensors: checkpoint.tensors.clone(),
+                    unread_files: hf::unread_weights(&self.folder)?,
+                    dir: dir.clone(),
+                    ..Saved::default()
+                };
                 named_as_hf(format, checkpoint, stored, options)
             }
             Format::Dcp => from_state_dict(dcp::read_model(dir)?, origin()?, options),

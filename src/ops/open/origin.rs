@@ -8,14 +8,13 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::parse_json;
 use crate::error::{Context, Error, Result, bail, ensure};
-use crate::format::hf::{self, Folder, Need};
+use crate::format::hf::{self, CONFIG, Folder, Need};
 use crate::format::{self, Format};
 use crate::quant;
 use crate::tensor::{DType, Tensor, checked_bytes};
 
 /// Where a Megatron checkpoint that zoo wrote keeps its origin.
 pub const FOLDER: &str = "origin/";
-const CONFIG: &str = "config.json";
 const INVENTORY: &str = "zoo-origin.json";
 const VERSION: u64 = 1;
 const LARGEST_INVENTORY: usize = 256 << 20;
