@@ -50,11 +50,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         None => digest::join(&args.join),
     };
     output.notes(digests.iter().flat_map(|digests| &digests.notes));
-    let Some(saved) = saved else {
-        let Digests { list, damage, .. } = digests?;
-        damage.into_iter().next().map_or(Ok(()), Err)?;
-        return output.result(&list, || list.to_string());
-    };
+    let Some(saved) = saved else { return print_list(digests?, output) };
     if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {
         output.note("the list's logits are not compared when the work is split");
     }
@@ -63,6 +59,13 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         digests => digests?.check(&saved),
     };
     output.verdict(changes.matches, &changes, || text(&changes))
+}
+
+fn print_list(Digests { list, damage, .. }: Digests, output: &Output) -> Result<Status> {
+    match damage.into_iter().next() {
+        Some(error) => Err(error),
+        None => output.result(&list, || list.to_string()),
+    }
 }
 
 fn read_saved(path: &Path, args: &Args) -> Result<List> {
@@ -88,9 +91,7 @@ fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) ->
 }
 
 fn text(changes: &Changes) -> String {
-    let Changes {
-        matches, unchanged, changed, missing, added, logit_errors, list_was_edited, problems, ..
-    } = changes;
+    let Changes { changed, missing, added, problems, .. } = changes;
     let mut lines: Vec<String> = problems.iter().map(|problem| format!("damaged  {problem}")).collect();
     for Change { name, shape, saved_shape, holds } in changed {
         lines.push(match holds {
@@ -101,6 +102,12 @@ fn text(changes: &Changes) -> String {
     }
     lines.extend(missing.iter().map(|name| format!("missing  {name}")));
     lines.extend(added.iter().map(|name| format!("added    {name}")));
+    lines.push(format!("{}: {}", if changes.matches { "PASS" } else { "FAIL" }, summary(changes)));
+    printable(lines)
+}
+
+fn summary(changes: &Changes) -> String {
+    let Changes { unchanged, changed, missing, added, logit_errors, problems, .. } = changes;
     let mut clauses = vec![format!("{} unchanged", counted(*unchanged, "tensor"))];
     for (count, state) in [(changed.len(), "changed"), (missing.len(), "missing"), (added.len(), "added")] {
         clauses.extend((count > 0).then(|| format!("{count} {state}")));
@@ -110,9 +117,8 @@ fn text(changes: &Changes) -> String {
         clauses.push(format!("{name} logits {state} (error {error:.1e}, tolerance {TOLERANCE:e})"));
     }
     clauses.extend((!problems.is_empty()).then(|| "the files are damaged".into()));
-    if *list_was_edited {
+    if changes.list_was_edited {
         clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
     }
-    lines.push(format!("{}: {}", if *matches { "PASS" } else { "FAIL" }, clauses.join(", ")));
-    printable(lines)
+    clauses.join(", ")
 }

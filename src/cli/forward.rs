@@ -81,20 +81,20 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 }
 
 fn describe(account: &Account) -> String {
-    let Account {
-        destination: out, pass, device, tokens, tensors, next_token, seconds, repeat_seconds, ..
-    } = account;
+    let Account { pass, device, tensors, seconds, .. } = account;
     let logits = tensors.iter().filter(|(name, _)| name.contains("logits"));
     let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());
     }
-    let tokens = counted(*tokens, "token");
-    let mut text = format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s\n");
-    text +=
-        &format!("Wrote {} to {}\nMost likely next token: {next_token}\n", written.join(", "), out.display());
-    if let Some(fastest) = repeat_seconds.iter().copied().reduce(f64::min) {
-        text += &format!("The pass alone, at best: {:.1} ms\n", fastest * 1e3);
+    let tokens = counted(account.tokens, "token");
+    let mut lines = vec![
+        format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s"),
+        format!("Wrote {} to {}", written.join(", "), account.destination.display()),
+        format!("Most likely next token: {}", account.next_token),
+    ];
+    if let Some(fastest) = account.repeat_seconds.iter().copied().reduce(f64::min) {
+        lines.push(format!("The pass alone, at best: {:.1} ms", fastest * 1e3));
     }
-    text
+    lines.join("\n")
 }

@@ -11,9 +11,9 @@ use super::convert::ParallelArgs;
 use super::output::{bytes, printable};
 use super::source::SourceArgs;
 use super::{Output, Status};
-use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::mapping::LayerKeys;
+use crate::ops::forward::Form;
 use crate::ops::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 
 #[derive(clap::Args)]
@@ -33,19 +33,14 @@ pub struct Args {
 struct Json<'a> {
     #[serde(flatten)]
     description: &'a Description,
-    tensors: Option<BTreeMap<&'a str, Entry<'a>>>,
-}
-
-#[derive(Serialize)]
-struct Entry<'a> {
-    dtype: &'static str,
-    shape: &'a [usize],
+    tensors: Option<BTreeMap<&'a str, Form>>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let description = inspect(&args.checkpoint, &args.source.options()?, args.parallel.asked())?;
-    let json =
-        Json { description: &description, tensors: args.tensors.then(|| entries(&description.stored)) };
+    let forms =
+        || description.stored.iter().map(|(name, tensor)| (name.as_str(), Form::of(tensor))).collect();
+    let json = Json { description: &description, tensors: args.tensors.then(forms) };
     output.result(&json, || {
         let mut lines = summary(&description);
         lines.extend(description.sizing.iter().flat_map(sizing));
@@ -54,18 +49,10 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     })
 }
 
-fn entries(tensors: &Tensors) -> BTreeMap<&str, Entry<'_>> {
-    let mut entries = BTreeMap::new();
-    for (name, tensor) in tensors {
-        entries.insert(name.as_str(), Entry { dtype: tensor.dtype().torch_name(), shape: tensor.shape() });
-    }
-    entries
-}
-
-fn listing(tensors: &BTreeMap<&str, Entry>) -> Vec<String> {
+fn listing(tensors: &BTreeMap<&str, Form>) -> Vec<String> {
     let width = tensors.keys().map(|name| name.len()).max().unwrap_or(0).min(100);
     let lines =
-        tensors.iter().map(|(name, Entry { dtype, shape })| format!("{name:width$}  {dtype} {shape:?}"));
+        tensors.iter().map(|(name, Form { dtype, shape })| format!("{name:width$}  {dtype} {shape:?}"));
     [String::new()].into_iter().chain(lines).collect()
 }
 

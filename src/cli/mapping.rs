@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::Subcommand;
 
 use super::{Output, Status};
-use crate::error::Result;
-use crate::ops::{mappings, open};
+use crate::error::{Result, counted};
+use crate::ops::mappings::{self, Checked};
+use crate::ops::open;
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo mapping check <FILE> [OPTIONS]")]
@@ -30,20 +31,17 @@ enum Command {
 pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Output) -> Result<Status> {
     let config = config.map(|model| open::config(&model, None)).transpose()?;
     let checked = mappings::check(&file, config.as_ref())?;
-    output.result(&checked, || {
-        let target = |target| match &checked.rules {
-            Some(rules) => format!("{target} ({} rules)", rules[target]),
-            None => format!("{target}"),
-        };
-        let targets: Vec<String> = checked.targets.iter().map(target).collect();
-        match checked.model_types.is_empty() {
-            true => format!("{} is valid: definitions for other files to include", file.display()),
-            false => format!(
-                "{} is valid: {} for {}",
-                file.display(),
-                checked.model_types.join(", "),
-                targets.join(", ")
-            ),
-        }
-    })
+    output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))
+}
+
+fn contents(Checked { model_types, targets, rules }: &Checked) -> String {
+    if model_types.is_empty() {
+        return "definitions for other files to include".into();
+    }
+    let describe = |target| match rules {
+        Some(rules) => format!("{target} ({})", counted(rules[target], "rule")),
+        None => format!("{target}"),
+    };
+    let targets: Vec<String> = targets.iter().map(describe).collect();
+    format!("{} for {}", model_types.join(", "), targets.join(", "))
 }

@@ -31,7 +31,7 @@ pub struct SourceArgs {
     /// side files. A checkpoint that zoo wrote needs none
     #[arg(long, alias = "origin-hf-dir", value_name = "HF")]
     origin: Option<PathBuf>,
-    /// The rows of the vocabulary to keep, where training added tokens [default: the config's]
+    /// The vocabulary of a trainer's checkpoint, where training added tokens [default: the config's]
     #[arg(long, value_name = "N")]
     vocab_size: Option<usize>,
     /// Read a Hub model over the network, and never store it
