@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from adapters import PROJECTIONS, train
-from support import FIXTURES, copy_of, tiny, zoo
+from support import FIXTURES, copy_of, tiny, zoo, zoo_json
 from verifying import causes, edited, flipped, verify
 
 QUANT = FIXTURES / "quant"
@@ -121,7 +121,13 @@ def test_a_dequantized_model_must_be_equal(dtype, tmp_path):
 def test_the_last_bit_of_a_scale_counts_between_equal_formats(tmp_path):
     source, name = QUANT / "fp8-block", EXPERT + "_scale_inv"
     bad = edited(source, tmp_path / "bad", lambda t: {name: flipped(t[name], (0, 0))})
-    assert causes(verify(source, bad, "--weights-only", passes=False))[name] == "flipped_bit"
+    whole = verify(source, bad, "--weights-only", passes=False)
+    assert causes(whole)[name] == "flipped_bit"
+    parts = [
+        zoo_json("verify", source, bad, "--weights-only", f"--part={i}/3", status=None) for i in range(3)
+    ]
+    assert sum(part["weights"]["compared"] for part in parts) == whole["weights"]["compared"]
+    assert sum(name in causes(part) for part in parts) == 1
 
 
 ADAPTERS = {

@@ -4,17 +4,63 @@ use std::collections::BTreeSet;
 
 use super::SIDES;
 use super::report::AbsentSection;
-use super::view::{Weight, Weights};
+use super::view::{Weight, Weights, share};
 use crate::checkpoint::Tensors;
+use crate::engine::Part;
 use crate::mapping::Section;
 use crate::ops::open::Model;
 
-/// Returns the sections that one side lacks, which it takes out of the other.
-pub fn align(sides: &mut [Weights; 2], models: &[Model; 2]) -> Vec<AbsentSection> {
-    let absent = drop_lone_sections(sides);
-    add_copies(sides);
-    add_scales(sides, models);
-    absent
+/// The weights of A and B, and what to compare of them.
+pub struct Aligned {
+    pub sides: [Weights; 2],
+    /// Those of this part, each on one side at least.
+    pub names: BTreeSet<String>,
+    /// The sections that one side lacks, and that were taken out of the other.
+    pub absent: Vec<AbsentSection>,
+}
+
+impl Aligned {
+    pub fn new(mut sides: [Weights; 2], models: &[Model; 2], part: Option<Part>) -> Self {
+        let absent = drop_lone_sections(&mut sides);
+        add_copies(&mut sides);
+        let names = share(&sides.each_ref(), part).into_iter().map(String::from).collect();
+        let mut aligned = Self { sides, names, absent };
+        aligned.add_scales(models, part.is_none_or(|part| part.index == 0));
+        aligned
+    }
+
+    /// Adds the scales that both sides store alike, as dequantizing can round a change in one away.
+    /// Those of activations belong to no weight, so the first part takes them.
+    fn add_scales(&mut self, [a, b]: &[Model; 2], is_first_part: bool) {
+        let (Some(ours), Some(theirs)) = (&a.quantization, &b.quantization) else { return };
+        let weights = self.names.iter().filter_map(|name| self.sides[0].get(name));
+        let stored: BTreeSet<String> = weights.map(|weight| weight.stored_as.clone()).collect();
+        for name in &stored {
+            let (Some(weight), Some(other)) = (ours.weights.get(name), theirs.weights.get(name)) else {
+                continue;
+            };
+            // A weight that an adapter was merged into is no longer what its scales give.
+            let unchanged = a.checkpoint.tensors.get(name).is_some_and(|values| values.is(&weight.values));
+            if unchanged && weight.describe() == other.describe() {
+                self.add_common_floats(&weight.parts, &other.parts);
+            }
+        }
+        if is_first_part {
+            self.add_common_floats(&ours.extras, &theirs.extras);
+        }
+    }
+
+    fn add_common_floats(&mut self, ours: &Tensors, theirs: &Tensors) {
+        for (name, ours) in ours.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
+            let Some(theirs) = theirs.get(name).filter(|theirs| theirs.shape() == ours.shape()) else {
+                continue;
+            };
+            for (side, tensor) in self.sides.iter_mut().zip([ours, theirs]) {
+                side.insert(name.clone(), Weight::plain(name, tensor));
+            }
+            self.names.insert(name.clone());
+        }
+    }
 }
 
 fn drop_lone_sections(sides: &mut [Weights; 2]) -> Vec<AbsentSection> {
@@ -39,31 +85,5 @@ fn add_copies(sides: &mut [Weights; 2]) {
         };
         let copies: Vec<_> = sides[theirs].iter().filter_map(stand_in).collect();
         sides[ours].extend(copies);
-    }
-}
-
-/// Adds the scales that both sides store alike, as dequantizing can round a change in one away.
-fn add_scales(sides: &mut [Weights; 2], [a, b]: &[Model; 2]) {
-    let (Some(ours), Some(theirs)) = (&a.quantization, &b.quantization) else { return };
-    let compared: BTreeSet<String> = sides[0].values().map(|weight| weight.stored_as.clone()).collect();
-    for (name, weight) in ours.weights.iter().filter(|(name, _)| compared.contains(*name)) {
-        // A weight that an adapter was merged into is no longer what its scales give.
-        let unchanged = a.checkpoint.tensors.get(name).is_some_and(|values| values.is(&weight.values));
-        if let Some(other) = theirs.weights.get(name)
-            && unchanged
-            && weight.describe() == other.describe()
-        {
-            add_common_floats(sides, &weight.parts, &other.parts);
-        }
-    }
-    add_common_floats(sides, &ours.extras, &theirs.extras);
-}
-
-fn add_common_floats([a, b]: &mut [Weights; 2], ours: &Tensors, theirs: &Tensors) {
-    for (name, ours) in ours.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
-        if let Some(theirs) = theirs.get(name).filter(|theirs| theirs.shape() == ours.shape()) {
-            a.insert(name.clone(), Weight::plain(name, ours));
-            b.insert(name.clone(), Weight::plain(name, theirs));
-        }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use super::align::align;
+use super::align::Aligned;
 use super::causes::Heads;
 use super::findings::Comparison;
 use super::merged::Merge;
 use super::report::{Check, Report};
 use super::sound::needs_origin;
 use super::tiles::{defer_checks, failed_checks};
-use super::view::{self, Weights};
+use super::view;
 use super::weights::Job;
 use super::{Options, SIDES, passes};
 use crate::checkpoint::Tensors;
@@ -90,21 +90,21 @@ fn compare_models(
     let merge = options.adapters.map(|read| Merge::new(&mut models[0], read, report)).transpose()?;
 
     // A tensor that no rule knows is compared like any other, but has no part in a pass.
-    let mut sides = models.each_ref().map(view::weights);
+    let sides = models.each_ref().map(view::weights);
     for (side, model) in SIDES.into_iter().zip(&mut models) {
         check_known_tensors(side, model, report)?;
     }
     report.compare_settings(&models);
-    report.absent_sections = align(&mut sides, &models);
-    let has_tower = sides[0].values().any(|weight| weight.section == Section::Vision);
+    let aligned = Aligned::new(sides, &models, options.part);
+    report.absent_sections.clone_from(&aligned.absent);
+    let has_tower = aligned.sides[0].values().any(|weight| weight.section == Section::Vision);
 
-    let bases = merge.as_ref().map(|merge| merge.bases(&sides[0])).unwrap_or_default();
-    match compare_weights(&sides, &models, &bases, options) {
+    let bases = merge.as_ref().map(|merge| merge.bases(&aligned.sides[0])).unwrap_or_default();
+    match compare_weights(aligned, &models, &bases, options) {
         Ok(comparison) => record_weights(comparison, report),
         Err(error) if error.is_damage() => return lay_blame(error, &models, options, report),
         Err(error) => return Err(error),
     }
-    drop(sides);
     if let Some(passes) = &options.passes {
         if has_tower {
             report.note("the vision tower is compared by its weights only".into());
@@ -151,15 +151,15 @@ fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Repor
 }
 
 fn compare_weights(
-    [a, b]: &[Weights; 2],
+    aligned: Aligned,
     models: &[Model; 2],
     bases: &Tensors,
     options: &Options,
 ) -> Result<Comparison> {
     let method = models.iter().rev().find_map(|model| model.quantization.as_ref()?.method());
     let job = Job {
-        sides: [a, b],
-        names: view::share(&[a, b], options.part),
+        sides: aligned.sides.each_ref(),
+        names: aligned.names.iter().map(String::as_str).collect(),
         bases,
         heads: Heads::of(&models[0].checkpoint.config),
         leeway: options.leeway,
@@ -221,8 +221,8 @@ fn diagnose(sources: &[Source; 2], models: &[Model; 2], options: &Options, repor
 fn against_built_in(source: &Source, model: &Model, options: &Options) -> Result<Vec<String>> {
     let built_in = OpenOptions { library: Library::default(), ..source.options.clone() };
     let readings = [model.clone(), source.located.open(&built_in)?];
-    let sides = readings.each_ref().map(view::weights);
-    let comparison = compare_weights(&sides, &readings, &Tensors::new(), options)?;
+    let aligned = Aligned::new(readings.each_ref().map(view::weights), &readings, None);
+    let comparison = compare_weights(aligned, &readings, &Tensors::new(), options)?;
     let lines = comparison.differing.iter().take(MOST_BLAMED).map(|finding| {
         let cause = finding.cause.as_ref().map_or("differs", |cause| &cause.message);
         format!("as the built-in mapping reads it, {}: {cause}", finding.name)

@@ -71,7 +71,7 @@ pub struct Setting {
     pub between: Option<[String; 2]>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct AbsentSection {
     pub section: Section,
     pub absent_from: &'static str,

@@ -33,7 +33,8 @@ fn compared(a: &[Tensor], b: &[Tensor], grid: Option<Grid>, bases: &Tensors) -> 
     let side = |tensors: &[Tensor], grid: Option<Grid>| -> Weights {
         let quantized =
             grid.map(|grid| Quantized { grid, has_one_scale: false, scheme: String::new(), block: [1, 1] });
-        let weight = |tensor| Weight { quantized: quantized.clone(), ..Weight::plain("", tensor) };
+        let weight =
+            |tensor| Weight { quantized: quantized.clone().map(Into::into), ..Weight::plain("", tensor) };
         (0..).zip(tensors).map(|(index, tensor)| (format!("m.w{index}.weight"), weight(tensor))).collect()
     };
     let (a, b) = (side(a, None), side(b, grid));

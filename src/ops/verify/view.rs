@@ -1,6 +1,7 @@
 //! The tensors of a checkpoint as they are compared and digested, whatever its format.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use super::allowance::Grid;
 use crate::checkpoint::Tensors;
@@ -25,7 +26,8 @@ pub struct Weight {
     pub copy_of: Option<String>,
     /// Rounding it changes the model, not just its precision.
     pub keeps_precision: bool,
-    pub quantized: Option<Quantized>,
+    /// Shared, since a large model has tens of thousands of weights and only a few forms.
+    pub quantized: Option<Arc<Quantized>>,
 }
 
 /// How a weight is quantized.
@@ -79,6 +81,7 @@ pub fn weights(model: &Model) -> Weights {
     let rule_of = |name: &str| Some(kinds.get(name).filter(|kind| !kind.is_copy)?.rule);
     let by_rule: HashMap<usize, &String> =
         tensors.keys().filter_map(|name| Some((rule_of(name)?, name))).collect();
+    let mut forms = Vec::new();
     let describe = |(name, open::Weight { tensor, kind, copy_of }): (String, open::Weight)| {
         let fused = kind.filter(|kind| !kind.is_copy && !tensors.contains_key(&name));
         let stored_as = fused.and_then(|kind| by_rule.get(&kind.rule).copied()).unwrap_or(&name).clone();
@@ -86,7 +89,7 @@ pub fn weights(model: &Model) -> Weights {
         let weight = Weight {
             section: kind.map(|kind| kind.section).or_else(|| layout.ignores(&name)).unwrap_or_default(),
             keeps_precision: is_router_bias(&name, kind.as_ref()),
-            quantized: quantized.map(|quantized| Quantized::new(quantized, &tensor)),
+            quantized: quantized.map(|quantized| Quantized::new(quantized, &tensor).shared(&mut forms)),
             tensor,
             stored_as,
             copy_of,
@@ -109,6 +112,15 @@ impl Quantized {
         };
         let has_one_scale = rows.saturating_mul(columns) >= seen_as.elements();
         Self { grid, has_one_scale, scheme: weight.describe(), block }
+    }
+
+    /// Its equal among the `known`, which it joins if there is none.
+    fn shared(self, known: &mut Vec<Arc<Self>>) -> Arc<Self> {
+        known.iter().find(|form| ***form == self).cloned().unwrap_or_else(|| {
+            let form = Arc::new(self);
+            known.push(form.clone());
+            form
+        })
     }
 }
 
