@@ -27,8 +27,7 @@ def targets_by_family():
         family: targets.split(", ")
         for family, targets in re.findall(r"(?m)^family (\w+).*? for (\w+(?:, \w+)*)", text)
     }
-    found["gemma3_text"] = found.pop("gemma3")  # make_tiny.py has the text model only.
-    return found
+    return found | {"gemma3_text": found["gemma3"]}
 
 
 TARGETS = targets_by_family()
