@@ -125,6 +125,17 @@ def test_tokens_that_training_added_are_kept_on_request(tmp_path):
     assert json.loads((tmp_path / "whole" / "config.json").read_text())["vocab_size"] == 2000
 
 
+def test_tokens_that_an_fsdp_run_added_are_kept_on_request(tmp_path):
+    from torch.distributed import checkpoint
+
+    trained = read_hf(tiny("llama", vocab_size=2000, tie_word_embeddings=True))
+    checkpoint.save(trained, checkpoint_id=tmp_path / "run", no_dist=True)
+    origin = tiny("llama", tie_word_embeddings=True)
+    zoo("convert", "dist-to-hf", tmp_path / "run", tmp_path / "hf", "--origin", origin, "--vocab-size", 2000)
+    assert_same(read_hf(tmp_path / "hf"), trained)
+    assert json.loads((tmp_path / "hf" / "config.json").read_text())["vocab_size"] == 2000
+
+
 def test_side_files_travel_through_megatron(tmp_path):
     hf = copy_of(tiny("llama"), tmp_path / "hf")
     (hf / "code").mkdir()
