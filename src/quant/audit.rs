@@ -2,15 +2,18 @@
 
 use super::config::quantization_of;
 use super::skip::Targets;
-use super::{Code, Dequantized, SkipList, dequantize, module_of};
-use crate::checkpoint::Checkpoint;
+use super::{Code, Quantization, SkipList, module_of};
+use crate::config::Config;
 use crate::error::{Result, some_of};
 
-/// The ways in which a checkpoint's `quantization_config` disagrees with its stored tensors.
+/// The ways in which a stored config disagrees with the `quantization` found in its checkpoint.
 /// `is_linear` tells, by a tensor's name, whether a loader would expect it to be quantized.
-pub fn disagreements(stored: &Checkpoint, is_linear: impl Fn(&str) -> bool) -> Result<Vec<String>> {
-    let Dequantized { checkpoint, quantization } = dequantize(stored.clone(), None)?;
-    let (block, quantization) = match (quantization_of(&stored.config), quantization) {
+pub fn disagreements(
+    config: &Config,
+    quantization: Option<&Quantization>,
+    is_linear: impl Fn(&str) -> bool,
+) -> Result<Vec<String>> {
+    let (block, quantization) = match (quantization_of(config), quantization) {
         (Some(block), Some(quantization)) => (block, quantization),
         (None, None) => return Ok(Vec::new()),
         (Some(_), None) => {
@@ -23,7 +26,7 @@ pub fn disagreements(stored: &Checkpoint, is_linear: impl Fn(&str) -> bool) -> R
     let (list, targets) = (SkipList::of(block)?, Targets::of(block)?);
     let (only_experts, fp8) = (block["quant_method"] == "mxfp4", block["quant_method"] == "fp8");
     let (mut skipped, mut unlisted, mut foreign) = (Vec::new(), Vec::new(), Vec::new());
-    for name in checkpoint.tensors.keys() {
+    for name in quantization.weights.keys().chain(&quantization.plain) {
         let module = module_of(name);
         // Stacked experts are loaded one by one.
         let first_expert = || format!("{module}.0.down_proj");

@@ -54,7 +54,8 @@ fn as_only_layer(layer: Checkpoint, depth: usize, class: &str) -> Result<Checkpo
         json.insert("architectures".into(), json!([class]));
         json.insert(DEPTH.into(), 1.into());
     });
-    let faults = quant::disagreements(&draft, |_| false)?;
+    let quantization = quant::dequantize(draft.clone(), None)?.quantization;
+    let faults = quant::disagreements(&draft.config, quantization.as_ref(), |_| false)?;
     ensure!(faults.is_empty(), "as layer 0 of the draft, {}", faults.join("; "); "run `zoo dequantize` first");
     Ok(draft)
 }

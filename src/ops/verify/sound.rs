@@ -5,7 +5,7 @@ use super::report::{Check, Report, Setting};
 use super::tiles::{defer_checks, failed_checks, reduce};
 use super::view::index_of;
 use super::{Options, SIDES};
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::Tensors;
 use crate::engine::{Extent, Part, Progress};
 use crate::error::{Error, Result, counted};
 use crate::format::{Format, hf};
@@ -75,8 +75,7 @@ impl Report {
             kind.is_some_and(|kind| matches!(kind.role, Role::Linear | Role::Expert))
         };
         let config = hf::read_config(&(&model.stored.dir).into())?;
-        let stored = Checkpoint { tensors: model.stored.tensors.clone(), config, side_files: Tensors::new() };
-        for message in quant::disagreements(&stored, is_linear)? {
+        for message in quant::disagreements(&config, model.quantization.as_ref(), is_linear)? {
             self.damage(side, &Error::damaged(message));
         }
         Ok(())
