@@ -133,7 +133,11 @@ pub struct FileBuilder {
 
 impl FileBuilder {
     pub fn new(path: impl Into<String>) -> Self {
-        Self { file: PlannedFile { path: path.into(), spans: Vec::new() }, size: 0 }
+        Self::with_capacity(path, 0)
+    }
+
+    pub fn with_capacity(path: impl Into<String>, spans: usize) -> Self {
+        Self { file: PlannedFile { path: path.into(), spans: Vec::with_capacity(spans) }, size: 0 }
     }
 
     pub fn size(&self) -> u64 {

@@ -75,7 +75,7 @@ fn common_state(dir: &Path, index: &mut Index) -> Result<Common> {
 /// A checkpoint root with a `release` folder. `objects` are whole keys, `/shard_…` included, and
 /// `extra` are further files by their path in that folder.
 pub fn plan(tensors: Vec<Chunked>, objects: &[String], args: &Object, extra: &Tensors) -> Result<Plan> {
-    let mut files = dcp::plan_files(RELEASE, &tensors, objects)?;
+    let mut files = dcp::plan_files(RELEASE, tensors, objects)?;
     let mut common = FileBuilder::new(format!("{RELEASE}{COMMON}"));
     save(&mut common, |w, _| w.fields(|w| write_common(w, args)));
     // Megatron refuses any other key here.

@@ -8,7 +8,7 @@ use crate::engine::PlannedFile;
 use crate::error::{Context, Result, ensure};
 use crate::format::files::FileBuilder;
 use crate::format::pickle::Writer;
-use crate::format::torch_save::{frame_of_tensor, save};
+use crate::format::torch_save::{frame_of_tensor, frame_of_value};
 use crate::format::zip::Frame;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -41,83 +41,99 @@ struct Location {
     length: u64,
 }
 
-struct DataFile {
-    name: String,
-    content: FileBuilder,
+/// The archive of each type and shape. A large model has 100,000s of chunks in a few dozen shapes.
+#[derive(Default)]
+struct Frames(HashMap<DType, HashMap<Vec<usize>, Frame>>);
+
+impl Frames {
+    fn of(&mut self, dtype: DType, shape: &[usize]) -> &Frame {
+        let frames = self.0.entry(dtype).or_default();
+        if !frames.contains_key(shape) {
+            frames.insert(shape.into(), frame_of_tensor(dtype, shape));
+        }
+        &frames[shape]
+    }
 }
 
-/// The data files, filled rank by rank.
-struct DataFiles<'a> {
-    folder: &'a str,
+struct DataFile {
+    name: String,
+    size: u64,
+    spans: usize,
+}
+
+/// Shares archives out among the data files, rank by rank.
+#[derive(Default)]
+struct Placement {
     files: Vec<DataFile>,
     /// Each rank's files, as indices. The last is being filled.
     of_rank: BTreeMap<usize, Vec<usize>>,
-    /// A large model has 100,000s of chunks in a few dozen shapes.
-    frames: HashMap<(DType, &'a [usize]), Frame>,
 }
 
-impl<'a> DataFiles<'a> {
-    /// The file of a rank that takes `bytes` more.
-    fn with_room(&mut self, rank: usize, bytes: u64) -> usize {
+impl Placement {
+    /// Finds room for an archive that holds `bytes` of values.
+    fn add(&mut self, rank: usize, frame: &Frame, bytes: u64) -> Location {
         let own = self.of_rank.entry(rank).or_default();
         let has_room = |size: u64| size <= NEARLY_EMPTY || size + bytes <= FILE_BYTES;
-        if let Some(&file) = own.last().filter(|&&file| has_room(self.files[file].content.size())) {
-            return file;
+        if !own.last().is_some_and(|&file| has_room(self.files[file].size)) {
+            self.files.push(DataFile { name: format!("__{rank}_{}.distcp", own.len()), size: 0, spans: 0 });
+            own.push(self.files.len() - 1);
         }
-        let name = format!("__{rank}_{}.distcp", own.len());
-        own.push(self.files.len());
-        self.files.push(DataFile { content: FileBuilder::new(format!("{}{name}", self.folder)), name });
-        self.files.len() - 1
+        let index = own[own.len() - 1];
+        let file = &mut self.files[index];
+        let location = Location { file: index, offset: file.size, length: frame.size() };
+        file.size += frame.size();
+        file.spans += frame.spans();
+        location
     }
 
-    /// Adds `[None]`, which every object can point at.
-    fn add_empty_object(&mut self) -> Location {
-        let file = self.with_room(0, 0);
-        let content = &mut self.files[file].content;
-        let offset = content.size();
-        save(content, |w, _| w.list([()], |w, ()| w.none()));
-        Location { file, offset, length: content.size() - offset }
-    }
-
-    fn add_chunks(&mut self, entry: &'a Chunked, locations: &mut Vec<Location>) -> Result<()> {
-        let (name, tensor) = (Arc::<str>::from(entry.key.as_str()), &entry.tensor);
+    fn add_chunks(&mut self, entry: &Chunked, frames: &mut Frames) -> Result<Vec<Location>> {
+        let (tensor, dtype) = (&entry.tensor, entry.tensor.dtype());
         let covered: usize = entry.stored().map(|(region, _)| region.elements()).sum();
-        ensure!(covered == tensor.elements(), "chunks of {covered} elements do not cover {tensor:?}");
-        for (region, rank) in entry.stored() {
-            let chunk = tensor.crop(region)?;
-            let file = self.with_room(*rank, chunk.bytes() as u64);
-            let frame = self.frames.entry((tensor.dtype(), &region.shape));
-            let frame = frame.or_insert_with(|| frame_of_tensor(tensor.dtype(), &region.shape));
-            let content = &mut self.files[file].content;
-            locations.push(Location { file, offset: content.size(), length: frame.size() });
-            frame.append_to(content, [(name.clone(), chunk)]);
-        }
-        Ok(())
+        ensure!(
+            covered == tensor.elements(),
+            "{}: chunks of {covered} elements do not cover {tensor:?}",
+            entry.key
+        );
+        let add = |(region, rank): &(Region, usize)| {
+            self.add(*rank, frames.of(dtype, &region.shape), (region.elements() * dtype.size()) as u64)
+        };
+        Ok(entry.stored().map(add).collect())
     }
 }
 
 /// The files of a checkpoint under `folder`, which ends in a slash. Each object is `[None]`.
-pub fn plan_files(folder: &str, tensors: &[Chunked], objects: &[String]) -> Result<Vec<PlannedFile>> {
+pub fn plan_files(folder: &str, tensors: Vec<Chunked>, objects: &[String]) -> Result<Vec<PlannedFile>> {
     let mut keys = HashSet::new();
     for key in tensors.iter().map(|entry| &entry.key).chain(objects) {
         ensure!(keys.insert(key), "the key {key} would be written twice");
     }
-    let mut data = DataFiles { folder, files: Vec::new(), of_rank: BTreeMap::new(), frames: HashMap::new() };
-    let empty_object = data.add_empty_object();
-    let mut locations = Vec::new();
-    for entry in tensors {
-        data.add_chunks(entry, &mut locations).context(&entry.key)?;
+    let (mut placement, mut frames) = (Placement::default(), Frames::default());
+    // All objects point at this one.
+    let object = frame_of_value(|w| w.list([()], |w, ()| w.none()));
+    let object_at = placement.add(0, &object, 0);
+    let locations = tensors.iter().map(|entry| placement.add_chunks(entry, &mut frames));
+    let locations = locations.collect::<Result<Vec<_>>>()?;
+
+    let chunks = tensors.iter().zip(&locations).flat_map(|(entry, locations)| {
+        let regions = entry.stored().zip(locations);
+        regions.map(|((region, _), &at)| Stored { key: &entry.key, start: Some(&region.start), at })
+    });
+    let stored = chunks.chain(objects.iter().map(|key| Stored { key, start: None, at: object_at }));
+    let metadata = metadata(&tensors, objects, stored, &placement.files);
+
+    let start = |file: &DataFile| FileBuilder::with_capacity(format!("{folder}{}", file.name), file.spans);
+    let mut files: Vec<_> = placement.files.iter().map(start).collect();
+    object.append_to(&mut files[object_at.file], []);
+    // Each tensor's boxes are freed as its chunks are made, so that the two never take room together.
+    for (entry, locations) in tensors.into_iter().zip(locations) {
+        let name = Arc::<str>::from(entry.key.as_str());
+        for ((region, _), at) in entry.stored().zip(locations) {
+            let chunk = entry.tensor.crop(region).context(&name)?;
+            frames.of(chunk.dtype(), &region.shape).append_to(&mut files[at.file], [(name.clone(), chunk)]);
+        }
     }
-
-    let chunks = tensors.iter().flat_map(|entry| entry.stored().map(|(region, _)| (&entry.key, region)));
-    let chunks =
-        chunks.zip(locations).map(|((key, region), at)| Stored { key, start: Some(&region.start), at });
-    let stored = chunks.chain(objects.iter().map(|key| Stored { key, start: None, at: empty_object }));
-    let metadata = metadata(tensors, objects, stored, &data.files);
-
-    let mut files: Vec<_> = data.files.into_iter().map(|file| file.content.finish()).collect();
-    files.push(PlannedFile::bytes(format!("{folder}{METADATA}"), metadata));
-    Ok(files)
+    let metadata = PlannedFile::bytes(format!("{folder}{METADATA}"), metadata);
+    Ok(files.into_iter().map(FileBuilder::finish).chain([metadata]).collect())
 }
 
 /// A chunk, or with no `start` an object, and where it is.

@@ -8,7 +8,9 @@ mod write;
 use std::collections::BTreeSet;
 
 pub use self::folder::{Folder, Need};
-pub use self::side_files::{is_side_file, read_side_files, unread_weights};
+#[cfg(feature = "hub")]
+pub use self::side_files::is_side_file;
+pub use self::side_files::{read_side_files, unread_weights};
 pub use self::weights::{has_weights, weight_files};
 pub use self::write::plan;
 use crate::checkpoint::Checkpoint;

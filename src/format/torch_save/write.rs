@@ -35,6 +35,13 @@ pub fn save(
     frame(writer, saver.tensors.iter().map(|(_, tensor)| tensor.bytes())).append_to(file, saver.tensors);
 }
 
+/// The archive of a value with no tensors in it.
+pub fn frame_of_value(value: impl FnOnce(&mut Writer) -> &mut Writer) -> Frame {
+    let mut writer = Writer::new(PROTOCOL);
+    value(&mut writer);
+    frame(writer, [])
+}
+
 /// The archive of any one tensor of this type and shape.
 pub fn frame_of_tensor(dtype: DType, shape: &[usize]) -> Frame {
     let mut writer = Writer::new(PROTOCOL);

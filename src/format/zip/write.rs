@@ -72,6 +72,11 @@ impl Frame {
         self.size
     }
 
+    /// How many spans it adds to a file, at most.
+    pub fn spans(&self) -> usize {
+        2 * self.holes.len() + 1
+    }
+
     /// Appends the archive to a file, with a tensor, and what messages call it, for each hole.
     pub fn append_to(&self, file: &mut FileBuilder, tensors: impl IntoIterator<Item = (Arc<str>, Tensor)>) {
         let start = file.size();
