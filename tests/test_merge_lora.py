@@ -386,6 +386,14 @@ def test_bad_adapter_is_refused(case, adapter, tmp_path):
     refused("merge", "lora", tiny("llama"), adapter, tmp_path / "out", output=tmp_path / "out", saying=saying)
 
 
+def test_router_bias_of_an_unmapped_family_is_not_narrowed(adapter, tmp_path):
+    base, name = copy_of(tiny("llama"), tmp_path / "base", model_type="other"), "gate.e_score_correction_bias"
+    write_hf(base, read_hf(base) | {name: torch.zeros(4)})
+    trained = torch.full([4], 1.001)
+    edit(adapter, holding(f"base_model.model.{name}", trained))
+    assert torch.equal(read_hf(merge(base, adapter, tmp_path / "out", "--dtype", "bf16"))[name], trained)
+
+
 def test_diverged_bias_is_refused(tmp_path):
     adapter, out = tmp_path / "adapter", tmp_path / "out"
     train(tiny("qwen2"), adapter, lora_bias=True)

@@ -23,7 +23,7 @@ pub fn extract_mtp(mut model: Model) -> Result<(Checkpoint, Report)> {
     let mut layers = mtp_tensors(&model)?;
     ensure!(!layers.is_empty(), "it has no MTP layers");
     model.check()?;
-    for copy in layout.aliases.iter().filter(|alias| alias.side == Side::Hf) {
+    for copy in layout.aliases_on(Side::Hf) {
         layers.remove(&copy.name);
     }
     let left_out =

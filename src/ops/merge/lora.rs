@@ -6,7 +6,7 @@ use super::Report;
 use crate::error::Result;
 use crate::format::Format;
 use crate::lora::{Adapted, Adapter, Merged, Unmerged};
-use crate::mapping::{Role, Section, Side};
+use crate::mapping::{Section, Side, is_router_bias};
 use crate::model::LowRank;
 use crate::ops::open::Model;
 use crate::tensor::DType;
@@ -20,9 +20,8 @@ pub fn merge_adapters(
 ) -> Result<Report> {
     let adapted = Adapted::new(&model.checkpoint, adapters)?;
     let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
-    let is_router_bias = |name: &str| kinds.get(name).is_some_and(|kind| kind.role == Role::RouterBias);
-    let Merged { checkpoint, changed, untied } =
-        adapted.merged(|name| if is_router_bias(name) { Some(DType::F32) } else { dtype })?;
+    let dtype_of = |name: &str| if is_router_bias(name, kinds.get(name)) { Some(DType::F32) } else { dtype };
+    let Merged { checkpoint, changed, untied } = adapted.merged(dtype_of)?;
     let mut report = Report { changed, ..Report::default() };
     if let Some(quantization) = &model.quantization {
         for name in report.changed.iter().filter(|name| quantization.weights.contains_key(*name)) {
@@ -44,8 +43,8 @@ pub fn merge_adapters(
 /// Lets the MTP layers' copies of the embedding and the head follow their originals.
 fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
     let tensors = &mut model.checkpoint.tensors;
-    for copy in model.mapped.iter().flat_map(|mapped| &mapped.layout.aliases) {
-        let is_stale = copy.side == Side::Hf && copy.section == Section::Mtp && changed.contains(&copy.of);
+    for copy in model.mapped.iter().flat_map(|mapped| mapped.layout.aliases_on(Side::Hf)) {
+        let is_stale = copy.section == Section::Mtp && changed.contains(&copy.of);
         if is_stale && tensors.contains_key(&copy.name) {
             tensors.insert(copy.name.clone(), tensors[&copy.of].clone());
             changed.insert(copy.name.clone());

@@ -14,10 +14,6 @@ use crate::error::{Context, Result, bail, counted};
 use crate::lora::Adapter;
 use crate::ops::open::{Changes, Model, OpenOptions};
 
-/// Below this share of an adapter's change, or above this error, a quantized result gets a warning.
-const ENOUGH_SURVIVED: f64 = 0.9;
-const TOLERATED_ERROR: f64 = 1.0;
-
 /// What to merge into a model: first the donor's MTP layers, then the adapters in their order.
 pub struct Request<'a> {
     /// Where the model was opened from, and how. Sums are rounded to `options.dtype`.
@@ -95,16 +91,7 @@ impl Request<'_> {
         }
         let checkpoint = as_stored(&model)?;
         let survival = survival(&model, &report, &checkpoint)?;
-        if survival
-            .as_ref()
-            .is_some_and(|it| it.survived < ENOUGH_SURVIVED || it.relative_error > TOLERATED_ERROR)
-        {
-            report.warnings.push(
-                "the adapter's change is small beside the base's quantization steps; to keep it, run \
-                 `zoo dequantize` on the base first, or serve the adapter unmerged"
-                    .into(),
-            );
-        }
+        report.warnings.extend(survival.as_ref().and_then(Survival::warning));
         Ok(Merged { checkpoint, tensors, report, changes, survival })
     }
 

@@ -14,6 +14,9 @@ use crate::tensor::{DType, Region, Tensor};
 /// About this many values are measured, from at most this many tensors.
 const SAMPLED_VALUES: usize = 8 << 20;
 const SAMPLED_TENSORS: usize = 61;
+/// Below this share of an adapter's change, or above this error, there is a warning.
+const ENOUGH_SURVIVED: f64 = 0.9;
+const TOLERATED_ERROR: f64 = 1.0;
 
 /// The change that was written, against the one that the adapter asks for.
 #[derive(Debug, Serialize)]
@@ -71,6 +74,16 @@ fn leading_rows(shape: &[usize], values: usize) -> Region {
         rows /= shape[axis].max(1);
     }
     region
+}
+
+impl Survival {
+    pub(super) fn warning(&self) -> Option<String> {
+        (self.survived < ENOUGH_SURVIVED || self.relative_error > TOLERATED_ERROR).then(|| {
+            "the adapter's change is small beside the base's quantization steps; to keep it, run \
+             `zoo dequantize` on the base first, or serve the adapter unmerged"
+                .into()
+        })
+    }
 }
 
 impl fmt::Display for Survival {
