@@ -2,7 +2,7 @@
 
 mod choose;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::choose::Request;
 use self::choose::choose;
@@ -28,41 +28,70 @@ pub struct Conversion {
     pub changes: Changes,
 }
 
+/// What a sharded checkpoint holds, before it is laid out in files.
+struct Contents {
+    tensors: Tensors,
+    stored: BTreeMap<String, Stored>,
+    /// The files that stand in for `--origin`.
+    carried: Tensors,
+    /// These two are Megatron's, and empty for Paddle.
+    args: Object,
+    extra_states: BTreeSet<String>,
+}
+
 /// Plans a model as a Megatron or Paddle checkpoint.
 pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Result<Conversion> {
     let mut changes = Changes::default();
     model.check()?;
     model.cast(dtype, &mut changes)?;
     let (setting, layout) = choose(&model, request)?;
-    let sizes = &setting.parallelism;
-
-    let kinds = layout.kinds();
-    let (kept, left_out): (Tensors, Tensors) =
-        model.checkpoint.tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name));
+    let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
     changes.notes.extend(model.notes_on_source());
     changes.notes.extend(layout.notes.iter().cloned());
-    changes.notes.extend(uneven_stages(&layout, sizes)?);
+    changes.notes.extend(uneven_stages(&layout, &setting.parallelism)?);
 
     layout.check(Side::Hf, &kept)?;
-    let stored = layout.stored()?;
-    let sharded = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
-    let prefix = if request.format == Format::Paddle { "" } else { origin::FOLDER };
-    let carried = origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?;
-    let args = || -> Result<Object> {
+    let for_megatron = request.format != Format::Paddle;
+    let prefix = if for_megatron { origin::FOLDER } else { "" };
+    let mut contents = Contents {
+        stored: layout.stored()?,
+        tensors: layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?,
+        carried: origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?,
+        args: Object::new(),
+        extra_states: BTreeSet::new(),
+    };
+    if for_megatron {
         let flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
-        Ok(saved::to_save(flags, sizes).into_iter().chain(request.pipeline.clone()).collect())
-    };
-    let plan = match request.format {
-        Format::Paddle => paddle::plan(stored, &sharded, sizes, &carried)?,
-        Format::Legacy => legacy::plan(stored, &layout.extra_states(), &sharded, sizes, args()?, &carried)?,
-        _ => {
-            let states = Vec::from_iter(layout.extra_states());
-            torch_dist::plan(chunked(stored, &sharded, sizes)?, &states, &args()?, &carried)?
+        contents.args = saved::to_save(flags, &setting.parallelism);
+        contents.args.extend(request.pipeline.clone());
+        contents.extra_states = layout.extra_states();
+    }
+    let (converted, setting) = (kept.len(), Setting { layer_keys: Some(layout.layer_keys()), ..setting });
+    // The plan of a large model needs the memory that these take.
+    drop((model, layout, kept));
+    let plan = contents.plan(request.format, &setting.parallelism)?;
+    Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
+}
+
+impl Contents {
+    fn plan(self, format: Format, sizes: &Parallelism) -> Result<Plan> {
+        let Self { tensors, stored, carried, args, extra_states } = self;
+        match format {
+            Format::Paddle => paddle::plan(stored, &tensors, sizes, &carried),
+            Format::Legacy => legacy::plan(stored, &extra_states, &tensors, sizes, args, &carried),
+            _ => {
+                let chunked = chunked(stored, &tensors, sizes)?;
+                torch_dist::plan(chunked, &Vec::from_iter(extra_states), &args, &carried)
+            }
         }
-    };
-    let setting = Setting { layer_keys: Some(layout.layer_keys()), ..setting };
-    Ok(Conversion { plan, setting, converted: kept.len(), left_out: left_out.into_keys().collect(), changes })
+    }
+}
+
+/// The tensors that a layout has a place for, and the rest.
+fn known_and_others(layout: &Layout, tensors: &Tensors) -> (Tensors, Tensors) {
+    let kinds = layout.kinds();
+    tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name))
 }
 
 fn chunked(stored: BTreeMap<String, Stored>, sharded: &Tensors, sizes: &Parallelism) -> Result<Vec<Chunked>> {
