@@ -108,7 +108,7 @@ impl Model {
         let mut model = self.inner.clone();
         let changes = model.export(false, None)?;
         self.write(&hf::plan(&model.checkpoint, SHARD_BYTES), destination.as_ref(), String::new())?;
-        Ok(Written { notes: changes.notes })
+        Ok(Written { notes: [changes.mtp_notes, changes.notes].concat() })
     }
 
     /// Writes a `torch_dist` checkpoint. `destination` must not exist yet.

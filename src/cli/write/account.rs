@@ -116,7 +116,7 @@ impl Account {
     }
 
     pub fn add_changes(&mut self, changes: Changes) {
-        self.notes.extend(changes.notes);
+        self.notes.extend(changes.mtp_notes.into_iter().chain(changes.notes));
         self.narrowed.extend(changes.narrowed);
         self.added.extend(changes.added);
     }

@@ -99,8 +99,7 @@ impl Request<'_> {
     fn prepare(&self, model: &mut Model, add_missing: bool) -> Result<Changes> {
         let mut changes = model.export(add_missing, self.options.dtype.filter(|_| model.origin.is_some()))?;
         if self.donor.is_some() {
-            // What an export says of absent MTP layers does not hold after a graft.
-            changes.notes.retain(|note| !note.contains("MTP"));
+            changes.mtp_notes.clear();
         }
         Ok(changes)
     }

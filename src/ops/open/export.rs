@@ -15,6 +15,8 @@ use crate::tensor::{DType, Tensor};
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
     pub notes: Vec<String>,
+    /// An export's notes on its MTP layers, which no longer hold once a donor's are grafted on.
+    pub mtp_notes: Vec<String>,
     pub narrowed: Vec<String>,
     /// The tensors taken from the origin.
     pub added: Vec<String>,
@@ -111,7 +113,7 @@ impl Model {
                 "the checkpoint has no vision tower, and its origin has one";
                 "take it from the origin with --origin HF --add-missing"
             );
-            changes.notes.push(
+            changes.mtp_notes.push(
                 "the origin's MTP layers are not in the checkpoint; --add-missing takes them from the origin"
                     .into(),
             );
@@ -122,7 +124,7 @@ impl Model {
             mapped.layout.restore_copies(&mut self.checkpoint.tensors, &origin.inventory);
             mapped.layout.check(Side::Hf, &self.checkpoint.tensors)?;
         }
-        changes.notes.extend(self.announce_mtp_layers(&mapped)?);
+        changes.mtp_notes.extend(self.announce_mtp_layers(&mapped)?);
         self.mapped = Ok(mapped);
         Ok(())
     }
@@ -158,7 +160,8 @@ impl Model {
             "give --origin, a model that has them"
         );
         self.checkpoint.tensors.extend(names.iter().map(|name| (name.clone(), readable[name].clone())));
-        changes.notes.push(format!("took the {what} from the origin: {}", some_of(&names)));
+        let notes = if section == Section::Mtp { &mut changes.mtp_notes } else { &mut changes.notes };
+        notes.push(format!("took the {what} from the origin: {}", some_of(&names)));
         changes.added.extend(names);
         Ok(())
     }
