@@ -1,7 +1,9 @@
 //! Lays out `.distcp` files and the `.metadata` that describes them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+
+use ahash::AHashMap;
 
 use super::METADATA;
 use crate::engine::PlannedFile;
@@ -43,7 +45,7 @@ struct Location {
 
 /// The archive of each type and shape. A large model has 100,000s of chunks in a few dozen shapes.
 #[derive(Default)]
-struct Frames(HashMap<DType, HashMap<Vec<usize>, Frame>>);
+struct Frames(BTreeMap<DType, AHashMap<Vec<usize>, Frame>>);
 
 impl Frames {
     fn of(&mut self, dtype: DType, shape: &[usize]) -> &Frame {

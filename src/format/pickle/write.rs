@@ -1,7 +1,6 @@
 //! Emits opcodes, keeping to those that `torch.load(weights_only=True)` accepts.
 
-use std::collections::HashMap;
-
+use ahash::AHashMap;
 use serde_json::Value as Json;
 
 use super::op;
@@ -13,13 +12,13 @@ const BATCH: usize = 1000;
 /// A pickle under way. Each method leaves one value on the reader's stack.
 pub struct Writer {
     bytes: Vec<u8>,
-    /// The memo index of each shared value, by its opcodes.
-    memo: HashMap<Vec<u8>, u32>,
+    /// The memo index of each shared value, by its opcodes. A large `.metadata` asks it millions of times.
+    memo: AHashMap<Vec<u8>, u32>,
 }
 
 impl Writer {
     pub fn new(protocol: u8) -> Self {
-        Self { bytes: vec![op::PROTO, protocol], memo: HashMap::new() }
+        Self { bytes: vec![op::PROTO, protocol], memo: AHashMap::new() }
     }
 
     pub fn finish(mut self) -> Vec<u8> {
