@@ -107,6 +107,7 @@ def test_looking_fetches_only_configs_and_headers(hub, convert, tmp_path):
     zoo("inspect", REPOSITORY)
     zoo("args", REPOSITORY)
     zoo("convert", "hf-to-dist", REPOSITORY, tmp_path / "out", "--dry-run")
+    assert "hf-to-dist" in zoo("convert", "dist-to-hf", REPOSITORY, tmp_path / "out", status=2).stderr
     assert 0 < hub.weight_bytes < 20_000
     assert not any("jinja" in request.path for request in hub.requests)
     assert "HF_HUB_OFFLINE" in convert(status=2, HF_HUB_OFFLINE="1")

@@ -15,11 +15,12 @@ use super::source::SourceArgs;
 use super::write::{Account, ExportArgs, Job, ShardedLayout, WriteArgs, source_and_destination};
 use super::{Output, Status};
 use crate::error::{Result, bail, ensure};
-use crate::format::{Format, hf};
+use crate::format::Format;
+use crate::format::hf::{self, Need};
 use crate::mapping::{Parallelism, Setting};
 use crate::ops::convert::{self, Conversion, Request};
 use crate::ops::merge::{export_adapter, is_bridge_adapter};
-use crate::ops::open::{self, Model, OpenOptions};
+use crate::ops::open::{self, Located, Model, OpenOptions};
 
 #[derive(clap::Args)]
 #[command(
@@ -138,15 +139,12 @@ impl Common {
     }
 }
 
-impl Started<'_> {
-    fn open(&self, reads: Reads) -> Result<Model> {
-        let found = open::locate(self.source, self.options.need)?;
-        let is_read = match reads {
-            Reads::Any => true,
-            Reads::Only(format) => found.format == format,
-            Reads::AllButSafetensors => {
-                found.format != Format::HuggingFace || !hf::has_weights(&found.folder)
-            }
+impl Reads {
+    fn check(self, found: &Located) -> Result<()> {
+        let is_read = match self {
+            Self::Any => true,
+            Self::Only(format) => found.format == format,
+            Self::AllButSafetensors => found.format != Format::HuggingFace || !hf::has_weights(&found.folder),
         };
         if !is_read {
             let (kind, commands) = match found.format {
@@ -156,10 +154,26 @@ impl Started<'_> {
                 Format::Dcp => ("PyTorch distributed", "dist-to-hf or reshard"),
             };
             bail!(
-                "{} is a {kind} checkpoint, which this command does not read", self.source.display();
+                "{} is a {kind} checkpoint, which this command does not read", found.source.display();
                 "use `zoo convert` with {commands}"
             );
         }
+        Ok(())
+    }
+}
+
+impl Started<'_> {
+    fn open(&self, reads: Reads) -> Result<Model> {
+        // Most Hub ids are Hugging Face models: refuse one before it is downloaded.
+        if !matches!(reads, Reads::Any | Reads::Only(Format::HuggingFace))
+            && !self.source.exists()
+            && let Ok(listed) = open::locate(self.source, Need::Headers)
+            && listed.format == Format::HuggingFace
+        {
+            reads.check(&listed)?;
+        }
+        let found = open::locate(self.source, self.options.need)?;
+        reads.check(&found)?;
         found.open(&self.options)
     }
 }
