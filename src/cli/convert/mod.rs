@@ -2,6 +2,7 @@
 
 mod layout;
 
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
@@ -225,7 +226,8 @@ fn to_sharded(
     let load = (request.format != Format::Paddle).then(|| root.display().to_string());
     let Setting { target: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
     account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
-    started.job.finish(&plan, account, output)
+    // The process is about to end, and freeing a million spans one by one would only delay that.
+    started.job.finish(&ManuallyDrop::new(plan), account, output)
 }
 
 fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output) -> Result<Status> {
