@@ -102,6 +102,13 @@ def test_weights_that_no_index_lists_are_named(source, sharded, tmp_path, comman
     assert note.endswith(": 2_Dense/model.safetensors, mtp.safetensors")
 
 
+def test_a_config_that_names_other_weights_is_refused(source, tmp_path):
+    config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors"}
+    (source / "config.json").write_text(json.dumps(config))
+    out = tmp_path / "out"
+    refused("convert", "hf-to-dist", source, out, output=out, saying="transformers_weights")
+
+
 @pytest.mark.parametrize("dtype_key", ["dtype", "torch_dtype"])
 def test_a_config_from_another_editor(source, single, tmp_path, dtype_key):
     config = json.loads((source / "config.json").read_text())

@@ -7,6 +7,8 @@ mod write;
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
+
 pub use self::folder::{Folder, Need};
 #[cfg(feature = "hub")]
 pub use self::side_files::is_side_file;
@@ -25,6 +27,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 pub const PICKLED_INDEX: &str = "pytorch_model.bin.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const PICKLED_SINGLE_FILE: &str = "pytorch_model.bin";
+/// The key by which a config sends transformers to another file than the usual ones.
+const OTHER_WEIGHTS: &str = "transformers_weights";
 
 /// The model that a checkpoint came from. Its weights may be absent, wholly or in part.
 #[derive(Clone, Debug)]
@@ -38,6 +42,11 @@ pub struct Origin {
 /// A model. Every shard's header is checked; no value is read.
 pub fn read(folder: &Folder) -> Result<Checkpoint> {
     let (config, side_files) = (read_config(folder)?, read_side_files(folder, |_| true)?);
+    ensure!(
+        config.json().get(OTHER_WEIGHTS).is_none_or(Value::is_null),
+        "{folder}: {CONFIG} names a file of weights in {OTHER_WEIGHTS}, which zoo does not follow";
+        "rename that file to {SINGLE_FILE} or {INDEX}, and remove the key"
+    );
     Ok(Checkpoint { tensors: weights::read(folder)?, config, side_files })
 }
 
