@@ -11,7 +11,7 @@ mod device;
 mod engine;
 mod error;
 mod format;
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gptq;
 mod lora;

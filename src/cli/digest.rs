@@ -12,7 +12,7 @@ use super::{Output, Status, values};
 use crate::device::Precision;
 use crate::engine::Part;
 use crate::error::{Result, counted, ensure};
-use crate::ops::digest::{self, Change, Changes, Digests, List, Options, TOLERANCE};
+use crate::ops::digest::{self, Change, Comparison, Digests, List, Options, TOLERANCE};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["checkpoint", "join"])))]
@@ -54,11 +54,11 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {
         output.note("the list's logits are not compared when the work is split");
     }
-    let changes = match digests {
-        Err(error) if error.is_damage() => Changes { problems: vec![error], ..Changes::default() },
+    let comparison = match digests {
+        Err(error) if error.is_damage() => Comparison { problems: vec![error], ..Comparison::default() },
         digests => digests?.check(&saved),
     };
-    output.verdict(changes.matches, &changes, || text(&changes))
+    output.verdict(comparison.matches, &comparison, || text(&comparison))
 }
 
 fn print_list(Digests { list, damage, .. }: Digests, output: &Output) -> Result<Status> {
@@ -90,8 +90,8 @@ fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) ->
     digest::digest(source, &options, &|done, total| bar.update(done, total))
 }
 
-fn text(changes: &Changes) -> String {
-    let Changes { changed, missing, added, problems, .. } = changes;
+fn text(comparison: &Comparison) -> String {
+    let Comparison { changed, missing, added, problems, .. } = comparison;
     let mut lines: Vec<String> = problems.iter().map(|problem| format!("damaged  {problem}")).collect();
     for Change { name, shape, saved_shape, holds } in changed {
         lines.push(match holds {
@@ -102,12 +102,12 @@ fn text(changes: &Changes) -> String {
     }
     lines.extend(missing.iter().map(|name| format!("missing  {name}")));
     lines.extend(added.iter().map(|name| format!("added    {name}")));
-    lines.push(format!("{}: {}", if changes.matches { "PASS" } else { "FAIL" }, summary(changes)));
+    lines.push(format!("{}: {}", if comparison.matches { "PASS" } else { "FAIL" }, summary(comparison)));
     printable(lines)
 }
 
-fn summary(changes: &Changes) -> String {
-    let Changes { unchanged, changed, missing, added, logit_errors, problems, .. } = changes;
+fn summary(comparison: &Comparison) -> String {
+    let Comparison { unchanged, changed, missing, added, logit_errors, problems, .. } = comparison;
     let mut clauses = vec![format!("{} unchanged", counted(*unchanged, "tensor"))];
     for (count, state) in [(changed.len(), "changed"), (missing.len(), "missing"), (added.len(), "added")] {
         clauses.extend((count > 0).then(|| format!("{count} {state}")));
@@ -117,7 +117,7 @@ fn summary(changes: &Changes) -> String {
         clauses.push(format!("{name} logits {state} (error {error:.1e}, tolerance {TOLERANCE:e})"));
     }
     clauses.extend((!problems.is_empty()).then(|| "the files are damaged".into()));
-    if changes.list_was_edited {
+    if comparison.list_was_edited {
         clauses.push("the list was edited or cut short, as its model digest is not that of its lines".into());
     }
     clauses.join(", ")

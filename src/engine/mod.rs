@@ -32,7 +32,7 @@ pub use self::part::{MOST_PARTS, Part};
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::run::{Outcome, RunOptions, check_room, run};
 pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};
-pub use self::visit::{Extent, visit_ranges};
+pub use self::visit::{Tiling, visit_ranges};
 pub use self::work::is_work_folder;
 pub use self::workers::set_limits;
 

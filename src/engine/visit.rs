@@ -9,9 +9,9 @@ use super::workers::Workers;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-/// Something to read in tiles, counted in elements.
+/// How something is cut into tiles for reading, counted in elements.
 #[derive(Clone, Copy, Debug)]
-pub struct Extent {
+pub struct Tiling {
     pub elements: usize,
     /// The tile that reads best. The memory budget may make it smaller.
     pub tile: usize,
@@ -21,7 +21,7 @@ pub struct Extent {
     pub width: usize,
 }
 
-impl Extent {
+impl Tiling {
     /// For reading tensors of as many elements side by side.
     pub fn of(tensors: &[Tensor], unit: usize) -> Self {
         Self {
@@ -33,28 +33,28 @@ impl Extent {
     }
 }
 
-/// Calls `look` with the number and a tile of each extent, and returns its results in order.
+/// Calls `look` with the number and a tile of each tiling, and returns its results in order.
 /// The caller reads, and then must [`crate::tensor::settle`].
 pub fn visit_ranges<R: Send>(
-    extents: &[Extent],
+    tilings: &[Tiling],
     progress: &Progress,
     look: impl Fn(usize, Range<usize>) -> Result<R> + Sync,
 ) -> Result<Vec<Vec<R>>> {
     let workers = Workers::within_limits();
-    let tiles = Mutex::new(extents.iter().enumerate().flat_map(
-        |(index, &Extent { elements, tile, unit, width })| {
+    let tiles = Mutex::new(tilings.iter().enumerate().flat_map(
+        |(index, &Tiling { elements, tile, unit, width })| {
             let tile = (tile.min(workers.largest_tile / width.max(1)) / unit.max(1)).max(1) * unit.max(1);
             (0..elements).step_by(tile).map(move |first| (index, first..elements.min(first + tile)))
         },
     ));
-    let results: Vec<Mutex<Vec<(usize, R)>>> = extents.iter().map(|_| Mutex::default()).collect();
+    let results: Vec<Mutex<Vec<(usize, R)>>> = tilings.iter().map(|_| Mutex::default()).collect();
     let (done, total) =
-        (AtomicU64::new(0), extents.iter().map(|extent| (extent.elements * extent.width) as u64).sum());
+        (AtomicU64::new(0), tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum());
     workers.run(|(): &mut ()| {
         let Some((index, range)) = tiles.lock().unwrap_or_else(PoisonError::into_inner).next() else {
             return Ok(false);
         };
-        let (first, read) = (range.start, (range.len() * extents[index].width) as u64);
+        let (first, read) = (range.start, (range.len() * tilings[index].width) as u64);
         let result = look(index, range)?;
         results[index].lock().unwrap_or_else(PoisonError::into_inner).push((first, result));
         progress(done.fetch_add(read, Relaxed) + read, total);

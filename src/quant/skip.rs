@@ -8,6 +8,9 @@ use serde_json::{Value, json};
 use super::module_of;
 use crate::error::{Error, Result};
 
+/// Where a config keeps the list: compressed-tensors, the other methods, and those for older engines.
+pub(super) const KEYS: [&str; 3] = ["ignore", "modules_to_not_convert", "ignored_layers"];
+
 /// The modules that a `quantization_config` tells a loader to leave unquantized.
 pub struct SkipList {
     keys: Vec<&'static str>,
@@ -22,8 +25,9 @@ impl SkipList {
     pub fn of(block: &Value) -> Result<Self> {
         let compressed_tensors =
             block["quant_method"].as_str().is_some_and(|method| method.starts_with("compressed"));
-        let mut keys = vec![if compressed_tensors { "ignore" } else { "modules_to_not_convert" }];
-        keys.extend(block.get("ignored_layers").map(|_| "ignored_layers"));
+        let [of_compressed_tensors, usual, older] = KEYS;
+        let mut keys = vec![if compressed_tensors { of_compressed_tensors } else { usual }];
+        keys.extend(block.get(older).map(|_| older));
         let lists = keys.iter().filter_map(|key| block[key].as_array());
         let entries: Vec<&str> = lists.flatten().filter_map(Value::as_str).collect();
         let mut list = Self {

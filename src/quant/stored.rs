@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::config::Declared;
 use super::decode::Decoder;
-use super::{Code, Method, Scheme};
+use super::{Code, Method, Scheme, skip};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -100,6 +100,16 @@ impl Quantization {
         forms.sort();
         forms.dedup();
         forms.join(" and ")
+    }
+
+    /// Whether the two configs say the same, but for their skip lists.
+    pub fn has_scheme_of(&self, other: &Self) -> bool {
+        let scheme = |config: &Value| {
+            let mut config = config.as_object().cloned().unwrap_or_default();
+            config.retain(|key, _| !skip::KEYS.contains(&key.as_str()));
+            config
+        };
+        scheme(&self.config) == scheme(&other.config)
     }
 
     /// The INT4 method, where zoo wrote the checkpoint.

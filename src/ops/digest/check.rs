@@ -11,7 +11,7 @@ use crate::error::Error;
 
 /// How a checkpoint differs from a saved list.
 #[derive(Debug, Default, Serialize)]
-pub struct Changes {
+pub struct Comparison {
     #[serde(skip)]
     pub matches: bool,
     pub digest: Option<Digest>,
@@ -38,7 +38,7 @@ pub struct Change {
 }
 
 impl Digests {
-    pub fn check(&self, saved: &List) -> Changes {
+    pub fn check(&self, saved: &List) -> Comparison {
         let now = &self.list;
         let by_digest: HashMap<Digest, &String> =
             saved.tensors.iter().map(|(name, entry)| (entry.digest, name)).collect();
@@ -62,7 +62,7 @@ impl Digests {
         let fingerprints = now.logits.as_ref().zip(saved.logits.as_ref());
         let logit_errors = fingerprints.map(|(now, saved)| now.errors(saved)).unwrap_or_default();
         let list_was_edited = saved.digest != Some(saved.digest_of_lines());
-        Changes {
+        Comparison {
             matches: changed.len() + missing.len() + added.len() == 0
                 && logit_errors.values().all(|&error| error <= TOLERANCE)
                 && !list_was_edited

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Extent, Progress};
+use crate::engine::{Progress, Tiling};
 use crate::error::{Context, Error, Result};
 use crate::ops::verify::read;
 use crate::ops::verify::tiles::reduce;
@@ -22,13 +22,13 @@ pub struct Digest(blake3::Hash);
 
 /// The digest of each tensor.
 pub fn tensors(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
-    let extents: Vec<Extent> =
-        tensors.iter().map(|&tensor| Extent::of(std::slice::from_ref(tensor), BLOCK)).collect();
+    let tilings: Vec<Tiling> =
+        tensors.iter().map(|&tensor| Tiling::of(std::slice::from_ref(tensor), BLOCK)).collect();
     let blocks = |index: usize, elements| -> Result<Vec<Digest>> {
         let (dtype, tile) = (tensors[index].dtype(), read(tensors[index], &elements)?);
         Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Digest::of_block(dtype, block)).collect())
     };
-    reduce(&extents, progress, blocks, |index, tiles| {
+    reduce(&tilings, progress, blocks, |index, tiles| {
         Digest::of_tensor(tensors[index].shape(), tiles.concat())
     })
 }

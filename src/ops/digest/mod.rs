@@ -8,7 +8,7 @@ mod list;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-pub use self::check::{Change, Changes};
+pub use self::check::{Change, Comparison};
 use self::fingerprint::Fingerprint;
 pub use self::fingerprint::TOLERANCE;
 use self::hash::Digest;

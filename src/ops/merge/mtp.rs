@@ -108,13 +108,7 @@ fn insert_layers(model: &mut Model, donor: &Model, layers: &Tensors) -> Result<b
 
 /// Lets the donor's weights keep their codes where the base's config describes them too.
 fn adopt(ours: &mut Quantization, theirs: &Quantization, tensors: &Tensors) -> Result<usize> {
-    let scheme = |quantization: &Quantization| {
-        let mut config = quantization.config.as_object().cloned().unwrap_or_default();
-        config
-            .retain(|key, _| !["ignore", "ignored_layers", "modules_to_not_convert"].contains(&key.as_str()));
-        config
-    };
-    if scheme(ours) != scheme(theirs) {
+    if !ours.has_scheme_of(theirs) {
         return Ok(0);
     }
     let (list, before) = (SkipList::of(&ours.config)?, ours.weights.len());

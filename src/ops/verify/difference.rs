@@ -6,7 +6,7 @@ use multiversion::multiversion;
 
 use super::allowance::{Allowance, Excess};
 use super::tiles::reduce;
-use crate::engine::{Extent, Progress};
+use crate::engine::{Progress, Tiling};
 use crate::error::Result;
 use crate::tensor::{DType, Scratch, Tensor, to_f32};
 
@@ -140,10 +140,10 @@ impl Pair {
 }
 
 pub fn measure(pairs: &[Pair], progress: &Progress) -> Result<Vec<Difference>> {
-    let extent = |pair: &Pair| Extent::of(&[pair.original.clone(), pair.derived.clone()], pair.unit());
-    let extents: Vec<Extent> = pairs.iter().map(extent).collect();
+    let tiling = |pair: &Pair| Tiling::of(&[pair.original.clone(), pair.derived.clone()], pair.unit());
+    let tilings: Vec<Tiling> = pairs.iter().map(tiling).collect();
     let look = |index: usize, elements| pairs[index].compare(elements);
-    reduce(&extents, progress, look, |_, tiles| {
+    reduce(&tilings, progress, look, |_, tiles| {
         tiles.into_iter().fold(Difference::default(), Difference::then)
     })
 }

@@ -6,7 +6,7 @@ use super::tiles::{defer_checks, failed_checks, reduce};
 use super::view::index_of;
 use super::{Options, SIDES};
 use crate::checkpoint::Tensors;
-use crate::engine::{Extent, Part, Progress};
+use crate::engine::{Part, Progress, Tiling};
 use crate::error::{Error, Result, counted};
 use crate::format::{Format, hf};
 use crate::mapping::{Role, Section};
@@ -94,9 +94,9 @@ fn describe(model: &Model) -> String {
 fn scan(tensors: &[(&String, &Tensor)], progress: &Progress) -> Result<Vec<Error>> {
     let all = || tensors.iter().map(|(_, tensor)| *tensor);
     defer_checks(all());
-    let extents: Vec<Extent> = all().map(|tensor| Extent::of(std::slice::from_ref(tensor), 1)).collect();
+    let tilings: Vec<Tiling> = all().map(|tensor| Tiling::of(std::slice::from_ref(tensor), 1)).collect();
     let look = |index: usize, elements| Ok(non_finite(tensors[index].1, elements));
-    let problems = reduce(&extents, progress, look, |index, tiles| {
+    let problems = reduce(&tilings, progress, look, |index, tiles| {
         let (name, tensor) = tensors[index];
         let tiles: Vec<NonFinite> = match tiles.into_iter().collect() {
             Ok(tiles) => tiles,

@@ -4,30 +4,30 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::engine::{Extent, Progress, visit_ranges};
+use crate::engine::{Progress, Tiling, visit_ranges};
 use crate::error::{Error, Result};
 use crate::tensor::{Tensor, sources};
 
 /// The results of the tiles of about this many bytes are held at a time.
 const BATCH_BYTES: u64 = 16 << 30;
 
-/// Calls `look` on every tile, in parallel, and `join` on each extent's results in order.
+/// Calls `look` on every tile, in parallel, and `join` on each tiling's results in order.
 pub fn reduce<Tile: Send, Whole>(
-    extents: &[Extent],
+    tilings: &[Tiling],
     progress: &Progress,
     look: impl Fn(usize, Range<usize>) -> Result<Tile> + Sync,
     join: impl Fn(usize, Vec<Tile>) -> Whole,
 ) -> Result<Vec<Whole>> {
-    let size = |extent: &Extent| (extent.elements * extent.width) as u64;
-    let (total, mut read, mut wholes) = (extents.iter().map(size).sum(), 0, Vec::new());
-    while wholes.len() < extents.len() {
+    let size = |tiling: &Tiling| (tiling.elements * tiling.width) as u64;
+    let (total, mut read, mut wholes) = (tilings.iter().map(size).sum(), 0, Vec::new());
+    while wholes.len() < tilings.len() {
         let (first, before, mut end) = (wholes.len(), read, wholes.len());
-        while end < extents.len() && read - before < BATCH_BYTES {
-            read += size(&extents[end]);
+        while end < tilings.len() && read - before < BATCH_BYTES {
+            read += size(&tilings[end]);
             end += 1;
         }
         let progress = |done, _| progress(before + done, total);
-        let tiles = visit_ranges(&extents[first..end], &progress, |index, range| look(first + index, range))?;
+        let tiles = visit_ranges(&tilings[first..end], &progress, |index, range| look(first + index, range))?;
         wholes.extend((first..).zip(tiles).map(|(index, tiles)| join(index, tiles)));
     }
     Ok(wholes)
