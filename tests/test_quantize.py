@@ -274,15 +274,19 @@ def test_mxfp4_is_what_transformers_decodes(tmp_path):
     assert torch.equal(logits(tmp_path / "mx"), logits(tmp_path / "plain"))
 
 
-def logits(folder):
+def loaded(folder):
     import transformers
 
     loader = getattr(transformers, config_of(folder)["architectures"][0])
     model, loading = loader.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
     assert not loading["missing_keys"]
     assert not [key for key in loading["unexpected_keys"] if "mtp" not in key]
-    with torch.no_grad():
-        return model(torch.arange(10, 26)[None]).logits
+    return model
+
+
+@torch.no_grad()
+def logits(folder):
+    return loaded(folder)(torch.arange(10, 26)[None]).logits
 
 
 MOE = SIZES | dict(moe_intermediate_size=32)
@@ -320,14 +324,32 @@ def test_what_transformers_would_misread_is_refused_or_flagged(tmp_path):
         assert any("do not load it in transformers" in note for note in notes)
 
 
-def test_dequantized_experts_are_stacked_where_transformers_needs_that(tmp_path):
-    source = tiny("qwen3_vl_moe", **MOE)
+@pytest.mark.parametrize("width", [24, 32, 64])
+def test_dequantized_experts_are_stacked_where_transformers_needs_that(width, tmp_path):
+    """At two of the widths, one of an expert's matrices is square."""
+    source = tiny("qwen3_vl_moe", **MOE | dict(moe_intermediate_size=width))
     quantized(source, tmp_path / "out", "--fp8", "--experts-only")
     plain, original = dequantized(tmp_path / "out", tmp_path / "plain"), read_hf(source)
     assert sorted(plain) == sorted(original)
     expected = logits(source).float()
     assert 0 < (logits(tmp_path / "plain") - expected).norm() < 0.1 * expected.norm()
+    # Experts weigh little in so small a model's logits, so look at them as transformers holds them.
+    ours, theirs = (loaded(folder).state_dict() for folder in (tmp_path / "plain", source))
+    for name in (name for name in theirs if ".experts." in name):
+        assert (ours[name] - theirs[name]).norm() < 0.05 * theirs[name].norm(), name
     zoo("verify", source, tmp_path / "out", "--weights-only")
+
+
+def test_dequantizing_leaves_stacked_experts_as_they_are(tmp_path):
+    source = tiny("qwen3_vl_moe", **MOE | dict(moe_intermediate_size=24))
+    tensors = read_hf(source)
+    for turn in ("first", "second"):
+        experts = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+        tensors |= experts
+        turned = write_hf(copy_of(source, tmp_path / turn), tensors)
+        quantized(turned, tmp_path / f"{turn}-fp8", "--fp8", "--ignore=experts")
+        plain = dequantized(tmp_path / f"{turn}-fp8", tmp_path / f"{turn}-plain")
+        assert_same({name: plain[name] for name in experts}, experts)
 
 
 @pytest.mark.slow

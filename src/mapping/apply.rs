@@ -15,6 +15,8 @@ pub enum Storage<'a> {
     Split,
     /// That of these tensors, of which only names and shapes are read; else the mapping's choice.
     Like(&'a Tensors),
+    /// That of these tensors, unless they hold experts one by one; else the mapping's choice.
+    Unsplit(&'a Tensors),
 }
 
 impl Form {
@@ -58,8 +60,12 @@ impl Bound<'_> {
 
 impl Rule {
     pub fn hf_form(&self, storage: Storage) -> &Form {
+        let is_split = |form: &&Form| form.slots.iter().any(Slot::is_indexed);
         let chosen = match storage {
-            Storage::Split => self.hf.iter().find(|form| form.slots.iter().any(Slot::is_indexed)),
+            Storage::Split => self.hf.iter().find(is_split),
+            Storage::Unsplit(tensors) => {
+                self.form_in(Side::Hf, tensors).ok().flatten().filter(|form| !is_split(form))
+            }
             Storage::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten().or_else(|| {
                 self.hf.iter().find(|form| form.slots.iter().all(|slot| tensors.contains_key(&slot.name(0))))
             }),

@@ -1,7 +1,6 @@
 //! `zoo dequantize`. Opening a model has decoded its weights; this settles how they are stored.
 
 use super::open::{Mapped, Model};
-use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::mapping::Storage;
 
@@ -13,7 +12,7 @@ pub fn stack_experts(model: &mut Model) -> Result<bool> {
     if family.loads_split_experts(&checkpoint.config)? {
         return Ok(false);
     }
-    let stacked = layout.restate(&checkpoint.tensors, layout, Storage::Like(&Tensors::new()))?;
+    let stacked = layout.restate(&checkpoint.tensors, layout, Storage::Unsplit(&checkpoint.tensors))?;
     let changed = !stacked.keys().eq(checkpoint.tensors.keys());
     checkpoint.tensors = stacked;
     Ok(changed)
