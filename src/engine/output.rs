@@ -28,13 +28,17 @@ impl OutputFile {
         Ok(Self { file, path, reserved: Mutex::default() })
     }
 
-    /// Allocates the blocks in and around a range, where that makes writing it cheaper.
-    pub fn reserve(&self, range: Range<u64>) {
+    /// Allocates the blocks in and around a range, where that makes writing it cheaper. None lies
+    /// outside `ours`, since another part counts the room for its own.
+    pub fn reserve(&self, range: Range<u64>, ours: &Range<u64>) {
         let mut reserved = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
         for window in range.start / WINDOW..range.end.div_ceil(WINDOW) {
             if reserved.insert(window) {
                 // The write reports a full disk.
-                let _ = allocate(&self.file, window * WINDOW..(window + 1) * WINDOW);
+                let _ = allocate(
+                    &self.file,
+                    ours.start.max(window * WINDOW)..ours.end.min((window + 1) * WINDOW),
+                );
             }
         }
     }
@@ -64,9 +68,8 @@ fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
     use rustix::fs::{FallocateFlags, FsWord, fallocate, fstatfs};
 
     const EXT4: FsWord = 0xef53;
-    let end = range.end.min(file.metadata()?.len());
-    if range.start < end && fstatfs(file)?.f_type == EXT4 {
-        fallocate(file, FallocateFlags::empty(), range.start, end - range.start)?;
+    if !range.is_empty() && fstatfs(file)?.f_type == EXT4 {
+        fallocate(file, FallocateFlags::empty(), range.start, range.end - range.start)?;
     }
     Ok(())
 }

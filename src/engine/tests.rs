@@ -126,6 +126,15 @@ fn bytes_depend_on_neither_threads_nor_budget_nor_parts() {
 }
 
 #[test]
+fn a_part_takes_no_room_for_another() {
+    let plan = Plan { files: vec![file("f", &[Tensor::zeros(DType::U8, vec![32 << 20])])] };
+    let place = Place::new();
+    let written = place.part(&plan, 1, 4).unwrap().written;
+    let out = work::root_of(&place.out()).join(format!("job-{}/out/f", identify(&plan, "")));
+    assert!(out.metadata().unwrap().blocks() * 512 < 2 * written);
+}
+
+#[test]
 fn of_parts_that_run_at_once_exactly_one_commits() {
     let (plan, place) = (&mixed_plan(), &Place::new());
     let committed = std::thread::scope(|scope| {

@@ -63,6 +63,8 @@ struct State {
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
+    /// For each file, from the first to the last byte that this run writes.
+    reach: HashMap<usize, Range<u64>>,
     changed: Condvar,
     input_failed: AtomicBool,
 }
@@ -89,7 +91,8 @@ impl Drop for EndOnDrop<'_> {
 
 impl Writer<'_> {
     pub fn write(&self, todo: &[usize]) -> Result<()> {
-        let shared = Shared { state: Mutex::new(self.schedule(todo)), ..Shared::default() };
+        let shared =
+            Shared { state: Mutex::new(self.schedule(todo)), reach: self.reach(todo), ..Shared::default() };
         let written = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, || self.keep_saving(&shared))?;
             let _end = EndOnDrop(&shared);
@@ -118,6 +121,15 @@ impl Writer<'_> {
             *state.users.entry(target.file).or_default() += 1;
         }
         state
+    }
+
+    fn reach(&self, todo: &[usize]) -> HashMap<usize, Range<u64>> {
+        let mut reach = HashMap::new();
+        for (target, extent) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
+            let known = reach.entry(target.file).or_insert(extent.clone());
+            *known = known.start.min(extent.start)..known.end.max(extent.end);
+        }
+        reach
     }
 
     /// A file takes one write at a time, so workers spread over as many files as there are workers.
@@ -149,6 +161,9 @@ impl Writer<'_> {
         }
         drop(state);
 
+        for ((target, extent), file) in self.pieces.extents(piece).zip(&files) {
+            file.reserve(extent, &shared.reach[&target.file]);
+        }
         let finished = self.write_piece(piece, &files, buffers, &shared.input_failed)?;
 
         let mut state = shared.lock();
@@ -180,7 +195,6 @@ impl Writer<'_> {
         let step = task.units_in(task.tile_bytes().min(self.workers.largest_tile));
         let mut crcs = vec![crc32fast::Hasher::new(); files.len()];
         let mut seams = Vec::new();
-        self.pieces.extents(piece).zip(files).for_each(|((_, extent), file)| file.reserve(extent));
         for first in units.clone().step_by(step) {
             let tile = first..units.end.min(first + step);
             let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
