@@ -160,11 +160,13 @@ def test_chat_template_within_the_tokenizers_config(template, tmp_path):
     base, adapter = copy_of(tiny("llama"), tmp_path / "base"), tmp_path / "adapter"
     train(base, adapter, modules_to_save=["lm_head"])
     (base / "chat_template.jinja").write_text("the base's")
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
     Tokenizer(WordLevel({"a": 0}, "a")).save(str(adapter / "tokenizer.json"))
     (adapter / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     out = merge(base, adapter, tmp_path / "out")
     merged = transformers.PreTrainedTokenizerFast.from_pretrained(out)
     assert merged.chat_template == (template or "the base's")
+    assert Path(merged.name_or_path, "chat_template.json").exists()
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ const VOCABULARIES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "tiktoken.
 /// The other files that hold tokens. All must come from one tokenizer.
 const SUPPLEMENTS: [&str; 3] = ["merges.txt", "added_tokens.json", "special_tokens_map.json"];
 const CONFIG: &str = "tokenizer_config.json";
+const PROCESSORS_TEMPLATE: &str = "chat_template.json";
 const LONGEST_CONFIG: usize = 64 << 20;
 
 fn holds_tokens(path: &str) -> bool {
@@ -32,7 +33,13 @@ pub fn is_in(files: &Tensors) -> bool {
 /// Puts a tokenizer in the place of that among `side_files`, and its chat template if it has one.
 pub fn replace(side_files: &mut Tensors, tokenizer: &Tensors) -> Result<()> {
     let has_template = has_template(tokenizer).context(CONFIG)?;
-    side_files.retain(|path, _| !(holds_tokens(path) || has_template && is_template(path)));
+    // A processor reads no template from the tokenizer's config, so its own yields only to a file.
+    let has_template_file = tokenizer.keys().any(|path| path.starts_with("chat_template."));
+    let is_replaced = |path: &str| match path {
+        PROCESSORS_TEMPLATE => has_template_file,
+        _ => holds_tokens(path) || has_template && is_template(path),
+    };
+    side_files.retain(|path, _| !is_replaced(path));
     side_files.extend(tokenizer.clone());
     Ok(())
 }
