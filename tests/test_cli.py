@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support import FIXTURES, ROOT, ZOO, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
+from support import FIXTURES, ROOT, ZOO, copy_of, read_hf, tiny, weights_dir, write_hf, zoo, zoo_json
 
 SAVED = FIXTURES / "megatron" / "qwen3-tp2-pp2"
 HF, MEGATRON = SAVED / "hf", SAVED / "megatron"
@@ -29,6 +29,23 @@ def test_the_suggested_check_knows_the_users_mapping(tmp_path):
     zoo("convert", "hf-to-dist", hf, dist, "--mapping", mapping)
     for command in (["convert", "dist-to-hf"], ["quantize", "--fp8"]):
         assert str(mapping) in follow_next(*command, dist, tmp_path / "out", "--force", "--mapping", mapping)
+
+
+def test_a_mappings_default_expert_tp_may_depend_on_the_trainer(tmp_path):
+    mapping, rule = tmp_path / "mine.zoo", "let default_etp = 1 if slime else TP\n"
+    mapping.write_text((ROOT / "mappings" / "qwen3_moe.zoo").read_text() + rule)
+    plan = ["convert", "hf-to-dist", tiny("qwen3_moe"), tmp_path / "out", "--tp=2", "--dry-run"]
+    for trainer, etp in [("slime", 1), ("megatron", 2)]:
+        account = zoo_json(*plan, "--mapping", mapping, "--trainer", trainer)
+        assert account["layout"]["parallelism"]["etp"] == etp
+
+
+def test_a_name_that_is_not_utf8_matters_only_where_it_would_be_copied(tmp_path):
+    stray = os.fsdecode(b"n\xe9.log")
+    (weights_dir(copy_of(MEGATRON, tmp_path / "run")) / stray).touch()
+    zoo("inspect", tmp_path / "run")
+    (copy_of(HF, tmp_path / "hf") / stray).touch()
+    assert "not UTF-8" in zoo("convert", "hf-to-dist", tmp_path / "hf", tmp_path / "out", status=2).stderr
 
 
 @pytest.mark.parametrize("command", [["convert", "dist-to-hf"], ["quantize", "--fp8"]])

@@ -166,7 +166,7 @@ def test_chat_template_within_the_tokenizers_config(template, tmp_path):
     out = merge(base, adapter, tmp_path / "out")
     merged = transformers.PreTrainedTokenizerFast.from_pretrained(out)
     assert merged.chat_template == (template or "the base's")
-    assert Path(merged.name_or_path, "chat_template.json").exists()
+    assert (out / "chat_template.json").exists()
 
 
 @torch.no_grad()

@@ -331,12 +331,12 @@ def test_dequantized_experts_are_stacked_where_transformers_needs_that(width, tm
     quantized(source, tmp_path / "out", "--fp8", "--experts-only")
     plain, original = dequantized(tmp_path / "out", tmp_path / "plain"), read_hf(source)
     assert sorted(plain) == sorted(original)
-    expected = logits(source).float()
-    assert 0 < (logits(tmp_path / "plain") - expected).norm() < 0.1 * expected.norm()
-    # Experts weigh little in so small a model's logits, so look at them as transformers holds them.
-    ours, theirs = (loaded(folder).state_dict() for folder in (tmp_path / "plain", source))
-    for name in (name for name in theirs if ".experts." in name):
-        assert (ours[name] - theirs[name]).norm() < 0.05 * theirs[name].norm(), name
+    # transformers saves these transposed, and cannot itself load the square ones back.
+    expected = {name: tensor.mT for name, tensor in original.items() if ".experts." in name}
+    held = loaded(tmp_path / "plain").state_dict()
+    assert expected
+    for name, weight in expected.items():
+        assert 0 < (held[name] - weight).norm() < 0.05 * weight.norm(), name
     zoo("verify", source, tmp_path / "out", "--weights-only")
 
 

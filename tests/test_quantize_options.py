@@ -171,6 +171,7 @@ def test_a_quantized_model_goes_to_megatron_in_one_pass(fixture, tmp_path):
         ("--qat", "--group-size"),
         ("--qat --group-size 32 --method mse", "--qat"),
         ("--mxfp4", "GPT-OSS"),
+        ("--fp8 --vocab-size 5", "--vocab-size"),
     ],
 )
 def test_a_bad_request_is_refused(options, saying, tmp_path):

@@ -1,6 +1,7 @@
 //! Files that a checkpoint names, and files laid out for a plan.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::ops::Range;
 use std::path::{Component, Path};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::engine::{PlannedFile, Span};
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{Context, Error, Result};
 use crate::tensor::{FileSource, Source, Tensor};
 
 const LONGEST_SHORT_TEXT: u64 = 1 << 20;
@@ -88,16 +89,22 @@ pub fn read_each<'a, F: Sync, T: Send>(
     files.par_iter().map(read).collect::<Vec<_>>().into_iter().collect()
 }
 
-/// The names in a folder, sorted.
+/// The names in a folder, sorted. One that is not UTF-8 is no name that a format knows, and is left out.
 pub fn names_in(dir: &Path) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    for entry in dir.read_dir().context(dir.display())? {
-        let entry = entry.context(dir.display())?;
-        match entry.file_name().into_string() {
-            Ok(name) => names.push(name),
-            Err(_) => bail!("the name of {} is not UTF-8", entry.path().display(); "rename it"),
-        }
-    }
+    Ok(entries_in(dir)?.into_iter().filter_map(|name| name.into_string().ok()).collect())
+}
+
+/// As [`names_in`], where no file may be passed over.
+pub fn all_names_in(dir: &Path) -> Result<Vec<String>> {
+    let refuse =
+        |name| Error::new(format!("the name of {} is not UTF-8", dir.join(name).display())).hint("rename it");
+    entries_in(dir)?.into_iter().map(|name| name.into_string().map_err(refuse)).collect()
+}
+
+fn entries_in(dir: &Path) -> Result<Vec<OsString>> {
+    let entries = dir.read_dir().context(dir.display())?;
+    let names = entries.map(|entry| Ok(entry.context(dir.display())?.file_name()));
+    let mut names = names.collect::<Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
 }

@@ -167,10 +167,11 @@ impl Family {
         Ok(self.constant("loads_split_experts", config, &Setting::default())? != false)
     }
 
-    /// The expert TP where none is given, if it is not to be TP.
-    pub fn default_etp(&self, config: &Config) -> Result<Option<usize>> {
-        let size = self.constant("default_etp", config, &Setting::default())?.as_u64();
-        Ok(size.and_then(|size| usize::try_from(size).ok()).filter(|size| (1..=MAX_RANKS).contains(size)))
+    /// The expert TP where none is given: the mapping's, or else TP.
+    pub fn default_etp(&self, config: &Config, setting: &Setting) -> Result<usize> {
+        let size = self.constant("default_etp", config, setting)?.as_u64();
+        let size = size.and_then(|size| usize::try_from(size).ok());
+        Ok(size.filter(|size| (1..=MAX_RANKS).contains(size)).unwrap_or(setting.parallelism.tp))
     }
 
     /// The config's key for the number of MTP layers.

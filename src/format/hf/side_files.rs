@@ -8,7 +8,7 @@ use crate::checkpoint::Tensors;
 use crate::engine::is_work_folder;
 use crate::error::{Context, Result, ensure};
 use crate::format::dcp::METADATA;
-use crate::format::files::{names_in, refuse_pointer};
+use crate::format::files::{all_names_in, refuse_pointer};
 use crate::format::megatron::TRACKER;
 use crate::tensor::Tensor;
 
@@ -127,7 +127,7 @@ impl Walk<'_> {
             return Ok(());
         }
         self.above.push(real);
-        for name in names_in(folder)? {
+        for name in all_names_in(folder)? {
             let (path, relative) = (folder.join(&name), format!("{prefix}{name}"));
             match path.metadata() {
                 Ok(kind) if kind.is_dir() => {

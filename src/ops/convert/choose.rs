@@ -120,10 +120,9 @@ fn setting_for(model: &Model, request: &Request, target: Target) -> Result<Setti
         }
         _ => request.layer_keys,
     };
-    let etp = request.etp.or(family.default_etp(config)?).unwrap_or(request.parallelism.tp);
-    let parallelism = Parallelism { etp, ..request.parallelism };
-    let variants = source.variants.clone();
+    let (parallelism, variants) = (request.parallelism, source.variants.clone());
     let mut setting = Setting { target, layer_keys, mtp_layers, vision, parallelism, variants };
+    setting.parallelism.etp = request.etp.map_or_else(|| family.default_etp(config, &setting), Ok)?;
     if target == Target::Paddle {
         setting.variants.insert("fleet".into(), request.fleet.into());
         let is_fleet = family.constant("fleet", config, &setting)? == true;

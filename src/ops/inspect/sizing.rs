@@ -112,7 +112,7 @@ impl Sizer<'_> {
         if has_etp {
             return Ok(parallelism);
         }
-        let etp = self.family.default_etp(self.config)?.unwrap_or(parallelism.tp);
+        let etp = self.family.default_etp(self.config, &Setting { parallelism, ..Setting::default() })?;
         Ok(Parallelism { etp, ..parallelism })
     }
 

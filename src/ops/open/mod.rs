@@ -110,6 +110,7 @@ impl Located {
         let opened = match format {
             Format::HuggingFace => {
                 let checkpoint = hf::read(&self.folder)?;
+                check_vocabulary(&checkpoint.config, options.vocab_size).context(self.source.display())?;
                 let stored = Saved {
                     tensors: checkpoint.tensors.clone(),
                     unread_files: hf::unread_weights(&self.folder)?,
@@ -134,4 +135,15 @@ impl Located {
         };
         opened.context(self.source.display())
     }
+}
+
+/// A Hugging Face model has no padding that could turn out to be tokens.
+fn check_vocabulary(config: &Config, given: Option<usize>) -> Result<()> {
+    let Some(given) = given else { return Ok(()) };
+    ensure!(
+        config.size("vocab_size")?.is_none_or(|known| known == given),
+        "--vocab-size {given} is not the vocab_size in config.json";
+        "leave it out: it is for a trainer's checkpoint"
+    );
+    Ok(())
 }
