@@ -62,6 +62,7 @@ def main():
             tp, expert_model_parallel_size=ep, expert_tensor_parallel_size=layout.etp
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+        torch.manual_seed(0)  # The adapter is initialised on the CPU.
         model = build_model(hf, layout)
         megatron_checkpoint.load(model, layout, weights, metadata)
         model = peft(model, training=False)
