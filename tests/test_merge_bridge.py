@@ -142,5 +142,6 @@ def test_logits_are_those_of_bridges_own_code(family, options, tmp_path):
     tokens, expected = torch.load(adapter / "logits.pt")
     zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
     assert (logits(load(base), tokens) - expected).abs().max() > 0.1
-    assert_close(logits(load(merged), tokens), expected)
+    # Bridge's own rounding takes most of the tolerance in linear attention, so add none here.
+    assert_close(logits(load(merged).double(), tokens), expected)
     check_export(base, adapter, merged, tmp_path)
