@@ -19,3 +19,8 @@ pub struct Checkpoint {
     /// The tokenizer, chat template and the like: bytes by relative path. Never `config.json`.
     pub side_files: Tensors,
 }
+
+/// The module that holds a tensor: its name without the last part.
+pub fn module_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(module, _)| module)
+}

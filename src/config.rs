@@ -7,6 +7,9 @@ use serde_json::{Map, Value};
 
 use crate::error::{Context, Error, Result, bail};
 
+/// The most bytes of a config or an index. The largest published index, of a trillion parameters, has 14 MB.
+pub const LONGEST_JSON: u64 = 64 << 20;
+
 /// A JSON object.
 pub type Object = Map<String, Value>;
 

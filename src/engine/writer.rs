@@ -91,8 +91,7 @@ impl Drop for EndOnDrop<'_> {
 
 impl Writer<'_> {
     pub fn write(&self, todo: &[usize]) -> Result<()> {
-        let shared =
-            Shared { state: Mutex::new(self.schedule(todo)), reach: self.reach(todo), ..Shared::default() };
+        let shared = self.schedule(todo);
         let written = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, || self.keep_saving(&shared))?;
             let _end = EndOnDrop(&shared);
@@ -110,26 +109,19 @@ impl Writer<'_> {
         written.and(saved)
     }
 
-    fn schedule(&self, todo: &[usize]) -> State {
-        let mut state = State::default();
+    fn schedule(&self, todo: &[usize]) -> Shared {
+        let (mut state, mut reach) = (State::default(), HashMap::new());
         let file_of = |piece: usize| self.pieces.tasks[self.pieces.all[piece].task].targets[0].file;
         for same in todo.chunk_by(|a, b| file_of(*a) == file_of(*b)) {
             let bytes = same.iter().map(|&piece| self.pieces.size(piece)).sum();
             state.lanes.insert(same[0], Lane { waiting: same.iter().copied().collect(), bytes, busy: 0 });
         }
-        for (target, _) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
-            *state.users.entry(target.file).or_default() += 1;
-        }
-        state
-    }
-
-    fn reach(&self, todo: &[usize]) -> HashMap<usize, Range<u64>> {
-        let mut reach = HashMap::new();
         for (target, extent) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
+            *state.users.entry(target.file).or_default() += 1;
             let known = reach.entry(target.file).or_insert(extent.clone());
             *known = known.start.min(extent.start)..known.end.max(extent.end);
         }
-        reach
+        Shared { state: Mutex::new(state), reach, ..Shared::default() }
     }
 
     /// A file takes one write at a time, so workers spread over as many files as there are workers.

@@ -1,7 +1,7 @@
 //! The tokenizer that was saved with an adapter, which goes with the rows that it trained.
 
 use crate::checkpoint::Tensors;
-use crate::config::parse_json;
+use crate::config::{LONGEST_JSON, parse_json};
 use crate::error::{Context, Result, ensure};
 
 /// Any one of these holds a whole vocabulary.
@@ -10,7 +10,6 @@ const VOCABULARIES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "tiktoken.
 const SUPPLEMENTS: [&str; 3] = ["merges.txt", "added_tokens.json", "special_tokens_map.json"];
 const CONFIG: &str = "tokenizer_config.json";
 const PROCESSORS_TEMPLATE: &str = "chat_template.json";
-const LONGEST_CONFIG: usize = 64 << 20;
 
 fn holds_tokens(path: &str) -> bool {
     VOCABULARIES.contains(&path) || SUPPLEMENTS.contains(&path)
@@ -50,6 +49,6 @@ fn has_template(tokenizer: &Tensors) -> Result<bool> {
         return Ok(true);
     }
     let Some(config) = tokenizer.get(CONFIG) else { return Ok(false) };
-    ensure!(config.bytes() <= LONGEST_CONFIG, "it is larger than the limit of {LONGEST_CONFIG} bytes");
+    ensure!(config.bytes() as u64 <= LONGEST_JSON, "it is larger than the limit of {LONGEST_JSON} bytes");
     Ok(!parse_json(&config.to_bytes()?)?["chat_template"].is_null())
 }

@@ -2,7 +2,8 @@
 
 use super::config::quantization_of;
 use super::skip::Targets;
-use super::{Code, Quantization, SkipList, module_of};
+use super::{Code, Quantization, SkipList};
+use crate::checkpoint::module_of;
 use crate::config::Config;
 use crate::error::{Result, some_of};
 

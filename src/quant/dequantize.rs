@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::config::{Declared, quantization_of, with_quantization};
 use super::parts::{Form, Found, take_weight};
-use super::{Quantization, QuantizedWeight, module_of};
-use crate::checkpoint::{Checkpoint, Tensors};
+use super::{Quantization, QuantizedWeight};
+use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 

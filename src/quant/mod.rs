@@ -26,6 +26,6 @@ pub use self::dequantize::{Dequantized, dequantize};
 pub use self::encode::Encoding;
 pub use self::input::checked_finite;
 pub use self::kernels::{Code, Grid};
-pub use self::scheme::{Fp8, Int4, Method, Packed, Scheme, Strategy, module_of};
+pub use self::scheme::{Fp8, Int4, Method, Packed, Scheme, Strategy};
 pub use self::skip::SkipList;
 pub use self::stored::{Quantization, QuantizedWeight};

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::skip::Targets;
-use super::{Packed, Quantization, QuantizedWeight, Scheme, SkipList, module_of, with_quantization};
-use crate::checkpoint::{Checkpoint, Tensors};
+use super::{Packed, Quantization, QuantizedWeight, Scheme, SkipList, with_quantization};
+use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::{Context, Result, bail};
 use crate::tensor::Tensor;
 

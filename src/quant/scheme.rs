@@ -173,8 +173,3 @@ impl fmt::Display for Method {
         })
     }
 }
-
-/// The module that holds a tensor: its name without the last part.
-pub fn module_of(name: &str) -> &str {
-    name.rsplit_once('.').map_or(name, |(module, _)| module)
-}

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use fancy_regex::Regex;
 use serde_json::{Value, json};
 
-use super::module_of;
+use crate::checkpoint::module_of;
 use crate::error::{Error, Result};
 
 /// Where a config keeps the list: compressed-tensors, the other methods, and those for older engines.

@@ -5,12 +5,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::config::LONGEST_JSON;
 use crate::error::Result;
 use crate::format::files::{names_in, read_whole};
 use crate::tensor::{FileSource, Source};
-
-/// The largest published index, of a trillion parameters, has 14 MB.
-const LONGEST_TEXT: u64 = 64 << 20;
 
 /// How much of a Hub repository a command needs on disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,7 +43,7 @@ impl Folder {
 
     /// All of a config or an index.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
-        read_whole(self.open(name)?.as_ref(), LONGEST_TEXT)
+        read_whole(self.open(name)?.as_ref(), LONGEST_JSON)
     }
 
     /// The names at the top of the folder, sorted.

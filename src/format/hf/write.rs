@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::weights::shard_name;
 use super::{CONFIG, INDEX, SINGLE_FILE};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, module_of};
 use crate::config::Object;
 use crate::engine::{Plan, PlannedFile};
 use crate::format::{files, safetensors};
@@ -51,8 +51,7 @@ fn size(tensors: &[Named]) -> u64 {
 
 /// A module stays in one shard where it fits in one: some loaders look for scales beside their weight.
 fn cut<'a>(tensors: &[Named<'a>], limit: u64) -> Vec<Vec<Named<'a>>> {
-    let module = |name: &'a str| name.rsplit_once('.').map_or(name, |(module, _)| module);
-    let modules = tensors.chunk_by(|a, b| module(a.0) == module(b.0));
+    let modules = tensors.chunk_by(|a, b| module_of(a.0) == module_of(b.0));
     let groups = modules.flat_map(|all| all.chunks(if size(all) <= limit { all.len() } else { 1 }));
     let (mut shards, mut shard, mut filled) = (Vec::new(), Vec::new(), 0);
     for group in groups {

@@ -1,11 +1,11 @@
 //! Takes a model's MTP layers out, or puts another model's in.
 
 use super::{Report, as_stored};
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::{Context, Result, bail, ensure};
 use crate::mapping::{Section, Setting, Side};
 use crate::ops::open::{Mapped, Model};
-use crate::quant::{self, Dequantized, Quantization, SkipList, module_of};
+use crate::quant::{self, Dequantized, Quantization, SkipList};
 
 /// Settings that must agree, beyond what the shapes of the MTP layers show.
 const STRUCTURE: [&str; 9] = [

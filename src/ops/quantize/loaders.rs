@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 use super::select::Selection;
+use crate::checkpoint::module_of;
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
-use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, module_of, quantization_config};
+use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, quantization_config};
 
 /// The groups that engines have kernels for, in the order of preference.
 pub const SERVED_GROUPS: [usize; 3] = [128, 64, 32];

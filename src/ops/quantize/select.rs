@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use fancy_regex::Regex;
 
 use super::Options;
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Error, Result, bail, some_of};
 use crate::mapping::{Kind, Layout, Role, Section, Storage};
-use crate::quant::{Scheme, module_of};
+use crate::quant::Scheme;
 
 /// Modules that serving engines join into one matrix when they load them.
 const FUSED: [&[&str]; 6] = [
@@ -39,7 +39,7 @@ impl Selection {
         let restate = |layout: &Layout| {
             if stay_stacked { Ok(stored.clone()) } else { layout.restate(stored, layout, Storage::Split) }
         };
-        let mut tensors = restate(layout)?;
+        let tensors = restate(layout)?;
         let mut patterns = ignore.iter().map(|entry| Pattern::new(entry)).collect::<Result<Vec<_>>>()?;
         let mut is_ignored =
             |name: &str| patterns.iter_mut().fold(false, |any, pattern| any | pattern.matches(name));
@@ -65,13 +65,38 @@ impl Selection {
         let unmatched =
             ignore.iter().zip(patterns).filter(|(_, pattern)| !pattern.used).map(|(entry, _)| entry.clone());
         let unmatched = unmatched.collect();
-        refuse_splits(&tensors, &kinds, &chosen)?;
+        let mut selection = Self { tensors, kinds, chosen, unmatched };
+        selection.refuse_splits()?;
+        let Self { tensors, chosen, .. } = &mut selection;
         if tensors.keys().any(|name| !stored.contains_key(name) && !chosen.contains(name)) {
             let mut needed = layout.clone();
             needed.rules = rules.iter().map(|&rule| layout.rules[rule].clone()).collect();
-            tensors = restate(&needed)?;
+            *tensors = restate(&needed)?;
         }
-        Ok(Self { tensors, kinds, chosen, unmatched })
+        Ok(selection)
+    }
+
+    fn refuse_splits(&self) -> Result<()> {
+        let mut modules = BTreeMap::<_, [Vec<&str>; 2]>::new();
+        for name in self.tensors.keys().filter(|name| !name.ends_with("bias")) {
+            let experts = name
+                .find(".experts.")
+                .filter(|_| self.is_expert(name))
+                .map(|at| (&name[..at], &["experts"][..]));
+            if let Some(module) = experts.or_else(|| fused_module(name)) {
+                modules.entry(module).or_default()[usize::from(self.chosen.contains(name))].push(name);
+            }
+        }
+        for [kept, quantized] in modules.values() {
+            if !kept.is_empty() && !quantized.is_empty() {
+                bail!(
+                    "{} would stay unquantized while {} would not, but serving engines load them as one fused module",
+                    some_of(kept), some_of(quantized);
+                    "--ignore all of them, or none"
+                );
+            }
+        }
+        Ok(())
     }
 
     pub fn is_expert(&self, name: &str) -> bool {
@@ -103,27 +128,6 @@ pub fn leaf_of(name: &str) -> &str {
 pub fn fused_module(name: &str) -> Option<(&str, &'static [&'static str])> {
     let parts = FUSED.iter().find(|parts| name.ends_with(".weight") && parts.contains(&leaf_of(name)))?;
     Some((module_of(module_of(name)), parts))
-}
-
-fn refuse_splits(tensors: &Tensors, kinds: &HashMap<String, Kind>, chosen: &BTreeSet<String>) -> Result<()> {
-    let mut modules = BTreeMap::<_, [Vec<&str>; 2]>::new();
-    for name in tensors.keys().filter(|name| !name.ends_with("bias")) {
-        let is_expert = kinds.get(name).is_some_and(|kind| kind.role == Role::Expert);
-        let experts = name.find(".experts.").filter(|_| is_expert).map(|at| (&name[..at], &["experts"][..]));
-        if let Some(module) = experts.or_else(|| fused_module(name)) {
-            modules.entry(module).or_default()[usize::from(chosen.contains(name))].push(name);
-        }
-    }
-    for [kept, quantized] in modules.values() {
-        if !kept.is_empty() && !quantized.is_empty() {
-            bail!(
-                "{} would stay unquantized while {} would not, but serving engines load them as one fused module",
-                some_of(kept), some_of(quantized);
-                "--ignore all of them, or none"
-            );
-        }
-    }
-    Ok(())
 }
 
 /// An entry of `--ignore`.

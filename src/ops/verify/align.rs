@@ -65,7 +65,7 @@ impl Aligned {
 
 fn drop_lone_sections(sides: &mut [Weights; 2]) -> Vec<AbsentSection> {
     let mut absent = Vec::new();
-    for section in [Section::Mtp, Section::Vision] {
+    for section in Section::OPTIONAL {
         let has = sides.each_ref().map(|side| side.values().any(|weight| weight.section == section));
         if has[0] != has[1] {
             sides.iter_mut().for_each(|side| side.retain(|_, weight| weight.section != section));

@@ -90,7 +90,7 @@ fn layout_for(trainer: Target, model: &Model) -> Result<Layout> {
 
 fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {
     let present = model.mapped()?.layout.sections_in(Side::Sharded, &model.stored.tensors);
-    let absent = [Section::Mtp, Section::Vision].into_iter().filter(|section| !present.contains(section));
+    let absent = Section::OPTIONAL.into_iter().filter(|section| !present.contains(section));
     Ok(absent.fold(layout, Layout::without))
 }
 
