@@ -38,7 +38,7 @@ pub struct Difference {
     pub first: Option<Element>,
     /// The index of the last element that differs.
     pub last: usize,
-    /// How many bits differ, in the stored type or, if there are two, in f32.
+    /// How many bits differ, in the stored type or, if there are two, in one that holds both.
     pub bits: usize,
     pub largest_error: f32,
     pub original_squares: f64,
@@ -123,9 +123,14 @@ impl Pair {
             let mut part = sums(ours, theirs);
             if alike {
                 locate(&mut part, bytes, dtypes[0].size(), first, [ours, theirs]);
-            } else {
+            } else if dtypes.iter().all(|dtype| DType::F32.holds(*dtype)) {
                 let widened = [&*ours, &*theirs].map(bytemuck::cast_slice);
                 locate(&mut part, widened, size_of::<f32>(), first, [ours, theirs]);
+            } else {
+                let exact =
+                    [0, 1].map(|side| exact_values(dtypes[side], bytes[side], [&*ours, &*theirs][side]));
+                let exact = exact.each_ref().map(|values| bytemuck::cast_slice(values));
+                locate(&mut part, exact, size_of::<Exact>(), first, [ours, theirs]);
             }
             if let Some((dtype, bytes)) = &base {
                 widen(*dtype, &bytes[within(*dtype)], before)?;
@@ -188,10 +193,36 @@ fn widen(dtype: DType, bytes: &[u8], out: &mut [f32]) -> Result<()> {
             (DType::F8E4M3, 0x7f | 0xff) | (DType::F8E5M2, 0x7c..=0x7f | 0xfc..) | (DType::F8E8M0, 0xff) => {
                 f32::NAN
             }
-            _ => bytes.iter().rfold(0u64, |number, &byte| number << 8 | u64::from(byte)) as f32,
+            _ => integer(dtype, bytes) as f32,
         };
     }
     Ok(())
+}
+
+/// One element that is no float.
+fn integer(dtype: DType, bytes: &[u8]) -> i128 {
+    let bits = bytes.iter().rfold(0, |number, &byte| number << 8 | i128::from(byte));
+    let is_signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
+    let unused = if is_signed { 128 - 8 * bytes.len() } else { 0 };
+    bits << unused >> unused
+}
+
+/// The bits of the nearest f64, and what that leaves over: equal for equal values of any two types.
+type Exact = [u64; 2];
+
+/// For types that f32 does not hold. `widened` is what [`widen`] made of the bytes.
+fn exact_values(dtype: DType, bytes: &[u8], widened: &[f32]) -> Vec<Exact> {
+    let exact = |(bytes, &widened): (&[u8], &f32)| match dtype {
+        DType::F64 => [integer(dtype, bytes) as u64, 0],
+        _ if dtype.is_float() => [f64::from(widened).to_bits(), 0],
+        // A code without its scale is no number, so it equals nothing of another type.
+        DType::F8E4M3 | DType::F8E5M2 | DType::F8E8M0 => [bytes[0].into(), (dtype as u64) << 32],
+        _ => {
+            let value = integer(dtype, bytes);
+            [(value as f64).to_bits(), (value - value as f64 as i128) as u64]
+        }
+    };
+    bytes.chunks_exact(dtype.size()).zip(widened).map(exact).collect()
 }
 
 /// The sum of the finite values' squares, and how many are not finite.
@@ -275,6 +306,7 @@ fn locate(part: &mut Difference, bytes: [&[u8]; 2], size: usize, start: usize, v
         1 => count::<1>(bytes),
         2 => count::<2>(bytes),
         4 => count::<4>(bytes),
-        _ => count::<8>(bytes),
+        8 => count::<8>(bytes),
+        _ => count::<{ size_of::<Exact>() }>(bytes),
     };
 }

@@ -66,6 +66,33 @@ fn every_tensor_is_in_one_part_even_a_copy_of_a_copy() {
 }
 
 #[test]
+fn values_of_two_types_are_equal_only_if_they_are_exactly() {
+    use DType::*;
+    let of = |dtype: DType, bytes: &[u8]| Tensor::from_bytes(dtype, vec![1], bytes.to_vec()).unwrap();
+    let int = |dtype: DType, value: i64| of(dtype, &value.to_le_bytes()[..dtype.size()]);
+    let (single, double) =
+        (|value: f32| of(F32, &value.to_le_bytes()), |value: f64| of(F64, &value.to_le_bytes()));
+    for (a, b, equal) in [
+        (int(I32, -1), int(I64, -1), true),
+        (int(I8, -3), single(-3.0), true),
+        (int(U8, 255), int(I8, -1), false),
+        (int(U64, -1), int(I64, -1), false),
+        (int(I32, 1 << 24), int(I64, (1 << 24) + 1), false),
+        (int(I64, 1 << 60), double(2f64.powi(60)), true),
+        (int(I64, (1 << 60) + 1), double(2f64.powi(60)), false),
+        (single(0.5), double(0.5), true),
+        (single(0.1), double(0.1), false),
+        (int(F8E4M3, 56), single(56.0), false),
+        (int(F8E4M3, 56), int(F8E5M2, 56), false),
+    ] {
+        let comparison = compared(std::slice::from_ref(&a), std::slice::from_ref(&b), None, &Tensors::new());
+        assert_eq!(comparison.equal == 1, equal, "{:?} and {:?}", a.to_bytes(), b.to_bytes());
+    }
+    assert!(differing(&double(0.1), &single(0.1)).is_none(), "it is rounded to nearest");
+    assert!(differing(&int(I32, 1 << 24), &int(I64, (1 << 24) + 1)).is_some());
+}
+
+#[test]
 fn any_flipped_bit_is_named_in_any_tile() {
     for dtype in [DType::BF16, DType::F16, DType::F32] {
         let mut plain = values(1, 80 * COLUMNS);
