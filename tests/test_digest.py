@@ -148,6 +148,14 @@ def test_a_list_that_lost_its_mtp_logits_does_not_pass(tmp_path):
     assert zoo_json("digest", model, "--check", path, status=1)["logit_errors"]["mtp.0"] is None
 
 
+def test_a_list_that_is_cut_after_any_line_does_not_pass(tmp_path):
+    model, path = tiny("llama"), tmp_path / "list"
+    lines = zoo("digest", model, "--logits").stdout.splitlines(keepends=True)
+    for kept in range(len(lines) + 1):
+        path.write_text("".join(lines[:kept]))
+        assert (zoo("digest", model, "--check", path, status=None).returncode == 0) == (kept == len(lines))
+
+
 def test_logits_see_a_setting_that_the_weights_do_not(tmp_path):
     model = tiny("llama")
     listed = saved(tmp_path / "list", model, "--logits")

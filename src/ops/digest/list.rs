@@ -190,10 +190,11 @@ impl fmt::Display for List {
         if let Some(Share { index, count, plan }) = self.part {
             writeln!(f, "part {index}/{count} {plan}")?;
         }
-        f.write_str(&self.lines())?;
+        // No digest covers these, so they stand where a cut cannot take them alone.
         for line in self.logits.iter().flat_map(Fingerprint::lines) {
             writeln!(f, "logits {line}")?;
         }
+        f.write_str(&self.lines())?;
         if self.part.is_some() {
             writeln!(f, "end")?;
         }
