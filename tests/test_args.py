@@ -1,5 +1,6 @@
 """`zoo args`, against slime's flags, the judge's own reading of a config, and transformers' defaults."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -94,6 +95,54 @@ def test_flags_that_are_no_whole_model_or_no_flags():
     assert "TP 4" in zoo("args", hf, "--check", "--", "--tensor-model-parallel-size", 4, status=1).stdout
     for words in [[], ["--moe-layer-freq", "[exit()]"], ["--num-layers"], ["--tensor-model-parallel-size=0"]]:
         assert "error" in zoo("args", hf, "--check", "--", *words, status=2).stderr
+
+
+def megatron_builds(layers, pp, virtual, **settings):
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_block import get_num_layers_to_build
+
+    sizes = dict(pipeline_model_parallel_size=pp, virtual_pipeline_model_parallel_size=virtual)
+    try:
+        config = TransformerConfig(
+            num_layers=layers, hidden_size=8, num_attention_heads=2, pipeline_dtype=float, **sizes, **settings
+        )
+        chunks = itertools.product(range(virtual) if virtual else [None], range(pp))
+        return sum(get_num_layers_to_build(config, chunk, rank) for chunk, rank in chunks) == layers
+    except (AssertionError, ValueError):
+        return False
+
+
+def test_a_pipeline_is_refused_where_megatron_refuses_it(tmp_path):
+    hf, verdicts = copy_of(tiny("llama"), tmp_path / "hf", num_hidden_layers=14), []
+    options = [2, 3, 4], [None, 2], [None, 4], [None, 2, 10], [False, True], [False, True]
+    for pp, virtual, first, last, embedding, loss in itertools.product(*options):
+        flags = {
+            "pipeline-model-parallel-size": pp,
+            "num-virtual-stages-per-pipeline-rank": virtual,
+            "decoder-first-pipeline-num-layers": first,
+            "decoder-last-pipeline-num-layers": last,
+            "account-for-embedding-in-pipeline-split": embedding,
+            "account-for-loss-in-pipeline-split": loss,
+        }
+        words = [f"--{flag}" + f"={value}" * (value is not True) for flag, value in flags.items() if value]
+        builds = megatron_builds(
+            14,
+            pp,
+            virtual,
+            num_layers_in_first_pipeline_stage=first,
+            num_layers_in_last_pipeline_stage=last,
+            account_for_embedding_in_pipeline_split=embedding,
+            account_for_loss_in_pipeline_split=loss,
+        )
+        zoo("args", hf / "config.json", "--check", "--", *words, status=int(not builds))
+        verdicts.append(builds)
+    assert min(verdicts.count(True), verdicts.count(False)) > 10
+
+
+def test_a_dense_model_has_no_expert_parallelism():
+    assert not megatron_builds(4, 1, None, expert_model_parallel_size=2)
+    done = zoo("args", tiny("llama"), "--check", "--", "--expert-model-parallel-size=2", status=1)
+    assert "EP 2" in done.stdout
 
 
 def test_no_flags_are_guessed_for_a_checkpoint_whose_keys_cannot_be_read(tmp_path):

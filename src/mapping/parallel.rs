@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::layout::{Mark, Segment};
+use crate::config::{Object, as_integer};
 use crate::error::{Result, bail, ensure};
 
 const CHANGE_ENDS: &str = "change --decoder-first-pipeline-num-layers or --decoder-last-pipeline-num-layers";
@@ -69,6 +70,24 @@ impl Parallelism {
             "{CHANGE_ENDS}"
         );
         Ok(first.into_iter().chain(vec![left / others.max(1); others]).chain(last).collect())
+    }
+
+    /// Into how many virtual stages a run's saved `args` cut each of its [`stages`](Self::stages).
+    pub fn virtual_stages(stages: &[usize], args: &Object) -> Result<usize> {
+        let size = |name: &str| usize::try_from(as_integer(args.get(name)?)?).ok();
+        let by_length = size("num_layers_per_virtual_pipeline_stage");
+        ensure!(
+            by_length.is_none_or(|length| stages[0].is_multiple_of(length)),
+            "a stage of {} layers does not divide by --num-layers-per-virtual-pipeline-stage",
+            stages[0]
+        );
+        let chunks = size("num_virtual_stages_per_pipeline_rank");
+        let chunks = chunks.or(by_length.map(|length| stages[0] / length)).unwrap_or(1);
+        ensure!(
+            stages.iter().all(|layers| layers.is_multiple_of(chunks)),
+            "stages of {stages:?} layers cannot be cut into {chunks} virtual stages each"
+        );
+        Ok(chunks)
     }
 
     /// Among how many ranks a marked part of an axis is shared out.

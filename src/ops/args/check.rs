@@ -20,10 +20,14 @@ const REQUIRED: [&str; 3] = ["--num-layers", "--hidden-size", "--num-attention-h
 const PIPELINE: [&str; 5] = [
     "--num-layers-per-virtual-pipeline-stage",
     "--num-virtual-stages-per-pipeline-rank",
-    "--pipeline-model-parallel-layout",
-    "--account-for-embedding-in-pipeline-split",
-    "--account-for-loss-in-pipeline-split",
+    PIPELINE_LAYOUT,
+    AS_LAYERS[0],
+    AS_LAYERS[1],
 ];
+const PIPELINE_LAYOUT: &str = "--pipeline-model-parallel-layout";
+/// Each takes the place of one layer in a stage.
+const AS_LAYERS: [&str; 2] =
+    ["--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"];
 
 /// What a run's flags settle of its checkpoint.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -154,7 +158,8 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
         run.local_layers = if is_plain { LocalLayers::InRankFiles } else { LocalLayers::Everywhere };
     }
     let layout = layout_of(family, config, &setting)?;
-    let refusal = check_sizes(&layout, &setting.parallelism).err().map(|error| error.to_string());
+    let fits = check_sizes(&layout, &setting.parallelism, experts).and_then(|()| check_pipeline(&run, &all));
+    let refusal = fits.err().map(|error| error.to_string());
     Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes })
 }
 
@@ -167,9 +172,30 @@ fn layer_keys(given: &Flags, expected: &Flags, whole: bool) -> Option<LayerKeys>
 }
 
 /// Fails where Megatron could not build the model at these sizes.
-fn check_sizes(layout: &Layout, sizes: &Parallelism) -> Result<()> {
+fn check_sizes(layout: &Layout, sizes: &Parallelism, has_experts: bool) -> Result<()> {
+    ensure!(has_experts || sizes.ep == 1, "EP {} needs a model with experts", sizes.ep);
     layout.admissible()?;
     layout.stored()?.iter().try_for_each(|(key, stored)| stored.elements_per_rank(key, sizes).map(drop))
+}
+
+/// Fails where Megatron could not share the layers out. A layout of the user's own is taken on trust.
+fn check_pipeline(run: &Run, flags: &Flags) -> Result<()> {
+    let pp = run.pp.filter(|_| !flags.contains_key(PIPELINE_LAYOUT));
+    let Some((pp, layers)) = pp.zip(size(flags, "--num-layers", 1)?) else { return Ok(()) };
+    let Run { first_stage_layers, last_stage_layers, .. } = *run;
+    let counted = AS_LAYERS.into_iter().filter(|flag| flags.contains_key(*flag));
+    let layers = layers + counted.clone().count();
+    if first_stage_layers.or(last_stage_layers).is_none() {
+        ensure!(
+            layers.is_multiple_of(pp),
+            "{layers} layers do not divide by PP {pp}, and no stage's size is given"
+        );
+    } else if let Some(flag) = counted.min() {
+        bail!("{flag} does not go with a size for the first or last stage");
+    }
+    let stages =
+        Parallelism { pp, first_stage_layers, last_stage_layers, ..Parallelism::default() }.stages(layers)?;
+    Parallelism::virtual_stages(&stages, &run.pipeline).map(drop)
 }
 
 fn size(given: &Flags, flag: &str, least: usize) -> Result<Option<usize>> {

@@ -21,7 +21,6 @@ struct Pipeline {
 
 impl Pipeline {
     fn new(parallelism: &Parallelism, args: &Object) -> Result<Self> {
-        let size = |name: &str| usize::try_from(as_integer(args.get(name)?)?).ok();
         for name in [
             "pipeline_model_parallel_layout",
             "account_for_embedding_in_pipeline_split",
@@ -33,20 +32,9 @@ impl Pipeline {
                 "write torch_dist, which serves any pipeline"
             );
         }
-        let stages =
-            parallelism.stages(size("num_layers").context("the mapping has no flag --num-layers")?)?;
-        let by_length = size("num_layers_per_virtual_pipeline_stage");
-        ensure!(
-            by_length.is_none_or(|length| stages[0].is_multiple_of(length)),
-            "a stage of {} layers does not divide by --num-layers-per-virtual-pipeline-stage",
-            stages[0]
-        );
-        let chunks = size("num_virtual_stages_per_pipeline_rank");
-        let chunks = chunks.or(by_length.map(|length| stages[0] / length)).unwrap_or(1);
-        ensure!(
-            stages.iter().all(|layers| layers.is_multiple_of(chunks)),
-            "stages of {stages:?} layers cannot be cut into {chunks} virtual stages each"
-        );
+        let layers = args.get("num_layers").and_then(|layers| usize::try_from(as_integer(layers)?).ok());
+        let stages = parallelism.stages(layers.context("the mapping has no flag --num-layers")?)?;
+        let chunks = Parallelism::virtual_stages(&stages, args)?;
         let mut end = 0;
         let blocks = stages.iter().cycle().take(chunks * stages.len()).map(|layers| {
             end += layers / chunks;
