@@ -1,5 +1,6 @@
 """Megatron-Bridge's LoRA checkpoints: merged into a base, and exported for PEFT."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ import torch
 from torch.distributed import checkpoint
 
 from adapters import assert_close, load, logits
+from mock_hub import REPOSITORY, MockHub
+from runs import same_files
 from support import JUDGE, ROOT, assert_same, read_dist, read_hf, refused, tiny, zoo
 
 LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "_proj", "router", "output_layer")
@@ -59,6 +62,26 @@ def check_export(base, adapter, merged, tmp_path, peft_loads=True):
         assert_close(
             logits(peft.PeftModel.from_pretrained(load(base), tmp_path / "peft")), logits(load(merged))
         )
+
+
+def test_an_adapter_on_the_hub_is_exported_as_a_local_one(tmp_path):
+    base = tiny("qwen3")
+    adapter = save(tmp_path / "adapter", factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0])
+    zoo("convert", "dist-to-hf", adapter, tmp_path / "local", "--origin", base)
+    with contextlib.closing(MockHub(adapter)) as hub:
+        env = dict(
+            HF_ENDPOINT=hub.url,
+            HF_HUB_CACHE=str(tmp_path / "cache"),
+            HF_HUB_OFFLINE="0",
+            NO_PROXY="127.0.0.1",
+        )
+        done = zoo(
+            "convert", "dist-to-hf", REPOSITORY, tmp_path / "hub", "--origin", base, env=env, status=None
+        )
+    if "without Hub support" in done.stderr:
+        pytest.skip("zoo was built without the feature `hub`")
+    assert done.returncode == 0, done.stderr
+    assert same_files(tmp_path / "local", tmp_path / "hub")
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ impl Reads {
 }
 
 impl Started<'_> {
-    fn open(&self, reads: Reads) -> Result<Model> {
+    fn locate(&self, reads: Reads) -> Result<Located> {
         // Most Hub ids are Hugging Face models: refuse one before it is downloaded.
         if !matches!(reads, Reads::Any | Reads::Only(Format::HuggingFace))
             && !self.source.exists()
@@ -175,7 +175,7 @@ impl Started<'_> {
         }
         let found = open::locate(self.source, self.options.need)?;
         reads.check(&found)?;
-        found.open(&self.options)
+        Ok(found)
     }
 }
 
@@ -206,7 +206,7 @@ fn to_sharded(
     output: &Output,
 ) -> Result<Status> {
     let started = common.start(Vec::new())?;
-    let mut model = started.open(reads)?;
+    let mut model = started.locate(reads)?.open(&started.options)?;
     let merged = common.merge.request(started.source, &started.options).apply(&mut model)?;
     let request = request(&model)?;
     let mut account = Account::new(&model, request.format);
@@ -233,15 +233,16 @@ fn to_sharded(
 fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output) -> Result<Status> {
     let quantization = quant.request(false, &common.write)?;
     let started = common.start(quant.inputs())?;
-    if is_bridge_adapter(started.source) {
+    let found = started.locate(reads)?;
+    if is_bridge_adapter(&found.folder.path) {
         ensure!(
             quantization.is_none() && !common.merge.is_given(),
             "{} holds only an adapter, which cannot be quantized or merged into", started.source.display();
             "give its base as the source, and it as --lora"
         );
-        return to_peft(started, output);
+        return to_peft(&found.folder.path, started, output);
     }
-    let mut model = started.open(reads)?;
+    let mut model = found.open(&started.options)?;
     let mut account = Account::new(&model, Format::HuggingFace);
     let merges = common.merge.request(started.source, &started.options);
     let (changes, merged) = merges.export(&mut model, export.add_missing)?;
@@ -258,7 +259,7 @@ fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output
 }
 
 /// Exports a LoRA checkpoint of Megatron-Bridge.
-fn to_peft(Started { source, options, job, .. }: Started, output: &Output) -> Result<Status> {
+fn to_peft(source: &Path, Started { options, job, .. }: Started, output: &Output) -> Result<Status> {
     let (plan, converted) = export_adapter(source, &options)?;
     let account = Account {
         source_format: Format::TorchDist.to_string(),
