@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::outline::{Section, figure, sections};
+use super::outline::{Section, figure, not_proved, sections};
 use super::plot::Plot;
 use crate::ops::verify::{Finding, Forward, Report, Verdict};
 
@@ -89,9 +89,12 @@ fn checks(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
         list(f, details)?;
         writeln!(f, "</section>")?;
     }
-    if !report.notes.is_empty() {
-        writeln!(f, "<h2>Notes</h2>")?;
-        list(f, &report.notes)?;
+    let notes: Vec<String> = report.remarks().cloned().collect();
+    for (title, lines) in [("Notes", notes), ("Not proved", not_proved(report).collect())] {
+        if !lines.is_empty() {
+            writeln!(f, "<h2>{title}</h2>")?;
+            list(f, &lines)?;
+        }
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use self::outline::{Section, sections};
+use self::outline::{Section, not_proved, sections};
 use super::bar::Bar;
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::printable;
@@ -34,7 +34,7 @@ pub struct Args {
     /// Compare settings and weights, and run no forward pass
     #[arg(long)]
     weights_only: bool,
-    /// Fail if a side lacks MTP or the vision tower
+    /// Fail on anything that was not proved, but for what --weights-only and --part leave out
     #[arg(long)]
     strict: bool,
     /// Check that this trainer can load the Megatron checkpoint
@@ -54,14 +54,14 @@ pub struct Args {
     #[arg(long, value_name = "I/N|auto", value_parser = values::part)]
     part: Option<Part>,
 
-    /// How many seeded tokens to run, or the most of --text [default: 128]
+    /// How many tokens to run, or the most of --text [default: 128 seeded ones, or the whole text]
     #[arg(long, value_name = "N", help_heading = "Tokens")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     seq_len: Option<u32>,
-    /// Chooses the seeded tokens
-    #[arg(long, value_name = "N", default_value = "0", help_heading = "Tokens")]
-    seed: u64,
-    /// Run this text in place of seeded tokens
+    /// Run the tokens of this seed, even where the weights differ [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Tokens")]
+    seed: Option<u64>,
+    /// Run this text in place of seeded tokens or the built-in text
     #[arg(
         long,
         help_heading = "Tokens",
@@ -190,7 +190,8 @@ fn text(report: &Report) -> String {
             lines.push(format!("    and {} more, which --json lists", details.len() - MOST_LINES));
         }
     }
-    lines.extend(report.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(report.remarks().map(|note| format!("note: {note}")));
+    lines.extend(not_proved(report).map(|line| format!("not proved: {line}")));
     lines.extend([String::new(), format!("{}: {}", report.verdict(), report.summary())]);
     printable(lines)
 }

@@ -2,7 +2,7 @@
 
 use crate::error::counted;
 use crate::ops::forward::Form;
-use crate::ops::verify::{Comparison, Finding, Forward, Parity, Report, Setting};
+use crate::ops::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
@@ -43,6 +43,11 @@ pub fn sections(report: &Report) -> Vec<Section> {
         }
     }
     sections
+}
+
+/// What stays open, one line for each thing.
+pub fn not_proved(report: &Report) -> impl Iterator<Item = String> {
+    report.not_proved.iter().map(|entry| format!("{} ({})", entry.what, entry.why))
 }
 
 fn soundness(report: &Report) -> Section {
@@ -117,7 +122,11 @@ fn describe(Finding { a, b, errors, cause, .. }: &Finding) -> String {
 
 fn forward(forward: &Forward) -> Section {
     let mut section = passes("forward", &forward.main);
-    section.headline += &format!(" ({} on {})", counted(forward.tokens, "token"), forward.device);
+    let tokens = match forward.input {
+        Input::Random => counted(forward.tokens, "token"),
+        text => format!("{} of {text}", counted(forward.tokens, "token")),
+    };
+    section.headline += &format!(" ({tokens} on {})", forward.device);
     section.passed &= forward.excess_kl().is_none();
     let logits = forward.main.logits.iter().map(|logits| {
         let (error, kl, agreement) = (figure(logits.error), figure(logits.kl), 100.0 * logits.top1_agreement);

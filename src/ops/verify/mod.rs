@@ -2,14 +2,15 @@
 //!
 //! [`examine`] takes one checkpoint through the checks of [`sound`] and [`loading`]. [`compare`] does
 //! that for two, and then compares their [`settings`], their [`weights`] and their [`passes`].
-//! Whatever is found wrong goes into the [`Report`]. An `Err` means that the question could not be
-//! answered.
+//! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`]. An `Err`
+//! means that the question could not be answered.
 
 mod align;
 mod allowance;
 mod causes;
 mod difference;
 mod findings;
+mod input;
 mod loading;
 mod merged;
 mod pair;
@@ -22,11 +23,13 @@ mod sound;
 #[cfg(test)]
 mod tests;
 pub(super) mod tiles;
+mod unproved;
 pub(super) mod view;
 mod weights;
 
 pub(super) use self::difference::{largest, read};
 pub use self::findings::{Comparison, Finding, LayerError};
+pub use self::input::Input;
 pub use self::pair::compare;
 pub use self::parity::{Drift, Parity};
 pub use self::passes::Passes;
@@ -49,7 +52,7 @@ pub struct Options<'a> {
     pub open: OpenOptions,
     /// Who must be able to load the Megatron checkpoints.
     pub trainer: Option<Target>,
-    /// Fails a side that lacks MTP or the vision tower.
+    /// Fails on what was not proved, unless another option left it out.
     pub strict: bool,
     pub part: Option<Part>,
     pub leeway: Leeway,

@@ -14,7 +14,7 @@ use super::weights::Job;
 use super::{Options, SIDES, passes};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, counted, some_of};
-use crate::mapping::{Library, Section};
+use crate::mapping::Library;
 use crate::ops::forward::is_megatron;
 use crate::ops::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::quant::Method;
@@ -96,8 +96,7 @@ fn compare_models(
     }
     report.compare_settings(&models);
     let aligned = Aligned::new(sides, &models, options.part);
-    report.absent_sections.clone_from(&aligned.absent);
-    let has_tower = aligned.sides[0].values().any(|weight| weight.section == Section::Vision);
+    report.set_absent_sections(aligned.absent.clone());
 
     let bases = merge.as_ref().map(|merge| merge.bases(&aligned.sides[0])).unwrap_or_default();
     match compare_weights(aligned, &models, &bases, options) {
@@ -106,11 +105,11 @@ fn compare_models(
         Err(error) => return Err(error),
     }
     if let Some(passes) = &options.passes {
-        if has_tower {
-            report.note("the vision tower is compared by its weights only".into());
-        }
         passes::run(passes, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);
+        report.list_unrun(&models);
+    } else {
+        report.skipped("the forward pass", "--weights-only runs no forward pass".into());
     }
     for (side, model) in SIDES.into_iter().zip(&models) {
         report.all_found(side, failed_checks(model.stored.tensors.values()))?;

@@ -5,18 +5,16 @@
 //! a second pass over the very same values.
 
 use super::SIDES;
+use super::input::{self, Input};
 use super::merged::Merge;
 use super::parity::{self, Question};
 use super::report::{Forward, Report, Verdict};
 use crate::device::{Device, Precision};
 use crate::engine::Progress;
 use crate::error::{Context, Result, ensure};
-use crate::format::Format;
 use crate::model::{Network, Tokens};
 use crate::ops::forward::{self, is_megatron};
 use crate::ops::open::Model;
-
-const USUAL_LENGTH: usize = 128;
 
 pub struct Passes<'a> {
     pub device: &'a dyn Device,
@@ -24,7 +22,8 @@ pub struct Passes<'a> {
     pub text: Option<&'a str>,
     /// How many seeded tokens, or the most of the text's.
     pub length: Option<usize>,
-    pub seed: u64,
+    /// Asks for seeded tokens, even where the weights differ.
+    pub seed: Option<u64>,
     /// The error allowed between passes over equal weights, in place of the usual one.
     pub tolerance: Option<f64>,
     pub max_kl: Option<f64>,
@@ -46,23 +45,21 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
         Ok(plan) => plan,
         // One pass on the same values and settings could show nothing more.
         Err(error) if failed || (unrounded && !models.iter().any(is_megatron)) => {
-            report.note(format!("no forward pass was run: {error}"));
+            report.unproved("the forward pass", format!("no forward pass was run: {error}"));
             return Ok(());
         }
         Err(error) => return Err(error.hint("--weights-only compares them without a forward pass")),
     };
-    let tokens = passes.tokens(models, plan.networks[0].vocab())?;
-    match passes.measure(&plan, models, &tokens) {
+    let (input, tokens) = input::choose(passes, models, plan.networks[0].vocab(), report)?;
+    match passes.measure(&plan, models, input, &tokens) {
         Ok(forward) => report.forward = Some(forward),
-        Err(error) if failed => report.note(format!("no forward pass was run: {error}")),
+        Err(error) if failed => {
+            report.unproved("the forward pass", format!("no forward pass was run: {error}"))
+        }
         Err(error) => return Err(error),
     }
     for note in plan.networks.iter().flat_map(Network::notes).chain(passes.device.take_notes()) {
         report.note(note);
-    }
-    if models.iter().any(|model| model.format == Format::Paddle) {
-        report
-            .note("Paddle's layout has no pass of its own: its tensors were read through the mapping".into());
     }
     Ok(())
 }
@@ -119,18 +116,7 @@ impl Passes<'_> {
         })
     }
 
-    fn tokens(&self, models: &[Model; 2], vocab: usize) -> Result<Tokens> {
-        let Some(text) = self.text else {
-            return Ok(Tokens::seeded(self.seed, self.length.unwrap_or(USUAL_LENGTH), vocab));
-        };
-        // B comes first, since a merged model may have new tokens.
-        let [a, b] = models.each_ref().map(|model| &model.checkpoint);
-        let mut ids = forward::tokenize(if forward::has_tokenizer(b) { b } else { a }, text)?;
-        ids.truncate(self.length.unwrap_or(usize::MAX));
-        Ok(Tokens::sequence(ids))
-    }
-
-    fn measure(&self, plan: &Plan, models: &[Model; 2], tokens: &Tokens) -> Result<Forward> {
+    fn measure(&self, plan: &Plan, models: &[Model; 2], input: Input, tokens: &Tokens) -> Result<Forward> {
         let networks: Vec<&Network> = plan.networks.iter().collect();
         // Progress counts bytes, so each stage stands for an equal share of the weights.
         let tensors = models.iter().flat_map(|model| model.checkpoint.tensors.values());
@@ -143,6 +129,7 @@ impl Passes<'_> {
         let mut controls = parity::measure(self.device, &networks, tokens, &plan.questions, &mut stage_done)?;
         Ok(Forward {
             device: self.device.name(),
+            input,
             tokens: tokens.length,
             max_kl: self.max_kl,
             main: controls.remove(0),

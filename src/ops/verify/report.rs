@@ -7,7 +7,9 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::findings::Comparison;
+use super::input::Input;
 use super::parity::Parity;
+use super::unproved::Unproved;
 use super::{Options, SIDES};
 use crate::engine::Part;
 use crate::error::{Error, Result, counted, some_of};
@@ -26,11 +28,12 @@ pub struct Report {
     pub settings: Option<Vec<Setting>>,
     /// Sections that a side lacks, though the other side has them or its config announces them.
     pub absent_sections: Vec<AbsentSection>,
-    /// Whether those fail the verification.
+    /// Whether what was not proved fails the verification.
     pub strict: bool,
     pub weights: Option<Comparison>,
     pub forward: Option<Forward>,
     pub notes: Vec<String>,
+    pub not_proved: Vec<Unproved>,
 }
 
 #[derive(Debug, Serialize)]
@@ -80,6 +83,7 @@ pub struct AbsentSection {
 #[derive(Debug, Serialize)]
 pub struct Forward {
     pub device: String,
+    pub input: Input,
     pub tokens: usize,
     pub max_kl: Option<f64>,
     /// A against B.
@@ -154,12 +158,13 @@ impl Report {
             source: source.display().to_string(),
             description: None,
         };
-        Self {
+        let mut report = Self {
             checkpoints: SIDES.into_iter().zip(sources).map(subject).collect(),
-            part: options.part.filter(|part| part.count > 1),
             strict: options.strict,
             ..Self::default()
-        }
+        };
+        report.set_part(options.part);
+        report
     }
 
     /// A step's result, or none if it met damage, which becomes a problem of that side.
@@ -197,14 +202,17 @@ impl Report {
     }
 
     pub fn verdict(&self) -> Verdict {
-        if self.failures().is_empty() { Verdict::Pass } else { Verdict::Fail }
+        let is_refused = self.strict && self.not_proved.iter().any(|entry| !entry.asked);
+        if is_refused || !self.failures().is_empty() { Verdict::Fail } else { Verdict::Pass }
     }
 
     /// The reason for the verdict, in one line.
     pub fn summary(&self) -> String {
         let mut clauses = self.failures();
-        if clauses.is_empty() {
+        if self.verdict() == Verdict::Pass {
             clauses = self.successes();
+        } else if clauses.is_empty() {
+            clauses.push("nothing was found wrong, but --strict needs everything proved".into());
         }
         if !self.strict {
             let left_out =
@@ -212,10 +220,24 @@ impl Report {
             clauses.extend(self.absent_sections.iter().map(left_out));
         }
         clauses.extend(self.part.iter().map(|part| format!("part {part} only")));
+        let mut open: Vec<&str> = Vec::new();
+        for Unproved { what, .. } in &self.not_proved {
+            if !open.contains(&what.as_str()) {
+                open.push(what);
+            }
+        }
+        if !open.is_empty() {
+            clauses.push(format!("not proved: {}", open.join(", ")));
+        }
         clauses.join("; ")
     }
 
-    /// Every reason to fail. The verdict rests on nothing else.
+    /// The notes that `not_proved` does not repeat.
+    pub fn remarks(&self) -> impl Iterator<Item = &String> {
+        self.notes.iter().filter(|note| !self.not_proved.iter().any(|entry| entry.why == **note))
+    }
+
+    /// Everything that was found wrong.
     fn failures(&self) -> Vec<String> {
         let mut reasons = Vec::new();
         for Subject { side, .. } in &self.checkpoints {
@@ -261,11 +283,12 @@ impl Report {
             0 => format!("{}, all equal (tolerance 0)", counted(weights.compared, "tensor")),
             some => format!("{} equal and {some} within tolerance", counted(weights.equal, "tensor")),
         }];
-        if let Some(Forward { main, .. }) = &self.forward {
+        if let Some(Forward { main, input, .. }) = &self.forward {
             clauses.extend(main.logits.first().map(|logits| match main.tolerance {
                 Some(tolerance) => format!("layers and logits agree (tolerance {tolerance:e})"),
                 None => {
-                    format!("KL {:.2e}, top-1 agreement {:.1}%", logits.kl, 100.0 * logits.top1_agreement)
+                    let agreement = 100.0 * logits.top1_agreement;
+                    format!("KL {:.2e}, top-1 agreement {agreement:.1}% on {input}", logits.kl)
                 }
             }));
         }

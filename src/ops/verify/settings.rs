@@ -76,7 +76,8 @@ impl Report {
             }
             if !keys.doubtful.is_empty() {
                 let keys = some_of(keys.doubtful);
-                self.note(format!("only one config states {keys}; the other was taken to mean the same"));
+                let why = format!("only one config states {keys}; the other was taken to mean the same");
+                self.unproved("some settings", why);
             }
         }
         self.settings = Some(differences);

@@ -36,14 +36,15 @@ fn examine_files(located: &Located, options: &Options, report: &mut Report) -> R
     let Some(tensors) = report.found(SIDE, view::stored(located))? else { return Ok(()) };
     let description = format!("{}, {}", located.format, counted(tensors.len(), "tensor"));
     report.checkpoints[0].description = Some(description);
-    report.note("it carries no config, so names and shapes were not checked: give --origin".into());
+    let why = "it carries no config, so names and shapes were not checked: give --origin";
+    report.unproved("names and shapes", why.into());
     report.check_values(SIDE, &tensors, options)
 }
 
 fn examine_model(model: &Model, options: &Options, report: &mut Report) -> Result<()> {
     if let Ok(mapped) = &model.mapped {
         report.found(SIDE, model.check())?;
-        report.absent_sections = absent_sections(model, mapped)?;
+        report.set_absent_sections(absent_sections(model, mapped)?);
     }
     // Only the values show whether codes and scales are finite together.
     let tensors =

@@ -33,8 +33,12 @@ impl Report {
         match &model.mapped {
             Ok(_) => self.made(Check::Shapes),
             Err(error) if options.library.find(&model.checkpoint.config).is_ok() => self.damage(side, error),
-            Err(error) => self.note(format!("{side}: {error}, so names and shapes were not checked")),
+            Err(error) => self.unproved(
+                "names and shapes",
+                format!("{side}: {error}, so names and shapes were not checked"),
+            ),
         }
+        self.list_unread_files(side, &model);
         if model.stored.args.is_some() {
             self.settings.get_or_insert_default().extend(model.disagreements.iter().map(|one| Setting {
                 name: format!("{} ({})", one.setting, one.meaning),

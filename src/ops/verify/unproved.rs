@@ -1,0 +1,131 @@
+//! What a verification leaves open.
+//!
+//! A check that was not made is neither a pass nor a failure: it is [`Unproved`]. `--strict` fails on
+//! it, unless the user `asked` to leave it out, as `--weights-only` and `--part` do.
+
+use serde::Serialize;
+
+use super::report::{AbsentSection, Report};
+use super::view::Weights;
+use super::{SIDES, view};
+use crate::engine::Part;
+use crate::error::some_of;
+use crate::format::Format;
+use crate::mapping::{Section, Target};
+use crate::ops::open::Model;
+
+/// Endings of the files from which PyTorch loads weights. Other runtimes' files are exports of the model.
+const PYTORCH_ENDINGS: [&str; 5] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt"];
+/// Words in the names of the files in which a trainer keeps its own state.
+const TRAINER_STATE: [&str; 6] =
+    ["optim", "scheduler", "training_args", "rng_state", "random_states", "scaler"];
+
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Unproved {
+    /// A few words for the verdict's line, such as `the tokenizer`.
+    pub what: String,
+    pub why: String,
+    /// Whether an option left it out.
+    pub asked: bool,
+}
+
+impl Report {
+    /// Records what could not be checked. `why` is also a note, since scripts look for it there.
+    pub(super) fn unproved(&mut self, what: &str, why: String) {
+        self.note(why.clone());
+        self.list_unproved(what, why, false);
+    }
+
+    /// Records what the user asked to leave out.
+    pub(super) fn skipped(&mut self, what: &str, why: String) {
+        self.list_unproved(what, why, true);
+    }
+
+    fn list_unproved(&mut self, what: &str, why: String, asked: bool) {
+        let entry = Unproved { what: what.into(), why, asked };
+        if !self.not_proved.contains(&entry) {
+            self.not_proved.push(entry);
+        }
+    }
+
+    pub(super) fn set_part(&mut self, part: Option<Part>) {
+        self.part = part.filter(|part| part.count > 1);
+        if let Some(part) = self.part {
+            self.skipped("the other parts", format!("only the tensors of part {part} were read"));
+        }
+    }
+
+    pub(super) fn set_absent_sections(&mut self, sections: Vec<AbsentSection>) {
+        for absent in &sections {
+            self.list_unproved(&name_of(absent.section), absent.sentence(), false);
+        }
+        self.absent_sections = sections;
+    }
+
+    /// Names the files of weights that lie beside a model's own.
+    pub(super) fn list_unread_files(&mut self, side: &'static str, model: &Model) {
+        let may_be_loaded = |path: &&String| {
+            PYTORCH_ENDINGS.iter().any(|ending| path.ends_with(ending))
+                && !TRAINER_STATE.iter().any(|word| path.contains(word))
+        };
+        let files: Vec<&String> = model.stored.unread_files.iter().filter(may_be_loaded).collect();
+        if !files.is_empty() {
+            let why = format!("{side} has further files of weights, which were not read: {}", some_of(files));
+            self.unproved("further weights", why);
+        }
+    }
+
+    /// Names what the forward passes did not reach.
+    pub(super) fn list_unrun(&mut self, models: &[Model; 2]) {
+        let Some(forward) = &self.forward else { return };
+        let mtp_was_run = forward.main.logits.len() > 1;
+        let weights = view::weights(&models[0]);
+        let same_layout = models.iter().all(has_hf_layout);
+        for section in Section::OPTIONAL {
+            let is_compared = weights.values().any(|weight| weight.section == section)
+                && !self.absent_sections.iter().any(|absent| absent.section == section);
+            if !is_compared || (section == Section::Mtp && mtp_was_run) {
+                continue;
+            }
+            let name = name_of(section);
+            let why = format!("no pass runs {name}, so only the weights were compared");
+            // The same bits under the same names compute the same, whether they are run or not.
+            if same_layout && self.has_equal_bits(section, &weights) {
+                self.note(why);
+            } else {
+                self.unproved(&name, why);
+            }
+        }
+        for (side, model) in SIDES.into_iter().zip(models) {
+            if let Some(owner) = layout_without_pass(model) {
+                let why = format!(
+                    "{owner}'s layout has no pass of its own: its tensors were read through the mapping"
+                );
+                self.unproved(&format!("the layout of {side}"), why);
+            }
+        }
+    }
+
+    fn has_equal_bits(&self, section: Section, weights: &Weights) -> bool {
+        let mut unequal = self.weights.iter().flat_map(|all| all.tolerated.iter().chain(&all.differing));
+        !unequal.any(|finding| weights.get(&finding.name).is_some_and(|weight| weight.section == section))
+    }
+}
+
+fn name_of(section: Section) -> String {
+    format!("the {}", section.describe())
+}
+
+/// Whether a model's files hold its tensors as transformers has them, so that no rule moved a value.
+fn has_hf_layout(model: &Model) -> bool {
+    matches!(model.format, Format::HuggingFace | Format::Dcp) && layout_without_pass(model).is_none()
+}
+
+/// Whose layout a model is in, if only the mapping knows how to read it.
+fn layout_without_pass(model: &Model) -> Option<&'static str> {
+    match model.mapped.as_ref().ok()?.setting.target {
+        Target::Paddle => Some("Paddle"),
+        Target::Torchtitan => Some("torchtitan"),
+        _ => None,
+    }
+}
