@@ -19,6 +19,7 @@ mod mapping;
 mod model;
 mod ops;
 mod quant;
+mod settings;
 mod tensor;
 
 pub use api::{MegatronOptions, Model, Trainer, Written};

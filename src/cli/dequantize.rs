@@ -39,7 +39,7 @@ pub fn run(Args { source, destination, reading, shards, write }: Args, output: &
         left_out: quantization.extras.keys().cloned().collect(),
         notes: vec![format!("{converted} weights were {}", quantization.describe())],
         next: Some(reading.verify_pair(&source, &destination)),
-        ..Account::new(&model, Format::HuggingFace)
+        ..Account::new(&model, Format::HuggingFace, output)
     };
     account.add_changes(model.export(false, write.dtype)?);
     if stack_experts(&mut model)? {

@@ -61,6 +61,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     args.resources.apply()?;
     forward::check_destination(&args.out, args.force)?;
     let model = open(&args.model, &args.source.options()?)?;
+    output.warnings(&model.warnings);
     let ids = match args.tokens {
         Some(Ids(ids)) => ids,
         None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,

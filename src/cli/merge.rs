@@ -167,7 +167,7 @@ impl CommonArgs {
         let job = self.write.start(destination, &[self.source.inputs(base)?, merges.inputs()].concat())?;
         let options = self.source.options_for(&self.write)?;
         let model = open::open(base, &options)?;
-        let mut account = Account::new(&model, Format::HuggingFace);
+        let mut account = Account::new(&model, Format::HuggingFace, output);
         // Comparing needs a mapping, and merging an adapter does not.
         account.next = model.mapped.is_ok().then_some(next);
 

@@ -61,6 +61,10 @@ impl Output {
         say(format_args!("warning: {message}"));
     }
 
+    pub fn warnings(&self, messages: impl IntoIterator<Item = impl Display>) {
+        messages.into_iter().for_each(|message| self.warning(message));
+    }
+
     pub fn error(&self, error: &Error) -> Status {
         say(format_args!("error: {error}"));
         if let Some(way_out) = error.way_out() {

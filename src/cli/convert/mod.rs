@@ -209,7 +209,7 @@ fn to_sharded(
     let mut model = started.locate(reads)?.open(&started.options)?;
     let merged = common.merge.request(started.source, &started.options).apply(&mut model)?;
     let request = request(&model)?;
-    let mut account = Account::new(&model, request.format);
+    let mut account = Account::new(&model, request.format, output);
     account.announce(merged, output);
 
     let Conversion { plan, setting, converted, left_out, changes } =
@@ -243,7 +243,7 @@ fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output
         return to_peft(&found.folder.path, started, output);
     }
     let mut model = found.open(&started.options)?;
-    let mut account = Account::new(&model, Format::HuggingFace);
+    let mut account = Account::new(&model, Format::HuggingFace, output);
     let merges = common.merge.request(started.source, &started.options);
     let (changes, merged) = merges.export(&mut model, export.add_missing)?;
     account.announce(merged, output);

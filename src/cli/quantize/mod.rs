@@ -58,7 +58,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         write.start(destination, &[reading.inputs(source)?, merge.inputs(), quant.inputs()].concat())?;
     let options = reading.options_for(write)?;
     let mut model = open(source, &options)?;
-    let mut account = Account::new(&model, Format::HuggingFace);
+    let mut account = Account::new(&model, Format::HuggingFace, output);
 
     let (changes, merged) = merge.request(source, &options).export(&mut model, export.add_missing)?;
     account.announce(merged, output);

@@ -104,13 +104,15 @@ struct File<'a> {
 }
 
 impl Account {
-    /// The start of the account of a model that has just been opened.
-    pub fn new(source: &Model, format: Format) -> Self {
+    /// The start of the account of a model that has just been opened. Its warnings are printed at once.
+    pub fn new(source: &Model, format: Format, output: &Output) -> Self {
+        output.warnings(&source.warnings);
         Self {
             model_type: source.checkpoint.config.model_type().ok().map(str::to_owned),
             source_format: source.format.to_string(),
             source_quantized_as: source.quantization.as_ref().map(|quantization| quantization.describe()),
             format: format.to_string(),
+            warnings: source.warnings.clone(),
             ..Self::default()
         }
     }

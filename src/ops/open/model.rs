@@ -27,6 +27,8 @@ pub struct Model {
     pub origin: Option<Origin>,
     /// Between the saved `args` and the config. Only a lenient open leaves any.
     pub disagreements: Vec<Disagreement>,
+    /// What its user must hear of, whatever the command: settings that zoo does not know, for one.
+    pub warnings: Vec<String>,
 }
 
 /// A model's family, and the layout that its tensors fit.

@@ -29,7 +29,16 @@ pub fn named_as_hf(
             Mapped::of_hf(family, &checkpoint)
         }
     };
-    Ok(Model { format, checkpoint, stored, quantization, mapped, origin: None, disagreements: Vec::new() })
+    Ok(Model {
+        format,
+        checkpoint,
+        stored,
+        quantization,
+        mapped,
+        origin: None,
+        disagreements: Vec::new(),
+        warnings: Vec::new(),
+    })
 }
 
 /// FSDP saves the names that a model has in memory, which need not be those of its files.
@@ -99,7 +108,16 @@ pub fn from_sharded(
     let tensors = layout.to_hf(&whole, &origin.inventory)?;
     let checkpoint = Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() };
     let mapped = Ok(Mapped { family, setting, layout });
-    Ok(Model { format, checkpoint, stored, quantization: None, mapped, origin: Some(origin), disagreements })
+    Ok(Model {
+        format,
+        checkpoint,
+        stored,
+        quantization: None,
+        mapped,
+        origin: Some(origin),
+        disagreements,
+        warnings: Vec::new(),
+    })
 }
 
 fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
