@@ -115,8 +115,17 @@ pub(crate) use {bail, ensure};
 
 /// A few of many names, for a message: `a, b, c and 12 more`.
 pub(crate) fn some_of<S: Display>(names: impl IntoIterator<Item = S>) -> String {
+    first_of(4, names)
+}
+
+/// As [`some_of`], where the user is owed every name unless there are a great many.
+pub(crate) fn many_of<S: Display>(names: impl IntoIterator<Item = S>) -> String {
+    first_of(32, names)
+}
+
+fn first_of<S: Display>(most: usize, names: impl IntoIterator<Item = S>) -> String {
     let mut names = names.into_iter();
-    let shown: Vec<String> = names.by_ref().take(4).map(|name| name.to_string()).collect();
+    let shown: Vec<String> = names.by_ref().take(most).map(|name| name.to_string()).collect();
     match names.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

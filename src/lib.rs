@@ -10,6 +10,7 @@ mod config;
 mod device;
 mod engine;
 mod error;
+mod file_names;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -2,22 +2,14 @@
 
 use std::fmt;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::work;
+use super::disk::entries;
+use super::replace::{Replacement, check_replaceable};
+use super::{Plan, work};
 use crate::error::{Context, Result, bail, ensure};
-
-/// Files that only a checkpoint has at its top.
-const MARKS: [&str; 7] = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "adapter_model.safetensors",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "latest_checkpointed_iteration.txt",
-    ".metadata",
-];
 
 /// The folder that a run will put in place.
 #[derive(Clone, Debug)]
@@ -33,6 +25,7 @@ pub struct Destination {
 impl Destination {
     /// Checks at once that the output may go there, so that no work is wasted.
     pub fn new(path: &Path, force: bool, inputs: &[PathBuf]) -> Result<Self> {
+        check_local(path)?;
         let (given, path) = (path.to_owned(), resolve(path)?);
         let new_parents = path.ancestors().skip(1).take_while(|above| !above.exists()).count();
         let destination = Self { given, path, force, new_parents };
@@ -71,21 +64,52 @@ impl Destination {
         )
     }
 
-    /// Refuses to replace anything unasked, or anything but a checkpoint.
+    /// Refuses to replace anything unasked, or anything but a model. An empty folder is free.
     pub(super) fn check_free(&self) -> Result<()> {
-        let Ok(existing) = self.path.metadata() else { return Ok(()) };
-        ensure!(
-            existing.is_dir() && looks_like_checkpoint(&self.path).context(self)?,
-            "{self} already exists and does not look like a checkpoint, so even --force will not replace it";
-            "choose another folder, or remove it yourself"
-        );
+        let existing = match self.path.metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            found => found.context(self)?,
+        };
+        let is_empty = existing.is_dir() && entries(&self.path)?.is_empty();
+        if !is_empty {
+            check_replaceable(&self.path, &self.to_string())?;
+        }
         ensure!(
             self.path.join("..").metadata().context(self)?.dev() == existing.dev(),
             "{self} is a mount point, which cannot be replaced"; "write to a folder inside it"
         );
-        ensure!(self.force, "{self} already exists"; "choose another folder, or replace it with --force");
+        ensure!(
+            self.force || is_empty,
+            "{self} already exists"; "choose another folder, or replace its model with --force"
+        );
         Ok(())
     }
+
+    /// What writing `plan` would do to the files that are there now.
+    pub fn replacement(&self, plan: &Plan) -> Result<Replacement> {
+        Replacement::of(&self.path, plan, &self.to_string())
+    }
+
+    /// Whether it is this process's working folder. A shell that stands there will be left in the old one.
+    pub fn is_working_folder(&self) -> bool {
+        std::env::current_dir().is_ok_and(|current| current == self.path)
+    }
+}
+
+/// Refuses an output path that was meant for another machine or for the shell. Taken as it stands, it
+/// would make a local folder such as `s3:` or `~`.
+pub fn check_local(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    let first = text.split('/').next().unwrap_or_default();
+    let is_scheme = first.ends_with(':') && first.len() < text.len();
+    let is_login = first.split_once(':').is_some_and(|(host, _)| host.contains('@'));
+    ensure!(
+        !is_scheme && !is_login,
+        "{text} is a URL or a remote address, and zoo writes only to local or mounted folders";
+        "write to a local path, and upload that"
+    );
+    ensure!(first != "~", "{text} starts with a ~ that the shell did not expand"; "write $HOME in its place");
+    Ok(())
 }
 
 impl fmt::Display for Destination {
@@ -120,16 +144,4 @@ fn resolve(path: &Path) -> Result<PathBuf> {
         }
     }
     Ok(real)
-}
-
-/// An empty folder counts, since nothing is lost with it.
-fn looks_like_checkpoint(folder: &Path) -> Result<bool> {
-    let names: Vec<String> =
-        fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().to_string_lossy().into()).collect();
-    let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    let has_ending = |ending: &str| names.iter().any(|name| name.ends_with(ending));
-    Ok(names.is_empty()
-        || MARKS.into_iter().any(has)
-        || has_ending(".distcp")
-        || (has_ending(".safetensors") && (has("config.json") || has_ending(".metadata"))))
 }

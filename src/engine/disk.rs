@@ -1,6 +1,6 @@
 //! Small steps on a file system that may be shared, and may lack locks or syncs.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirEntry, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,10 +12,23 @@ pub(super) fn inode(path: &Path) -> Option<u64> {
     path.metadata().ok().map(|found| found.ino())
 }
 
-/// The names in a folder, or none if it cannot be read.
-pub(super) fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+/// What a folder holds, sorted. That is nothing if there is no such folder; any other failure is an error.
+pub(super) fn entries(folder: &Path) -> Result<Vec<DirEntry>> {
+    match fs::read_dir(folder).and_then(|entries| entries.collect::<io::Result<Vec<_>>>()) {
+        Ok(mut entries) => {
+            entries.sort_by_cached_key(DirEntry::file_name);
+            Ok(entries)
+        }
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Vec::new())
+        }
+        Err(error) => Err(error).context(format!("cannot list {}", folder.display())),
+    }
+}
+
+/// The names of a folder's [`entries`].
+pub(super) fn names(folder: &Path) -> Result<Vec<String>> {
+    Ok(entries(folder)?.iter().map(|entry| entry.file_name().to_string_lossy().into()).collect())
 }
 
 pub(super) fn open_lock(path: &Path) -> io::Result<File> {
@@ -41,7 +54,8 @@ pub fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
         File::create_new(&fresh)?.write_all(content)?;
         fs::rename(&fresh, path)
     };
-    write().context(path.display())
+    let clear_up = |_: &io::Error| drop(fs::remove_file(&fresh));
+    write().inspect_err(clear_up).context(path.display())
 }
 
 pub(super) fn sync_folder(path: &Path) -> io::Result<()> {

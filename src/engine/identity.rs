@@ -5,6 +5,7 @@ use std::path::Path;
 
 use blake3::Hasher;
 
+use super::disk::entries;
 use super::{Plan, Span};
 use crate::error::{Context, Result};
 use crate::tensor::{FileSource, Source, Tensor, describe};
@@ -30,13 +31,12 @@ pub fn stamp(input: &Path) -> Result<String> {
             _ => source.version(),
         });
     }
-    let Ok(entries) = fs::read_dir(input) else {
+    if !input.is_dir() {
         return Ok(input.display().to_string());
-    };
-    let mut files: Vec<_> =
-        entries.flatten().map(|entry| entry.path()).filter(|path| path.is_file()).collect();
+    }
+    let mut files: Vec<_> = entries(input)?.iter().map(|entry| entry.path()).collect();
+    files.retain(|path| path.is_file());
     files.retain(|path| STAMPED_EXTENSIONS.iter().any(|known| path.extension() == Some(known.as_ref())));
-    files.sort();
     // What cannot be read has no bearing.
     Ok(files.iter().filter_map(|path| stamp(path).ok()).collect::<Vec<_>>().join("\n"))
 }

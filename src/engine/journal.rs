@@ -19,6 +19,9 @@ pub(super) struct Finished {
     pub piece: usize,
     /// The CRC of the piece's bytes for each target, or zero where none is wanted.
     pub crcs: Vec<u32>,
+    /// Whether every target has its CRC, so that the piece can be read back.
+    #[serde(default)]
+    pub has_all_crcs: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub seams: Vec<Seam>,
 }

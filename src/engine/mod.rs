@@ -14,6 +14,8 @@ mod output;
 mod part;
 mod pieces;
 mod plan;
+mod read_back;
+mod replace;
 mod run;
 mod signals;
 #[cfg(test)]
@@ -23,13 +25,12 @@ mod work;
 mod workers;
 mod writer;
 
-pub use self::destination::Destination;
-pub use self::disk::unique_name;
-#[cfg(feature = "hub")]
-pub use self::disk::write_whole;
+pub use self::destination::{Destination, check_local};
+pub use self::disk::{unique_name, write_whole};
 pub use self::identity::stamp;
 pub use self::part::{MOST_PARTS, Part};
 pub use self::plan::{Plan, PlannedFile, Span};
+pub use self::replace::is_loaded;
 pub use self::run::{Outcome, RunOptions, check_room, run};
 pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};
 pub use self::visit::{Tiling, visit_ranges};

@@ -12,11 +12,12 @@ use super::finish::finish;
 use super::identity::identify;
 use super::journal::{History, Journal};
 use super::pieces::Pieces;
+use super::read_back::find_loss;
 use super::work::{Start, Work};
 use super::workers::Workers;
 use super::writer::{Writer, shared_pages};
 use super::{Destination, Part, Plan, Progress, check_stop};
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::tensor::sources;
 
 #[derive(Clone, Debug)]
@@ -121,6 +122,7 @@ fn attempt(
         journal: &journal,
         workers,
         sync,
+        all_crcs: part.count > 1,
         shared_pages,
         advance: &advance,
     };
@@ -132,13 +134,21 @@ fn attempt(
     let stage = || {
         let history = History::read(&work.journals, 0..pieces.all.len())?;
         finish(plan, &pieces, &history, &out, sync)?;
+        if let Some(file) = find_loss(plan, &pieces, &history, &out)? {
+            work.is_spoilt = true;
+            bail!(
+                "{file} does not hold what the parts wrote: this file system does not merge the writes of \
+                 several machines, as a mounted object store does not";
+                "run the command without --part, or write to NFS or Lustre and copy the result"
+            );
+        }
         work.stage()
     };
     let committed = match (parts_done == part.count).then(stage) {
         None => false,
         // Without locks two parts can both be last, and the other has taken the output.
         Some(Err(_)) if part.count > 1 && !out.exists() => false,
-        Some(staged) => staged.and_then(|()| work.commit(gate)).map(|()| true)?,
+        Some(staged) => staged.and_then(|()| work.commit(plan, gate)).map(|()| true)?,
     };
     Ok(Outcome { written, reused: total - written, discarded, parts_done, committed })
 }

@@ -61,7 +61,7 @@ pub(super) fn was_just_committed(destination: &Path) -> bool {
 /// Removes a work folder that a kill left with nothing in it.
 pub(super) fn remove_if_empty(destination: &Path) {
     let root = root_of(destination);
-    if names(&root).iter().all(|name| name == GATE) {
+    if names(&root).is_ok_and(|names| names.iter().all(|name| name == GATE)) {
         let _ = fs::remove_dir_all(root);
     }
 }
@@ -83,6 +83,8 @@ pub(super) struct Work<'a> {
     claim: Option<File>,
     /// Fixed at the start, so that a run whose files were removed cannot vouch for their successors.
     pub journals: PathBuf,
+    /// Set when the files do not hold what the journals say.
+    pub is_spoilt: bool,
 }
 
 /// Held while a run looks at or changes the state of a work folder.
@@ -99,6 +101,7 @@ impl<'a> Work<'a> {
             sync,
             claim: None,
             journals: PathBuf::new(),
+            is_spoilt: false,
         }
     }
 
@@ -110,14 +113,22 @@ impl<'a> Work<'a> {
         self.in_job(OUT)
     }
 
-    fn journals_of(&self, job: &str) -> Option<PathBuf> {
+    fn journals_of(&self, job: &str) -> Result<Option<PathBuf>> {
         let folder = self.root.join(job);
-        names(&folder).into_iter().find(|name| name.starts_with("journal-")).map(|name| folder.join(name))
+        Ok(names(&folder)?
+            .into_iter()
+            .find(|name| name.starts_with("journal-"))
+            .map(|name| folder.join(name)))
     }
 
+    /// True also where that cannot be told, so that no work is removed on a guess.
     fn has_finished_work(&self, job: &str) -> bool {
-        self.journals_of(job).is_some_and(|journals| !names(&journals).is_empty())
-            || names(&self.root.join(job)).iter().any(|name| name.starts_with("done-"))
+        let look = || -> Result<bool> {
+            let journals = self.journals_of(job)?.map(|folder| names(&folder)).transpose()?;
+            Ok(journals.is_some_and(|journals| !journals.is_empty())
+                || names(&self.root.join(job))?.iter().any(|name| name.starts_with("done-")))
+        };
+        look().unwrap_or(true)
     }
 
     fn claim_path(&self) -> PathBuf {
@@ -141,7 +152,7 @@ impl<'a> Work<'a> {
     /// Recovers from a crash, clears away other jobs, sets this one up, and claims the part.
     pub fn start(&mut self, plan: &Plan) -> Result<Start> {
         let gate = self.gate()?;
-        for (job, part) in self.running() {
+        for (job, part) in self.running()? {
             let what =
                 if job == self.job { format!("part {part} of") } else { "other input or options to".into() };
             ensure!(
@@ -158,11 +169,13 @@ impl<'a> Work<'a> {
         }
         self.recover()?;
         self.destination.check_free()?;
+        self.destination.replacement(plan)?;
 
-        let mut others = names(&self.root);
+        let mut others = names(&self.root)?;
+        let is_set_up = self.is_set_up(plan)?;
         // Without locks, another part may be setting this job up under a longer name.
         others.retain(|name| match name.strip_prefix(&self.job) {
-            Some(rest) => rest.is_empty() && !self.is_set_up(plan),
+            Some(rest) => rest.is_empty() && !is_set_up,
             None => name != GATE,
         });
         let discarded = others.iter().any(|name| self.has_finished_work(name));
@@ -170,7 +183,7 @@ impl<'a> Work<'a> {
         if !self.out().exists() {
             self.set_up(plan).with_context(|| format!("cannot write beside {}", self.destination))?;
         }
-        self.journals = self.journals_of(&self.job).context("another run removed the work folder")?;
+        self.journals = self.journals_of(&self.job)?.context("another run removed the work folder")?;
         let claim = open_lock(&self.claim_path()).context(self.claim_path().display())?;
         ensure!(try_lock(&claim), "another run is writing {}", self.destination);
         self.claim = Some(claim);
@@ -178,23 +191,23 @@ impl<'a> Work<'a> {
     }
 
     /// The job and part of each live run.
-    fn running(&self) -> Vec<(String, Part)> {
+    fn running(&self) -> Result<Vec<(String, Part)>> {
         let mut live = Vec::new();
-        for job in names(&self.root) {
-            for name in names(&self.root.join(&job)) {
+        for job in names(&self.root)? {
+            for name in names(&self.root.join(&job))? {
                 let part = name.strip_prefix("running-").and_then(Part::from_label);
                 let locked =
                     || open_lock(&self.root.join(&job).join(&name)).is_ok_and(|file| !try_lock(&file));
                 live.extend(part.filter(|_| locked()).map(|part| (job.clone(), part)));
             }
         }
-        live
+        Ok(live)
     }
 
     /// Undoes a commit that was cut short, or forgets the job of one that was not.
     fn recover(&self) -> Result<()> {
         let (earlier, destination) = (self.root.join(EARLIER), &self.destination.path);
-        if earlier.exists() && !destination.exists() {
+        if earlier.try_exists().context(earlier.display())? && names(destination)?.is_empty() {
             fs::rename(&earlier, destination).context(earlier.display())?;
         }
         if let Some((job, noted)) = noted_commit(&self.root) {
@@ -207,12 +220,12 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    fn is_set_up(&self, plan: &Plan) -> bool {
+    fn is_set_up(&self, plan: &Plan) -> Result<bool> {
         let out = self.out();
         let whole = |file: &PlannedFile| {
             out.join(&file.path).metadata().is_ok_and(|found| found.len() == file.size())
         };
-        self.journals_of(&self.job).is_some() && plan.files.iter().all(whole)
+        Ok(self.journals_of(&self.job)?.is_some() && plan.files.iter().all(whole))
     }
 
     /// Makes every file, and only then the job's folder. No file is created after this.
@@ -250,9 +263,16 @@ impl<'a> Work<'a> {
         let done = self.in_job(&format!("done-{}", self.part.label()));
         File::create(&done).context(done.display())?;
         self.release();
-        let parts = names(&self.root.join(&self.job));
+        let parts = names(&self.root.join(&self.job))?;
         let parts = parts.iter().filter_map(|name| Part::from_label(name.strip_prefix("done-")?));
-        Ok(parts.filter(|part| part.count == self.part.count).count())
+        let parts: Vec<Part> = parts.filter(|part| part.count == self.part.count).collect();
+        // Without locks, another part may have committed and cleared up by now.
+        ensure!(
+            parts.contains(&self.part) || !self.out().exists() && self.part.count > 1,
+            "{} was just made, and its folder does not list it",
+            done.display()
+        );
+        Ok(parts.len())
     }
 
     fn release(&mut self) {
@@ -270,7 +290,7 @@ impl<'a> Work<'a> {
     }
 
     /// Puts the staged output in place, and removes the work folder.
-    pub fn commit(&self, gate: Gate) -> Result<()> {
+    pub fn commit(&self, plan: &Plan, gate: Gate) -> Result<()> {
         let (staged, destination) = (self.in_job(WHOLE), &self.destination.path);
         let rename = || {
             if !destination.exists() {
@@ -281,9 +301,17 @@ impl<'a> Work<'a> {
             }
             if self.sync { sync_folder(&destination.with_file_name("")) } else { Ok(()) }
         };
-        if let Err(error) = rename() {
+        let put_in_place = || {
+            self.destination.replacement(plan)?.carry_over(destination, &staged, plan)?;
+            // A folder that was private stays so. Not every file system has permissions.
+            if let Ok(earlier) = destination.metadata() {
+                let _ = fs::set_permissions(&staged, earlier.permissions());
+            }
+            rename().context(format!("cannot put {} in place", self.destination))
+        };
+        if let Err(error) = put_in_place() {
             self.recover()?;
-            return Err(error).context(format!("cannot put {} in place", self.destination));
+            return Err(error);
         }
         self.remove(gate)
     }
@@ -292,14 +320,14 @@ impl<'a> Work<'a> {
     pub fn abandon(&mut self, worthless: bool) -> bool {
         self.release();
         let Ok(gate) = self.gate() else { return self.has_finished_work(&self.job) };
-        if !self.running().is_empty() || self.root.join(EARLIER).exists() {
+        if !self.running().is_ok_and(|live| live.is_empty()) || self.root.join(EARLIER).exists() {
             return true;
         }
-        if worthless || !self.has_finished_work(&self.job) {
+        if worthless || self.is_spoilt || !self.has_finished_work(&self.job) {
             let _ = self.discard(&self.job);
         }
         let kept = self.has_finished_work(&self.job);
-        if !names(&self.root).iter().any(|name| name.starts_with("job-")) {
+        if names(&self.root).is_ok_and(|names| !names.iter().any(|name| name.starts_with("job-"))) {
             let _ = self.remove(gate);
             self.destination.remove_new_parents();
         }
@@ -308,7 +336,7 @@ impl<'a> Work<'a> {
 
     /// Removes the work folder. The note of a commit goes last, as it tells a rerun that all is done.
     fn remove(&self, gate: Gate) -> Result<()> {
-        let mut names = names(&self.root);
+        let mut names = names(&self.root)?;
         names.retain(|name| name != GATE);
         names.sort_by_key(|name| name == COMMIT);
         names.iter().try_for_each(|name| self.discard(name))?;

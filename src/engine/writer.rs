@@ -33,6 +33,8 @@ pub(super) struct Writer<'a> {
     pub journal: &'a Journal,
     pub workers: Workers,
     pub sync: bool,
+    /// Whether to take the CRC of every target, and not only of those whose format has one.
+    pub all_crcs: bool,
     /// The pages that hold another part's bytes too, by file and number.
     pub shared_pages: BTreeSet<(usize, u64)>,
     /// Hears the size of each finished piece.
@@ -195,13 +197,14 @@ impl Writer<'_> {
             filled.inspect_err(|_| input_failed.store(true, Relaxed))?;
             for ((target, file), crc) in task.targets.iter().zip(files).zip(&mut crcs) {
                 let bytes = &*made[target.buffer()];
-                if !target.crc_at.is_empty() {
+                if self.all_crcs || !target.crc_at.is_empty() {
                     crc.update(bytes);
                 }
                 self.put(target.file, file, task.extent(target, tile.clone()), bytes, &mut seams)?;
             }
         }
-        Ok(Finished { piece, crcs: crcs.into_iter().map(crc32fast::Hasher::finalize).collect(), seams })
+        let crcs = crcs.into_iter().map(crc32fast::Hasher::finalize).collect();
+        Ok(Finished { piece, crcs, has_all_crcs: self.all_crcs, seams })
     }
 
     /// Writes bytes to their file, but for those in shared pages, which become seams.

@@ -37,7 +37,7 @@ pub struct ExportArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Writing")]
 pub struct WriteArgs {
-    /// Replace the destination, if it is a checkpoint
+    /// Replace the model in the destination. Other files there are kept
     #[arg(long, short)]
     force: bool,
     /// Check everything and print the plan, but write nothing
@@ -102,6 +102,12 @@ impl Job<'_> {
     /// Writes the plan, or under `--dry-run` prints it, and gives the account.
     pub fn finish(self, plan: &Plan, mut account: Account, output: &Output) -> Result<Status> {
         let part = self.args.part.unwrap_or(Part::WHOLE);
+        account.notes.extend(self.destination.replacement(plan)?.notes());
+        if self.destination.is_working_folder() {
+            account
+                .notes
+                .push("a new folder takes the place of the current one: `cd \"$PWD\"` enters it".into());
+        }
         let outcome = if self.args.dry_run {
             if let Err(error) = engine::check_room(plan, &self.destination, part) {
                 account.warn(error.to_string(), output);
