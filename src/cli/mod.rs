@@ -9,6 +9,7 @@ mod digest;
 mod forward;
 mod inspect;
 mod mapping;
+mod megatron_words;
 mod merge;
 mod models;
 mod output;
@@ -107,7 +108,8 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let Cli { command, output } = Cli::parse();
+    let words = megatron_words::sort(std::env::args_os().collect(), &Cli::command());
+    let Cli { command, output } = Cli::parse_from(words);
     bar::show_downloads(&output);
     let status = run(command, &output).unwrap_or_else(|error| output.error(&error));
     ExitCode::from(status as u8)

@@ -4,7 +4,7 @@ pub mod args;
 pub mod convert;
 pub mod dequantize;
 pub mod digest;
-mod flags;
+pub mod flags;
 pub mod forward;
 pub mod inspect;
 pub mod legacy;
