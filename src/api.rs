@@ -103,15 +103,16 @@ impl Model {
         Ok(values)
     }
 
-    /// Writes a Hugging Face folder in plain floats. `destination` must not exist yet.
+    /// Writes a Hugging Face folder in plain floats. `destination` must be new or empty.
     pub fn write_hf(&self, destination: impl AsRef<Path>) -> Result<Written> {
         let mut model = self.inner.clone();
-        let changes = model.export(false, None)?;
+        let mut changes = model.export(false, None)?;
+        model.forget_quantization(&mut changes);
         self.write(&hf::plan(&model.checkpoint, SHARD_BYTES), destination.as_ref(), String::new())?;
         Ok(Written { notes: [changes.mtp_notes, changes.notes].concat() })
     }
 
-    /// Writes a `torch_dist` checkpoint. `destination` must not exist yet.
+    /// Writes a `torch_dist` checkpoint. `destination` must be new or empty.
     pub fn write_megatron(
         &self,
         destination: impl AsRef<Path>,

@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import functools
+import json
 import os
 import shutil
 import signal
@@ -10,7 +11,9 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support import ROOT, ZOO
 
@@ -24,6 +27,30 @@ def synthetic(folder, preset="dense", *options, **config):
     command = [sys.executable, ROOT / "tools" / "make_model.py", preset, folder, *options, *changes]
     subprocess.run(command, check=True, capture_output=True)
     return folder
+
+
+def lora_for(model, folder, alpha=8):
+    config, rng = json.loads((model / "config.json").read_text()), np.random.default_rng(0)
+    shapes = {"A": (4, config["hidden_size"]), "B": (config["intermediate_size"], 4)}
+    factors = {
+        f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_{side}.weight": rng.normal(
+            size=shape
+        ).astype("f4")
+        for layer in range(config["num_hidden_layers"])
+        for side, shape in shapes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    if not (folder / "adapter_model.safetensors").exists():
+        save_file(factors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": alpha, "target_modules": ["up_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def put(folder, *names, text=None):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text or name)
 
 
 def files_of(folder):

@@ -91,17 +91,6 @@ def test_side_files_travel_and_other_weights_do_not(source, tmp_path):
     assert all((back / name).read_bytes() == (source / name).read_bytes() for name in copied)
 
 
-@pytest.mark.parametrize("command", [["convert", "hf-to-dist"], ["quantize", "--fp8"]])
-def test_weights_that_no_index_lists_are_named(source, sharded, tmp_path, command):
-    assert "left behind" not in zoo(*command, sharded, tmp_path / "out", "--dry-run").stdout
-    (source / "2_Dense").mkdir()
-    for name in ["mtp.safetensors", "2_Dense/model.safetensors"]:
-        shutil.copy(max(sharded.glob("*.safetensors")), source / name)
-    notes = zoo_json(*command, source, tmp_path / "out", "--dry-run")["notes"]
-    [note] = [note for note in notes if "left behind" in note]
-    assert note.endswith(": 2_Dense/model.safetensors, mtp.safetensors")
-
-
 def test_a_config_that_names_other_weights_is_refused(source, tmp_path):
     config = json.loads((source / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors"}
     (source / "config.json").write_text(json.dumps(config))

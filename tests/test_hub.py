@@ -175,6 +175,9 @@ def test_a_download_goes_on_where_an_earlier_run_stopped(hub, convert):
 
 def test_refusals_are_put_plainly(hub, convert):
     assert "not found on the Hub" in convert(source="lab/other", status=2)
+    hub.fault = lambda request: (403, {"X-Error-Code": "GatedRepo"})
+    assert "no such folder" in convert(source="out/dist", status=2)
+    hub.fault = lambda request: None
     assert "revision v9 was not found" in convert(source=f"{REPOSITORY}@v9", status=2)
     assert "HF_HUB_OFFLINE" in convert(status=2, HF_HUB_OFFLINE="1")
     assert "token" in convert(status=2, HF_TOKEN=f"{TOKEN}\nsecond line")

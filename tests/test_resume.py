@@ -8,11 +8,20 @@ import signal
 import subprocess
 import time
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-from runs import SMALL, alone, paused, resumed, same_files, start, synthetic, with_faults, written_beside
+from runs import (
+    SMALL,
+    alone,
+    lora_for,
+    paused,
+    resumed,
+    same_files,
+    start,
+    synthetic,
+    with_faults,
+    written_beside,
+)
 from support import zoo, zoo_json
 
 MB = 1 << 20
@@ -53,24 +62,6 @@ def out(tmp_path):
     (tmp_path / "outputs").mkdir()
     yield tmp_path / "outputs" / "out"
     shutil.rmtree(tmp_path)
-
-
-def lora_for(model, folder, alpha=8):
-    config, rng = json.loads((model / "config.json").read_text()), np.random.default_rng(0)
-    shapes = {"A": (4, config["hidden_size"]), "B": (config["intermediate_size"], 4)}
-    factors = {
-        f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_{side}.weight": rng.normal(
-            size=shape
-        ).astype("f4")
-        for layer in range(config["num_hidden_layers"])
-        for side, shape in shapes.items()
-    }
-    folder.mkdir(exist_ok=True)
-    if not (folder / "adapter_model.safetensors").exists():
-        save_file(factors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": alpha, "target_modules": ["up_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 def commands(model, scratch):

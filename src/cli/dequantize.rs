@@ -41,7 +41,9 @@ pub fn run(Args { source, destination, reading, shards, write }: Args, output: &
         next: Some(reading.verify_pair(&source, &destination)),
         ..Account::new(&model, Format::HuggingFace, output)
     };
-    account.add_changes(model.export(false, write.dtype)?);
+    let mut changes = model.export(false, write.dtype)?;
+    model.forget_quantization(&mut changes);
+    account.add_changes(changes);
     if stack_experts(&mut model)? {
         account.notes.push("the experts are stacked, as transformers needs them".into());
     }

@@ -101,7 +101,7 @@ fn is_paddle_file(name: &str) -> bool {
     }
 }
 
-fn format_of(names: &[String]) -> Option<Format> {
+pub(super) fn format_of(names: &[String]) -> Option<Format> {
     let any = |test: &dyn Fn(&str) -> bool| names.iter().any(|name| test(name));
     let has = |wanted: &str| any(&|name| name == wanted);
     let is_dcp = has(dcp::METADATA) || any(&|name| name.starts_with("__") && name.ends_with(".distcp"));

@@ -8,6 +8,7 @@ pub mod hub;
 pub mod legacy;
 mod locate;
 mod megatron;
+mod output_file;
 pub mod paddle;
 pub mod pickle;
 pub mod safetensors;
@@ -21,9 +22,9 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub use self::detect::{Format, Found, detect};
+pub use self::output_file::check_output_file;
 use crate::checkpoint::Tensors;
 use crate::config::Object;
-use crate::error::some_of;
 
 /// What a trainer saved, as whole tensors under the trainer's keys.
 #[derive(Clone, Debug, Default)]
@@ -36,16 +37,19 @@ pub struct Saved {
     pub iteration: Option<u64>,
     /// The size of what is not the model: optimizer state, RNG state and the like.
     pub training_state_bytes: u64,
-    /// Files of weights in the folder that are not the model's.
-    pub unread_files: Vec<String>,
+    /// The files of a Hugging Face folder that are no part of the model.
+    pub left_behind: hf::LeftBehind,
     pub dir: PathBuf,
 }
 
 impl Saved {
-    pub fn note_on_unread_files(&self) -> Option<String> {
-        (!self.unread_files.is_empty()).then(|| {
-            let files = some_of(&self.unread_files);
-            format!("left behind files of weights that are not listed as the model's: {files}")
-        })
+    /// What a run that loads only these tensors will be without.
+    pub fn note_on_training_state(&self) -> String {
+        let iteration = self.iteration.filter(|&iteration| iteration > 0);
+        let iteration = iteration.map_or(String::new(), |iteration| format!(" ({iteration})"));
+        format!(
+            "only the weights are written: the iteration{iteration} and any optimizer, scheduler and RNG state \
+             are left behind, so a run that loads this starts at iteration 0 with a new optimizer"
+        )
     }
 }

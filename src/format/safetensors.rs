@@ -12,7 +12,7 @@ use serde_json::json;
 use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
 
 /// The header follows its length, which takes this many bytes.
@@ -21,6 +21,8 @@ pub const HEADER_START: u64 = 8;
 const LONGEST_HEADER: u64 = 100_000_000;
 const MOST_TENSORS: usize = 400_000;
 const MOST_AXES: usize = 16;
+/// The format has these too, so a file with one of them is not damaged.
+const OTHER_DTYPES: [&str; 6] = ["F4", "F6_E2M3", "F6_E3M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "C64"];
 
 /// The tensors of a file. The header is checked against the file's size; no value is read.
 pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
@@ -34,6 +36,7 @@ pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
 
     let (mut tensors, mut at) = (Tensors::new(), 0);
     for (name, Entry { dtype, shape: Shape(shape), data_offsets: [begin, end] }) in entries {
+        let dtype = dtype_named(&dtype).context(&name).context(source.name())?;
         let bytes = checked_bytes(dtype, &shape).context(&name).context(source.name())? as u64;
         if end.checked_sub(begin) != Some(bytes) {
             return Err(damaged(format!("{name}: bytes {begin}..{end} do not hold {dtype} {shape:?}")));
@@ -52,6 +55,15 @@ pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
         0 => Ok(tensors),
         extra => Err(damaged(format!("{extra} bytes follow the last tensor"))),
     }
+}
+
+fn dtype_named(name: &str) -> Result<DType> {
+    ensure!(
+        !OTHER_DTYPES.contains(&name),
+        "the dtype {name} is valid in safetensors, but zoo does not support it";
+        "store this tensor in another dtype, such as BF16"
+    );
+    serde_json::from_value(name.into()).map_err(|_| Error::damaged(format!("{name:.64} is no dtype")))
 }
 
 pub fn read_file(path: &Path) -> Result<Tensors> {
@@ -84,7 +96,7 @@ fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
 
 #[derive(Deserialize)]
 struct Entry {
-    dtype: DType,
+    dtype: String,
     shape: Shape,
     data_offsets: [u64; 2],
 }

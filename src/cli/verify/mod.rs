@@ -15,8 +15,9 @@ use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
-use crate::engine::Part;
+use crate::engine::{Part, write_whole};
 use crate::error::{Context, Result, ensure};
+use crate::format::check_output_file;
 use crate::mapping::Target;
 use crate::ops::merge::read_adapters;
 use crate::ops::open::Model;
@@ -115,8 +116,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let json = Json { summary: report.summary(), report: &report };
     let status = output.verdict(report.verdict() == Verdict::Pass, &json, || text(&report))?;
     if let Some(path) = &args.report {
-        fs::write(path, html::Page(&report).to_string())
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        write_report(path, &html::Page(&report).to_string())?;
     }
     Ok(status)
 }
@@ -162,7 +162,10 @@ fn examine(args: &Args, output: &Output) -> Result<Report> {
 
 /// Fails, before the work, if the page could not be written or would replace something else.
 fn check_report(path: &Path) -> Result<()> {
-    let is_page = path
+    check_output_file(path)?;
+    // The page is written through a link.
+    let real = path.canonicalize().unwrap_or_else(|_| path.into());
+    let is_page = real
         .extension()
         .is_some_and(|end| end.eq_ignore_ascii_case("html") || end.eq_ignore_ascii_case("htm"));
     ensure!(
@@ -173,6 +176,15 @@ fn check_report(path: &Path) -> Result<()> {
     path.parent()
         .map_or(Ok(()), fs::create_dir_all)
         .with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// An earlier page stays until the new one is whole. A device or a pipe is written as it is.
+fn write_report(path: &Path, page: &str) -> Result<()> {
+    let written = match path.is_symlink() || (path.exists() && !path.is_file()) {
+        true => fs::write(path, page).context(path.display()),
+        false => write_whole(path, page.as_bytes()),
+    };
+    written.context("cannot write the report")
 }
 
 fn text(report: &Report) -> String {

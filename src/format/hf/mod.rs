@@ -1,5 +1,6 @@
 //! Hugging Face folders: a config, safetensors shards, and the files that travel with them.
 
+mod file_kinds;
 mod folder;
 mod side_files;
 mod weights;
@@ -9,10 +10,13 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-pub use self::folder::{Folder, Need};
+pub use self::file_kinds::is_other_weights;
 #[cfg(feature = "hub")]
-pub use self::side_files::is_side_file;
-pub use self::side_files::{read_side_files, unread_weights};
+pub use self::file_kinds::is_side_file;
+pub use self::folder::{Folder, Need};
+pub use self::side_files::{
+    LeftBehind, note_on_other_weights, read_side_files, remove_merged_adapter, remove_quantization_files,
+};
 pub use self::weights::{has_weights, weight_files};
 pub use self::write::plan;
 use crate::checkpoint::Checkpoint;
@@ -37,23 +41,28 @@ pub struct Origin {
     pub checkpoint: Checkpoint,
     /// Every tensor, also those that only the index names. Empty where nothing says.
     pub names: BTreeSet<String>,
+    pub left_behind: LeftBehind,
 }
 
-/// A model. Every shard's header is checked; no value is read.
-pub fn read(folder: &Folder) -> Result<Checkpoint> {
-    let (config, side_files) = (read_config(folder)?, read_side_files(folder, |_| true)?);
+/// A model, and the files of its folder that are no part of it. Every shard's header is checked; no value is read.
+pub fn read(folder: &Folder) -> Result<(Checkpoint, LeftBehind)> {
+    let config = read_config(folder)?;
     ensure!(
         config.json().get(OTHER_WEIGHTS).is_none_or(Value::is_null),
         "{folder}: {CONFIG} names a file of weights in {OTHER_WEIGHTS}, which zoo does not follow";
         "rename that file to {SINGLE_FILE} or {INDEX}, and remove the key"
     );
-    Ok(Checkpoint { tensors: weights::read(folder)?, config, side_files })
+    let tensors = weights::read(folder)?;
+    let (side_files, left_behind) = side_files::survey(folder, |name| tensors.contains_key(name))?;
+    Ok((Checkpoint { tensors, config, side_files }, left_behind))
 }
 
 pub fn read_origin(folder: &Folder) -> Result<Origin> {
-    let (config, side_files) = (read_config(folder)?, read_side_files(folder, |_| true)?);
+    let config = read_config(folder)?;
     let (tensors, names) = weights::read_present(folder)?;
-    Ok(Origin { checkpoint: Checkpoint { tensors, config, side_files }, names })
+    let (side_files, left_behind) = side_files::survey(folder, |name| names.contains(name))?;
+    let checkpoint = Checkpoint { tensors, config, side_files };
+    Ok(Origin { checkpoint, names, left_behind: left_behind.of_an_origin() })
 }
 
 pub fn read_config(folder: &Folder) -> Result<Config> {

@@ -1,126 +1,173 @@
-//! The files that travel with the weights: tokenizer, chat template, custom code and the like.
+//! The files that travel with the weights, and the account of those that do not.
+//!
+//! [`file_kinds`] sorts them by path. Here the folder is walked, and the few that a path cannot settle
+//! are looked into.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{ADAPTER_CONFIG, CONFIG, Folder, weight_files};
+use super::file_kinds::{self, Kind, Reason, is_needed, is_other_weights};
+use super::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, INDEX, PICKLED_ADAPTER_WEIGHTS, PICKLED_INDEX, weight_files,
+};
 use crate::checkpoint::Tensors;
-use crate::engine::is_work_folder;
-use crate::error::{Context, Result, ensure};
+use crate::config::parse_json;
+use crate::error::{Context, Result, ensure, many_of};
 use crate::format::dcp::METADATA;
 use crate::format::files::{all_names_in, refuse_pointer};
 use crate::format::megatron::TRACKER;
+use crate::format::safetensors;
 use crate::tensor::Tensor;
 
 const MOST_FILES: usize = 10_000;
-
-/// Weights in any framework's format.
-const WEIGHT_ENDINGS: [&str; 18] = [
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".gguf",
-    ".ggml",
-    ".onnx",
-    ".onnx_data",
-    ".onnx.data",
-    ".ot",
-    ".tflite",
-    ".mlmodel",
-    ".nemo",
-    ".distcp",
-    ".pdparams",
-    ".pdopt",
+const ADAPTER_FILES: [&str; 3] = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS];
+/// Where ModelOpt, AutoGPTQ, AutoAWQ, AutoRound, msModelSlim and others say how the weights are quantized.
+const QUANTIZATION_FILES: [&str; 8] = [
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "quant_model_description.json",
+    "angelslim_config.json",
+    "quant_log.csv",
+    ".quant_summary.txt",
 ];
-/// What means nothing without those: their indexes, and unfinished downloads.
-const DEPENDENT_ENDINGS: [&str; 3] = [".index.json", ".metadata", ".incomplete"];
-/// `.bin` is used for anything, so these are told by their names.
-const WEIGHT_BIN_WORDS: [&str; 7] =
-    ["model", "weight", "optimizer", "scheduler", "training_args", "consolidated", "ggml"];
-const SKIPPED_FOLDERS: [&str; 8] = [
-    ".git",
-    ".cache",
-    ".huggingface",
-    ".locks",
-    ".ipynb_checkpoints",
-    ".mypy_cache",
-    ".ruff_cache",
-    "__pycache__",
-];
-/// Folders that a trainer fills with earlier states of the model, when a number follows.
-const SNAPSHOT_FOLDERS: [&str; 4] = ["checkpoint-", "global_step", "iter_", "mp_rank_"];
+/// llm-compressor's record of what it did. Other tools use the name for other things.
+const RECIPES: [&str; 2] = ["recipe.yaml", "recipe.yml"];
+const LONGEST_RECIPE: usize = 1 << 20;
 
-fn is_skipped_folder(name: &str) -> bool {
-    let numbered = |prefix: &&str| {
-        name.strip_prefix(prefix)
-            .is_some_and(|rest| rest.trim_start_matches('_').starts_with(char::is_numeric))
-    };
-    SKIPPED_FOLDERS.contains(&name) || SNAPSHOT_FOLDERS.iter().any(numbered) || is_work_folder(name)
+/// The files of a folder that no output gets. A folder's path ends in a slash.
+#[derive(Clone, Debug, Default)]
+pub struct LeftBehind(BTreeMap<Reason, Vec<String>>);
+
+impl LeftBehind {
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(reason, paths)| format!("left behind {}: {}", reason.describe(), many_of(paths)))
+    }
+
+    /// Without weights and a run's state, which nobody expects from the origin of a trainer's checkpoint.
+    pub fn of_an_origin(mut self) -> Self {
+        self.0.retain(|reason, _| ![Reason::CopyOfWeights, Reason::TrainingState].contains(reason));
+        self
+    }
 }
 
-/// The name of a file in lower case, unless it lies in a folder that is skipped.
-fn name_of(path: &str) -> Option<String> {
-    let (folders, name) = path.rsplit_once('/').unwrap_or(("", path));
-    // In a submodule, `.git` is a file.
-    let is_skipped = SKIPPED_FOLDERS.contains(&name) || folders.split('/').any(is_skipped_folder);
-    (!is_skipped).then(|| name.to_lowercase())
-}
-
-fn holds_weights(name: &str) -> bool {
-    let is_weights_bin = name.ends_with(".bin")
-        && !name.contains("token")
-        && WEIGHT_BIN_WORDS.iter().any(|word| name.contains(word));
-    is_weights_bin || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending))
-}
-
-/// Whether a path within a model's folder is copied as it is.
-pub fn is_side_file(path: &str) -> bool {
-    let travels = |name: String| {
-        !holds_weights(&name) && !DEPENDENT_ENDINGS.iter().any(|ending| name.ends_with(ending))
-    };
-    // An adapter's config would make transformers look for weights that stayed behind.
-    ![CONFIG, ADAPTER_CONFIG].contains(&path) && name_of(path).is_some_and(travels)
+/// The side files of a model that has these tensors, and what else its folder holds.
+pub(super) fn survey(folder: &Folder, is_models: impl Fn(&str) -> bool) -> Result<(Tensors, LeftBehind)> {
+    let mut kinds = kinds_in(folder)?;
+    for own in weight_files(folder)?.iter().map(String::as_str).chain([INDEX, PICKLED_INDEX]) {
+        kinds.remove(own.trim_start_matches("./"));
+    }
+    let has_adapter = has_adapter(folder);
+    let (mut side_files, mut left) = (Tensors::new(), LeftBehind::default());
+    for (path, kind) in kinds {
+        let kind = match kind {
+            _ if ADAPTER_FILES.contains(&path.as_str()) && !has_adapter => Kind::Left(Reason::HalfAnAdapter),
+            Kind::OtherWeights if repeats_model(folder, &path, &is_models) => {
+                Kind::Left(Reason::CopyOfWeights)
+            }
+            kind => kind,
+        };
+        match kind {
+            Kind::Side | Kind::OtherWeights => drop(side_files.insert(path.clone(), open(folder, &path)?)),
+            Kind::Left(reason) => left.0.entry(reason).or_default().push(path),
+            Kind::Clutter => {}
+        }
+    }
+    Ok((side_files, left))
 }
 
 /// Those side files whose path is `wanted`.
 pub fn read_side_files(folder: &Folder, wanted: impl Fn(&str) -> bool) -> Result<Tensors> {
-    let open = |path: String| {
-        let source = folder.open(&path)?;
-        // Without its tokenizer a model is useless; without the pictures of its README it is not.
-        if !folder.remote.contains_key(&path) && ["token", "vocab"].iter().any(|word| path.contains(word)) {
-            refuse_pointer(source.as_ref())?;
+    let mut kinds = kinds_in(folder)?;
+    kinds.retain(|path, kind| matches!(kind, Kind::Side | Kind::OtherWeights) && wanted(path));
+    kinds.into_keys().map(|path| Ok((path.clone(), open(folder, &path)?))).collect()
+}
+
+fn open(folder: &Folder, path: &str) -> Result<Tensor> {
+    let source = folder.open(path)?;
+    // Without its tokenizer a model is useless; without the pictures of its README it is not.
+    let is_vital = ["token", "vocab"].iter().any(|word| path.contains(word)) || is_other_weights(path);
+    if is_vital && !folder.remote.contains_key(path) {
+        refuse_pointer(source.as_ref())?;
+    }
+    Ok(Tensor::from_source(source))
+}
+
+/// Whether transformers could load an adapter from this folder on top of the model. It does so unasked.
+fn has_adapter(folder: &Folder) -> bool {
+    let has_config = || folder.read(ADAPTER_CONFIG).is_ok_and(|text| parse_json(&text).is_ok());
+    (folder.has(ADAPTER_WEIGHTS) || folder.has(PICKLED_ADAPTER_WEIGHTS)) && has_config()
+}
+
+/// Whether a file beside the model's weights holds only tensors that the model has too.
+fn repeats_model(folder: &Folder, path: &str, is_models: impl Fn(&str) -> bool) -> bool {
+    let is_beside = !path.contains('/') && path.ends_with(".safetensors");
+    let tensors = || folder.open(path).and_then(safetensors::read);
+    is_beside && tensors().is_ok_and(|all| !all.is_empty() && all.keys().all(|name| is_models(name)))
+}
+
+/// What to say of the weights among the side files, which are copied and not converted.
+pub fn note_on_other_weights(side_files: &Tensors) -> Option<String> {
+    let paths: Vec<&String> = side_files.keys().filter(|path| is_other_weights(path)).collect();
+    let adapter = match side_files.contains_key(ADAPTER_CONFIG) {
+        true => {
+            ". transformers applies the adapter as it loads the folder, and trainers do not; --lora merges it"
         }
-        Ok((path, Tensor::from_source(source)))
+        false => "",
     };
-    paths(folder, &|path| is_side_file(path) && wanted(path))?.into_iter().map(open).collect()
+    (!paths.is_empty()).then(|| {
+        format!(
+            "files of weights that are not listed as the model's are carried unchanged: {}{adapter}",
+            many_of(paths)
+        )
+    })
 }
 
-/// The files of weights that are not the model's, and so are neither read nor copied.
-pub fn unread_weights(folder: &Folder) -> Result<Vec<String>> {
-    let read = BTreeSet::from_iter(weight_files(folder)?);
-    let is_unread =
-        |path: &str| !read.contains(path) && name_of(path).is_some_and(|name| holds_weights(&name));
-    Ok(Vec::from_iter(paths(folder, &is_unread)?))
+/// Takes out the adapter among the side files if it is the one in `merged`, so that it is not applied twice.
+pub fn remove_merged_adapter(side_files: &mut Tensors, merged: &Folder) -> Result<()> {
+    for name in [ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS].into_iter().filter(|name| merged.has(name)) {
+        let Some(ours) = side_files.get(name) else { continue };
+        if ours.same_bytes(&Tensor::from_source(merged.open(name)?))? {
+            side_files.retain(|path, _| !ADAPTER_FILES.contains(&path.as_str()));
+        }
+    }
+    Ok(())
 }
 
-fn paths(folder: &Folder, wanted: &dyn Fn(&str) -> bool) -> Result<BTreeSet<String>> {
-    let found = folder.remote.keys().filter(|path| wanted(path)).cloned().collect();
-    let mut walk = Walk { wanted, above: Vec::new(), found };
+/// Takes out the side files that declare a quantization, for an output that has another or none, and
+/// returns what to say of them.
+pub fn remove_quantization_files(side_files: &mut Tensors, was_quantized: bool) -> Option<String> {
+    let quantizes = |recipe: &Tensor| {
+        let text = (recipe.bytes() <= LONGEST_RECIPE).then(|| recipe.to_bytes().ok()).flatten();
+        let text = String::from_utf8_lossy(&text.unwrap_or_default()).to_lowercase();
+        ["quant", "gptq", "awq"].iter().any(|word| text.contains(word))
+    };
+    let declares = |path: &String, file: &mut Tensor| {
+        QUANTIZATION_FILES.contains(&path.as_str())
+            || (RECIPES.contains(&path.as_str()) && (was_quantized || quantizes(file)))
+    };
+    let paths: Vec<String> = side_files.extract_if(.., declares).map(|(path, _)| path).collect();
+    (!paths.is_empty())
+        .then(|| format!("left behind what describes the source's quantization: {}", many_of(paths)))
+}
+
+/// Every path in a folder with its kind. A folder that does not travel is one entry.
+fn kinds_in(folder: &Folder) -> Result<BTreeMap<String, Kind>> {
+    let found = folder.remote.keys().map(|path| (path.clone(), file_kinds::of_file(path))).collect();
+    let mut walk = Walk { above: Vec::new(), found, travelling: 0 };
     walk.enter(&folder.path, "")?;
     Ok(walk.found)
 }
 
 /// Follows links, as the Hub's cache is made of them, but never back into a folder above.
-struct Walk<'a> {
-    wanted: &'a dyn Fn(&str) -> bool,
+struct Walk {
     above: Vec<PathBuf>,
-    found: BTreeSet<String>,
+    found: BTreeMap<String, Kind>,
+    travelling: usize,
 }
 
-impl Walk<'_> {
+impl Walk {
     fn enter(&mut self, folder: &Path, prefix: &str) -> Result<()> {
         let real = folder.canonicalize().context(folder.display())?;
         if self.above.iter().any(|outer| outer.starts_with(&real)) {
@@ -129,40 +176,42 @@ impl Walk<'_> {
         self.above.push(real);
         for name in all_names_in(folder)? {
             let (path, relative) = (folder.join(&name), format!("{prefix}{name}"));
-            match path.metadata() {
-                Ok(kind) if kind.is_dir() => {
-                    let is_checkpoint = [TRACKER, METADATA].iter().any(|mark| path.join(mark).exists());
-                    if !is_skipped_folder(&name) && !is_checkpoint {
-                        self.enter(&path, &format!("{relative}/"))?;
-                    }
-                }
-                Ok(kind) if !kind.is_file() => {}
-                // A broken link counts, so that opening it names it.
-                _ => self.found.extend((self.wanted)(&relative).then_some(relative)),
+            if path.is_dir() {
+                self.visit_folder(&path, &name, format!("{relative}/"))?;
+            } else {
+                self.visit_file(&path, relative)?;
             }
-            ensure!(
-                self.found.len() <= MOST_FILES,
-                "{} holds more than {MOST_FILES} files beside the weights", self.above[0].display();
-                "move the model to a folder of its own"
-            );
         }
         self.above.pop();
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::is_side_file;
+    fn visit_folder(&mut self, path: &Path, name: &str, relative: String) -> Result<()> {
+        let is_save = || [TRACKER, METADATA].iter().any(|mark| path.join(mark).exists());
+        match file_kinds::of_folder(name).or_else(|| is_save().then_some(Kind::Left(Reason::TrainingState))) {
+            Some(kind) => drop(self.found.insert(relative, kind)),
+            None => self.enter(path, &relative)?,
+        }
+        Ok(())
+    }
 
-    #[test]
-    fn weights_and_caches_stay_behind() {
-        let copied = "tokenizer.model .gitattributes 1_Pooling/config.json original/params.json tokenizer.bin \
-                      checkpoint-500.md";
-        let left = "config.json pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json onnx/model.onnx \
-                    original/consolidated.00.pth .git/HEAD .cache/huggingface/x.lock a/__pycache__/b.pyc \
-                    checkpoint-500/config.json model.Q4.GGUF adapter_config.json .git";
-        copied.split(' ').for_each(|path| assert!(is_side_file(path), "{path}"));
-        left.split(' ').for_each(|path| assert!(!is_side_file(path), "{path}"));
+    fn visit_file(&mut self, path: &Path, relative: String) -> Result<()> {
+        let mut kind = file_kinds::of_file(&relative);
+        let is_file = match path.metadata() {
+            Ok(found) => found.is_file(),
+            // Opening what cannot be looked at names the cause.
+            Err(_) => !path.is_symlink() || is_needed(&relative),
+        };
+        if matches!(kind, Kind::Side | Kind::OtherWeights) {
+            self.travelling += 1;
+            kind = if is_file { kind } else { Kind::Left(Reason::NoFile) };
+        }
+        ensure!(
+            self.travelling <= MOST_FILES,
+            "{} holds more than {MOST_FILES} files beside the weights", self.above[0].display();
+            "move the model to a folder of its own"
+        );
+        self.found.insert(relative, kind);
+        Ok(())
     }
 }

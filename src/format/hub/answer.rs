@@ -71,10 +71,8 @@ pub fn refusal(answer: &Answer, Id { repository, revision }: &Id, has_token: boo
         (_, "RevisionNotFound") => Error::new(format!("the revision {revision} was not found"))
             .hint("give a branch, a tag or a commit"),
         (_, "EntryNotFound") => Error::new("the file was not found on the Hub").hint("try another revision"),
-        (401 | 404, _) => {
-            Error::new(format!("it does not exist as a folder, and was not found on the Hub (HTTP {status})"))
-                .hint(format!("check the spelling; if the repository is private or gated, {log_in}"))
-        }
+        (401 | 404, _) => Error::new(format!("it was not found on the Hub (HTTP {status})"))
+            .hint(format!("check the spelling; if the repository is private or gated, {log_in}")),
         (403, _) => {
             Error::new(format!("access is denied (HTTP {status}); it may be gated or private")).hint(log_in)
         }

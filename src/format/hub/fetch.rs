@@ -32,18 +32,22 @@ pub fn fetch(id: &Id, need: Need) -> Result<Folder> {
         };
         return Ok(folder);
     }
-    let client = Arc::new(Client::new(id)?);
+    let client = Arc::new(Client::new(id).map_err(|error| neither_folder_nor_id(id, &error))?);
     match (list(&client), cached) {
         (Ok(listing), _) => Snapshot::new(client, cache, listing).fill(need).context(id),
         (Err(Failure::Unreachable(error) | Failure::Passing(error, _)), Some(folder)) => {
             report(Event::Note(format!("{error}; using the cached {folder}")));
             Ok(folder)
         }
-        (Err(Failure::Unreachable(error)), None) => {
-            Err(error.context(format!("{id} does not exist as a folder")))
-        }
-        (Err(failure), _) => Err(Error::from(failure).context(id)),
+        (Err(failure), _) => Err(neither_folder_nor_id(id, &Error::from(failure))),
     }
+}
+
+/// A mistyped `out/dist` has the form of an id, and the Hub's answer alone would send its user after a token.
+fn neither_folder_nor_id(id: &Id, refusal: &Error) -> Error {
+    let as_id = refusal.way_out().map_or(String::new(), |way_out| format!("; if it is a Hub id, {way_out}"));
+    Error::new(format!("{id} does not exist: there is no such folder, and as a Hub id: {refusal}"))
+        .hint(format!("if it is a path, check it against the current folder{as_id}"))
 }
 
 fn is_description(path: &str) -> bool {
@@ -52,7 +56,10 @@ fn is_description(path: &str) -> bool {
 
 /// Whether a snapshot is more than what an `inspect` left.
 fn holds_weights(folder: &Folder) -> bool {
-    let is_weights = |name: &String| !is_description(name) && !hf::is_side_file(name);
+    let is_weights = |name: &String| {
+        let is_adapters = [hf::ADAPTER_WEIGHTS, hf::PICKLED_ADAPTER_WEIGHTS].contains(&name.as_str());
+        !is_description(name) && (is_adapters || !hf::is_side_file(name))
+    };
     !folder.has(hf::CONFIG) || folder.names().is_ok_and(|names| names.iter().any(is_weights))
 }
 

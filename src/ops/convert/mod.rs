@@ -44,10 +44,14 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let mut changes = Changes::default();
     model.check()?;
     model.cast(dtype, &mut changes)?;
+    model.forget_quantization(&mut changes);
     let (setting, layout) = choose(&model, request)?;
     let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
     changes.notes.extend(model.notes_on_source());
+    changes
+        .notes
+        .extend((model.format != Format::HuggingFace).then(|| model.stored.note_on_training_state()));
     changes.notes.extend(layout.notes.iter().cloned());
     changes.notes.extend(uneven_stages(&layout, &setting.parallelism)?);
 

@@ -39,7 +39,7 @@ impl Digest {
     }
 
     /// One block, in the narrowest float type that holds all of it, so that widening changes nothing.
-    fn of_block(dtype: DType, bytes: &[u8]) -> Self {
+    pub fn of_block(dtype: DType, bytes: &[u8]) -> Self {
         match narrowed(dtype, bytes) {
             Some((dtype, bytes)) => Self::of_block(dtype, &bytes),
             None => {

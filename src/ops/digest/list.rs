@@ -43,7 +43,7 @@ pub struct Entry {
 pub struct Share {
     pub index: usize,
     pub count: usize,
-    /// Of the names and shapes that were shared out.
+    /// Of the names and shapes that were shared out, and of a sample of the values.
     pub plan: Digest,
 }
 
@@ -83,7 +83,7 @@ impl List {
         let stored = parts[0].stored;
         ensure!(
             shares.iter().all(|share| (share.count, share.plan) == (count, plan)),
-            "the lists are parts of different runs"; "give every part the same checkpoint, options and N"
+            "the lists are parts of different models or runs"; "give every part the same checkpoint, options and N"
         );
         let mut given = BTreeSet::new();
         for Share { index, .. } in shares {

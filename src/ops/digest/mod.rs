@@ -4,6 +4,7 @@ mod check;
 mod fingerprint;
 mod hash;
 mod list;
+mod sample;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -63,7 +64,7 @@ pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<D
     let ours = view::share(&[&weights], options.part);
     let tensors = || ours.iter().map(|&name| &weights[name].tensor);
     defer_checks(tensors());
-    let list = List::new(entries(&weights, &ours, progress)?, options.stored, share(&weights, options));
+    let list = List::new(entries(&weights, &ours, progress)?, options.stored, share(&weights, options)?);
     let elsewhere = weights.keys().filter(|name| ours.binary_search(&name.as_str()).is_err()).cloned();
     let mut digests =
         Digests { list, elsewhere: elsewhere.collect(), damage: failed_checks(tensors()), notes };
@@ -105,10 +106,11 @@ fn entries(weights: &Weights, names: &[&str], progress: &Progress) -> Result<BTr
     Ok(entries)
 }
 
-fn share(weights: &Weights, options: &Options) -> Option<Share> {
-    let Part { index, count } = options.part.filter(|part| part.count > 1)?;
+fn share(weights: &Weights, options: &Options) -> Result<Option<Share>> {
+    let Some(Part { index, count }) = options.part.filter(|part| part.count > 1) else { return Ok(None) };
     let shapes: Vec<_> = weights.iter().map(|(name, weight)| (name, weight.tensor.shape())).collect();
-    Some(Share { index, count, plan: Digest::of_text(&format!("{} {shapes:?}", options.stored)) })
+    let plan = Digest::of_text(&format!("{} {shapes:?} {}", options.stored, sample::sample(weights)?));
+    Ok(Some(Share { index, count, plan }))
 }
 
 impl Digests {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint::Tensors;
 use crate::engine::Span;
 use crate::error::{Context, Result, ensure};
-use crate::format::safetensors;
+use crate::format::{check_output_file, safetensors};
 
 /// The two tensors that every result has.
 pub const INPUT_IDS: &str = "input_ids";
@@ -30,16 +30,20 @@ struct Place {
     row_bytes: usize,
 }
 
-/// Fails if writing there would lose anything but an earlier result.
+/// Fails if writing there would lose anything but an earlier result, or harm a checkpoint.
 pub fn check_destination(path: &Path, force: bool) -> Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     ensure!(folder.is_dir() || !folder.exists(), "{} is not a folder", folder.display());
+    check_existing(path, force)?;
+    check_output_file(path)
+}
+
+fn check_existing(path: &Path, force: bool) -> Result<()> {
     let Ok(found) = path.metadata() else { return Ok(()) };
     ensure!(found.is_file(), "{} is not a regular file", path.display(); "give --out the name of a file");
     let is_result = |tensors: Tensors| tensors.contains_key(LOGITS) && tensors.contains_key(INPUT_IDS);
     let content = safetensors::read_file(path).ok();
-    let weights =
-        content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.ends_with(".weight")));
+    let weights = content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.contains("weight")));
     ensure!(!weights, "{} holds a model's weights", path.display(); "give --out another name");
     ensure!(
         force || found.len() == 0 || content.is_some_and(is_result),

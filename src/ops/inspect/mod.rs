@@ -102,7 +102,7 @@ fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
 /// What can be said of a checkpoint without its config.
 fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Saved> {
     match format {
-        Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.tensors, ..Saved::default() }),
+        Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.0.tensors, ..Saved::default() }),
         Format::TorchDist => torch_dist::read(dir),
         Format::Dcp => dcp::read_model(dir),
         Format::Paddle => Ok(paddle::read(dir)?.saved),

@@ -11,6 +11,7 @@ use super::survival::{Survival, survival};
 use super::{Report, as_stored};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Context, Result, bail, counted};
+use crate::format::hf;
 use crate::lora::Adapter;
 use crate::ops::open::{Changes, Model, OpenOptions};
 
@@ -45,6 +46,7 @@ pub struct Merged {
 
 impl Request<'_> {
     pub fn apply(&self, model: &mut Model) -> Result<Report> {
+        self.drop_merged_adapter(model)?;
         let mut report = self.donor.map(|donor| self.graft(model, donor)).transpose()?.unwrap_or_default();
         if !self.adapters.is_empty() {
             let adapters = read_adapters(self.adapters, self.scales, model, self.options)?;
@@ -64,6 +66,7 @@ impl Request<'_> {
         let mut changes = self.prepare(model, add_missing)?;
         let report = self.apply(model)?;
         model.cast(self.options.dtype, &mut changes)?;
+        model.forget_quantization(&mut changes);
         Ok((changes, report))
     }
 
@@ -81,6 +84,9 @@ impl Request<'_> {
             report.notes.push("the MTP layers are stored unquantized, and are on the skip list".into());
         }
         model.cast(self.options.dtype, &mut changes)?;
+        if model.quantization.is_none() || keep == Keep::OnlyMtp {
+            model.forget_quantization(&mut changes);
+        }
 
         let tensors = model.checkpoint.tensors.len();
         if keep == Keep::OnlyMtp {
@@ -97,11 +103,23 @@ impl Request<'_> {
 
     /// A sharded base is merged as its export would be. Any other is cast only after the sum.
     fn prepare(&self, model: &mut Model, add_missing: bool) -> Result<Changes> {
+        self.drop_merged_adapter(model)?;
         let mut changes = model.export(add_missing, self.options.dtype.filter(|_| model.origin.is_some()))?;
         if self.donor.is_some() {
             changes.mtp_notes.clear();
         }
         Ok(changes)
+    }
+
+    /// An adapter that lies beside the base's weights travels with them, unless it is merged into them.
+    fn drop_merged_adapter(&self, model: &mut Model) -> Result<()> {
+        for adapter in self.adapters {
+            if model.checkpoint.side_files.contains_key(hf::ADAPTER_CONFIG) {
+                let folder = hf::Folder::find(adapter, self.options.need)?;
+                hf::remove_merged_adapter(&mut model.checkpoint.side_files, &folder)?;
+            }
+        }
+        Ok(())
     }
 
     fn graft(&self, model: &mut Model, donor: &Path) -> Result<Report> {

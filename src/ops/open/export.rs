@@ -7,7 +7,7 @@ use super::model::{Mapped, Model};
 use super::origin::Origin;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{Result, ensure, some_of};
-use crate::format::Format;
+use crate::format::{Format, hf};
 use crate::mapping::{Section, Side, is_router_bias};
 use crate::tensor::{DType, Tensor};
 
@@ -44,9 +44,19 @@ impl Model {
         Ok(changes)
     }
 
+    /// Takes out the side files that declare the source's quantization, unless an output is to keep that.
+    pub fn forget_quantization(&mut self, changes: &mut Changes) {
+        let was_quantized = self.quantization.is_some();
+        changes.notes.extend(hf::remove_quantization_files(&mut self.checkpoint.side_files, was_quantized));
+    }
+
     /// What the source holds and the model does not.
     pub fn notes_on_source(&self) -> Vec<String> {
-        self.trimmed_tokens().into_iter().chain(self.stored.note_on_unread_files()).collect()
+        let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
+        let mut notes = Vec::from_iter(self.trimmed_tokens());
+        notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
+        notes.extend(left_behind.notes());
+        notes
     }
 
     /// Rows that the run took for tokens, and the config for padding.

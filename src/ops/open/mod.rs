@@ -109,11 +109,11 @@ impl Located {
         // Damage to the files is named before a missing origin is.
         let opened = match format {
             Format::HuggingFace => {
-                let checkpoint = hf::read(&self.folder)?;
+                let (checkpoint, left_behind) = hf::read(&self.folder)?;
                 check_vocabulary(&checkpoint.config, options.vocab_size).context(self.source.display())?;
                 let stored = Saved {
                     tensors: checkpoint.tensors.clone(),
-                    unread_files: hf::unread_weights(&self.folder)?,
+                    left_behind,
                     dir: dir.clone(),
                     ..Saved::default()
                 };

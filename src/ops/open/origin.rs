@@ -32,6 +32,7 @@ pub struct Origin {
     pub checkpoint: Checkpoint,
     /// Every tensor that it is known to have. One of which only the name is known is empty.
     pub inventory: Tensors,
+    pub left_behind: hf::LeftBehind,
 }
 
 /// The folder with a config in or beside a checkpoint's weights.
@@ -69,7 +70,7 @@ impl Origin {
     }
 
     fn read(folder: &Folder) -> Result<Self> {
-        let hf::Origin { mut checkpoint, names } = hf::read_origin(folder)?;
+        let hf::Origin { mut checkpoint, names, left_behind } = hf::read_origin(folder)?;
         let listed = checkpoint.side_files.remove(INVENTORY);
         let mut inventory: Tensors = match listed {
             Some(file) if names.is_empty() => parse(&file).context(folder.path.join(INVENTORY).display())?,
@@ -89,7 +90,7 @@ impl Origin {
             inventory.clear();
         }
         inventory.extend(checkpoint.tensors.clone());
-        Ok(Self { checkpoint, inventory })
+        Ok(Self { checkpoint, inventory, left_behind })
     }
 }
 

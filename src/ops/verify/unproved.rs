@@ -11,14 +11,9 @@ use super::{SIDES, view};
 use crate::engine::Part;
 use crate::error::some_of;
 use crate::format::Format;
+use crate::format::hf::is_other_weights;
 use crate::mapping::{Section, Target};
 use crate::ops::open::Model;
-
-/// Endings of the files from which PyTorch loads weights. Other runtimes' files are exports of the model.
-const PYTORCH_ENDINGS: [&str; 5] = [".safetensors", ".bin", ".pt", ".pth", ".ckpt"];
-/// Words in the names of the files in which a trainer keeps its own state.
-const TRAINER_STATE: [&str; 6] =
-    ["optim", "scheduler", "training_args", "rng_state", "random_states", "scaler"];
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Unproved {
@@ -64,11 +59,8 @@ impl Report {
 
     /// Names the files of weights that lie beside a model's own.
     pub(super) fn list_unread_files(&mut self, side: &'static str, model: &Model) {
-        let may_be_loaded = |path: &&String| {
-            PYTORCH_ENDINGS.iter().any(|ending| path.ends_with(ending))
-                && !TRAINER_STATE.iter().any(|word| path.contains(word))
-        };
-        let files: Vec<&String> = model.stored.unread_files.iter().filter(may_be_loaded).collect();
+        let files: Vec<&String> =
+            model.checkpoint.side_files.keys().filter(|path| is_other_weights(path)).collect();
         if !files.is_empty() {
             let why = format!("{side} has further files of weights, which were not read: {}", some_of(files));
             self.unproved("further weights", why);

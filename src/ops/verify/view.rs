@@ -152,7 +152,7 @@ pub fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Tensors> 
         })
     };
     Ok(match format {
-        Format::HuggingFace => hf::read(folder)?.tensors,
+        Format::HuggingFace => hf::read(folder)?.0.tensors,
         Format::TorchDist => torch_dist::read(dir)?.tensors,
         Format::Dcp => dcp::read_model(dir)?.tensors,
         Format::Paddle => paddle::read(dir)?.saved.tensors,
