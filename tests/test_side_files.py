@@ -49,7 +49,7 @@ def write(way, source, out):
 def test_other_weights_are_carried_and_what_stays_is_named(fp8, tmp_path, way):
     source, out = copy_of(fp8, tmp_path / "source"), tmp_path / "out"
     put(source, "modules.json", "2_Dense/config.json", "colbert_linear.pt", "3_Dense/pytorch_model.bin")
-    for name in ["2_Dense/model.safetensors", "value_head.safetensors"]:
+    for name in ["2_Dense/model.safetensors", "model.value_head.safetensors"]:
         save_file({"linear.weight": np.ones((2, 2), "f4")}, source / name)
     travelling = files_of(source)
     left = [".env", "hf_token.txt", "deploy.pem", "config.json.bak", "tokenizer.json~", "a.safetensors.part"]
@@ -77,6 +77,13 @@ def test_other_weights_are_carried_and_what_stays_is_named(fp8, tmp_path, way):
         "2_Dense/model.safetensors",
     ]:
         assert name in notes
+
+
+@pytest.mark.parametrize("command", [["convert", "hf-to-dist"], ["quantize", "--fp8"]])
+def test_a_shard_that_the_index_forgot_is_refused(source, tmp_path, command):
+    name = "model-00002-of-00002.safetensors"
+    save_file({"mtp.fc.weight": np.ones((2, 2), "f4")}, source / name)
+    refused(*command, source, tmp_path / "out", output=tmp_path / "out", saying=[name, "no index lists"])
 
 
 def test_a_trainers_export_gets_the_origins_other_weights_and_no_secret(tmp_path):

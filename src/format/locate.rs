@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::files::names_in;
 use super::hf::{CONFIG, Folder, Need};
 use super::hub;
-use crate::error::{Context, Result, bail, some_of};
+use crate::error::{Context, Result, bail, ensure, some_of};
 
 impl Folder {
     /// A local path, which may be any level of a Hub cache, or else `org/name[@revision]`.
@@ -21,6 +21,7 @@ impl Folder {
         if let Some(id) = hub::Id::of_page(&text) {
             bail!("{text} is a web address"; "give the Hub id, {id}");
         }
+        ensure!(!text.contains("://"), "{text} is a URL, which zoo does not read"; "download or mount it, and give that folder");
         bail!("{text} does not exist"; "give a folder, or a Hub id such as org/name[@revision]")
     }
 }

@@ -27,6 +27,8 @@ pub enum Reason {
     Leftover,
     NoFile,
     HalfAnAdapter,
+    /// It could not keep its name beside the output's own shards.
+    UnlistedShard,
 }
 
 impl Reason {
@@ -37,6 +39,7 @@ impl Reason {
             Self::Private => "hidden files, and those that may hold secrets",
             Self::Leftover => "backups and unfinished downloads",
             Self::NoFile => "broken links, and what is no regular file",
+            Self::UnlistedShard => "shards that no index lists, whose tensors the model lacks",
             Self::HalfAnAdapter => "the files of an adapter that cannot be loaded",
         }
     }
@@ -62,7 +65,8 @@ static LEFTOVER: Names = Names::new(
     | .*\.(safetensors|bin)\.[0-9a-z]+ | .*\.json\.\d+",
 );
 static RUN_FOLDERS: Names = Names::new(
-    r"((tmp-)?checkpoint-|global_step_?|iter_|mp_rank_|step-)\d.* | wandb | swanlog | mlruns | lightning_logs
+    r"(global_step_?|iter_|mp_rank_|step-)\d.* | (tmp-)?checkpoint-.* | last-checkpoint
+    | wandb | swanlog | mlruns | lightning_logs
     | optimizer_state | master_weight",
 );
 /// `latest` is DeepSpeed's tracker, as the `.txt` files are Megatron's.
@@ -78,9 +82,10 @@ static WHOLE_MODEL: Names =
 static TORCH_WEIGHTS: Names = Names::new(r".*\.(safetensors|bin|pt|pth|ckpt)");
 static FOREIGN_WEIGHTS: Names =
     Names::new(r".*\.(h5|msgpack|onnx|onnx_data|onnx\.data|ot|tflite|mlmodel|pdparams)");
-/// What the tools call a model's weights, with any variant and shard: `model.fp16-00001-of-00002.safetensors`.
+/// What the tools call a model's weights, in any precision and shard: `model.fp16-00001-of-00002.safetensors`.
 static USUAL_WEIGHTS: Names = Names::new(
-    r"(model|pytorch_model(_fsdp)?|openvino_model|consolidated|ggml-.*|model_world_size_.*)(-\d+-of-\d+)?\..*",
+    r"(model|pytorch_model(_fsdp)?|openvino_model) (\.(b?fp?\d+|int\d+|ema|non_ema))? (-\d+-of-\d+)? \.[a-z]+
+    | (consolidated[-.]|ggml-|model_world_size_).*",
 );
 /// Where repositories keep the model for other runtimes.
 static OTHER_FORMATS: Names = Names::new(r"original|onnx|openvino|coreml|metal|gguf|tflite");
@@ -136,6 +141,11 @@ pub fn is_other_weights(path: &str) -> bool {
     of_file(path) == Kind::OtherWeights
 }
 
+pub fn is_shard(path: &str) -> bool {
+    static SHARD: Names = Names::new(r"model-\d+-of-\d+\.safetensors");
+    SHARD.is_match(path)
+}
+
 /// Whether a loader may need a file, so that a model without it is damaged.
 pub fn is_needed(path: &str) -> bool {
     static AT_THE_TOP: Names =
@@ -153,7 +163,7 @@ mod tests {
         let side = "tokenizer.model .gitattributes 1_Pooling/config.json original/params.json tokenizer.bin \
                     checkpoint-500.md tokenizer_config.json added_tokens.json LICENSE trainer_state.json";
         let other = "2_Dense/model.safetensors 2_Dense/pytorch_model.bin mtp.safetensors mm_projector.bin \
-                     colbert_linear.pt model_mtp.safetensors codec/model.safetensors.index.json speaker.onnx";
+                     colbert_linear.pt model.mtp.safetensors codec/model.safetensors.index.json speaker.onnx";
         let copies = "pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json onnx/decoder.onnx \
                       original/consolidated.00.pth Llama.Q4.GGUF model.fp16.safetensors tf_model.h5 0.metadata \
                       consolidated.safetensors model.safetensors.index.json";

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::file_kinds::{self, Kind, Reason, is_needed, is_other_weights};
+use super::file_kinds::{self, Kind, Reason, is_needed, is_other_weights, is_shard};
 use super::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, INDEX, PICKLED_ADAPTER_WEIGHTS, PICKLED_INDEX, weight_files,
 };
 use crate::checkpoint::Tensors;
 use crate::config::parse_json;
-use crate::error::{Context, Result, ensure, many_of};
+use crate::error::{Context, Result, bail, ensure, many_of};
 use crate::format::dcp::METADATA;
 use crate::format::files::{all_names_in, refuse_pointer};
 use crate::format::megatron::TRACKER;
@@ -45,6 +45,15 @@ impl LeftBehind {
         self.0.iter().map(|(reason, paths)| format!("left behind {}: {}", reason.describe(), many_of(paths)))
     }
 
+    /// Fails if an output would lack weights that are neither read nor carried.
+    pub fn check_nothing_is_lost(&self) -> Result<()> {
+        let Some(shards) = self.0.get(&Reason::UnlistedShard) else { return Ok(()) };
+        bail!(
+            "the source has {}: {}", Reason::UnlistedShard.describe(), many_of(shards);
+            "list their tensors in {INDEX}, or move them out of the folder"
+        )
+    }
+
     /// Without weights and a run's state, which nobody expects from the origin of a trainer's checkpoint.
     pub fn of_an_origin(mut self) -> Self {
         self.0.retain(|reason, _| ![Reason::CopyOfWeights, Reason::TrainingState].contains(reason));
@@ -59,10 +68,15 @@ pub(super) fn survey(folder: &Folder, is_models: impl Fn(&str) -> bool) -> Resul
         kinds.remove(own.trim_start_matches("./"));
     }
     let has_adapter = has_adapter(folder);
+    // The shards of an earlier save share names with the model. Any others hold more of it.
+    let is_foreign =
+        |path: &String| names_in(folder, path).is_some_and(|names| !names.iter().any(|name| is_models(name)));
+    let are_shards_foreign = kinds.keys().filter(|path| is_shard(path)).all(is_foreign);
     let (mut side_files, mut left) = (Tensors::new(), LeftBehind::default());
     for (path, kind) in kinds {
         let kind = match kind {
             _ if ADAPTER_FILES.contains(&path.as_str()) && !has_adapter => Kind::Left(Reason::HalfAnAdapter),
+            _ if is_shard(&path) && are_shards_foreign => Kind::Left(Reason::UnlistedShard),
             Kind::OtherWeights if repeats_model(folder, &path, &is_models) => {
                 Kind::Left(Reason::CopyOfWeights)
             }
@@ -103,8 +117,13 @@ fn has_adapter(folder: &Folder) -> bool {
 /// Whether a file beside the model's weights holds only tensors that the model has too.
 fn repeats_model(folder: &Folder, path: &str, is_models: impl Fn(&str) -> bool) -> bool {
     let is_beside = !path.contains('/') && path.ends_with(".safetensors");
-    let tensors = || folder.open(path).and_then(safetensors::read);
-    is_beside && tensors().is_ok_and(|all| !all.is_empty() && all.keys().all(|name| is_models(name)))
+    is_beside && names_in(folder, path).is_some_and(|names| names.iter().all(|name| is_models(name)))
+}
+
+/// The tensors of a safetensors file, if it can be read and has any.
+fn names_in(folder: &Folder, path: &str) -> Option<Vec<String>> {
+    let tensors = folder.open(path).and_then(safetensors::read).ok()?;
+    (!tensors.is_empty()).then(|| tensors.into_keys().collect())
 }
 
 /// What to say of the weights among the side files, which are copied and not converted.
@@ -187,7 +206,7 @@ impl Walk {
     }
 
     fn visit_folder(&mut self, path: &Path, name: &str, relative: String) -> Result<()> {
-        let is_save = || [TRACKER, METADATA].iter().any(|mark| path.join(mark).exists());
+        let is_save = || [TRACKER, METADATA, "optimizer.pt"].iter().any(|mark| path.join(mark).exists());
         match file_kinds::of_folder(name).or_else(|| is_save().then_some(Kind::Left(Reason::TrainingState))) {
             Some(kind) => drop(self.found.insert(relative, kind)),
             None => self.enter(path, &relative)?,

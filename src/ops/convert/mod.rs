@@ -48,7 +48,7 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let (setting, layout) = choose(&model, request)?;
     let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
-    changes.notes.extend(model.notes_on_source());
+    changes.notes.extend(model.notes_on_source()?);
     changes
         .notes
         .extend((model.format != Format::HuggingFace).then(|| model.stored.note_on_training_state()));

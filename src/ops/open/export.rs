@@ -39,7 +39,7 @@ impl Model {
                 self.convert_dtypes(&mut changes, |name| origin.inventory.get(name).map(Tensor::dtype))?;
             }
         }
-        changes.notes.extend(self.notes_on_source());
+        changes.notes.extend(self.notes_on_source()?);
         self.cast(dtype, &mut changes)?;
         Ok(changes)
     }
@@ -50,13 +50,14 @@ impl Model {
         changes.notes.extend(hf::remove_quantization_files(&mut self.checkpoint.side_files, was_quantized));
     }
 
-    /// What the source holds and the model does not.
-    pub fn notes_on_source(&self) -> Vec<String> {
+    /// What the source holds and the model does not. Fails where that is more of its weights.
+    pub fn notes_on_source(&self) -> Result<Vec<String>> {
+        self.stored.left_behind.check_nothing_is_lost()?;
         let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
         let mut notes = Vec::from_iter(self.trimmed_tokens());
         notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
         notes.extend(left_behind.notes());
-        notes
+        Ok(notes)
     }
 
     /// Rows that the run took for tokens, and the config for padding.
