@@ -29,7 +29,7 @@ pub struct Int4Args {
     /// Give each group a zero point; the default method is then minmax
     #[arg(long)]
     pub asymmetric: bool,
-    /// Text or JSON Lines for gptq
+    /// Text, JSON, JSON Lines or CSV for gptq
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
     /// The most sequences to calibrate on [default: 128]
@@ -96,9 +96,9 @@ impl Int4Args {
         );
         if method == Method::Gptq {
             let Some(file) = &self.calibration else {
-                bail!("--method gptq needs --calibration FILE"; "give text or JSON Lines, or use --method mse, which needs no data");
+                bail!("--method gptq needs --calibration FILE"; "give text, JSON or CSV, or use --method mse, which needs no data");
             };
-            ensure!(file.is_file(), "--calibration {} is not a file", file.display(); "give text or JSON Lines");
+            ensure!(file.is_file(), "--calibration {} is not a file", file.display(); "give text, JSON or CSV");
         } else if let Some(option) = self.first_for_gptq() {
             bail!("{option} belongs to --method gptq"; "add that, or leave it out");
         }
