@@ -51,6 +51,7 @@ pub struct Rank {
 }
 
 /// All files of a checkpoint. Together they hold every share of every stage.
+#[derive(Debug)]
 pub struct Ranks {
     pub grid: Grid,
     /// In the order of their positions.

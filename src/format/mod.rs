@@ -20,6 +20,7 @@ mod zip;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub use self::detect::{Format, Found, detect};
 pub use self::output_file::check_output_file;
@@ -34,6 +35,8 @@ pub struct Saved {
     pub objects: BTreeSet<String>,
     /// The arguments of a Megatron run.
     pub args: Option<Object>,
+    /// The per-rank files that `tensors` were joined from.
+    pub ranks: Option<Arc<legacy::Ranks>>,
     pub iteration: Option<u64>,
     /// The size of what is not the model: optimizer state, RNG state and the like.
     pub training_state_bytes: u64,

@@ -35,6 +35,8 @@ pub struct Network {
     logit_cap: Option<f32>,
     pub mtp: Vec<MtpLayer>,
     notes: Vec<String>,
+    /// What its agreement with another network would not show: in a few words, and why.
+    unproved: Vec<(&'static str, String)>,
 }
 
 /// A multi-token-prediction layer. It reads the next token and what went into the previous logits.
@@ -59,10 +61,15 @@ impl Network {
 
     /// What the user should know about how it is computed.
     pub fn notes(&self) -> Vec<String> {
-        self.notes.iter().cloned().chain(self.epsilon_note()).collect()
+        let reasons = self.unproved.iter().map(|(_, why)| why);
+        self.notes.iter().chain(reasons).cloned().chain(self.epsilon_note()).collect()
     }
 
-    pub fn add_note(&mut self, note: String) {
-        self.notes.push(note);
+    pub fn unproved(&self) -> &[(&'static str, String)] {
+        &self.unproved
+    }
+
+    pub fn add_unproved(&mut self, what: &'static str, why: String) {
+        self.unproved.push((what, why));
     }
 }

@@ -58,6 +58,7 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
             all.push(("attention_scale", format!("{:.5e}", block.scale)));
             if let Keys::Chosen(indexer) = &block.keys {
                 all.push(("index_topk", indexer.keep.to_string()));
+                all.push(("indexer_norm_eps", format!("{:e}", indexer.key_norm.epsilon)));
                 all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
             }
         }

@@ -1,4 +1,7 @@
 //! Hands out a checkpoint's tensors by name and expected shape, and notices any that are left over.
+//!
+//! The Hugging Face pass takes a module as it finds it. The Megatron pass is *exact*: nothing is
+//! optional, and it asks for all that it wants before it reports what is missing and what is left over.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -8,11 +11,14 @@ use super::blocks::Projection;
 use crate::checkpoint::Tensors;
 use crate::device::Norm;
 use crate::error::{Error, Result, bail, ensure, some_of};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, checked_bytes};
 
 pub struct Weights<'a> {
     tensors: &'a Tensors,
     used: RefCell<HashSet<&'a str>>,
+    exact: bool,
+    /// Only if exact.
+    missing: RefCell<Vec<String>>,
 }
 
 /// How a model's RMSNorms work.
@@ -39,7 +45,12 @@ pub struct Scope<'a> {
 
 impl<'a> Weights<'a> {
     pub fn new(tensors: &'a Tensors) -> Self {
-        Self { tensors, used: RefCell::default() }
+        Self { tensors, used: RefCell::default(), exact: false, missing: RefCell::default() }
+    }
+
+    /// Zeros stand in for a missing tensor, until [`Scope::check_exact`] reports it.
+    pub fn exact(tensors: &'a Tensors) -> Self {
+        Self { exact: true, ..Self::new(tensors) }
     }
 
     pub fn root(&'a self) -> Scope<'a> {
@@ -47,10 +58,8 @@ impl<'a> Weights<'a> {
     }
 
     /// Fails if a tensor was neither asked for nor is `irrelevant`.
-    pub fn check_all_used(&self, irrelevant: impl Fn(&str) -> bool) -> Result<()> {
-        let used = self.used.borrow();
-        let left = self.tensors.iter().filter(|(_, tensor)| tensor.elements() > 0).map(|(name, _)| name);
-        let left: Vec<_> = left.filter(|name| !used.contains(name.as_str()) && !irrelevant(name)).collect();
+    pub fn check_all_used(&'a self, irrelevant: impl Fn(&str) -> bool) -> Result<()> {
+        let left = self.root().unused(irrelevant);
         ensure!(
             left.is_empty(),
             "the forward pass has no use for {}", some_of(left);
@@ -69,10 +78,43 @@ impl<'a> Scope<'a> {
         Self { weights: self.weights, prefix: format!("{}{module}.", self.prefix) }
     }
 
-    /// Whether any value lies under this prefix. transformers saves absent shared experts as empty ones.
-    pub fn exists(&self) -> bool {
+    /// The tensors under this prefix that hold values. transformers saves absent shared experts as empty ones.
+    fn names(&self) -> impl Iterator<Item = &'a str> {
         let later = self.weights.tensors.range::<str, _>((Bound::Included(&*self.prefix), Bound::Unbounded));
-        later.take_while(|(name, _)| name.starts_with(&self.prefix)).any(|(_, tensor)| tensor.elements() > 0)
+        let ours = later.take_while(|(name, _)| name.starts_with(&self.prefix));
+        ours.filter(|(_, tensor)| tensor.elements() > 0).map(|(name, _)| name.as_str())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.names().next().is_some()
+    }
+
+    fn unused(&self, irrelevant: impl Fn(&str) -> bool) -> Vec<&'a str> {
+        let used = self.weights.used.borrow();
+        self.names().filter(|name| !used.contains(name) && !irrelevant(name)).collect()
+    }
+
+    /// Fails if a tensor was missing so far, or one under this prefix was neither asked for nor is
+    /// `irrelevant`. The message has the names as `shown` gives them.
+    pub fn check_exact(
+        &self,
+        irrelevant: impl Fn(&str) -> bool,
+        shown: impl Fn(&str) -> String,
+    ) -> Result<()> {
+        let (missing, unused) = (self.weights.missing.borrow(), self.unused(irrelevant));
+        let mut faults = Vec::new();
+        if !missing.is_empty() {
+            faults.push(format!("it lacks {}", some_of(missing.iter().map(|name| shown(name)))));
+        }
+        if !unused.is_empty() {
+            faults.push(format!("no module reads {}", some_of(unused.into_iter().map(shown))));
+        }
+        if faults.is_empty() { Ok(()) } else { Err(Error::damaged(faults.join("; and "))) }
+    }
+
+    /// The length of a tensor's first axis, if there is such a tensor.
+    pub fn rows(&self, name: &str) -> Option<usize> {
+        self.weights.tensors.get(&self.name(name))?.shape().first().copied()
     }
 
     /// The first of these modules that exists.
@@ -113,10 +155,15 @@ impl<'a> Scope<'a> {
         Ok(tensor)
     }
 
-    /// A float tensor of this shape, axes of size 1 aside.
+    /// A float tensor of this shape. Axes of size 1 count only if exact.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        if self.weights.exact && !self.has(name) {
+            self.weights.missing.borrow_mut().push(self.name(name));
+            checked_bytes(DType::F32, shape)?;
+            return Ok(Tensor::zeros(DType::F32, shape.to_vec()));
+        }
         let tensor = self.find(name)?;
-        let long = |size: &&usize| **size != 1;
+        let long = |size: &&usize| self.weights.exact || **size != 1;
         if !tensor.shape().iter().filter(long).eq(shape.iter().filter(long)) {
             let message = format!(
                 "{} has the shape {:?}, but the settings give {shape:?}",
@@ -132,11 +179,17 @@ impl<'a> Scope<'a> {
         self.has(name).then(|| self.tensor(name, shape)).transpose()
     }
 
-    /// A module's `weight`, and its `bias` if it has one.
+    /// A module's `weight`. Unless exact, also its `bias` if it has one.
     pub fn linear(&self, module: &str, outputs: usize, inputs: usize) -> Result<Projection> {
+        self.biased(module, outputs, inputs, !self.weights.exact && self.at(module).has("bias"))
+    }
+
+    /// A module's `weight`, and its `bias` if it should have one.
+    pub fn biased(&self, module: &str, outputs: usize, inputs: usize, bias: bool) -> Result<Projection> {
         let module = self.at(module);
         let weight = module.tensor("weight", &[outputs, inputs])?;
-        Ok(Projection::new(module.name("weight"), weight, module.optional("bias", &[outputs])?))
+        let bias = bias.then(|| module.tensor("bias", &[outputs])).transpose()?;
+        Ok(Projection::new(module.name("weight"), weight, bias))
     }
 
     /// The outputs and inputs of a linear module, as stored.
@@ -166,23 +219,20 @@ impl<'a> Scope<'a> {
         })
     }
 
-    /// The size of the query's norm tells which kind they are.
+    /// The norms of queries and keys under these names: of one head, or else `across` all heads.
     pub fn head_norms(
         &self,
         [query, key]: [&str; 2],
         [heads, groups, size]: [usize; 3],
+        across: bool,
         style: NormStyle,
     ) -> Result<HeadNorms> {
-        if !self.has(query) {
-            return Ok(HeadNorms::default());
-        }
         let pair = |queries, keys| -> Result<_> {
             Ok(Some([self.norm(query, queries, style)?, self.norm(key, keys, style)?]))
         };
-        Ok(if self.find(query)?.elements() == size {
-            HeadNorms { each_head: pair(size, size)?, across_heads: None }
-        } else {
-            HeadNorms { each_head: None, across_heads: pair(heads * size, groups * size)? }
+        Ok(match across {
+            true => HeadNorms { each_head: None, across_heads: pair(heads * size, groups * size)? },
+            false => HeadNorms { each_head: pair(size, size)?, across_heads: None },
         })
     }
 }

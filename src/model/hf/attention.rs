@@ -1,5 +1,6 @@
 //! The attention blocks of Hugging Face checkpoints.
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{ConfigView, Reader};
@@ -9,13 +10,25 @@ use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, spans, starts,
 };
 use crate::model::epsilon::FIXED_EPSILON;
-use crate::model::weights::{NormStyle, Scope};
+use crate::model::weights::{HeadNorms, NormStyle, Scope};
+
+/// How transformers' Gated DeltaNet has its input projections.
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeltaInputs {
+    /// `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
+    Apart,
+    /// `in_proj_qkvz` and `in_proj_ba`, each grouped by key head.
+    ByKeyHead,
+}
 
 impl Reader<'_> {
     pub(super) fn mixer(&self, layer: &Scope, index: usize) -> Result<Mixer> {
         let (window, attention) = (self.config.window(index)?, layer.at("self_attn"));
         Ok(if let Some(scope) = layer.any(&["linear_attn"]) {
-            Mixer::Delta(delta_net(&scope, &self.config, self.hidden)?)
+            let inputs =
+                if scope.has("in_proj_qkvz.weight") { DeltaInputs::ByKeyHead } else { DeltaInputs::Apart };
+            Mixer::Delta(delta_net(&scope, inputs, &self.config, self.hidden)?)
         } else if attention.has("kv_b_proj.weight") {
             Mixer::Latent(self.latent_attention(&attention)?)
         } else {
@@ -46,8 +59,11 @@ impl Reader<'_> {
                 scope.linear("v_proj", groups * size, hidden)?,
             ])?
         };
-        let norms =
-            scope.head_norms(["q_norm.weight", "k_norm.weight"], [heads, groups, size], self.norms)?;
+        let names = ["q_norm.weight", "k_norm.weight"];
+        let norms = match scope.rows(names[0]) {
+            Some(width) => scope.head_norms(names, [heads, groups, size], width != size, self.norms)?,
+            None => HeadNorms::default(),
+        };
         let layout = HeadLayout {
             queries: starts(0, heads, step),
             keys: starts(heads * step, groups, size),
@@ -124,7 +140,7 @@ impl Reader<'_> {
 }
 
 /// transformers' Gated DeltaNet, which slime runs unchanged within Megatron.
-pub fn delta_net(scope: &Scope, config: &ConfigView, hidden: usize) -> Result<DeltaNet> {
+pub fn delta_net(scope: &Scope, inputs: DeltaInputs, config: &ConfigView, hidden: usize) -> Result<DeltaNet> {
     let settings = &config.settings;
     settings.allow("hidden_act", &["silu".into(), "swish".into()])?;
     let (key_heads, key_size) =
@@ -139,8 +155,7 @@ pub fn delta_net(scope: &Scope, config: &ConfigView, hidden: usize) -> Result<De
     let (mixed, all) = (2 * keys + values, 2 * keys + 2 * values);
     let linear = |module, outputs| scope.linear(module, outputs, hidden);
 
-    let (input, qkv, gate, rates) = if scope.has("in_proj_qkvz.weight") {
-        // Qwen3-Next groups both projections by key head.
+    let (input, qkv, gate, rates) = if inputs == DeltaInputs::ByKeyHead {
         let input =
             Projection::packed(&[linear("in_proj_qkvz", all)?, linear("in_proj_ba", 2 * value_heads)?])?;
         let (share, own_values) = (value_heads / key_heads, values / key_heads);
@@ -158,12 +173,13 @@ pub fn delta_net(scope: &Scope, config: &ConfigView, hidden: usize) -> Result<De
         (input, starts(0, mixed, 1), starts(mixed, values, 1), starts(all, 2 * value_heads, 1))
     };
     let (a_log, dt_bias) = (scope.tensor("A_log", &[value_heads])?, scope.tensor("dt_bias", &[value_heads])?);
+    let width = settings.need("linear_conv_kernel_dim")?;
     Ok(DeltaNet {
         input,
         qkv,
         rates,
         gate,
-        taps: scope.tensor("conv1d.weight", &[mixed, settings.need("linear_conv_kernel_dim")?])?,
+        taps: scope.tensor("conv1d.weight", &[mixed, 1, width])?.reshape(vec![mixed, width])?,
         rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },
         norm: scope.norm(
             "norm.weight",

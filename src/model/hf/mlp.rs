@@ -1,5 +1,7 @@
 //! The MLPs and experts of Hugging Face checkpoints.
 
+use serde_json::json;
+
 use super::Reader;
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{Context, Result};
@@ -33,9 +35,12 @@ impl Reader<'_> {
         let settings = &self.config.settings;
         let activation = activation(settings, "hidden_activation|hidden_act")?;
         if self.config.conventions.clamped_experts {
+            // The kernels have GPT-OSS's own slope built in, as Megatron has.
+            settings.allow("swiglu_alpha", &[json!(1.702)])?;
             let limit = settings.positive("swiglu_limit")?.unwrap_or(7.0) as f32;
             return Ok(Glu { activation: Activation::QuickGelu, limit, offset: 1.0 });
         }
+        settings.allow("swiglu_alpha", &[])?;
         settings.allow("swiglu_limit", &[])?;
         Ok(Glu { activation: activation.unwrap_or(Activation::Silu), limit: f32::INFINITY, offset: 0.0 })
     }
@@ -122,7 +127,7 @@ impl Reader<'_> {
     }
 
     fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
-        let (settings, conventions) = (&self.config.settings, self.config.conventions);
+        let (settings, conventions) = (&self.config.settings, &self.config.conventions);
         let bias_name = scope.either(&ROUTER_BIASES);
         let bias = scope.optional(bias_name, &[experts])?;
         let score = match settings.text("scoring_func")? {
@@ -140,7 +145,7 @@ impl Reader<'_> {
             _ => return settings.refuse("topk_method"),
         };
         let groups = settings.size("n_group")?.zip(settings.size("topk_group")?).zip(best);
-        let normalise = settings.flag("norm_topk_prob")?.unwrap_or(!conventions.raw_router_weights);
+        let normalise = settings.flag("norm_topk_prob")?.unwrap_or(conventions.usually_normalised_router);
         let router = Router {
             experts,
             score,

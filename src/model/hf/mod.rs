@@ -10,7 +10,8 @@ mod positions;
 
 use serde_json::json;
 
-pub(super) use self::attention::delta_net;
+pub(super) use self::attention::{DeltaInputs, delta_net};
+pub(super) use self::conventions::with_own_defaults;
 use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
 use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
@@ -20,7 +21,7 @@ use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, some_of};
 
 /// Where checkpoints keep the decoder.
 const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
@@ -87,10 +88,11 @@ struct Reader<'a> {
     rotaries: Rotaries,
 }
 
-/// `config` has transformers' defaults filled in. `flags` are the mapping's Megatron flags, which
-/// stand in for transformers' code where the model type is new to zoo.
+/// `flags` are the mapping's Megatron flags. They and the mapping's defaults behind `config` count
+/// only where the model type is new to zoo, and there stand in for transformers' code.
 pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Network> {
-    let reader = Reader::new(ConfigView::new(config, flags)?)?;
+    let config = with_own_defaults(config)?;
+    let reader = Reader::new(ConfigView::new(&config, flags)?)?;
     let weights = Weights::new(tensors);
     let mut network = reader.network(&weights.root())?;
     weights.check_all_used(|name| {
@@ -100,7 +102,19 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Networ
         network.notes.push("the forward pass leaves out the MTP layers under model.mtp_*".into());
     }
     network.notes.extend(reader.caveat());
+    let new_kinds = reader.config.new_layer_types();
+    if !new_kinds.is_empty() {
+        let kinds = some_of(new_kinds);
+        let why =
+            format!("zoo does not know the layer type {kinds}: the tensors chose the blocks of such layers");
+        network.add_unproved("the layer types", why);
+    }
     Ok(network)
+}
+
+/// Whether the pass computes a config's model type by its own record of it, with no help from the mapping.
+pub fn knows(config: &Config) -> bool {
+    config.model_type().is_ok_and(|model_type| conventions::record(model_type).is_some())
 }
 
 /// The scope that holds the embedding, or else the usual one, in which it is reported as missing.
@@ -114,7 +128,7 @@ fn is_unknown_mtp(name: &str) -> bool {
     name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.")
 }
 
-pub(super) fn is_vision(name: &str) -> bool {
+pub fn is_vision(name: &str) -> bool {
     TOWERS.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower))
 }
 
@@ -163,12 +177,13 @@ impl<'a> Reader<'a> {
             logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),
             mtp: mtp.collect::<Result<_>>()?,
             notes: Vec::new(),
+            unproved: Vec::new(),
         })
     }
 
     /// For a model type that is new to zoo: how it was run, and the settings that had no effect.
     fn caveat(&self) -> Option<String> {
-        if self.config.conventions.known {
+        if !self.config.conventions.inferred {
             return None;
         }
         let mut note = format!(

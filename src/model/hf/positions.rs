@@ -1,5 +1,7 @@
 //! RoPE and sliding windows, as config.json gives them.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::ConfigView;
@@ -9,14 +11,30 @@ use crate::model::rope::{Rotary, Scaling, yarn_gain};
 use crate::model::settings::Settings;
 
 const SUBJECT: &str = "config.json: rope_parameters";
-const LAYER_TYPES: [&str; 7] = [
+/// The kinds of layers that the pass computes, in the spellings of all versions of transformers.
+/// Apart from the window, the tensors tell them apart.
+const LAYER_TYPES: [&str; 11] = [
     "full_attention",
+    "attention",
     "sliding_attention",
     "linear_attention",
-    "deepseek_sparse_attention",
-    "attention",
     "mamba",
     "conv",
+    "indexed_attention",
+    "deepseek_sparse_attention",
+    "moe",
+    "sparse",
+    "dense",
+];
+/// Kinds in which a token sees other tokens than the pass would let it.
+const FOREIGN_LAYER_TYPES: [&str; 7] = [
+    "chunked_attention",
+    "window_attention",
+    "reference_sliding_attention",
+    "compressed_sparse_attention",
+    "heavily_compressed_attention",
+    "hybrid",
+    "hybrid_sliding",
 ];
 
 impl<'a> ConfigView<'a> {
@@ -129,23 +147,40 @@ impl<'a> ConfigView<'a> {
             return Ok(None);
         };
         match kinds.get(layer).and_then(Value::as_str) {
-            Some(kind) if LAYER_TYPES.contains(&kind) => Ok(Some(kind)),
+            Some(kind) if !FOREIGN_LAYER_TYPES.contains(&kind) => Ok(Some(kind)),
             _ => self.settings.refuse("layer_types"),
         }
     }
 
+    /// The entries of `layer_types` that are new to zoo. The tensors choose the blocks of such layers.
+    pub(super) fn new_layer_types(&self) -> BTreeSet<&'a str> {
+        let kinds = self.settings.get("layer_types").and_then(Value::as_array).into_iter().flatten();
+        kinds.filter_map(Value::as_str).filter(|kind| !LAYER_TYPES.contains(kind)).collect()
+    }
+
+    pub fn has_linear_attention(&self, layer: usize) -> Result<bool> {
+        let interval = self.settings.size("full_attention_interval")?.unwrap_or(4);
+        Ok(match self.layer_type(layer)? {
+            Some(kind) => matches!(kind, "linear_attention" | "mamba" | "conv"),
+            None => !(layer + 1).is_multiple_of(interval),
+        })
+    }
+
     /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
-        let (settings, conventions) = (&self.settings, self.conventions);
+        let (settings, conventions) = (&self.settings, &self.conventions);
         let (size, border) = (settings.whole("sliding_window")?, settings.whole("max_window_layers")?);
-        let switched_on = settings.flag("use_sliding_window")?.unwrap_or(!conventions.windows_are_opt_in);
+        let switched_on = match settings.flag("use_sliding_window")? {
+            Some(on) if conventions.windows_are_opt_in || conventions.inferred => on,
+            _ => !conventions.windows_are_opt_in,
+        };
         let sliding = match (conventions.windows, self.layer_type(layer)?) {
             _ if !switched_on => false,
-            (Windows::Always, _) => true,
-            (Windows::Never, _) if conventions.known => false,
+            (Windows::Always, _) | (Windows::Listed, None) => true,
+            (Windows::Never, _) if !conventions.inferred => false,
             (_, Some(kind)) => kind == "sliding_attention",
             (Windows::Never, None) => false,
-            (Windows::From(first), None) => layer >= border.unwrap_or(first),
+            (Windows::Late, None) => layer >= border.unwrap_or(0),
             (Windows::Alternate, None) => {
                 layer.is_multiple_of(2) && border.is_none_or(|border| layer < border)
             }

@@ -2,9 +2,10 @@
 
 use serde_json::json;
 
-use super::positions::head_size;
-use super::{Reader, SUBJECT};
-use crate::device::{DeltaRule, HeadLayout};
+use super::positions::{Mark, head_size};
+use super::spec::IndexerHeads;
+use super::{Reader, SUBJECT, unfit};
+use crate::device::{DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, stack_rows,
@@ -13,42 +14,139 @@ use crate::model::blocks::{
 use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
 use crate::model::rope::yarn_gain;
-use crate::model::weights::Scope;
+use crate::model::settings::Settings;
+use crate::model::weights::{HeadNorms, Scope};
 use crate::tensor::{DType, Tensor};
 
-impl Reader<'_> {
-    pub(super) fn mixer(&self, scope: &Scope, index: usize) -> Result<Mixer> {
-        Ok(if let Some(slime) = scope.any(&["linear_attn"]) {
-            Mixer::Delta(hf::delta_net(&slime, &self.config, self.hidden)?)
-        } else if scope.has("A_log") {
-            Mixer::Delta(self.delta_net(scope)?)
-        } else if self.args.is_set("multi_latent_attention")? {
-            Mixer::Latent(self.latent_attention(scope)?)
-        } else {
-            Mixer::Grouped(self.grouped_attention(scope, index)?)
+const VARIANT: &str = "experimental_attention_variant";
+/// Where a layer's first norm is, unless a linear layer holds it.
+const INPUT_NORM: &str = "input_layernorm.weight";
+
+/// Which layer is being built.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    /// The decoder layer whose arguments it has.
+    pub index: usize,
+    pub is_mtp: bool,
+}
+
+/// The sizes of Megatron-Core's Gated DeltaNet.
+#[derive(Clone, Copy)]
+pub(super) struct DeltaSizes {
+    key_heads: usize,
+    key_size: usize,
+    value_heads: usize,
+    value_size: usize,
+}
+
+impl DeltaSizes {
+    pub fn of(args: &Settings) -> Result<Self> {
+        let size = |key, usual| args.size(key).map(|size| size.unwrap_or(usual));
+        Ok(Self {
+            key_heads: size("linear_num_key_heads", 16)?,
+            key_size: size("linear_key_head_dim", 128)?,
+            value_heads: size("linear_num_value_heads", 32)?,
+            value_size: size("linear_value_head_dim", 128)?,
         })
     }
 
-    fn grouped_attention(&self, scope: &Scope, index: usize) -> Result<GroupedAttention> {
-        let (args, size) = (&self.args, head_size(&self.args)?);
+    /// The parts of `in_proj`, with their rows. The convolution has the first three.
+    pub fn parts(&self) -> [(&'static str, usize); 6] {
+        let (keys, values) = (self.key_heads * self.key_size, self.value_heads * self.value_size);
+        let rates = self.value_heads;
+        [("query", keys), ("key", keys), ("value", values), ("z", values), ("beta", rates), ("alpha", rates)]
+    }
+}
+
+fn latent_sizes(args: &Settings) -> Result<LatentSizes> {
+    Ok(LatentSizes {
+        heads: args.need("num_attention_heads")?,
+        latent: args.size("kv_lora_rank")?.unwrap_or(32),
+        plain: args.size("qk_head_dim")?.unwrap_or(128),
+        rotated: args.size("qk_pos_emb_head_dim")?.unwrap_or(64),
+        value: args.size("v_head_dim")?.unwrap_or(128),
+    })
+}
+
+/// The outputs of one of latent attention's two down projections.
+pub(super) fn latent_rank(args: &Settings, module: &str) -> Result<usize> {
+    match module {
+        "linear_q_down_proj" => Ok(args.size("q_lora_rank")?.unwrap_or(0)),
+        _ => latent_sizes(args).map(|sizes| sizes.latent + sizes.rotated),
+    }
+}
+
+impl Reader<'_> {
+    /// A layer's first norm, and the block after it.
+    pub(super) fn mixer(&self, layer: &Scope, place: Place) -> Result<(Norm, Mixer)> {
+        self.args.allow(VARIANT, &[json!("gated_delta_net"), json!("gdn"), json!("dsa")])?;
+        let scope = layer.at("self_attention");
+        let norm_in = |linear: &str| {
+            self.hidden_norm(layer, &[&format!("self_attention.{linear}.layer_norm_weight"), INPUT_NORM])
+        };
+        if self.has_linear_attention(place.index)? {
+            let Some(inputs) = self.spec.delta_net else {
+                return Ok((norm_in("in_proj")?, Mixer::Delta(self.delta_net(&scope)?)));
+            };
+            let block = hf::delta_net(&scope.at("linear_attn"), inputs, &self.config, self.hidden)?;
+            return Ok((self.hidden_norm(&scope, &[INPUT_NORM])?, Mixer::Delta(block)));
+        }
+        if self.args.is_set("multi_latent_attention")? {
+            let block = self.latent_attention(&scope, place)?;
+            return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Mixer::Latent(block)));
+        }
+        if self.args.text(VARIANT)? == Some("dsa") || self.spec.indexer.is_some() {
+            return Err(unfit("sparse attention needs multi_latent_attention"));
+        }
+        // Earlier versions of slime have another name for the gated projection.
+        let qkv =
+            self.spelling(&scope, &["linear_qkv.weight", "linear_qgkv.weight"]).trim_end_matches(".weight");
+        Ok((norm_in(qkv)?, Mixer::Grouped(self.grouped_attention(&scope, qkv, place.index)?)))
+    }
+
+    fn has_linear_attention(&self, layer: usize) -> Result<bool> {
+        if self.spec.delta_net.is_some() {
+            return self.config.has_linear_attention(layer);
+        }
+        if !matches!(self.args.text(VARIANT)?, Some("gated_delta_net" | "gdn")) {
+            return Ok(false);
+        }
+        match self.mark("linear_attention_freq", layer)? {
+            Some(Mark::Listed(is_linear)) => Ok(is_linear),
+            Some(Mark::Periodic { last, .. }) => Ok(!last),
+            None => Err(unfit("Gated DeltaNet needs linear_attention_freq")),
+        }
+    }
+
+    fn head_norms(&self, scope: &Scope, sizes: [usize; 3]) -> Result<HeadNorms> {
+        if self.spec.wide_norms {
+            return scope.head_norms(["q_norm.weight", "k_norm.weight"], sizes, true, self.norms);
+        }
+        if !self.args.is_set("qk_layernorm")? {
+            return Ok(HeadNorms::default());
+        }
+        let across = self.args.is_set("zoo_qk_norm_across_heads")?;
+        scope.head_norms(["q_layernorm.weight", "k_layernorm.weight"], sizes, across, self.norms)
+    }
+
+    fn grouped_attention(&self, scope: &Scope, module: &str, index: usize) -> Result<GroupedAttention> {
+        let (args, size) = (&self.args, head_size(self.args)?);
         let heads = args.need("num_attention_heads")?;
         let grouped = args.flag("group_query_attention")? != Some(false);
         let groups = args.size("num_query_groups")?.filter(|_| grouped).unwrap_or(heads);
-        ensure!(heads.is_multiple_of(groups), "{SUBJECT}: {heads} heads do not form {groups} query groups");
+        if !heads.is_multiple_of(groups) {
+            return Err(unfit(format!("{heads} heads do not form {groups} query groups")));
+        }
         let (share, gated) =
             (heads / groups, args.is_set("attention_output_gate")? || args.is_set("use_gated_attention")?);
 
         // Each group holds its queries, their gates, its key and its value.
         let group = (share * (1 + usize::from(gated)) + 2) * size;
-        let module = if scope.has("linear_qgkv.weight") { "linear_qgkv" } else { "linear_qkv" };
-        let qkv = scope.linear(module, groups * group, self.hidden)?;
+        let biased = self.biased || args.is_set("add_qkv_bias")?;
+        let qkv = scope.biased(module, groups * group, self.hidden, biased)?;
         let per_query =
             |first| (0..groups).flat_map(|index| starts(index * group + first, share, size)).collect();
-        let names = [
-            scope.either(&["q_layernorm.weight", "q_norm.weight"]),
-            scope.either(&["k_layernorm.weight", "k_norm.weight"]),
-        ];
-        let norms = scope.head_norms(names, [heads, groups, size], self.norms)?;
+        let norms = self.head_norms(scope, [heads, groups, size])?;
         let layout = HeadLayout {
             queries: per_query(0),
             keys: starts(group - 2 * size, groups, group),
@@ -74,25 +172,25 @@ impl Reader<'_> {
             scale: args.positive("softmax_scale")?.unwrap_or(usual_scale) as f32,
             window,
             sinks,
-            output: scope.linear("linear_proj", self.hidden, heads * size)?,
+            output: scope.biased("linear_proj", self.hidden, heads * size, self.biased)?,
         })
     }
 
-    fn latent_attention(&self, scope: &Scope) -> Result<LatentAttention> {
-        let (args, hidden) = (&self.args, self.hidden);
+    fn latent_attention(&self, scope: &Scope, place: Place) -> Result<LatentAttention> {
+        let (args, hidden) = (self.args, self.hidden);
         args.allow("rotary_interleaved", &[json!(false)])?;
         args.allow("window_size", &[])?;
         args.allow("softmax_type", &[json!("vanilla")])?;
-        let sizes = LatentSizes {
-            heads: args.need("num_attention_heads")?,
-            latent: args.size("kv_lora_rank")?.unwrap_or(32),
-            plain: args.size("qk_head_dim")?.unwrap_or(128),
-            rotated: args.size("qk_pos_emb_head_dim")?.unwrap_or(64),
-            value: args.size("v_head_dim")?.unwrap_or(128),
-        };
+        args.allow("attention_output_gate", &[json!(false)])?;
+        args.allow("no_rope_freq", &[])?;
+        if !args.is_set("qk_layernorm")? {
+            // The Hugging Face pass always has these norms, so this is never the same model.
+            return Err(unfit("qk_layernorm is off, so no module reads linear_kv_up_proj.layer_norm_weight"));
+        }
+        let sizes = latent_sizes(args)?;
         let LatentSizes { heads, latent, plain, rotated, value } = sizes;
         let rank = args.size("q_lora_rank")?;
-        let norm = |names: &[&str], size| scope.norm(scope.either(names), size, self.norms);
+        let norm = |names: &[&str], size| scope.norm(self.spelling(scope, names), size, self.norms);
         let query_norm = |rank| norm(&["linear_q_up_proj.layer_norm_weight", "q_layernorm.weight"], rank);
         let query = if rank.is_some() { "linear_q_up_proj" } else { "linear_q_proj" };
         let factor = args.positive("rotary_scaling_factor")?.unwrap_or(1.0);
@@ -107,82 +205,84 @@ impl Reader<'_> {
             kv_up: scope.linear("linear_kv_up_proj", heads * (plain + value), latent)?,
             rotary: self.rotaries.full.placed(plain, true),
             scale: (gain / ((plain + rotated) as f64).sqrt()) as f32,
-            keys: self.keys(scope, rank.unwrap_or(hidden), rotated)?,
-            output: scope.linear("linear_proj", hidden, heads * value)?,
+            keys: self.keys(scope, place, rank.unwrap_or(hidden), rotated)?,
+            output: scope.biased("linear_proj", hidden, heads * value, self.biased)?,
         })
     }
 
-    fn keys(&self, attention: &Scope, query_inputs: usize, rotated: usize) -> Result<Keys> {
-        let indexer = if attention.has("wq_b.weight") {
-            self.slime_indexer(attention, query_inputs, rotated)?
-        } else if let Some(scope) = attention.any(&["core_attention.indexer"]) {
-            self.native_indexer(&scope, query_inputs, rotated)?
+    fn keys(&self, attention: &Scope, place: Place, query_inputs: usize, rotated: usize) -> Result<Keys> {
+        let (args, config) = (self.args, &self.config.settings);
+        let (period, offset) = if self.spec.indexer.is_some() {
+            (config.whole("index_topk_freq")?, config.whole("index_skip_topk_offset")?.unwrap_or(0))
+        } else if args.text(VARIANT)? == Some("dsa") {
+            let offset = args.whole("dsa_indexer_skip_topk_offset")?.unwrap_or(0);
+            (args.whole("dsa_indexer_topk_freq")?, offset.max(1))
         } else {
-            let topk = self.args.get("dsa_indexer_topk").or(self.config.settings.get("index_topk"));
-            return Ok(if topk.is_some() { Keys::ChosenEarlier } else { Keys::All });
+            return Ok(Keys::All);
         };
-        self.args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
-        Ok(Keys::Chosen(indexer))
+        let is_on_period =
+            (place.index + 1).saturating_sub(offset).is_multiple_of(period.unwrap_or(1).max(1));
+        if !is_on_period && !place.is_mtp {
+            return Ok(Keys::ChosenEarlier);
+        }
+        args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
+        Ok(Keys::Chosen(match self.spec.indexer {
+            Some(heads) => self.spec_indexer(attention, heads, query_inputs, rotated)?,
+            None => self.native_indexer(&attention.at("core_attention.indexer"), query_inputs, rotated)?,
+        }))
     }
 
-    /// Versions that lack one of the arguments follow config.json.
     fn native_indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
-        let (args, config) = (&self.args, &self.config.settings);
-        let size_of = |argument, setting| args.size(argument)?.map_or_else(|| config.need(setting), Ok);
-        let heads = size_of("dsa_indexer_n_heads", "index_n_heads")?;
-        let size = size_of("dsa_indexer_head_dim", "index_head_dim")?;
+        let args = self.args;
+        let need = |key| args.size(key)?.ok_or_else(|| unfit(format!("sparse attention needs {key}")));
+        let (heads, size) = (need("dsa_indexer_n_heads")?, need("dsa_indexer_head_dim")?);
         ensure!(rotated <= size, "{SUBJECT}: the indexer's heads are smaller than their rotated part");
         let epsilon = args.number("dsa_indexer_k_norm_epsilon")?.map_or(self.norms.epsilon, |own| own as f32);
-        let interleaved = args.flag("dsa_indexer_rope_interleaved")?;
         Ok(Indexer {
             query: scope.linear("linear_wq_b", heads * size, query_inputs)?,
             key: scope.linear("linear_wk", size, self.hidden)?,
             key_norm: scope.layer_norm("k_norm", size, epsilon)?,
             weights: scope.linear("linear_weights_proj", heads, self.hidden)?,
-            rotary: self.rotaries.full.placed(0, interleaved.unwrap_or(self.config.interleaves_indexer()?)),
-            keep: size_of("dsa_indexer_topk", "index_topk")?,
+            rotary: self.rotaries.full.placed(0, args.is_set("dsa_indexer_rope_interleaved")?),
+            keep: need("dsa_indexer_topk")?,
         })
     }
 
-    /// It has no arguments, and keeps the rotated part of a head last.
-    fn slime_indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
+    /// It has no arguments.
+    fn spec_indexer(
+        &self,
+        scope: &Scope,
+        order: IndexerHeads,
+        query_inputs: usize,
+        rotated: usize,
+    ) -> Result<Indexer> {
         let config = &self.config.settings;
         let (heads, size) = (config.need("index_n_heads")?, config.need("index_head_dim")?);
         ensure!(rotated <= size, "config.json: index_head_dim is below the rotated part of a head");
+        let is_last = order == IndexerHeads::RotatedLast || config.is_set("indexer_rope_interleave")?;
+        let start = if is_last { size - rotated } else { 0 };
         Ok(Indexer {
             query: scope.linear("wq_b", heads * size, query_inputs)?,
             key: scope.linear("wk", size, self.hidden)?,
             key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
             weights: scope.linear("weights_proj", heads, self.hidden)?,
-            rotary: self.rotaries.full.placed(size - rotated, self.config.interleaves_indexer()?),
+            rotary: self.rotaries.full.placed(start, self.config.interleaves_indexer()?),
             keep: config.need("index_topk")?,
         })
     }
 
     fn delta_net(&self, scope: &Scope) -> Result<DeltaNet> {
-        let size = |key, usual| self.args.size(key).map(|size| size.unwrap_or(usual));
-        let (key_heads, key_size) = (size("linear_num_key_heads", 16)?, size("linear_key_head_dim", 128)?);
-        let (value_heads, value_size) =
-            (size("linear_num_value_heads", 32)?, size("linear_value_head_dim", 128)?);
-        ensure!(
-            value_heads.is_multiple_of(key_heads),
-            "{SUBJECT}: {value_heads} value heads cannot share {key_heads} key heads"
-        );
-        let (keys, values, width) =
-            (key_heads * key_size, value_heads * value_size, size("linear_conv_kernel_dim", 4)?);
-        let parts = [
-            ("query", keys),
-            ("key", keys),
-            ("value", values),
-            ("z", values),
-            ("beta", value_heads),
-            ("alpha", value_heads),
-        ];
-        let joined = |name: &str, parts: &[(&str, usize)], columns| {
-            let part = |&(part, rows): &(&str, usize)| scope.at(name).tensor(part, &[rows, columns]);
+        let sizes @ DeltaSizes { key_heads, key_size, value_heads, value_size } = DeltaSizes::of(self.args)?;
+        if !value_heads.is_multiple_of(key_heads) {
+            return Err(unfit(format!("{value_heads} value heads cannot share {key_heads} key heads")));
+        }
+        let (keys, values, parts) = (key_heads * key_size, value_heads * value_size, sizes.parts());
+        let width = self.args.size("linear_conv_kernel_dim")?.unwrap_or(4);
+        let joined = |name: &str, parts: &[(&str, usize)], row: &[usize]| {
+            let part = |&(part, rows): &(&str, usize)| scope.at(name).tensor(part, &[&[rows], row].concat());
             stack_rows(parts.iter().map(part).collect::<Result<_>>()?)
         };
-        let (mixed, input) = (2 * keys + values, joined("in_proj.weight", &parts, self.hidden)?);
+        let (mixed, input) = (2 * keys + values, joined("in_proj.weight", &parts, &[self.hidden])?);
         let (a_log, dt_bias) =
             (scope.tensor("A_log", &[value_heads])?, scope.tensor("dt_bias", &[value_heads])?);
         Ok(DeltaNet {
@@ -190,7 +290,7 @@ impl Reader<'_> {
             qkv: starts(0, mixed, 1),
             gate: starts(mixed, values, 1),
             rates: starts(mixed + values, 2 * value_heads, 1),
-            taps: joined("conv1d.weight", &parts[..3], width)?,
+            taps: joined("conv1d.weight", &parts[..3], &[1, width])?.reshape(vec![mixed, width])?,
             rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },
             norm: scope.norm("out_norm.weight", value_size, self.norms)?,
             output: scope.linear("out_proj", self.hidden, values)?,

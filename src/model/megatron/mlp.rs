@@ -1,32 +1,44 @@
 //! The MLPs and experts of Megatron checkpoints.
 
-use super::{Reader, SUBJECT};
+use super::positions::Mark;
+use super::{Reader, unfit};
 use crate::device::{Activation, Glu, Groups, Router, Score};
-use crate::error::{Context, Result, ensure};
+use crate::error::Result;
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
 use crate::model::hf;
 use crate::model::weights::Scope;
 
 impl Reader<'_> {
-    pub(super) fn feed_forward(&self, scope: &Scope) -> Result<FeedForward> {
-        Ok(match scope.has("router.weight") {
-            true => FeedForward::Sparse(self.moe(scope)?),
-            false => FeedForward::Dense(self.mlp(scope)?),
+    pub(super) fn feed_forward(&self, scope: &Scope, layer: usize) -> Result<FeedForward> {
+        let is_dense = matches!(
+            self.mark("moe_layer_freq", layer)?,
+            Some(Mark::Listed(false) | Mark::Periodic { first: false, .. })
+        );
+        Ok(match self.args.size("num_experts|num_moe_experts")?.filter(|_| !is_dense) {
+            Some(experts) => FeedForward::Sparse(self.moe(scope, experts)?),
+            None => FeedForward::Dense(self.mlp(scope, self.dense_width()?)?),
         })
+    }
+
+    fn dense_width(&self) -> Result<usize> {
+        let usual = if self.args.is_set("swiglu")? { 8 * self.hidden / 3 / 64 * 64 } else { 4 * self.hidden };
+        Ok(self.args.size("ffn_hidden_size")?.unwrap_or(usual))
     }
 
     fn glu(&self) -> Result<Glu> {
         let args = &self.args;
+        if args.is_set("swiglu")? && args.is_set("quick_geglu")? {
+            return Err(unfit("swiglu and quick_geglu are both on"));
+        }
         let activation = if let Some(named) = hf::activation(args, "zoo_activation")? {
             named
         } else if args.is_set("quick_geglu")? {
             Activation::QuickGelu
-        } else {
-            ensure!(
-                args.is_set("swiglu")?,
-                "{SUBJECT}: the forward pass needs gated MLPs, and swiglu is off"
-            );
+        } else if args.is_set("swiglu")? {
             Activation::Silu
+        } else {
+            // The Hugging Face pass has only gated MLPs, so this is never the same model.
+            return Err(unfit("neither swiglu nor quick_geglu is on, so linear_fc1 would hold no gate"));
         };
         Ok(Glu {
             activation,
@@ -35,38 +47,38 @@ impl Reader<'_> {
         })
     }
 
-    fn mlp(&self, scope: &Scope) -> Result<Mlp> {
-        let [_, width] = scope.linear_shape("linear_fc2")?;
+    fn mlp(&self, scope: &Scope, width: usize) -> Result<Mlp> {
         Ok(Mlp {
-            up: scope.linear("linear_fc1", 2 * width, self.hidden)?,
             glu: self.glu()?,
-            down: scope.linear("linear_fc2", self.hidden, width)?,
+            up: scope.biased("linear_fc1", 2 * width, self.hidden, self.biased)?,
+            down: scope.biased("linear_fc2", self.hidden, width, self.biased)?,
         })
     }
 
-    fn moe(&self, scope: &Scope) -> Result<Moe> {
-        let (hidden, count) = (self.hidden, self.args.need("num_experts|num_moe_experts")?);
-        let stack = scope.at("experts.experts");
-        let width = stack.of_rank("linear_fc2.weight", 3)?.shape()[2];
+    fn moe(&self, scope: &Scope, count: usize) -> Result<Moe> {
+        let (args, hidden) = (self.args, self.hidden);
+        let width = args.size("moe_ffn_hidden_size")?.unwrap_or(self.dense_width()?);
         let experts = |module, outputs, inputs| -> Result<Vec<Projection>> {
-            let module = stack.at(module);
+            let module = scope.at("experts.experts").at(module);
             let weights = module.tensor("weight", &[count, outputs, inputs])?;
-            let biases = module.optional("bias", &[count, outputs])?;
+            let biases = self.biased.then(|| module.tensor("bias", &[count, outputs])).transpose()?;
             let expert = |index| {
                 let bias = biases.as_ref().map(|biases| biases.select(0, index)).transpose()?;
                 Ok(Projection::new(module.name("weight"), weights.select(0, index)?, bias))
             };
             (0..count).map(expert).collect()
         };
-        let shared = scope.at("shared_experts");
-        let gate = shared.optional("gate_weight", &[1, hidden])?;
+        let (shared, shared_width) =
+            (scope.at("shared_experts"), args.size("moe_shared_expert_intermediate_size")?);
+        let has_gate = shared_width.is_some() && args.is_set("moe_shared_expert_gate")?;
+        let gate = has_gate.then(|| shared.tensor("gate_weight", &[1, hidden])).transpose()?;
         Ok(Moe {
-            logits: scope.linear("router", count, hidden)?,
+            glu: self.glu()?,
+            logits: scope.biased("router", count, hidden, self.biased)?,
             router: self.router(scope, count)?,
             ups: experts("linear_fc1", 2 * width, hidden)?,
-            glu: self.glu()?,
             downs: experts("linear_fc2", hidden, width)?,
-            shared: shared.exists().then(|| self.mlp(&shared)).transpose()?,
+            shared: shared_width.map(|width| self.mlp(&shared, width)).transpose()?,
             shared_gate: gate.map(|weight| Projection::new(shared.name("gate_weight"), weight, None)),
         })
     }
@@ -74,11 +86,17 @@ impl Reader<'_> {
     fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
         let args = &self.args;
         let top_k = args.size("moe_router_topk")?.unwrap_or(2);
-        let bias = scope.optional("router.expert_bias", &[experts])?;
+        let has_bias = args.is_set("moe_router_enable_expert_bias")?;
+        let bias = has_bias.then(|| scope.tensor("router.expert_bias", &[experts])).transpose()?;
         let kept = args.size("moe_router_group_topk")?;
         let groups = args.size("moe_router_num_groups")?.zip(kept);
-        let score = args.text("zoo_router_score_function")?.or(args.text("moe_router_score_function")?);
-        let (score, normalise) = match score.unwrap_or("softmax") {
+        let stated = args.text("moe_router_score_function")?.unwrap_or("softmax");
+        if has_bias && stated == "softmax" {
+            return Err(unfit(
+                "moe_router_enable_expert_bias is on, and moe_router_score_function is softmax",
+            ));
+        }
+        let (score, normalise) = match args.text("zoo_router_score_function")?.unwrap_or(stated) {
             "softmax" if bias.is_some() => (Score::Softmax, true),
             "sigmoid" => (Score::Sigmoid, top_k > 1),
             "softmax" if args.is_set("moe_router_pre_softmax")? => (Score::Softmax, false),
@@ -101,6 +119,6 @@ impl Reader<'_> {
             scale: args.number("moe_router_topk_scaling_factor")?.filter(|scale| *scale != 0.0).unwrap_or(1.0)
                 as f32,
         };
-        router.checked().context(SUBJECT)
+        router.checked().map_err(unfit)
     }
 }

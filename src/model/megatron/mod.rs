@@ -1,150 +1,279 @@
-//! Reads a Megatron checkpoint as Megatron does, driven by Megatron's arguments.
+//! Reads a Megatron checkpoint as Megatron does.
+//!
+//! A [`Run`] is Megatron's arguments. They alone, with the [`spec`] that they name, decide which
+//! blocks the model has, and so which [`keys`] and shapes it must have and how ranks [`cuts`] them.
+//! A checkpoint that has others is damaged: the trainer could not load it.
 //!
 //! What Megatron has no argument for, the mapping states in flags that start with `zoo_`. config.json
-//! gives the size of the vocabulary, and the settings that slime's own modules read from it.
+//! gives the size of the vocabulary, and the settings that a spec's own modules read from it.
 
 mod attention;
+mod cuts;
+mod keys;
 mod mlp;
 mod positions;
+mod spec;
 
 use std::cell::RefCell;
 
 use serde_json::json;
 
-use super::blocks::{Embedding, Layer, Projection};
+use self::attention::Place;
+pub use self::cuts::Cut;
+pub use self::keys::{extra_states, has_stacks};
+use self::spec::Spec;
+use super::blocks::{Embedding, FeedForward, Layer, Projection};
 use super::rope::Rotaries;
 use super::settings::Settings;
 use super::weights::{NormStyle, Scope, Weights};
 use super::{MtpLayer, Network, hf};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
-use crate::error::{Result, ensure};
+use crate::device::Norm;
+use crate::error::{Error, Result, ensure};
+use crate::tensor::Tensor;
 
 const SUBJECT: &str = "Megatron's arguments";
-/// Switches that change the result, leave no trace in the tensors, and are not computed here.
-const FOREIGN: [&str; 9] = [
+const EMBEDDING: &str = "embedding.word_embeddings.weight";
+const OUTPUT_LAYER: &str = "output_layer.weight";
+/// Arguments that change the result unless they are off, and are not computed here.
+const FOREIGN: [&str; 14] = [
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
     "squared_relu",
+    "openai_gelu",
     "use_mup",
+    "enable_mhc_connections",
     "moe_apply_probs_on_input",
+    "moe_latent_size",
     "moe_router_force_load_balancing",
+    "moe_router_force_biased",
+    "moe_shortcut_connection",
     "mtp_use_repeated_layer",
     "attn_logit_softcapping",
     "final_logit_softcapping",
 ];
 
 /// The mapping's flags for what Megatron-LM would compute otherwise.
-const UNSTATED: [(&str, &str); 8] = [
+const UNSTATED: [(&str, &str); 10] = [
     ("zoo_rope_from_config", "RoPE"),
     ("zoo_activation", "activation"),
     ("zoo_scale_embedding", "embedding scale"),
     ("zoo_query_pre_attn_scalar", "attention scale"),
+    ("zoo_qk_norm_across_heads", "norms across heads"),
+    ("zoo_post_layernorms", "norms after each block"),
     ("zoo_final_logit_softcapping", "logit cap"),
     ("zoo_router_score_function", "router scores"),
     ("zoo_router_weights", "router weights"),
     ("zoo_router_group_best", "expert groups"),
 ];
 
-struct Reader<'a> {
-    /// The saved arguments, and behind them the mapping's flags.
+/// Where a run's arguments come from. Both kinds are spelled like `num_layers`.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub saved: Option<&'a Object>,
+    /// The mapping's, for any argument that was not saved.
+    pub flags: &'a Object,
+    pub config: &'a Config,
+    /// Whether only the names of Transformer Engine's layers will do. A trainer's own checkpoint may
+    /// have those of other versions of Megatron, or of its layers without Transformer Engine.
+    pub usual_names: bool,
+    /// Whether the tensors were joined from per-rank files, whose padding must fit too.
+    pub per_rank: bool,
+}
+
+/// The model that Megatron builds from its arguments.
+pub struct Run<'a> {
+    source: Source<'a>,
     args: Settings<'a>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(source: Source<'a>) -> Self {
+        Self { source, args: Settings::new(SUBJECT, source.saved.into_iter().chain([source.flags])) }
+    }
+
+    /// The name of its spec, if that is one that zoo knows.
+    pub fn listed_spec(&self) -> Result<Option<String>> {
+        Ok(Spec::name(&self.args)?.filter(|name| Spec::find(name).is_some()))
+    }
+
+    /// `tensors` are whole and under their global keys, stacked or per layer.
+    pub fn read(&self, tensors: &Tensors) -> Result<Network> {
+        ensure!(
+            !tensors.keys().any(|key| key.ends_with(".weight_w")) || self.source.usual_names,
+            "the forward pass cannot read a checkpoint that was saved with singleton_local_shards"
+        );
+        let config = hf::with_own_defaults(self.source.config)?;
+        let by_layer = keys::by_layer(tensors, self.args.need("num_layers")?)?;
+        let read = |spec| Reader::new(self, &config, spec, has_stacks(tensors))?.network(&by_layer);
+        let Some(name) = Spec::name(&self.args)? else { return read(Spec::default()) };
+        if let Some(spec) = Spec::find(&name) {
+            return read(spec);
+        }
+        // Nothing says which keys are right for this spec, so others are no damage.
+        let mut network = match Spec::all().find_map(|spec| read(spec).ok()) {
+            Some(network) => network,
+            None => read(Spec::default()).map_err(|error| {
+                Error::new(format!("zoo does not know the spec `{name}`; without it, {error}"))
+            })?,
+        };
+        let why =
+            format!("zoo does not know the spec `{name}`, and ran the known modules that have these keys");
+        network.add_unproved("the layer spec", why);
+        Ok(network)
+    }
+}
+
+struct Reader<'a> {
+    args: &'a Settings<'a>,
+    source: Source<'a>,
+    spec: Spec,
     config: hf::ConfigView<'a>,
+    /// Whether the stored keys have no layer numbers.
+    stacked: bool,
+    layers: usize,
     hidden: usize,
+    /// Whether the linear layers of attention, the MLPs and the router have biases.
+    biased: bool,
     norms: NormStyle,
     rotaries: Rotaries,
     notes: RefCell<Vec<String>>,
 }
 
-/// `tensors` are under their global keys, stacked or per layer. An argument that is not among the
-/// `saved` ones is taken from the mapping's `flags`; both are spelled like `num_layers`.
-pub fn read(tensors: &Tensors, saved: Option<&Object>, flags: &Object, config: &Config) -> Result<Network> {
-    let reader = Reader::new(saved, flags, config)?;
-    let (args, hidden) = (&reader.args, reader.hidden);
-    let count = args.need("num_layers")?;
-    let tensors = by_layer(tensors, count)?;
-    let weights = Weights::new(&tensors);
-    let root = weights.root().any(&["language_model"]).unwrap_or_else(|| weights.root());
-
-    let vocab = reader.config.settings.required("vocab_size", Settings::whole)?;
-    let unpadded = |name: &str| {
-        let rows = root.of_rank(name, 2)?.shape()[0].max(vocab);
-        root.tensor(name, &[rows, hidden])?.slice(0, 0..vocab)
-    };
-    ensure!(vocab > 0, "config.json: vocab_size is 0");
-    let table = unpadded("embedding.word_embeddings.weight")?;
-    let untied = root.has("output_layer.weight") || args.is_set("untie_embeddings_and_output_weights")?;
-    let head = if untied { unpadded("output_layer.weight")? } else { table.clone() };
-    let layer = |index| reader.layer(&root.at(format_args!("decoder.layers.{index}")), index);
-    let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
-    hf::check_first_indexer(&layers)?;
-    let mtp_scopes = (0..).map(|index| root.at(format_args!("mtp.layers.{index}"))).take_while(Scope::exists);
-    // Only slime's Qwen3-Next has this key.
-    let hidden_first = tensors.keys().any(|key| key.ends_with(".linear_attn.in_proj_qkvz.weight"));
-    let mtp = mtp_scopes.map(|scope| reader.mtp(&scope, count - 1, hidden_first)).collect::<Result<_>>()?;
-    let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
-    let network = Network {
-        embedding: Embedding::new(root.name("embedding.word_embeddings.weight"), table, scale),
-        layers,
-        norm: root.norm("decoder.final_layernorm.weight", hidden, reader.norms)?,
-        head: Projection::head(&root.name("output_layer.weight"), &head, None)?,
-        logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
-        mtp,
-        notes: reader.notes.take(),
-    };
-    weights.check_all_used(|key| hf::is_vision(key) || key.contains("._extra_state"))?;
-    Ok(network)
-}
-
-/// The tensors with a key for each layer.
-fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
-    let mut all = Tensors::new();
-    for (key, tensor) in tensors {
-        let stacked = key
-            .split_once("decoder.layers.")
-            .filter(|(_, rest)| !rest.starts_with(|c: char| c.is_ascii_digit()));
-        match stacked.filter(|_| !hf::is_vision(key)) {
-            None => drop(all.insert(key.clone(), tensor.clone())),
-            Some((prefix, rest)) => {
-                ensure!(
-                    tensor.shape().first() == Some(&count),
-                    "{key} is {tensor:?}, but there are {count} layers"
-                );
-                for layer in 0..count {
-                    all.insert(format!("{prefix}decoder.layers.{layer}.{rest}"), tensor.select(0, layer)?);
-                }
-            }
-        }
-    }
-    Ok(all)
-}
-
-/// Tells of the settings that come from the mapping alone, if there are any.
-fn unstated_note(args: &Settings) -> Option<String> {
-    let unstated: Vec<&str> =
-        UNSTATED.iter().filter(|(key, _)| args.get(key).is_some()).map(|(_, what)| *what).collect();
-    (!unstated.is_empty()).then(|| {
-        format!(
-            "Megatron-LM has no arguments for this model's {}; the forward pass follows the mapping, \
-             so it checks the weights and not what a training run computes",
-            unstated.join(", ")
-        )
-    })
+/// Arguments with which Megatron would not start, or would not build the config's model.
+fn unfit(cause: impl std::fmt::Display) -> Error {
+    Error::damaged(format!("{SUBJECT}: {cause}"))
 }
 
 impl<'a> Reader<'a> {
-    fn new(saved: Option<&'a Object>, flags: &'a Object, config: &'a Config) -> Result<Self> {
-        let args = Settings::new(SUBJECT, saved.into_iter().chain([flags]));
-        let config = hf::ConfigView::new(config, flags)?;
+    fn new(run: &'a Run<'a>, config: &'a Config, spec: Spec, stacked: bool) -> Result<Self> {
+        let (args, source) = (&run.args, run.source);
+        let config = hf::ConfigView::new(config, source.flags)?;
         FOREIGN.iter().try_for_each(|key| args.allow(key, &[json!(false)]))?;
-        args.allow("normalization", &[json!("RMSNorm")])?;
         let norms = NormStyle {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
-        let notes = Vec::from_iter(unstated_note(&args));
-        let rotaries = positions::rotaries(&args, &config)?;
-        Ok(Self { hidden: args.need("hidden_size")?, args, config, norms, rotaries, notes: notes.into() })
+        Ok(Self {
+            args,
+            source,
+            spec,
+            stacked,
+            layers: args.need("num_layers")?,
+            hidden: args.need("hidden_size")?,
+            biased: args.flag("add_bias_linear")?.unwrap_or(true),
+            norms,
+            rotaries: positions::rotaries(args, &config)?,
+            config,
+            notes: RefCell::default(),
+        })
+    }
+
+    fn network(&self, tensors: &Tensors) -> Result<Network> {
+        let (args, hidden, weights) = (self.args, self.hidden, Weights::exact(tensors));
+        let root = self.language_model(&weights.root(), tensors)?;
+        self.check_kinds_of_modules(&root)?;
+        let table = self.unpadded(&root, EMBEDDING)?;
+        let untied = args.is_set("untie_embeddings_and_output_weights")?;
+        let head = if untied { self.unpadded(&root, OUTPUT_LAYER)? } else { table.clone() };
+        let layer = |index| {
+            let scope = root.at(format_args!("decoder.layers.{index}"));
+            let layer = self.layer(&scope, Place { index, is_mtp: false })?;
+            self.check_keys(&scope).map(|()| layer)
+        };
+        let layers = (0..self.layers).map(layer).collect::<Result<Vec<_>>>()?;
+        hf::check_first_indexer(&layers)?;
+        let mtp = |index| {
+            let scope = root.at(format_args!("mtp.layers.{index}"));
+            let layer = self.mtp(&scope)?;
+            self.check_keys(&scope).map(|()| layer)
+        };
+        let mtp = (0..args.whole("mtp_num_layers")?.unwrap_or(0)).map(mtp).collect::<Result<_>>()?;
+        let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
+        let network = Network {
+            embedding: Embedding::new(root.name(EMBEDDING), table, scale),
+            layers,
+            norm: root.norm("decoder.final_layernorm.weight", hidden, self.norms)?,
+            head: Projection::head(&root.name(OUTPUT_LAYER), &head, None)?,
+            logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
+            mtp,
+            notes: self.notes.take(),
+            unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
+        };
+        self.check_keys(&weights.root())?;
+        Ok(network)
+    }
+
+    /// A multimodal model has it as a module beside the tower.
+    fn language_model<'w>(&self, root: &Scope<'w>, tensors: &Tensors) -> Result<Scope<'w>> {
+        let nested = root.at("language_model");
+        let is_multimodal = match Spec::name(self.args)?.and_then(|name| Spec::find(&name)) {
+            Some(spec) => spec.multimodal,
+            // No argument speaks of a tower. A run that trains only the text may leave it out of its files.
+            None => {
+                tensors.keys().any(|key| hf::is_vision(key))
+                    || (nested.exists() && self.config.settings.get("vision_config").is_some())
+            }
+        };
+        Ok(if is_multimodal { nested } else { root.clone() })
+    }
+
+    /// Fails unless the keys under a scope are those that were asked for.
+    fn check_keys(&self, scope: &Scope) -> Result<()> {
+        let as_stored = |key: &str| match key.split_once("decoder.layers.0.").filter(|_| self.stacked) {
+            Some((before, after)) => format!("{before}decoder.layers.{after}"),
+            None => key.to_owned(),
+        };
+        scope.check_exact(hf::is_vision, as_stored)
+    }
+
+    /// Megatron's defaults are LayerNorm and learned positions. The pass computes neither, but can tell
+    /// from the keys that such a run could not load the checkpoint.
+    fn check_kinds_of_modules(&self, root: &Scope) -> Result<()> {
+        let args = self.args;
+        let check = |argument: &'static str, kind: &str, key: &str| match root.has(key) {
+            true => args.refuse(argument),
+            false => Err(unfit(format!("{argument} is {kind}, which needs the key {}", root.name(key)))),
+        };
+        if args.text("normalization")?.is_none_or(|kind| kind == "LayerNorm") {
+            check("normalization", "LayerNorm", "decoder.final_layernorm.bias")?;
+        }
+        args.allow("normalization", &[json!("RMSNorm")])?;
+        let is_learned = args.text("position_embedding_type")?.is_none_or(|kind| kind == "learned_absolute");
+        if is_learned && !args.is_set("use_rotary_position_embeddings")? {
+            check("position_embedding_type", "learned_absolute", "embedding.position_embeddings.weight")?;
+        }
+        Ok(())
+    }
+
+    /// The rows of the config's vocabulary.
+    fn unpadded(&self, root: &Scope, name: &str) -> Result<Tensor> {
+        let vocab = self.config.settings.required("vocab_size", Settings::whole)?;
+        ensure!(vocab > 0, "config.json: vocab_size is 0");
+        // A run may count its tokenizer's tokens instead, so only the mapping's flag must agree.
+        let flagged = Settings::new(SUBJECT, [self.source.flags]).whole("vocab_size")?;
+        if let Some(other) = flagged.filter(|flagged| *flagged != vocab) {
+            return Err(unfit(format!("the mapping gives a vocab_size of {other}, and config.json {vocab}")));
+        }
+        // `torch_dist` loads any number of rows, and a rank's file only that of the run.
+        let padded = self.args.whole("padded_vocab_size")?.filter(|_| self.source.per_rank);
+        let rows = padded.or(root.rows(name)).unwrap_or(vocab).max(vocab);
+        root.tensor(name, &[rows, self.hidden])?.slice(0, 0..vocab)
+    }
+
+    /// Tells of the settings that come from the mapping alone, if there are any.
+    fn unstated(&self) -> Option<String> {
+        let by_spec = |key: &str| key == "zoo_qk_norm_across_heads" && self.spec.wide_norms;
+        let unstated = UNSTATED.iter().filter(|(key, _)| self.args.get(key).is_some() && !by_spec(key));
+        let unstated: Vec<&str> = unstated.map(|(_, what)| *what).collect();
+        (!unstated.is_empty()).then(|| {
+            format!(
+                "Megatron-LM has no arguments for this model's {}; the forward pass follows the mapping, \
+                 so it checks the weights and not what a training run computes",
+                unstated.join(", ")
+            )
+        })
     }
 
     fn note(&self, text: &str) {
@@ -154,46 +283,60 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// `index` chooses among the per-layer arguments.
-    fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
-        let norm = |names: &[&str]| scope.norm(scope.either(names), self.hidden, self.norms);
-        let optional = |names: &[&str]| scope.optional_norm(scope.either(names), self.hidden, self.norms);
+    /// The usual name of a tensor, which is the first, unless a trainer has written it under another.
+    fn spelling<'n>(&self, scope: &Scope, names: &[&'n str]) -> &'n str {
+        if self.source.usual_names { names[0] } else { scope.either(names) }
+    }
+
+    fn hidden_norm(&self, scope: &Scope, names: &[&str]) -> Result<Norm> {
+        scope.norm(self.spelling(scope, names), self.hidden, self.norms)
+    }
+
+    /// The norm after a block: that of a spec, if `argument` asks for it, or else that of Megatron-Bridge.
+    fn post_norm(&self, scope: &Scope, argument: &'static str, last_linear: &str) -> Result<Option<Norm>> {
+        let name = if self.spec.post_norms && self.args.is_set(argument)? {
+            format!("{argument}.weight")
+        } else if self.args.is_set("zoo_post_layernorms")? {
+            format!("{last_linear}.post_layernorm.weight")
+        } else {
+            return Ok(None);
+        };
+        self.hidden_norm(scope, &[&name]).map(Some)
+    }
+
+    fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
+        let (before_mixer, mixer) = self.mixer(scope, place)?;
+        let mlp = self.feed_forward(&scope.at("mlp"), place.index)?;
+        // Transformer Engine keeps a norm in the next linear layer, where only one follows.
+        let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
+        let names = if matches!(mlp, FeedForward::Dense(_)) { [fused, apart] } else { [apart, fused] };
         Ok(Layer {
-            before_mixer: norm(&[
-                "self_attention.linear_qkv.layer_norm_weight",
-                "self_attention.linear_qgkv.layer_norm_weight",
-                "self_attention.in_proj.layer_norm_weight",
-                "self_attention.input_layernorm.weight",
-                "input_layernorm.weight",
-            ])?,
-            mixer: self.mixer(&scope.at("self_attention"), index)?,
-            after_mixer: optional(&[
-                "post_self_attn_layernorm.weight",
-                "self_attention.linear_proj.post_layernorm.weight",
-            ])?,
-            before_mlp: norm(&["mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight"])?,
-            mlp: self.feed_forward(&scope.at("mlp"))?,
-            after_mlp: optional(&["post_mlp_layernorm.weight", "mlp.linear_fc2.post_layernorm.weight"])?,
+            before_mixer,
+            mixer,
+            after_mixer: self.post_norm(scope, "post_self_attn_layernorm", "self_attention.linear_proj")?,
+            before_mlp: self.hidden_norm(scope, &names)?,
+            mlp,
+            after_mlp: self.post_norm(scope, "post_mlp_layernorm", "mlp.linear_fc2")?,
         })
     }
 
-    /// Its layer has the per-layer arguments of decoder layer `like`.
-    fn mtp(&self, scope: &Scope, like: usize, hidden_first: bool) -> Result<MtpLayer> {
-        let norm = |name| scope.norm(name, self.hidden, self.norms);
-        let layer = scope.any(&["mtp_model_layer"]).unwrap_or_else(|| scope.at("transformer_layer"));
-        if hidden_first {
+    /// Megatron builds its layer like the last one of the decoder.
+    fn mtp(&self, scope: &Scope) -> Result<MtpLayer> {
+        let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
+        let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
+        if self.spec.hidden_first {
             self.note(
                 "slime stores Qwen3-Next's eh_proj with its halves swapped, and the forward pass undoes that; \
                  slime's training run does not, so its MTP logits differ from these",
             );
         }
         Ok(MtpLayer {
-            embedding_norm: norm("enorm.weight")?,
-            hidden_norm: norm("hnorm.weight")?,
-            hidden_first,
+            embedding_norm: self.hidden_norm(scope, &["enorm.weight"])?,
+            hidden_norm: self.hidden_norm(scope, &["hnorm.weight"])?,
+            hidden_first: self.spec.hidden_first,
             join: scope.linear("eh_proj", self.hidden, 2 * self.hidden)?,
-            layer: self.layer(&layer, like)?,
-            norm: norm("final_layernorm.weight")?,
+            layer: self.layer(&layer, Place { index: self.layers - 1, is_mtp: true })?,
+            norm: self.hidden_norm(scope, &["final_layernorm.weight"])?,
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Reader, SUBJECT};
+use super::{Reader, SUBJECT, unfit};
 use crate::error::{Context, Result};
 use crate::model::hf::ConfigView;
 use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
@@ -19,7 +19,9 @@ pub fn rotaries(args: &Settings, config: &ConfigView) -> Result<Rotaries> {
     if args.text("position_embedding_type")? == Some("none") && !latent {
         size = 0;
     } else if !latent && !args.is_set("use_rotary_position_embeddings")? {
-        args.allow("position_embedding_type", &[json!("rope"), json!("mrope"), json!("yarn")])?;
+        // Learned positions are refused later, once the keys have been looked at.
+        let kinds = ["rope", "mrope", "yarn", "learned_absolute"];
+        args.allow("position_embedding_type", &kinds.map(Value::from))?;
     }
     let from_config = args.is_set("zoo_rope_from_config")?;
     let scaling = if from_config { config.rope_scaling(false)? } else { scaling(args, latent)? };
@@ -65,17 +67,29 @@ fn yarn(args: &Settings) -> Result<Scaling> {
 }
 
 /// What an argument that is a list of the layers, or a period, says of one layer.
-enum Mark {
+pub(super) enum Mark {
     Listed(bool),
-    /// Whether the layer is the last of its period.
-    Nth(bool),
+    Periodic { first: bool, last: bool },
 }
 
 impl Reader<'_> {
-    fn mark(&self, key: &'static str, layer: usize) -> Result<Option<Mark>> {
+    pub(super) fn mark(&self, key: &'static str, layer: usize) -> Result<Option<Mark>> {
+        if let Some(Value::Array(listed)) = self.args.get(key)
+            && listed.len() != self.layers
+        {
+            return Err(unfit(format!(
+                "{key} lists {} layers, and num_layers is {}",
+                listed.len(),
+                self.layers
+            )));
+        }
         self.args.read(key, "a period or a list of the layers", |value| match value {
-            Value::Array(layers) => Some(Mark::Listed(layers.get(layer)?.as_u64()? != 0)),
-            period => Some(Mark::Nth((layer as u64 + 1).is_multiple_of(period.as_u64()?))),
+            Value::Array(layers) => Some(Mark::Listed(layers[layer].as_u64()? != 0)),
+            period => {
+                let period = usize::try_from(period.as_u64()?).ok()?;
+                let (first, last) = (layer.is_multiple_of(period), (layer + 1).is_multiple_of(period));
+                Some(Mark::Periodic { first, last })
+            }
         })
     }
 
@@ -94,14 +108,16 @@ impl Reader<'_> {
             return Ok(None);
         };
         let mark = self.mark("window_attn_skip_freq", layer)?;
-        let sliding = !matches!(mark, Some(Mark::Listed(false) | Mark::Nth(true)));
+        let sliding = !matches!(mark, Some(Mark::Listed(false) | Mark::Periodic { last: true, .. }));
         // -1 stands for no limit.
         Ok(usize::try_from(earlier).ok().filter(|_| sliding).map(|earlier| earlier + 1))
     }
 
     pub(super) fn rotary(&self, layer: usize, window: Option<usize>) -> Result<Rotary> {
         let rotary = self.rotaries.for_window(window);
-        if let Some(Mark::Listed(true) | Mark::Nth(true)) = self.mark("no_rope_freq", layer)? {
+        if let Some(Mark::Listed(true) | Mark::Periodic { last: true, .. }) =
+            self.mark("no_rope_freq", layer)?
+        {
             return Ok(rotary.still());
         }
         Ok(rotary.placed(0, self.args.is_set("rotary_interleaved")?))

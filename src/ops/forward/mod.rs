@@ -11,10 +11,13 @@ pub use self::calibration::{Calibration, calibrate};
 pub use self::file::check_destination;
 pub use self::result::{Account, Options, forward};
 pub use self::text::{has_tokenizer, tokenize};
-use super::open::Model;
-use crate::error::{Result, some_of};
+use super::legacy;
+use super::open::{Model, origin};
+use crate::config::Object;
+use crate::error::{Context, Result, some_of};
 use crate::format::Format;
 use crate::mapping::Section;
+use crate::model::megatron::{Run, Source};
 use crate::model::{self, Network};
 use crate::tensor::Tensor;
 
@@ -41,8 +44,31 @@ pub fn network(model: &Model) -> Result<Network> {
     if !is_megatron(model) {
         return hf_network(model);
     }
-    let (saved, flags) = (model.stored.args.as_ref(), model.expected_args()?);
-    model::megatron::read(&model.stored.tensors, saved, &flags, &model.checkpoint.config)
+    megatron_network(model, source_of(model, &model.expected_args()?))
+}
+
+/// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.
+pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> Source<'a> {
+    Source {
+        saved: model.stored.args.as_ref(),
+        flags,
+        config: &model.checkpoint.config,
+        usual_names: is_written_by_zoo(model),
+        per_rank: model.stored.ranks.is_some(),
+    }
+}
+
+/// zoo leaves the origin's config in a checkpoint, and saves only the arguments that shape the model.
+pub fn is_written_by_zoo(model: &Model) -> bool {
+    let is_of_a_run = model.stored.args.as_ref().is_none_or(|args| args.contains_key("transformer_impl"));
+    !is_of_a_run && model.stored.dir.join(origin::FOLDER).is_dir()
+}
+
+/// The Megatron pass. It joins per-rank files again, since the mapping joined the stored tensors.
+pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
+    let run = Run::new(source);
+    let Some(ranks) = &model.stored.ranks else { return run.read(&model.stored.tensors) };
+    legacy::rejoin(ranks, &run).and_then(|tensors| run.read(&tensors)).context("with its ranks joined")
 }
 
 /// The Hugging Face pass, whatever the model is stored as.
@@ -58,7 +84,8 @@ pub fn hf_network(model: &Model) -> Result<Network> {
     }
     let mut network = model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?)?;
     if !apart.is_empty() {
-        network.add_note(format!("the forward pass leaves out {}, as the mapping does", some_of(&apart)));
+        let why = format!("the forward pass leaves out {}, as the mapping does", some_of(&apart));
+        network.add_unproved("the tensors that the mapping ignores", why);
     }
     Ok(network)
 }

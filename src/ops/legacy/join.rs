@@ -1,28 +1,18 @@
 //! Joins the shares of all ranks into global tensors.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::names::{InLayer, PARTS, Parameter, expert_of, head_of, parameters, unfused};
+use super::names::{PARTS, Parameter, head_of, parameters, unfused};
+use super::shares::{Share, Shares, by_expert, copy_of, of_each_rank, renumbered};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::{Context, Error, Result};
 use crate::format::Saved;
-use crate::format::legacy::{Grid, Position, Ranks, StateDict};
+use crate::format::legacy::{Grid, Ranks};
 use crate::mapping::{Evidence, Family, Mark, Segment, Setting};
-use crate::ops::shares::{Cut, agreed};
+use crate::ops::shares::Cut;
 use crate::tensor::Tensor;
-
-/// What one file holds of a parameter.
-#[derive(Clone)]
-struct Share {
-    at: Position,
-    /// Counted within the rank.
-    expert: Option<usize>,
-    tensor: Tensor,
-}
-
-/// By name, with the layers numbered through.
-type Shares = BTreeMap<String, Vec<Share>>;
 
 /// The checkpoint under the keys of `torch_dist`. The mapping says how each tensor is cut.
 pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
@@ -32,36 +22,15 @@ pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
         family.detect(config, &Setting::default(), Evidence::Sharded { tensors, targets, origin })?;
     let parameters = parameters(layout.stored()?)?;
     let tensors = join_all(ranks.grid, &parameters, shares).context(ranks.dir.display())?;
-    let Ranks { args, iteration, training_state_bytes, dir, .. } = ranks;
-    Ok(Saved { tensors, args, iteration, training_state_bytes, dir, ..Saved::default() })
-}
-
-/// Virtual stage `v` of pipeline stage `p` follows that of `p - 1`, and has as many layers as its
-/// keys show. So uneven stages need no arguments.
-fn renumbered(ranks: &Ranks) -> Shares {
-    let mut blocks = BTreeMap::<(usize, usize), Vec<(Position, &StateDict)>>::new();
-    for rank in &ranks.ranks {
-        for (virtual_stage, chunk) in rank.chunks.iter().enumerate() {
-            blocks.entry((virtual_stage, rank.position.pp)).or_default().push((rank.position, chunk));
-        }
-    }
-    // `next` counts the decoder layers and the MTP layers that earlier blocks hold.
-    let (mut shares, mut next) = (Shares::new(), [0, 0]);
-    for block in blocks.into_values() {
-        let first = next;
-        for (at, chunk) in block {
-            for (name, tensor) in &chunk.tensors {
-                let name = InLayer::parse(name).map_or(name.clone(), |layer| {
-                    let kind = usize::from(layer.is_mtp);
-                    next[kind] = next[kind].max(first[kind] + layer.index + 1);
-                    layer.numbered(first[kind] + layer.index)
-                });
-                let (name, expert) = expert_of(&name).map_or((name, None), |(key, index)| (key, Some(index)));
-                shares.entry(name).or_default().push(Share { at, expert, tensor: tensor.clone() });
-            }
-        }
-    }
-    shares
+    Ok(Saved {
+        tensors,
+        args: ranks.args.clone(),
+        iteration: ranks.iteration,
+        training_state_bytes: ranks.training_state_bytes,
+        dir: ranks.dir.clone(),
+        ranks: Some(Arc::new(ranks)),
+        ..Saved::default()
+    })
 }
 
 /// Tensors of which only the names count, to find the layout by.
@@ -121,14 +90,10 @@ fn join_parameter(grid: Grid, name: &str, parameter: &Parameter, held: Vec<Share
             format!("{} ranks hold {per_rank} experts each, but config.json calls for {experts}", grid.ep);
         return Err(Error::damaged(cause).hint("check that the config is this model's"));
     }
-    let mut by_expert = vec![Vec::new(); experts];
-    for share in held {
-        by_expert[share.at.ep * per_rank + share.expert.unwrap_or(0)].push(share);
-    }
     let join = |(expert, held): (usize, &Vec<Share>)| {
         join_shares(grid, name, &parameter.axes, held).with_context(|| format!("expert {expert}"))
     };
-    Tensor::stack(by_expert.iter().enumerate().map(join).collect::<Result<Vec<_>>>()?)
+    Tensor::stack(by_expert(grid, held).iter().enumerate().map(join).collect::<Result<Vec<_>>>()?)
 }
 
 fn join_shares(grid: Grid, name: &str, axes: &[Vec<Segment>], held: &[Share]) -> Result<Tensor> {
@@ -136,12 +101,7 @@ fn join_shares(grid: Grid, name: &str, axes: &[Vec<Segment>], held: &[Share]) ->
         return copy_of(grid, name, held);
     };
     let ways = if cut.mark == Mark::Etp { grid.etp } else { grid.tp };
-    let share = |rank: usize| {
-        let copies: Vec<Share> = held.iter().filter(|share| share.at.tp % ways == rank).cloned().collect();
-        copy_of(grid, name, &copies).with_context(|| format!("the share of tensor rank {rank}"))
-    };
-    let shares = (0..ways).map(share).collect::<Result<_>>()?;
-    cut.join(name, shares)
+    cut.join(name, of_each_rank(grid, ways, name, held)?)
 }
 
 /// Without Transformer Engine, MLA's down projections are cut by rows. Only their shape shows it.
@@ -150,9 +110,4 @@ fn cut_down_projection<'a>(name: &str, axes: &'a [Vec<Segment>], held: &[Share])
     let is_cut = name.ends_with("_down_proj.weight") && *share < Segment::total(rows);
     // Marked as a vocabulary, it is joined as one: its shares end to end, whatever its parts are.
     is_cut.then_some(Cut { axis: 0, mark: Mark::Vocab, segments: rows })
-}
-
-fn copy_of(grid: Grid, name: &str, copies: &[Share]) -> Result<Tensor> {
-    let named = copies.iter().map(|share| (grid.folder(share.at), share.tensor.clone()));
-    agreed(name, named.collect()).map_err(Error::into_damaged)
 }

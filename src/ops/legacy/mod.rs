@@ -2,7 +2,10 @@
 
 mod join;
 mod names;
+mod rejoin;
+mod shares;
 mod split;
 
 pub use self::join::join;
+pub use self::rejoin::rejoin;
 pub use self::split::plan;

@@ -70,6 +70,10 @@ pub fn expert_of(name: &str) -> Option<(String, usize)> {
     Some((format!("{before}experts.{tensor}"), index.parse().ok()?))
 }
 
+pub fn is_grouped_expert(name: &str) -> bool {
+    GROUPED_EXPERT.is_match(name)
+}
+
 /// The name of the grouped GEMM's module or tensor. An expert's number goes after a tensor's.
 pub fn grouped(key: &str) -> String {
     key.replace(".experts.experts.", ".experts.")

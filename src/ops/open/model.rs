@@ -83,8 +83,13 @@ impl Model {
 
     /// The Megatron `args` that the config and the mapping's flags give.
     pub fn expected_args(&self) -> Result<Object> {
-        let Mapped { family, setting, .. } = self.mapped()?;
-        Ok(saved::from_flags(&family.flags(&self.checkpoint.config, setting)?, &setting.parallelism))
+        self.args_under(&self.mapped()?.setting)
+    }
+
+    /// The same for another trainer, or other choices than the model's own.
+    pub fn args_under(&self, setting: &Setting) -> Result<Object> {
+        let flags = self.mapped()?.family.flags(&self.checkpoint.config, setting)?;
+        Ok(saved::from_flags(&flags, &setting.parallelism))
     }
 
     /// The one view that is the same for the same model in any format: the family's usual names,

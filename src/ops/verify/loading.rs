@@ -1,11 +1,14 @@
 //! What keeps a trainer from loading a Megatron checkpoint.
 
+use std::collections::BTreeSet;
+
 use super::report::{Check, Report};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, counted, some_of};
 use crate::format::{Format, torch_dist};
-use crate::mapping::{Layout, Section, Setting, Side, Target};
-use crate::ops::forward::is_megatron;
+use crate::mapping::{LayerKeys, Layout, Section, Setting, Side, Target};
+use crate::model::megatron;
+use crate::ops::forward::{is_megatron, is_written_by_zoo};
 use crate::ops::open::{Mapped, Model};
 
 impl Report {
@@ -24,7 +27,12 @@ impl Report {
             self.made(Check::Keys(trainer));
         }
         let layout = match trainer {
-            Some(trainer) => self.found(side, layout_for(trainer, model))?,
+            Some(trainer) => match self.found(side, layout_for(trainer, model))? {
+                Some((setting, layout)) => {
+                    self.check_trainer(side, model, &setting).map(|()| Some(layout))?
+                }
+                None => None,
+            },
             None if is_torch_dist => Some(without_absent_sections(model.mapped()?.layout.clone(), model)?),
             None => None,
         };
@@ -32,9 +40,17 @@ impl Report {
             if let Some(trainer) = trainer {
                 self.check_common_file(side, model, trainer);
             }
-            self.check_extra_states(side, model, &layout);
+            self.check_extra_states(side, model, layout.extra_states());
         }
         Ok(())
+    }
+
+    /// A checkpoint that zoo wrote must have every `_extra_state` object, whoever is to load it.
+    pub(super) fn check_own_states(&mut self, side: &'static str, model: &Model) {
+        if model.format == Format::TorchDist && is_written_by_zoo(model) {
+            self.made(Check::ExtraStates);
+            self.check_extra_states(side, model, BTreeSet::new());
+        }
     }
 
     fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Target) {
@@ -50,11 +66,16 @@ impl Report {
         }
     }
 
-    fn check_extra_states(&mut self, side: &'static str, model: &Model, layout: &Layout) {
-        let wanted = layout.extra_states();
+    /// `wanted` are those of the mapping, which is not trusted with a checkpoint that it wrote itself.
+    fn check_extra_states(&mut self, side: &'static str, model: &Model, mut wanted: BTreeSet<String>) {
+        let is_own = is_written_by_zoo(model);
+        if is_own {
+            wanted.extend(megatron::extra_states(&model.stored.tensors));
+        }
         let has_sinks = model.stored.tensors.keys().any(|key| key.ends_with(".softmax_offset"));
-        let of_old_versions =
-            |key: &&String| key.contains(".core_attention._extra") && !key.contains("mtp.") && !has_sinks;
+        let of_old_versions = |key: &&String| {
+            key.contains(".core_attention._extra") && !key.contains("mtp.") && !has_sinks && !is_own
+        };
         let (optional, missing): (Vec<_>, Vec<_>) =
             wanted.difference(&model.stored.objects).partition(of_old_versions);
         if !optional.is_empty() {
@@ -72,7 +93,7 @@ impl Report {
 }
 
 /// The layout that a trainer asks for with its usual flags. It is damage if the model has another.
-fn layout_for(trainer: Target, model: &Model) -> Result<Layout> {
+fn layout_for(trainer: Target, model: &Model) -> Result<(Setting, Layout)> {
     if !is_megatron(model) {
         let cause =
             format!("{trainer} loads Megatron checkpoints, and this one's format is {}", model.format);
@@ -81,11 +102,11 @@ fn layout_for(trainer: Target, model: &Model) -> Result<Layout> {
     let Mapped { family, setting, .. } = model.mapped()?;
     family.check_target(trainer).map_err(Error::into_damaged)?;
     // Per-rank files have a key for each layer, whatever the run.
-    let layer_keys = setting.layer_keys.filter(|_| model.format == Format::Legacy);
+    let layer_keys = (model.format == Format::Legacy).then_some(LayerKeys::PerLayer);
     let setting = Setting { target: trainer, layer_keys, ..setting.clone() };
     let layout = without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?;
     check_keys(trainer, &layout, &model.stored.tensors)?;
-    Ok(layout)
+    Ok((setting, layout))
 }
 
 fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {

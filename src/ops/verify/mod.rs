@@ -1,6 +1,6 @@
 //! `zoo verify`: whether a checkpoint is sound, and whether two are the same model.
 //!
-//! [`examine`] takes one checkpoint through the checks of [`sound`] and [`loading`]. [`compare`] does
+//! [`examine`] takes one checkpoint through the checks of [`sound`], [`loading`] and [`run`]. [`compare`] does
 //! that for two, and then compares their [`settings`], their [`weights`] and their [`passes`].
 //! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`]. An `Err`
 //! means that the question could not be answered.
@@ -17,6 +17,7 @@ mod pair;
 mod parity;
 mod passes;
 mod report;
+mod run;
 mod settings;
 mod single;
 mod sound;

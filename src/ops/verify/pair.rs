@@ -85,7 +85,10 @@ fn compare_models(
         report.check_skip_list(side, model)?;
         if options.trainer.is_some() && (is_megatron(model) || neither_is_megatron) {
             report.check_loading(side, model, options.trainer)?;
+        } else {
+            report.check_own_states(side, model);
         }
+        report.check_run(side, model)?;
     }
     let merge = options.adapters.map(|read| Merge::new(&mut models[0], read, report)).transpose()?;
 

@@ -12,7 +12,8 @@ use super::report::{Forward, Report, Verdict};
 use crate::device::{Device, Precision};
 use crate::engine::Progress;
 use crate::error::{Context, Result, ensure};
-use crate::model::{Network, Tokens};
+use crate::mapping::Section;
+use crate::model::{Network, Tokens, hf};
 use crate::ops::forward::{self, is_megatron};
 use crate::ops::open::Model;
 
@@ -35,6 +36,8 @@ struct Plan {
     networks: Vec<Network>,
     /// A against B first.
     questions: Vec<Question>,
+    /// Whether a side has more MTP layers than are run.
+    drops_mtp: bool,
 }
 
 pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: &mut Report) -> Result<()> {
@@ -56,8 +59,13 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
         Err(error) if failed => {
             report.unproved("the forward pass", format!("no forward pass was run: {error}"))
         }
-        Err(error) => return Err(error),
+        // Only the Megatron pass reads anything that the comparison of the weights has not: the ranks' copies.
+        Err(error) => match models.iter().rposition(|model| model.stored.ranks.is_some()) {
+            Some(index) if error.is_damage() => report.damage(SIDES[index], &error),
+            _ => return Err(error),
+        },
     }
+    plan.list_unproved(models, report);
     for note in plan.networks.iter().flat_map(Network::notes).chain(passes.device.take_notes()) {
         report.note(note);
     }
@@ -78,16 +86,32 @@ impl Plan {
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
         let main =
             Question { title: title.into(), networks: [0, 1], tolerance: unrounded.then_some(tolerance) };
-        let mut plan = Self { networks: vec![a, b], questions: vec![main] };
+        let mut plan = Self { networks: vec![a, b], questions: vec![main], drops_mtp: false };
         if !unrounded {
             plan.add_controls(models, merge.is_some(), tolerance)?;
         }
         let mtp = plan.networks.iter().map(|network| network.mtp.len()).min().unwrap_or(0);
+        plan.drops_mtp = plan.networks.iter().any(|network| network.mtp.len() > mtp);
         plan.networks.iter_mut().for_each(|network| network.mtp.truncate(mtp));
         if models.iter().any(is_megatron) {
             plan.networks.iter_mut().for_each(Network::use_model_epsilon);
         }
         Ok(plan)
+    }
+
+    /// Names what the networks' agreement does not show.
+    fn list_unproved(&self, models: &[Model; 2], report: &mut Report) {
+        for (what, why) in self.networks.iter().flat_map(Network::unproved) {
+            report.unproved(what, why.clone());
+        }
+        if self.drops_mtp && !report.absent_sections.iter().any(|absent| absent.section == Section::Mtp) {
+            report.unproved("the MTP layers", "one side has MTP layers that the other lacks".into());
+        }
+        if models.iter().any(|model| is_megatron(model) && !hf::knows(&model.checkpoint.config)) {
+            let why = "zoo has no record of this model type, so both passes take the mapping's word for what \
+                       config.json does not state: its defaults, and flags such as --rotary-interleaved";
+            report.unproved("the mapping's defaults", why.into());
+        }
     }
 
     fn add_controls(&mut self, models: &[Model; 2], a_is_merged: bool, tolerance: f64) -> Result<()> {

@@ -96,7 +96,10 @@ fn computed(model: &Model) -> Option<BTreeMap<String, String>> {
     Some(forward::hf_network(model).ok()?.settings())
 }
 
-fn compare_computed(ours: &BTreeMap<String, String>, theirs: &BTreeMap<String, String>) -> Vec<Setting> {
+pub(super) fn compare_computed(
+    ours: &BTreeMap<String, String>,
+    theirs: &BTreeMap<String, String>,
+) -> Vec<Setting> {
     let value = |text: Option<&String>| {
         text.map_or(Value::Null, |text| text.parse().unwrap_or_else(|_| text.as_str().into()))
     };

@@ -52,6 +52,7 @@ fn examine_model(model: &Model, options: &Options, report: &mut Report) -> Resul
     report.check_values(SIDE, tensors, options)?;
     report.check_skip_list(SIDE, model)?;
     report.check_loading(SIDE, model, options.trainer)?;
+    report.check_run(SIDE, model)?;
     // The copies are as large as the embedding, so only one part reads them.
     if options.part.is_none_or(|part| part.index == 0) {
         let checked = check_copies(model, report);

@@ -1,0 +1,33 @@
+# What a model type's code in transformers fixes, and neither its config nor its tensors show.
+# The fields are those of `Conventions` in conventions.rs. An entry also serves the type with `_text` added.
+# The Hugging Face pass judges the mappings, so take these from transformers' source and not from a mapping.
+# After adding a type, renew defaults.yaml with tools/transformers_defaults.py.
+
+deepseek_v3: {}
+deepseek_v32: {}
+ernie4_5: {interleaved_rope: true}
+ernie4_5_moe: {interleaved_rope: true, always_normalised_router: true}
+gemma3: {windows: local, zero_centred_norms: true, scaled_embedding: true}
+glm4: {interleaved_rope: true}
+glm4_moe: {}
+glm4_moe_lite: {}
+glm_moe_dsa: {interleaved_indexer: true}
+gpt_oss: {windows: alternate, clamped_experts: true, always_normalised_router: true}
+kimi_k2: {defaults_of: deepseek_v3}
+llama: {}
+mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
+minimax_m2: {always_normalised_router: true}
+# transformers loads a Mistral that has `layer_types` as Ministral, which follows them.
+mistral: {windows: listed}
+mixtral: {windows: always, always_normalised_router: true}
+phi3: {windows: always, yarn_is_long: true}
+qwen2: {windows: late, windows_are_opt_in: true}
+qwen2_5_vl: {windows: late, windows_are_opt_in: true}
+qwen2_moe: {windows: alternate, windows_are_opt_in: true}
+qwen3: {windows: late, windows_are_opt_in: true}
+qwen3_5: {zero_centred_norms: true}
+qwen3_5_moe: {zero_centred_norms: true, always_normalised_router: true}
+qwen3_moe: {windows: always, windows_are_opt_in: true}
+qwen3_next: {zero_centred_norms: true}
+qwen3_vl: {}
+qwen3_vl_moe: {always_normalised_router: true}

@@ -1,0 +1,112 @@
+# transformers' defaults, by model type. Written by tools/transformers_defaults.py.
+deepseek_v3: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_attention_heads: 128,
+  num_key_value_heads: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 4096, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
+  qk_rope_head_dim: 64, v_head_dim: 128, rope_interleave: true, num_experts_per_tok: 8, n_group: 8,
+  topk_group: 4, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
+deepseek_v32: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_attention_heads: 128,
+  num_key_value_heads: 128, head_dim: 64, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 163840, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
+  qk_rope_head_dim: 64, v_head_dim: 128, index_n_heads: 64, index_head_dim: 128, index_topk: 2048,
+  num_experts_per_tok: 8, n_group: 8, topk_group: 4, norm_topk_prob: true, routed_scaling_factor: 2.5,
+  rope_theta: 10000.0}
+ernie4_5: {vocab_size: 103424, hidden_size: 1024, num_hidden_layers: 18, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: true, hidden_act: silu,
+  max_position_embeddings: 131072, rope_theta: 500000.0}
+ernie4_5_moe: {vocab_size: 103424, hidden_size: 2560, num_hidden_layers: 28, num_attention_heads: 20,
+  num_key_value_heads: 4, rms_norm_eps: 1.0e-05, tie_word_embeddings: true, hidden_act: silu,
+  max_position_embeddings: 131072, moe_k: 6, rope_theta: 500000.0}
+gemma3: {vocab_size: 262208, hidden_size: 2304, num_hidden_layers: 26, num_attention_heads: 8,
+  num_key_value_heads: 4, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_activation: gelu_pytorch_tanh,
+  max_position_embeddings: 131072, query_pre_attn_scalar: 256, sliding_window: 4096, rope_theta: 1000000.0,
+  rope_local_base_freq: 10000.0}
+glm4: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 40, num_attention_heads: 32,
+  num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.5625e-07, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, rope_theta: 10000.0, partial_rotary_factor: 0.5}
+glm4_moe: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 46, num_attention_heads: 96,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 131072, num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true,
+  routed_scaling_factor: 1.0, rope_theta: 10000.0, partial_rotary_factor: 0.5}
+glm4_moe_lite: {vocab_size: 154880, hidden_size: 2048, num_hidden_layers: 47, num_attention_heads: 20,
+  num_key_value_heads: 20, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 202752, q_lora_rank: 768, kv_lora_rank: 512, qk_nope_head_dim: 192,
+  qk_rope_head_dim: 64, v_head_dim: 256, rope_interleave: true, num_experts_per_tok: 4, n_group: 1,
+  topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 1.8, rope_theta: 10000.0}
+glm_moe_dsa: {vocab_size: 154880, hidden_size: 6144, num_hidden_layers: 78, num_attention_heads: 64,
+  num_key_value_heads: 64, head_dim: 64, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 202752, q_lora_rank: 2048, kv_lora_rank: 512, qk_nope_head_dim: 192,
+  qk_rope_head_dim: 64, v_head_dim: 256, index_n_heads: 32, index_head_dim: 128, index_topk: 2048,
+  num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5,
+  rope_theta: 10000.0}
+gpt_oss:
+  vocab_size: 201088
+  hidden_size: 2880
+  num_hidden_layers: 36
+  num_attention_heads: 64
+  num_key_value_heads: 8
+  head_dim: 64
+  rms_norm_eps: 1.0e-05
+  tie_word_embeddings: false
+  hidden_act: silu
+  max_position_embeddings: 131072
+  sliding_window: 128
+  num_experts_per_tok: 4
+  rope_theta: 150000.0
+  rope_parameters: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false,
+    original_max_position_embeddings: 4096}
+llama: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  rope_theta: 10000.0}
+minimax_m2: {vocab_size: 200064, hidden_size: 3072, num_hidden_layers: 62, num_attention_heads: 48,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 196608, num_experts_per_tok: 8, rope_theta: 5000000.0}
+mistral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}
+mixtral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 131072, num_experts_per_tok: 2, rope_theta: 1000000.0}
+phi3: {vocab_size: 32064, hidden_size: 3072, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 4096,
+  original_max_position_embeddings: 4096, rope_theta: 10000.0}
+qwen2: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false, max_window_layers: 28,
+  rope_theta: 10000.0}
+qwen2_5_vl: {vocab_size: 152064, hidden_size: 8192, num_hidden_layers: 80, num_attention_heads: 64,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: silu, max_position_embeddings: 32768,
+  sliding_window: 4096, use_sliding_window: false, max_window_layers: 80, tie_word_embeddings: false,
+  rope_theta: 1000000.0}
+qwen2_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_attention_heads: 16,
+  num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false, max_window_layers: 28,
+  num_experts_per_tok: 4, norm_topk_prob: false, rope_theta: 10000.0}
+qwen3: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false,
+  max_window_layers: 28, rope_theta: 10000.0}
+qwen3_5: {vocab_size: 248320, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 16,
+  num_key_value_heads: 4, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, rope_theta: 10000.0,
+  partial_rotary_factor: 0.25}
+qwen3_5_moe: {vocab_size: 248320, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, num_experts_per_tok: 8,
+  rope_theta: 10000.0, partial_rotary_factor: 0.25}
+qwen3_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_attention_heads: 32,
+  num_key_value_heads: 4, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false, num_experts_per_tok: 8,
+  norm_topk_prob: false, rope_theta: 10000.0}
+qwen3_next: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 48, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, num_experts_per_tok: 10,
+  norm_topk_prob: true, rope_theta: 10000.0, partial_rotary_factor: 0.25}
+qwen3_vl: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, head_dim: 128, rms_norm_eps: 1.0e-06, hidden_act: silu, max_position_embeddings: 128000,
+  tie_word_embeddings: false, rope_theta: 500000.0}
+qwen3_vl_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_attention_heads: 16,
+  num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 128000, num_experts_per_tok: 4, rope_theta: 500000.0}

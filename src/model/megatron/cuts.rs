@@ -1,0 +1,59 @@
+//! How Megatron's modules cut their tensors among tensor-parallel ranks.
+
+use super::Run;
+use super::attention::{DeltaSizes, latent_rank};
+use crate::error::Result;
+
+/// What each rank holds of a tensor. Shares are equal in size, and in the order of the ranks.
+pub enum Cut {
+    /// A copy.
+    Whole,
+    Rows,
+    Columns,
+    /// Its share of the gate's rows, and then its share of the up projection's.
+    Gated,
+    /// Its share of each of these parts in turn. Each has its name in `torch_dist`, and all its rows.
+    Parts(Vec<(&'static str, usize)>),
+}
+
+impl Run<'_> {
+    /// The cut of the tensor that has this name in a rank's file, and there has this many rows.
+    pub fn cut(&self, name: &str, rows: usize) -> Result<Cut> {
+        // A spec's copy of transformers' module knows nothing of tensor parallelism.
+        if name.contains(".linear_attn.") {
+            return Ok(Cut::Whole);
+        }
+        let mut names = name.rsplit('.');
+        let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
+        Ok(match (module, tensor) {
+            (_, "A_log" | "dt_bias" | "softmax_offset") => Cut::Rows,
+            ("word_embeddings" | "output_layer" | "eh_proj", "weight") => Cut::Rows,
+            ("linear_qkv" | "linear_qgkv", "weight" | "bias") => Cut::Rows,
+            ("linear_q_proj" | "linear_q_up_proj" | "linear_kv_up_proj", "weight") => Cut::Rows,
+            ("linear_fc1", "weight" | "bias") => Cut::Gated,
+            ("linear_proj" | "linear_fc2" | "out_proj", "weight") => Cut::Columns,
+            ("in_proj", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts().into()),
+            ("conv1d", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts()[..3].into()),
+            ("q_layernorm" | "k_layernorm", "weight") if self.args.is_set("zoo_qk_norm_across_heads")? => {
+                Cut::Rows
+            }
+            // Transformer Engine keeps these whole, and the layers without it cut them.
+            ("linear_q_down_proj" | "linear_kv_down_proj", "weight")
+                if !self.source.usual_names && rows < latent_rank(&self.args, module)? =>
+            {
+                Cut::Rows
+            }
+            _ => Cut::Whole,
+        })
+    }
+
+    /// Whether the last pipeline stage's output layer is a copy of the embedding.
+    pub fn ties_output_layer(&self) -> Result<bool> {
+        Ok(!self.args.is_set("untie_embeddings_and_output_weights")?)
+    }
+
+    /// Whether a rank holds its experts as one module, and not as `local_experts`. None if it may be either.
+    pub fn groups_experts(&self) -> Result<Option<bool>> {
+        self.source.usual_names.then(|| self.args.is_set("moe_grouped_gemm")).transpose()
+    }
+}

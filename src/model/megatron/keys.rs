@@ -1,0 +1,102 @@
+//! What `torch_dist` makes of the modules' names: stacks of layers, and `_extra_state` objects.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::Run;
+use super::spec::Spec;
+use crate::checkpoint::Tensors;
+use crate::config::as_integer;
+use crate::error::{Error, Result};
+use crate::model::hf::is_vision;
+
+const LAYERS: &str = "decoder.layers.";
+/// Parts of the names of modules that are not Transformer Engine's, and so have no `_extra_state`.
+const STATELESS: [&str; 6] = [
+    "word_embeddings",
+    "output_layer",
+    ".router",
+    ".conv1d",
+    ".linear_attn.",
+    "self_attention.input_layernorm",
+];
+
+/// What stands before and after the missing layer number, in the key of a stack of decoder layers.
+fn stacked(key: &str) -> Option<(&str, &str)> {
+    let (before, after) = key.split_once(LAYERS).filter(|_| !is_vision(key))?;
+    (!after.starts_with(|c: char| c.is_ascii_digit())).then_some((before, after))
+}
+
+pub fn has_stacks(tensors: &Tensors) -> bool {
+    tensors.keys().any(|key| stacked(key).is_some())
+}
+
+/// The tensors with a key for each of `count` layers.
+pub(super) fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
+    let (mut all, has_stacks) = (Tensors::new(), has_stacks(tensors));
+    for (key, tensor) in tensors {
+        let Some((before, after)) = stacked(key) else {
+            if has_stacks && key.contains(LAYERS) && !is_vision(key) {
+                return Err(Error::damaged(format!("{key} is one layer's, but the other keys hold stacks")));
+            }
+            all.insert(key.clone(), tensor.clone());
+            continue;
+        };
+        if tensor.shape().first() != Some(&count) {
+            return Err(Error::damaged(format!("{key} is {tensor:?}, but num_layers is {count}")));
+        }
+        for layer in 0..count {
+            all.insert(format!("{before}{LAYERS}{layer}.{after}"), tensor.select(0, layer)?);
+        }
+    }
+    Ok(all)
+}
+
+/// The objects that Transformer Engine's modules ask for, where the language model has these tensors.
+pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
+    let mut states = BTreeSet::new();
+    for (key, tensor) in tensors.iter().filter(|(key, _)| !is_vision(key)) {
+        // A weight that is stored in parts has keys such as `in_proj.weight.query`.
+        let Some(module) = key.strip_suffix(".weight").or_else(|| Some(key.rsplit_once(".weight.")?.0))
+        else {
+            continue;
+        };
+        if STATELESS.iter().any(|part| module.contains(part)) {
+            continue;
+        }
+        let axes = usize::from(stacked(key).is_some()) + usize::from(key.contains(".experts.experts."));
+        let attention = module.strip_suffix("linear_proj").map(|parent| format!("{parent}core_attention"));
+        for shard in shards(tensor.shape().get(..axes).unwrap_or_default()) {
+            let modules = [module].into_iter().chain(attention.as_deref());
+            states.extend(modules.map(|module| format!("{module}._extra_state/shard_{shard}")));
+        }
+    }
+    states
+}
+
+/// Each place in a grid of layers and experts, as `PLACE_GRID`.
+fn shards(grid: &[usize]) -> Vec<String> {
+    match *grid {
+        [count] => (0..count).map(|index| format!("{index}_{count}")).collect(),
+        [layers, experts] => {
+            let of_layer =
+                |layer| (0..experts).map(move |expert| format!("{layer}.{expert}_{layers}.{experts}"));
+            (0..layers).flat_map(of_layer).collect()
+        }
+        _ => vec!["0_1".into()],
+    }
+}
+
+impl Run<'_> {
+    /// Whether it asks `torch_dist` for stacks of layers. None if that depends on an unknown spec.
+    pub fn stacks_layers(&self) -> Result<Option<bool>> {
+        let spec = Spec::name(&self.args)?.map_or(Some(Spec::default()), |name| Spec::find(&name));
+        // Any list counts, even one of like layers.
+        let is_mixed = |value: &Value| value.is_array() || as_integer(value).is_some_and(|period| period > 1);
+        let mixed = ["moe_layer_freq", "linear_attention_freq"]
+            .iter()
+            .any(|key| self.args.get(key).is_some_and(is_mixed));
+        Ok(spec.map(|spec| !mixed && spec.delta_net.is_none()))
+    }
+}

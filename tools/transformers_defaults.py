@@ -1,0 +1,61 @@
+#!/usr/bin/env python3
+"""Print src/model/hf/defaults.yaml: what the installed transformers assumes where config.json is silent.
+
+It covers the model types of conventions.yaml, and the settings that the Hugging Face pass reads.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import transformers
+import yaml
+
+FOLDER = Path(__file__).resolve().parent.parent / "src" / "model" / "hf"
+HEADER = "# transformers' defaults, by model type. Written by tools/transformers_defaults.py.\n"
+READ_BY_THE_PASS = """
+    vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim rms_norm_eps
+    tie_word_embeddings hidden_act hidden_activation swiglu_alpha swiglu_limit final_logit_softcapping
+    max_position_embeddings original_max_position_embeddings query_pre_attn_scalar
+    sliding_window use_sliding_window max_window_layers
+    q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
+    index_n_heads index_head_dim index_topk
+    linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
+    linear_conv_kernel_dim
+    num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor
+""".split()
+
+
+def declared(config: Any) -> dict[str, Any]:
+    """The defaults of a config's class. None stands for a value that follows from the others."""
+    fields = {field.name: field.default for field in dataclasses.fields(config)}
+    return {key: fields[key] for key in READ_BY_THE_PASS if fields.get(key) is not None}
+
+
+def rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Under the keys of transformers 4, which still count beside a config's own `rope_parameters`."""
+    if "sliding_attention" in parameters:
+        local = parameters["sliding_attention"]["rope_theta"]
+        return rope(parameters["full_attention"]) | {"rope_local_base_freq": local}
+    scaling = dict(parameters)
+    found = {"rope_theta": scaling.pop("rope_theta")}
+    if (share := scaling.pop("partial_rotary_factor", 1)) != 1:
+        found["partial_rotary_factor"] = share
+    if scaling["rope_type"] != "default":
+        found["rope_parameters"] = scaling
+    return found
+
+
+def defaults() -> dict[str, dict[str, Any]]:
+    found = {}
+    for model_type, conventions in yaml.safe_load((FOLDER / "conventions.yaml").read_text()).items():
+        if "defaults_of" not in conventions:
+            config = transformers.AutoConfig.for_model(model_type)
+            text = config.get_text_config()
+            # The outer model of a multimodal one owns the output layer.
+            found[model_type] = declared(text) | declared(config) | rope(text.rope_parameters)
+    return found
+
+
+if __name__ == "__main__":
+    print(HEADER + yaml.dump(defaults(), default_flow_style=None, width=90, sort_keys=False), end="")
