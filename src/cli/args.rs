@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::source::MappingArgs;
+use super::source::{AcceptArgs, MappingArgs};
 use super::{Output, Status, values};
 use crate::error::Result;
 use crate::mapping::Target;
@@ -37,24 +37,32 @@ pub struct Args {
     #[arg(last = true, value_name = "MEGATRON FLAGS", requires = "check")]
     flags: Vec<String>,
     #[command(flatten)]
+    accept: AcceptArgs,
+    #[command(flatten)]
     mappings: MappingArgs,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let subject = Subject::find(&args.model, args.origin.as_deref(), args.mappings.library()?)?;
     if args.check {
-        return report(&args::check(&subject.family, &subject.config, args.trainer, &args.flags)?, output);
+        let accepted = args.accept.accepted();
+        let mut checked =
+            args::check(&subject.family, &subject.config, args.trainer, &args.flags, &accepted)?;
+        checked.warnings.extend(subject.warnings);
+        return report(&checked, output);
     }
     let launch = subject.launch(&Choices {
         trainer: args.trainer,
         no_mtp: args.no_mtp,
         vision: (args.vision || args.text_only).then_some(args.vision),
     })?;
+    output.warnings(&launch.warnings);
     output.notes(&launch.notes);
     output.result(&launch, || launch.text())
 }
 
 fn report(checked: &Checked, output: &Output) -> Result<Status> {
+    output.warnings(&checked.warnings);
     output.notes(&checked.notes);
     if !checked.whole {
         output.warning("these flags describe no whole model, so those that are absent were not checked");

@@ -7,8 +7,9 @@ use super::write::WriteArgs;
 use crate::error::Result;
 use crate::format::hf::Need;
 use crate::mapping::Library;
+use crate::ops::flags::accept::Accepted;
 use crate::ops::mappings;
-use crate::ops::open::OpenOptions;
+use crate::ops::open::{GluRows, OpenOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
@@ -26,6 +27,20 @@ impl MappingArgs {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
+pub struct AcceptArgs {
+    /// Go on with config.json's value where a run's differs in these settings, such as rotary_base
+    #[arg(long, value_name = "SETTING,…", value_delimiter = ',', allow_hyphen_values = true)]
+    accept: Vec<String>,
+}
+
+impl AcceptArgs {
+    pub fn accepted(&self) -> Accepted {
+        Accepted(self.accept.clone())
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reading")]
 pub struct SourceArgs {
     /// The Hugging Face model that a Megatron, FSDP or Paddle source came from, for its config and
     /// side files. A checkpoint that zoo wrote needs none
@@ -34,6 +49,11 @@ pub struct SourceArgs {
     /// The vocabulary of a trainer's checkpoint, where training added tokens [default: the config's]
     #[arg(long, value_name = "N")]
     vocab_size: Option<usize>,
+    #[command(flatten)]
+    accept: AcceptArgs,
+    /// How a run with moe_mlp_glu_interleave_size saved its experts [default: by its Megatron's version]
+    #[arg(long, value_name = "ORDER", value_parser = ["plain", "interleaved"])]
+    glu_rows: Option<String>,
     /// Read a Hub model over the network, and never store it
     #[arg(long)]
     stream: bool,
@@ -48,6 +68,11 @@ impl SourceArgs {
             library: self.mappings.library()?,
             need: if self.stream { Need::Stream } else { Need::Whole },
             vocab_size: self.vocab_size,
+            accepted: self.accept.accepted(),
+            glu_rows: self
+                .glu_rows
+                .as_ref()
+                .map(|order| if order == "plain" { GluRows::Plain } else { GluRows::Interleaved }),
             ..OpenOptions::default()
         })
     }
@@ -79,7 +104,13 @@ impl SourceArgs {
         let origin = self.origin.as_ref().map(|origin| format!(" --origin {}", quoted(origin)));
         let vocab_size = self.vocab_size.map(|rows| format!(" --vocab-size {rows}"));
         let stream = self.stream.then(|| " --stream".to_owned());
-        [origin, vocab_size, stream, Some(self.mapping_options())].into_iter().flatten().collect()
+        let accept = self.accept.accept.join(",");
+        let accept = (!accept.is_empty()).then(|| format!(" --accept {}", quoted(Path::new(&accept))));
+        let glu_rows = self.glu_rows.as_ref().map(|order| format!(" --glu-rows {order}"));
+        [origin, vocab_size, accept, glu_rows, stream, Some(self.mapping_options())]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     fn mapping_options(&self) -> String {

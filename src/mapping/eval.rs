@@ -1,6 +1,7 @@
 //! Evaluates expressions against a config and a setting, within a budget.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use super::family::Family;
 use super::setting::{Setting, Target};
@@ -8,7 +9,7 @@ use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
 use super::value::{Outcome, Value};
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// DeepSeek-V3 takes about 1% of this.
 const MAX_STEPS: usize = 3_000_000;
@@ -48,24 +49,26 @@ pub struct Evaluator<'a> {
     depth: usize,
 }
 
-impl Span {
-    /// Gives an outcome this place.
-    pub fn blame<T>(&self, outcome: Outcome<T>) -> Result<T> {
-        outcome.map_err(|message| self.error(message))
-    }
-}
-
 impl<'a> Evaluator<'a> {
     pub fn new(family: &'a Family, config: &'a Config, setting: &'a Setting) -> Self {
         let known = PREDEFINED.iter().map(|(name, value)| (*name, value(config, setting))).collect();
         Self { family, config, setting, known, steps: 0, depth: 0 }
     }
 
+    pub fn error(&self, at: &Span, message: impl Display) -> Error {
+        self.family.error_at(at, self.config, message)
+    }
+
+    /// Gives an outcome its place.
+    pub fn blame<T>(&self, at: &Span, outcome: Outcome<T>) -> Result<T> {
+        outcome.map_err(|message| self.error(at, message))
+    }
+
     /// Counts work against the budget, which bounds the time and memory that any file can take.
     pub fn spend(&mut self, steps: usize, at: &Span) -> Result<()> {
         self.steps = self.steps.saturating_add(steps);
         if self.steps > MAX_STEPS {
-            return Err(at.error(format!("this expands beyond the limit of {MAX_STEPS} steps")));
+            return Err(self.error(at, format!("this expands beyond the limit of {MAX_STEPS} steps")));
         }
         Ok(())
     }
@@ -101,7 +104,7 @@ impl<'a> Evaluator<'a> {
             }
         }
         let Some(definition) = self.family.definition(DefinitionKind::Value, word) else {
-            return name.blame(Value::call(word, &arguments));
+            return self.blame(name, Value::call(word, &arguments));
         };
         let expr = match &definition.body {
             Body::Expr(expr) => expr,
@@ -128,7 +131,7 @@ impl<'a> Evaluator<'a> {
         match self.eval(over, locals)? {
             Value::List(items) => Ok(items.to_vec()),
             value => {
-                let count = over.span.blame(value.count())?;
+                let count = self.blame(&over.span, value.count())?;
                 self.spend(count, &over.span)?;
                 Ok((0..count).map(|index| Value::Number(index as f64)).collect())
             }
@@ -178,10 +181,14 @@ impl<'a> Evaluator<'a> {
                 list(values, span)?
             }
             ExprKind::Index(list, index) => {
-                span.blame(self.eval(list, locals)?.index(&self.eval(index, locals)?))?
+                let item = self.eval(list, locals)?.index(&self.eval(index, locals)?);
+                self.blame(span, item)?
             }
             ExprKind::Not(inner) => Value::Bool(!self.eval(inner, locals)?.is_true()),
-            ExprKind::Negative(inner) => Value::Number(-span.blame(self.eval(inner, locals)?.number())?),
+            ExprKind::Negative(inner) => {
+                let number = self.eval(inner, locals)?.number();
+                Value::Number(-self.blame(span, number)?)
+            }
             ExprKind::Or(left, right) => match self.eval(left, locals)? {
                 left if left.is_true() => left,
                 _ => self.eval(right, locals)?,
@@ -191,13 +198,17 @@ impl<'a> Evaluator<'a> {
                 left => left,
             },
             ExprKind::IfNull(left, right) => match self.eval(left, locals)? {
-                Value::Null(_) => self.eval(right, locals)?,
+                // Where a config has no spelling of a key, messages name the first.
+                Value::Null(key) => match self.eval(right, locals)? {
+                    Value::Null(other) => Value::Null(key.or(other)),
+                    right => right,
+                },
                 left => left,
             },
             ExprKind::Binary(operator, left, right) => {
                 let (left, right) = (self.eval(left, locals)?, self.eval(right, locals)?);
                 self.spend((left.cost() + right.cost()) / 4, span)?;
-                span.blame(left.binary(*operator, &right))?
+                self.blame(span, left.binary(*operator, &right))?
             }
             ExprKind::Choice { condition, then, otherwise } => {
                 let chosen = if self.eval(condition, locals)?.is_true() { then } else { otherwise };

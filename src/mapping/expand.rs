@@ -187,7 +187,8 @@ impl<'a> Expansion<'a> {
         let mut kept = Vec::new();
         for part in &sharded.parts {
             if let NamePart::Value(expr, Some(mark)) = part {
-                let index = expr.span.blame(self.evaluator.eval(expr, locals)?.count())?;
+                let index = self.evaluator.eval(expr, locals)?.count();
+                let index = self.evaluator.blame(&expr.span, index)?;
                 if inner.layer.is_some() || index >= place.turns {
                     return Err(expr.span.error("a marked index must be that of one loop over layers"));
                 }
@@ -221,7 +222,8 @@ impl<'a> Expansion<'a> {
                 NamePart::Text(span) => text.push_str(span.as_str()),
                 NamePart::Axis(_) => text.push(INDEX),
                 NamePart::Value(expr, _) => {
-                    text.push_str(&expr.span.blame(self.evaluator.eval(expr, locals)?.in_name())?);
+                    let word = self.evaluator.eval(expr, locals)?.in_name();
+                    text.push_str(&self.evaluator.blame(&expr.span, word)?);
                 }
             }
             if text.len() > MAX_NAME {
@@ -272,7 +274,9 @@ impl<'a> Expansion<'a> {
             }
         }
         if self.tensors > MAX_TENSORS {
-            return Err(span.error(format!("this expands beyond the limit of {MAX_TENSORS} tensors")));
+            return Err(self
+                .evaluator
+                .error(span, format!("this expands beyond the limit of {MAX_TENSORS} tensors")));
         }
         Ok(())
     }
@@ -324,7 +328,10 @@ impl<'a> Expansion<'a> {
         };
         let error = match (value.count(), &value) {
             (Ok(size @ 1..), _) => return Ok(size),
-            (Err(absent), Value::Null(Some(_))) => return Err(name.error(absent)),
+            (Err(absent), Value::Null(Some(_))) => return Err(self.evaluator.error(name, absent)),
+            _ if name.text.built_in => {
+                return Err(self.evaluator.error(name, format!("a size would be {}", value.to_json())));
+            }
             _ => name.error(format!("by config.json, {name:?} is {}, which is not a size", value.to_json())),
         };
         let is_local = locals.iter().any(|(local, _)| *local == name.as_str());

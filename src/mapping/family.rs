@@ -14,6 +14,7 @@ use super::syntax::{Body, Definition, DefinitionKind, Expr, File};
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
 use crate::error::{Context, Result, ensure};
+use crate::settings;
 
 /// The values that zoo itself reads, where a mapping defines them.
 pub(super) const READ_BY_ZOO: [&str; 11] = [
@@ -125,6 +126,7 @@ impl Family {
 
     /// The config with the family's defaults behind it. The other methods expect such a one.
     pub fn complete(&self, config: &Config) -> Result<Config> {
+        settings::config::check_types(config, &self.reads())?;
         let (setting, mut defaults, mut config) = (Setting::default(), Object::new(), config.clone());
         for (key, expr) in self.assignments(DefinitionKind::Default) {
             // A default that cannot be computed is missed only if something asks for it.
@@ -142,6 +144,13 @@ impl Family {
             config = config.with_defaults(defaults.clone());
         }
         Ok(config)
+    }
+
+    /// Names the settings of a config that this family does not know.
+    pub fn warnings(&self, config: &Config) -> Result<Vec<String>> {
+        let mut reads = self.reads();
+        reads.built_in.extend(self.mtp_key(config)?);
+        Ok(settings::config::warnings(config, &reads))
     }
 
     /// The value of a top-level `let`; null if there is none.

@@ -16,8 +16,9 @@ const MAX_FILES: usize = 64;
 type Files = BTreeMap<String, Arc<File>>;
 
 static PARSED: LazyLock<Result<Files>> = LazyLock::new(|| {
-    let parsed =
-        |&(name, text): &(&str, &str)| Ok((name.into(), Arc::new(parse(&format!("{name}.zoo"), text)?)));
+    let parsed = |&(name, text): &(&str, &str)| {
+        Ok((name.into(), Arc::new(parse(&format!("{name}.zoo"), text, true)?)))
+    };
     BUILT_IN.iter().map(parsed).collect()
 });
 
@@ -33,7 +34,7 @@ impl Library {
         if self.own.len() == MAX_FILES {
             bail!("{path}: there are more mapping files than the limit of {MAX_FILES}");
         }
-        let file = parse(path, content)?;
+        let file = parse(path, content, false)?;
         let includes = file.includes.iter().map(|name| name.as_str().to_owned()).collect();
         self.own.insert(name.to_owned(), Arc::new(file));
         Ok(includes)

@@ -12,6 +12,7 @@ mod detect;
 mod eval;
 mod expand;
 mod family;
+mod keys;
 mod layout;
 mod library;
 mod parallel;

@@ -12,6 +12,7 @@ use crate::error::Error;
 pub struct Text {
     pub path: String,
     pub content: String,
+    pub built_in: bool,
 }
 
 #[derive(Clone)]
@@ -30,7 +31,7 @@ impl Span {
 
     /// The message, then the file, the line and a caret.
     pub fn error(&self, message: impl Display) -> Error {
-        let Text { path, content } = &*self.text;
+        let Text { path, content, .. } = &*self.text;
         let start = content[..self.range.start].rfind('\n').map_or(0, |at| at + 1);
         let line = content[start..].lines().next().unwrap_or_default();
         let number = content[..start].matches('\n').count() + 1;

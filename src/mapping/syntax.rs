@@ -18,6 +18,8 @@ pub struct Definition {
     pub name: Span,
     pub parameters: Vec<Span>,
     pub body: Body,
+    /// All of it, as it is written.
+    pub text: Span,
 }
 
 /// Each kind has names of its own.

@@ -12,6 +12,7 @@
 //!
 //! Any other key is unknown. [`Catalog::review`] names it, unless it is at its default.
 
+pub mod config;
 mod kind;
 #[cfg(test)]
 mod tests;
@@ -64,6 +65,9 @@ pub struct Entry {
     /// Its other spellings.
     #[serde(default)]
     pub also: Vec<String>,
+    /// For a switch, the key that says the reverse. Empty if there is none.
+    #[serde(default)]
+    pub opposite: String,
 }
 
 fn entries<'de, D: Deserializer<'de>>(deserializer: D) -> Result<IndexMap<String, Entry>, D::Error> {
@@ -106,6 +110,12 @@ pub struct Stated {
     pub value: Value,
 }
 
+impl From<(&String, &Value)> for Stated {
+    fn from((key, value): (&String, &Value)) -> Self {
+        Self { key: key.clone(), value: value.clone() }
+    }
+}
+
 impl Display for Stated {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} = {}", self.key.escape_debug(), shown(&self.value))
@@ -141,22 +151,24 @@ impl Catalog {
     pub fn unsupported_in<'a>(&'a self, settings: &'a Object) -> impl Iterator<Item = (Stated, &'a Entry)> {
         settings.iter().filter_map(|(key, value)| {
             let entry = self.unsupported.get(key).filter(|entry| !is_default(value, &entry.default))?;
-            Some((Stated { key: key.clone(), value: value.clone() }, entry))
+            Some((Stated::from((key, value)), entry))
         })
     }
 
     /// The settings that no list has, and that are not at their defaults.
     pub fn unknown_in(&self, settings: &Object) -> Vec<Stated> {
         let is_unknown = |(key, value): &(&String, &Value)| {
-            !self.lists(key) && !is_default(value, self.defaults.get(*key).unwrap_or(&Value::Null))
+            !is_default(value, self.defaults.get(*key).unwrap_or(&Value::Null)) && !self.lists(key)
         };
-        let unknown = settings.iter().filter(is_unknown);
-        unknown.map(|(key, value)| Stated { key: key.clone(), value: value.clone() }).collect()
+        settings.iter().filter(is_unknown).map(Stated::from).collect()
     }
 
     /// Whether a key is in one of the three lists.
     pub fn lists(&self, key: &str) -> bool {
-        self.find(key).is_some() || self.unsupported.contains_key(key) || self.harmless.contains(key)
+        self.harmless.contains(key)
+            || self.find(key).is_some()
+            || self.unsupported.contains_key(key)
+            || self.understood.values().any(|entry| entry.opposite == key)
     }
 
     /// The understood setting that a key is a spelling of.
@@ -174,6 +186,8 @@ pub fn is_default(value: &Value, default: &Value) -> bool {
         (Value::String(text), Value::Null) => text.is_empty(),
         (Value::Array(items), Value::Null) => items.is_empty(),
         (Value::Object(fields), Value::Null) => fields.is_empty(),
+        // One value for each layer, say.
+        (Value::Array(items), _) if !default.is_array() => items.iter().all(|item| same(item, default)),
         _ => same(value, default),
     }
 }

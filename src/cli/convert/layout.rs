@@ -9,6 +9,7 @@ use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
 use crate::ops::args::{self, Run};
 use crate::ops::convert::Request;
+use crate::ops::flags::accept::Accepted;
 use crate::ops::inspect::Asked;
 use crate::ops::open::{Mapped, Model};
 
@@ -108,18 +109,19 @@ fn settled<T: PartialEq>(name: &str, option: Option<T>, by_flags: Option<T>) -> 
 }
 
 impl LayoutArgs {
-    fn run(&self, model: &Model, flags: &[String]) -> Result<Run> {
+    fn run(&self, model: &Model, flags: &[String], accepted: &Accepted) -> Result<(Run, Vec<String>)> {
         if flags.is_empty() {
-            return Ok(Run::default());
+            return Ok(Default::default());
         }
         let Mapped { family, setting, .. } = model.mapped()?;
         // The tensors, not the config, say how many MTP layers a run may ask for.
         let config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
-        args::check(family, &config, self.trainer, flags)?.agreed()
+        args::check(family, &config, self.trainer, flags, accepted)?.agreed()
     }
 
-    pub fn request(self, model: &Model, flags: &[String]) -> Result<Request> {
-        let (run, given) = (self.run(model, flags)?, self.parallel);
+    pub fn request(self, model: &Model, flags: &[String], accepted: &Accepted) -> Result<Request> {
+        let (run, warnings) = self.run(model, flags, accepted)?;
+        let given = self.parallel;
         // Megatron finds a checkpoint's format by itself, so this flag only says what the run saves.
         let format = self.format.or(run.format).unwrap_or(Format::TorchDist);
         run.check_loads(format)?;
@@ -157,6 +159,7 @@ impl LayoutArgs {
             parallelism: sizes.parallelism(),
             etp: sizes.etp,
             pipeline: run.pipeline,
+            warnings,
             ..Request::new(format)
         })
     }

@@ -190,26 +190,32 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 }
 
 fn to_megatron(args: ToMegatron, reads: Reads, output: &Output) -> Result<Status> {
-    to_sharded(&args.common, reads, |model| args.layout.request(model, &args.flags), output)
+    to_sharded(
+        &args.common,
+        reads,
+        |model, options| args.layout.request(model, &args.flags, &options.accepted),
+        output,
+    )
 }
 
 fn to_paddle(ToPaddle { tp, fleet, common }: ToPaddle, output: &Output) -> Result<Status> {
     let parallelism = Parallelism { tp, ..Parallelism::default() };
     let request = Request { parallelism, fleet, ..Request::new(Format::Paddle) };
-    to_sharded(&common, Reads::Any, |_| Ok(request), output)
+    to_sharded(&common, Reads::Any, |_, _| Ok(request), output)
 }
 
 fn to_sharded(
     common: &Common,
     reads: Reads,
-    request: impl FnOnce(&Model) -> Result<Request>,
+    request: impl FnOnce(&Model, &OpenOptions) -> Result<Request>,
     output: &Output,
 ) -> Result<Status> {
     let started = common.start(Vec::new())?;
     let mut model = started.locate(reads)?.open(&started.options)?;
     let merged = common.merge.request(started.source, &started.options).apply(&mut model)?;
-    let request = request(&model)?;
+    let request = request(&model, &started.options)?;
     let mut account = Account::new(&model, request.format, output);
+    request.warnings.iter().for_each(|warning| account.warn(warning.clone(), output));
     account.announce(merged, output);
 
     let Conversion { plan, setting, converted, left_out, changes } =

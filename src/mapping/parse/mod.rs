@@ -17,9 +17,10 @@ use crate::error::{Result, ensure};
 const VERSION: &str = "1";
 pub const MAX_FILE_BYTES: usize = 256 << 10;
 
-pub fn parse(path: &str, content: &str) -> Result<File> {
+pub fn parse(path: &str, content: &str, built_in: bool) -> Result<File> {
     ensure!(content.len() <= MAX_FILE_BYTES, "{path} is larger than the limit of {MAX_FILE_BYTES} bytes");
-    let mut cursor = Cursor::new(Arc::new(Text { path: path.to_owned(), content: content.to_owned() }));
+    let mut cursor =
+        Cursor::new(Arc::new(Text { path: path.to_owned(), content: content.to_owned(), built_in }));
     cursor.version()?;
     let mut file = File::default();
     loop {
@@ -66,6 +67,7 @@ impl Cursor {
     }
 
     fn definition(&mut self) -> Result<Definition> {
+        let start = self.at;
         let (kind, name, parameters, body) = if self.eat("let") {
             (DefinitionKind::Value, self.word("a name")?, self.parameters()?, self.assigned()?)
         } else if self.eat("variant") {
@@ -79,7 +81,7 @@ impl Cursor {
         } else {
             return Err(self.expected("`family`, `include`, `let`, `variant`, `default`, `flag` or `block`"));
         };
-        Ok(Definition { kind, name, parameters, body })
+        Ok(Definition { kind, name, parameters, body, text: self.since(start) })
     }
 
     fn parameters(&mut self) -> Result<Vec<Span>> {

@@ -9,9 +9,11 @@ use crate::config::{Config, Object, as_integer};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{Family, Flags, LayerKeys, Layout, Parallelism, Setting, Target};
+use crate::ops::flags::accept::{self, Accepted};
 use crate::ops::flags::compare::{self, Disagreement};
-use crate::ops::flags::table::{self, Known, SPEC};
+use crate::ops::flags::table::{self, Known, SPEC, spec_function};
 use crate::ops::flags::words;
+use crate::settings;
 
 const MTP_LAYERS: &str = "--mtp-num-layers";
 /// Megatron does not start without these.
@@ -79,6 +81,8 @@ pub struct Checked {
     pub whole: bool,
     pub run: Run,
     pub notes: Vec<String>,
+    /// On the flags that zoo does not know, and those whose disagreement was accepted.
+    pub warnings: Vec<String>,
 }
 
 impl Checked {
@@ -86,15 +90,16 @@ impl Checked {
         self.disagreements.is_empty() && self.refusal.is_none()
     }
 
-    /// The run, unless a flag disagrees with the config.
-    pub fn agreed(self) -> Result<Run> {
+    /// The run and the warnings, unless a flag disagrees with the config.
+    pub fn agreed(self) -> Result<(Run, Vec<String>)> {
         let lines: String = self.disagreements.iter().map(|one| format!("\n  {one}")).collect();
         ensure!(
             lines.is_empty(),
             "the flags disagree with the model:{lines}";
-            "correct them; `zoo args MODEL` prints the ones that fit"
+            "correct them (`zoo args MODEL` prints the ones that fit), or give {} if they are meant so",
+            accept::option_for(self.disagreements.iter().map(|one| one.flag.as_str()))
         );
-        Ok(self.run)
+        Ok((self.run, self.warnings))
     }
 }
 
@@ -120,7 +125,13 @@ impl Run {
 }
 
 /// `config` is one that the family has completed, and `trainer` the one that the user named.
-pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &[String]) -> Result<Checked> {
+pub fn check(
+    family: &Family,
+    config: &Config,
+    trainer: Option<Target>,
+    words: &[String],
+    accepted: &Accepted,
+) -> Result<Checked> {
     let given = words::read(words)?;
     ensure!(!given.is_empty(), "there are no flags to check"; "give them after `--`, as in -- \"${{MODEL_ARGS[@]}}\"");
     let whole = REQUIRED.iter().filter(|flag| given.contains_key(**flag)).count() > 1;
@@ -142,7 +153,13 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
     };
     let expected = family.flags(config, &setting)?;
     run.layer_keys = layer_keys(&given, &expected, whole);
-    let expected = taken_by(target, expected);
+    let mut unknown = compare::unknown_flags(&given, &expected);
+    // A mapping marks the flags that not every trainer has. They count where this one does.
+    let optional = expected.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone()));
+    let optional: Flags =
+        optional.filter(|(flag, _)| given.contains_key(flag) && !expected.contains_key(flag)).collect();
+    let mut expected = taken_by(target, expected);
+    expected.extend(optional);
     let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
 
     let mut disagreements = Vec::from_iter(other_spec(&all, &expected));
@@ -150,6 +167,12 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
     if run.mtp_layers.is_some_and(|layers| layers > most_mtp) {
         disagreements.push(disagreement(MTP_LAYERS, &given, Some(most_mtp).filter(|most| *most > 0).into()));
     }
+    if !disagreements.iter().any(|one| one.flag == SPEC) {
+        unknown.extend(compare::unknown_spec(&given, &expected));
+    }
+    let mut warnings = Vec::from_iter(settings::warning("Megatron's flags", &unknown));
+    let meant = disagreements.extract_if(.., |one| accepted.has(&one.flag));
+    warnings.extend(meant.map(|one| format!("accepted: {one}")));
 
     let experts = expected.contains_key("--num-experts");
     run.ungrouped_experts = experts && !all.contains_key("--moe-grouped-gemm");
@@ -160,7 +183,7 @@ pub fn check(family: &Family, config: &Config, trainer: Option<Target>, words: &
     let layout = layout_of(family, config, &setting)?;
     let fits = check_sizes(&layout, &setting.parallelism, experts).and_then(|()| check_pipeline(&run, &all));
     let refusal = fits.err().map(|error| error.to_string());
-    Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes })
+    Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes, warnings })
 }
 
 fn layer_keys(given: &Flags, expected: &Flags, whole: bool) -> Option<LayerKeys> {
@@ -233,11 +256,6 @@ fn sizes(given: &Flags) -> Result<Run> {
     })
 }
 
-/// A spec is known by its function, since forks of slime keep it in modules of other names.
-fn spec_function(flags: &Flags) -> Option<&Value> {
-    flags.get(SPEC)?.as_array()?.last()
-}
-
 fn has_slime_spec(flags: &Flags) -> bool {
     flags.get(SPEC).and_then(|spec| spec[0].as_str()).is_some_and(|module| module.starts_with("slime"))
 }
@@ -267,7 +285,7 @@ fn by_spec(
     Ok((trainer, (whole && !sees).then_some(false)))
 }
 
-/// A spec of the user's own is taken on trust where the model needs none.
+/// A spec of the user's own gets only a warning where the model needs none.
 fn other_spec(given: &Flags, expected: &Flags) -> Option<Disagreement> {
     let differs = match spec_function(expected) {
         Some(function) => spec_function(given) != Some(function),
@@ -286,7 +304,7 @@ fn most_mtp_layers(family: &Family, config: &Config, target: Target) -> Result<u
 fn disagreement(flag: &str, given: &Flags, expected: Value) -> Disagreement {
     Disagreement {
         flag: flag.to_owned(),
-        meaning: Known::find(flag).map_or("", |known| known.meaning),
+        meaning: Known::meaning(flag),
         given: given.get(flag).cloned().unwrap_or_default(),
         absent: !given.contains_key(flag),
         expected,

@@ -13,7 +13,7 @@ use crate::format::hf::Need;
 use crate::mapping::{Family, Flags, LayerKeys, Library, Setting, Target};
 use crate::ops::flags::table::{self, KNOWN, SPEC};
 use crate::ops::flags::words;
-use crate::ops::open::{self, Mapped, OpenOptions};
+use crate::ops::open::{self, GluRows, Mapped, OpenOptions};
 
 /// A model as far as flags concern it.
 pub struct Subject {
@@ -23,6 +23,8 @@ pub struct Subject {
     /// That of a Megatron checkpoint. Of any other model, only the number of MTP layers says anything.
     setting: Setting,
     is_megatron: bool,
+    /// On the settings that zoo does not know.
+    pub warnings: Vec<String>,
 }
 
 /// What the user asked for. What is absent follows a Megatron checkpoint, or else Megatron-LM's custom.
@@ -41,6 +43,7 @@ pub struct Launch {
     /// The same, as a program receives them.
     pub words: Vec<String>,
     pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Subject {
@@ -52,7 +55,13 @@ impl Subject {
         let family = library.find(&written)?;
         let config = family.complete(&written)?;
         let origin = origin.map(Path::to_owned);
-        let options = OpenOptions { origin, library, lenient: true, ..Default::default() };
+        let options = OpenOptions {
+            origin,
+            library,
+            lenient: true,
+            glu_rows: Some(GluRows::Plain),
+            ..Default::default()
+        };
         let opened = local.map(|local| (local.format, local.open(&options).and_then(|model| model.mapped)));
         let (setting, is_megatron) = match opened {
             // The flags depend on the checkpoint's keys, so they must be read.
@@ -66,11 +75,11 @@ impl Subject {
             }
             _ => (Setting { mtp_layers: family.announced_mtp_layers(&config)?, ..Setting::default() }, false),
         };
-        Ok(Self { family, config, setting, is_megatron })
+        Ok(Self { warnings: family.warnings(&config)?, family, config, setting, is_megatron })
     }
 
     pub fn launch(&self, choices: &Choices) -> Result<Launch> {
-        let Self { family, config, setting: stored, is_megatron } = self;
+        let Self { family, config, setting: stored, is_megatron, warnings } = self;
         let usual = if *is_megatron { stored.target } else { usual_trainer(family)? };
         let target = choices.trainer.unwrap_or(usual);
         let has_vision = family.has_vision(config)?;
@@ -102,8 +111,16 @@ impl Subject {
             None
         };
         notes.extend(on_tower.map(str::to_owned));
+        flags.iter().try_for_each(|(flag, value)| words::check_plain(flag, value))?;
         let words = flags.iter().flat_map(|(flag, value)| words::write(flag, value)).collect();
-        Ok(Launch { model_type: config.model_type()?.to_owned(), trainer: target, flags, words, notes })
+        Ok(Launch {
+            model_type: config.model_type()?.to_owned(),
+            trainer: target,
+            flags,
+            words,
+            notes,
+            warnings: warnings.clone(),
+        })
     }
 
     /// The mapping's flags that a trainer takes, asking for the setting's layer keys, in the table's order.
@@ -121,7 +138,7 @@ impl Subject {
             }
             _ => {}
         }
-        let place = |flag: &String| KNOWN.iter().position(|known| known.flag == flag).unwrap_or(KNOWN.len());
+        let place = |flag: &String| KNOWN.iter().position(|known| known.flag == *flag).unwrap_or(KNOWN.len());
         let mut ordered = Vec::from_iter(taken_by(setting.target, flags));
         ordered.sort_by_key(|(flag, _)| place(flag));
         Ok(ordered.into_iter().collect())

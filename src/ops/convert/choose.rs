@@ -22,6 +22,8 @@ pub struct Request {
     pub fleet: bool,
     /// Virtual stages and the like, as fields of the saved `args`.
     pub pipeline: Object,
+    /// On the flags of the run that this is for.
+    pub warnings: Vec<String>,
 }
 
 impl Request {
@@ -36,6 +38,7 @@ impl Request {
             etp: None,
             fleet: false,
             pipeline: Object::new(),
+            warnings: Vec::new(),
         }
     }
 }

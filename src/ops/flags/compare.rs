@@ -5,10 +5,11 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::table::{self, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, WINDOW_LAYERS, When, same};
+use super::table::{self, CATALOG, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS, When};
 use super::words;
 use crate::config::as_integer;
 use crate::mapping::Flags;
+use crate::settings::{Stated, is_default, same};
 
 /// A flag with which a run would build another model than the config's.
 #[derive(Clone, Debug, Serialize)]
@@ -46,13 +47,26 @@ struct Resolved(Flags);
 
 impl Resolved {
     fn new(flags: &Flags) -> Self {
-        let mut all: Flags = KNOWN.iter().map(|known| (known.flag.to_owned(), known.default())).collect();
+        let mut all: Flags =
+            KNOWN.iter().map(|known| (known.flag.clone(), known.entry.default.clone())).collect();
         all.extend(flags.clone());
         let mut this = Self(all);
         this.resolve_sizes(flags);
         this.resolve_positions(flags);
         this.resolve_routing();
         this.list_layers();
+        // transformers fixes this epsilon at 1e-6 and vLLM takes the model's, so either is right.
+        const LATENT_EPSILON: &str = "--attention-latent-norm-epsilon";
+        if [&1e-6.into(), this.get("--norm-epsilon")]
+            .iter()
+            .any(|usual| same(this.get(LATENT_EPSILON), usual))
+        {
+            this.set(LATENT_EPSILON, Value::Null);
+        }
+        // -1 stands for no limit.
+        if this.get("--window-size").as_str().is_some_and(|sides| sides.starts_with("-1,")) {
+            this.set("--window-size", Value::Null);
+        }
         if this.get("--experimental-attention-variant") == "gdn" {
             this.set("--experimental-attention-variant", "gated_delta_net");
         }
@@ -82,6 +96,7 @@ impl Resolved {
             (as_integer(self.get("--hidden-size")), self.get("--num-attention-heads").clone());
         let head_size = hidden.zip(as_integer(&heads)).and_then(|(hidden, heads)| hidden.checked_div(heads));
         self.set_if_absent("--kv-channels", head_size);
+        self.set_if_absent("--zoo-query-pre-attn-scalar", self.get("--kv-channels").clone());
         // Four times the hidden size; if gated, two thirds of that, rounded down to a multiple of 64.
         let gated = self.has("--swiglu");
         let width =
@@ -118,6 +133,10 @@ impl Resolved {
         if !self.has(GROUPS[1]) || same(self.get(GROUPS[0]), self.get(GROUPS[1])) {
             GROUPS.iter().for_each(|flag| self.set(flag, Value::Null));
         }
+        // The other kinds only add a loss.
+        if self.get("--moe-router-load-balancing-type") != "sinkhorn" {
+            self.set("--moe-router-load-balancing-type", "aux_loss");
+        }
     }
 
     /// Turns each period into the list that it stands for.
@@ -148,6 +167,8 @@ impl Resolved {
             When::PlainAttention => !latent,
             When::LatentAttention => latent,
             When::Windows => self.has("--window-size"),
+            When::Mrope => self.has("--mrope-section") && run.has("--mrope-section"),
+            When::LatentYarn => latent && (stretches(self) || stretches(run)),
             When::Llama3 => self.has("--use-rope-scaling"),
             When::Yarn => self.get("--position-embedding-type") == "yarn",
             When::Stretched => stretches(self) || stretches(run),
@@ -171,11 +192,30 @@ pub fn disagreements(given: &Flags, expected: &Flags) -> Vec<Disagreement> {
             && !(absent && flag == "--vocab-size");
         (counts && !same(run.get(flag), wanted)).then(|| Disagreement {
             flag: flag.clone(),
-            meaning: known.map_or("a flag of the mapping", |known| known.meaning),
+            meaning: Known::meaning(flag),
             given: run.get(flag).clone(),
             absent,
             expected: wanted.clone(),
         })
     };
     model.0.iter().filter_map(compare).collect()
+}
+
+/// The flags of a command line that neither zoo nor the mapping knows, and that change a default.
+pub fn unknown_flags(given: &Flags, expected: &Flags) -> Vec<Stated> {
+    let is_unknown = |(flag, value): &(&String, &Value)| {
+        let field = table::field_set_by(flag);
+        // A switch that is not spelled like its field turns the default off.
+        let is_usual = field == table::field(flag)
+            && CATALOG.defaults.get(&field).is_some_and(|default| is_default(value, default));
+        !(is_usual || CATALOG.lists(&field) || expected.contains_key(*flag))
+    };
+    given.iter().filter(is_unknown).map(Stated::from).collect()
+}
+
+/// A run's spec, if it is code of its own, which may build any model.
+pub fn unknown_spec(run: &Flags, expected: &Flags) -> Option<Stated> {
+    let function = table::spec_function(run).filter(|function| *function != "local")?;
+    let is_expected = table::spec_function(expected) == Some(function);
+    run.get_key_value(SPEC).filter(|_| !is_expected).map(Stated::from)
 }

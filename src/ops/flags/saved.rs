@@ -1,28 +1,14 @@
-//! The `args` that a Megatron checkpoint saves: made from a mapping's flags, and compared with them.
+//! The `args` that zoo saves with a Megatron checkpoint, made from a mapping's flags.
 
-use std::fmt;
-
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::table::{Known, NEGATIONS, RENAMED, field, is_zoos_own, same};
+use super::table::{Known, field, is_zoos_own};
 use crate::config::Object;
 use crate::mapping::{Flags, Parallelism};
 
-/// The flags whose saved values are compared with the config.
-const COMPARED: [&str; 11] = [
-    "--num-layers",
-    "--hidden-size",
-    "--num-attention-heads",
-    "--num-query-groups",
-    "--kv-channels",
-    "--norm-epsilon",
-    "--rotary-base",
-    "--rotary-percent",
-    "--num-experts",
-    "--moe-router-topk",
-    "--untie-embeddings-and-output-weights",
-];
+/// Newer spellings under which Megatron saves a flag's value, and that flag. Both are written.
+const RENAMED: [(&str, &str); 2] =
+    [("--layernorm-epsilon", "--norm-epsilon"), ("--layernorm-zero-centered-gamma", "--apply-layernorm-1p")];
 
 /// A flag's fields: its own, and those of its spellings in other versions of Megatron.
 fn fields(flag: &str) -> impl Iterator<Item = String> {
@@ -63,50 +49,10 @@ pub fn from_flags(flags: &Flags, parallelism: &Parallelism) -> Object {
             Some(sides) => sides.split(',').map(|side| side.trim().parse::<i64>().ok()).collect(),
             None => value.clone(),
         };
-        match NEGATIONS.iter().find(|negation| negation.0 == flag) {
-            Some((_, field)) => drop(args.insert((*field).to_owned(), false.into())),
+        match Known::find(flag).map(|known| &known.entry.opposite).filter(|field| !field.is_empty()) {
+            Some(field) => drop(args.insert(field.clone(), false.into())),
             None => args.extend(fields(flag).map(|field| (field, value.clone()))),
         }
     }
     args
-}
-
-/// A setting in which a run and a config differ.
-#[derive(Clone, Debug, Serialize)]
-pub struct Disagreement {
-    /// Its name in Megatron's `args`.
-    pub setting: String,
-    pub meaning: &'static str,
-    pub checkpoint: Value,
-    pub config: Value,
-}
-
-impl fmt::Display for Disagreement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { setting, meaning, checkpoint, config } = self;
-        write!(f, "{meaning} ({setting}) is {checkpoint} in the checkpoint and {config} by config.json")
-    }
-}
-
-fn value_of<'a>(args: &'a Object, flag: &str) -> Option<&'a Value> {
-    let is = |field, on| args.get(field) == Some(&Value::Bool(on));
-    let flag = match flag {
-        // Latent attention has other sizes in their place.
-        "--num-query-groups" | "--kv-channels" | "--rotary-percent" if is("multi_latent_attention", true) => {
-            return None;
-        }
-        "--num-query-groups" if is("group_query_attention", false) => "--num-attention-heads",
-        _ => flag,
-    };
-    fields(flag).find_map(|field| args.get(&field).filter(|value| !value.is_null()))
-}
-
-/// Where saved `args` differ from those that the config gives. A field that either lacks is no difference.
-pub fn disagreements(saved: &Object, expected: &Object) -> Vec<Disagreement> {
-    let compare = |flag: &&str| {
-        let (checkpoint, config) = (value_of(saved, flag)?.clone(), value_of(expected, flag)?.clone());
-        let (setting, meaning) = (field(flag), Known::find(flag)?.meaning);
-        (!same(&checkpoint, &config)).then_some(Disagreement { setting, meaning, checkpoint, config })
-    };
-    COMPARED.iter().filter_map(compare).collect()
 }

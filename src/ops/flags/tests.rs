@@ -1,9 +1,10 @@
 use serde_json::{Value, json};
 
 use super::compare::disagreements;
-use super::table::KNOWN;
+use super::table::{DERIVED, KNOWN};
 use super::{pattern, words};
 use crate::mapping::Flags;
+use crate::settings::same;
 
 fn flags(line: &str) -> Flags {
     words::read(&line.split(' ').map(String::from).collect::<Vec<_>>()).unwrap()
@@ -42,10 +43,25 @@ fn every_short_list_is_written_as_it_is_read() {
 }
 
 #[test]
-fn every_default_is_json() {
-    for known in KNOWN.iter().filter(|known| known.default().is_null()) {
-        assert_eq!(known.default, "null", "{}", known.flag);
+fn the_defaults_are_those_of_megatrons_parser() {
+    // What Megatron makes of no value, and one default that 0.21 changed.
+    let apart = [
+        "yarn_",
+        "rotary_seq_len_interpolation_factor",
+        "moe_router_topk_scaling_factor",
+        "moe_grouped_gemm",
+    ];
+    let mut compared = 0;
+    for known in KNOWN.iter().filter(|known| !apart.iter().any(|start| known.field.starts_with(start))) {
+        let Some(default) =
+            [known.field].into_iter().chain(known.fields()).find_map(|field| DERIVED.defaults.get(field))
+        else {
+            continue;
+        };
+        assert!(same(default, &known.entry.default), "{}: {default}", known.flag);
+        compared += 1;
     }
+    assert!(compared > 80, "{compared}");
 }
 
 #[test]

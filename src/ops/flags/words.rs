@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 use super::pattern;
-use super::table::{ALIASES, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS};
+use super::table::{self, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS};
 use crate::config::as_integer;
 use crate::error::{Context, Result, ensure};
 use crate::mapping::Flags;
+use crate::settings::shown;
 
 const PATTERNS: [&str; 4] = [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS, "--no-rope-freq"];
 const LISTS: [&str; 2] = [SPEC, "--mrope-section"];
@@ -28,7 +29,7 @@ pub fn read(words: &[String]) -> Result<Flags> {
     }
     let mut flags = Flags::new();
     for (flag, values) in given {
-        let usual = ALIASES.iter().find(|alias| alias.0 == flag).map_or(flag, |alias| alias.1);
+        let usual = if flag.contains('_') { flag } else { table::usual(flag) };
         let value = value_of(usual, &values).with_context(|| [&[flag], &values[..]].concat().join(" "))?;
         if flag == "--yarn-correction-range-round-to-int" {
             flags.shift_remove("--no-yarn-correction-range-round-to-int");
@@ -83,6 +84,18 @@ pub fn values(flag: &str, value: &Value) -> Vec<String> {
         Value::Array(items) => items.iter().flat_map(|item| values(flag, item)).collect(),
         _ => vec![value.to_string()],
     }
+}
+
+/// Fails on a value that a shell would take for more than a value.
+pub fn check_plain(flag: &str, value: &Value) -> Result<()> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-+.,:/=*[]|".contains(c);
+    let is_word = |word: &String| !word.is_empty() && !word.starts_with("--") && word.chars().all(is_plain);
+    ensure!(
+        values(flag, value).iter().all(is_word),
+        "by config.json, {flag} would be {}, which is no plain word",
+        shown(value)
+    );
+    Ok(())
 }
 
 pub fn write(flag: &str, value: &Value) -> Vec<String> {

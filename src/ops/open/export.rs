@@ -54,7 +54,8 @@ impl Model {
     pub fn notes_on_source(&self) -> Result<Vec<String>> {
         self.stored.left_behind.check_nothing_is_lost()?;
         let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
-        let mut notes = Vec::from_iter(self.trimmed_tokens());
+        let mut notes = self.notes.clone();
+        notes.extend(self.trimmed_tokens());
         notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
         notes.extend(left_behind.notes());
         Ok(notes)

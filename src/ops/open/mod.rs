@@ -2,17 +2,21 @@
 
 mod copies;
 mod export;
+mod glu_rows;
 mod model;
 pub mod origin;
 mod rename;
+mod run;
 
 use std::path::{Path, PathBuf};
 
 pub use self::copies::guard_copies;
 pub use self::export::Changes;
+pub use self::glu_rows::GluRows;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
 use self::rename::{from_sharded, from_state_dict, named_as_hf};
+use super::flags::accept::Accepted;
 use super::{legacy, paddle};
 use crate::config::Config;
 use crate::error::{Context, Result, ensure};
@@ -33,6 +37,9 @@ pub struct OpenOptions {
     pub vocab_size: Option<usize>,
     /// Whether a run that disagrees with its config still opens, with [`Model::disagreements`].
     pub lenient: bool,
+    /// The settings in which the config holds, whatever the run says.
+    pub accepted: Accepted,
+    pub glu_rows: Option<GluRows>,
 }
 
 impl Default for OpenOptions {
@@ -44,6 +51,8 @@ impl Default for OpenOptions {
             dtype: None,
             vocab_size: None,
             lenient: false,
+            accepted: Accepted::default(),
+            glu_rows: None,
         }
     }
 }

@@ -8,7 +8,8 @@ use crate::config::Object;
 use crate::error::{Error, Result};
 use crate::format::{Format, Saved};
 use crate::mapping::{Evidence, Family, Kind, Layout, Section, Setting, Side, Storage};
-use crate::ops::flags::saved::{self, Disagreement};
+use crate::ops::flags::saved;
+use crate::ops::flags::stated::Disagreement;
 use crate::quant::Quantization;
 use crate::tensor::Tensor;
 
@@ -29,6 +30,8 @@ pub struct Model {
     pub disagreements: Vec<Disagreement>,
     /// What its user must hear of, whatever the command: settings that zoo does not know, for one.
     pub warnings: Vec<String>,
+    /// On how it was read.
+    pub notes: Vec<String>,
 }
 
 /// A model's family, and the layout that its tensors fit.

@@ -1,15 +1,15 @@
 //! Puts what each format holds under its Hugging Face names.
 
-use super::OpenOptions;
 use super::copies::guard_copies;
 use super::model::{Mapped, Model};
 use super::origin::Origin;
+use super::run::{self, Review};
+use super::{OpenOptions, glu_rows};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
-use crate::error::{Error, Result, bail, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::format::{Format, Saved};
 use crate::mapping::{Evidence, Family, Library, Setting, Side, Storage, Target};
-use crate::ops::flags::saved;
 use crate::quant;
 
 /// A checkpoint that has those names already. It may be quantized, and of no known family.
@@ -20,12 +20,14 @@ pub fn named_as_hf(
     options: &OpenOptions,
 ) -> Result<Model> {
     let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
+    let mut warnings = Vec::new();
     let mapped = match options.library.find(&checkpoint.config) {
         // The user's own mapping is at fault, and must not be passed over.
         Err(error) if options.library.has_any_own() => return Err(error),
         Err(error) => Err(error),
         Ok(family) => {
             checkpoint.config = family.complete(&checkpoint.config)?;
+            warnings.extend(family.warnings(&checkpoint.config)?);
             Mapped::of_hf(family, &checkpoint)
         }
     };
@@ -37,7 +39,8 @@ pub fn named_as_hf(
         mapped,
         origin: None,
         disagreements: Vec::new(),
-        warnings: Vec::new(),
+        warnings,
+        notes: Vec::new(),
     })
 }
 
@@ -74,7 +77,8 @@ pub fn from_sharded(
 ) -> Result<Model> {
     let family = options.library.find(&origin.checkpoint.config)?;
     let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
-    let stored = read(&family, &config)?;
+    let mut stored = read(&family, &config)?;
+    let reordered = glu_rows::restore_order(&mut stored, options.glu_rows)?;
     ensure!(
         !stored.tensors.keys().any(|key| key.contains(".adapter.")),
         "it holds a LoRA adapter";
@@ -88,35 +92,32 @@ pub fn from_sharded(
     let evidence =
         Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
     let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
+    let mapped = Mapped { family, setting, layout };
 
-    let mut disagreements = Vec::new();
-    if let Some(args) = &stored.args {
-        let expected = saved::from_flags(&family.flags(&config, &setting)?, &setting.parallelism);
-        disagreements = saved::disagreements(args, &expected);
-    }
-    let fits = layout.check(Side::Sharded, &stored.tensors);
+    let review = match format {
+        Format::TorchDist | Format::Legacy => run::review(&mut stored, &mapped, &config, options)?,
+        _ => Review::default(),
+    };
+    let fits = mapped.layout.check(Side::Sharded, &stored.tensors);
     // Where the shapes do not fit either, the disagreement is the likelier cause.
     let is_tolerated = options.lenient && fits.is_ok();
-    if !disagreements.is_empty() && !is_tolerated {
-        let list: Vec<String> = disagreements.iter().map(ToString::to_string).collect();
-        let cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
-        let way_out = "give the origin that the run started from, or a copy with config.json corrected";
-        return Err(Error::damaged(cause).hint(way_out));
+    if !review.disagreements.is_empty() && !is_tolerated {
+        return Err(review.refusal());
     }
     fits?;
-    let whole = guard_copies(&layout, Side::Sharded, &stored.tensors)?;
-    let tensors = layout.to_hf(&whole, &origin.inventory)?;
-    let checkpoint = Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() };
-    let mapped = Ok(Mapped { family, setting, layout });
+    let whole = guard_copies(&mapped.layout, Side::Sharded, &stored.tensors)?;
+    let tensors = mapped.layout.to_hf(&whole, &origin.inventory)?;
+    let warnings = [mapped.family.warnings(&config)?, review.warnings].concat();
     Ok(Model {
         format,
-        checkpoint,
+        checkpoint: Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() },
         stored,
         quantization: None,
-        mapped,
+        mapped: Ok(mapped),
         origin: Some(origin),
-        disagreements,
-        warnings: Vec::new(),
+        disagreements: review.disagreements,
+        warnings,
+        notes: reordered.into_iter().chain(review.notes).collect(),
     })
 }
 

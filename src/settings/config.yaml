@@ -1,0 +1,154 @@
+# The keys of a model's config.json. Those of text_config count as its own, and the keys of rope_scaling as
+# those of rope_parameters.
+#
+# A key is known for a model if its family's mapping reads it. The types here are checked before that
+# happens. A key that the mapping does not read must be harmless, or at its default.
+#
+# `when: any_family` marks a key that zoo itself reads. Spellings under `also` should agree.
+
+understood:
+  model_type: {type: name, when: any_family}
+  text_config: {type: object or null, when: any_family}
+
+  num_hidden_layers: {type: size}
+  hidden_size: {type: size}
+  vocab_size: {type: size}
+  intermediate_size: {type: count or null}
+  num_attention_heads: {type: size}
+  num_key_value_heads: {type: size or null}
+  head_dim: {type: count or null}
+  max_position_embeddings: {type: size}
+  tie_word_embeddings: {type: flag or null}
+  rms_norm_eps: {type: number}
+  hidden_act: {type: name, also: [hidden_activation]}
+  attention_bias: {type: flag or null}
+  qkv_bias: {type: flag or null}
+  mlp_bias: {type: flag or null}
+  use_bias: {type: flag or null}
+  use_qk_norm: {type: flag or null}
+  swiglu_limit: {type: positive}
+  swiglu_alpha: {type: positive}
+  query_pre_attn_scalar: {type: positive}
+  final_logit_softcapping: {type: positive or null}
+  use_bidirectional_attention: {type: flag or null}
+
+  layer_types: {type: list of name or null}
+  sliding_window: {type: count or null}
+  use_sliding_window: {type: flag or null}
+  max_window_layers: {type: count or null}
+  sliding_window_pattern: {type: size or null}
+
+  rope_parameters: {type: object or null, when: any_family}
+  rope_scaling: {type: object or null, when: any_family}
+  rope_parameters.rope_theta: {type: positive, also: [rope_theta]}
+  rope_parameters.partial_rotary_factor: {type: positive or null, also: [partial_rotary_factor]}
+  rope_parameters.rope_type: {type: name or null}
+  rope_parameters.type: {type: name or null, when: any_family}
+  rope_parameters.factor: {type: positive or null}
+  rope_parameters.original_max_position_embeddings:
+    {type: size or null, also: [original_max_position_embeddings]}
+  rope_parameters.low_freq_factor: {type: positive or null}
+  rope_parameters.high_freq_factor: {type: positive or null}
+  rope_parameters.beta_fast: {type: number or null}
+  rope_parameters.beta_slow: {type: number or null}
+  rope_parameters.mscale: {type: number or null}
+  rope_parameters.mscale_all_dim: {type: number or null}
+  rope_parameters.attention_factor: {type: number or null}
+  rope_parameters.truncate: {type: flag or null}
+  rope_parameters.mrope_section: {type: list of count or null}
+  rope_parameters.short_factor: {type: list of positive or null, when: any_family}
+  rope_parameters.long_factor: {type: list of positive or null, when: any_family}
+  rope_local_base_freq: {type: positive}
+  rotary_dim: {type: count or null}
+
+  q_lora_rank: {type: count or null}
+  kv_lora_rank: {type: size}
+  qk_nope_head_dim: {type: count}
+  qk_rope_head_dim: {type: count}
+  v_head_dim: {type: size or null}
+  rope_interleave: {type: flag or null}
+  index_n_heads: {type: size}
+  index_head_dim: {type: size}
+  index_topk: {type: size}
+  index_topk_freq: {type: count or null}
+  index_skip_topk_offset: {type: count or null}
+  index_topk_pattern: {type: name or list of name or null}
+  indexer_types: {type: list of name or null}
+  indexer_rope_interleave: {type: flag or null}
+
+  full_attention_interval: {type: size or null}
+  linear_num_key_heads: {type: size}
+  linear_num_value_heads: {type: size}
+  linear_key_head_dim: {type: size}
+  linear_value_head_dim: {type: size}
+  linear_conv_kernel_dim: {type: size}
+
+  num_experts:
+    {type: count or null, also: [num_local_experts, n_routed_experts, moe_num_experts, num_routed_experts]}
+  num_experts_per_tok: {type: count, also: [moe_k, experts_per_token]}
+  moe_intermediate_size: {type: count or null}
+  n_shared_experts: {type: count or null, also: [moe_num_shared_experts, num_shared_experts]}
+  shared_expert_intermediate_size: {type: count or null}
+  norm_topk_prob: {type: flag or null, default: true}
+  routed_scaling_factor: {type: positive, default: 1}
+  scoring_func: {type: name or null}
+  n_group: {type: count or null, default: 1}
+  topk_group: {type: count or null, default: 1}
+  mlp_layer_types: {type: list of name or null}
+  mlp_only_layers: {type: list of count or null}
+  decoder_sparse_step: {type: size or null, default: 1}
+  first_k_dense_replace: {type: count or null}
+  moe_layer_start_index: {type: count}
+  moe_layer_end_index: {type: integer}
+  moe_layer_interval: {type: size}
+
+  num_nextn_predict_layers: {type: count or null, default: 0}
+  mtp_num_hidden_layers: {type: count or null, default: 0}
+
+# Published configs state these, and the code of their families has no other way.
+defaults:
+  attn_output_gate: true
+  attn_type_list: 1
+  full_attn_mod: 1
+  interpolate_factor: 1
+  moe_gate: topk
+  moe_layer_freq: 1
+  moe_norm_min: 1.0e-12
+  moe_use_aux_free: true
+  qk_norm_type: per_layer
+  rope_parameters.mrope_interleaved: true
+  rope_parameters.interleaved: true
+  shared_intermediate_size: 0
+  shared_moe_mode: sigmoid
+  layernorm_full_attention_beta: 1
+  layernorm_linear_attention_beta: 1
+  layernorm_mlp_beta: 1
+  topk_method: noaux_tc
+  use_rmsnorm: true
+  use_routing_bias: true
+  use_qk_norm: true
+
+harmless: [
+  # Who wrote the file, and for which code.
+  _*, architectures, auto_map, "*_version", transformers.js_config, unsloth_*, is_llama_config, tokenizer_class,
+  processor_class, custom_pipelines, name_or_path, model_name, finetuning_task, task_specific_params,
+  # Parts that are checked elsewhere.
+  quantization_config, vision_config, mm_tokens_per_image,
+  # Precision, kernels and caches.
+  "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
+  pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,
+  # Training.
+  "*dropout*", "*_pdrop", initializer_range, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
+  multi_token_pred_lambda, sinkhorn_*,
+  # What a call returns.
+  output_attentions, output_hidden_states, output_router_logits, output_scores, output_past, return_dict*,
+  id2label, label2id, num_labels, problem_type, keys_to_ignore_at_inference,
+  # Tokens, and the settings for generating that transformers 4 kept here.
+  "*_token_id", "*_token_ids", "*_token_index", "*suppress_tokens", bad_words_ids, prefix, max_length, min_length,
+  do_sample, early_stopping, num_beam*, num_return_sequences, temperature, top_k, top_p, typical_p, "*_penalty",
+  "*no_repeat_ngram_size", remove_invalid_values, max_sequence_length, max_seq_len, seq_length, model_max_length,
+  # Numbers that follow from others.
+  qk_head_dim, initial_context_length, num_mtp_layers,
+  # How an engine drafts. The tensors say which MTP layers there are.
+  use_mtp, num_mtp_modules, mtp_transformer_layers, index_share_for_mtp_iteration,
+]
