@@ -54,7 +54,7 @@ impl Default for MegatronOptions {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Written {
-    /// The notes that the command line would print, such as on what was left out.
+    /// The warnings and notes that the command line would print, such as on what was left out.
     pub notes: Vec<String>,
 }
 
@@ -109,7 +109,7 @@ impl Model {
         let mut changes = model.export(false, None)?;
         model.forget_quantization(&mut changes);
         self.write(&hf::plan(&model.checkpoint, SHARD_BYTES), destination.as_ref(), String::new())?;
-        Ok(Written { notes: [changes.mtp_notes, changes.notes].concat() })
+        Ok(Written { notes: [model.warnings, changes.mtp_notes, changes.notes].concat() })
     }
 
     /// Writes a `torch_dist` checkpoint. `destination` must be new or empty.
@@ -130,7 +130,7 @@ impl Model {
         };
         let conversion = convert::shard(self.inner.clone(), &request, None)?;
         self.write(&conversion.plan, destination.as_ref(), format!("{options:?}"))?;
-        Ok(Written { notes: conversion.changes.notes })
+        Ok(Written { notes: [self.inner.warnings.clone(), conversion.changes.notes].concat() })
     }
 
     fn write(&self, plan: &Plan, destination: &Path, options: String) -> Result<()> {

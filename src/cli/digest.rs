@@ -49,6 +49,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         Some(source) => compute(source, saved.as_ref(), &args, output),
         None => digest::join(&args.join),
     };
+    output.warnings(digests.iter().flat_map(|digests| &digests.warnings));
     output.notes(digests.iter().flat_map(|digests| &digests.notes));
     let Some(saved) = saved else { return print_list(digests?, output) };
     if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {

@@ -38,6 +38,7 @@ struct Json<'a> {
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let description = inspect(&args.checkpoint, &args.source.options()?, args.parallel.asked())?;
+    output.warnings(&description.warnings);
     let forms =
         || description.stored.iter().map(|(name, tensor)| (name.as_str(), Form::of(tensor))).collect();
     let json = Json { description: &description, tensors: args.tensors.then(forms) };

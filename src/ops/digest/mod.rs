@@ -40,6 +40,7 @@ pub struct Digests {
     /// Such as failed CRCs. The list is then of the damaged values, and good only for naming them.
     pub damage: Vec<Error>,
     pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<Digests> {
@@ -66,8 +67,9 @@ pub fn digest(source: &Path, options: &Options, progress: &Progress) -> Result<D
     defer_checks(tensors());
     let list = List::new(entries(&weights, &ours, progress)?, options.stored, share(&weights, options)?);
     let elsewhere = weights.keys().filter(|name| ours.binary_search(&name.as_str()).is_err()).cloned();
+    let warnings = model.iter().flat_map(|model| model.warnings.clone()).collect();
     let mut digests =
-        Digests { list, elsewhere: elsewhere.collect(), damage: failed_checks(tensors()), notes };
+        Digests { list, elsewhere: elsewhere.collect(), damage: failed_checks(tensors()), notes, warnings };
     if let Some((model, device)) = model.as_ref().zip(options.device) {
         digests.add_fingerprint(model, device)?;
     }
@@ -86,7 +88,13 @@ pub fn join(files: &[PathBuf]) -> Result<Digests> {
         Ok(list)
     };
     let list = List::join(files.iter().map(read).collect::<Result<_>>()?)?;
-    Ok(Digests { list, elsewhere: BTreeSet::new(), damage: Vec::new(), notes: Vec::new() })
+    Ok(Digests {
+        list,
+        elsewhere: BTreeSet::new(),
+        damage: Vec::new(),
+        notes: Vec::new(),
+        warnings: Vec::new(),
+    })
 }
 
 /// Some formats store a tied head or MTP's copies and others do not, so a true copy gets no entry.

@@ -96,7 +96,10 @@ impl Resolved {
             (as_integer(self.get("--hidden-size")), self.get("--num-attention-heads").clone());
         let head_size = hidden.zip(as_integer(&heads)).and_then(|(hidden, heads)| hidden.checked_div(heads));
         self.set_if_absent("--kv-channels", head_size);
-        self.set_if_absent("--zoo-query-pre-attn-scalar", self.get("--kv-channels").clone());
+        // The usual scale of attention is by the head's size.
+        if same(self.get("--zoo-query-pre-attn-scalar"), self.get("--kv-channels")) {
+            self.set("--zoo-query-pre-attn-scalar", Value::Null);
+        }
         // Four times the hidden size; if gated, two thirds of that, rounded down to a multiple of 64.
         let gated = self.has("--swiglu");
         let width =
@@ -213,9 +216,8 @@ pub fn unknown_flags(given: &Flags, expected: &Flags) -> Vec<Stated> {
     given.iter().filter(is_unknown).map(Stated::from).collect()
 }
 
-/// A run's spec, if it is code of its own, which may build any model.
+/// A run's spec, unless it is the mapping's or Megatron's own. Other code may build any model.
 pub fn unknown_spec(run: &Flags, expected: &Flags) -> Option<Stated> {
-    let function = table::spec_function(run).filter(|function| *function != "local")?;
-    let is_expected = table::spec_function(expected) == Some(function);
-    run.get_key_value(SPEC).filter(|_| !is_expected).map(Stated::from)
+    let (flag, spec) = run.get_key_value(SPEC)?;
+    (expected.get(SPEC) != Some(spec) && spec[0] != "local").then(|| Stated::from((flag, spec)))
 }

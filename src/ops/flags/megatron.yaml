@@ -212,6 +212,8 @@ harmless: [
   encoder_*, decoder_num_layers, use_one_sent_docs, use_legacy_models, "*tokenizer*", tiktoken_*, rl_*, langrl_*,
   grpo_*, logits_*, ckpt_*, dist_ckpt_*, s3_*, inprocess_*, straggler_*, one_logger_*, ddp_*, "*_data_path",
   # Bookkeeping.
+  consumed_*, skipped_train_samples, iteration, curr_iteration, do_train, do_valid, do_test, embedding_path,
+  num_floating_point_operations_so_far, modelopt_enabled, "*use_layer_wise_*", no_scatter_*,
   "*log_*", "*_logger_dir", barrier_with_L1_time, test_mode, timers, yaml_cfg, model_type, _*, hf_*,
   extra_checkpoint_metadata, pretrained_model_name, return_dict, "*_token_id", use_arbitrary_attention_mask,
   transformer_layer_spec, mtp_layer_spec,
@@ -234,5 +236,6 @@ harmless: [
   p2p_transfer_*, stream_optimizer_*, "*witness*", enable_event_analyzer, env_report, indep_dp, qkv_format,
   lora_*, multi_lora_*, target_modules, exclude_modules, extra_high_precision_*, "*_mfu*", mfu_*, tito_*,
   allow_partial_train_step, delay_split_*, max_weight_staleness, observe_training_entropy, true_on_policy_mode,
-  pause_generation_mode, rematerialize_*, skip_actor_forward_only, tool_call_*,
+  pause_generation_mode, rematerialize_*, skip_actor_forward_only, tool_call_*, "*_cpu_backup",
+  use_sequence_parallel, indexer_rope_interleave, config,
 ]

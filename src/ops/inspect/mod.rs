@@ -42,6 +42,7 @@ pub struct Description {
     pub sizing: Option<Sizing>,
     /// Why it could not be converted as it is.
     pub problems: Vec<Error>,
+    pub warnings: Vec<String>,
     #[serde(skip)]
     pub stored: Tensors,
 }
@@ -81,6 +82,7 @@ fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
         model_type: checkpoint.config.model_type().ok().map(str::to_owned),
         parameters: checkpoint.tensors.values().map(Tensor::elements).sum(),
         quantized_as: quantization.as_ref().map(|quantization| quantization.describe()),
+        warnings: model.warnings.clone(),
         ..of_files(*format, model.stored.clone())
     };
     if let Err(problem) = model.check() {
@@ -171,6 +173,7 @@ fn of_config(config: &Config, library: &Library, asked: Option<Asked>) -> Result
         format: CONFIG_ALONE.into(),
         model_type: Some(config.model_type()?.to_owned()),
         quantized_as: config.text("quantization_config.quant_method")?.map(str::to_owned),
+        warnings: family.warnings(&config)?,
         ..of_files(Format::HuggingFace, Saved { tensors, ..Saved::default() })
     };
     description.add_layout(&Mapped { family, setting, layout }, &config, dtype, asked)?;

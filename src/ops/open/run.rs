@@ -53,7 +53,7 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
         review.compare_vocabulary(&args, config);
         stored.args.get_or_insert_default().extend(args);
     }
-    if let Some(refusal) = &mapped.layout.refusal {
+    if let Err(refusal) = mapped.layout.admissible() {
         review.warnings.push(format!("the run cannot have been of the model in config.json: {refusal}"));
     }
 
@@ -91,17 +91,19 @@ impl Review {
         }
     }
 
-    /// The error for a run that disagrees with its config.
-    pub fn refusal(&self) -> Error {
+    /// The error for a run that disagrees with its config. Accepting helps only where the tensors fit.
+    pub fn refusal(&self, tensors_fit: bool) -> Error {
         let list: Vec<String> = self.disagreements.iter().map(ToString::to_string).collect();
         let cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
-        let option = accept::option_for(self.disagreements.iter().map(|one| one.setting.as_str()));
-        let vocabulary = self.more_tokens.map(|rows| format!("--vocab-size {rows} keeps all tokens; or "));
-        Error::damaged(cause).hint(format!(
-            "{}give the origin that the run started from, or a copy with config.json corrected; \
-             if config.json is to hold all the same, give {option}",
-            vocabulary.unwrap_or_default()
-        ))
+        let mut ways_out =
+            Vec::from_iter(self.more_tokens.map(|rows| format!("--vocab-size {rows} keeps all tokens")));
+        ways_out
+            .push("give the origin that the run started from, or a copy with config.json corrected".into());
+        if tensors_fit {
+            let option = accept::option_for(self.disagreements.iter().map(|one| one.setting.as_str()));
+            ways_out.push(format!("give {option} if config.json is meant to differ"));
+        }
+        Error::damaged(cause).hint(ways_out.join("; or "))
     }
 }
 
