@@ -72,6 +72,7 @@ def test_commands_that_write(tmp_path):
 def test_verify(tmp_path):
     zoo("merge", "mtp", "--strip", SAVED / "hf", tmp_path / "stripped")
     other = changed(MOE, tmp_path / "other", rms_norm_eps=0.5)
+    (other / "generation_config.json").write_text('{"eos_token_id": 77}')
     failed = zoo_json("verify", MOE, other, status=1)
     assert_documented(
         "verify",

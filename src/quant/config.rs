@@ -8,7 +8,7 @@ use super::{Code, Fp8, Method, Scheme, Strategy};
 use crate::config::{Config, as_integer};
 use crate::error::{Context, Error, Result, bail, ensure};
 
-const KEY: &str = "quantization_config";
+pub(super) const KEY: &str = "quantization_config";
 /// What compressed-tensors once called it.
 const OLD_KEY: &str = "compression_config";
 

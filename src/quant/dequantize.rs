@@ -4,25 +4,29 @@ use std::collections::BTreeMap;
 
 use super::config::{Declared, quantization_of, with_quantization};
 use super::parts::{Form, Found, take_weight};
-use super::{Quantization, QuantizedWeight};
+use super::{Declaration, Quantization, QuantizedWeight};
 use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::{Context, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Calibration of activations and caches, which means nothing once the weights are plain.
-const ACTIVATION_SCALES: [&str; 11] = [
+const ACTIVATION_SCALES: [&str; 12] = [
     "input_scale",
     "input_zero_point",
     "input_global_scale",
     "activation_scale",
     "output_scale",
     "output_zero_point",
+    "output_global_scale",
     "q_scale",
     "k_scale",
     "v_scale",
     "k_zero_point",
     "v_zero_point",
 ];
+
+/// Tensors of AWQ, GPTQ, bitsandbytes and ModelOpt.
+const FOREIGN_PARTS: [&str; 6] = ["qweight", "qzeros", "SCB", "absmax", "weight_scale_2", "pre_quant_scale"];
 
 /// A checkpoint in plain floats, and how it was stored.
 #[derive(Clone, Debug)]
@@ -36,9 +40,10 @@ pub struct Dequantized {
 ///
 /// The values get `dtype`, or else that of the largest tensor that is not quantized.
 pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequantized> {
+    let declaration = Declaration::of(&checkpoint)?;
     let Checkpoint { mut tensors, config, side_files } = checkpoint;
     let block = quantization_of(&config).cloned().unwrap_or_default();
-    let declared = Declared::read(&block).context("config.json: quantization_config")?;
+    let declared = Declared::read(&declaration.block).context("config.json: quantization_config")?;
 
     let mut found = Vec::new();
     let forms: Vec<_> =
@@ -72,7 +77,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
         tensors.insert(name.clone(), values.clone());
         weights.insert(name, QuantizedWeight { scheme, parts, values, matrices });
     }
-    let quantization = Some(Quantization { config: block, weights, extras, plain });
+    let quantization = Some(Quantization { config: block, declaration, weights, extras, plain });
     Ok(Dequantized { checkpoint: Checkpoint { tensors, config, side_files }, quantization })
 }
 
@@ -81,7 +86,7 @@ fn refuse_leftovers(tensors: &Tensors) -> Result<()> {
     for (name, tensor) in tensors {
         let last = name.rsplit('.').next().unwrap_or(name);
         ensure!(
-            !["qweight", "qzeros", "SCB", "weight_scale_2"].contains(&last) && tensor.dtype() != DType::F8E5M2,
+            !FOREIGN_PARTS.contains(&last) && tensor.dtype() != DType::F8E5M2,
             "{name} belongs to a form of quantization that zoo does not read";
             "start from the unquantized model"
         );

@@ -7,6 +7,7 @@
 mod amax;
 mod audit;
 mod config;
+mod declaration;
 mod decode;
 mod dequantize;
 mod encode;
@@ -20,12 +21,13 @@ mod skip;
 mod stored;
 
 pub use self::amax::SharedAmax;
-pub use self::audit::disagreements;
+pub use self::audit::{Module, Modules, disagreements, scale_faults, wrongly_skipped};
 pub use self::config::{quantization_config, with_quantization};
+pub use self::declaration::Declaration;
 pub use self::dequantize::{Dequantized, dequantize};
 pub use self::encode::Encoding;
 pub use self::input::checked_finite;
 pub use self::kernels::{Code, Grid};
 pub use self::scheme::{Fp8, Int4, Method, Packed, Scheme, Strategy};
-pub use self::skip::SkipList;
+pub use self::skip::{SkipList, loaded_names};
 pub use self::stored::{Quantization, QuantizedWeight};

@@ -1,6 +1,6 @@
 //! Which modules a `quantization_config` tells a loader to quantize.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fancy_regex::Regex;
 use serde_json::{Value, json};
@@ -10,6 +10,13 @@ use crate::error::{Error, Result};
 
 /// Where a config keeps the list: compressed-tensors, the other methods, and those for older engines.
 pub(super) const KEYS: [&str; 3] = ["ignore", "modules_to_not_convert", "ignored_layers"];
+
+/// The class of linear layers, as compressed-tensors' targets name it.
+pub(super) const LINEAR: &str = "Linear";
+
+pub(super) fn is_compressed_tensors(block: &Value) -> bool {
+    block["quant_method"].as_str().is_some_and(|method| method.starts_with("compressed"))
+}
 
 /// The modules that a `quantization_config` tells a loader to leave unquantized.
 pub struct SkipList {
@@ -23,11 +30,19 @@ pub struct SkipList {
 
 impl SkipList {
     pub fn of(block: &Value) -> Result<Self> {
-        let compressed_tensors =
-            block["quant_method"].as_str().is_some_and(|method| method.starts_with("compressed"));
         let [of_compressed_tensors, usual, older] = KEYS;
-        let mut keys = vec![if compressed_tensors { of_compressed_tensors } else { usual }];
+        let mut keys = vec![if is_compressed_tensors(block) { of_compressed_tensors } else { usual }];
         keys.extend(block.get(older).map(|_| older));
+        Self::of_keys(block, keys)
+    }
+
+    /// The entries under one key alone.
+    pub(super) fn under(block: &Value, key: &'static str) -> Result<Self> {
+        Self::of_keys(block, vec![key])
+    }
+
+    fn of_keys(block: &Value, keys: Vec<&'static str>) -> Result<Self> {
+        let compressed_tensors = is_compressed_tensors(block);
         let lists = keys.iter().filter_map(|key| block[key].as_array());
         let entries: Vec<&str> = lists.flatten().filter_map(Value::as_str).collect();
         let mut list = Self {
@@ -64,7 +79,7 @@ impl SkipList {
         }
         let pattern = match entry.strip_prefix("re:") {
             Some(pattern) => Some(format!("^(?:{pattern})")),
-            None if entry.contains('*') => {
+            None if entry.contains('*') && !self.compressed_tensors => {
                 Some(format!(r"^{}(\.|$)", regex::escape(entry).replace(r"\*", ".*")))
             }
             None => None,
@@ -88,6 +103,17 @@ impl SkipList {
             || (!self.compressed_tensors && module.match_indices('.').any(named))
     }
 
+    pub(super) fn has(&self, entry: &str) -> bool {
+        self.names.contains(entry)
+    }
+
+    /// Whether transformers skips a module because an entry starts or ends its name, be it within a word.
+    /// So `layers.0.mlp.gate` also catches `layers.0.mlp.gate_proj`.
+    pub(super) fn skips_loosely(&self, module: &str) -> bool {
+        let is_entry = |(at, _)| self.names.contains(&module[..at]) || self.names.contains(&module[at..]);
+        !self.compressed_tensors && module.char_indices().any(is_entry)
+    }
+
     /// The `quantization_config` with this list in it.
     pub fn write(&self, block: &Value) -> Value {
         self.write_only(block, |_| true)
@@ -104,21 +130,80 @@ impl SkipList {
 }
 
 /// The modules that compressed-tensors' groups aim at; for the other methods, all.
-pub(super) struct Targets(Option<SkipList>);
+pub(super) struct Targets(Option<Vec<Target>>);
+
+struct Target {
+    /// A module's name, a class, or `re:` and an expression.
+    entry: String,
+    matcher: SkipList,
+    group: String,
+    has_weights: bool,
+}
 
 impl Targets {
     pub fn of(block: &Value) -> Result<Self> {
-        let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
-        let targets: Vec<&Value> = groups.filter_map(|group| group["targets"].as_array()).flatten().collect();
-        let is_class =
-            |target: &&Value| target.as_str().is_some_and(|name| name.starts_with(char::is_uppercase));
-        if targets.is_empty() || targets.iter().any(is_class) {
+        if !is_compressed_tensors(block) {
             return Ok(Self(None));
         }
-        Ok(Self(Some(SkipList::of(&json!({"quant_method": "compressed-tensors", "ignore": targets}))?)))
+        // A later group takes a target over from an earlier one.
+        let mut targets = BTreeMap::new();
+        for (name, group) in block["config_groups"].as_object().into_iter().flatten() {
+            // A preset is only its list of targets.
+            let entries = group.as_array().or(group["targets"].as_array());
+            for entry in entries.into_iter().flatten().filter_map(Value::as_str) {
+                let target = Target {
+                    entry: entry.into(),
+                    matcher: SkipList::of(&json!({"quant_method": "compressed-tensors", "ignore": [entry]}))?,
+                    group: name.clone(),
+                    has_weights: group.is_array() || group["weights"].is_object(),
+                };
+                targets.insert(entry, target);
+            }
+        }
+        Ok(Self(Some(targets.into_values().collect())))
     }
 
-    pub fn include(&self, module: &str) -> bool {
-        self.0.as_ref().is_none_or(|names| names.skips(module))
+    /// As compressed-tensors chooses: by the module's name, then by an expression, then by its class.
+    fn find(&self, module: &str, class: &str) -> Option<&Target> {
+        let targets = self.0.as_ref()?;
+        let named = |name: &str| {
+            targets
+                .binary_search_by(|target| target.entry.as_str().cmp(name))
+                .ok()
+                .map(|index| &targets[index])
+        };
+        let first_pattern = targets.partition_point(|target| target.entry.as_str() < "re:");
+        let mut patterns =
+            targets[first_pattern..].iter().take_while(|target| target.entry.starts_with("re:"));
+        named(module)
+            .or_else(|| patterns.find(|target| target.matcher.skips(module)))
+            .or_else(|| named(class))
     }
+
+    pub fn group_of(&self, module: &str, class: &str) -> Option<&str> {
+        self.find(module, class).map(|target| target.group.as_str())
+    }
+
+    /// Whether the weight of a linear layer is to be quantized.
+    pub fn include(&self, module: &str) -> bool {
+        self.include_as(module, LINEAR)
+    }
+
+    pub fn include_as(&self, module: &str, class: &str) -> bool {
+        self.0.is_none() || self.find(module, class).is_some_and(|target| target.has_weights)
+    }
+}
+
+/// What transformers calls a module of a multimodal model that is stored under an older name.
+pub fn loaded_names(module: &str) -> impl Iterator<Item = String> {
+    const RENAMED: [(&str, &str); 5] = [
+        ("visual.", "model.visual."),
+        ("vision_tower.", "model.vision_tower."),
+        ("vision_tower.vision_model.", "model.vision_tower."),
+        ("multi_modal_projector.", "model.multi_modal_projector."),
+        ("language_model.model.", "model.language_model."),
+    ];
+    RENAMED
+        .iter()
+        .filter_map(move |(stored, loaded)| Some(format!("{loaded}{}", module.strip_prefix(stored)?)))
 }

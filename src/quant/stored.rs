@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::config::Declared;
 use super::decode::Decoder;
-use super::{Code, Method, Scheme, skip};
+use super::{Code, Declaration, Method, Scheme, skip};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -16,6 +16,7 @@ use crate::tensor::{DType, Tensor};
 pub struct Quantization {
     /// Its `quantization_config`, or null.
     pub config: Value,
+    pub(super) declaration: Declaration,
     /// By the names that they have when dequantized.
     pub weights: BTreeMap<String, QuantizedWeight>,
     /// Scales of activations and caches.
@@ -75,6 +76,25 @@ impl QuantizedWeight {
         self.matrices.first().block
     }
 
+    /// The decoder of its first matrix. Any others have the same form.
+    pub(super) fn decoder(&self) -> &Decoder {
+        self.matrices.first()
+    }
+
+    /// The rows and columns of a stored matrix.
+    pub(super) fn shape(&self) -> [usize; 2] {
+        self.decoder().shape
+    }
+
+    /// The rows and columns of its scales.
+    pub(super) fn grid(&self) -> [usize; 2] {
+        [0, 1].map(|axis| self.shape()[axis].div_ceil(self.block()[axis]))
+    }
+
+    pub(super) fn scale_dtype(&self) -> DType {
+        self.decoder().packed.scales.dtype()
+    }
+
     /// The values in a float type; in f32 they are the exact products.
     pub fn decode(&self, dtype: DType) -> Result<Tensor> {
         self.matrices.values(dtype)
@@ -110,6 +130,43 @@ impl Quantization {
             config
         };
         scheme(&self.config) == scheme(&other.config)
+    }
+
+    /// Whether the two have one method, and weights of the same forms.
+    pub fn has_weights_like(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|side| &side.declaration.block["quant_method"]);
+        ours == theirs && self.describe() == other.describe()
+    }
+
+    /// How loaders are told to quantize activations and the cache, in words, with the defaults written out.
+    pub fn activations(&self) -> BTreeSet<String> {
+        let block = &self.declaration.block;
+        let describe = |key: &str, arguments: &Value| {
+            let or = |key: &str, default: Value| {
+                arguments.get(key).filter(|it| !it.is_null()).cloned().unwrap_or(default)
+            };
+            let fields = [
+                ("type", "int".into()),
+                ("num_bits", 8.into()),
+                ("strategy", "tensor".into()),
+                ("group_size", Value::Null),
+                ("symmetric", true.into()),
+                ("dynamic", false.into()),
+            ];
+            let fields = fields.map(|(key, default)| format!("{key} {}", or(key, default)).replace('"', ""));
+            arguments.is_object().then(|| format!("{key}: {}", fields.join(", ")))
+        };
+        let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+        let mut all: BTreeSet<String> = groups
+            .flat_map(|group| {
+                ["input_activations", "output_activations"].map(|key| describe(key, &group[key]))
+            })
+            .chain([describe("kv_cache_scheme", &block["kv_cache_scheme"])])
+            .flatten()
+            .collect();
+        all.extend((block["activation_scheme"] == "static").then(|| "activation_scheme: static".to_owned()));
+        all.extend(block.get("activation_scale_ub").map(|most| format!("activation_scale_ub: {most}")));
+        all
     }
 
     /// The INT4 method, where zoo wrote the checkpoint.

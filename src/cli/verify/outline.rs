@@ -2,7 +2,7 @@
 
 use crate::error::counted;
 use crate::ops::forward::Form;
-use crate::ops::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting};
+use crate::ops::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
@@ -28,6 +28,7 @@ pub fn figure(error: f64) -> String {
 pub fn sections(report: &Report) -> Vec<Section> {
     let mut sections = vec![soundness(report)];
     sections.extend(report.settings.as_deref().map(settings));
+    sections.extend(report.side_files.as_ref().map(side_files));
     if !report.absent_sections.is_empty() {
         let lines = report.absent_sections.iter().map(|out| out.sentence());
         let outcome = if report.strict { "which --strict refuses" } else { "so the rest was checked" };
@@ -82,6 +83,15 @@ fn settings(settings: &[Setting]) -> Section {
         headline,
         details: settings.iter().map(line).collect(),
     }
+}
+
+fn side_files(SideFiles { compared, differences }: &SideFiles) -> Section {
+    let headline = match differences.len() {
+        0 => format!("the same {}", compared.join(", ")),
+        count => counted(count, "difference"),
+    };
+    let details = differences.iter().map(|one| format!("{}: {}", one.subject, one.message)).collect();
+    Section { title: "files", passed: differences.is_empty(), headline, details }
 }
 
 fn weights(weights: &Comparison) -> Section {

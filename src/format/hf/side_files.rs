@@ -41,6 +41,10 @@ const LONGEST_RECIPE: usize = 1 << 20;
 pub struct LeftBehind(BTreeMap<Reason, Vec<String>>);
 
 impl LeftBehind {
+    pub fn copies_of_weights(&self) -> &[String] {
+        self.0.get(&Reason::CopyOfWeights).map_or(&[], Vec::as_slice)
+    }
+
     pub fn notes(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|(reason, paths)| format!("left behind {}: {}", reason.describe(), many_of(paths)))
     }

@@ -55,7 +55,7 @@ fn as_only_layer(layer: Checkpoint, depth: usize, class: &str) -> Result<Checkpo
         json.insert(DEPTH.into(), 1.into());
     });
     let quantization = quant::dequantize(draft.clone(), None)?.quantization;
-    let faults = quant::disagreements(&draft.config, quantization.as_ref(), |_| false)?;
+    let faults = quantization.as_ref().map(quant::wrongly_skipped).transpose()?.unwrap_or_default();
     ensure!(faults.is_empty(), "as layer 0 of the draft, {}", faults.join("; "); "run `zoo dequantize` first");
     Ok(draft)
 }

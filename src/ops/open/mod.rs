@@ -5,6 +5,7 @@ mod export;
 mod glu_rows;
 mod model;
 pub mod origin;
+mod quantized;
 mod rename;
 mod run;
 

@@ -22,6 +22,8 @@ pub struct Model {
     /// As the files hold it: a trainer's keys, or codes and scales.
     pub stored: Saved,
     pub quantization: Option<Quantization>,
+    /// Where loaders would misread its quantized weights, since the config says otherwise of them.
+    pub quantization_faults: Vec<String>,
     /// Why there is no mapping, if there is none. Some commands do without.
     pub mapped: Result<Mapped>,
     /// Present for every format but Hugging Face's.

@@ -19,6 +19,7 @@ pub fn named_as_hf(
     stored: Saved,
     options: &OpenOptions,
 ) -> Result<Model> {
+    let declaration = quant::Declaration::of(&checkpoint)?;
     let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
     let mut warnings = Vec::new();
     let mapped = match options.library.find(&checkpoint.config) {
@@ -31,17 +32,20 @@ pub fn named_as_hf(
             Mapped::of_hf(family, &checkpoint)
         }
     };
-    Ok(Model {
+    let mut model = Model {
         format,
         checkpoint,
         stored,
         quantization,
+        quantization_faults: Vec::new(),
         mapped,
         origin: None,
         disagreements: Vec::new(),
         warnings,
         notes: Vec::new(),
-    })
+    };
+    model.audit_quantization(declaration, options.lenient)?;
+    Ok(model)
 }
 
 /// FSDP saves the names that a model has in memory, which need not be those of its files.
@@ -113,6 +117,7 @@ pub fn from_sharded(
         checkpoint: Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() },
         stored,
         quantization: None,
+        quantization_faults: Vec::new(),
         mapped: Ok(mapped),
         origin: Some(origin),
         disagreements: review.disagreements,

@@ -7,7 +7,7 @@ use crate::checkpoint::module_of;
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
-use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, quantization_config};
+use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, loaded_names, quantization_config};
 
 /// The groups that engines have kernels for, in the order of preference.
 pub const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
@@ -77,18 +77,4 @@ pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
         }
     }
     Ok(list.write(&block))
-}
-
-/// What transformers calls a module of a multimodal model that is stored under an older name.
-fn loaded_names(module: &str) -> impl Iterator<Item = String> {
-    const RENAMED: [(&str, &str); 5] = [
-        ("visual.", "model.visual."),
-        ("vision_tower.", "model.vision_tower."),
-        ("vision_tower.vision_model.", "model.vision_tower."),
-        ("multi_modal_projector.", "model.multi_modal_projector."),
-        ("language_model.model.", "model.language_model."),
-    ];
-    RENAMED
-        .iter()
-        .filter_map(move |(stored, loaded)| Some(format!("{loaded}{}", module.strip_prefix(stored)?)))
 }

@@ -4,6 +4,7 @@
 //! the figures should say how the model behaves in use, and on random tokens it has no opinion to keep.
 //! So it reads a few built-in paragraphs, if it has a tokenizer.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
@@ -16,10 +17,12 @@ use crate::model::Tokens;
 use crate::ops::forward;
 use crate::ops::open::Model;
 
-const SAMPLE: &str = include_str!("sample.txt");
+pub(super) const SAMPLE: &str = include_str!("sample.txt");
 const RANDOM_LENGTH: usize = 128;
 /// Usual tokenizers make about 400 tokens of the sample. This bounds the work with a very small one.
 const LONGEST_SAMPLE: usize = 512;
+/// Even a tokenizer of single letters finds more different tokens in it.
+const FEWEST_DISTINCT: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -71,6 +74,8 @@ fn sample(reader: &Checkpoint, length: Option<usize>, vocab: usize) -> Result<To
     let mut ids = forward::tokenize(reader, SAMPLE)?;
     // Repeating the text would flatter both models, which then only need to copy.
     ensure!(length.is_none_or(|length| length <= ids.len()), "it has only {} tokens", ids.len());
+    let distinct = BTreeSet::from_iter(&ids).len();
+    ensure!(distinct >= FEWEST_DISTINCT, "the tokenizer knows too few of its words");
     ids.truncate(length.unwrap_or(LONGEST_SAMPLE));
     let tokens = Tokens::sequence(ids);
     tokens.check(vocab)?;

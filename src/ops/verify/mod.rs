@@ -1,7 +1,7 @@
 //! `zoo verify`: whether a checkpoint is sound, and whether two are the same model.
 //!
 //! [`examine`] takes one checkpoint through the checks of [`sound`], [`loading`] and [`run`]. [`compare`] does
-//! that for two, and then compares their [`settings`], their [`weights`] and their [`passes`].
+//! that for two, and then compares their [`settings`], [`tokenizer`], other [`files`], [`weights`] and [`passes`].
 //! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`]. An `Err`
 //! means that the question could not be answered.
 
@@ -9,6 +9,7 @@ mod align;
 mod allowance;
 mod causes;
 mod difference;
+mod files;
 mod findings;
 mod input;
 mod loading;
@@ -24,6 +25,7 @@ mod sound;
 #[cfg(test)]
 mod tests;
 pub(super) mod tiles;
+mod tokenizer;
 mod unproved;
 pub(super) mod view;
 mod weights;
@@ -34,7 +36,7 @@ pub use self::input::Input;
 pub use self::pair::compare;
 pub use self::parity::{Drift, Parity};
 pub use self::passes::Passes;
-pub use self::report::{Forward, Report, Setting, Verdict};
+pub use self::report::{Forward, Report, Setting, SideFiles, Verdict};
 pub use self::single::examine;
 pub use self::weights::Leeway;
 use super::open::{Model, OpenOptions};

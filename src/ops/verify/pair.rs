@@ -82,7 +82,7 @@ fn compare_models(
     let neither_is_megatron = !models.iter().any(is_megatron);
     for (side, model) in SIDES.into_iter().zip(&models) {
         defer_checks(model.stored.tensors.values());
-        report.check_skip_list(side, model)?;
+        report.check_quantization(side, model)?;
         if options.trainer.is_some() && (is_megatron(model) || neither_is_megatron) {
             report.check_loading(side, model, options.trainer)?;
         } else {
@@ -98,6 +98,8 @@ fn compare_models(
         check_known_tensors(side, model, report)?;
     }
     report.compare_settings(&models);
+    report.compare_activations(&models);
+    compare_side_files(sources, &models, report)?;
     let aligned = Aligned::new(sides, &models, options.part);
     report.set_absent_sections(aligned.absent.clone());
 
@@ -118,6 +120,22 @@ fn compare_models(
         report.all_found(side, failed_checks(model.stored.tensors.values()))?;
     }
     Ok(())
+}
+
+fn compare_side_files(sources: &[Source; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {
+    // A side that was read with the other's files would only compare them with themselves.
+    for (ours, theirs) in [(0, 1), (1, 0)] {
+        let is_borrowed = sources[ours].options.origin.as_ref() == Some(&sources[theirs].located.source);
+        if is_borrowed && models[ours].origin.is_some() {
+            let (ours, theirs) = (SIDES[ours], SIDES[theirs]);
+            report
+                .note(format!("{ours} was read with {theirs}'s config and tokenizer, as an export would be"));
+            return Ok(());
+        }
+    }
+    let sides = models.each_ref().map(|model| &model.checkpoint);
+    report.compare_tokenizers(sides)?;
+    report.compare_other_files(sides)
 }
 
 /// A plain side may be the other one dequantized, to any type. The other is then read in that type.

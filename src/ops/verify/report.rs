@@ -26,6 +26,8 @@ pub struct Report {
     pub checked: Vec<Check>,
     /// Settings that differ and affect the result. Absent if none were compared.
     pub settings: Option<Vec<Setting>>,
+    /// The tokenizer and the like. Absent if there was nothing to compare.
+    pub side_files: Option<SideFiles>,
     /// Sections that a side lacks, though the other side has them or its config announces them.
     pub absent_sections: Vec<AbsentSection>,
     /// Whether what was not proved fails the verification.
@@ -60,6 +62,7 @@ pub enum Check {
     Crcs,
     Finite,
     SkipList,
+    Quantization,
     ExtraStates,
     Keys(Target),
 }
@@ -72,6 +75,19 @@ pub struct Setting {
     pub b: Value,
     /// Where the two values stand, if not in the configs of A and B.
     pub between: Option<[String; 2]>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct SideFiles {
+    /// Subjects such as `tokenizer` and `chat template`.
+    pub compared: Vec<&'static str>,
+    pub differences: Vec<SideFileDifference>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SideFileDifference {
+    pub subject: &'static str,
+    pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -116,6 +132,7 @@ impl fmt::Display for Check {
             Self::Crcs => f.write_str("CRCs where stored"),
             Self::Finite => f.write_str("no NaN or infinity"),
             Self::SkipList => f.write_str("skip list"),
+            Self::Quantization => f.write_str("quantization as declared"),
             Self::ExtraStates => f.write_str("_extra_state objects"),
             Self::Keys(trainer) => write!(f, "keys for {trainer}"),
         }
@@ -131,6 +148,16 @@ impl Serialize for Check {
 impl Setting {
     pub(super) fn of_configs(name: &str, a: Value, b: Value) -> Self {
         Self { name: name.into(), a, b, between: None }
+    }
+}
+
+impl SideFiles {
+    pub(super) fn add(&mut self, subject: &'static str, differences: impl IntoIterator<Item = String>) {
+        if !self.compared.contains(&subject) {
+            self.compared.push(subject);
+        }
+        self.differences
+            .extend(differences.into_iter().map(|message| SideFileDifference { subject, message }));
     }
 }
 
@@ -248,6 +275,11 @@ impl Report {
         if let Some(settings @ [_, ..]) = self.settings.as_deref() {
             reasons
                 .push(format!("settings differ: {}", some_of(settings.iter().map(|setting| &setting.name))));
+        }
+        if let Some(files) = self.side_files.as_ref().filter(|files| !files.differences.is_empty()) {
+            let mut subjects: Vec<&str> = files.differences.iter().map(|one| one.subject).collect();
+            subjects.dedup();
+            reasons.push(format!("they differ in the {}", subjects.join(" and the ")));
         }
         if self.strict {
             reasons.extend(self.absent_sections.iter().map(AbsentSection::sentence));

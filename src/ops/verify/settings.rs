@@ -7,18 +7,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::SIDES;
 use super::report::{Report, Setting};
 use crate::config::{Config, Object};
 use crate::error::some_of;
 use crate::ops::forward;
 use crate::ops::open::Model;
 
-/// Parts of keys that say how a model was saved. They differ so often that they get no note.
-const STAMPS: [&str; 3] = ["dtype", "_version", "_name_or_path"];
+/// Parts of keys that get no note: how a model was saved, and the stop tokens, which have their own check.
+const STAMPS: [&str; 4] = ["dtype", "_version", "_name_or_path", "eos_token"];
 /// Parts of keys that say how a model was trained or tokenized, and not what it computes.
 const BYSTANDERS: &str = "dropout _pdrop initializer architectures auto_map use_cache quantization_config \
     pretraining_tp _loss output_attentions output_hidden_states output_router_logits output_scores \
-    output_past tokenizer_class _implementation bos_token eos_token pad_token model_type \
+    output_past tokenizer_class _implementation bos_token pad_token model_type \
     num_nextn_predict_layers mtp_num_hidden_layers";
 /// Starts of keys that matter although a pass over text may not show it.
 const UNSEEN_ON_TEXT: [&str; 6] =
@@ -81,6 +82,29 @@ impl Report {
             }
         }
         self.settings = Some(differences);
+    }
+
+    /// No pass quantizes activations, so only another side that is quantized alike can vouch for them.
+    pub(super) fn compare_activations(&mut self, models: &[Model; 2]) {
+        let sides = models.each_ref().map(|model| model.quantization.as_ref());
+        if let [Some(ours), Some(theirs)] = sides
+            && ours.has_weights_like(theirs)
+        {
+            let [a, b] = [ours, theirs].map(|side| Value::from_iter(side.activations()));
+            if a != b {
+                let setting = Setting::of_configs("quantization_config (activations)", a, b);
+                self.settings.get_or_insert_default().push(setting);
+            }
+            return;
+        }
+        for (side, quantization) in SIDES.into_iter().zip(sides) {
+            if let Some(name) =
+                quantization.and_then(|all| all.extras.keys().find(|name| name.ends_with("scale")))
+            {
+                let why = format!("{side} has calibrated scales, such as {name}, which no pass applies");
+                self.unproved("the scales of activations", why);
+            }
+        }
     }
 }
 

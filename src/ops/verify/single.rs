@@ -50,7 +50,8 @@ fn examine_model(model: &Model, options: &Options, report: &mut Report) -> Resul
     let tensors =
         if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors };
     report.check_values(SIDE, tensors, options)?;
-    report.check_skip_list(SIDE, model)?;
+    report.check_quantization(SIDE, model)?;
+    report.list_unread_files(SIDE, model);
     report.check_loading(SIDE, model, options.trainer)?;
     report.check_run(SIDE, model)?;
     // The copies are as large as the embedding, so only one part reads them.

@@ -7,9 +7,8 @@ use super::view::index_of;
 use super::{Options, SIDES};
 use crate::checkpoint::Tensors;
 use crate::engine::{Part, Progress, Tiling};
-use crate::error::{Error, Result, counted};
-use crate::format::{Format, hf};
-use crate::mapping::{Role, Section};
+use crate::error::{Error, Result, counted, some_of};
+use crate::format::Format;
 use crate::ops::open::{Located, Model, OpenOptions};
 use crate::quant;
 use crate::tensor::Tensor;
@@ -38,7 +37,16 @@ impl Report {
                 format!("{side}: {error}, so names and shapes were not checked"),
             ),
         }
-        self.list_unread_files(side, &model);
+        let copies = model.stored.left_behind.copies_of_weights();
+        if !copies.is_empty() {
+            self.note(format!(
+                "{side} has other copies of its weights, which were not read: {}",
+                some_of(copies)
+            ));
+        }
+        for warning in &model.warnings {
+            self.unproved("some settings", format!("{side}: {warning}"));
+        }
         if model.stored.args.is_some() {
             self.settings.get_or_insert_default().extend(model.disagreements.iter().map(|one| Setting {
                 name: format!("{} ({})", one.setting, one.meaning),
@@ -65,23 +73,20 @@ impl Report {
         self.all_found(side, scan(ours, options.progress)?)
     }
 
-    /// Holds `quantization_config` against the stored types.
-    pub(super) fn check_skip_list(&mut self, side: &'static str, model: &Model) -> Result<()> {
-        if model.quantization.is_some() {
-            self.made(Check::SkipList);
-        }
+    /// Holds the declared quantization against the tensors.
+    pub(super) fn check_quantization(&mut self, side: &'static str, model: &Model) -> Result<()> {
         if model.format != Format::HuggingFace {
             return Ok(());
         }
-        let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
-        let is_linear = |name: &str| {
-            let kind = kinds.get(name).filter(|kind| kind.section != Section::Vision);
-            kind.is_some_and(|kind| matches!(kind.role, Role::Linear | Role::Expert))
-        };
-        let config = hf::read_config(&(&model.stored.dir).into())?;
-        for message in quant::disagreements(&config, model.quantization.as_ref(), is_linear)? {
-            self.damage(side, &Error::damaged(message));
+        let mut faults = model.quantization_faults.clone();
+        if let Some(quantization) = &model.quantization {
+            self.made(Check::SkipList);
+            self.made(Check::Quantization);
+            if self.part.is_none_or(|part| part.index == 0) {
+                faults.extend(self.found(side, quant::scale_faults(quantization))?.unwrap_or_default());
+            }
         }
+        faults.iter().for_each(|fault| self.damage(side, &Error::damaged(fault)));
         Ok(())
     }
 }

@@ -1,0 +1,76 @@
+//! An opened model's declared quantization, held against its tensors.
+
+use std::collections::BTreeSet;
+
+use super::Model;
+use crate::checkpoint::module_of;
+use crate::error::Result;
+use crate::mapping::{Kind, Role, Section};
+use crate::quant::{self, Declaration, Module, Modules};
+
+const HEAD: &str = "lm_head.weight";
+
+impl Model {
+    /// zoo reads the tensors as they are, so a fault is only a warning. Who opens `leniently` judges it.
+    pub(super) fn audit_quantization(&mut self, declaration: Declaration, leniently: bool) -> Result<()> {
+        let modules = if self.quantization.is_some() { self.modules() } else { Modules::new() };
+        self.quantization_faults = quant::disagreements(&declaration, self.quantization.as_ref(), &modules)?;
+        self.warnings.extend(declaration.warnings);
+        if !leniently {
+            self.warnings.extend(self.quantization_faults.iter().cloned());
+        }
+        Ok(())
+    }
+
+    fn modules(&self) -> Modules {
+        let kinds = self.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
+        let tensors = &self.checkpoint.tensors;
+        // A tensor that no rule knows is a linear layer's if its like in another layer is quantized.
+        let quantized = self.quantization.iter().flat_map(|quantization| quantization.weights.keys());
+        let known_linear: BTreeSet<String> =
+            quantized.filter(|name| !kinds.contains_key(*name)).map(|name| unnumbered(name)).collect();
+        let mut modules = Modules::new();
+        for (name, tensor) in tensors {
+            let is_matrix = name.ends_with(".weight") && tensor.shape().len() == 2;
+            let module = match kinds.get(name) {
+                Some(kind) => module_by_role(name, kind, is_matrix),
+                None if name == HEAD => Some(Module::Minor),
+                None => known_linear.contains(&unnumbered(name)).then_some(Module::Linear),
+            };
+            modules.extend(module.map(|module| (name.clone(), module)));
+        }
+        // A tied head has no tensor, but is a linear layer to whoever loads it. A draft model has neither.
+        let has_role = |role: Role| {
+            let is_stored = |name: &str, kind: &Kind| {
+                kind.role == role && kind.section == Section::Language && tensors.contains_key(name)
+            };
+            kinds.iter().any(|(name, kind)| is_stored(name, kind))
+        };
+        if has_role(Role::Embedding)
+            && !has_role(Role::Head)
+            && !tensors.keys().any(|name| name.ends_with(HEAD))
+        {
+            modules.insert(HEAD.into(), Module::Minor);
+        }
+        modules
+    }
+}
+
+fn module_by_role(name: &str, kind: &Kind, is_matrix: bool) -> Option<Module> {
+    match (kind.section, kind.role) {
+        (Section::Language, Role::Linear) if module_of(name).ends_with(".k_proj") => Some(Module::Keys),
+        (Section::Vision, Role::Linear | Role::Precise) => is_matrix.then_some(Module::Minor),
+        (_, Role::Linear | Role::Expert) => Some(Module::Linear),
+        // transformers does not load MTP layers.
+        (Section::Mtp | Section::Vision, _) => None,
+        _ if name.ends_with(HEAD) => Some(Module::Minor),
+        (_, Role::Precise) if name.contains(".indexer.") => Some(Module::Widened),
+        (_, Role::Head | Role::Precise) => is_matrix.then_some(Module::Minor),
+        (_, Role::Embedding) => Some(Module::Embedding),
+        _ => None,
+    }
+}
+
+fn unnumbered(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
+}
