@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use super::delta::{Deltas, TensorDeltas, as_matrix};
 use super::keys::{self, Target};
 use super::paths::Paths;
-use super::settings::Settings;
-use super::vocabulary::{self, Vocabulary};
-use super::{Adapter, bind, kernel, replace, tokenizer};
-use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Result};
+use super::settings::{self, Settings};
+use super::vocabulary::{self, Vocabulary, same_values};
+use super::{Adapter, agreement, art, bind, kernel, replace, tokenizer};
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::error::{Context, Result, ensure, some_of};
 use crate::tensor::{DType, Tensor};
 
 /// A model that runs its adapters unmerged.
@@ -22,6 +22,8 @@ pub struct Adapted {
     pub notes: Vec<String>,
     /// What may not be as the user meant it.
     pub warnings: Vec<String>,
+    /// A warning already says that an adapter's factors change nothing.
+    is_idle: bool,
     base: Checkpoint,
     pub(super) vocabulary: Option<Vocabulary>,
     /// The tensors of `checkpoint` that are no longer the base's.
@@ -47,13 +49,14 @@ impl Adapted {
             deltas: Deltas::default(),
             notes: Vec::new(),
             warnings: Vec::new(),
+            is_idle: false,
             base: base.clone(),
             vocabulary: Vocabulary::find(base)?,
             replaced: BTreeSet::new(),
             split_head: false,
         };
         for (adapter, scale) in adapters {
-            adapted.lay_over(adapter, *scale).context(&adapter.name)?;
+            adapted.lay_over(adapter.clone(), *scale).context(&adapter.name)?;
         }
         if adapted.split_head {
             adapted.checkpoint.config = vocabulary::untied(&adapted.checkpoint.config);
@@ -61,9 +64,20 @@ impl Adapted {
         Ok(adapted)
     }
 
-    fn lay_over(&mut self, adapter: &Adapter, scale: f32) -> Result<()> {
-        let settings = Settings::parse(&adapter.config).context("adapter_config.json")?;
-        let targets = self.targets_of(adapter)?;
+    fn lay_over(&mut self, mut adapter: Adapter, scale: f32) -> Result<()> {
+        let mut warnings = Vec::from_iter(settings::review(&adapter.config)?);
+        art::restate(&mut adapter, &self.base.config)?;
+        let adapter = &adapter;
+        let settings = Settings::new(&adapter.config)?;
+        self.notes.extend(adapter.notes.iter().map(|note| format!("{}: {note}", adapter.name)));
+        let targets = self.all_targets(adapter)?;
+        if let Some(head) = vocabulary::lone_head(&self.base)? {
+            ensure!(
+                Target::of_weight(&targets, &head).is_none(),
+                "it changes {head}, which the base also uses as its embedding, under a name that zoo does not know";
+                "load the base with transformers and save it again, so that it stores the embedding"
+            );
+        }
         let is_touched = |names: &Vocabulary| {
             [&names.embedding, &names.head].iter().any(|weight| Target::of_weight(&targets, weight).is_some())
         };
@@ -80,29 +94,53 @@ impl Adapted {
             )),
             None => {}
         }
-        bind::bind(self, &settings, &targets, scale)?;
-        if is_untrained(&targets)? {
-            self.warnings
-                .push(format!("{}: every low-rank product is zero, as before training", adapter.name));
+        warnings.extend(bind::bind(self, &settings, &targets, scale)?);
+        warnings.extend(agreement::check(self, &settings, &targets)?);
+        let is_untrained = is_untrained(&targets)?;
+        if is_untrained {
+            warnings.push("every low-rank product is zero, as before training".into());
         }
+        self.is_idle |= is_untrained || scale == 0.0;
+        let warnings = adapter.warnings.iter().chain(&warnings);
+        self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", adapter.name)));
+        self.carry(adapter);
         Ok(())
     }
 
-    /// Finds each module of an adapter in the base.
-    fn targets_of(&mut self, adapter: &Adapter) -> Result<Vec<Target>> {
-        let modules = keys::modules(&adapter.tensors)?;
+    fn carry(&mut self, Adapter { name, carried, .. }: &Adapter) {
+        if !carried.is_empty() {
+            self.checkpoint.side_files.extend(carried.clone());
+            self.notes
+                .push(format!("{name}: these files are carried unchanged: {}", some_of(carried.keys())));
+        }
+    }
+
+    /// The modules of an adapter's own file, and of the files beside it.
+    fn all_targets(&mut self, adapter: &Adapter) -> Result<Vec<Target>> {
+        let mut targets = self.targets_of(&adapter.name, &adapter.tensors)?;
+        for (file, tensors) in adapter.beside.iter().filter(|(_, tensors)| !tensors.is_empty()) {
+            let whole = self.targets_of(&adapter.name, tensors).context(file)?;
+            keys::add_whole(&mut targets, whole).context(file)?;
+            self.notes.push(format!("{}: the tensors of its {file} replace the base's", adapter.name));
+        }
+        Ok(targets)
+    }
+
+    /// Finds each module of an adapter's file in the base.
+    fn targets_of(&mut self, adapter: &str, tensors: &Tensors) -> Result<Vec<Target>> {
+        let modules = keys::modules(tensors)?;
         let head = self.vocabulary.as_ref().map(|vocabulary| &vocabulary.head);
         let paths = Paths::new(self.checkpoint.tensors.keys().chain(head));
         let mut resolved =
             paths.resolve(modules.iter().map(|(path, module)| (path.as_str(), module.key.as_str())))?;
         for (ours, theirs) in &resolved.moved {
-            self.notes.push(format!("{}: its prefix {ours:?} is {theirs:?} in the base", adapter.name));
+            self.notes.push(format!("{adapter}: its prefix {ours:?} is {theirs:?} in the base"));
         }
         let mut targets = Vec::new();
         for (path, module) in modules {
             let name = resolved.names.remove(&path);
             let name = name.with_context(|| format!("nothing in the base matches {}", module.key))?;
-            targets.push(Target { path, name, module });
+            targets.push(Target { path: module.path.clone(), name, module });
         }
         Ok(targets)
     }
@@ -146,13 +184,34 @@ impl Adapted {
         self.checkpoint.tensors.get(name).with_context(|| format!("the base has no {name}"))
     }
 
+    /// The names of a module's own tensors, without its path.
+    pub(super) fn parameters_of(&self, module: &str) -> impl Iterator<Item = &str> {
+        let start = format!("{module}.");
+        let names = self.checkpoint.tensors.range(start.clone()..).map(|(name, _)| name);
+        names.map_while(move |name| name.strip_prefix(&start)).filter(|name| !name.contains('.'))
+    }
+
+    /// Whether no value differs from the base's, though no warning says why. It stops at the first that does.
+    pub fn is_silently_the_base(&self, changed: &BTreeSet<String>) -> Result<bool> {
+        if self.is_idle {
+            return Ok(false);
+        }
+        for name in changed {
+            let original = self.original(name);
+            if !original.dtype().is_float() || !same_values(&self.sum(name, DType::F32)?, original)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     pub(super) fn set(&mut self, name: &str, tensor: Tensor) {
         self.checkpoint.tensors.insert(name.into(), tensor);
         self.replaced.insert(name.into());
     }
 
     /// The base's tensor of a name in `checkpoint`; for a head that it does not store, its embedding.
-    pub(super) fn original(&self, name: &str) -> &Tensor {
+    pub fn original(&self, name: &str) -> &Tensor {
         match &self.vocabulary {
             Some(vocabulary) if !self.base.tensors.contains_key(name) => {
                 &self.base.tensors[&vocabulary.embedding]

@@ -1,22 +1,31 @@
 //! Matches each pair of factors of an adapter with a weight of the base, or fails.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::delta::{Delta, Placed, as_matrix};
 use super::experts::{DOWN, ExpertPath, Experts, Fused, GATE_UP, PARAMETERS, holds_experts};
 use super::keys::{Pair, Target};
-use super::settings::{Scaling, Settings};
+use super::scaling::{Scaler, Scaling};
+use super::settings::{FILE, Settings, endings};
 use super::{Adapted, kernel};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{Context, Result, bail, ensure, some_of};
 use crate::tensor::{DType, Tensor};
 
 /// Models whose projections are transformers' `Conv1D`. PEFT saves `fan_in_fan_out` as it was for the
 /// last module that it wrapped, so with a targeted head the flag is false even for these.
 const CONV1D_MODELS: [&str; 3] = ["gpt2", "openai-gpt", "imagegpt"];
 
-/// Adds the low-rank part of an adapter to `model`, times `scale`.
-pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale: f32) -> Result<()> {
-    let mut binder = Binder { model, settings, scale, experts: BTreeMap::new(), swapped: None };
+/// Adds the low-rank part of an adapter to `model`, times `scale`, and gives the warnings.
+pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale: f32) -> Result<Vec<String>> {
+    let mut binder = Binder {
+        scaler: Scaler::new(settings, scale).context(FILE)?,
+        has_conv1d: has_conv1d(model, settings, targets),
+        unused_parameters: settings.names("target_parameters").collect(),
+        model,
+        settings,
+        experts: BTreeMap::new(),
+        swapped: None,
+    };
     let with_pairs = || targets.iter().filter(|target| !target.module.pairs.is_empty());
     for target in with_pairs() {
         binder.learn_expert_layout(target).context(&target.path)?;
@@ -24,13 +33,33 @@ pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale:
     for target in with_pairs() {
         binder.add(target).context(&target.path)?;
     }
-    Ok(())
+    let mut warnings = binder.scaler.finish()?;
+    if !binder.unused_parameters.is_empty() {
+        let names = some_of(binder.unused_parameters.iter().map(|name| format!("{name:?}")));
+        warnings.push(format!("target_parameters has {names}, for which the adapter has no factors"));
+    }
+    Ok(warnings)
+}
+
+/// PEFT ignores `fan_in_fan_out` on a linear layer, so the flag counts only where some shape bears it out.
+fn has_conv1d(model: &Adapted, settings: &Settings, targets: &[Target]) -> bool {
+    let shows_it = |target: &Target| {
+        let weight = model.checkpoint.tensors.get(&format!("{}.weight", target.name));
+        let Some(&[rows, columns]) = weight.map(Tensor::shape) else { return false };
+        let fits = |pair: &Pair| !pair.is_embedding && pair.b.shape().first() == Some(&columns);
+        rows != columns && target.module.pairs.iter().any(fits)
+    };
+    let model_type = model.checkpoint.config.model_type().unwrap_or_default();
+    CONV1D_MODELS.contains(&model_type) || settings.is_on("fan_in_fan_out") && targets.iter().any(shows_it)
 }
 
 struct Binder<'a> {
     model: &'a mut Adapted,
     settings: &'a Settings<'a>,
-    scale: f32,
+    scaler: Scaler,
+    has_conv1d: bool,
+    /// The entries of `target_parameters` that no pair has matched yet.
+    unused_parameters: BTreeSet<&'a str>,
     /// By the name of their module.
     experts: BTreeMap<String, Experts>,
     /// Whether the adapter's fused experts are in PEFT's early layout, once some shape has shown it.
@@ -56,7 +85,11 @@ impl Binder<'_> {
     /// The parameter that each pair of a module changes. The keys do not say.
     fn parameters(&self, target: &Target) -> Result<Vec<String>> {
         let (pairs, is_experts) = (target.module.pairs.len(), self.experts.contains_key(&target.name));
-        let mut names = if is_experts { PARAMETERS.into() } else { self.own_parameters(&target.name) };
+        let mut names = if is_experts {
+            PARAMETERS.into()
+        } else {
+            self.model.parameters_of(&target.name).collect::<Vec<_>>()
+        };
         names.retain(|name| self.settings.targets_parameter(&format!("{}.{name}", target.path)));
         let names = match (names.len(), pairs) {
             (0, 1) if !is_experts => vec!["weight"],
@@ -70,18 +103,15 @@ impl Binder<'_> {
         Ok(names.into_iter().map(String::from).collect())
     }
 
-    fn own_parameters(&self, module: &str) -> Vec<&str> {
-        let start = format!("{module}.");
-        let names = self.model.checkpoint.tensors.range(start.clone()..).map(|(name, _)| name);
-        names.map_while(|name| name.strip_prefix(&start)).filter(|name| !name.contains('.')).collect()
-    }
-
     fn add(&mut self, target: &Target) -> Result<()> {
         for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
             let path = format!("{}.{parameter}", target.path);
             let is_parameter = parameter != "weight" || self.settings.targets_parameter(&path);
-            let scaling =
-                self.settings.scaling(if is_parameter { &path } else { &target.path }, self.scale)?;
+            let suffix = if is_parameter { &path[target.path.len()..] } else { "" };
+            let scaling = self.scaler.scaling(target, suffix)?;
+            for ending in endings(&path) {
+                self.unused_parameters.remove(ending);
+            }
             self.check_parts(pair)?;
             for placed in self.place(&target.name, parameter, pair, scaling)? {
                 self.check_fit(&placed)?;
@@ -101,7 +131,7 @@ impl Binder<'_> {
             ("lora_bias", "lora_B.bias", pair.bias.is_some()),
         ] {
             match (self.settings.is_on(option), present) {
-                (true, false) => bail!("{option} is set, and its {part} is missing"),
+                (true, false) => bail!("{option} is true in {FILE}, and its {part} is missing"),
                 (false, true) => bail!("it has a {part}, and {option} is not set in adapter_config.json"),
                 _ => {}
             }
@@ -154,7 +184,7 @@ impl Binder<'_> {
     fn delta_of(&self, name: &str, pair: &Pair, Scaling { rank, scale }: Scaling) -> Result<Delta> {
         let weight = self.weight(name)?;
         let (rows, rest) = (weight.shape()[0], &weight.shape()[1..]);
-        let transposed = self.is_transposed(name, weight, pair);
+        let transposed = self.is_transposed(name, weight, pair)?;
         if transposed {
             pair.check_shapes(&[rank, rows], &[rest[0], rank], rank)?;
         } else {
@@ -178,13 +208,16 @@ impl Binder<'_> {
     }
 
     /// Whether a weight is `[in, out]`, as an embedding's and a `Conv1D`'s are.
-    fn is_transposed(&self, name: &str, weight: &Tensor, pair: &Pair) -> bool {
-        let &[rows, columns] = weight.shape() else { return false };
-        let model_type = self.model.checkpoint.config.model_type().unwrap_or_default();
-        let has_conv1d = self.settings.is_on("fan_in_fan_out") || CONV1D_MODELS.contains(&model_type);
+    fn is_transposed(&self, name: &str, weight: &Tensor, pair: &Pair) -> Result<bool> {
+        let &[rows, columns] = weight.shape() else { return Ok(false) };
         let is_head = self.model.vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.head == name);
         let is_linear = is_head || rows != columns && pair.b.shape().first() == Some(&rows);
-        pair.is_embedding || has_conv1d && !is_linear
+        ensure!(
+            pair.is_embedding || is_linear || self.has_conv1d || rows != columns || !self.settings.is_on("fan_in_fan_out"),
+            "fan_in_fan_out is true in {FILE}, and nothing shows that the base stores the square {name} transposed";
+            "if the base has linear layers and not GPT-2's Conv1D, set it to false"
+        );
+        Ok(pair.is_embedding || self.has_conv1d && !is_linear)
     }
 
     /// Adds `lora_B.bias`. The sum stays in f32 until the merge rounds it.

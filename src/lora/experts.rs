@@ -6,7 +6,8 @@ use super::delta::{Delta, Placed};
 use super::held::Held;
 use super::kernel::TILE_BYTES;
 use super::keys::Pair;
-use super::settings::{Scaling, Version};
+use super::scaling::Scaling;
+use super::settings::Version;
 use crate::checkpoint::Tensors;
 use crate::error::{Result, bail, ensure};
 use crate::tensor::Tensor;
@@ -19,7 +20,12 @@ const GATE_UP_BIAS: &str = "gate_up_proj_bias";
 pub const PARAMETERS: [&str; 4] = [GATE_UP, GATE_UP_BIAS, DOWN, "down_proj_bias"];
 
 /// The first release of PEFT whose factors of fused experts multiply to `[out, in]` for every model.
-pub const SETTLED_LAYOUT: [u32; 3] = [0, 19, 1];
+const SETTLED_LAYOUT: [u32; 3] = [0, 19, 1];
+
+/// A `peft_version` that stands for that layout.
+pub fn settled_version() -> String {
+    SETTLED_LAYOUT.map(|number| number.to_string()).join(".")
+}
 
 /// A matrix that the module of experts holds for all of them in one tensor.
 #[derive(Clone, Copy, PartialEq)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::vocabulary::same_values;
 use crate::checkpoint::Tensors;
 use crate::error::{Context, Result, bail, ensure};
 use crate::tensor::Tensor;
@@ -9,13 +10,16 @@ use crate::tensor::Tensor;
 /// Every key starts with this.
 pub const ROOT: &str = "base_model.model.";
 
+/// The level that torch.compile adds.
+const COMPILED: &str = "_orig_mod";
+
 /// Parts of a key that wrap a module without being on its path.
 const WRAPPERS: [&str; 7] = [
     "base_layer",
     "token_adapter",
     "modules_to_save",
     "original_module",
-    "_orig_mod",
+    COMPILED,
     "_checkpoint_wrapped_module",
     "_fsdp_wrapped_module",
 ];
@@ -31,6 +35,10 @@ const TRAINING_STATE: [&str; 2] = ["lora_velora_", "lora_monteclora_"];
 pub struct Module {
     /// One of its keys, for messages.
     pub key: String,
+    /// Its path within the model that PEFT wrapped.
+    pub path: String,
+    /// The same with torch.compile's level, which PEFT saw if the base was compiled first.
+    pub compiled_path: String,
     /// One pair, or one for each targeted parameter: the innermost wrapper comes first.
     pub pairs: Vec<Pair>,
     /// Whole parameters, by name.
@@ -88,27 +96,34 @@ pub struct Whole {
     pub tensor: Tensor,
     /// It lay under a wrapper of a module that `modules_to_save` had copied, and was not trained.
     pub is_original: bool,
+    /// It comes from a file beside the adapter's own.
+    pub is_beside: bool,
 }
 
 /// The tensors of one LoRA wrapper: by PEFT's name for each, its key and value.
 type Parts<'a> = BTreeMap<&'a str, (&'a str, Tensor)>;
 
-/// The modules by their path in transformers' model.
+/// The modules by their path in the model that was trained.
 pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
     let mut modules = BTreeMap::<String, Module>::new();
     // By the module's path, and by how many other wrappers lie around this one.
     let mut wrappers = BTreeMap::<(String, usize), Parts>::new();
     for (key, tensor) in tensors {
-        let words: Vec<&str> = key.strip_prefix(ROOT).unwrap_or(key).split('.').collect();
+        let words: Vec<&str> = key.split('.').collect();
         let is_marker = |word: &&str| word.starts_with("lora_") || *word == TRAINED_ROWS;
         let at = words.iter().position(is_marker).unwrap_or(words.len() - 1);
         let (outer, word) = (&words[..at], words[at]);
         if TRAINING_STATE.iter().any(|state| word.starts_with(state)) {
             continue;
         }
-        let path = module_path(outer);
-        let module =
-            modules.entry(path.clone()).or_insert_with(|| Module { key: key.clone(), ..Module::default() });
+        let (around, within) = around_and_within_peft(outer);
+        let path = module_path(if around.iter().all(is_outer_wrapper) { within } else { outer }, false);
+        let module = modules.entry(path.clone()).or_insert_with(|| Module {
+            key: key.clone(),
+            path: module_path(within, false),
+            compiled_path: module_path(within, true),
+            ..Module::default()
+        });
         if word == TRAINED_ROWS {
             ensure!(module.tokens.replace(tensor.clone()).is_none(), "{key} is there twice");
         } else if is_marker(&word) {
@@ -123,7 +138,11 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
                 bail!("{other} and {key} are the same factor"; "save one adapter at a time");
             }
         } else {
-            let whole = Whole { tensor: tensor.clone(), is_original: outer.contains(&"original_module") };
+            let whole = Whole {
+                tensor: tensor.clone(),
+                is_original: outer.contains(&"original_module"),
+                is_beside: false,
+            };
             // With a resized vocabulary, a copied module is saved under up to three names.
             if !whole.is_original || !module.whole.contains_key(word) {
                 module.whole.insert(word.to_owned(), whole);
@@ -137,6 +156,40 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
     Ok(modules)
 }
 
+/// Adds the modules of a file that lies beside an adapter's own.
+pub fn add_whole(targets: &mut Vec<Target>, beside: Vec<Target>) -> Result<()> {
+    let places: BTreeMap<String, usize> = targets.iter().map(|target| target.name.clone()).zip(0..).collect();
+    for mut target in beside {
+        let module = &mut target.module;
+        ensure!(
+            module.pairs.is_empty() && module.tokens.is_none(),
+            "{} is a part of an adapter, and only whole tensors are read from this file",
+            module.key
+        );
+        let whole = std::mem::take(&mut module.whole);
+        let place = places.get(&target.name).copied().unwrap_or_else(|| {
+            targets.push(target);
+            targets.len() - 1
+        });
+        let Target { name, module, .. } = &mut targets[place];
+        for (parameter, saved) in whole {
+            // The untrained original of a module that PEFT copied is no rival of the copy.
+            match module.whole.get(&parameter) {
+                Some(_) if saved.is_original => {}
+                Some(other) if !other.is_original => {
+                    ensure!(
+                        same_values(&other.tensor, &saved.tensor)?,
+                        "its {name}.{parameter} differs from the one in another of the adapter's files";
+                        "remove the one that is out of date"
+                    );
+                }
+                _ => drop(module.whole.insert(parameter, Whole { is_beside: true, ..saved })),
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Which of a wrapper's tensors a key is, by its word that starts with `lora_` and its last one.
 fn part_name<'a>(marker: &'a str, last: &str) -> Option<&'a str> {
     match (marker, last) {
@@ -147,10 +200,25 @@ fn part_name<'a>(marker: &'a str, last: &str) -> Option<&'a str> {
     }
 }
 
-fn module_path(words: &[&str]) -> String {
+/// The levels before and after [`ROOT`]. Whatever wraps PEFT's model comes before, and PEFT never sees it.
+fn around_and_within_peft<'a>(words: &'a [&'a str]) -> (&'a [&'a str], &'a [&'a str]) {
+    let levels: Vec<usize> = (0..words.len()).filter(|&at| !WRAPPERS.contains(&words[at])).collect();
+    match levels.windows(2).find(|at| [words[at[0]], words[at[1]]] == ["base_model", "model"]) {
+        Some(at) => (&words[..at[0]], &words[at[1] + 1..]),
+        None => (&[], words),
+    }
+}
+
+/// `module` is the level that DistributedDataParallel and DeepSpeed add.
+fn is_outer_wrapper(word: &&str) -> bool {
+    WRAPPERS.contains(word) || *word == "module"
+}
+
+fn module_path(words: &[&str], as_compiled: bool) -> String {
+    let is_wrapper = |word| WRAPPERS.contains(&word) && !(as_compiled && word == COMPILED);
     // A state dict that was saved without PEFT still has the adapter's name.
     let is_name = |at: usize| at > 0 && words[at - 1] == "modules_to_save" && words[at] == "default";
-    let kept = (0..words.len()).filter(|&at| !WRAPPERS.contains(&words[at]) && !is_name(at));
+    let kept = (0..words.len()).filter(|&at| !is_wrapper(words[at]) && !is_name(at));
     kept.map(|at| words[at]).collect::<Vec<_>>().join(".")
 }
 

@@ -5,6 +5,8 @@
 //! run that unmerged; [`Adapted::merged`] adds the two lazily, tile by tile.
 
 mod adapted;
+mod agreement;
+mod art;
 mod bind;
 pub mod bridge;
 mod delta;
@@ -13,11 +15,15 @@ mod held;
 mod kernel;
 mod keys;
 mod paths;
+mod patterns;
 mod replace;
+mod scaling;
 mod settings;
 mod tokenizer;
 mod unmerged;
 mod vocabulary;
+
+use std::collections::BTreeMap;
 
 pub use self::adapted::{Adapted, Merged};
 pub use self::tokenizer::is_tokenizer_file;
@@ -26,7 +32,7 @@ use crate::checkpoint::Tensors;
 use crate::config::Object;
 
 /// A PEFT adapter.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Adapter {
     /// What messages call it.
     pub name: String,
@@ -36,4 +42,11 @@ pub struct Adapter {
     pub tensors: Tensors,
     /// The files of a tokenizer that was saved with it, by their path.
     pub tokenizer: Tensors,
+    /// The tensors that its trainer saved whole in other files, by the name of the file.
+    pub beside: BTreeMap<String, Tensors>,
+    /// Other files that go into the output as they are, by their path.
+    pub carried: Tensors,
+    /// What was decided for the user in reading it.
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
 }

@@ -1,41 +1,24 @@
-//! `adapter_config.json`: whether an adapter is a plain merge, and each module's rank and scale.
+//! `adapter_config.json`: whether an adapter is a plain merge, and what its settings say.
 
-use fancy_regex::Regex;
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
 use serde_json::Value;
 
 use crate::config::{Object, as_integer};
 use crate::error::{Context, Result, bail, ensure};
+use crate::settings::{Catalog, shown};
+
+pub const FILE: &str = "adapter_config.json";
+
+static CATALOG: LazyLock<Catalog> = LazyLock::new(|| Catalog::built_in(include_str!("adapter_config.yaml")));
 
 /// Initialisations that leave the base weights as they are.
 const PLAIN_INITIALISATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-/// The `use_*` and `*_config` options that zoo applies, or that matter only in training. PEFT names
-/// each new variant in one of these two ways, so any other is refused.
-const UNDERSTOOD: [&str; 11] = [
-    "use_dora",
-    "use_rslora",
-    "astra_config",
-    "corda_config",
-    "eva_config",
-    "loftq_config",
-    "lora_ga_config",
-    "megatron_config",
-    "monteclora_config",
-    "runtime_config",
-    "velora_config",
-];
-
 pub struct Settings<'a> {
     json: &'a Object,
-    rank: Patterned,
-    alpha: Patterned,
-}
-
-/// The rank that the config gives a pair of factors, and what their product is multiplied by.
-#[derive(Clone, Copy)]
-pub struct Scaling {
-    pub rank: usize,
-    pub scale: f32,
+    target_parameters: HashSet<&'a str>,
 }
 
 /// A version of PEFT.
@@ -46,55 +29,38 @@ pub struct Version {
     pub is_development: bool,
 }
 
-/// A number, and the patterns of module paths that override it.
-struct Patterned {
-    default: f64,
-    overrides: Vec<(Regex, f64)>,
+/// Fails unless every value has its type and nothing but a plain merge is asked for. Gives the warning
+/// about unknown keys.
+pub fn review(json: &Object) -> Result<Option<String>> {
+    refuse_other_kinds(json).context(FILE)?;
+    CATALOG.review(FILE, json)
 }
 
-impl Patterned {
-    fn parse(json: &Object, key: &str, patterns: &str) -> Result<Self> {
-        let number = |value: &Value| value.as_f64().with_context(|| format!("{value} is not a number"));
-        let given = json.get(key).with_context(|| format!("{key} is missing"))?;
-        let compile = |(pattern, value): (&String, &Value)| {
-            let regex = Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok();
-            Ok((regex.with_context(|| format!("{pattern:?} is not a regular expression"))?, number(value)?))
-        };
-        let overrides = match json.get(patterns) {
-            None | Some(Value::Null) => Vec::new(),
-            Some(Value::Object(entries)) => {
-                entries.iter().map(compile).collect::<Result<_>>().context(patterns)?
-            }
-            Some(other) => bail!("{patterns} must be an object, not {other}"),
-        };
-        Ok(Self { default: number(given).context(key)?, overrides })
-    }
-
-    fn at(&self, path: &str) -> Result<f64> {
-        for (pattern, value) in &self.overrides {
-            if pattern.is_match(path).ok().with_context(|| format!("the pattern {pattern} is too complex"))? {
-                return Ok(*value);
-            }
-        }
-        Ok(self.default)
-    }
+/// A path, and what follows each of its dots. PEFT's lists name modules by any of these.
+pub fn endings(path: &str) -> impl Iterator<Item = &str> {
+    [path].into_iter().chain(path.match_indices('.').map(|(at, _)| &path[at + 1..]))
 }
 
 impl<'a> Settings<'a> {
-    pub fn parse(json: &'a Object) -> Result<Self> {
-        refuse_other_kinds(json)?;
-        let rank = Patterned::parse(json, "r", "rank_pattern")?;
-        Ok(Self { json, rank, alpha: Patterned::parse(json, "lora_alpha", "alpha_pattern")? })
+    /// Of a config that has passed [`review`].
+    pub fn new(json: &'a Object) -> Result<Self> {
+        ensure!(json.contains_key("peft_type"), "{FILE}: peft_type is missing");
+        let mut settings = Self { json, target_parameters: HashSet::new() };
+        settings.target_parameters = settings.names("target_parameters").collect();
+        Ok(settings)
     }
 
-    /// At the path of a module or of a targeted parameter, with the user's `factor` on the scale.
-    pub fn scaling(&self, path: &str, factor: f32) -> Result<Scaling> {
-        let rank = self.rank.at(path)?;
-        ensure!(rank >= 1.0 && rank.fract() == 0.0, "adapter_config.json gives the rank {rank}");
-        let divisor = if self.is_on("use_rslora") { rank.sqrt() } else { rank };
-        let scale = (self.alpha.at(path)? / divisor * f64::from(factor)) as f32;
-        ensure!(scale.is_finite(), "its scale is {scale}");
-        Ok(Scaling { rank: rank as usize, scale })
+    pub fn get(&self, key: &str) -> Option<&'a Value> {
+        self.json.get(key).filter(|value| !value.is_null())
+    }
+
+    /// `key = value`, for a message.
+    pub fn stated(&self, key: &str) -> String {
+        format!("{key} = {}", shown(self.get(key).unwrap_or(&Value::Null)))
+    }
+
+    pub fn trains_biases(&self) -> bool {
+        self.get("bias").is_some_and(|bias| bias != "none")
     }
 
     pub fn is_on(&self, key: &str) -> bool {
@@ -102,7 +68,7 @@ impl<'a> Settings<'a> {
     }
 
     pub fn targets_parameter(&self, path: &str) -> bool {
-        self.names("target_parameters").any(|target| path == target || path.ends_with(&format!(".{target}")))
+        endings(path).any(|ending| self.target_parameters.contains(ending))
     }
 
     /// Whether the adapter trained a copy of this module, or of one that holds it.
@@ -131,8 +97,16 @@ impl<'a> Settings<'a> {
         Some(Version { release, is_development: text.contains("dev") })
     }
 
-    fn names(&self, key: &str) -> impl Iterator<Item = &'a str> {
-        self.json.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+    /// The items of a list. A value that stands alone counts as a list of one.
+    pub fn items(&self, key: &str) -> &'a [Value] {
+        match self.get(key) {
+            Some(Value::Array(items)) => items,
+            other => other.map_or(&[], std::slice::from_ref),
+        }
+    }
+
+    pub fn names(&self, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.items(key).iter().filter_map(Value::as_str)
     }
 }
 
@@ -148,8 +122,9 @@ fn is_set(value: &Value) -> bool {
 }
 
 fn refuse_other_kinds(json: &Object) -> Result<()> {
-    let kind = json.get("peft_type").and_then(Value::as_str).context("peft_type is missing")?;
-    ensure!(kind.eq_ignore_ascii_case("LORA"), "peft_type is {kind}, and zoo merges only LORA"; "merge it with PEFT");
+    if let Some(Value::String(kind)) = json.get("peft_type") {
+        ensure!(kind.eq_ignore_ascii_case("LORA"), "peft_type is {kind:?}, and zoo merges only LORA"; "merge it with PEFT");
+    }
     if let Some(Value::String(start)) = json.get("init_lora_weights") {
         ensure!(
             PLAIN_INITIALISATIONS.contains(&start.to_lowercase().as_str()),
@@ -158,13 +133,17 @@ fn refuse_other_kinds(json: &Object) -> Result<()> {
              changed model that it was trained on, set init_lora_weights to true"
         );
     }
-    for (key, value) in json {
-        let variant =
-            (key.starts_with("use_") || key.ends_with("_config")) && !UNDERSTOOD.contains(&key.as_str());
-        ensure!(
-            !(is_set(value) && (variant || key == "layer_replication" || key == "alora_invocation_tokens")),
-            "{key} is set, so this is not a plain merge"; "serve the adapter unmerged, or merge it with PEFT"
-        );
+    const WAY_OUT: &str = "serve the adapter unmerged, or merge it with PEFT";
+    if let Some((stated, entry)) = CATALOG.unsupported_in(json).next() {
+        bail!("{stated} asks for {}, so this is not a plain merge", entry.meaning; "{WAY_OUT}");
     }
-    Ok(())
+    // PEFT names each new variant in one of two ways, so such a key is more than unknown.
+    let is_variant = |key: &str| key.starts_with("use_") || key.ends_with("_config");
+    let mut unknown = CATALOG.unknown_in(json).into_iter();
+    match unknown.find(|stated| is_variant(&stated.key) && is_set(&stated.value)) {
+        Some(stated) => {
+            bail!("{stated} is a variant that zoo does not know, so this is not a plain merge"; "{WAY_OUT}")
+        }
+        None => Ok(()),
+    }
 }

@@ -8,6 +8,8 @@ use crate::tensor::{DType, Tensor};
 const EMBEDDINGS: [&str; 6] =
     ["embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in", "embeddings"];
 
+const HEADS: [&str; 2] = ["lm_head", "embed_out"];
+
 /// The ends of the names of transformers' classes that have a head.
 const GENERATIVE: [&str; 3] = ["CausalLM", "ConditionalGeneration", "LMHeadModel"];
 
@@ -23,21 +25,12 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn find(base: &Checkpoint) -> Result<Option<Self>> {
-        let shortest = |modules: &[&str]| {
-            let is_one = |name: &&String| {
-                name.strip_suffix(".weight")
-                    .and_then(|path| path.rsplit('.').next())
-                    .is_some_and(|last| modules.contains(&last))
-            };
-            base.tensors.keys().filter(is_one).min_by_key(|name| name.len()).cloned()
-        };
-        let Some(embedding) = shortest(&EMBEDDINGS) else { return Ok(None) };
+        let stored_head = shortest(base, &HEADS);
+        let embedding = shortest(base, &EMBEDDINGS).or_else(|| shaped_like(base, stored_head.as_ref()?));
+        let Some(embedding) = embedding else { return Ok(None) };
         let outer = if embedding.starts_with("language_model.") { "language_model." } else { "" };
-        let head = shortest(&["lm_head", "embed_out"]).unwrap_or_else(|| format!("{outer}lm_head.weight"));
-        let class = base.config.json().get("architectures").and_then(|classes| classes.get(0)?.as_str());
-        let has_head = class.is_none_or(|class| GENERATIVE.iter().any(|end| class.ends_with(end)));
-        let may_be_tied = has_head && base.config.flag("tie_word_embeddings")?.unwrap_or(true);
-        Ok(Some(Self { embedding, head, may_be_tied }))
+        let head = stored_head.unwrap_or_else(|| format!("{outer}lm_head.weight"));
+        Ok(Some(Self { embedding, head, may_be_tied: may_be_tied(base)? }))
     }
 
     /// Whether transformers makes one tensor of the two. This reads them if both are stored.
@@ -68,6 +61,34 @@ impl Vocabulary {
         }
         Ok(size)
     }
+}
+
+/// The head of a base that ties it and stores no embedding.
+pub fn lone_head(base: &Checkpoint) -> Result<Option<String>> {
+    let is_alone = Vocabulary::find(base)?.is_none() && may_be_tied(base)?;
+    Ok(shortest(base, &HEADS).filter(|_| is_alone))
+}
+
+fn may_be_tied(base: &Checkpoint) -> Result<bool> {
+    let class = base.config.json().get("architectures").and_then(|classes| classes.get(0)?.as_str());
+    let has_head = class.is_none_or(|class| GENERATIVE.iter().any(|end| class.ends_with(end)));
+    Ok(has_head && base.config.flag("tie_word_embeddings")?.unwrap_or(true))
+}
+
+/// The shortest name of a weight of one of these modules.
+fn shortest(base: &Checkpoint, modules: &[&str]) -> Option<String> {
+    let is_one = |name: &&String| {
+        let module = name.strip_suffix(".weight").and_then(|path| path.rsplit('.').next());
+        module.is_some_and(|module| modules.contains(&module))
+    };
+    base.tensors.keys().filter(is_one).min_by_key(|name| name.len()).cloned()
+}
+
+/// An embedding of an unusual name, which shows by having the head's shape.
+fn shaped_like(base: &Checkpoint, head: &String) -> Option<String> {
+    let shape = base.tensors[head].shape();
+    let alike = base.tensors.iter().filter(|(name, tensor)| *name != head && tensor.shape() == shape);
+    alike.map(|(name, _)| name).min_by_key(|name| name.len()).cloned()
 }
 
 /// The config with the head untied, at both levels of a multimodal model.

@@ -266,13 +266,14 @@ fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output
 
 /// Exports a LoRA checkpoint of Megatron-Bridge.
 fn to_peft(source: &Path, Started { options, job, .. }: Started, output: &Output) -> Result<Status> {
-    let (plan, converted) = export_adapter(source, &options)?;
-    let account = Account {
+    let (plan, converted, warnings) = export_adapter(source, &options)?;
+    let mut account = Account {
         source_format: Format::TorchDist.to_string(),
         format: "peft".into(),
         converted,
         notes: vec!["the checkpoint holds only adapters, so this is a PEFT adapter for the origin".into()],
         ..Account::default()
     };
+    warnings.into_iter().for_each(|warning| account.warn(warning, output));
     job.finish(&plan, account, output)
 }

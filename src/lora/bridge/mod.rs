@@ -22,11 +22,20 @@ use crate::mapping::{Layout, Role};
 pub const MARK: &str = ".adapter.";
 
 /// What the training run's configuration says.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Run {
     pub alpha: f64,
     pub tp: usize,
     pub expert_tp: usize,
+    /// `dim`, if it is given.
+    pub rank: Option<usize>,
+    /// `normalize_moe_lora`: experts have a smaller rank.
+    pub shrinks_experts: bool,
+    /// The name of the adapter's class, if it is given.
+    pub class: Option<String>,
+    /// The last level of each entry of `target_modules`. Empty if they do not settle which modules are meant.
+    pub targets: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 /// How many of the checkpoint's tensors have a place in a layout.
@@ -48,5 +57,5 @@ pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: 
         factors.extend(named);
     }
     reader.finish()?;
-    peft::adapter(name, &factors, &routers)
+    Ok(Adapter { warnings: run.warnings.clone(), ..peft::adapter(name, &factors, &routers)? })
 }

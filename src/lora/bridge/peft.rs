@@ -10,7 +10,7 @@ use crate::config::Object;
 use crate::error::{Context, Result};
 use crate::lora::Adapter;
 use crate::lora::delta::times;
-use crate::lora::experts::{DOWN, ExpertPath, GATE_UP, SETTLED_LAYOUT};
+use crate::lora::experts::{DOWN, ExpertPath, GATE_UP, settled_version};
 use crate::lora::keys::ROOT;
 use crate::tensor::Tensor;
 
@@ -51,7 +51,7 @@ pub fn adapter(name: &str, weights: &Named, routers: &BTreeSet<String>) -> Resul
             tensors.insert(format!("{key}.lora_magnitude_vector"), flat);
         }
     }
-    Ok(Adapter { name: name.into(), config: config(widest, &targets), tensors, tokenizer: Tensors::new() })
+    Ok(Adapter { name: name.into(), config: config(widest, &targets), tensors, ..Adapter::default() })
 }
 
 /// `A` and `B` for the same change at the rank and the scale of `widest`.
@@ -86,7 +86,7 @@ fn config(widest: &Factors, Targets { modules, parameters }: &Targets) -> Object
     });
     if !parameters.is_empty() {
         config["target_parameters"] = json!(parameters);
-        config["peft_version"] = json!(SETTLED_LAYOUT.map(|number| number.to_string()).join("."));
+        config["peft_version"] = json!(settled_version());
     }
     config.as_object().cloned().unwrap_or_default()
 }

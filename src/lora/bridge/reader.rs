@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Run;
 use super::factors::Factors;
+use super::{MARK, Run};
 use crate::checkpoint::Tensors;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Rule, Side};
@@ -55,8 +55,39 @@ impl<'a> Reader<'a> {
             magnitude.is_none() || self.run.tp == 1 && expected.experts.is_empty(),
             "this is not a plain merge: with tensor parallelism or experts, Bridge's DoRA takes its norms shard by shard"
         );
+        self.check_settings(prefix, rank, magnitude.is_some(), !expected.experts.is_empty())?;
         let magnitude = magnitude.map(|magnitude| magnitude.reshape(vec![b.shape()[0], 1])).transpose()?;
         Ok(Some(Factors { a, b, magnitude, scale: self.run.alpha / rank as f64 }))
+    }
+
+    /// The scale comes from the run's configuration, so that must be the one of these factors.
+    fn check_settings(&self, prefix: &str, rank: usize, has_magnitude: bool, is_expert: bool) -> Result<()> {
+        const WAY_OUT: &str = "give it the run_config.yaml of the run that trained it";
+        let Run { class, targets, shrinks_experts, .. } = self.run;
+        if let Some(dim) = self.run.rank {
+            ensure!(
+                rank == dim || is_expert && *shrinks_experts && rank < dim,
+                "peft.dim is {dim} in run_config.yaml, and its factors have the rank {rank}"; "{WAY_OUT}"
+            );
+        }
+        if let Some(class) = class {
+            let has = if has_magnitude { "has a" } else { "has no" };
+            ensure!(
+                has_magnitude == (class == "DoRA"),
+                "peft._target_ is {class} in run_config.yaml, and the adapter {has} {MAGNITUDE}"; "{WAY_OUT}"
+            );
+        }
+        let module = prefix.split(MARK).next().and_then(|path| path.rsplit('.').next()).unwrap_or(prefix);
+        // CanonicalLoRA names the parts of a fused module: linear_q of linear_qkv, linear_fc1_up of linear_fc1.
+        let is_part = |target: &str| match module {
+            "linear_qkv" => ["linear_q", "linear_k", "linear_v"].contains(&target),
+            _ => ["_up", "_gate"].iter().any(|part| target.strip_suffix(part) == Some(module)),
+        };
+        ensure!(
+            targets.is_empty() || targets.iter().any(|target| target == module || is_part(target)),
+            "it has factors, and peft.target_modules in run_config.yaml has only {targets:?}"; "{WAY_OUT}"
+        );
+        Ok(())
     }
 
     /// One layer's share of a tensor with `axes` axes of its own, after one for the experts if any.

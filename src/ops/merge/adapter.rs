@@ -1,30 +1,35 @@
 //! Reads an adapter's folder.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::bridge;
+use super::{beside, bridge};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::error::{Context, Result, bail, ensure, some_of};
 use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Need, PICKLED_ADAPTER_WEIGHTS};
-use crate::format::{safetensors, torch_save};
 use crate::lora::{Adapter, is_tokenizer_file};
 use crate::ops::open::Model;
 
 /// A PEFT adapter, or one of Megatron-Bridge's restated for `base`. `source` may be a Hub id.
-pub fn read_adapter(source: &Path, base: &Model, need: Need) -> Result<Adapter> {
+/// `all` are the adapters that are merged with it.
+pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, need: Need) -> Result<Adapter> {
     let name = source.display().to_string();
     ensure!(!source.is_file(), "{name} is not a folder"; "give the folder that holds it");
     let folder = Folder::find(source, need)?;
     if folder.has(ADAPTER_CONFIG) {
         let config = read_config(&folder).with_context(|| format!("{name}: {ADAPTER_CONFIG}"))?;
         let (tensors, tokenizer) = (read_tensors(&folder)?, hf::read_side_files(&folder, is_tokenizer_file)?);
-        return Ok(Adapter { name, config, tensors, tokenizer });
+        let mut adapter = Adapter { name: name.clone(), config, tensors, tokenizer, ..Adapter::default() };
+        beside::read(&folder, base, all, &mut adapter).context(name)?;
+        return Ok(adapter);
     }
     if bridge::is_bridge_adapter(&folder.path) {
-        return bridge::read(&folder.path, base.mapped()?, &base.checkpoint).context(name);
+        let mut adapter = bridge::read(&folder.path, base.mapped()?, &base.checkpoint).context(name)?;
+        // zoo made this list from the tensors, and it cannot say that only some layers have factors.
+        adapter.config.remove("target_modules");
+        return Ok(adapter);
     }
     let mut below = folder.names()?;
     below.retain(|name| folder.path.join(name).join(ADAPTER_CONFIG).exists());
@@ -44,11 +49,11 @@ fn read_config(folder: &Folder) -> Result<Object> {
 
 fn read_tensors(folder: &Folder) -> Result<Tensors> {
     if folder.has(ADAPTER_WEIGHTS) {
-        return safetensors::read(folder.open(ADAPTER_WEIGHTS)?);
+        return beside::read_tensors(folder, ADAPTER_WEIGHTS);
     }
     ensure!(
         folder.has(PICKLED_ADAPTER_WEIGHTS),
         "{folder} has neither {ADAPTER_WEIGHTS} nor {PICKLED_ADAPTER_WEIGHTS}"; "copy or download the adapter again"
     );
-    torch_save::read_state_dict(folder.open(PICKLED_ADAPTER_WEIGHTS)?)
+    beside::read_tensors(folder, PICKLED_ADAPTER_WEIGHTS)
 }

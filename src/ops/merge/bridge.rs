@@ -47,8 +47,8 @@ fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result
     Ok(layouts)
 }
 
-/// The plan of a PEFT adapter for the origin, and the number of its tensors.
-pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usize)> {
+/// The plan of a PEFT adapter for the origin, the number of its tensors, and the warnings.
+pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usize, Vec<String>)> {
     let origin = Origin::find(options.origin.as_deref(), &format::detect(source)?.dir)?;
     let family = options.library.find(&origin.checkpoint.config)?;
     let config = family.complete(&origin.checkpoint.config)?;
@@ -59,7 +59,7 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     }
     let mut adapter = read(source, &mapped, &base).context(source.display())?;
     bridge::complete_experts(&mut adapter);
-    let Adapter { mut config, mut tensors, .. } = adapter;
+    let Adapter { mut config, mut tensors, warnings, .. } = adapter;
     if let Some(dtype) = options.dtype {
         for tensor in tensors.values_mut() {
             *tensor = tensor.cast(dtype)?;
@@ -68,5 +68,9 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     let base_name = options.origin.as_ref().map(|path| path.display().to_string());
     config.insert("base_model_name_or_path".into(), base_name.into());
     let config = PlannedFile::bytes(ADAPTER_CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes());
-    Ok((Plan { files: vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)] }, tensors.len()))
+    Ok((
+        Plan { files: vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)] },
+        tensors.len(),
+        warnings,
+    ))
 }

@@ -1,6 +1,7 @@
 //! Merges LoRA adapters and MTP layers into an opened model.
 
 mod adapter;
+mod beside;
 mod bridge;
 mod donor;
 mod draft;

@@ -1,12 +1,13 @@
-//! How much of an adapter's change is left after the weights are quantized again.
+//! How much of an adapter's change is left after the weights are rounded, or quantized again.
 
 use std::fmt;
 
 use serde::Serialize;
 
 use super::Report;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::Result;
+use crate::lora::Adapted;
 use crate::ops::open::Model;
 use crate::quant;
 use crate::tensor::{DType, Region, Tensor};
@@ -17,6 +18,11 @@ const SAMPLED_TENSORS: usize = 61;
 /// Below this share of an adapter's change, or above this error, there is a warning.
 const ENOUGH_SURVIVED: f64 = 0.9;
 const TOLERATED_ERROR: f64 = 1.0;
+
+/// Every merge is rounded, so that is measured on a small sample, and only a gross loss is reported.
+const ROUNDED_VALUES: usize = 256 << 10;
+const ROUNDED_TENSORS: usize = 4;
+const ENOUGH_AFTER_ROUNDING: f64 = 0.5;
 
 /// The change that was written, against the one that the adapter asks for.
 #[derive(Debug, Serialize)]
@@ -35,22 +41,68 @@ pub fn survival(model: &Model, report: &Report, written: &Checkpoint) -> Result<
         return Ok(None);
     };
     let after = quant::dequantize(written.clone(), Some(DType::F32))?.checkpoint.tensors;
-    let (all, count) = (report.exact.len(), report.exact.len().min(SAMPLED_TENSORS));
-    let (mut wanted_square, mut overlap, mut error_square, mut values_measured) = (0.0, 0.0, 0.0, 0);
-    // Evenly spaced, and shifted so that the choice does not fall on one projection of every layer.
-    let names: Vec<&String> = report.exact.keys().collect();
-    for name in (0..count).map(|index| names[index * all / count + index % (all / count)]) {
+    let mut changes = Vec::new();
+    for name in spread(report.exact.keys().collect(), SAMPLED_TENSORS) {
         let weight = &quantization.weights[name];
-        if weight.values.shape() != report.exact[name].shape() {
+        let wanted = [weight.values.clone(), report.exact[name].clone()];
+        changes.push(Change { wanted, written: [weight.decode(DType::F32)?, after[name].clone()] });
+    }
+    measure(&changes, SAMPLED_VALUES, report.exact.values().map(Tensor::elements).sum())
+}
+
+/// The warning, if most of the change to the `changed` tensors is smaller than a step of their dtype.
+pub fn lost_in_rounding<'a>(
+    adapted: &Adapted,
+    changed: impl Iterator<Item = &'a String>,
+    written: &Tensors,
+) -> Result<Option<String>> {
+    let is_rounded = |tensor: &Tensor| {
+        matches!(tensor.dtype(), DType::BF16 | DType::F16)
+            && tensor.shape().len() >= 2
+            && tensor.elements() > 0
+    };
+    let mut changes = Vec::new();
+    for name in spread(changed.filter(|name| is_rounded(&written[*name])).collect(), ROUNDED_TENSORS) {
+        let (before, after) = (adapted.original(name), written[name].clone());
+        let wanted = [before.clone(), adapted.sum(name, DType::F32)?];
+        changes.push(Change { wanted, written: [before.cast(after.dtype())?, after] });
+    }
+    let survived = measure(&changes, ROUNDED_VALUES, 0)?.map(|measured| measured.survived);
+    Ok(survived.filter(|&share| share < ENOUGH_AFTER_ROUNDING).map(|share| {
+        format!(
+            "in a sample, only {:.0}% of the adapter's change survives rounding to {}; to keep it, give \
+             --dtype f32, or serve the adapter unmerged",
+            100.0 * share,
+            changes[0].written[1].dtype()
+        )
+    }))
+}
+
+/// At most `most` names: evenly spaced, and shifted so that they are not one projection of every layer.
+fn spread(names: Vec<&String>, most: usize) -> impl Iterator<Item = &String> {
+    let (all, count) = (names.len(), names.len().min(most));
+    (0..count).map(move |index| names[index * all / count + index % (all / count)])
+}
+
+/// A tensor before and after a merge: exactly, and as it is stored.
+struct Change {
+    wanted: [Tensor; 2],
+    written: [Tensor; 2],
+}
+
+/// On about `values` values in all. There is nothing to say if none of them should change.
+fn measure(changes: &[Change], values: usize, values_changed: usize) -> Result<Option<Survival>> {
+    let (mut wanted_square, mut overlap, mut error_square, mut values_measured) = (0.0, 0.0, 0.0, 0);
+    for Change { wanted, written } in changes {
+        if wanted[0].shape() != wanted[1].shape() {
             continue;
         }
-        let region = leading_rows(weight.values.shape(), SAMPLED_VALUES / count);
-        let change = |from: &Tensor, to: &Tensor| -> Result<Vec<f64>> {
+        let region = leading_rows(wanted[0].shape(), values / changes.len());
+        let difference = |[from, to]: &[Tensor; 2]| -> Result<Vec<f64>> {
             let (from, to) = (from.crop(&region)?.to_f32()?, to.crop(&region)?.to_f32()?);
             Ok(from.iter().zip(to).map(|(from, to)| f64::from(to - from)).collect())
         };
-        let wanted = change(&weight.values, &report.exact[name])?;
-        for (wanted, written) in wanted.into_iter().zip(change(&weight.decode(DType::F32)?, &after[name])?) {
+        for (wanted, written) in difference(wanted)?.into_iter().zip(difference(written)?) {
             wanted_square += wanted * wanted;
             overlap += wanted * written;
             error_square += (written - wanted).powi(2);
@@ -61,7 +113,7 @@ pub fn survival(model: &Model, report: &Report, written: &Checkpoint) -> Result<
         survived: overlap / wanted_square,
         relative_error: (error_square / wanted_square).sqrt(),
         values_measured,
-        values_changed: report.exact.values().map(|tensor| tensor.elements()).sum(),
+        values_changed,
     }))
 }
 
