@@ -6,8 +6,8 @@
 //! the pattern itself compiled and tried.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
 
+use ahash::AHashMap;
 use fancy_regex::{Assertion, Expr, Regex};
 
 use crate::error::{Context, Result};
@@ -41,13 +41,13 @@ struct Pattern {
 pub struct Patterns {
     patterns: Vec<Pattern>,
     nodes: Vec<Node>,
-    edges: HashMap<(usize, Step), usize>,
+    edges: AHashMap<(usize, Step), usize>,
 }
 
 impl Patterns {
     pub fn new<'a>(texts: impl Iterator<Item = &'a String>) -> Result<Self> {
         let nodes = vec![Node::default(), Node::default()];
-        let mut all = Self { patterns: Vec::new(), nodes, edges: HashMap::new() };
+        let mut all = Self { patterns: Vec::new(), nodes, edges: AHashMap::new() };
         for text in texts {
             all.add(text)?;
         }

@@ -79,4 +79,4 @@ def case_patterns(bench: Bench) -> None:
     """A rank and an alpha for each module, as adaptive methods save them, should cost little."""
     folders = [bench.derived(partial(write_many_modules, with_patterns=on)) for on in (True, False)]
     patterned, uniform = (merge(bench, folder / "base", folder / "adapter") for folder in folders)
-    bench.against("merge lora, a pattern for each of 4,800 modules", patterned, "no patterns", uniform, 2.0)
+    bench.against("merge lora, a pattern for each of 4,800 modules", patterned, "no patterns", uniform)

@@ -16,7 +16,7 @@ use super::open::{Model, origin};
 use crate::config::Object;
 use crate::error::{Context, Result, some_of};
 use crate::format::Format;
-use crate::mapping::Section;
+use crate::mapping::{Section, Side};
 use crate::model::megatron::{Run, Source};
 use crate::model::{self, Network};
 use crate::tensor::Tensor;
@@ -74,7 +74,8 @@ pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
 /// The Hugging Face pass, whatever the model is stored as.
 pub fn hf_network(model: &Model) -> Result<Network> {
     let mapped = model.mapped()?;
-    let mut tensors = model.checkpoint.tensors.clone();
+    // A tied model may store its head and no embedding.
+    let mut tensors = mapped.layout.with_originals(Side::Hf, &model.checkpoint.tensors);
     // What the mapping ignores within a layer may still count in transformers, so the pass decides on that.
     let mut apart = model.check()?;
     apart.retain(|name| !name.contains("layers.") && !name.ends_with(".inv_freq"));
