@@ -48,7 +48,7 @@ def test_loose_flags_are_checked(tmp_path):
     refused("convert", "hf-to-dist", *line, output=out, saying=["--rotary-base", "disagree"])
 
 
-@pytest.mark.parametrize("typo", ["--dryrun", "--dry", "--forse", "--trainr", "--no_mtp", "--int4"])
+@pytest.mark.parametrize("typo", ["--dryrun", "--dry", "--forse", "--trainr", "--no_mtp", "--int4", "--fp8"])
 def test_a_mistyped_option_is_an_error_among_them(tmp_path, typo):
     hf, out = tiny("qwen3"), tmp_path / "out"
     for words in [model_args(hf), []]:

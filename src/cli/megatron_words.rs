@@ -9,12 +9,16 @@ use std::ffi::OsString;
 
 use clap::Command;
 
-use crate::ops::flags::table::{Known, SPEC};
+use crate::ops::flags::table::{self, SPEC};
 
 /// The subcommands of `zoo convert` that take Megatron's flags.
 const COMMANDS: [&str; 2] = ["hf-to-dist", RESHARD];
 const RESHARD: &str = "reshard";
 const VOCABULARY: &str = "--vocab-size";
+/// `zoo verify` has an option of this name too.
+const SEED: &str = "--seed";
+/// slime's own, which ends some of its lists of flags.
+const SLIME_SWITCH: &str = "--allgather-cp";
 /// Options of zoo's under Megatron's names. Among other flags they are the run's, and may be repeated.
 const SHARED: [&str; 8] = [
     VOCABULARY,
@@ -34,6 +38,9 @@ pub fn sort(words: Vec<OsString>, zoo: &Command) -> Vec<OsString> {
     let Some(command) = subcommand(&texts[..end], zoo) else { return words };
     let own = [options_of(zoo), options_of(command), vec!["--help".into()]].concat();
     let is_loose = |flag: &str| !own.iter().any(|option| option == flag);
+    // `--fp8` here is a slip for another command of zoo's, though Megatron has a field of that name.
+    let is_misplaced = |flag: &str| flag != SEED && is_an_option_anywhere(flag, zoo);
+    let is_megatrons = |flag: &str| table::is_megatrons(flag) && !is_misplaced(flag);
     if !texts[..end].iter().filter_map(|word| flag_in(word)).any(|flag| is_loose(flag) && is_megatrons(flag))
     {
         return words;
@@ -43,7 +50,7 @@ pub fn sort(words: Vec<OsString>, zoo: &Command) -> Vec<OsString> {
     let mut at = 0;
     while at < end {
         let moves = |flag: &&str| match is_loose(flag) {
-            true => is_megatrons(flag) || !(resembles(flag, &own) || is_an_option_anywhere(flag, zoo)),
+            true => is_megatrons(flag) || !(resembles(flag, &own) || is_misplaced(flag)),
             false => SHARED.contains(flag),
         };
         let Some(flag) = flag_in(&texts[at]).filter(moves) else {
@@ -87,10 +94,6 @@ fn flag_in(word: &str) -> Option<&str> {
         .filter(|flag| flag.starts_with("--"))
 }
 
-fn is_megatrons(flag: &str) -> bool {
-    Known::find(flag).is_some()
-}
-
 fn is_an_option_anywhere(flag: &str, command: &Command) -> bool {
     options_of(command).iter().any(|option| option == flag)
         || command.get_subcommands().any(|below| is_an_option_anywhere(flag, below))
@@ -109,15 +112,15 @@ fn count_values(flag: &str, following: &[String]) -> usize {
     let words = &following[..following.iter().position(is_option).unwrap_or(following.len())];
     // Unquoted, a list such as `[0, 1, 1]` arrives in pieces.
     let is_piece = |word: &&String| word.chars().all(|c| c.is_ascii_digit() || "[](),*+".contains(c));
-    let first = match Known::find(flag) {
-        Some(known) if known.is_switch() => {
+    let first = match flag {
+        _ if flag == SLIME_SWITCH || table::is_switch(flag) => {
             return words
                 .iter()
                 .take(1)
                 .filter(|word| ["false", "true"].contains(&&*word.to_lowercase()))
                 .count();
         }
-        _ if flag == SPEC && words.first().is_some_and(|word| word != "local") => 2,
+        SPEC if words.first().is_some_and(|word| word != "local") => 2,
         _ => 1,
     };
     words.len().min(first) + words.iter().skip(first).take_while(is_piece).count()
@@ -145,6 +148,11 @@ mod tests {
             ("hf-to-dist a b --vocab-size=9 --swiglu", "hf-to-dist a b -- --vocab-size=9 --swiglu"),
             ("reshard a b --vocab-size 9 --swiglu", "reshard a b --vocab-size 9 -- --vocab-size 9 --swiglu"),
             ("hf-to-dist --swiglu --dryrun --int4 --forc", "hf-to-dist --dryrun --int4 --forc -- --swiglu"),
+            (
+                "hf-to-dist --seed 1 --moe-permute-fusion a b",
+                "hf-to-dist a b -- --seed 1 --moe-permute-fusion",
+            ),
+            ("hf-to-dist --swiglu --allgather-cp a b", "hf-to-dist a b -- --swiglu --allgather-cp"),
         ] {
             assert_eq!(sorted(line), expected);
         }

@@ -118,6 +118,18 @@ pub fn usual(flag: &str) -> &str {
     Known::find(flag).map_or(flag, |known| &known.flag)
 }
 
+/// Whether Megatron's parser has this flag, or zoo understands it.
+pub fn is_megatrons(flag: &str) -> bool {
+    let field = field_set_by(flag);
+    Known::find(flag).is_some() || DERIVED.defaults.contains_key(&field) || DERIVED.harmless.contains(&field)
+}
+
+/// Whether a flag is known to take no value.
+pub fn is_switch(flag: &str) -> bool {
+    let by_default = || DERIVED.defaults.get(&field_set_by(flag)).map(Value::is_boolean);
+    Known::find(flag).map(Known::is_switch).or_else(by_default).unwrap_or(flag.starts_with("--no-"))
+}
+
 /// The field that a flag sets in Megatron's parser.
 pub fn field_set_by(flag: &str) -> String {
     DERIVED.fields_of_flags.get(flag).cloned().unwrap_or_else(|| field(flag))
