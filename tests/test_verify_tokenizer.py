@@ -163,6 +163,11 @@ def test_another_form_passes(model, tmp_path, case):
     assert report["side_files"]["compared"] == ["tokenizer", "chat template", "stop tokens"]
 
 
+def test_a_tokenizer_that_is_cut_short_is_damage(model, tmp_path):
+    damaged = after(model, tmp_path / "b", DIFFERENT["cut short"][0])
+    assert "tokenizer.json" in verify(damaged, passes=False)["problems"][0]["message"]
+
+
 def test_what_transformers_saves_again_passes_until_it_is_changed(model, tmp_path):
     again = saved_again(model, tmp_path / "again")
     assert (again / "chat_template.jinja").exists()

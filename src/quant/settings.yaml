@@ -11,8 +11,8 @@ fp8:
     kv_cache_scheme: {type: "'static' or 'dynamic' or null"}
     modules_to_not_convert: {type: list of text or null}
     ignored_layers: {type: list of text or null}
-  # How transformers runs the weights, and where FBGEMM clips activations.
-  harmless: [dequantize, activation_scale_ub]
+    activation_scale_ub: {type: positive or null}
+  harmless: [dequantize]
 
 mxfp4:
   understood:

@@ -19,6 +19,10 @@ use crate::ops::flags::stated::{self, Disagreement, Expected};
 use crate::ops::flags::table::SPEC;
 use crate::ops::flags::{accept, run_config};
 
+/// The words by which `verify` knows a difference that the user accepted, and one that nothing can rule out.
+pub const ACCEPTED: &str = "accepted: ";
+pub const UNCONFIRMED: &str = "cannot confirm these settings of config.json";
+
 const RUN_CONFIG: &str = "run_config.yaml";
 
 /// What the comparison found.
@@ -58,7 +62,7 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
     }
 
     for one in review.disagreements.extract_if(.., |one| options.accepted.has(&one.setting)) {
-        review.warnings.push(format!("accepted: {one}"));
+        review.warnings.push(format!("{ACCEPTED}{one}"));
         stated::forget(stored.args.get_or_insert_default(), &one.setting);
     }
     Ok(review)
@@ -71,7 +75,7 @@ impl Review {
         self.warnings.extend(compared.warning);
         if !compared.unconfirmed.is_empty() {
             let what = compared.unconfirmed.join("; ");
-            self.notes.push(format!("{subject} cannot confirm these settings of config.json: {what}"));
+            self.notes.push(format!("{subject} {UNCONFIRMED}: {what}"));
         }
     }
 

@@ -26,7 +26,7 @@ impl Merge {
         let (base, factors) = merge::unmerged(model, &adapters)?;
         let merge::Report { changed, warnings, .. } =
             merge::merge_adapters(model, &adapters, Some(DType::F32))?;
-        report.notes.extend(warnings);
+        warnings.into_iter().for_each(|warning| report.unproved("the adapter", warning));
         Ok(Self { base, factors, changed })
     }
 

@@ -69,7 +69,7 @@ impl Report {
             differences.extend(keys.differences);
             if !keys.harmless.is_empty() {
                 let how = if differences.is_empty() {
-                    "differ, with no effect on the result,"
+                    "differ, with no effect on zoo's passes,"
                 } else {
                     "also differ"
                 };

@@ -58,6 +58,7 @@ fn examine_model(model: &Model, options: &Options, report: &mut Report) -> Resul
     if options.part.is_none_or(|part| part.index == 0) {
         let checked = check_copies(model, report);
         report.found(SIDE, checked)?;
+        report.check_tokenizer_files(SIDE, &model.checkpoint)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use super::view::index_of;
 use super::{Options, SIDES};
 use crate::checkpoint::Tensors;
 use crate::engine::{Part, Progress, Tiling};
-use crate::error::{Error, Result, counted, some_of};
+use crate::error::{Error, Result, counted};
 use crate::format::Format;
 use crate::ops::open::{Located, Model, OpenOptions};
 use crate::quant;
@@ -37,16 +37,7 @@ impl Report {
                 format!("{side}: {error}, so names and shapes were not checked"),
             ),
         }
-        let copies = model.stored.left_behind.copies_of_weights();
-        if !copies.is_empty() {
-            self.note(format!(
-                "{side} has other copies of its weights, which were not read: {}",
-                some_of(copies)
-            ));
-        }
-        for warning in &model.warnings {
-            self.unproved("some settings", format!("{side}: {warning}"));
-        }
+        self.list_remarks(side, &model);
         if model.stored.args.is_some() {
             self.settings.get_or_insert_default().extend(model.disagreements.iter().map(|one| Setting {
                 name: format!("{} ({})", one.setting, one.meaning),

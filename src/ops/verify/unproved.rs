@@ -13,7 +13,7 @@ use crate::error::some_of;
 use crate::format::Format;
 use crate::format::hf::is_other_weights;
 use crate::mapping::{Section, Target};
-use crate::ops::open::Model;
+use crate::ops::open::{ACCEPTED, Model, UNCONFIRMED};
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Unproved {
@@ -55,6 +55,27 @@ impl Report {
             self.list_unproved(&name_of(absent.section), absent.sentence(), false);
         }
         self.absent_sections = sections;
+    }
+
+    /// Passes on what opening a model had to say.
+    pub(super) fn list_remarks(&mut self, side: &'static str, model: &Model) {
+        let copies = model.stored.left_behind.copies_of_weights();
+        if !copies.is_empty() {
+            self.note(format!(
+                "{side} has other copies of its weights, which were not read: {}",
+                some_of(copies)
+            ));
+        }
+        for remark in model.warnings.iter().chain(&model.notes) {
+            let why = format!("{side}: {remark}");
+            if remark.starts_with(ACCEPTED) {
+                self.skipped("the accepted settings", why);
+            } else if model.warnings.contains(remark) || remark.contains(UNCONFIRMED) {
+                self.unproved("some settings", why);
+            } else {
+                self.note(why);
+            }
+        }
     }
 
     /// Names the files of weights that lie beside a model's own.

@@ -43,6 +43,18 @@ fn is_tokenizer_file(path: &str) -> bool {
 }
 
 impl Report {
+    /// A file that was cut short, or badly edited, stops every loader.
+    pub(super) fn check_tokenizer_files(
+        &mut self,
+        side: &'static str,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
+        for path in checkpoint.side_files.keys().filter(|path| covers(path) && path.ends_with(".json")) {
+            self.found(side, json(checkpoint, path))?;
+        }
+        Ok(())
+    }
+
     pub(super) fn compare_tokenizers(&mut self, sides: Sides) -> Result<()> {
         let has = |test: fn(&str) -> bool| sides.map(|side| side.side_files.keys().any(|path| test(path)));
         match has(vocabulary::is_file) {
