@@ -39,6 +39,7 @@ GOOD = {
     "printed.txt": "\n".join(json.dumps(dict(text=line), indent=2) for line in LINES),
     "joined.JSONL": "".join(f"\ufeff{json.dumps(dict(text=line))}\r\n\r\n" for line in LINES),
     "table.csv": "\ufeffid,Text\r\n" + "".join(f'w9,"{ask}\r\n{say}"\r\n' for ask, say in HALVES),
+    "semicolons.csv": "id;text\n" + "".join(f"1;{line}\n  \n" for line in LINES),
     "table.tsv": "answer\tquestion\n" + "".join(f"{say}\t{ask}\n" for ask, say in HALVES),
     "windows.txt": "\ufeff" + "\r\n".join(LINES),
 }
@@ -92,8 +93,7 @@ BAD = {
     "other.json": (b'[\n{"text": "w1"},\n{"body": "w2", "label": "good"}]', ["line 3", '"body"']),
     "empty.txt": (b"[]", "no text"),
     "headless.csv": (b"w1 w2,3\nw4,5\n", "header"),
-    "semicolons.csv": (b"id;text\n1;w1\n", '"id;text"'),
-    "ragged.csv": (b"id,text\n1,w1, w2\n", "line: 2"),
+    "ragged.csv": (b"id,text\n1,w1, w2\n", ["line 2", "3 columns"]),
 }
 
 

@@ -10,9 +10,9 @@ use regex::bytes::Regex;
 use super::json::Records;
 use super::passage::{
     BYTE_ORDER_MARK, LONGEST_PIECE, LONGEST_RECORD, PARTS, PIECE, Passage, Passages, end_of_piece,
-    require_room, require_text, text_fields,
+    no_text_among, require_room, text_fields,
 };
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{Context, Error, Result, bail, ensure};
 
 const UNPACK: &str = "unpack it first";
 const EXPORT: &str = "write it as JSON Lines, for example with `to_json` of datasets or pandas";
@@ -52,8 +52,7 @@ pub fn open(path: &Path) -> Result<Passages> {
     let is_json = Regex::new(&format!("(?-u){START_OF_JSON}")).expect("a valid pattern").is_match(start);
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     match extension.as_str() {
-        "csv" => table(file, b','),
-        "tsv" => table(file, b'\t'),
+        "csv" | "tsv" => table(file),
         "json" | "jsonl" | "ndjson" => Ok(Box::new(Records::new(file))),
         _ if is_json => Ok(Box::new(Records::new(file))),
         _ => Ok(plain(file)),
@@ -91,33 +90,60 @@ fn plain(mut file: impl BufRead + 'static) -> Passages {
     Box::new(from_fn(move || next().transpose()))
 }
 
-/// The rows of a table whose first line names its columns.
-fn table(file: impl Read + 'static, delimiter: u8) -> Result<Passages> {
-    let mut rows = csv::ReaderBuilder::new().delimiter(delimiter).from_reader(file.take(LONGEST_RECORD));
-    let header = rows.headers().map_err(|_| not_text())?;
-    let names: Vec<String> = header.iter().map(|name| name.trim().to_lowercase()).collect();
-    let column = |field: &str| names.iter().position(|name| name == field);
-    let fields = text_fields(PARTS.into_iter(), |field| column(field).is_some());
-    let columns: Vec<usize> = fields.into_iter().filter_map(column).collect();
-    require_text(!columns.is_empty(), &names).map_err(|error| {
-        let way_out = format!(
-            "start it with a header that has a column `text`, and part the columns by {:?}",
-            delimiter as char
-        );
-        Error::new(error).context("line 1").hint(way_out)
-    })?;
+/// The first line of a table.
+struct Header {
+    delimiter: u8,
+    names: Vec<String>,
+    /// The columns that hold text, in reading order.
+    columns: Vec<usize>,
+}
 
+impl Header {
+    /// The delimiter is the one under which the header names a column of text.
+    fn find(start: &[u8]) -> Result<Self> {
+        let mut headers = [b',', b';', b'\t'].map(|delimiter| Self::read(start, delimiter)).into_iter();
+        let header = headers.find(|header| !header.columns.is_empty());
+        header.ok_or_else(|| {
+            let error = no_text_among(&Self::read(start, b',').names);
+            error.context("line 1").hint("start it with a header that has a column `text`")
+        })
+    }
+
+    fn read(start: &[u8], delimiter: u8) -> Self {
+        let mut rows = csv::ReaderBuilder::new().delimiter(delimiter).from_reader(start);
+        let cells = rows.byte_headers().into_iter().flatten();
+        let names: Vec<String> =
+            cells.map(|name| String::from_utf8_lossy(name).trim().to_lowercase()).collect();
+        let column = |field: &str| names.iter().position(|name| name == field);
+        let fields = text_fields(PARTS.into_iter(), |field| column(field).is_some());
+        let columns = fields.into_iter().filter_map(column).collect();
+        Self { delimiter, names, columns }
+    }
+}
+
+/// The rows of a table whose first line names its columns.
+fn table(mut file: impl BufRead + 'static) -> Result<Passages> {
+    let Header { delimiter, names, columns } = Header::find(file.fill_buf()?)?;
+    let mut rows =
+        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(file.take(LONGEST_RECORD));
+    let text_of_row = move |row: &csv::ByteRecord| {
+        let is_blank = row.as_slice().trim_ascii().is_empty();
+        ensure!(
+            is_blank || row.len() == names.len(),
+            "it has {} columns, and the header {}", row.len(), names.len();
+            "put text that has a {:?} in quotes", delimiter as char
+        );
+        let cells: Vec<&[u8]> = columns.iter().filter_map(|&column| row.get(column)).collect();
+        text_of(&cells.join(&b'\n'))
+    };
     let mut row = csv::ByteRecord::new();
     let mut next = move || -> Result<Option<Passage>> {
         rows.get_mut().set_limit(LONGEST_RECORD);
-        let read = rows.read_byte_record(&mut row);
-        let place = || format!("line {}", row.position().map_or(0, csv::Position::line));
-        require_room(rows.get_ref().limit()).with_context(place)?;
-        if !read.map_err(Error::new)? {
+        if !rows.read_byte_record(&mut row).map_err(Error::new)? {
             return Ok(None);
         }
-        let cells: Vec<&[u8]> = columns.iter().map(|&column| &row[column]).collect();
-        let text = text_of(&cells.join(&b'\n')).with_context(place)?;
+        let text = require_room(rows.get_ref().limit()).and_then(|()| text_of_row(&row));
+        let text = text.with_context(|| format!("line {}", row.position().map_or(0, csv::Position::line)))?;
         Ok(Some(Passage::Text(text + "\n\n")))
     };
     Ok(Box::new(from_fn(move || next().transpose())))

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::passage::{
-    BYTE_ORDER_MARK, LISTS, LONGEST_RECORD, PARTS, Passage, TEXT, require_room, require_text, text_fields,
+    BYTE_ORDER_MARK, LISTS, LONGEST_RECORD, PARTS, Passage, TEXT, no_text_among, require_room, text_fields,
 };
 use crate::error::{Context, Error, Result, ensure};
 
@@ -68,8 +68,9 @@ impl<R: BufRead> Records<R> {
         if let Some(ids) = ids {
             return Ok(Passage::Ids(ids));
         }
-        require_text(text.is_some(), &fields)?;
-        Ok(Passage::Text(text.unwrap_or_default() + "\n\n"))
+        let way_out = "give each record a `text`, `messages` or `input_ids`";
+        let text = text.ok_or_else(|| no_text_among(&fields).hint(way_out))?;
+        Ok(Passage::Text(text + "\n\n"))
     }
 
     /// One value, which starts with `passed` and goes on in the file.

@@ -3,7 +3,7 @@
 //! A *record* is one JSON value or one row of a table, and its *fields* hold the text. A [`Passage`] is
 //! the content of one record, or a stretch of plain text. It is tokenized in *pieces*.
 
-use crate::error::{Result, ensure, some_of};
+use crate::error::{Error, Result, ensure, some_of};
 
 /// The usual size of a piece. A tokenizer takes about 200 times the size of its input in memory.
 pub const PIECE: usize = 64 << 10;
@@ -60,15 +60,10 @@ pub fn text_fields<'a>(known: impl Iterator<Item = &'a str>, has: impl Fn(&str) 
     if fields == [LABEL] { Vec::new() } else { fields }
 }
 
-/// Fails on a record that has only these `fields`, none of which holds text.
-pub fn require_text(has_text: bool, fields: &[String]) -> Result<()> {
-    let shown = |name: &String| format!("{:?}", format!("{name:.40}"));
-    ensure!(
-        has_text,
-        "the record has no text in a field that zoo knows; its fields are [{}]", some_of(fields.iter().map(shown));
-        "name the field `text`; in JSON, `messages` and `input_ids` are read too"
-    );
-    Ok(())
+/// The error for a record that has only these `fields`, none of which holds text.
+pub fn no_text_among(fields: &[String]) -> Error {
+    let fields = some_of(fields.iter().map(|name| format!("{:?}", format!("{name:.40}"))));
+    Error::new(format!("the record has no text in a field that zoo knows; its fields are [{fields}]"))
 }
 
 /// Fails if a record has used up the bytes that it may have.
