@@ -122,6 +122,7 @@ DIFFERENT = {
     "eos": (update(CONFIG, eos_token="<|endoftext|>"), "eos_token"),
     "eos in the map": (update("special_tokens_map.json", eos_token="<|user|>"), "eos_token"),
     "option": (update(CONFIG, clean_up_tokenization_spaces=True), "clean_up"),
+    "unstated option": (update(CONFIG, split_special_tokens=True), "split_special_tokens"),
     "cut short": (put(FAST, '{"model": {'), "B: tokenizer.json: not valid JSON"),
     "template": (update(CONFIG, chat_template=TEMPLATE + "!"), "chat template"),
     "template file": (put("chat_template.jinja", TEMPLATE.replace("\n", " ")), "chat template"),
@@ -173,7 +174,7 @@ def test_what_transformers_saves_again_passes_until_it_is_changed(model, tmp_pat
     assert (again / "chat_template.jinja").exists()
     verify(model, again, *QUICK)
     verify(again, after(model, tmp_path / "slow", remove(FAST)), *QUICK)
-    for case in ("ids", "normalizer", "template file"):
+    for case in ("ids", "normalizer", "template file", "unstated option"):
         action, saying = DIFFERENT[case]
         assert saying in differences(model, after(again, tmp_path / case, action))
 

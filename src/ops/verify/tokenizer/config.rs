@@ -30,6 +30,9 @@ const DECISIVE: [&str; 7] = [
     "split_special_tokens",
     "do_lower_case",
 ];
+/// Of those, the ones that are off in every class unless they are stated, and the ones that some have on.
+const OFF_BY_DEFAULT: [&str; 1] = ["split_special_tokens"];
+const MAY_BE_ON: [&str; 3] = ["add_bos_token", "add_prefix_space", "legacy"];
 /// Options that only say how batches are padded and cut, or where the files came from.
 const HARMLESS: &str = "backend is_local local_files_only name_or_path tokenizer_file special_tokens_map_file \
     model_max_length max_length max_len stride padding_side truncation_side truncation_strategy \
@@ -175,30 +178,44 @@ pub fn compare(configs: &[TokenizerConfig; 2], outcome: &mut Outcome) {
         outcome.differences.extend(lines.map(|line| format!("{SPECIAL_FILE}: {line}")));
     }
 
-    let mut doubtful = Vec::new();
+    compare_options(configs, outcome);
+}
+
+fn compare_options(configs: &[TokenizerConfig; 2], outcome: &mut Outcome) {
+    let [ours, theirs] = configs;
+    // What only one side states may be the default of the other's class.
+    let mut one_sided = Vec::new();
     for (one, other) in [(ours, theirs), (theirs, ours)] {
-        let is_written_out = is_saved_anew(configs) && one.option("backend").is_some();
         let is_alone = |(key, token): &(&String, &Option<String>)| {
-            token.is_some() && !other.special.roles.contains_key(*key) && !is_written_out
+            token.is_some() && !other.special.roles.contains_key(*key)
         };
-        doubtful.extend(one.special.roles.iter().filter(is_alone).map(|(key, _)| key.as_str()));
+        one_sided.extend(one.special.roles.iter().filter(is_alone).map(|(key, _)| key.as_str()));
     }
+    let mut doubtful = Vec::new();
     let keys: BTreeSet<&str> = ours.options.keys().chain(theirs.options.keys()).map(String::as_str).collect();
     for key in keys.into_iter().filter(|key| !HARMLESS.split_whitespace().any(|harmless| harmless == *key)) {
-        match (ours.option(key), theirs.option(key)) {
-            _ if key == CLASS => {
-                doubtful.extend((ours.class() != theirs.class() && !is_saved_anew(configs)).then_some(key))
-            }
+        let default = OFF_BY_DEFAULT.contains(&key).then_some(&Value::Bool(false));
+        match (ours.option(key).or(default), theirs.option(key).or(default)) {
+            _ if key == CLASS => one_sided.extend((ours.class() != theirs.class()).then_some(key)),
             (Some(a), Some(b)) if same(a, b) => {}
             (Some(a), Some(b)) if DECISIVE.contains(&key) => {
                 outcome.differences.push(format!("{key} is {} in A, {} in B", shown(a), shown(b)));
             }
             (Some(_), Some(_)) => doubtful.push(key),
-            (Some(one), None) | (None, Some(one)) if *one != false && !is_saved_anew(configs) => {
-                doubtful.push(key)
+            (Some(one), None) | (None, Some(one)) if *one != false || MAY_BE_ON.contains(&key) => {
+                one_sided.push(key)
             }
             _ => {}
         }
+    }
+    if !is_saved_anew(configs) {
+        doubtful.append(&mut one_sided);
+    }
+    if !one_sided.is_empty() {
+        let keys = some_of(one_sided);
+        outcome
+            .notes
+            .push(format!("transformers 5 saved one tokenizer again, and the configs now differ in {keys}"));
     }
     if !doubtful.is_empty() {
         outcome.doubts.push(format!("the tokenizers' configs differ in {}", some_of(doubtful)));

@@ -41,15 +41,16 @@ pub fn compare(sides: Sides, configs: &[TokenizerConfig; 2], outcome: &mut Outco
         }
         _ => return Ok(()),
     }
-    let tried =
-        of_each(sides, Rules::read).and_then(|rules| try_out(&rules, is_saved_anew(configs), outcome));
+    let is_rebuilt = is_saved_anew(configs) && configs.iter().any(|config| config.class().is_some());
+    let tried = of_each(sides, Rules::read).and_then(|rules| try_out(&rules, is_rebuilt, outcome));
     if let Err(error) = tried {
         outcome.doubts.push(format!("the rules that cut a text could not be run: {error}"));
     }
     Ok(())
 }
 
-fn try_out([ours, theirs]: &[Rules; 2], is_saved_anew: bool, outcome: &mut Outcome) -> Result<()> {
+/// `is_rebuilt` if one side has the rules of its tokenizer class in place of those that it was loaded with.
+fn try_out([ours, theirs]: &[Rules; 2], is_rebuilt: bool, outcome: &mut Outcome) -> Result<()> {
     let [our_frame, their_frame] = [ours.frame()?, theirs.frame()?];
     if our_frame != their_frame {
         outcome
@@ -74,11 +75,11 @@ fn try_out([ours, theirs]: &[Rules; 2], is_saved_anew: bool, outcome: &mut Outco
     let in_words = first_misread(&mut SAMPLE.lines().map(str::trim).chain(UNUSUAL))?;
     match (in_words, first_misread(&mut SPACED.into_iter())?) {
         (Some(line), _) => outcome.differences.push(line),
-        (None, Some(line)) if is_saved_anew => outcome.notes.push(format!(
+        (None, Some(line)) if is_rebuilt => outcome.notes.push(format!(
             "{line}: transformers 5 saved one side with the rules of its tokenizer class, which it uses for both"
         )),
         (None, Some(line)) => outcome.differences.push(line),
-        (None, None) if is_saved_anew => outcome.notes.push(format!("{cause}, with no effect on the sample texts")),
+        (None, None) if is_rebuilt => outcome.notes.push(format!("{cause}, with no effect on the sample texts")),
         (None, None) => outcome.doubts.push(format!("{cause}, though the sample texts get the same ids")),
     }
     Ok(())
