@@ -64,6 +64,19 @@ def check_export(base, adapter, merged, tmp_path, peft_loads=True):
         )
 
 
+def test_the_run_of_an_adapter_is_held_against_the_base(tmp_path):
+    base, out = tiny("qwen3"), tmp_path / "out"
+    adapter = save(tmp_path / "adapter", factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0])
+    with open(adapter / "iter_0000010" / "run_config.yaml", "a") as file:
+        file.write("model:\n  rotary_base: 5000000\n")
+    for command in (
+        ["merge", "lora", base, adapter, out],
+        ["convert", "dist-to-hf", adapter, out, "--origin", base],
+    ):
+        refused(*command, output=out, saying="(rotary_base) is 5000000 in the checkpoint and 10000")
+        assert "5000000" in zoo(*command, "--accept", "rotary_base", "--dry-run").stderr
+
+
 def test_an_adapter_on_the_hub_is_exported_as_a_local_one(tmp_path):
     base = tiny("qwen3")
     adapter = save(tmp_path / "adapter", factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0])

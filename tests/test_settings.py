@@ -240,6 +240,24 @@ def test_interleaved_gate_and_up_rows_are_put_in_order_by_megatrons_version(rank
     refused(*export(scrambled, model, tmp_path / "x"), output=tmp_path / "x", saying="--glu-rows")
 
 
+def test_interleaved_rows_in_per_rank_files(tmp_path):
+    model = tiny("qwen3_moe")
+    scrambled = write_hf(copy_of(model, tmp_path / "s"), interleaved(read_hf(model), "experts", 5, 2))
+    run = to_dist(scrambled, tmp_path / "run", "--trainer=megatron", "--format=legacy", "--tp=2")
+    for path in run.rglob("*.pt"):
+        saved = torch.load(path, weights_only=False)
+        saved["args"].moe_mlp_glu_interleave_size = 5
+        torch.save(saved, path)
+    verify(model, run, "--glu-rows", "interleaved")
+    verify(model, run, "--glu-rows", "plain", passes=False)
+
+
+def test_a_checkpoint_with_few_args_says_that_they_confirm_little(tmp_path):
+    folder = FIXTURES / "native" / "deepseek_v3"
+    notes = zoo_json(*export(folder / "megatron", folder / "hf", tmp_path / "out"))["notes"]
+    assert any("cannot confirm" in note for note in notes)
+
+
 @pytest.mark.parametrize(
     "more",
     [

@@ -72,7 +72,9 @@ pub fn compare(subject: &str, args: &Object, expected: &Expected) -> Compared {
         None if is_whole => Flags::new(),
         None => model.clone(),
     };
-    if expected.written_from.is_none() {
+    if expected.written_from.is_none() && !is_whole {
+        unconfirmed.push("all but a few sizes");
+    } else if expected.written_from.is_none() {
         for (flag, value) in expected.flags.iter().filter(|(flag, _)| may_be_unstated(flag)) {
             let usual = table::usual(flag);
             run.insert(usual.into(), value.clone());
@@ -113,7 +115,8 @@ pub fn compare(subject: &str, args: &Object, expected: &Expected) -> Compared {
 /// known to compute one thing only.
 fn may_be_unstated(flag: &str) -> bool {
     match Known::find(flag) {
-        Some(known) => is_zoos_own(flag) && !(is_zoos_own(&known.flag) && !known.entry.default.is_null()),
+        Some(known) if is_zoos_own(&known.flag) => known.entry.default.is_null(),
+        Some(_) => is_zoos_own(flag),
         None => true,
     }
 }

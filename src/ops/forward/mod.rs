@@ -68,7 +68,12 @@ pub fn is_written_by_zoo(model: &Model) -> bool {
 pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
     let run = Run::new(source);
     let Some(ranks) = &model.stored.ranks else { return run.read(&model.stored.tensors) };
-    legacy::rejoin(ranks, &run).and_then(|tensors| run.read(&tensors)).context("with its ranks joined")
+    let read = || {
+        let mut tensors = legacy::rejoin(ranks, &run)?;
+        model.interleaved.restore_order(&mut tensors)?;
+        run.read(&tensors)
+    };
+    read().context("with its ranks joined")
 }
 
 /// The Hugging Face pass, whatever the model is stored as.

@@ -8,16 +8,16 @@ use super::{beside, bridge};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::error::{Context, Result, bail, ensure, some_of};
-use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Need, PICKLED_ADAPTER_WEIGHTS};
+use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, PICKLED_ADAPTER_WEIGHTS};
 use crate::lora::{Adapter, is_tokenizer_file};
-use crate::ops::open::Model;
+use crate::ops::open::{Model, OpenOptions};
 
 /// A PEFT adapter, or one of Megatron-Bridge's restated for `base`. `source` may be a Hub id.
 /// `all` are the adapters that are merged with it.
-pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, need: Need) -> Result<Adapter> {
+pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &OpenOptions) -> Result<Adapter> {
     let name = source.display().to_string();
     ensure!(!source.is_file(), "{name} is not a folder"; "give the folder that holds it");
-    let folder = Folder::find(source, need)?;
+    let folder = Folder::find(source, options.need)?;
     if folder.has(ADAPTER_CONFIG) {
         let config = read_config(&folder).with_context(|| format!("{name}: {ADAPTER_CONFIG}"))?;
         let (tensors, tokenizer) = (read_tensors(&folder)?, hf::read_side_files(&folder, is_tokenizer_file)?);
@@ -26,7 +26,8 @@ pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, need: Need) ->
         return Ok(adapter);
     }
     if bridge::is_bridge_adapter(&folder.path) {
-        let mut adapter = bridge::read(&folder.path, base.mapped()?, &base.checkpoint).context(name)?;
+        let mut adapter =
+            bridge::read(&folder.path, base.mapped()?, &base.checkpoint, options).context(name)?;
         // zoo made this list from the tensors, and it cannot say that only some layers have factors.
         adapter.config.remove("target_modules");
         return Ok(adapter);

@@ -14,7 +14,7 @@ use crate::lora::Adapter;
 use crate::lora::bridge::{self, MARK};
 use crate::mapping::{LayerKeys, Layout, Setting, Target};
 use crate::ops::open::origin::Origin;
-use crate::ops::open::{Mapped, OpenOptions};
+use crate::ops::open::{Mapped, OpenOptions, check_adapters_run};
 
 /// Whether a folder holds a Megatron checkpoint of adapters. What cannot be read does not.
 pub fn is_bridge_adapter(path: &Path) -> bool {
@@ -23,7 +23,12 @@ pub fn is_bridge_adapter(path: &Path) -> bool {
     format::detect(path).is_ok_and(has_adapters)
 }
 
-pub(super) fn read(path: &Path, mapped: &Mapped, base: &Checkpoint) -> Result<Adapter> {
+pub(super) fn read(
+    path: &Path,
+    mapped: &Mapped,
+    base: &Checkpoint,
+    options: &OpenOptions,
+) -> Result<Adapter> {
     let dir = format::detect(path)?.dir;
     let tensors = torch_dist::read(&dir)?.tensors;
     let run = run_config::read(&Folder::from(&dir))?;
@@ -31,7 +36,9 @@ pub(super) fn read(path: &Path, mapped: &Mapped, base: &Checkpoint) -> Result<Ad
     // Of equals the last is taken, which after the reversal is the usual one.
     let best = layouts(mapped, base)?.into_iter().rev().max_by_key(fit);
     let layout = best.context("the family has no layout")??;
-    bridge::to_peft(&path.display().to_string(), &tensors, &run, &layout, &base.tensors)
+    let mut adapter = bridge::to_peft(&path.display().to_string(), &tensors, &run, &layout, &base.tensors)?;
+    adapter.warnings.extend(check_adapters_run(&dir, mapped, &base.config, options)?);
+    Ok(adapter)
 }
 
 /// The layouts that a run may have had, the usual one first. Not all exist for every model.
@@ -57,7 +64,7 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     if base.tensors.is_empty() {
         mapped.setting.mtp_layers = mapped.family.announced_mtp_layers(&base.config)?;
     }
-    let mut adapter = read(source, &mapped, &base).context(source.display())?;
+    let mut adapter = read(source, &mapped, &base, options).context(source.display())?;
     bridge::complete_experts(&mut adapter);
     let Adapter { mut config, mut tensors, warnings, .. } = adapter;
     if let Some(dtype) = options.dtype {

@@ -145,6 +145,6 @@ pub fn read_adapters(
             "give one for all, or one for each"
         ),
     };
-    let read = |(path, scale): (&PathBuf, f32)| Ok((read_adapter(path, paths, base, options.need)?, scale));
+    let read = |(path, scale): (&PathBuf, f32)| Ok((read_adapter(path, paths, base, options)?, scale));
     paths.iter().zip(scales).map(read).collect()
 }

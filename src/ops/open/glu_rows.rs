@@ -6,9 +6,9 @@
 
 use serde_json::Value;
 
+use crate::checkpoint::Tensors;
 use crate::config::{Object, as_integer};
 use crate::error::{Context, Result, bail, ensure};
-use crate::format::Saved;
 use crate::tensor::Tensor;
 
 const ROUTED: &str = "moe_mlp_glu_interleave_size";
@@ -33,8 +33,14 @@ pub enum GluRows {
     Interleaved,
 }
 
+/// How the rows of a checkpoint were interleaved. Most have none of these.
+#[derive(Clone, Debug, Default)]
+pub struct Interleaved(Vec<Interleaving>);
+
 /// The modules whose rows a run interleaves, and how.
+#[derive(Clone, Debug)]
 struct Interleaving {
+    setting: &'static str,
     /// As it stands in their keys.
     module: &'static str,
     block: usize,
@@ -42,33 +48,38 @@ struct Interleaving {
     ranks: usize,
 }
 
-/// Gives `linear_fc1` its usual order of rows, and takes the settings out of `args`, being dealt with.
-pub fn restore_order(stored: &mut Saved, given: Option<GluRows>) -> Result<Option<String>> {
-    let Some(args) = &mut stored.args else { return Ok(None) };
-    let interleavings = interleavings(args)?;
-    let Some(Interleaving { block, .. }) = interleavings.first() else {
+impl Interleaved {
+    /// Finds out how a run saved its rows, and takes the settings out of its `args`, being dealt with.
+    pub fn take_from(args: &mut Object, given: Option<GluRows>) -> Result<Self> {
+        let in_memory = interleavings(args)?;
         args.retain(|field, _| !SETTINGS.contains(&field.as_str()));
-        return Ok(None);
-    };
-    let Some(rows) = given.or_else(|| by_version(args)) else {
-        bail!(
-            "the run has {} {block}, and its args do not show which Megatron saved it",
-            if interleavings[0].module == ".experts." { ROUTED } else { SHARED };
-            "0.18 to 0.20 save gate and up rows in turns: give --glu-rows interleaved. From 0.21, give --glu-rows plain"
-        );
-    };
-    args.retain(|field, _| !SETTINGS.contains(&field.as_str()));
-    if rows == GluRows::Plain {
-        return Ok(None);
-    }
-    for (key, tensor) in stored.tensors.iter_mut().filter(|(key, _)| key.contains(".linear_fc1.")) {
-        if let Some(interleaving) = interleavings.iter().find(|one| key.contains(one.module)) {
-            *tensor = interleaving.undo(key, tensor).context(key)?;
+        let Some(Interleaving { setting, block, .. }) = in_memory.first() else { return Ok(Self::default()) };
+        match given.or_else(|| by_version(args)) {
+            Some(GluRows::Plain) => Ok(Self::default()),
+            Some(GluRows::Interleaved) => Ok(Self(in_memory)),
+            None => bail!(
+                "the run has {setting} {block}, and its args do not show which Megatron saved it";
+                "0.18 to 0.20 save gate and up rows in turns: give --glu-rows interleaved. \
+                 From 0.21, give --glu-rows plain"
+            ),
         }
     }
-    Ok(Some(format!(
-        "the run saved its experts' gate and up rows in turns of {block}; they were put in order"
-    )))
+
+    /// Gives each `linear_fc1` among these whole tensors its usual order of rows.
+    pub fn restore_order(&self, tensors: &mut Tensors) -> Result<()> {
+        for interleaving in &self.0 {
+            let is_meant = |key: &str| key.contains(interleaving.module) && key.contains(".linear_fc1.");
+            for (key, tensor) in tensors.iter_mut().filter(|(key, _)| is_meant(key)) {
+                *tensor = interleaving.undo(key, tensor).context(key)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn note(&self) -> Option<String> {
+        let Interleaving { setting, block, .. } = self.0.first()?;
+        Some(format!("the run saved gate and up rows in turns ({setting} {block}); they were put in order"))
+    }
 }
 
 fn by_version(args: &Object) -> Option<GluRows> {
@@ -92,10 +103,10 @@ fn interleavings(args: &Object) -> Result<Vec<Interleaving>> {
     let tp = || size("tensor_model_parallel_size").map(|tp| tp.unwrap_or(1));
     if let Some(block) = size(ROUTED)?.filter(|_| !is_off("moe_grouped_gemm")) {
         let ranks = size("expert_tensor_parallel_size")?.map_or_else(tp, Ok)?;
-        found.push(Interleaving { module: ".experts.", block, ranks });
+        found.push(Interleaving { setting: ROUTED, module: ".experts.", block, ranks });
     }
     if let Some(block) = size(SHARED)?.filter(|_| !is_off("use_grouped_gemm_for_shared_expert")) {
-        found.push(Interleaving { module: ".shared_experts.", block, ranks: tp()? });
+        found.push(Interleaving { setting: SHARED, module: ".shared_experts.", block, ranks: tp()? });
     }
     Ok(found)
 }

@@ -17,6 +17,7 @@ pub use self::glu_rows::GluRows;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
 use self::rename::{from_sharded, from_state_dict, named_as_hf};
+pub use self::run::check_adapters_run;
 pub use self::run::{ACCEPTED, UNCONFIRMED};
 use super::flags::accept::Accepted;
 use super::{legacy, paddle};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::glu_rows::Interleaved;
 use super::origin::Origin;
 use crate::checkpoint::Checkpoint;
 use crate::config::Object;
@@ -34,6 +35,8 @@ pub struct Model {
     pub warnings: Vec<String>,
     /// On how it was read.
     pub notes: Vec<String>,
+    /// How the files order gate and up rows. `stored` has them in the usual order.
+    pub interleaved: Interleaved,
 }
 
 /// A model's family, and the layout that its tensors fit.

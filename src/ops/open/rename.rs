@@ -1,10 +1,11 @@
 //! Puts what each format holds under its Hugging Face names.
 
+use super::OpenOptions;
 use super::copies::guard_copies;
+use super::glu_rows::Interleaved;
 use super::model::{Mapped, Model};
 use super::origin::Origin;
 use super::run::{self, Review};
-use super::{OpenOptions, glu_rows};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
@@ -43,6 +44,7 @@ pub fn named_as_hf(
         disagreements: Vec::new(),
         warnings,
         notes: Vec::new(),
+        interleaved: Interleaved::default(),
     };
     model.audit_quantization(declaration, options.lenient)?;
     Ok(model)
@@ -82,7 +84,11 @@ pub fn from_sharded(
     let family = options.library.find(&origin.checkpoint.config)?;
     let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
     let mut stored = read(&family, &config)?;
-    let reordered = glu_rows::restore_order(&mut stored, options.glu_rows)?;
+    let interleaved = match &mut stored.args {
+        Some(args) => Interleaved::take_from(args, options.glu_rows)?,
+        None => Interleaved::default(),
+    };
+    interleaved.restore_order(&mut stored.tensors)?;
     ensure!(
         !stored.tensors.keys().any(|key| key.contains(".adapter.")),
         "it holds a LoRA adapter";
@@ -122,7 +128,8 @@ pub fn from_sharded(
         origin: Some(origin),
         disagreements: review.disagreements,
         warnings,
-        notes: reordered.into_iter().chain(review.notes).collect(),
+        notes: interleaved.note().into_iter().chain(review.notes).collect(),
+        interleaved,
     })
 }
 

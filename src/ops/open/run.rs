@@ -5,7 +5,6 @@
 use std::path::Path;
 
 use serde::Deserialize;
-use serde_json::Value;
 use serde_saphyr::options::NonFiniteFloatPolicy;
 
 use super::model::Mapped;
@@ -41,6 +40,9 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
     let from_bridge = read_run_config(&stored.dir).context(RUN_CONFIG)?;
     let mut review = Review::default();
     if stored.args.is_none() && from_bridge.is_none() {
+        review
+            .notes
+            .push("the checkpoint holds no settings of its run, so none can confirm config.json".into());
         return Ok(review);
     }
     let flags = mapped.family.flags(config, &mapped.setting)?;
@@ -66,6 +68,18 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
         stated::forget(stored.args.get_or_insert_default(), &one.setting);
     }
     Ok(review)
+}
+
+/// Holds the run that trained an adapter, whose checkpoint is in `dir`, against a base. Gives the warnings.
+pub fn check_adapters_run(
+    dir: &Path,
+    mapped: &Mapped,
+    config: &Config,
+    options: &OpenOptions,
+) -> Result<Vec<String>> {
+    let mut stored = Saved { dir: dir.into(), ..Saved::default() };
+    let review = review(&mut stored, mapped, config, options)?;
+    if review.disagreements.is_empty() { Ok(review.warnings) } else { Err(review.refusal(true)) }
 }
 
 impl Review {
@@ -120,7 +134,7 @@ fn flags_written_from(dir: &Path, Mapped { family, setting, .. }: &Mapped) -> Op
 fn read_run_config(dir: &Path) -> Result<Option<Object>> {
     #[derive(Deserialize)]
     struct File {
-        model: Option<Value>,
+        model: Option<Object>,
     }
     let folder = Folder::from(dir);
     if !folder.has(RUN_CONFIG) {
@@ -132,14 +146,8 @@ fn read_run_config(dir: &Path) -> Result<Option<Object>> {
     };
     let file: File =
         serde_saphyr::from_slice_with_options(&folder.read(RUN_CONFIG)?, options).map_err(Error::damaged)?;
-    match file.model {
-        Some(Value::Object(model)) => {
-            let mut args = run_config::as_args(model);
-            // Bridge saves the usual order of rows, however it keeps them in memory.
-            args.retain(|field, _| !glu_rows::SETTINGS.contains(&field.as_str()));
-            Ok(Some(args))
-        }
-        _ => Err(Error::damaged("it describes no model")
-            .hint("restore the file, or remove it to go by config.json alone")),
-    }
+    let mut args = run_config::as_args(file.model.unwrap_or_default());
+    // Bridge saves the usual order of rows, however it keeps them in memory.
+    args.retain(|field, _| !glu_rows::SETTINGS.contains(&field.as_str()));
+    Ok(Some(args))
 }
