@@ -10,6 +10,7 @@ from io import BytesIO
 from support import ROOT, copy_of, dist_metadata, tiny, weights_dir, zoo, zoo_json
 
 MAPPINGS = ROOT / "mappings"
+MEGATRONS_DEFAULTS = json.loads((ROOT / "src/ops/flags/arguments.json").read_text())["defaults"]
 # Defaults on which no shape depends, so that a tiny model's config can do without the key.
 OTHER_DEFAULTS = {
     "rope_theta": 20_000,
@@ -73,10 +74,13 @@ def of_flags(family, trainer):
     """Each flag dropped or changed, and switches that the model must not have."""
     flags = zoo_json("args", tiny(family), "--trainer", trainer)["flags"]
     for flag, value in flags.items():
-        yield Mutation(family, f"flag {flag} = null")
+        if value != MEGATRONS_DEFAULTS.get(flag[2:].replace("-", "_")):
+            yield Mutation(family, f"flag {flag} = null")
         if value is not True and other_value(value) is not None:
             yield Mutation(family, f"flag {flag} = {json.dumps(other_value(value))}")
     yield from (Mutation(family, f"flag {flag} = true") for flag in SWITCHES if flag not in flags)
+    own = re.findall(r"(?m)^flag (--zoo-\S+) = true$", (MAPPINGS / f"{family}.zoo").read_text())
+    yield from (Mutation(family, f"flag {flag} = null") for flag in own)
 
 
 def of_defaults(family):

@@ -127,6 +127,12 @@ WRONG = {
         rule("decoder", "linear down_proj", "param down_proj"),
         "linear_fc2._extra",
     ),
+    "no _extra_state in a rank": (
+        "llama",
+        LEGACY,
+        rule("decoder", "linear down_proj", "param down_proj"),
+        "linear_fc2._extra",
+    ),
     "no --qk-layernorm": ("qwen3", [], flag("qwen3", "--qk-layernorm = false"), "q_layernorm.weight"),
     "no --add-qkv-bias": ("qwen2", [], flag("qwen2", "--add-qkv-bias = false"), "linear_qkv.bias"),
     "no --disable-bias-linear": (
@@ -239,6 +245,19 @@ def test_a_runs_own_args_decide_its_blocks(tmp_path):
     assert "q_layernorm.weight" in faults(verify(fixture / "hf", ranks, passes=False))
 
 
+def test_ranks_that_hold_gate_and_up_in_turns_pass(tmp_path):
+    hf = tiny("qwen3_moe")
+    ranks = to_dist(hf, tmp_path / "ranks", *LEGACY)
+    for path in weights_dir(ranks).glob(f"*/{FILE}"):
+        saved = load(path)
+        saved["args"].moe_mlp_glu_interleave_size = 5
+        for name, tensor in saved["model"].items():
+            if "linear_fc1.weight" in name:
+                saved["model"][name] = tensor.view(2, -1, 5, 48).transpose(0, 1).reshape(-1, 48)
+        torch.save(saved, path)
+    assert verify(hf, ranks, "--glu-rows=interleaved", "--seq-len", 12)["forward"]
+
+
 def test_layer_keys_that_the_trainers_flags_do_not_ask_for_fail(tmp_path):
     hf, mapping = (
         tiny("qwen3_moe"),
@@ -261,3 +280,48 @@ def test_the_defaults_of_a_new_model_type_are_not_proved(tmp_path):
     mapping.write_text("zoo 1\nfamily mine for megatron\ninclude decoder\n")
     dist = to_dist(hf, tmp_path / "dist", "--mapping", mapping)
     assert not_proved(verify(hf, dist, "--seq-len", 12, "--mapping", mapping)) == {"the mapping's defaults"}
+
+
+# Flags that a tiny model's mapping can get wrong, and still give the same model.
+WITHOUT_EFFECT = {
+    "--max-position-embeddings": "it only bounds a run's sequences",
+    "--no-rope-fusion": "it chooses a kernel",
+    "--moe-router-dtype": "it chooses a precision",
+    "--enable-experimental": "it unlocks features",
+    "--vocab-size = null": "Megatron then counts the tokenizer's tokens",
+}
+WITHOUT_EFFECT_IN = {
+    "qwen3_next": ["--ffn-hidden-size", "--moe-layer-freq"],  # All its layers have experts.
+    "deepseek_v32": ["--kv-channels", "--add-qkv-bias", "--use-rope-scaling", "--rotary-percent"],
+    "gpt_oss": ["--ffn-hidden-size", "--moe-ffn-hidden-size = null", "--add-qkv-bias", "--use-rope-scaling"],
+}
+# Megatron fills these in after parsing, with GPT-OSS's values.
+WITHOUT_EFFECT_IN["gpt_oss"] += [
+    f"--yarn-{name} = null" for name in ("original-max-position-embeddings", "beta-fast", "beta-slow")
+]
+SWEPT = {
+    "qwen3": [*MEGATRON],
+    "qwen3_next": [*MEGATRON, *LEGACY, "--pp=2", "--ep=2", "--etp=1"],
+    "deepseek_v32": [*MEGATRON, *LEGACY],
+    "gpt_oss": [*MEGATRON, *LEGACY],
+    "glm4": [*SLIME, *LEGACY],
+}
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(None, marks=slow)], ids=["some", "all"])
+@pytest.mark.parametrize("family", SWEPT)
+def test_no_mutation_of_a_mapping_passes(family, count, tmp_path):
+    layout = SWEPT[family]
+    harmless = [*WITHOUT_EFFECT, *WITHOUT_EFFECT_IN.get(family, [])]
+    wrong = mutations(family, layout[0].removeprefix("--trainer="))
+    wrong = [one for one in wrong if not any(one.new.startswith(f"flag {it}") for it in harmless)]
+    if LEGACY[0] not in layout:  # In torch_dist, marks only decide where chunks end.
+        wrong = [one for one in wrong if "@" not in one.old]
+    random.Random(0).shuffle(wrong)
+    right = contents(to_dist(tiny(family), tmp_path / "right", *layout))
+    outcomes = {
+        str(one): outcome(family, layout, one, tmp_path / str(i), right)
+        for i, one in enumerate(wrong[:count])
+    }
+    assert [one for one, result in outcomes.items() if result == "PASS"] == []
+    assert "FAIL" in outcomes.values()

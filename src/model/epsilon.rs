@@ -1,6 +1,6 @@
 //! The epsilon of the norms within latent attention, on which implementations disagree.
 //!
-//! transformers fixes it. Megatron and vLLM take the model's, and have no setting to say otherwise.
+//! transformers fixes it. vLLM takes the model's, and so does Megatron unless a newer run says otherwise.
 //! No conversion can remove that difference, so comparisons leave it out and tell of it.
 
 use super::Network;

@@ -15,7 +15,7 @@ use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
 use crate::model::rope::yarn_gain;
 use crate::model::settings::Settings;
-use crate::model::weights::{HeadNorms, Scope};
+use crate::model::weights::{HeadNorms, NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
 
 const VARIANT: &str = "experimental_attention_variant";
@@ -190,7 +190,14 @@ impl Reader<'_> {
         let sizes = latent_sizes(args)?;
         let LatentSizes { heads, latent, plain, rotated, value } = sizes;
         let rank = args.size("q_lora_rank")?;
-        let norm = |names: &[&str], size| scope.norm(self.spelling(scope, names), size, self.norms);
+        // Comparisons leave this epsilon out, so it may only be one of the two that are known to be in use.
+        let epsilon =
+            args.number("attention_latent_norm_epsilon")?.map_or(self.norms.epsilon, |own| own as f32);
+        if epsilon != self.norms.epsilon && epsilon != FIXED_EPSILON {
+            return args.refuse("attention_latent_norm_epsilon");
+        }
+        let style = NormStyle { epsilon, ..self.norms };
+        let norm = |names: &[&str], size| scope.norm(self.spelling(scope, names), size, style);
         let query_norm = |rank| norm(&["linear_q_up_proj.layer_norm_weight", "q_layernorm.weight"], rank);
         let query = if rank.is_some() { "linear_q_up_proj" } else { "linear_q_proj" };
         let factor = args.positive("rotary_scaling_factor")?.unwrap_or(1.0);
@@ -226,6 +233,8 @@ impl Reader<'_> {
             return Ok(Keys::ChosenEarlier);
         }
         args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
+        args.allow("dsa_indexer_mode", &[json!("standard")])?;
+        args.allow("dsa_indexer_kpool", &[json!(1)])?;
         Ok(Keys::Chosen(match self.spec.indexer {
             Some(heads) => self.spec_indexer(attention, heads, query_inputs, rotated)?,
             None => self.native_indexer(&attention.at("core_attention.indexer"), query_inputs, rotated)?,

@@ -53,26 +53,32 @@ pub(super) fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
     Ok(all)
 }
 
-/// The objects that Transformer Engine's modules ask for, where the language model has these tensors.
+/// The modules that have an `_extra_state` on account of one tensor.
+fn stateful(key: &str) -> Vec<String> {
+    // Besides `weight`, there are `weight.query` for a part, and `weight3` for a rank's expert.
+    let module = key.rsplit_once(".weight").map(|(module, _)| module);
+    let has_state = |module: &&str| !is_vision(module) && !STATELESS.iter().any(|part| module.contains(part));
+    let Some(module) = module.filter(has_state) else { return Vec::new() };
+    let attention = module.strip_suffix("linear_proj").map(|parent| format!("{parent}core_attention"));
+    [module.to_owned()].into_iter().chain(attention).collect()
+}
+
+/// The objects that Transformer Engine's modules ask `torch_dist` for, where the language model has these tensors.
 pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
     let mut states = BTreeSet::new();
-    for (key, tensor) in tensors.iter().filter(|(key, _)| !is_vision(key)) {
-        // A weight that is stored in parts has keys such as `in_proj.weight.query`.
-        let Some(module) = key.strip_suffix(".weight").or_else(|| Some(key.rsplit_once(".weight.")?.0))
-        else {
-            continue;
-        };
-        if STATELESS.iter().any(|part| module.contains(part)) {
-            continue;
-        }
+    for (key, tensor) in tensors {
         let axes = usize::from(stacked(key).is_some()) + usize::from(key.contains(".experts.experts."));
-        let attention = module.strip_suffix("linear_proj").map(|parent| format!("{parent}core_attention"));
-        for shard in shards(tensor.shape().get(..axes).unwrap_or_default()) {
-            let modules = [module].into_iter().chain(attention.as_deref());
-            states.extend(modules.map(|module| format!("{module}._extra_state/shard_{shard}")));
+        let shards = shards(tensor.shape().get(..axes).unwrap_or_default());
+        for module in stateful(key) {
+            states.extend(shards.iter().map(|shard| format!("{module}._extra_state/shard_{shard}")));
         }
     }
     states
+}
+
+/// The same for the state dict of one rank.
+pub fn rank_states(tensors: &Tensors) -> BTreeSet<String> {
+    tensors.keys().flat_map(|key| stateful(key)).map(|module| format!("{module}._extra_state")).collect()
 }
 
 /// Each place in a grid of layers and experts, as `PLACE_GRID`.

@@ -85,6 +85,9 @@ impl Reader<'_> {
 
     fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
         let args = &self.args;
+        if args.get("moe_router_load_balancing_type").is_some_and(|kind| kind == "sinkhorn") {
+            return args.refuse("moe_router_load_balancing_type");
+        }
         let top_k = args.size("moe_router_topk")?.unwrap_or(2);
         let has_bias = args.is_set("moe_router_enable_expert_bias")?;
         let bias = has_bias.then(|| scope.tensor("router.expert_bias", &[experts])).transpose()?;

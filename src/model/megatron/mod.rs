@@ -20,7 +20,7 @@ use serde_json::json;
 
 use self::attention::Place;
 pub use self::cuts::Cut;
-pub use self::keys::{extra_states, has_stacks};
+pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
 use super::blocks::{Embedding, FeedForward, Layer, Projection};
 use super::rope::Rotaries;
@@ -36,14 +36,23 @@ use crate::tensor::Tensor;
 const SUBJECT: &str = "Megatron's arguments";
 const EMBEDDING: &str = "embedding.word_embeddings.weight";
 const OUTPUT_LAYER: &str = "output_layer.weight";
+/// Megatron has no defaults for these.
+const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"];
 /// Arguments that change the result unless they are off, and are not computed here.
-const FOREIGN: [&str; 14] = [
+const FOREIGN: [&str; 21] = [
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
     "squared_relu",
     "openai_gelu",
     "use_mup",
     "enable_mhc_connections",
+    "wide_residual|wide_residual_num_streams",
+    "hybrid_layer_pattern|hybrid_override_pattern",
+    "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
+    "activation_func_tanh_clamp_scale",
+    "activation_func_tanh_clamp_scale_linear",
+    "moe_num_hash_layers",
+    "moe_use_norm_before_up_proj",
     "moe_apply_probs_on_input",
     "moe_latent_size",
     "moe_router_force_load_balancing",
@@ -104,6 +113,9 @@ impl<'a> Run<'a> {
             !tensors.keys().any(|key| key.ends_with(".weight_w")) || self.source.usual_names,
             "the forward pass cannot read a checkpoint that was saved with singleton_local_shards"
         );
+        if let Some(key) = REQUIRED.iter().find(|key| self.args.get(key).is_none()) {
+            return Err(unfit(format!("{key} is missing")));
+        }
         let config = hf::with_own_defaults(self.source.config)?;
         let by_layer = keys::by_layer(tensors, self.args.need("num_layers")?)?;
         let read = |spec| Reader::new(self, &config, spec, has_stacks(tensors))?.network(&by_layer);
@@ -150,7 +162,7 @@ impl<'a> Reader<'a> {
     fn new(run: &'a Run<'a>, config: &'a Config, spec: Spec, stacked: bool) -> Result<Self> {
         let (args, source) = (&run.args, run.source);
         let config = hf::ConfigView::new(config, source.flags)?;
-        FOREIGN.iter().try_for_each(|key| args.allow(key, &[json!(false)]))?;
+        FOREIGN.iter().try_for_each(|key| args.allow(key, &[json!(false), json!(0)]))?;
         let norms = NormStyle {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,

@@ -23,6 +23,7 @@ impl Report {
         if is_torch_dist {
             self.made(Check::ExtraStates);
         }
+        self.check_own_states(side, model);
         if let Some(trainer) = trainer {
             self.made(Check::Keys(trainer));
         }
@@ -40,17 +41,26 @@ impl Report {
             if let Some(trainer) = trainer {
                 self.check_common_file(side, model, trainer);
             }
-            self.check_extra_states(side, model, layout.extra_states());
+            self.check_extra_states(side, model, &layout);
         }
         Ok(())
     }
 
-    /// A checkpoint that zoo wrote must have every `_extra_state` object, whoever is to load it.
+    /// A checkpoint that zoo wrote must have every `_extra_state` object, whatever its mapping says.
     pub(super) fn check_own_states(&mut self, side: &'static str, model: &Model) {
-        if model.format == Format::TorchDist && is_written_by_zoo(model) {
-            self.made(Check::ExtraStates);
-            self.check_extra_states(side, model, BTreeSet::new());
+        if !is_megatron(model) || !is_written_by_zoo(model) {
+            return;
         }
+        self.made(Check::ExtraStates);
+        let mut missing = BTreeSet::new();
+        if let Some(ranks) = &model.stored.ranks {
+            for chunk in ranks.ranks.iter().flat_map(|rank| &rank.chunks) {
+                missing.extend(&megatron::rank_states(&chunk.tensors) - &chunk.objects);
+            }
+        } else {
+            missing = &megatron::extra_states(&model.stored.tensors) - &model.stored.objects;
+        }
+        self.lacks_states(side, missing.iter().collect());
     }
 
     fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Target) {
@@ -66,16 +76,11 @@ impl Report {
         }
     }
 
-    /// `wanted` are those of the mapping, which is not trusted with a checkpoint that it wrote itself.
-    fn check_extra_states(&mut self, side: &'static str, model: &Model, mut wanted: BTreeSet<String>) {
-        let is_own = is_written_by_zoo(model);
-        if is_own {
-            wanted.extend(megatron::extra_states(&model.stored.tensors));
-        }
+    fn check_extra_states(&mut self, side: &'static str, model: &Model, layout: &Layout) {
+        let wanted = layout.extra_states();
         let has_sinks = model.stored.tensors.keys().any(|key| key.ends_with(".softmax_offset"));
-        let of_old_versions = |key: &&String| {
-            key.contains(".core_attention._extra") && !key.contains("mtp.") && !has_sinks && !is_own
-        };
+        let of_old_versions =
+            |key: &&String| key.contains(".core_attention._extra") && !key.contains("mtp.") && !has_sinks;
         let (optional, missing): (Vec<_>, Vec<_>) =
             wanted.difference(&model.stored.objects).partition(of_old_versions);
         if !optional.is_empty() {
@@ -83,6 +88,10 @@ impl Report {
                 "Megatron before 0.15 cannot load it: core_attention has no _extra_state objects".into(),
             );
         }
+        self.lacks_states(side, missing);
+    }
+
+    fn lacks_states(&mut self, side: &'static str, missing: Vec<&String>) {
         if !missing.is_empty() {
             let count = counted(missing.len(), "_extra_state object");
             let error = Error::damaged(format!("it lacks {count}: {}", some_of(&missing)))
