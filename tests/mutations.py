@@ -43,7 +43,7 @@ class Mutation:
         return f"{self.file}.zoo:{line}: {self.old} -> {self.new}" if self.old else self.new
 
     def write(self, family, folder):
-        """The options that give zoo the changed mapping. A file stands in for the built-in one of its name."""
+        """The options that give zoo the changed mapping. Its files stand in for the built-in ones."""
         folder.mkdir()
         for name in files_of(family):
             text = (MAPPINGS / f"{name}.zoo").read_text()

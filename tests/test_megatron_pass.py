@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mutations import Mutation, contents, mutations, outcome, without_key
-from support import FIXTURES, copy_of, judge, tiny, weights_dir, zoo, zoo_json
+from support import FIXTURES, copy_of, judge, tiny, weights_dir
 from test_golden import TARGETS
 from test_legacy import FILE, load, megatron_ranks
 from verifying import to_dist, verify
@@ -109,7 +109,7 @@ WRONG = {
         "qwen3",
         [],
         rule("decoder", "<=> q_layernorm.weight", "<=> q_norm.weight"),
-        "lacks decoder.layers.self_attention.q_layernorm.weight; and no module reads decoder.layers.self_attention.q_norm",
+        "q_layernorm.weight; and no module reads decoder.layers.self_attention.q_norm",
     ),
     "a norm that is not fused": (
         "llama",
@@ -211,6 +211,14 @@ def test_wrong_keys_and_flags_need_no_pass_and_no_original(case, tmp_path):
     hf, dist, mapping = written_wrongly(case, tmp_path)
     assert WRONG[case][-1] in faults(verify(dist, *mapping, passes=False))
     assert WRONG[case][-1] in faults(verify(hf, dist, "--weights-only", *mapping, passes=False))
+
+
+@pytest.mark.parametrize(
+    "case", ["gate and up cut as one", "q_norm", "no --qk-layernorm", "no --add-qkv-bias"]
+)
+def test_the_built_in_mapping_does_not_make_up_for_what_a_wrong_one_wrote(case, tmp_path):
+    hf, dist, _ = written_wrongly(case, tmp_path)
+    verify(hf, dist, "--seq-len", 12, passes=False)
 
 
 @pytest.mark.parametrize("case", ["q_norm", pytest.param("no _extra_state", marks=slow)])

@@ -16,18 +16,30 @@ pub struct Settings<'a> {
     /// What messages call them.
     subject: &'static str,
     sources: Vec<&'a Object>,
+    /// Only keys that start with this are looked for beyond the first source.
+    fallback: &'static str,
     asked: RefCell<BTreeSet<&'static str>>,
 }
 
 impl<'a> Settings<'a> {
     pub fn new(subject: &'static str, sources: impl IntoIterator<Item = &'a Object>) -> Self {
-        Self { subject, sources: sources.into_iter().collect(), asked: RefCell::default() }
+        Self { subject, sources: sources.into_iter().collect(), fallback: "", asked: RefCell::default() }
+    }
+
+    /// The first source is complete, but for the keys with this prefix.
+    pub fn falling_back_only_for(self, prefix: &'static str) -> Self {
+        Self { fallback: prefix, ..self }
     }
 
     /// Null counts as absent, but still hides the later sources.
     pub fn get(&self, key: &'static str) -> Option<&'a Value> {
         self.asked.borrow_mut().extend(key.split('|'));
-        let source = self.sources.iter().find(|source| key.split('|').any(|key| source.contains_key(key)))?;
+        let reach = if key.starts_with(self.fallback) { self.sources.len() } else { 1 };
+        let source = self
+            .sources
+            .iter()
+            .take(reach)
+            .find(|source| key.split('|').any(|key| source.contains_key(key)))?;
         key.split('|').filter_map(|key| source.get(key)).find(|value| !value.is_null())
     }
 

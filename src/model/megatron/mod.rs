@@ -81,6 +81,8 @@ const UNSTATED: [(&str, &str); 10] = [
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub saved: Option<&'a Object>,
+    /// Whether an argument that was not saved has Megatron's default, whatever the mapping says.
+    pub saved_all: bool,
     /// The mapping's, for any argument that was not saved.
     pub flags: &'a Object,
     pub config: &'a Config,
@@ -99,7 +101,8 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(source: Source<'a>) -> Self {
-        Self { source, args: Settings::new(SUBJECT, source.saved.into_iter().chain([source.flags])) }
+        let args = Settings::new(SUBJECT, source.saved.into_iter().chain([source.flags]));
+        Self { source, args: if source.saved_all { args.falling_back_only_for("zoo_") } else { args } }
     }
 
     /// The name of its spec, if that is one that zoo knows.

@@ -15,7 +15,7 @@ use super::legacy;
 use super::open::{Model, origin};
 use crate::config::Object;
 use crate::error::{Context, Result, some_of};
-use crate::format::Format;
+use crate::format::{Format, hf};
 use crate::mapping::{Section, Side};
 use crate::model::megatron::{Run, Source};
 use crate::model::{self, Network};
@@ -49,11 +49,15 @@ pub fn network(model: &Model) -> Result<Network> {
 
 /// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.
 pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> Source<'a> {
+    let (config, is_own) = (&model.checkpoint.config, is_written_by_zoo(model));
+    // zoo saves every flag that is set. Under another config, the user may have overruled some.
+    let carried = || hf::read_config(&(&model.stored.dir.join(origin::FOLDER)).into());
     Source {
         saved: model.stored.args.as_ref(),
+        saved_all: is_own && carried().is_ok_and(|carried| carried.json() == config.json()),
         flags,
-        config: &model.checkpoint.config,
-        usual_names: is_written_by_zoo(model),
+        config,
+        usual_names: is_own,
         per_rank: model.stored.ranks.is_some(),
     }
 }

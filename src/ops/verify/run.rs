@@ -54,7 +54,8 @@ impl Report {
         setting: &mapping::Setting,
     ) -> Result<()> {
         let flags = model.args_under(setting)?;
-        let source = Source { saved: None, usual_names: true, ..forward::source_of(model, &flags) };
+        let source =
+            Source { saved: None, saved_all: false, usual_names: true, ..forward::source_of(model, &flags) };
         let failure = format!("{} cannot load it with its usual flags", setting.target);
         if self.build(side, model, source, &failure).is_none() {
             return Ok(());
