@@ -14,6 +14,7 @@ mod file_names;
 mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod glob;
 mod gptq;
 mod lora;
 mod mapping;

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::algebra::Piece;
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
+use crate::glob::matches;
 use crate::tensor::Tensor;
 
 /// What a tensor is for. The quantizers choose by it.
@@ -348,14 +349,4 @@ impl Layout {
             move |name: &str| kinds.get(name).map(|kind| kind.section).or_else(|| self.ignores(name));
         tensors.iter().filter(move |(name, _)| section_of(name) == Some(section))
     }
-}
-
-/// Whether a name fits a pattern in which `*` is any text.
-fn matches(pattern: &str, name: &str) -> bool {
-    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let between = name.strip_prefix(head).and_then(|name| name.strip_suffix(tail));
-    between
-        .and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1)))
-        .is_some()
 }

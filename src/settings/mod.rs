@@ -21,7 +21,6 @@ use std::collections::HashSet;
 use std::fmt::{self, Display};
 
 use indexmap::IndexMap;
-use regex::Regex;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -29,6 +28,7 @@ use serde_json::Value;
 pub use self::kind::Kind;
 use crate::config::{Object, as_integer};
 use crate::error::{Result, bail};
+use crate::glob;
 
 /// A value is cut to this many characters in a message.
 const LONGEST_SHOWN: usize = 60;
@@ -80,26 +80,22 @@ fn entries<'de, D: Deserializer<'de>>(deserializer: D) -> Result<IndexMap<String
 
 /// Keys, in which `*` stands for any text.
 #[derive(Default, Deserialize)]
-#[serde(try_from = "Vec<String>")]
+#[serde(from = "Vec<String>")]
 pub struct Patterns {
     pub names: HashSet<String>,
-    globs: Option<Regex>,
+    globs: Vec<String>,
 }
 
-impl TryFrom<Vec<String>> for Patterns {
-    type Error = regex::Error;
-
-    fn try_from(keys: Vec<String>) -> Result<Self, Self::Error> {
+impl From<Vec<String>> for Patterns {
+    fn from(keys: Vec<String>) -> Self {
         let (globs, names): (Vec<String>, Vec<String>) = keys.into_iter().partition(|key| key.contains('*'));
-        let globs: Vec<String> = globs.iter().map(|key| regex::escape(key).replace(r"\*", ".*")).collect();
-        let globs = Regex::new(&format!("^(?:{})$", globs.join("|")))?;
-        Ok(Self { names: names.into_iter().collect(), globs: Some(globs) })
+        Self { names: names.into_iter().collect(), globs }
     }
 }
 
 impl Patterns {
     pub fn contains(&self, key: &str) -> bool {
-        self.names.contains(key) || self.globs.as_ref().is_some_and(|globs| globs.is_match(key))
+        self.names.contains(key) || self.globs.iter().any(|pattern| glob::matches(pattern, key))
     }
 }
 
