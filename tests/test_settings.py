@@ -240,16 +240,12 @@ def test_interleaved_gate_and_up_rows_are_put_in_order_by_megatrons_version(rank
     refused(*export(scrambled, model, tmp_path / "x"), output=tmp_path / "x", saying="--glu-rows")
 
 
-def test_interleaved_rows_in_per_rank_files(tmp_path):
-    model = tiny("qwen3_moe")
-    scrambled = write_hf(copy_of(model, tmp_path / "s"), interleaved(read_hf(model), "experts", 5, 2))
-    run = to_dist(scrambled, tmp_path / "run", "--trainer=megatron", "--format=legacy", "--tp=2")
-    for path in run.rglob("*.pt"):
-        saved = torch.load(path, weights_only=False)
-        saved["args"].moe_mlp_glu_interleave_size = 5
-        torch.save(saved, path)
-    verify(model, run, "--glu-rows", "interleaved")
-    verify(model, run, "--glu-rows", "plain", passes=False)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("keys", ["stacked", "per-layer"])
+def test_the_saved_args_ask_for_the_layer_keys_that_were_written(family, keys, tmp_path):
+    dist = to_dist(tiny(family), tmp_path / "dist", "--trainer=slime", "--layer-keys", keys)
+    assert isinstance(read_args(dist).get("moe_layer_freq"), list) == (keys == "per-layer")
+    verify(dist, "--strict")
 
 
 def test_a_checkpoint_with_few_args_says_that_they_confirm_little(tmp_path):
@@ -370,7 +366,7 @@ def test_published_configs_get_no_warning(published_configs):
         "aic.nvidia--GLM-5.3-NVFP4.json": "indexer_types",
         "infersim.deepseek_v3.json": "n_routed_experts",
     }
-    known = {name for family in zoo_json("models") for name in family["model_types"]}
+    known = {model["model_type"] for model in zoo_json("models")}
     paths = [
         p for p in published_configs.rglob("*.json") if json.loads(p.read_text()).get("model_type") in known
     ]

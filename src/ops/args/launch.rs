@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{layout_of, taken_by, usual_trainer};
 use crate::config::Config;
 use crate::error::Result;
 use crate::format::Format;
 use crate::format::hf::Need;
-use crate::mapping::{Family, Flags, LayerKeys, Library, Setting, Target};
+use crate::mapping::{Family, Flags, Library, Setting, Target};
 use crate::ops::flags::table::{self, KNOWN, SPEC};
 use crate::ops::flags::words;
 use crate::ops::open::{self, GluRows, Mapped, OpenOptions};
@@ -126,18 +125,7 @@ impl Subject {
     /// The mapping's flags that a trainer takes, asking for the setting's layer keys, in the table's order.
     fn accepted_flags(&self, setting: &Setting) -> Result<Flags> {
         let mut flags = self.family.flags(&self.config, setting)?;
-        let layers = table::layers(&flags);
-        let frequency = flags.get(table::MOE_LAYERS);
-        match setting.layer_keys {
-            Some(LayerKeys::PerLayer) if table::layer_keys(&flags) == LayerKeys::Stacked => {
-                let kind = u8::from(frequency.is_some());
-                flags.insert(table::MOE_LAYERS.into(), vec![kind; layers].into());
-            }
-            Some(LayerKeys::Stacked) if frequency.is_some_and(Value::is_array) => {
-                flags.insert(table::MOE_LAYERS.into(), 1.into());
-            }
-            _ => {}
-        }
+        table::ask_for(setting.layer_keys, &mut flags);
         let place = |flag: &String| KNOWN.iter().position(|known| known.flag == *flag).unwrap_or(KNOWN.len());
         let mut ordered = Vec::from_iter(taken_by(setting.target, flags));
         ordered.sort_by_key(|(flag, _)| place(flag));

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::choose::Request;
 use self::choose::choose;
-use super::flags::saved;
+use super::flags::{saved, table};
 use super::open::{Changes, Model, guard_copies, origin};
 use super::{legacy, paddle};
 use crate::checkpoint::Tensors;
@@ -66,7 +66,8 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
         extra_states: BTreeSet::new(),
     };
     if for_megatron {
-        let flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
+        let mut flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
+        table::ask_for(setting.layer_keys.filter(|_| request.format == Format::TorchDist), &mut flags);
         contents.args = saved::to_save(flags, &setting.parallelism);
         contents.args.extend(request.pipeline.clone());
         contents.extra_states = layout.extra_states();

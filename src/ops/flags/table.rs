@@ -162,3 +162,18 @@ pub fn layer_keys(flags: &Flags) -> LayerKeys {
     let per_layer = [MOE_LAYERS, LINEAR_LAYERS].iter().any(|flag| flags.get(*flag).is_some_and(is_mixed));
     if per_layer { LayerKeys::PerLayer } else { LayerKeys::Stacked }
 }
+
+/// Makes flags ask for these keys, if there is a choice, without changing the model that they describe.
+pub fn ask_for(keys: Option<LayerKeys>, flags: &mut Flags) {
+    let frequency = flags.get(MOE_LAYERS);
+    match keys {
+        Some(LayerKeys::PerLayer) if layer_keys(flags) == LayerKeys::Stacked => {
+            let kind = u8::from(frequency.is_some());
+            flags.insert(MOE_LAYERS.into(), vec![kind; layers(flags)].into());
+        }
+        Some(LayerKeys::Stacked) if frequency.is_some_and(Value::is_array) => {
+            flags.insert(MOE_LAYERS.into(), 1.into());
+        }
+        _ => {}
+    }
+}
