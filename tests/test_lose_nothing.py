@@ -8,7 +8,7 @@ from runs import SMALL, alone, files_of, put, same_files, synthetic, with_faults
 from support import FIXTURES, copy_of, read_hf, refused, write_hf, zoo, zoo_json
 
 RUN = FIXTURES / "megatron" / "qwen3-tp2-pp2"
-USERS = [".git/HEAD", ".git/objects/ab/cd", "checkpoint-500/optimizer.pt", "notes.txt", "eval/results.json"]
+USERS = [".git/HEAD", ".git/objects/ab/cd", "checkpoint-500/optimizer.pt", "notes.txt", "2024_Eval/a.json"]
 COMMANDS = [["quantize", "--fp8"], ["convert", "hf-to-dist"], ["convert", "hf-to-paddle"]]
 
 
@@ -33,7 +33,8 @@ def contents(folder):
 def test_force_replaces_the_model_and_keeps_the_rest(model, out, tmp_path, command):
     zoo(*command, model, tmp_path / "clean", "--no-sync")
     copy_of(RUN / "hf", out)
-    put(out, "chat_template.jinja", "modules.json", "2_Dense/model.safetensors")
+    put(out, "chat_template.jinja", "2_Dense/model.safetensors")
+    put(out, "modules.json", text='[{"path": ""}, {"path": "2_Dense"}]')
     going = files_of(out)
     put(out, *USERS, "figures/mine.png")
     (out / "dangling").symlink_to("nowhere")
@@ -58,6 +59,9 @@ def test_force_replaces_the_model_and_keeps_the_rest(model, out, tmp_path, comma
     [
         ["latest_checkpointed_iteration.txt", "release/common.pt", "iter_0000100/common.pt"],
         ["model.safetensors", "config.json", "optimizer.pt"],
+        ["latest_checkpointed_iteration.txt", "global_step_1/actor/model_world_size_2_rank_0.pt"],
+        ["latest_checkpointed_iteration.txt", "step_1/model.pt"],
+        ["adapter_config.json", "adapter_model.safetensors"],
         [".metadata", "__0_0.distcp"],
         [".metadata", "thesis.tex"],
         ["0.metadata", "0_0.distcp"],

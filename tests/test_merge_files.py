@@ -99,6 +99,20 @@ def test_other_adapters_and_models_are_named(plain, adapter, tmp_path):
     assert "merged/" in warnings and "model.safetensors" in warnings
 
 
+def test_configs_and_a_template_beside_an_adapter_are_named_where_they_are_not_used(adapter, tmp_path):
+    base = tiny("llama")
+    for name in ("config.json", "generation_config.json"):
+        shutil.copy(base / name, adapter)
+    assert not warnings_of(base, adapter, tmp_path / "same")
+    config = json.loads((base / "config.json").read_text())
+    (adapter / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5, "use_cache": False}))
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 9]}')
+    (adapter / "chat_template.jinja").write_text("{{ messages }}")
+    said = zoo("merge", "lora", base, adapter, tmp_path / "other").stderr
+    assert "rms_norm_eps = 0.5" in said and "eos_token_id = [2,9]" in said and "use_cache" not in said
+    assert "chat template" in said
+
+
 def test_the_state_of_training_is_no_part_of_the_model(plain, adapter, tmp_path):
     state = "optimizer.pt scheduler.pt rng_state_0.pth training_args.bin scaler.pt random_states_0.pkl"
     for file in [*state.split(), "optimizer/master-000000.safetensors", "global_step5/model_states.pt"]:

@@ -290,6 +290,7 @@ def test_an_unknown_flag_is_named():
         ("rms_norm_eps", "1e-6 --save /x"),
         ("rms_norm_eps", None),
         ("hidden_act", "silu; reboot"),
+        ("rope_parameters", {"rope_type": "yarn", "truncate": None}),
         ("tie_word_embeddings", "false"),
         ("vocab_size", [2]),
         ("num_attention_heads", 2.5),
@@ -331,6 +332,51 @@ def test_an_unknown_key_of_a_config_is_named_by_every_command(tmp_path):
         said = done.stdout + done.stderr
         assert "residual_gain = 0.2, routed_scaling_factor = 2.5" in said and "idle" not in said, command
         assert "both rope_parameters.rope_theta = 10000.0 and rope_theta = 500000.0" in said, command
+
+
+def test_an_unknown_switch_that_is_off_is_not_taken_for_the_other_sides_default(tmp_path):
+    model = DENSE / "hf"
+    bidirectional = copy_of(model, tmp_path / "bidirectional", is_causal=False)
+    assert "is_causal = false" in zoo("args", bidirectional).stderr
+    verify(model, bidirectional, "--weights-only", passes=False)
+    report = verify(model, copy_of(model, tmp_path / "new", use_rope=False), "--strict", passes=False)
+    assert "use_rope" in report["not_proved"][0]["why"]
+    verify(model, copy_of(model, tmp_path / "usual", mlp_bias=False, use_mrope=False), "--strict")
+
+
+def test_0_and_1_stand_for_false_and_true(tmp_path):
+    model = copy_of(DENSE / "hf", tmp_path / "hf", tie_word_embeddings=0, attention_bias=0)
+    assert zoo("args", model).stdout == zoo("args", DENSE / "hf").stdout
+
+
+def test_code_that_is_not_megatrons_is_named_and_a_hybrid_model_refused(tmp_path):
+    own = dict(_target_="my.Model", transformer_layer_spec={"_target_": "my.spec"})
+    run, out = with_run_config(tmp_path / "own", lambda model: model.update(own)), tmp_path / "out"
+    [warning] = zoo_json(*export(run, BRIDGE / "hf", out, "--dry-run"))["warnings"]
+    assert "my.Model" in warning and "my.spec" in warning
+    run = with_run_config(tmp_path / "hybrid", lambda model: model.update(hybrid_layer_pattern="*-*-"))
+    refused(*export(run, BRIDGE / "hf", out), output=out, saying="HybridModel")
+
+
+def test_a_spec_of_miles_is_named_only_where_its_layout_is_not_slimes():
+    def warnings(name):
+        folder = FIXTURES / "slime" / name
+        flags = (folder / "flags.txt").read_text().replace("slime_plugins", "miles_plugins").split()
+        return zoo_json("args", folder / "hf", "--check", "--", *flags)["warnings"]
+
+    assert warnings("qwen3_5") == []
+    assert "miles_plugins" in warnings("qwen3_next")[0]
+
+
+def test_a_run_with_fewer_tokens_or_a_fixed_indexer_gets_a_note(tmp_path):
+    run, out = with_args(DENSE / "megatron", tmp_path / "run", vocab_size=190), tmp_path / "out"
+    assert (
+        "had 190 tokens, and the config has 200" in zoo(*export(run, DENSE / "hf", out, "--dry-run")).stdout
+    )
+    sparse = FIXTURES / "slime" / "glm_moe_dsa"
+    assert "index_topk" in zoo(*export(sparse / "megatron", sparse / "hf", out, "--dry-run")).stdout
+    usual = copy_of(sparse / "hf", tmp_path / "usual", index_topk=2048)
+    assert "index_topk" not in zoo(*export(sparse / "megatron", usual, out, "--dry-run")).stdout
 
 
 def test_mistral_with_layer_types_has_its_window_only_in_those_layers(tmp_path):

@@ -62,6 +62,10 @@ def changed_configs(config, rng):
             if key != "model_type" and (value := other_than(place.get(name), entry["type"], rng)) is not None:
                 place[name] = value
                 yield key, changed
+                # transformers takes a null for false, and not for the default.
+                if "null" in entry["type"] and value is False:
+                    place[name] = None
+                    yield f"{key} as null", changed
 
 
 def logits(folder):

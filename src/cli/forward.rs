@@ -10,6 +10,7 @@ use super::source::SourceArgs;
 use super::{Output, Status};
 use crate::engine::stop_on_signals;
 use crate::error::{Result, counted};
+use crate::format::hf::ADAPTER_CONFIG;
 use crate::ops::forward::{self, Account, Options};
 use crate::ops::open::open;
 
@@ -62,6 +63,9 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     forward::check_destination(&args.out, args.force)?;
     let model = open(&args.model, &args.source.options()?)?;
     output.warnings(&model.warnings);
+    if model.checkpoint.side_files.contains_key(ADAPTER_CONFIG) {
+        output.warning("the model runs without the adapter in its folder, which transformers would apply");
+    }
     let ids = match args.tokens {
         Some(Ids(ids)) => ids,
         None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,

@@ -10,6 +10,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde::Deserialize;
+
 use super::Plan;
 use super::disk::entries;
 use crate::error::{Context, Result, bail, ensure, many_of};
@@ -33,8 +35,6 @@ static LOADED: Names = Names::new(
     | chat_template\.(jinja|json) | additional_chat_templates/
     | zoo-origin\.json | latest_checkpointed_iteration\.txt | latest_train_state\.pt",
 );
-/// The modules that a `modules.json` lists, such as `2_Dense/`.
-static MODULES: Names = Names::new(r"\d+_[A-Z][A-Za-z]*/");
 /// What Megatron reads in the folder of one save.
 static IN_SAVE: Names = Names::new(
     r"__\d+_\d+\.distcp | \.metadata | metadata\.json | common\.pt | train_state\.pt | run_config\.yaml
@@ -42,7 +42,7 @@ static IN_SAVE: Names = Names::new(
 );
 /// What a run resumes from, and would resume from wrongly beside other weights or another tracker.
 static RUN_STATE: Names = Names::new(
-    r"(iter_\d+|mp_rank_[\d_]+|global_step\d+|optimizer_state|master_weight)/ | __\d+_\d+\.distcp
+    r"(iter_\d+|mp_rank_[\d_]+|global_step_?\d+|optimizer_state|master_weight)/ | __\d+_\d+\.distcp
     | (optimizer|scheduler|rng_state(_\d+)?)\.(pt|pth|bin|safetensors)",
 );
 
@@ -93,13 +93,28 @@ pub(super) fn check_replaceable(folder: &Path, name: &str) -> Result<()> {
         "choose another folder, or remove it yourself"
     );
     // Without a config, Paddle's files may be an optimizer's.
-    let is_model = has_any(&WEIGHTS) || has(TRACKER) || (has_any(&PADDLE_WEIGHTS) && has("config.json"));
+    let is_model = has_any(&WEIGHTS)
+        || (has(TRACKER) && has("release/"))
+        || (has_any(&PADDLE_WEIGHTS) && has("config.json"));
     ensure!(
         is_model,
         "{name} already exists and does not look like a checkpoint, so even --force will not replace it";
         "choose another folder, or remove it yourself"
     );
     Ok(())
+}
+
+/// The folders that sentence-transformers' `modules.json` lists, such as `2_Dense`. None if it cannot be read.
+fn listed_modules(root: &Path) -> Vec<String> {
+    #[derive(Deserialize)]
+    struct Module {
+        path: String,
+    }
+    let path = root.join("modules.json");
+    let file = Some(&path).filter(|path| path.is_file()).and_then(|path| fs::File::open(path).ok());
+    let modules: Option<Vec<Module>> =
+        file.and_then(|file| serde_json::from_reader(io::BufReader::new(file)).ok());
+    modules.into_iter().flatten().map(|module| module.path).collect()
 }
 
 /// The paths that a plan takes.
@@ -125,6 +140,14 @@ impl Replacement {
     pub(super) fn of(folder: &Path, plan: &Plan, name: &str) -> Result<Self> {
         let mut sorted = Self::default();
         sorted.sort(folder, Path::new(""), &Taken::by(plan))?;
+        let is_adapter = |path: &Path| {
+            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"adapter_model"))
+        };
+        ensure!(
+            !sorted.goes.iter().any(|entry| is_adapter(&entry.path)) || plan.files.iter().any(|file| is_adapter(Path::new(&file.path))),
+            "{name} holds an adapter, and the output has none to take its place";
+            "choose another folder, or move the adapter away"
+        );
         // Engines load every safetensors file of a folder that has no index.
         let is_stray =
             |entry: &&Entry| entry.path == Path::new(&entry.name) && entry.name.ends_with(".safetensors");
@@ -140,11 +163,12 @@ impl Replacement {
     fn sort(&mut self, root: &Path, below: &Path, taken: &Taken) -> Result<()> {
         let found = list(root, below)?;
         let has = |wanted: &str| found.iter().any(|entry| entry.name == wanted);
-        let (is_top, has_modules, has_tracker) = (below == Path::new(""), has("modules.json"), has(TRACKER));
+        let (is_top, has_tracker) = (below == Path::new(""), has(TRACKER));
+        let modules = if is_top { listed_modules(root) } else { Vec::new() };
         let is_model = |name: &str| match is_top {
             true => {
                 [&WEIGHTS, &PADDLE_WEIGHTS, &LOADED].iter().any(|names| names.is_match(name))
-                    || (has_modules && MODULES.is_match(name))
+                    || modules.iter().any(|module| name.strip_suffix('/') == Some(module))
             }
             false => below == Path::new(RELEASE) && IN_SAVE.is_match(name),
         };

@@ -88,7 +88,7 @@ impl Adapted {
         replace::replace(self, &settings, &targets)?;
         match &touched {
             Some(names) => self.follow_vocabulary(adapter, names)?,
-            None if tokenizer::is_in(&adapter.tokenizer) => self.notes.push(format!(
+            None if !adapter.tokenizer.is_empty() => self.notes.push(format!(
                 "{}: it trains no embedding, so the base keeps its tokenizer and chat template",
                 adapter.name
             )),
@@ -176,6 +176,10 @@ impl Adapted {
         if has_tokenizer {
             tokenizer::replace(&mut self.checkpoint.side_files, &adapter.tokenizer)?;
             self.notes.push(format!("{name}: its tokenizer takes the place of the base's"));
+        } else if !adapter.tokenizer.is_empty() {
+            let files = some_of(adapter.tokenizer.keys());
+            self.notes
+                .push(format!("{name}: it has no whole tokenizer, so the base's holds, and not {files}"));
         }
         Ok(())
     }

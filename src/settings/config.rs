@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Catalog, Stated, is_default, same, warning};
 use crate::config::{Config, Object};
-use crate::error::Result;
+use crate::error::{Result, bail};
 
 const SUBJECT: &str = "config.json";
 const ROPE: &str = "rope_parameters";
@@ -43,6 +43,11 @@ impl Reads {
 pub fn check_types(config: &Config, reads: &Reads) -> Result<()> {
     let mut settings = stated(config);
     settings.retain(|key, _| reads.has(key) && !reads.own.contains(key));
+    for (key, _) in settings.iter().filter(|(_, value)| value.is_null()) {
+        if let Some((_, entry)) = CATALOG.find(key).filter(|(_, entry)| !entry.kind.admits(&Value::Null)) {
+            bail!("{SUBJECT} has no {key}: it is null, and must be {}", entry.kind);
+        }
+    }
     CATALOG.check_types(SUBJECT, &settings)?;
     // Gemma 3 has one set of RoPE settings for each kind of layer.
     for (key, value) in settings.iter().filter(|(key, _)| key.starts_with(ROPE)) {
@@ -57,12 +62,19 @@ pub fn warnings(config: &Config, reads: &Reads) -> Vec<String> {
     let settings = stated(config);
     let default = |key: &str| CATALOG.defaults.get(key).or_else(|| Some(&CATALOG.find(key)?.1.default));
     let is_unknown = |(key, value): &(&String, &Value)| {
-        !CATALOG.harmless.contains(key)
-            && !reads.has(key)
-            && !is_default(value, default(key).unwrap_or_default())
+        !is_harmless(key) && !reads.has(key) && !is_default(value, default(key).unwrap_or_default())
     };
     let unknown: Vec<Stated> = settings.iter().filter(is_unknown).map(Stated::from).collect();
     warning(SUBJECT, &unknown).into_iter().chain(contradictions(&settings)).collect()
+}
+
+pub fn is_harmless(key: &str) -> bool {
+    CATALOG.harmless.contains(key)
+}
+
+/// Whether zoo has heard of a key, for any family.
+pub fn is_listed(key: &str) -> bool {
+    CATALOG.lists(key) || CATALOG.defaults.contains_key(key)
 }
 
 fn contradictions(settings: &Object) -> Vec<String> {

@@ -6,6 +6,7 @@
 #
 # `when: any_family` marks a key that zoo itself reads. Spellings under `also` should agree.
 
+# Some switches may not be null, which transformers takes for false and engines for their default of true.
 understood:
   model_type: {type: name, when: any_family}
   text_config: {type: object or null, when: any_family}
@@ -18,23 +19,23 @@ understood:
   num_key_value_heads: {type: size or null}
   head_dim: {type: count or null}
   max_position_embeddings: {type: size}
-  tie_word_embeddings: {type: flag or null}
+  tie_word_embeddings: {type: flag or bit or null}
   rms_norm_eps: {type: number}
   hidden_act: {type: name, also: [hidden_activation]}
-  attention_bias: {type: flag or null}
-  qkv_bias: {type: flag or null}
-  mlp_bias: {type: flag or null}
-  use_bias: {type: flag or null}
-  use_qk_norm: {type: flag or null}
+  attention_bias: {type: flag or bit or null}
+  qkv_bias: {type: flag or bit or null}
+  mlp_bias: {type: flag or bit or null}
+  use_bias: {type: flag or bit or null}
+  use_qk_norm: {type: flag or bit or null}
   swiglu_limit: {type: positive}
   swiglu_alpha: {type: positive}
   query_pre_attn_scalar: {type: positive}
   final_logit_softcapping: {type: positive or null}
-  use_bidirectional_attention: {type: flag or null}
+  use_bidirectional_attention: {type: flag or bit or null}
 
   layer_types: {type: list of name or null}
   sliding_window: {type: count or null}
-  use_sliding_window: {type: flag or null}
+  use_sliding_window: {type: flag or bit or null}
   max_window_layers: {type: count or null}
   sliding_window_pattern: {type: size or null}
 
@@ -54,7 +55,7 @@ understood:
   rope_parameters.mscale: {type: number or null}
   rope_parameters.mscale_all_dim: {type: number or null}
   rope_parameters.attention_factor: {type: number or null}
-  rope_parameters.truncate: {type: flag or null}
+  rope_parameters.truncate: {type: flag or bit}
   rope_parameters.mrope_section: {type: list of count or null}
   rope_parameters.short_factor: {type: list of positive or null, when: any_family}
   rope_parameters.long_factor: {type: list of positive or null, when: any_family}
@@ -66,7 +67,7 @@ understood:
   qk_nope_head_dim: {type: count}
   qk_rope_head_dim: {type: count}
   v_head_dim: {type: size or null}
-  rope_interleave: {type: flag or null}
+  rope_interleave: {type: flag or bit}
   index_n_heads: {type: size}
   index_head_dim: {type: size}
   index_topk: {type: size}
@@ -74,7 +75,7 @@ understood:
   index_skip_topk_offset: {type: count or null}
   index_topk_pattern: {type: name or list of name or null}
   indexer_types: {type: list of name or null}
-  indexer_rope_interleave: {type: flag or null}
+  indexer_rope_interleave: {type: flag or bit or null}
 
   full_attention_interval: {type: size or null}
   linear_num_key_heads: {type: size}
@@ -89,7 +90,7 @@ understood:
   moe_intermediate_size: {type: count or null}
   n_shared_experts: {type: count or null, also: [moe_num_shared_experts, num_shared_experts]}
   shared_expert_intermediate_size: {type: count or null}
-  norm_topk_prob: {type: flag or null, default: true}
+  norm_topk_prob: {type: flag or bit, default: true}
   routed_scaling_factor: {type: positive, default: 1}
   scoring_func: {type: name or null}
   n_group: {type: count or null, default: 1}
@@ -111,6 +112,7 @@ defaults:
   attn_type_list: 1
   full_attn_mod: 1
   interpolate_factor: 1
+  is_causal: true
   moe_gate: topk
   moe_layer_freq: 1
   moe_norm_min: 1.0e-12
@@ -124,6 +126,10 @@ defaults:
   layernorm_linear_attention_beta: 1
   layernorm_mlp_beta: 1
   topk_method: noaux_tc
+  use_mrope: false
+  rope_interleaved: false
+  mtp_use_dedicated_embeddings: false
+  lm_head_bias: false
   use_rmsnorm: true
   use_routing_bias: true
   use_qk_norm: true
@@ -132,6 +138,7 @@ harmless: [
   # Who wrote the file, and for which code.
   _*, architectures, auto_map, "*_version", transformers.js_config, unsloth_*, is_llama_config, tokenizer_class,
   processor_class, custom_pipelines, name_or_path, model_name, finetuning_task, task_specific_params,
+  is_encoder_decoder, is_decoder, add_cross_attention, tie_encoder_decoder, tf_legacy_loss,
   # Parts that are checked elsewhere.
   quantization_config, vision_config, mm_tokens_per_image,
   # Precision, kernels and caches.

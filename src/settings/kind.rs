@@ -11,9 +11,10 @@ use crate::config::as_integer;
 /// A type's name, what a message calls it, and its test.
 type Basic = (&'static str, &'static str, fn(&Value) -> bool);
 
-const BASIC: [Basic; 11] = [
+const BASIC: [Basic; 12] = [
     ("null", "null", Value::is_null),
     ("flag", "true or false", Value::is_boolean),
+    ("bit", "0 or 1", |value| *value == 0 || *value == 1),
     ("integer", "a whole number", |value| as_integer(value).is_some()),
     ("count", "a whole number from 0", |value| as_integer(value).is_some_and(|number| number >= 0)),
     ("size", "a whole number from 1", |value| as_integer(value).is_some_and(|number| number >= 1)),

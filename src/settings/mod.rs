@@ -193,6 +193,9 @@ pub fn same(a: &Value, b: &Value) -> bool {
     if let (Value::Array(a), Value::Array(b)) = (a, b) {
         return a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b));
     }
+    if let (Value::Object(a), Value::Object(b)) = (a, b) {
+        return a.len() == b.len() && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| same(a, b)));
+    }
     match (as_integer(a).zip(as_integer(b)), a.as_f64().zip(b.as_f64())) {
         (Some((a, b)), _) => a == b,
         (_, Some((a, b))) => a as f32 == b as f32,

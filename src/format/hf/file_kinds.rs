@@ -73,7 +73,8 @@ static RUN_FOLDERS: Names = Names::new(
 static RUN_FILES: Names = Names::new(
     r"latest | latest_.*\.(txt|pt) | events\.out\.tfevents\..* | .*\.pdopt
     | (optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|train_state|common)
-      ([-_.].*)? \.(pt|pth|bin|pkl|safetensors) | .*optim_states\.pt",
+      ([-_.].*)? \.(pt|pth|bin|pkl|safetensors) | .*optim_states\.pt
+    | (optim|extra_state)_world_size_.*\.pt",
 );
 
 /// Formats that hold a whole model, whatever the file is called. `0_0.safetensors` is Paddle's.
@@ -167,7 +168,7 @@ mod tests {
         let copies = "pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json onnx/decoder.onnx \
                       original/consolidated.00.pth Llama.Q4.GGUF model.fp16.safetensors tf_model.h5 0.metadata \
                       consolidated.safetensors model.safetensors.index.json";
-        let state = "checkpoint-500/config.json wandb/debug.log optimizer.pt rng_state_3.pth training_args.bin \
+        let state = "checkpoint-500/config.json wandb/debug.log optimizer.pt rng_state_3.pth optim_world_size_2_rank_0.pt training_args.bin \
                      latest latest_checkpointed_iteration.txt runs/a/events.out.tfevents.1.host";
         let private = ".env .env.local prod.env .ssh/id_rsa a/.netrc hf_token.txt token gcp-credentials.json";
         let leftover = "config.json.bak tokenizer.json~ model.safetensors.part model.safetensors.4fA9c2 \

@@ -144,6 +144,7 @@ impl<'a> Reader<'a> {
     fn new(config: ConfigView<'a>) -> Result<Self> {
         let settings = &config.settings;
         FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
+        settings.allow("is_causal", &[json!(true)])?;
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
         let hidden = settings.need("hidden_size")?;
         let head_size = match settings.size("qk_rope_head_dim|head_dim")? {

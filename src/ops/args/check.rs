@@ -154,6 +154,7 @@ pub fn check(
     let expected = family.flags(config, &setting)?;
     run.layer_keys = layer_keys(&given, &expected, whole);
     let mut unknown = compare::unknown_flags(&given, &expected);
+    let unknown_spec = compare::unknown_spec(&given, &expected);
     // A mapping marks the flags that not every trainer has. They count where this one does.
     let optional = expected.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone()));
     let optional: Flags =
@@ -168,7 +169,7 @@ pub fn check(
         disagreements.push(disagreement(MTP_LAYERS, &given, Some(most_mtp).filter(|most| *most > 0).into()));
     }
     if !disagreements.iter().any(|one| one.flag == SPEC) {
-        unknown.extend(compare::unknown_spec(&given, &expected));
+        unknown.extend(unknown_spec);
     }
     let mut warnings = Vec::from_iter(settings::warning("Megatron's flags", &unknown));
     let meant = disagreements.extract_if(.., |one| accepted.has(&one.flag));

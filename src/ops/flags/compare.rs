@@ -219,5 +219,7 @@ pub fn unknown_flags(given: &Flags, expected: &Flags) -> Vec<Stated> {
 /// A run's spec, unless it is the mapping's or Megatron's own. Other code may build any model.
 pub fn unknown_spec(run: &Flags, expected: &Flags) -> Option<Stated> {
     let (flag, spec) = run.get_key_value(SPEC)?;
-    (expected.get(SPEC) != Some(spec) && spec[0] != "local").then(|| Stated::from((flag, spec)))
+    let is_alike = expected.get("--zoo-like-spec") == Some(&spec[0])
+        && table::spec_function(expected) == table::spec_function(run);
+    (expected.get(SPEC) != Some(spec) && !is_alike && spec[0] != "local").then(|| Stated::from((flag, spec)))
 }

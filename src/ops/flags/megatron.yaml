@@ -127,6 +127,8 @@ understood:
   zoo_post_layernorms: {meaning: norms after attention and the MLP, default: false, when: Never}
   zoo_qk_norm_across_heads: {meaning: one norm for all heads, default: false, when: Never}
 
+  zoo_like_spec: {meaning: another trainer's module whose spec builds the same, default: false, when: Never}
+
   # A trainer's own code may build these, and its `args` do not show whether it did.
   zoo_activation: {meaning: the activation}
   zoo_scale_embedding: {meaning: the embedding's scale}
@@ -135,6 +137,8 @@ understood:
   zoo_rope_local_base_freq: {meaning: the RoPE base of local layers}
   zoo_rope_global_factor: {meaning: the RoPE scaling of global layers}
   zoo_router_score_function: {meaning: the router's scores}
+  zoo_index_topk: {meaning: "index_topk, which is 2048 in slime"}
+  zoo_indexer_rope_halves: {meaning: "indexer_rope_interleave, which is on in slime"}
   zoo_router_group_best: {meaning: the rating of expert groups}
 
   # No built-in family has these, so a run that sets one is another model.
@@ -170,8 +174,6 @@ understood:
 defaults: {hybrid_attention_ratio: 0, hybrid_mlp_ratio: 0, lora_rank: 0, decoder_sparse_step: 1}
 
 harmless: [
-  # Compared as zoo_query_pre_attn_scalar.
-  softmax_scale,
   # Parallelism, and the overlap of its traffic.
   "*_parallel_size", "*_parallel_sizes", "*_context_parallel", tensor_parallel_*, expert_tensor_parallel_*,
   pipeline_*, sequence_parallel, account_for_*, num_layers_in_*, "*gtp_*", tp_comm_*, overlap_*, ep_overlap_*,
@@ -201,22 +203,22 @@ harmless: [
   moe_per_layer_logging, "*_replay",
   # Initial values, losses and optimizers.
   "*init_method*", "*_initialization", "*_dropout", "*_loss", "*_loss_*", "*muon*", qk_clip*, freeze_*, mtp_kd_*,
-  mtp_detach_heads, mtp_standalone, mtp_enabled, enable_mtp_training, dsa_reset_indexer_on_load, "*_func",
+  mtp_detach_heads, mtp_standalone, mtp_enabled, enable_mtp_training, dsa_reset_indexer_on_load,
+  "*_sync_func", "*_grads_func", "*_scale_func",
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
   mup_*, mhc_*, wide_residual_*, moe_shortcut_*, mamba_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
-  is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hybrid_stack_spec, hash_moe_vocab_size,
+  is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hash_moe_vocab_size,
   relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,
   # Other kinds of model, and what older versions saved.
   bert_*, biencoder_*, ict_*, retriever_*, retro_*, indexer_batch_size, indexer_log_interval, query_in_block_prob,
   encoder_*, decoder_num_layers, use_one_sent_docs, use_legacy_models, "*tokenizer*", tiktoken_*, rl_*, langrl_*,
-  grpo_*, logits_*, ckpt_*, dist_ckpt_*, s3_*, inprocess_*, straggler_*, one_logger_*, ddp_*, "*_data_path",
+  grpo_*, logits_save_*, logits_load_*, ckpt_*, dist_ckpt_*, s3_*, inprocess_*, straggler_*, one_logger_*, ddp_*, "*_data_path",
   # Bookkeeping.
   consumed_*, skipped_train_samples, iteration, curr_iteration, do_train, do_valid, do_test, embedding_path,
   num_floating_point_operations_so_far, modelopt_enabled, "*use_layer_wise_*", no_scatter_*,
-  "*log_*", "*_logger_dir", barrier_with_L1_time, test_mode, timers, yaml_cfg, model_type, _*, hf_*,
+  "*log_*", "*_logger_dir", barrier_with_L1_time, test_mode, timers, model_type, _*, hf_*,
   extra_checkpoint_metadata, pretrained_model_name, return_dict, "*_token_id", use_arbitrary_attention_mask,
-  transformer_layer_spec, mtp_layer_spec,
   # Bridge's vision towers, which are checked by their tensors.
   vision_*, language_*, max_vision_*, use_hf_vision_model, "*patch_size", spatial_merge_size, in_channels,
   num_position_embeddings, out_hidden_size, deepstack_visual_indexes, is_vision_language, mm_tokens_per_image,

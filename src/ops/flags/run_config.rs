@@ -22,9 +22,21 @@ pub fn as_args(mut model: Object) -> Object {
     if let Some(scaled) = args.shift_remove("rope_scaling") {
         args.insert("use_rope_scaling".into(), scaled);
     }
+    keep_foreign_code(&mut args);
     translate_activation(&mut args);
     translate_local_layers(&mut args);
     args
+}
+
+/// These fields name classes and functions. Megatron's own build the model that the other fields describe.
+fn keep_foreign_code(args: &mut Object) {
+    for field in ["_target_", "_builder_", "transformer_layer_spec", "mtp_layer_spec", "hybrid_stack_spec"] {
+        let Some(code) = args.shift_remove(field) else { continue };
+        let path = code.get("_target_").unwrap_or(&code);
+        if !path.as_str().is_some_and(|path| path.starts_with("megatron.") || !path.contains('.')) {
+            args.insert(field.trim_matches('_').into(), path.clone());
+        }
+    }
 }
 
 fn translate_activation(args: &mut Object) {

@@ -19,6 +19,8 @@ use crate::settings::{self, shown};
 /// Only whole `args` have all of these.
 const IN_WHOLE_ARGS: [&str; 4] =
     ["normalization", "position_embedding_type", "add_bias_linear", "ffn_hidden_size"];
+/// A field of Megatron's config that has no flag. It is compared as `--zoo-query-pre-attn-scalar`.
+const SCALE: &str = "softmax_scale";
 const KV_HEADS: [&str; 2] = ["--group-query-attention", "--num-query-groups"];
 
 /// A setting in which a run and a config differ.
@@ -154,7 +156,7 @@ fn as_flags(args: &Object, model: &Flags) -> Flags {
     if args.get("use_gated_attention") == Some(&Value::Bool(true)) {
         flags.insert("--attention-output-gate".into(), true.into());
     }
-    if let Some(scale) = args.get("softmax_scale").and_then(Value::as_f64) {
+    if let Some(scale) = args.get(SCALE).and_then(Value::as_f64) {
         let size = Value::from((scale.powi(-2) * 1e3).round() / 1e3);
         flags.insert("--zoo-query-pre-attn-scalar".into(), as_integer(&size).map_or(size, Value::from));
     }
@@ -163,7 +165,7 @@ fn as_flags(args: &Object, model: &Flags) -> Flags {
 
 fn unknown(subject: &str, args: &Object, run: &Flags, model: &Flags) -> Option<String> {
     let mut unknown = CATALOG.unknown_in(args);
-    unknown.retain(|stated| !model.contains_key(&table::flag(&stated.key)));
+    unknown.retain(|stated| stated.key != SCALE && !model.contains_key(&table::flag(&stated.key)));
     unknown.extend(compare::unknown_spec(run, model));
     settings::warning(subject, &unknown)
 }
@@ -174,7 +176,7 @@ pub fn forget(args: &mut Object, setting: &str) {
         args.shift_remove(setting);
         return;
     };
-    let scale = (known.field == "zoo_query_pre_attn_scalar").then_some("softmax_scale");
+    let scale = (known.field == "zoo_query_pre_attn_scalar").then_some(SCALE);
     for field in known.fields().chain([known.entry.opposite.as_str()]).chain(scale) {
         args.shift_remove(field);
     }

@@ -1,7 +1,9 @@
-//! The files of weights that lie beside an adapter. Each is *used*, *carried* into the output, named as
-//! another model's, or refused.
+//! The weights and configs that lie beside an adapter. A file of weights is *used*, *carried* into the
+//! output, named as another model's, or refused.
 
 use std::path::{Path, PathBuf};
+
+use serde_json::Value;
 
 use crate::checkpoint::Tensors;
 use crate::config::Config;
@@ -11,6 +13,10 @@ use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Folder, P
 use crate::format::{safetensors, torch_save};
 use crate::lora::Adapter;
 use crate::ops::open::Model;
+use crate::settings::config::is_harmless;
+use crate::settings::{Stated, same};
+
+const GENERATION: &str = "generation_config.json";
 
 /// Where ms-swift, LLaVA, LongLoRA and others save the tensors that they train whole beside the factors.
 static USED: Names =
@@ -66,6 +72,9 @@ pub fn read(folder: &Folder, base: &Model, merged: &[PathBuf], adapter: &mut Ada
             some_of(others)
         ));
     }
+    if !is_bases {
+        adapter.warnings.extend(other_settings(folder, base));
+    }
     if !is_bases && hf::has_weights(folder) {
         adapter.warnings.push(format!(
             "it also holds a whole model's weights, which are not read: {}",
@@ -73,6 +82,40 @@ pub fn read(folder: &Folder, base: &Model, merged: &[PathBuf], adapter: &mut Ada
         ));
     }
     Ok(())
+}
+
+/// Trainers leave copies of the base's configs beside an adapter. The output has the base's, so a copy that
+/// says something else is named.
+fn other_settings(folder: &Folder, base: &Model) -> Vec<String> {
+    let parse = |bytes: Result<Vec<u8>>| bytes.and_then(|bytes| Config::parse(&bytes)).ok();
+    let generation = base.checkpoint.side_files.get(GENERATION).and_then(|file| parse(file.to_bytes()));
+    let mut warnings = Vec::new();
+    for (file, bases) in [(CONFIG, Some(&base.checkpoint.config)), (GENERATION, generation.as_ref())] {
+        let Some(theirs) = parse(folder.read(file)) else { continue };
+        let differs = |(key, value): &(&String, &Value)| {
+            let ours = bases.and_then(|config| config.get(key));
+            match file {
+                _ if key.ends_with("eos_token_id") => !ours.is_some_and(|ours| same(ours, value)),
+                CONFIG => {
+                    !is_harmless(key) && *key != "text_config" && ours.is_some_and(|ours| !same(ours, value))
+                }
+                _ => {
+                    !key.starts_with('_')
+                        && !key.ends_with("_version")
+                        && ours.is_some_and(|ours| !same(ours, value))
+                }
+            }
+        };
+        let stated = theirs.settings().iter().filter(|(_, value)| !value.is_null());
+        let others: Vec<Stated> = stated.filter(differs).map(Stated::from).collect();
+        if !others.is_empty() {
+            warnings.push(format!(
+                "the output keeps the base's {file}, and the adapter's has {}",
+                some_of(others)
+            ));
+        }
+    }
+    warnings
 }
 
 /// The folder that holds a file, if that is another adapter or a whole model.

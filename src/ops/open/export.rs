@@ -1,5 +1,6 @@
 //! Readies a model for writing: its dtypes, and the sections that it lacks and its origin has.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use super::copies::guard_copies;
@@ -55,19 +56,25 @@ impl Model {
         self.stored.left_behind.check_nothing_is_lost()?;
         let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
         let mut notes = self.notes.clone();
-        notes.extend(self.trimmed_tokens());
+        notes.extend(self.other_vocabulary());
         notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
         notes.extend(left_behind.notes());
         Ok(notes)
     }
 
-    /// Rows that the run took for tokens, and the config for padding.
-    fn trimmed_tokens(&self) -> Option<String> {
+    /// Rows that one of the run and the config takes for tokens, and the other for padding.
+    fn other_vocabulary(&self) -> Option<String> {
         let trained = self.stored.args.as_ref()?.get("vocab_size")?.as_u64()?;
         let kept = self.checkpoint.config.get("vocab_size")?.as_u64()?;
-        (trained > kept).then(|| {
-            format!("the run had {trained} tokens, and only the config's {kept} are kept; --vocab-size {trained} keeps all")
-        })
+        match trained.cmp(&kept) {
+            Ordering::Equal => None,
+            Ordering::Greater => Some(format!(
+                "the run had {trained} tokens, and only the config's {kept} are kept; --vocab-size {trained} keeps all"
+            )),
+            Ordering::Less => Some(format!(
+                "the run had {trained} tokens, and the config has {kept}: the other rows were the run's padding"
+            )),
+        }
     }
 
     /// Gives every float tensor `dtype`, if there is one, and says so in the config.

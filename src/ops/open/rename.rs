@@ -112,7 +112,7 @@ pub fn from_sharded(
     // Where the shapes do not fit either, the disagreement is the likelier cause.
     let is_tolerated = options.lenient && fits.is_ok();
     if !review.disagreements.is_empty() && !is_tolerated {
-        return Err(review.refusal(fits.is_ok()));
+        return Err(review.refusal(fits.err()));
     }
     fits?;
     let whole = guard_copies(&mapped.layout, Side::Sharded, &stored.tensors)?;

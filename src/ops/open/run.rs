@@ -17,6 +17,7 @@ use crate::mapping::{Flags, Target};
 use crate::ops::flags::stated::{self, Disagreement, Expected};
 use crate::ops::flags::table::SPEC;
 use crate::ops::flags::{accept, run_config};
+use crate::settings::shown;
 
 /// The words by which `verify` knows a difference that the user accepted, and one that nothing can rule out.
 pub const ACCEPTED: &str = "accepted: ";
@@ -79,7 +80,7 @@ pub fn check_adapters_run(
 ) -> Result<Vec<String>> {
     let mut stored = Saved { dir: dir.into(), ..Saved::default() };
     let review = review(&mut stored, mapped, config, options)?;
-    if review.disagreements.is_empty() { Ok(review.warnings) } else { Err(review.refusal(true)) }
+    if review.disagreements.is_empty() { Ok(review.warnings) } else { Err(review.refusal(None)) }
 }
 
 impl Review {
@@ -110,14 +111,23 @@ impl Review {
     }
 
     /// The error for a run that disagrees with its config. Accepting helps only where the tensors fit.
-    pub fn refusal(&self, tensors_fit: bool) -> Error {
+    pub fn refusal(&self, misfit: Option<Error>) -> Error {
+        if let Some(hybrid) = self.disagreements.iter().find(|one| one.setting == "hybrid_layer_pattern") {
+            let pattern = shown(&hybrid.checkpoint);
+            let cause = format!(
+                "its run was a HybridModel (hybrid_layer_pattern {pattern}), which zoo does not read"
+            );
+            return Error::new(cause).hint("export it with Megatron-Bridge");
+        }
         let list: Vec<String> = self.disagreements.iter().map(ToString::to_string).collect();
-        let cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
+        let mut cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
         let mut ways_out =
             Vec::from_iter(self.more_tokens.map(|rows| format!("--vocab-size {rows} keeps all tokens")));
         ways_out
             .push("give the origin that the run started from, or a copy with config.json corrected".into());
-        if tensors_fit {
+        if let Some(misfit) = misfit {
+            cause += &format!(". Nor do the tensors fit: {misfit}");
+        } else {
             let option = accept::option_for(self.disagreements.iter().map(|one| one.setting.as_str()));
             ways_out.push(format!("give {option} if config.json is meant to differ"));
         }

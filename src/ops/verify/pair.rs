@@ -94,9 +94,11 @@ fn compare_models(
 
     // A tensor that no rule knows is compared like any other, but has no part in a pass.
     let sides = models.each_ref().map(view::weights);
+    let mut unknown = Vec::new();
     for (side, model) in SIDES.into_iter().zip(&mut models) {
-        check_known_tensors(side, model, report)?;
+        unknown.push(check_known_tensors(side, model, report)?);
     }
+    report.compare_uses(&models, &unknown);
     report.compare_settings(&models);
     report.compare_activations(&models);
     compare_side_files(sources, &models, report)?;
@@ -155,8 +157,9 @@ fn dequantize_alike(sources: &[Source; 2], models: &mut [Model; 2]) -> Result<()
 }
 
 /// Takes out the tensors that the mapping does not know, and checks the names and shapes of the rest.
-fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Report) -> Result<()> {
-    let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(()) };
+/// Gives the names of the former.
+fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Report) -> Result<Vec<String>> {
+    let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(Vec::new()) };
     let kinds = layout.kinds();
     let is_unknown = |name: &&String| !kinds.contains_key(*name) && layout.ignores(name).is_none();
     let unknown: Vec<String> = model.checkpoint.tensors.keys().filter(is_unknown).cloned().collect();
@@ -167,7 +170,8 @@ fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Repor
     for name in &unknown {
         model.checkpoint.tensors.remove(name);
     }
-    report.found(side, model.check()).map(drop)
+    report.found(side, model.check())?;
+    Ok(unknown)
 }
 
 fn compare_weights(

@@ -13,6 +13,7 @@ use crate::config::{Config, Object};
 use crate::error::some_of;
 use crate::ops::forward;
 use crate::ops::open::Model;
+use crate::settings;
 
 /// Parts of keys that get no note: how a model was saved, and the stop tokens, which have their own check.
 const STAMPS: [&str; 4] = ["dtype", "_version", "_name_or_path", "eos_token"];
@@ -84,6 +85,18 @@ impl Report {
         self.settings = Some(differences);
     }
 
+    /// Both sides may store a bias, and only one config ask for it. `unknown` is what each has no use for.
+    pub(super) fn compare_uses(&mut self, models: &[Model; 2], unknown: &[Vec<String>]) {
+        for (ours, theirs) in [(0, 1), (1, 0)] {
+            let is_used = |name: &&String| models[theirs].checkpoint.tensors.contains_key(*name);
+            if let Some(name) = unknown[ours].iter().find(is_used).filter(|_| models[theirs].mapped.is_ok()) {
+                let used = |side: usize| Value::Bool(side == theirs);
+                let setting = Setting::of_configs(&format!("the use of {name}"), used(0), used(1));
+                self.settings.get_or_insert_default().push(setting);
+            }
+        }
+    }
+
     /// No pass quantizes activations, so only another side that is quantized alike can vouch for them.
     pub(super) fn compare_activations(&mut self, models: &[Model; 2]) {
         let sides = models.each_ref().map(|model| model.quantization.as_ref());
@@ -151,6 +164,9 @@ fn compare_keys(configs: [&Config; 2], computable: Computable, known: &[Setting]
         let may_matter = !is_bystander && (computable != Computable::Both || is_unseen);
         // A key on one side only may be a default that the other does not spell out.
         let in_both = !ours.is_null() && !theirs.is_null();
+        // An unknown key that is false gets no warning, but the other side's default may be true.
+        let is_off = [ours, theirs].contains(&&Value::Bool(false));
+        let is_unknown_switch = is_off && !is_bystander && !settings::config::is_listed(name);
         let is_no_default = match computable {
             Computable::Both => false,
             Computable::OnlyOne => true,
@@ -158,7 +174,7 @@ fn compare_keys(configs: [&Config; 2], computable: Computable, known: &[Setting]
         };
         if may_matter && (in_both || is_no_default) {
             keys.differences.push(Setting::of_configs(name, ours.clone(), theirs.clone()));
-        } else if may_matter {
+        } else if may_matter || (!in_both && is_unknown_switch) {
             keys.doubtful.push(name.clone());
         } else if in_both {
             keys.harmless.push(format!("{name} ({ours}, {theirs})"));
