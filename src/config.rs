@@ -114,7 +114,7 @@ impl Config {
     }
 
     pub fn flag(&self, path: &str) -> Result<Option<bool>> {
-        self.typed(path, "true or false", Value::as_bool)
+        self.typed(path, "true or false", as_flag)
     }
 
     pub fn text(&self, path: &str) -> Result<Option<&str>> {
@@ -135,6 +135,11 @@ impl Config {
 /// An integer, also where it is written as a float (`4096.0`).
 pub fn as_integer(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| whole_number(value.as_f64()?))
+}
+
+/// True or false, also where it is written as 1 or 0.
+pub fn as_flag(value: &Value) -> Option<bool> {
+    value.as_bool().or_else(|| value.as_u64().filter(|bit| *bit <= 1).map(|bit| bit == 1))
 }
 
 /// The integer that a float is, within the range where floats hold every integer.
@@ -169,8 +174,8 @@ fn settings(json: &Object, defaults: &Object) -> Object {
     if let Some(Value::Object(text)) = json.get("text_config") {
         all.extend(text.clone());
         // The outer model owns the output layer.
-        if let Some(tied @ Value::Bool(_)) = json.get("tie_word_embeddings") {
-            all.insert("tie_word_embeddings".into(), tied.clone());
+        if let Some(tied) = json.get("tie_word_embeddings").and_then(as_flag) {
+            all.insert("tie_word_embeddings".into(), tied.into());
         }
     }
     let rope = rope_parameters(&all);

@@ -347,6 +347,7 @@ def test_an_unknown_switch_that_is_off_is_not_taken_for_the_other_sides_default(
 def test_0_and_1_stand_for_false_and_true(tmp_path):
     model = copy_of(DENSE / "hf", tmp_path / "hf", tie_word_embeddings=0, attention_bias=0)
     assert zoo("args", model).stdout == zoo("args", DENSE / "hf").stdout
+    assert zoo_json("verify", model, DENSE / "hf", "--exact")["verdict"] == "PASS"
 
 
 def test_code_that_is_not_megatrons_is_named_and_a_hybrid_model_refused(tmp_path):

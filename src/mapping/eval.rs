@@ -8,8 +8,9 @@ use super::setting::{Setting, Target};
 use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
 use super::value::{Outcome, Value};
-use crate::config::Config;
+use crate::config::{Config, as_flag};
 use crate::error::{Error, Result};
+use crate::settings::config::is_switch;
 
 /// DeepSeek-V3 takes about 1% of this.
 const MAX_STEPS: usize = 3_000_000;
@@ -163,7 +164,11 @@ impl<'a> Evaluator<'a> {
             ExprKind::Config(path) => {
                 // The span is `config.…`, which no other name can be.
                 let absent = || Value::Null(Some(path.as_str().into()));
-                let read = || self.config.get(path).map_or_else(absent, Value::from_json);
+                let value = |json| match as_flag(json) {
+                    Some(flag) if is_switch(path) => Value::Bool(flag),
+                    _ => Value::from_json(json),
+                };
+                let read = || self.config.get(path).map_or_else(absent, value);
                 self.known.entry(span.as_str()).or_insert_with(read).clone()
             }
             ExprKind::Name(name, arguments) => {

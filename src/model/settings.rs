@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::config::{Object, as_integer};
+use crate::config::{Object, as_flag, as_integer};
 use crate::error::{Context, Error, Result, bail};
 
 /// No real model comes near this, and products of three such sizes cannot overflow.
@@ -87,7 +87,7 @@ impl<'a> Settings<'a> {
     }
 
     pub fn flag(&self, key: &'static str) -> Result<Option<bool>> {
-        self.read(key, "true or false", Value::as_bool)
+        self.read(key, "true or false", as_flag)
     }
 
     pub fn is_set(&self, key: &'static str) -> Result<bool> {

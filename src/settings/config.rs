@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::{Catalog, Stated, is_default, same, warning};
+use super::{Catalog, Kind, Stated, is_default, same, warning};
 use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
@@ -66,6 +66,12 @@ pub fn warnings(config: &Config, reads: &Reads) -> Vec<String> {
     };
     let unknown: Vec<Stated> = settings.iter().filter(is_unknown).map(Stated::from).collect();
     warning(SUBJECT, &unknown).into_iter().chain(contradictions(&settings)).collect()
+}
+
+/// Whether a key is true or false, so that 0 and 1 are no numbers there.
+pub fn is_switch(key: &str) -> bool {
+    let is_it = |kind: &Kind| kind.admits(&true.into()) && !kind.admits(&2.into());
+    CATALOG.find(key).is_some_and(|(_, entry)| is_it(&entry.kind))
 }
 
 pub fn is_harmless(key: &str) -> bool {
