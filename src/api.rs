@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::MAX_RANKS;
 use crate::engine::{self, Destination, Part, Plan, RunOptions};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::format::{Format, hf};
 use crate::mapping::{Parallelism, Target};
-use crate::ops::convert::{self, Request};
-use crate::ops::open::{self, OpenOptions};
+use crate::open::{self, OpenOptions};
+use crate::steps::convert::{self, Request};
 
 /// As on the command line.
 const SHARD_BYTES: u64 = 5_000_000_000;

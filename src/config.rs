@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{AddContext, Error, Result, bail};
 
 /// The most bytes of a config or an index. The largest published index, of a trillion parameters, has 14 MB.
 pub const LONGEST_JSON: u64 = 64 << 20;

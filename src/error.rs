@@ -74,7 +74,7 @@ impl From<serde_json::Error> for Error {
 }
 
 /// Names the subject of a failed step. On an `Option`, the text is the whole message.
-pub(crate) trait Context<T>: Sized {
+pub(crate) trait AddContext<T>: Sized {
     fn with_context<S: Display>(self, subject: impl FnOnce() -> S) -> Result<T>;
 
     fn context(self, subject: impl Display) -> Result<T> {
@@ -82,13 +82,13 @@ pub(crate) trait Context<T>: Sized {
     }
 }
 
-impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+impl<T, E: Into<Error>> AddContext<T> for Result<T, E> {
     fn with_context<S: Display>(self, subject: impl FnOnce() -> S) -> Result<T> {
         self.map_err(|error| error.into().context(subject()))
     }
 }
 
-impl<T> Context<T> for Option<T> {
+impl<T> AddContext<T> for Option<T> {
     fn with_context<S: Display>(self, subject: impl FnOnce() -> S) -> Result<T> {
         self.ok_or_else(|| Error::new(subject()))
     }

@@ -10,7 +10,7 @@ from io import BytesIO
 from support import ROOT, copy_of, dist_metadata, tiny, weights_dir, zoo, zoo_json
 
 MAPPINGS = ROOT / "mappings"
-MEGATRONS_DEFAULTS = json.loads((ROOT / "src/ops/flags/arguments.json").read_text())["defaults"]
+MEGATRONS_DEFAULTS = json.loads((ROOT / "src/megatron/arguments.json").read_text())["defaults"]
 # Defaults on which no shape depends, so that a tiny model's config can do without the key.
 OTHER_DEFAULTS = {
     "rope_theta": 20_000,

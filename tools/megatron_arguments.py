@@ -2,10 +2,10 @@
 
 Run it in an environment that has the newest megatron-core (Python 3.12, no GPU), and read the difference:
 
-    python tools/megatron_arguments.py > src/ops/flags/arguments.json
+    python tools/megatron_arguments.py > src/megatron/arguments.json
 
 A new argument under "defaults" is unknown to zoo, and gets a warning wherever a run changes it, until
-src/ops/flags/megatron.yaml says what it means or that it is harmless.
+src/megatron/megatron.yaml says what it means or that it is harmless.
 """
 
 import argparse

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use super::source::{AcceptArgs, MappingArgs};
 use super::{Output, Status, values};
+use crate::describe::args::{Choices, Subject};
 use crate::error::Result;
 use crate::mapping::Target;
-use crate::ops::args::{self, Checked, Choices, Subject};
+use crate::megatron::check::{Checked, check};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -46,8 +47,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let subject = Subject::find(&args.model, args.origin.as_deref(), args.mappings.library()?)?;
     if args.check {
         let accepted = args.accept.accepted();
-        let mut checked =
-            args::check(&subject.family, &subject.config, args.trainer, &args.flags, &accepted)?;
+        let mut checked = check(&subject.family, &subject.config, args.trainer, &args.flags, &accepted)?;
         checked.warnings.extend(subject.warnings);
         return report(&checked, output);
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
 
 use super::output::{Output, bytes};
-use crate::format::hub::{self, Event};
+use crate::context::{Context, Event};
 
 /// How often a log gets a line in place of the bar.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
@@ -89,12 +89,13 @@ fn pace(bytes_per_second: f64, left: Duration) -> String {
     format!(", {}/s, {:#} left", bytes(bytes_per_second as u64), HumanDuration(left))
 }
 
-/// Shows the Hub's downloads and retries from now on.
-pub fn show_downloads(output: &Output) {
+/// A context whose events are shown.
+pub fn showing(output: &Output) -> Context {
     let bar = Bar::new(output, "downloading");
-    hub::listen(move |event| match event {
-        Event::Downloaded { done, total } => bar.update(done, total),
-        Event::DownloadEnded => bar.clear(),
+    Context::default().on_command_line().on_event(move |event| match event {
+        Event::Progress { done, total, .. } => bar.update(done, total),
+        Event::Ended(_) => bar.clear(),
         Event::Note(note) => bar.output.note(note),
-    });
+        Event::Warning(warning) => bar.output.warning(warning),
+    })
 }

@@ -2,7 +2,6 @@
 
 use super::{Output, values};
 use crate::device::{self, Choice, Device, Precision};
-use crate::engine;
 use crate::error::Result;
 
 #[derive(clap::Args)]
@@ -33,11 +32,4 @@ pub struct ResourceArgs {
     /// Memory for buffers, such as 64MiB or 1GB [default: 384MiB at most]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     max_memory: Option<u64>,
-}
-
-impl ResourceArgs {
-    /// Call this before any other work.
-    pub fn apply(&self) -> Result<()> {
-        engine::set_limits(self.threads.map(usize::from), self.max_memory)
-    }
 }

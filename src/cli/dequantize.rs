@@ -7,8 +7,8 @@ use super::write::{Account, ShardArgs, WriteArgs};
 use super::{Output, Status};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
-use crate::ops::dequantize::stack_experts;
-use crate::ops::open::open;
+use crate::open::open;
+use crate::steps::dequantize::stack_experts;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -10,9 +10,9 @@ use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
 use crate::device::Precision;
+use crate::digest::{self, Change, Comparison, DigestOptions, Digests, List, TOLERANCE};
 use crate::engine::Part;
 use crate::error::{Result, counted, ensure};
-use crate::ops::digest::{self, Change, Comparison, Digests, List, Options, TOLERANCE};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["checkpoint", "join"])))]
@@ -43,7 +43,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    args.resources.apply()?;
     let saved = args.check.as_deref().map(|path| read_saved(path, &args)).transpose()?;
     let digests = match &args.checkpoint {
         Some(source) => compute(source, saved.as_ref(), &args, output),
@@ -81,7 +80,7 @@ fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) ->
     let logits = args.logits || (args.part.is_none() && saved.is_some_and(|saved| saved.logits.is_some()));
     ensure!(!logits || args.device.precision == Precision::F32, "a fingerprint needs f32"; "leave --precision out");
     let device = logits.then(|| args.device.open(output)).transpose()?;
-    let options = Options {
+    let options = DigestOptions {
         open: args.source.options()?,
         stored: args.stored || saved.is_some_and(|saved| saved.stored),
         part: args.part,

@@ -8,11 +8,10 @@ use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::quoted;
 use super::source::SourceArgs;
 use super::{Output, Status};
-use crate::engine::stop_on_signals;
 use crate::error::{Result, counted};
 use crate::format::hf::ADAPTER_CONFIG;
-use crate::ops::forward::{self, Account, Options};
-use crate::ops::open::open;
+use crate::forward::{self, Account, ForwardOptions};
+use crate::open::open;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["tokens", "text"])))]
@@ -59,7 +58,6 @@ fn parse_ids(text: &str) -> Result<Ids, String> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    args.resources.apply()?;
     forward::check_destination(&args.out, args.force)?;
     let model = open(&args.model, &args.source.options()?)?;
     output.warnings(&model.warnings);
@@ -71,8 +69,8 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,
     };
     let device = args.device.open(output)?;
-    stop_on_signals()?;
-    let options = Options { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
+    super::signals::writing_starts();
+    let options = ForwardOptions { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
     let account = forward::forward(&model, ids, device.as_ref(), &options)?;
     output.notes(&account.notes);
     if let Some(name) = &account.first_not_finite {

@@ -11,10 +11,10 @@ use super::convert::ParallelArgs;
 use super::output::{bytes, printable};
 use super::source::SourceArgs;
 use super::{Output, Status};
+use crate::describe::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 use crate::error::Result;
+use crate::forward::Form;
 use crate::mapping::LayerKeys;
-use crate::ops::forward::Form;
-use crate::ops::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Subcommand;
 
 use super::{Output, Status};
+use crate::describe::mapping::{self, Checked};
 use crate::error::{Result, counted};
-use crate::ops::mappings::{self, Checked};
-use crate::ops::open;
+use crate::open;
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo mapping check <FILE> [OPTIONS]")]
@@ -30,7 +30,7 @@ enum Command {
 
 pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Output) -> Result<Status> {
     let config = config.map(|model| open::config(&model, None)).transpose()?;
-    let checked = mappings::check(&file, config.as_ref())?;
+    let checked = mapping::check(&file, config.as_ref())?;
     output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))
 }
 

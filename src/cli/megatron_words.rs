@@ -9,7 +9,7 @@ use std::ffi::OsString;
 
 use clap::Command;
 
-use crate::ops::flags::table::{self, SPEC};
+use crate::megatron::table::{self, SPEC};
 
 /// The subcommands of `zoo convert` that take Megatron's flags.
 const COMMANDS: [&str; 2] = ["hf-to-dist", RESHARD];

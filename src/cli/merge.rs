@@ -10,8 +10,8 @@ use super::write::{Account, ExportArgs, WriteArgs};
 use super::{Output, Status, values};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
-use crate::ops::merge::{Keep, Merged, Request};
-use crate::ops::open::{self, OpenOptions};
+use crate::open::{self, OpenOptions};
+use crate::steps::merge::{Keep, Merged, Request};
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo merge <lora|mtp> <BASE> <ADAPTER|DONOR> <DST> [OPTIONS]")]
@@ -171,14 +171,14 @@ impl CommonArgs {
         // Comparing needs a mapping, and merging an adapter does not.
         account.next = model.mapped.is_ok().then_some(next);
 
-        let Merged { checkpoint, tensors, report, changes, survival } =
+        let Merged { checkpoint, tensors, report, changes, requantization } =
             merges.request(base, &options).run(model, self.export.add_missing, keep)?;
         account.converted = if options.dtype.is_some() { tensors } else { report.changed.len() };
         account.copied = tensors.saturating_sub(account.converted);
         account.left_out = report.left_out.clone();
         account.announce(report, output);
-        account.notes.extend(survival.as_ref().map(ToString::to_string));
-        account.requantization = survival;
+        account.notes.extend(requantization.as_ref().map(ToString::to_string));
+        account.requantization = requantization;
         account.add_changes(changes);
         job.finish(&hf::plan(&checkpoint, self.export.shards.max_shard_size), account, output)
     }

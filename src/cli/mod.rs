@@ -16,6 +16,7 @@ mod output;
 mod quantize;
 #[cfg(test)]
 mod reference;
+mod signals;
 mod source;
 mod values;
 mod verify;
@@ -109,9 +110,19 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let words = megatron_words::sort(std::env::args_os().collect(), &Cli::command());
+    let matches = Cli::command().get_matches_from(&words);
     let Cli { command, output } = Cli::parse_from(words);
-    bar::show_downloads(&output);
-    let status = run(command, &output).unwrap_or_else(|error| output.error(&error));
+    let leaf =
+        std::iter::successors(Some(&matches), |it| Some(it.subcommand()?.1)).last().unwrap_or(&matches);
+    let threads = leaf.try_get_one::<u16>("threads").ok().flatten().map_or(0, |&threads| threads.into());
+    let mut context = bar::showing(&output).threads(threads);
+    if let Ok(Some(&bytes)) = leaf.try_get_one::<u64>("max_memory") {
+        context = context.max_memory(bytes);
+    }
+    let writes = leaf.try_contains_id("force").is_ok_and(|has| has);
+    let listening = if writes { signals::listen(&context) } else { Ok(()) };
+    let status = listening.and_then(|()| context.enter(|| run(command, &output)));
+    let status = status.unwrap_or_else(|error| output.error(&error));
     ExitCode::from(status as u8)
 }
 

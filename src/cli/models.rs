@@ -2,8 +2,8 @@
 
 use super::source::MappingArgs;
 use super::{Output, Status};
+use crate::describe::models::{self, Entry};
 use crate::error::Result;
-use crate::ops::models::{self, Entry};
 
 const HEADINGS: [&str; 6] = ["model_type", "Trainers", "Paddle", "MTP", "Vision", "Checked against"];
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::{Status, bar};
-use crate::error::{Context, Error, Result};
-use crate::ops::verify::Verdict;
+use crate::error::{AddContext, Error, Result};
+use crate::verify::Verdict;
 
 #[derive(clap::Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Output")]

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use super::output::quoted;
 use super::write::WriteArgs;
 use crate::error::Result;
-use crate::format::hf::Need;
+use crate::hub::Download;
 use crate::mapping::Library;
-use crate::ops::flags::accept::Accepted;
-use crate::ops::mappings;
-use crate::ops::open::{GluRows, OpenOptions};
+use crate::megatron::accept::Accepted;
+use crate::open::mappings;
+use crate::open::{GluRows, OpenOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
@@ -66,7 +66,7 @@ impl SourceArgs {
         Ok(OpenOptions {
             origin: self.origin.clone(),
             library: self.mappings.library()?,
-            need: if self.stream { Need::Stream } else { Need::Whole },
+            download: if self.stream { Download::Stream } else { Download::Whole },
             vocab_size: self.vocab_size,
             accepted: self.accept.accepted(),
             glu_rows: self
@@ -80,7 +80,7 @@ impl SourceArgs {
     /// The options for a command that writes.
     pub fn options_for(&self, write: &WriteArgs) -> Result<OpenOptions> {
         let options = OpenOptions { dtype: write.dtype, ..self.options()? };
-        Ok(if write.dry_run { OpenOptions { need: Need::Headers, ..options } } else { options })
+        Ok(if write.dry_run { OpenOptions { download: Download::Headers, ..options } } else { options })
     }
 
     /// A source, its origin and the mapping files, for [`WriteArgs::start`].

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 pub use self::cpu::Cpu;
 pub use self::router::{Groups, Router, Score};
-use crate::error::{Context, Result, bail};
+use crate::error::{AddContext, Result, bail};
 use crate::tensor::Tensor;
 
 /// The type of activations and of the operands of matrix products. Sums are always f32.

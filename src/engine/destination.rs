@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use super::disk::entries;
 use super::replace::{Replacement, check_replaceable};
 use super::{Plan, work};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 
 /// The folder that a run will put in place.
 #[derive(Clone, Debug)]

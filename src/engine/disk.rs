@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 
 pub(super) fn inode(path: &Path) -> Option<u64> {
     path.metadata().ok().map(|found| found.ino())

@@ -10,7 +10,7 @@ use super::journal::{History, Seam};
 use super::output::OutputFile;
 use super::pieces::Pieces;
 use super::{Plan, PlannedFile, Span};
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::crc_join;
 
 /// What the pieces leave to be written into one file.

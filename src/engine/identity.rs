@@ -7,7 +7,7 @@ use blake3::Hasher;
 
 use super::disk::entries;
 use super::{Plan, Span};
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::tensor::{FileSource, Source, Tensor, describe};
 
 /// A file up to this size is known by its content, and a larger one by its size and time.

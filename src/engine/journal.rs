@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::disk::unique_name;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 
 /// A piece whose bytes are in their files, but for the seams.
 #[derive(Serialize, Deserialize)]

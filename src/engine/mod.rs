@@ -17,7 +17,6 @@ mod plan;
 mod read_back;
 mod replace;
 mod run;
-mod signals;
 #[cfg(test)]
 mod tests;
 mod visit;
@@ -32,10 +31,5 @@ pub use self::part::{MOST_PARTS, Part};
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::replace::is_loaded;
 pub use self::run::{Outcome, RunOptions, check_room, run};
-pub use self::signals::{check_stop, exit_on_signals, stop_on_signals};
 pub use self::visit::{Tiling, visit_ranges};
 pub use self::work::is_work_folder;
-pub use self::workers::set_limits;
-
-/// Hears how many bytes are done, of how many.
-pub type Progress<'a> = dyn Fn(u64, u64) + Sync + 'a;

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 
 /// Blocks are allocated this many bytes at a time: each allocation stalls all the file's writers.
 const WINDOW: u64 = 128 << 20;

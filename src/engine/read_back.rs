@@ -9,10 +9,11 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
+use super::Plan;
 use super::journal::History;
 use super::pieces::Pieces;
-use super::{Plan, check_stop};
-use crate::error::{Context, Result};
+use crate::context::check_cancelled;
+use crate::error::{AddContext, Result};
 
 /// About how much is read where writers are expected to merge.
 const SAMPLE: u64 = 1 << 30;
@@ -30,7 +31,7 @@ pub(super) fn find_loss<'a>(
     let chosen: Vec<_> =
         numbers.filter_map(|piece| history.finished.get(&piece)).filter(|done| done.has_all_crcs).collect();
     let losses = chosen.par_iter().map(|done| {
-        check_stop()?;
+        check_cancelled()?;
         for ((target, extent), &written) in pieces.extents(done.piece).zip(&done.crcs) {
             let name = plan.files[target.file].path.as_str();
             let path = out.join(name);

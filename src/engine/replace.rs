@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::Plan;
 use super::disk::entries;
-use crate::error::{Context, Result, bail, ensure, many_of};
+use crate::error::{AddContext, Result, bail, ensure, many_of};
 use crate::file_names::Names;
 
 const TRACKER: &str = "latest_checkpointed_iteration.txt";

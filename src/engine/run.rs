@@ -16,7 +16,8 @@ use super::read_back::find_loss;
 use super::work::{Start, Work};
 use super::workers::Workers;
 use super::writer::{Writer, shared_pages};
-use super::{Destination, Part, Plan, Progress, check_stop};
+use super::{Destination, Part, Plan};
+use crate::context::{Progress, check_cancelled};
 use crate::error::{Result, bail, ensure};
 use crate::tensor::sources;
 
@@ -69,7 +70,7 @@ pub(super) fn run_with(
     let mut work = Work::new(destination, &identify(plan, &options.settings), options.part, options.sync);
     attempt(workers, plan, &mut work, options, progress).map_err(|error| {
         let kept = work.abandon(error.is_damage() && options.part.count == 1);
-        if check_stop().is_err() || (kept && !error.is_damage()) {
+        if check_cancelled().is_err() || (kept && !error.is_damage()) {
             let root = work.root.display();
             let saved = if kept { format!(" from the work saved in {root}") } else { String::new() };
             error.hint(format!("run the same command again to continue{saved}"))
@@ -127,7 +128,7 @@ fn attempt(
         advance: &advance,
     };
     writer.write(&todo)?;
-    sources.par_iter().try_for_each(|source| check_stop().and_then(|()| source.settle()))?;
+    sources.par_iter().try_for_each(|source| check_cancelled().and_then(|()| source.settle()))?;
 
     let gate = work.gate()?;
     let parts_done = work.finish_part(&gate)?;

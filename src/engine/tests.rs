@@ -14,6 +14,7 @@ use super::identity::identify;
 use super::run::run_with;
 use super::workers::Workers;
 use super::*;
+use crate::context::Progress;
 use crate::error::{Result, ensure};
 use crate::tensor::{CrcChecked, DType, Joint, JointOutput, Tensor};
 

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-use super::Progress;
 use super::workers::Workers;
+use crate::context::Progress;
 use crate::error::Result;
 use crate::tensor::Tensor;
 

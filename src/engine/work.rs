@@ -25,8 +25,9 @@ use std::time::Duration;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::disk::{inode, names, open_lock, sync_folder, try_lock, unique_name, write_whole};
-use super::{Destination, Part, Plan, PlannedFile, check_stop};
-use crate::error::{Context, Result, ensure};
+use super::{Destination, Part, Plan, PlannedFile};
+use crate::context::check_cancelled;
+use crate::error::{AddContext, Result, ensure};
 
 const SUFFIX: &str = ".zoo-work";
 const GATE: &str = "gate";
@@ -144,7 +145,7 @@ impl<'a> Work<'a> {
             if try_lock(&file) && file.metadata().ok().map(|held| held.ino()) == inode(&path) {
                 return Ok(Gate(file));
             }
-            check_stop()?;
+            check_cancelled()?;
             std::thread::sleep(Duration::from_millis(20));
         }
     }

@@ -1,31 +1,16 @@
-//! The process's threads and its memory budget.
+//! The threads that fill tiles, within the context's memory budget.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use super::check_stop;
-use crate::error::{Context, Error, Result};
+use crate::context::{self, check_cancelled};
+use crate::error::Result;
 use crate::tensor::Scratch;
 
 /// What a worker needs to be of use.
 const SMALLEST_SHARE: usize = 2 << 20;
 /// Memory and disks are saturated long before this.
 const MOST_WORKERS: usize = 64;
-
-static BUDGET: AtomicUsize = AtomicUsize::new(384 << 20);
-
-/// Sets the threads and the bytes for buffers, for the whole process. Call it before any work.
-pub fn set_limits(threads: Option<usize>, max_memory: Option<u64>) -> Result<()> {
-    if let Some(bytes) = max_memory {
-        BUDGET.store((bytes as usize).max(SMALLEST_SHARE), Relaxed);
-    }
-    if let Some(threads) = threads {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
-        pool.map_err(Error::new).context("cannot start the threads")?;
-    }
-    Ok(())
-}
 
 /// How many threads work at once, and the largest tile of each.
 #[derive(Clone, Copy)]
@@ -42,7 +27,7 @@ impl Workers {
     }
 
     pub fn within_limits() -> Self {
-        Self::new(rayon::current_num_threads(), BUDGET.load(Relaxed))
+        Self::new(rayon::current_num_threads(), context::budget().max(SMALLEST_SHARE))
     }
 
     /// Calls `step` on every worker until it returns false. The first error stops them all.
@@ -54,17 +39,21 @@ impl Workers {
         let work = || {
             let mut state = S::default();
             while failure.get().is_none() {
-                match check_stop().and_then(|()| step(&mut state)) {
+                match check_cancelled().and_then(|()| step(&mut state)) {
                     Ok(true) => {}
                     Ok(false) => break,
                     Err(error) => drop(failure.set(error)),
                 }
             }
         };
+        let current = context::current();
         thread::scope(|scope| {
             for _ in 1..self.count {
                 // Where the system allows no more threads, fewer do the work.
-                let _ = thread::Builder::new().spawn_scoped(scope, work);
+                let _ = thread::Builder::new().spawn_scoped(scope, || {
+                    current.adopt();
+                    work();
+                });
             }
             work();
         });

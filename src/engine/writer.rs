@@ -8,12 +8,13 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use super::Plan;
 use super::journal::{Finished, Journal, Seam};
 use super::output::OutputFile;
 use super::pieces::{Piece, Pieces};
 use super::workers::{Buffers, Workers};
-use super::{Plan, check_stop};
-use crate::error::{Context, Error, Result};
+use crate::context::check_cancelled;
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::Source;
 
 /// Finished pieces are synced and journaled once they hold this many bytes.
@@ -193,7 +194,7 @@ impl Writer<'_> {
             let tile = first..units.end.min(first + step);
             let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
             let filled = task.fill(tile.clone(), &mut made).context(task.targets[0].name);
-            check_stop()?;
+            check_cancelled()?;
             filled.inspect_err(|_| input_failed.store(true, Relaxed))?;
             for ((target, file), crc) in task.targets.iter().zip(files).zip(&mut crcs) {
                 let bytes = &*made[target.buffer()];

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::engine::{PlannedFile, Span};
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::{FileSource, Source, Tensor};
 
 const LONGEST_SHORT_TEXT: u64 = 1 << 20;

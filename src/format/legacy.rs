@@ -11,7 +11,7 @@ use super::torch_save::{Loaded, save};
 use crate::checkpoint::{MAX_RANKS, Tensors};
 use crate::config::{Object, as_integer};
 use crate::engine::Plan;
-use crate::error::{Context, Error, Result, bail, ensure};
+use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::tensor::{DType, FileSource, Source, Tensor};
 
 const FILE: &str = "model_optim_rng.pt";
@@ -20,7 +20,7 @@ const TRAINING_STATE: [&str; 3] = ["optimizer", "rng_state", "rerun_state_machin
 
 /// The parallel sizes of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Grid {
+pub struct ParallelSizes {
     pub tp: usize,
     pub pp: usize,
     pub ep: usize,
@@ -53,7 +53,7 @@ pub struct Rank {
 /// All files of a checkpoint. Together they hold every share of every stage.
 #[derive(Debug)]
 pub struct Ranks {
-    pub grid: Grid,
+    pub grid: ParallelSizes,
     /// In the order of their positions.
     pub ranks: Vec<Rank>,
     pub args: Option<Object>,
@@ -62,7 +62,7 @@ pub struct Ranks {
     pub dir: PathBuf,
 }
 
-impl Grid {
+impl ParallelSizes {
     /// A file's name tells its expert tensor rank only if that follows from its tensor rank.
     pub fn check(self) -> Result<Self> {
         let Self { tp, pp, ep, etp } = self;
@@ -128,11 +128,11 @@ pub fn read(dir: &Path) -> Result<Ranks> {
     let first = folders.first().with_context(|| format!("{} has no mp_rank folder", dir.display()))?;
     let file = FileSource::open(&dir.join(first).join(FILE))?;
     let Common { args, iteration } = read_common(Loaded::open(file.clone())?.root()).context(file.name())?;
-    let grid = Grid::from_args(args.as_ref()).context(file.name())?;
+    let grid = ParallelSizes::from_args(args.as_ref()).context(file.name())?;
 
     let read = read_each(&folders, |folder| {
         let position = numbers_of(folder).and_then(|numbers| grid.position(&numbers)).ok_or_else(|| {
-            let Grid { tp, pp, ep, .. } = grid;
+            let ParallelSizes { tp, pp, ep, .. } = grid;
             Error::damaged(format!("{} is no rank of TP {tp}, PP {pp}, EP {ep}", dir.join(folder).display()))
                 .hint("the folder may be left from another run")
         })?;
@@ -152,7 +152,7 @@ pub fn read(dir: &Path) -> Result<Ranks> {
     Ok(Ranks { grid, ranks, args, iteration, training_state_bytes, dir: dir.into() })
 }
 
-fn check_complete(dir: &Path, grid: Grid, ranks: &[Rank]) -> Result<()> {
+fn check_complete(dir: &Path, grid: ParallelSizes, ranks: &[Rank]) -> Result<()> {
     let dense_share = |at: Position| (at.pp, at.tp);
     let expert_share = |at: Position| (at.pp, at.ep, at.tp % grid.etp);
     let (dense, experts): (BTreeSet<_>, BTreeSet<_>) =
@@ -206,7 +206,7 @@ fn training_state_in(loaded: &Loaded, file_size: u64, chunks: &[StateDict]) -> u
 }
 
 /// A checkpoint root with a `release` folder. `extra` are further files by their path in that.
-pub fn plan(grid: Grid, ranks: &[Rank], args: &Object, extra: &Tensors) -> Plan {
+pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors) -> Plan {
     let no_state = Tensor::zeros(DType::U8, vec![0]);
     let mut files = Vec::new();
     for Rank { position, chunks } in ranks {

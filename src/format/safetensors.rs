@@ -12,7 +12,7 @@ use serde_json::json;
 use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
 
 /// The header follows its length, which takes this many bytes.

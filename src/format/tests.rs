@@ -101,11 +101,11 @@ fn an_fsdp_model_has_its_own_names() {
 #[test]
 fn legacy_ranks_are_placed_by_the_args() {
     let read = legacy::read(&fixture("megatron/qwen2-legacy-tp2-pp2/megatron/iter_0000010")).unwrap();
-    assert_eq!(read.grid, legacy::Grid { tp: 2, pp: 2, ep: 1, etp: 2 });
+    assert_eq!(read.grid, legacy::ParallelSizes { tp: 2, pp: 2, ep: 1, etp: 2 });
     let has_head = read.ranks.iter().map(|rank| rank.chunks[0].tensors.contains_key("output_layer.weight"));
     assert_eq!(has_head.collect::<Vec<_>>(), [false, false, true, true]);
 
-    let grid = legacy::Grid { tp: 2, pp: 1, ep: 2, etp: 1 };
+    let grid = legacy::ParallelSizes { tp: 2, pp: 1, ep: 2, etp: 1 };
     let folders: Vec<_> = grid.positions().into_iter().map(|at| grid.folder(at)).collect();
     assert_eq!(folders, ["mp_rank_00_000", "mp_rank_01_001"]);
 }

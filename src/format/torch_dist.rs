@@ -10,7 +10,7 @@ use super::torch_save::{Loaded, save};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::engine::{Plan, PlannedFile};
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::FileSource;
 
 pub const BACKENDS: &str = "metadata.json";

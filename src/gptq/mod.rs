@@ -18,9 +18,9 @@ use rayon::prelude::*;
 
 use self::solve::{Gram, Solver};
 use self::spill::Spill;
+use crate::context::{Progress, check_cancelled};
 use crate::device::{Device, Matrix};
-use crate::engine::{Progress, check_stop};
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::model::blocks::{FeedForward, Layer, Mlp, Moe, Projection, stack_rows};
 use crate::model::pass::{Pass, State};
 use crate::model::{Network, Tokens};
@@ -52,7 +52,7 @@ pub fn quantize(
     scratch: &Path,
     progress: &Progress,
 ) -> Result<Outcome> {
-    let mut job = Job {
+    let mut job = Calibrator {
         device,
         chosen,
         int4,
@@ -101,7 +101,7 @@ struct Batch {
     selected: bool,
 }
 
-struct Job<'a> {
+struct Calibrator<'a> {
     device: &'a dyn Device,
     chosen: &'a BTreeSet<String>,
     int4: Int4,
@@ -118,9 +118,9 @@ struct Job<'a> {
 #[derive(Default)]
 struct Grams(RefCell<HashMap<String, Gram>>);
 
-impl Job<'_> {
+impl Calibrator<'_> {
     fn load(&self, batch: &Batch) -> Result<State> {
-        check_stop()?;
+        check_cancelled()?;
         let read = |spill: &Spill, first: usize, columns: usize| {
             let mut values = vec![0.0; batch.rows * columns];
             spill.get(first, &mut values)?;
@@ -204,7 +204,7 @@ impl Job<'_> {
         }
         let (grams, inputs, width) = (Grams::default(), &self.expert_inputs, self.width);
         for tokens in tokens.chunks(BATCH_TOKENS) {
-            check_stop()?;
+            check_cancelled()?;
             let mut rows = vec![0.0; tokens.len() * width];
             rows.par_chunks_mut(width)
                 .zip(tokens)

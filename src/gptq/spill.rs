@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::engine::unique_name;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::tensor::{Source, Tensor, crc_join};
 
 /// A file that has no name, and so is gone however the process ends.

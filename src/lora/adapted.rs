@@ -9,7 +9,7 @@ use super::settings::{self, Settings};
 use super::vocabulary::{self, Vocabulary, same_values};
 use super::{Adapter, agreement, art, bind, kernel, replace, tokenizer};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::error::{Context, Result, ensure, some_of};
+use crate::error::{AddContext, Result, ensure, some_of};
 use crate::tensor::{DType, Tensor};
 
 /// A model that runs its adapters unmerged.

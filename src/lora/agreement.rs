@@ -14,7 +14,7 @@ use super::keys::Target;
 use super::patterns::{is_match, whole};
 use super::settings::{Settings, endings};
 use crate::config::as_integer;
-use crate::error::{Context, Result, bail, ensure, some_of};
+use crate::error::{AddContext, Result, bail, ensure, some_of};
 
 /// The warnings about an adapter that has been laid over `model`.
 pub fn check(model: &Adapted, settings: &Settings, targets: &[Target]) -> Result<Vec<String>> {

@@ -10,7 +10,7 @@ use super::Adapter;
 use super::experts::{ExpertPath, GATE_UP, settled_version};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::settings::{same, shown};
 use crate::tensor::Tensor;
 

@@ -8,7 +8,7 @@ use super::keys::{Pair, Target};
 use super::scaling::{Scaler, Scaling};
 use super::settings::{FILE, Settings, endings};
 use super::{Adapted, kernel};
-use crate::error::{Context, Result, bail, ensure, some_of};
+use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::tensor::{DType, Tensor};
 
 /// Models whose projections are transformers' `Conv1D`. PEFT saves `fan_in_fan_out` as it was for the

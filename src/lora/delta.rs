@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Tensor};
 
 /// The change `W <- gain * (W + scale * left @ right)`, in the orientation in which `W` is stored.

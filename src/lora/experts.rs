@@ -104,11 +104,11 @@ pub struct Experts {
     count: usize,
     hidden: usize,
     width: usize,
-    storage: Storage,
+    storage: ExpertStorage,
 }
 
 #[derive(PartialEq)]
-enum Storage {
+enum ExpertStorage {
     OneByOne(Spelling),
     /// `[E, out, in]`.
     Fused,
@@ -126,11 +126,14 @@ impl Experts {
         };
         if let (Some(gate_up), Some(&[count, rows, columns])) = (shape(GATE_UP), shape(DOWN)) {
             if gate_up == [count, 2 * columns, rows] {
-                return found(count, rows, columns, Storage::Fused);
+                return found(count, rows, columns, ExpertStorage::Fused);
             }
             if gate_up == [count, columns, 2 * rows] {
-                let storage =
-                    if shape(GATE_UP_BIAS).is_some() { Storage::Interleaved } else { Storage::Transposed };
+                let storage = if shape(GATE_UP_BIAS).is_some() {
+                    ExpertStorage::Interleaved
+                } else {
+                    ExpertStorage::Transposed
+                };
                 return found(count, columns, rows, storage);
             }
         }
@@ -138,11 +141,11 @@ impl Experts {
         let spelling = SPELLINGS.into_iter().find(|&spelling| down(spelling, 0).is_some())?;
         let &[hidden, width] = down(spelling, 0)? else { return None };
         let count = (0..).take_while(|&expert| down(spelling, expert).is_some()).count();
-        found(count, hidden, width, Storage::OneByOne(spelling))
+        found(count, hidden, width, ExpertStorage::OneByOne(spelling))
     }
 
     pub fn is_fused(&self) -> bool {
-        !matches!(self.storage, Storage::OneByOne(_))
+        !matches!(self.storage, ExpertStorage::OneByOne(_))
     }
 
     /// One expert's share of a fused parameter, as `[out, in]`.
@@ -169,11 +172,11 @@ impl Experts {
         };
         let (undecided, release) = (version.is_some_and(in_flux), version.map(|version| version.release));
         match (&self.storage, release) {
-            (Storage::Interleaved, release) if !undecided => Ok(release == Some([0, 19, 0])),
-            (Storage::Fused | Storage::OneByOne(_), Some(release)) if !undecided => {
+            (ExpertStorage::Interleaved, release) if !undecided => Ok(release == Some([0, 19, 0])),
+            (ExpertStorage::Fused | ExpertStorage::OneByOne(_), Some(release)) if !undecided => {
                 Ok(release < SETTLED_LAYOUT)
             }
-            (Storage::Transposed, _) => bail!(
+            (ExpertStorage::Transposed, _) => bail!(
                 "the experts' matrices are square, and their layout in the adapter depends on the version of transformers";
                 "merge into the base as that version's save_pretrained(save_original_format=False) writes it"
             ),
@@ -233,7 +236,7 @@ impl Experts {
     /// The rows of a gate and an up projection in the order in which they are stored.
     fn joined_rows(&self, gate: Tensor, up: Tensor) -> Result<Tensor> {
         let shape = vec![2 * self.width, gate.shape()[1]];
-        let axis = if self.storage == Storage::Interleaved { 1 } else { 0 };
+        let axis = if self.storage == ExpertStorage::Interleaved { 1 } else { 0 };
         Tensor::concat(vec![gate, up], axis)?.reshape(shape)
     }
 
@@ -243,10 +246,10 @@ impl Experts {
         let plain = [self.count, outputs, inputs];
         let whole = |tensor| Ok(Tensors::from([(self.name_of(fused), tensor)]));
         match self.storage {
-            Storage::Transposed if tensor.shape() == plain && outputs != inputs => {
+            ExpertStorage::Transposed if tensor.shape() == plain && outputs != inputs => {
                 whole(tensor.permute(&[0, 2, 1])?)
             }
-            Storage::OneByOne(_) => {
+            ExpertStorage::OneByOne(_) => {
                 ensure!(
                     tensor.shape() == plain,
                     "{} is {tensor:?}, and the base needs {plain:?}",
@@ -267,17 +270,17 @@ impl Experts {
     /// Places an `[out, in]` delta of one expert's share of a fused parameter.
     fn place(&self, fused: Fused, expert: usize, delta: Delta) -> Result<Vec<Placed>> {
         let delta = match self.storage {
-            Storage::OneByOne(_) => return self.by_projection(fused, expert, &delta),
-            Storage::Fused => delta,
-            Storage::Transposed | Storage::Interleaved => delta.transposed()?,
+            ExpertStorage::OneByOne(_) => return self.by_projection(fused, expert, &delta),
+            ExpertStorage::Fused => delta,
+            ExpertStorage::Transposed | ExpertStorage::Interleaved => delta.transposed()?,
         };
         Ok(vec![Placed { name: self.name_of(fused), expert: Some(expert), delta }])
     }
 
     /// A delta of one expert's share of a stored fused parameter, as deltas of its projections.
     pub fn split(&self, fused: Fused, expert: usize, delta: Delta) -> Result<Vec<Placed>> {
-        let mut delta = if self.storage == Storage::Fused { delta } else { delta.transposed()? };
-        if self.storage == Storage::Interleaved && fused == Fused::GateUp {
+        let mut delta = if self.storage == ExpertStorage::Fused { delta } else { delta.transposed()? };
+        if self.storage == ExpertStorage::Interleaved && fused == Fused::GateUp {
             let pairs = delta.left.reshape(vec![self.width, 2, delta.rank()])?;
             delta.left = pairs.permute(&[1, 0, 2])?.reshape(delta.left.shape().to_vec())?;
         }
@@ -296,7 +299,7 @@ impl Experts {
     /// The tensors of one expert that a fused parameter stands for, with their rows in it.
     fn parts(&self, fused: Fused, expert: usize) -> Vec<(String, Range<usize>)> {
         let Spelling { gate, up, down } =
-            if let Storage::OneByOne(spelling) = self.storage { spelling } else { USUAL };
+            if let ExpertStorage::OneByOne(spelling) = self.storage { spelling } else { USUAL };
         let name = |projection| format!("{}.{expert}.{projection}.weight", self.module);
         match fused {
             Fused::GateUp => vec![(name(gate), 0..self.width), (name(up), self.width..2 * self.width)],

@@ -10,7 +10,7 @@ use multiversion::multiversion;
 
 use super::delta::{Delta, Gain};
 use super::held::Held;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32, to_f32};
 
 /// The block of sums that stays in registers.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::vocabulary::same_values;
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 use crate::tensor::Tensor;
 
 /// Every key starts with this.

@@ -10,7 +10,7 @@ use std::cell::OnceCell;
 use ahash::AHashMap;
 use fancy_regex::{Assertion, Expr, Regex};
 
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 
 /// The roots of the outlines that start with `^`, and of those that may start after any dot.
 const ANCHORED: usize = 0;

@@ -8,7 +8,7 @@ use super::keys::Target;
 use super::settings::Settings;
 use super::vocabulary::{Vocabulary, same_values};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Puts in place all that an adapter holds whole.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::keys::Target;
 use super::patterns::Patterns;
 use super::settings::Settings;
-use crate::error::{Context, Result, ensure, some_of};
+use crate::error::{AddContext, Result, ensure, some_of};
 use crate::settings::shown;
 
 /// The rank that the config gives a pair of factors, and what their product is multiplied by.

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use crate::config::{Object, as_integer};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 use crate::settings::{Catalog, shown};
 
 pub const FILE: &str = "adapter_config.json";

@@ -2,7 +2,7 @@
 
 use crate::checkpoint::Tensors;
 use crate::config::{LONGEST_JSON, parse_json};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 
 /// Any one of these holds a whole vocabulary.
 const VOCABULARIES: [&str; 4] = ["tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json"];

@@ -6,7 +6,7 @@ use super::Adapted;
 use super::delta::{Delta, Gain, TensorDeltas, times};
 use super::experts::{Experts, Fused};
 use crate::checkpoint::Checkpoint;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Region, Scratch, Tensor};
 
 /// A base, and what a pass adds to the result of each of its weights.

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use super::bind::{Bound, widened};
 use super::layout::{Alias, Form, Layout, Rule, Side, Slot};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::tensor::{DType, Factor, Lattice, Tensor};
 
 /// Which Hugging Face form to give a rule that has several.
 #[derive(Clone, Copy)]
-pub enum Storage<'a> {
+pub enum FormChoice<'a> {
     /// Experts one by one.
     Split,
     /// That of these tensors, of which only names and shapes are read; else the mapping's choice.
@@ -59,14 +59,14 @@ impl Bound<'_> {
 }
 
 impl Rule {
-    pub fn hf_form(&self, storage: Storage) -> &Form {
+    pub fn hf_form(&self, storage: FormChoice) -> &Form {
         let is_split = |form: &&Form| form.slots.iter().any(Slot::is_indexed);
         let chosen = match storage {
-            Storage::Split => self.hf.iter().find(is_split),
-            Storage::Unsplit(tensors) => {
+            FormChoice::Split => self.hf.iter().find(is_split),
+            FormChoice::Unsplit(tensors) => {
                 self.form_in(Side::Hf, tensors).ok().flatten().filter(|form| !is_split(form))
             }
-            Storage::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten().or_else(|| {
+            FormChoice::Like(tensors) => self.form_in(Side::Hf, tensors).ok().flatten().or_else(|| {
                 self.hf.iter().find(|form| form.slots.iter().all(|slot| tensors.contains_key(&slot.name(0))))
             }),
         };
@@ -108,7 +108,7 @@ impl Layout {
         for rule in &self.rules {
             let Some(bound) = rule.bind(Side::Sharded, &sharded)? else { continue };
             let bound = if rule.minus_one { bound.plus(1.0)? } else { bound };
-            hf.extend(bound.restated(rule.hf_form(Storage::Like(origin)))?);
+            hf.extend(bound.restated(rule.hf_form(FormChoice::Like(origin)))?);
         }
         self.restore_copies(&mut hf, origin);
         Ok(hf)
@@ -130,7 +130,7 @@ impl Layout {
 
     /// Hugging Face tensors with their experts stored in another way, and under the names of
     /// `layout`: this one, or another variant of it. Tensors that no rule knows stay as they are.
-    pub fn restate(&self, hf: &Tensors, layout: &Self, storage: Storage) -> Result<Tensors> {
+    pub fn restate(&self, hf: &Tensors, layout: &Self, storage: FormChoice) -> Result<Tensors> {
         let alike = |(a, b): (&Rule, &Rule)| a.hf[0].pieces.len() == b.hf[0].pieces.len() && a.role == b.role;
         ensure!(
             self.rules.len() == layout.rules.len() && self.rules.iter().zip(&layout.rules).all(alike),

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
+use super::constants::READ_BY_ZOO;
 use super::eval::is_predefined;
-use super::family::{Family, READ_BY_ZOO};
+use super::family::Family;
 use super::setting::Target;
 use super::span::Span;
 use super::syntax::{Axis, Body, DefinitionKind, Expr, ExprKind, Factor, Name, NamePart, Statement};

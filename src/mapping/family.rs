@@ -11,25 +11,9 @@ use super::expand::expand;
 use super::layout::Layout;
 use super::setting::{Setting, Target};
 use super::syntax::{Body, Definition, DefinitionKind, Expr, File};
-use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::settings;
-
-/// The values that zoo itself reads, where a mapping defines them.
-pub(super) const READ_BY_ZOO: [&str; 11] = [
-    "per_layer_keys",
-    "preferred_form",
-    "mtp_key",
-    "has_mtp",
-    "has_vision",
-    "default_etp",
-    "fleet",
-    "loads_mxfp4",
-    "loads_split_experts",
-    "draft_class",
-    "checked_against",
-];
 
 /// Megatron's flags by their names, dashes and all, in the mapping's order. A switch is `true`.
 pub type Flags = Object;
@@ -151,55 +135,6 @@ impl Family {
         let mut reads = self.reads();
         reads.built_in.extend(self.mtp_key(config)?);
         Ok(settings::config::warnings(config, &reads))
-    }
-
-    /// The value of a top-level `let`; null if there is none.
-    pub fn constant(&self, name: &str, config: &Config, setting: &Setting) -> Result<Json> {
-        Ok(Evaluator::new(self, config, setting).constant(name)?.to_json())
-    }
-
-    fn holds(&self, name: &str, config: &Config) -> Result<bool> {
-        Ok(Evaluator::new(self, config, &Setting::default()).constant(name)?.is_true())
-    }
-
-    pub fn has_vision(&self, config: &Config) -> Result<bool> {
-        self.holds("has_vision", config)
-    }
-
-    /// Whether its loaders take stacked experts in MXFP4.
-    pub fn loads_mxfp4(&self, config: &Config) -> Result<bool> {
-        self.holds("loads_mxfp4", config)
-    }
-
-    /// Whether transformers loads its experts when they are stored one by one.
-    pub fn loads_split_experts(&self, config: &Config) -> Result<bool> {
-        Ok(self.constant("loads_split_experts", config, &Setting::default())? != false)
-    }
-
-    /// The expert TP where none is given: the mapping's, or else TP.
-    pub fn default_etp(&self, config: &Config, setting: &Setting) -> Result<usize> {
-        let size = self.constant("default_etp", config, setting)?.as_u64();
-        let size = size.and_then(|size| usize::try_from(size).ok());
-        Ok(size.filter(|size| (1..=MAX_RANKS).contains(size)).unwrap_or(setting.parallelism.tp))
-    }
-
-    /// The config's key for the number of MTP layers.
-    pub fn mtp_key(&self, config: &Config) -> Result<Option<String>> {
-        Ok(self.constant("mtp_key", config, &Setting::default())?.as_str().map(str::to_owned))
-    }
-
-    /// How many MTP layers the config speaks of. Only the tensors say how many there are.
-    pub fn announced_mtp_layers(&self, config: &Config) -> Result<usize> {
-        let Some(key) = self.mtp_key(config)? else { return Ok(0) };
-        Ok(config.size(&key)?.unwrap_or(0))
-    }
-
-    /// The config, changed if it speaks of another number of MTP layers.
-    pub fn with_mtp_layers(&self, config: &Config, count: usize) -> Result<Config> {
-        let Some(key) = self.mtp_key(config)? else { return Ok(config.clone()) };
-        let in_file = config.with_defaults(Object::new()).get(&key).is_some();
-        let agrees = self.announced_mtp_layers(config)? == count || (count == 0 && !in_file);
-        Ok(if agrees { config.clone() } else { config.set(&key, count) })
     }
 
     pub fn flags(&self, config: &Config, setting: &Setting) -> Result<Flags> {

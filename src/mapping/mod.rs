@@ -8,6 +8,7 @@ mod algebra;
 mod apply;
 mod bind;
 mod check;
+mod constants;
 mod detect;
 mod eval;
 mod expand;
@@ -25,7 +26,7 @@ mod syntax;
 mod tests;
 mod value;
 
-pub use self::apply::Storage;
+pub use self::apply::FormChoice;
 pub use self::detect::Evidence;
 pub use self::family::{Family, Flags};
 pub use self::layout::{

@@ -8,9 +8,9 @@ use rayon::prelude::*;
 use super::blocks::Projection;
 use super::pass::{Pass, State};
 use super::{MtpLayer, Network, Tokens};
+use crate::context::check_cancelled;
 use crate::device::{Device, Matrix};
-use crate::engine::check_stop;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::tensor::Tensor;
 
 /// Which results are brought back from the device. All are computed in any case.
@@ -148,7 +148,7 @@ impl Run<'_> {
     }
 
     fn report(&mut self, stage: Stage, states: &[State]) -> Result<()> {
-        check_stop()?;
+        check_cancelled()?;
         if !self.wanted.hidden {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::config::{Object, as_flag, as_integer};
-use crate::error::{Context, Error, Result, bail};
+use crate::error::{AddContext, Error, Result, bail};
 
 /// No real model comes near this, and products of three such sizes cannot overflow.
 const LARGEST_SIZE: i64 = 1 << 20;

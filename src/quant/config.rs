@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Code, Fp8, Method, Scheme, Strategy};
 use crate::config::{Config, as_integer};
-use crate::error::{Context, Error, Result, bail, ensure};
+use crate::error::{AddContext, Error, Result, bail, ensure};
 
 pub(super) const KEY: &str = "quantization_config";
 /// What compressed-tensors once called it.

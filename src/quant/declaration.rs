@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::config::{KEY, quantization_of};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::{LONGEST_JSON, parse_json};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 use crate::settings::{Catalog, shown};
 use crate::tensor::DType;
 

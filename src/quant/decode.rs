@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::kernels::row::{Row, Run};
 use super::kernels::{e4m3, power_of_two, unpack_nibbles, vectorized};
 use super::{Code, Int4, Packed};
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
 
 /// One quantized matrix.

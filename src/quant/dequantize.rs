@@ -6,7 +6,7 @@ use super::config::{Declared, quantization_of, with_quantization};
 use super::parts::{Form, Found, take_weight};
 use super::{Declaration, Quantization, QuantizedWeight};
 use crate::checkpoint::{Checkpoint, Tensors, module_of};
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Calibration of activations and caches, which means nothing once the weights are plain.

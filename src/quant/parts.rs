@@ -6,7 +6,7 @@ use super::scheme::MX_GROUP;
 use super::stored::Matrices;
 use super::{Code, Fp8, Int4, Method, Packed, Scheme, Strategy};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::{DType, Tensor};
 
 /// How a weight's codes are named.

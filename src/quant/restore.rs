@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::skip::Targets;
 use super::{Packed, Quantization, QuantizedWeight, Scheme, SkipList, with_quantization};
 use crate::checkpoint::{Checkpoint, Tensors, module_of};
-use crate::error::{Context, Result, bail};
+use crate::error::{AddContext, Result, bail};
 use crate::tensor::Tensor;
 
 impl Quantization {

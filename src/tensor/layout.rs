@@ -6,7 +6,7 @@ use super::copy::{Loop, copy};
 use super::gather::block;
 use super::region::dot;
 use super::{Factor, Lattice, Recipe, Region, Scratch, Tensor, checked_bytes, strides};
-use crate::error::{Context, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 
 /// A transposed tile reads a little of every source row, so it must be large for the reads to be.
 pub(super) const TRANSPOSED_TILE: usize = 32 << 20;

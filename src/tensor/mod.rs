@@ -37,6 +37,7 @@ pub use self::joint::{Joint, JointOutput};
 pub use self::region::{Region, strides};
 pub use self::scratch::Scratch;
 pub use self::source::{FileSource, Source};
+use crate::context::on_pool;
 use crate::error::{Error, Result, ensure};
 
 /// A tile of this size stays in a core's cache between the read and the write.
@@ -206,7 +207,7 @@ impl Tensor {
             other.fill_flat(index * tile / size, &mut theirs)?;
             Ok(*ours == *theirs)
         });
-        differs.find_any(|same| !matches!(same, Ok(true))).unwrap_or(Ok(true))
+        on_pool(|| differs.find_any(|same| !matches!(same, Ok(true)))).unwrap_or(Ok(true))
     }
 }
 
@@ -243,5 +244,6 @@ pub fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<&'a Arc
 
 /// Finishes the checks on all that was read for these tensors. No result counts before this.
 pub fn settle<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-    sources(tensors).par_iter().try_for_each(|source| source.settle())
+    let sources = sources(tensors);
+    on_pool(|| sources.par_iter().try_for_each(|source| source.settle()))
 }

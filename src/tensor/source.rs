@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 
 /// Bytes that many threads can read at any offset.
 pub trait Source: Send + Sync {

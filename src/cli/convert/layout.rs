@@ -4,14 +4,14 @@ use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, T
 
 use crate::checkpoint::MAX_RANKS;
 use crate::cli::values::{one_of, trainer};
+use crate::describe::inspect::Asked;
 use crate::error::{Result, ensure};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
-use crate::ops::args::{self, Run};
-use crate::ops::convert::Request;
-use crate::ops::flags::accept::Accepted;
-use crate::ops::inspect::Asked;
-use crate::ops::open::{Mapped, Model};
+use crate::megatron::accept::Accepted;
+use crate::megatron::check::{Run, check};
+use crate::open::{Mapped, Model};
+use crate::steps::convert::Request;
 
 pub fn ranks() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_RANKS as u64)
@@ -116,7 +116,7 @@ impl LayoutArgs {
         let Mapped { family, setting, .. } = model.mapped()?;
         // The tensors, not the config, say how many MTP layers a run may ask for.
         let config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
-        args::check(family, &config, self.trainer, flags, accepted)?.agreed()
+        check(family, &config, self.trainer, flags, accepted)?.agreed()
     }
 
     pub fn request(self, model: &Model, flags: &[String], accepted: &Accepted) -> Result<Request> {

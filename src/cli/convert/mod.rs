@@ -17,11 +17,12 @@ use super::write::{Account, ExportArgs, Job, ShardedLayout, WriteArgs, source_an
 use super::{Output, Status};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::format::hf::{self, Need};
+use crate::format::hf::{self};
+use crate::hub::Download;
 use crate::mapping::{Parallelism, Setting};
-use crate::ops::convert::{self, Conversion, Request};
-use crate::ops::merge::{export_adapter, is_bridge_adapter};
-use crate::ops::open::{self, Located, Model, OpenOptions};
+use crate::open::{self, Located, Model, OpenOptions};
+use crate::steps::convert::{self, Conversion, Request};
+use crate::steps::merge::{export_adapter, is_bridge_adapter};
 
 #[derive(clap::Args)]
 #[command(
@@ -168,12 +169,12 @@ impl Started<'_> {
         // Most Hub ids are Hugging Face models: refuse one before it is downloaded.
         if !matches!(reads, Reads::Any | Reads::Only(Format::HuggingFace))
             && !self.source.exists()
-            && let Ok(listed) = open::locate(self.source, Need::Headers)
+            && let Ok(listed) = open::locate(self.source, Download::Headers)
             && listed.format == Format::HuggingFace
         {
             reads.check(&listed)?;
         }
-        let found = open::locate(self.source, self.options.need)?;
+        let found = open::locate(self.source, self.options.download)?;
         reads.check(&found)?;
         Ok(found)
     }

@@ -7,9 +7,9 @@ use clap::builder::TypedValueParser;
 use super::options::first_given;
 use crate::cli::values::one_of;
 use crate::error::{Result, bail, ensure};
-use crate::ops::forward::Calibration;
-use crate::ops::quantize::scratch_folder;
+use crate::forward::Calibration;
 use crate::quant::{Int4, Method};
+use crate::steps::quantize::scratch_folder;
 
 /// Stands until the model's shapes choose the group, which under slime's spellings they do not.
 const SLIME_GROUP: usize = 32;

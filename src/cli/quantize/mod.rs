@@ -13,7 +13,7 @@ use super::write::{Account, ExportArgs, WriteArgs, source_and_destination};
 use super::{Output, Status};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
-use crate::ops::open::open;
+use crate::open::open;
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo quantize <SRC> <DST> <--int4|--fp8|--mxfp4|--qat> [OPTIONS]")]

@@ -11,9 +11,9 @@ use crate::cli::write::{Account, WriteArgs};
 use crate::cli::{Output, values};
 use crate::device::{Choice, Precision};
 use crate::error::{Result, bail, ensure};
-use crate::ops::open::Model;
-use crate::ops::quantize::{self, Means, Options, Quantized};
+use crate::open::Model;
 use crate::quant::Scheme;
+use crate::steps::quantize::{self, Backend, QuantizeOptions, Quantized};
 
 pub(super) const SLIME: &str = "slime's spellings (for INT4 they mean routed experts only, in groups of 32)";
 
@@ -59,7 +59,7 @@ pub struct QuantArgs {
 /// Options that were found to fit together.
 pub struct Request<'a> {
     args: &'a QuantArgs,
-    options: Options,
+    options: QuantizeOptions,
     dry_run: bool,
     note: Option<&'static str>,
 }
@@ -86,7 +86,7 @@ impl QuantArgs {
             "leave --part out, or use --method mse"
         );
         let slime_int4 = from_slime && matches!(scheme, Scheme::Int4(_));
-        let options = Options {
+        let options = QuantizeOptions {
             scheme,
             choose_group: !self.for_int4.has_group() && !from_slime,
             experts_only: self.experts_only || self.qat || (slime_int4 && self.ignore_rules.is_none()),
@@ -162,16 +162,16 @@ impl Request<'_> {
 
     fn run(&self, model: &Model, destination: &Path, output: &Output) -> Result<Quantized> {
         let (int4, choice) = (&self.args.for_int4, self.args.device.unwrap_or_default());
-        let quantize = |means: Means| quantize::quantize(model, &self.options, means);
+        let quantize = |backend: Backend| quantize::quantize(model, &self.options, backend);
         let Some(file) = &int4.calibration else {
-            return quantize(if choice == Choice::Cuda { Means::Gpu } else { Means::Cpu });
+            return quantize(if choice == Choice::Cuda { Backend::Gpu } else { Backend::Cpu });
         };
         let device = DeviceArgs { device: choice, precision: Precision::F32 }.open(output)?;
         if self.dry_run {
-            return quantize(Means::Cpu);
+            return quantize(Backend::Cpu);
         }
         let bar = Bar::new(output, "calibrating");
-        quantize(Means::Calibration {
+        quantize(Backend::Calibration {
             text: int4.text(file, destination)?,
             device: device.as_ref(),
             progress: &|done, total| bar.update(done, total),

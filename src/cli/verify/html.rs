@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::outline::{Section, figure, not_proved, sections};
 use super::plot::Plot;
-use crate::ops::verify::{Finding, Forward, Report, Verdict};
+use crate::verify::{Finding, Forward, Report, Verdict};
 
 const STYLE: &str = include_str!("report.css");
 /// Longer lists are cut: the JSON has them whole.

@@ -16,12 +16,12 @@ use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
 use crate::engine::{Part, write_whole};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::format::check_output_file;
 use crate::mapping::Target;
-use crate::ops::merge::read_adapters;
-use crate::ops::open::Model;
-use crate::ops::verify::{self, Leeway, Options, Passes, Report, Verdict};
+use crate::open::Model;
+use crate::steps::merge::read_adapters;
+use crate::verify::{self, Passes, Report, Verdict, VerifyOptions, WeightTolerance};
 
 /// The terminal shows this many lines of a section.
 const MOST_LINES: usize = 40;
@@ -110,7 +110,6 @@ struct Json<'a> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    args.resources.apply()?;
     args.report.as_deref().map_or(Ok(()), check_report)?;
     let report = examine(&args, output)?;
     let json = Json { summary: report.summary(), report: &report };
@@ -132,15 +131,15 @@ fn examine(args: &Args, output: &Output) -> Result<Report> {
     };
     let open = args.source.options()?;
     let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
-    let options = Options {
+    let options = VerifyOptions {
         open: open.clone(),
         trainer: args.trainer,
         strict: args.strict,
         part: args.part,
-        leeway: match args.weight_tolerance {
-            _ if args.exact => Leeway::Exact,
-            Some(most) => Leeway::Relative(most),
-            None => Leeway::Usual,
+        weight_tolerance: match args.weight_tolerance {
+            _ if args.exact => WeightTolerance::Exact,
+            Some(most) => WeightTolerance::Relative(most),
+            None => WeightTolerance::Usual,
         },
         adapters: (!args.lora.is_empty()).then_some(&adapters),
         passes: device.as_deref().map(|device| Passes {

@@ -1,8 +1,8 @@
 //! A report in words, as sections that the terminal and the HTML page both show.
 
 use crate::error::counted;
-use crate::ops::forward::Form;
-use crate::ops::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
+use crate::forward::Form;
+use crate::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::html::Text;
 use super::outline::figure;
-use crate::ops::verify::{Comparison, Drift, Forward, LayerError};
+use crate::verify::{Comparison, Drift, Forward, LayerError};
 
 /// The plot's size and its margins, in pixels.
 const WIDTH: f64 = 900.0;

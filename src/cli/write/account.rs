@@ -12,9 +12,9 @@ use crate::engine::{Outcome, Part, Plan, PlannedFile, Span};
 use crate::error::{Result, counted, some_of};
 use crate::format::Format;
 use crate::mapping::{LayerKeys, Parallelism, Target};
-use crate::ops::merge::{self, Survival};
-use crate::ops::open::{Changes, Model};
-use crate::ops::quantize::{self, Calibrated};
+use crate::open::{Changes, Model};
+use crate::steps::merge::{self, Requantization};
+use crate::steps::quantize::{self, Calibrated};
 
 /// A command's own part of the account. `docs/json.md` describes the fields.
 #[derive(Default, Serialize)]
@@ -35,7 +35,7 @@ pub struct Account {
     pub layout: Option<ShardedLayout>,
     pub quantization: Option<quantize::Report>,
     pub calibration: Option<Calibrated>,
-    pub requantization: Option<Survival>,
+    pub requantization: Option<Requantization>,
     /// What to do next, ready to paste.
     pub next: Option<String>,
     /// Printed when they arose.

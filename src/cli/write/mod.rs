@@ -12,7 +12,7 @@ use super::bar::Bar;
 use super::compute::ResourceArgs;
 use super::{Output, Status, values};
 use crate::engine::{self, Destination, Part, Plan, RunOptions};
-use crate::error::{Error, Result, bail};
+use crate::error::{Result, bail};
 use crate::tensor::DType;
 
 #[derive(clap::Args)]
@@ -88,11 +88,6 @@ impl WriteArgs {
     /// Comes before a command opens anything. `inputs` are all the files, folders and Hub ids it reads.
     pub fn start<'a>(&'a self, path: &'a Path, inputs: &[PathBuf]) -> Result<Job<'a>> {
         let started = Instant::now();
-        self.resources.apply()?;
-        engine::exit_on_signals(|| {
-            let error = Error::new("interrupted").hint("run the same command again to continue");
-            std::process::exit(Output::default().error(&error) as i32);
-        })?;
         let destination = Destination::new(path, self.force, inputs)?;
         Ok(Job { args: self, path, destination, settings: settings::of_this_run(inputs, path)?, started })
     }
@@ -114,7 +109,7 @@ impl Job<'_> {
             }
             None
         } else {
-            engine::stop_on_signals()?;
+            super::signals::writing_starts();
             let options = RunOptions { sync: !self.args.no_sync, part, settings: self.settings };
             let bar = Bar::new(output, "writing");
             Some(engine::run(plan, &self.destination, &options, &|done, total| bar.update(done, total))?)

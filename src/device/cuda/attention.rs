@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::blas::{Operand, Product};
 use super::compiler::{Source, source};
-use super::driver::{Grid, Memory};
+use super::driver::{LaunchShape, Memory};
 use super::heads::Packed;
 use super::{Cuda, memory};
 use crate::device::{Attention, Heads, Matrix};
@@ -82,7 +82,7 @@ impl Cuda {
         self.module(TILED, [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips)])?
             .launch(
                 "attend",
-                Grid { blocks, threads: 128, shared_bytes },
+                LaunchShape { blocks, threads: 128, shared_bytes },
                 &[
                     memory(&packed.queries)?,
                     memory(&packed.keys_values)?,
@@ -103,7 +103,7 @@ impl Cuda {
         for band in self.bands(heads, heads.length) {
             self.scores.launch(
                 "select_keys",
-                Grid::of([band.queries.len(), 1], 256),
+                LaunchShape::of([band.queries.len(), 1], 256),
                 &[
                     &self.band_scores(heads, &band)?,
                     &self.row_address(weights, band.first_row())?,
@@ -175,7 +175,7 @@ impl Cuda {
         let weights = self.gpu.allocate(self.dtype.size() * heads.query_heads * band.scores())?;
         self.scores.launch(
             "softmax",
-            Grid::covering(32 * heads.query_heads * band.queries.len()),
+            LaunchShape::covering(32 * heads.query_heads * band.queries.len()),
             &[
                 &self.band_scores(heads, band)?,
                 &weights,

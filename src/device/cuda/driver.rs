@@ -8,7 +8,7 @@ use cudarc::driver::result::{self as cu, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::libraries;
-use crate::error::{Context as _, Error, Result, ensure};
+use crate::error::{AddContext as _, Error, Result, ensure};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
@@ -298,13 +298,13 @@ arguments! {
 
 /// How many blocks a launch has, and what each of them gets.
 #[derive(Clone, Copy)]
-pub struct Grid {
+pub struct LaunchShape {
     pub blocks: [usize; 2],
     pub threads: usize,
     pub shared_bytes: usize,
 }
 
-impl Grid {
+impl LaunchShape {
     pub fn of(blocks: [usize; 2], threads: usize) -> Self {
         Self { blocks, threads, shared_bytes: 0 }
     }
@@ -328,8 +328,8 @@ pub struct Module {
 
 impl Module {
     /// Queues a kernel, whose signature the arguments must match. An empty grid does nothing.
-    pub fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
-        let Grid { blocks: [x, y], threads, shared_bytes } = grid;
+    pub fn launch(&self, name: &str, grid: LaunchShape, arguments: &[&dyn Argument]) -> Result<()> {
+        let LaunchShape { blocks: [x, y], threads, shared_bytes } = grid;
         if x == 0 || y == 0 {
             return Ok(());
         }

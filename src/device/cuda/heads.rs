@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::compiler::{Source, source};
-use super::driver::Grid;
+use super::driver::LaunchShape;
 use super::gpu::{Macros, lanes};
 use super::{Cuda, memory};
 use crate::device::{Device, HeadLayout, Heads, Matrix, Rope, Storage};
@@ -34,14 +34,14 @@ impl Default for Fusion {
     }
 }
 
-struct Job<'a> {
+struct HeadsCall<'a> {
     x: &'a Matrix,
     layout: &'a HeadLayout,
     rope: &'a Rope,
     length: usize,
 }
 
-impl Job<'_> {
+impl HeadsCall<'_> {
     fn pairs(&self) -> usize {
         self.rope.table.elements() / 2 / self.length
     }
@@ -90,11 +90,11 @@ impl Cuda {
             key_heads: layout.keys.len(),
             key_size: layout.key_size,
             value_size: layout.value_size,
-            storage: Storage::new(self.pack(&Job { x, layout, rope, length })?),
+            storage: Storage::new(self.pack(&HeadsCall { x, layout, rope, length })?),
         })
     }
 
-    fn pack(&self, job: &Job) -> Result<Packed> {
+    fn pack(&self, job: &HeadsCall) -> Result<Packed> {
         let mut fusion = self.fusion.borrow_mut();
         let (Some(source), Some(macros)) = (fusion.source, job.macros()) else { return self.chain(job) };
         let form = (macros, [job.layout.queries.len(), job.layout.keys.len(), job.length]);
@@ -124,14 +124,14 @@ impl Cuda {
     fn same_bits(&self, ours: &Matrix, theirs: &Matrix) -> Result<bool> {
         let (differs, count) = (self.gpu.transfers.upload_slice(&[0u32])?, ours.rows * ours.columns);
         let arguments = [memory(ours)? as _, memory(theirs)? as _, &(count as u64) as _, &differs as _];
-        self.elements.launch("compare", Grid::covering(count), &arguments)?;
+        self.elements.launch("compare", LaunchShape::covering(count), &arguments)?;
         let mut found = [0u32];
         self.gpu.transfers.download_slice(&differs, &mut found)?;
         Ok(found == [0])
     }
 
-    fn fused(&self, job: &Job, source: Source, macros: &Macros) -> Result<Packed> {
-        let Job { x, layout, rope, length } = *job;
+    fn fused(&self, job: &HeadsCall, source: Source, macros: &Macros) -> Result<Packed> {
+        let HeadsCall { x, layout, rope, length } = *job;
         let (query_heads, key_heads) = (layout.queries.len(), layout.keys.len());
         let queries = self.matrix(x.rows, query_heads * layout.key_size)?;
         let keys_values = self.matrix(x.rows, key_heads * (layout.key_size + layout.value_size))?;
@@ -143,7 +143,7 @@ impl Cuda {
         let warps = x.rows.div_ceil(32 / job.lanes()) * batches;
         self.module(source, macros.iter().copied())?.launch(
             "pack_heads",
-            Grid::of([warps.div_ceil(4), 1], 128),
+            LaunchShape::of([warps.div_ceil(4), 1], 128),
             &[
                 memory(x)?,
                 &x.rows,
@@ -164,8 +164,8 @@ impl Cuda {
         Ok(Packed { queries, keys_values })
     }
 
-    fn chain(&self, job: &Job) -> Result<Packed> {
-        let Job { x, layout, rope, length } = *job;
+    fn chain(&self, job: &HeadsCall) -> Result<Packed> {
+        let HeadsCall { x, layout, rope, length } = *job;
         let (size, pairs) = (layout.key_size, job.pairs());
         let run = |start: u32, size: usize| start..start + size as u32;
         let prepare = |starts: &[u32], index: usize| -> Result<Matrix> {
@@ -176,7 +176,7 @@ impl Cuda {
             }
             self.rows.launch(
                 "rotate",
-                Grid::covering(x.rows * starts.len() * pairs),
+                LaunchShape::covering(x.rows * starts.len() * pairs),
                 &[
                     memory(&heads)?,
                     &(x.rows as u64),

@@ -7,11 +7,11 @@ use bytemuck::{Pod, Zeroable};
 
 use super::blas::{Operand, Product};
 use super::compiler::{Source, source};
-use super::driver::{Grid, Memory};
-use super::weights::Weight;
+use super::driver::{LaunchShape, Memory};
+use super::weights::GpuWeight;
 use super::{Cuda, memory};
 use crate::device::{Linear, Matrix};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::tensor::DType;
 
 pub const EXPERTS: Source = source!("experts.cu");
@@ -89,14 +89,14 @@ impl Cuda {
         &self,
         x: &Matrix,
         rows: Range<usize>,
-        weight: &Weight,
+        weight: &GpuWeight,
         bias: Option<&Memory>,
         out: &Matrix,
     ) -> Result<()> {
         let (inputs, outputs, size) = (x.columns, out.columns, self.dtype.size());
         if let Some(bias) = bias {
             let start = self.row_address(out, rows.start)?;
-            let grid = Grid::by_eights(rows.len(), outputs);
+            let grid = LaunchShape::by_eights(rows.len(), outputs);
             self.elements.launch("repeat_row", grid, &[bias, &start, &(rows.len() as u64), &outputs])?;
         }
         // A weight in another type is converted a slab at a time.
@@ -126,13 +126,13 @@ impl Cuda {
         let blocks = [batch.bands.len() * out.columns.div_ceil(SIDE), 1];
         self.module(EXPERTS, [])?.launch(
             "multiply_experts",
-            Grid { blocks, threads: 128, shared_bytes: SHARED_BYTES },
+            LaunchShape { blocks, threads: 128, shared_bytes: SHARED_BYTES },
             &[memory(x)?, memory(out)?, &bands, &x.columns, &out.columns],
         )
     }
 
     /// Some elements of a weight in the type of the activations, or all if it has that type.
-    fn converted(&self, weight: &Weight, elements: Range<usize>) -> Result<Arc<Memory>> {
+    fn converted(&self, weight: &GpuWeight, elements: Range<usize>) -> Result<Arc<Memory>> {
         if weight.dtype == self.dtype {
             return Ok(weight.memory.clone());
         }
@@ -141,7 +141,7 @@ impl Cuda {
         let kernel = format!("from_{}", weight.dtype);
         self.elements.launch(
             &kernel,
-            Grid::by_eights(1, elements.len()),
+            LaunchShape::by_eights(1, elements.len()),
             &[&start, &out, &(elements.len() as u64)],
         )?;
         Ok(Arc::new(out))

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use self::blas::Blas;
 use self::compiler::{Source, source};
-use self::driver::{Grid, Memory, Module};
+use self::driver::{LaunchShape, Memory, Module};
 use self::gpu::{Gpu, both, lanes};
 use self::heads::Fusion;
 pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
@@ -176,7 +176,7 @@ impl Device for Cuda {
         let (scale, bias) = (self.floats(&norm.scale)?, self.optional_floats(norm.bias.as_ref())?);
         self.rows.launch(
             "normalize",
-            Grid::covering(runs * lanes),
+            LaunchShape::covering(runs * lanes),
             &[
                 memory(x)?,
                 memory(&out)?,
@@ -193,14 +193,18 @@ impl Device for Cuda {
 
     fn add(&self, x: &mut Matrix, y: &Matrix) -> Result<()> {
         let count = x.rows * x.columns;
-        self.elements.launch("add", Grid::by_eights(1, count), &[memory(x)?, memory(y)?, &(count as u64)])
+        self.elements.launch(
+            "add",
+            LaunchShape::by_eights(1, count),
+            &[memory(x)?, memory(y)?, &(count as u64)],
+        )
     }
 
     fn gate(&self, x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()> {
         let (count, spread) = (x.rows * x.columns, x.columns / gate.columns.max(1));
         self.elements.launch(
             "gate",
-            Grid::covering(count),
+            LaunchShape::covering(count),
             &[memory(x)?, memory(gate)?, &(count as u64), &spread, &(activation as usize)],
         )
     }
@@ -210,7 +214,7 @@ impl Device for Cuda {
         let (rows, activation) = (x.rows as u64, glu.activation as usize);
         self.elements.launch(
             "glu",
-            Grid::by_eights(out.rows, out.columns),
+            LaunchShape::by_eights(out.rows, out.columns),
             &[memory(x)?, memory(&out)?, &rows, &out.columns, &activation, &glu.limit, &glu.offset],
         )?;
         Ok(out)
@@ -221,7 +225,7 @@ impl Device for Cuda {
         let (picks, rows) = (self.column_list(columns)?, x.rows as u64);
         self.rows.launch(
             "pick_columns",
-            Grid::by_eights(out.rows, out.columns),
+            LaunchShape::by_eights(out.rows, out.columns),
             &[
                 memory(x)?,
                 &x.columns,
@@ -240,7 +244,7 @@ impl Device for Cuda {
         let (out, picks) = (self.matrix(rows.len(), x.columns)?, self.gpu.transfers.upload_slice(rows)?);
         self.rows.launch(
             "pick_rows",
-            Grid::by_eights(out.rows, out.columns),
+            LaunchShape::by_eights(out.rows, out.columns),
             &[memory(x)?, &picks, memory(&out)?, &(out.rows as u64), &out.columns],
         )?;
         Ok(out)
@@ -252,7 +256,7 @@ impl Device for Cuda {
             (self.gpu.transfers.upload_slice(rows)?, self.gpu.transfers.upload_slice(weights)?);
         self.rows.launch(
             "mix_rows",
-            Grid::by_eights(out.rows, out.columns),
+            LaunchShape::by_eights(out.rows, out.columns),
             &[memory(x)?, &picks, &weights, &each, memory(&out)?, &(out.rows as u64), &out.columns],
         )?;
         Ok(out)
@@ -278,7 +282,7 @@ impl Device for Cuda {
         let (out, width) = (self.matrix(x.rows, x.columns)?, taps.elements() / x.columns.max(1));
         self.elements.launch(
             "convolve",
-            Grid::covering(x.rows * x.columns),
+            LaunchShape::covering(x.rows * x.columns),
             &[memory(x)?, memory(&out)?, &(x.rows as u64), &x.columns, &*self.floats(taps)?, &width, &length],
         )?;
         Ok(out)
@@ -291,7 +295,7 @@ impl Device for Cuda {
         let shared_bytes = 16 * 4 * (2 * rule.key_size.next_multiple_of(8) + 18);
         self.module(DELTA_RULE, [("KEY_SIZE", rule.key_size)])?.launch(
             "delta_rule",
-            Grid { blocks, threads: 128, shared_bytes },
+            LaunchShape { blocks, threads: 128, shared_bytes },
             &[
                 memory(qkv)?,
                 memory(gates)?,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::compiler::{Source, source};
-use super::driver::{Grid, Memory, Module};
+use super::driver::{LaunchShape, Memory, Module};
 use super::gpu::{Gpu, both, lanes};
 use crate::error::{Result, bail, ensure};
 use crate::tensor::DType;
@@ -69,7 +69,7 @@ impl Quantizer {
         let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
         self.module(dtype)?.launch(
             "encode_int4",
-            Grid::covering(groups * lanes(group)),
+            LaunchShape::covering(groups * lanes(group)),
             &[
                 &self.gpu.transfers.upload_slice(weights)?,
                 &(groups as u64),
@@ -118,7 +118,7 @@ impl Quantizer {
         let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
         self.module(dtype)?.launch(
             "encode_fp8",
-            Grid::of([blocks, 1], 256),
+            LaunchShape::of([blocks, 1], 256),
             &[
                 &self.gpu.transfers.upload_slice(weights)?,
                 &(rows as u64),

@@ -1,7 +1,7 @@
 //! Chooses experts on the GPU, which would otherwise stand idle while the host did.
 
 use super::compiler::{Source, source};
-use super::driver::Grid;
+use super::driver::LaunchShape;
 use super::{Cuda, memory};
 use crate::device::{Groups, Matrix, Router, Score};
 use crate::error::Result;
@@ -16,7 +16,11 @@ impl Cuda {
         let results = self.gpu.allocate(2 * 4 * pairs)?;
         self.module(ROUTER, [])?.launch(
             "choose_experts",
-            Grid { blocks: [logits.rows, 1], threads: 32, shared_bytes: 4 * (3 * router.experts + count) },
+            LaunchShape {
+                blocks: [logits.rows, 1],
+                threads: 32,
+                shared_bytes: 4 * (3 * router.experts + count),
+            },
             &[
                 memory(logits)?,
                 &router.experts,

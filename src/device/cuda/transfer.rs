@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use rayon::prelude::*;
 
 use super::driver::{Context, Memory, Pinned, Stream};
+use crate::context::on_pool;
 use crate::error::Result;
 
 /// What one thread reads and sends at a time. Pinning costs half a millisecond a MiB.
@@ -56,8 +57,8 @@ impl Transfers {
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<Memory> {
         let memory = self.context.allocate(bytes, Stream::Upload)?;
-        let sent =
-            (0..bytes.div_ceil(PIECE)).into_par_iter().try_for_each(|piece| self.send(&memory, piece, &read));
+        let pieces = (0..bytes.div_ceil(PIECE)).into_par_iter();
+        let sent = on_pool(|| pieces.try_for_each(|piece| self.send(&memory, piece, &read)));
         self.deliver().and(sent).map(|()| memory)
     }
 

@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 
 /// A weight on the GPU, in bfloat16, float16 or float32 as it is stored.
 #[derive(Clone)]
-pub struct Weight {
+pub struct GpuWeight {
     pub memory: Arc<Memory>,
     pub dtype: DType,
 }
@@ -23,7 +23,7 @@ pub struct Weight {
 pub struct Arrival {
     gpu: &'static Gpu,
     tensor: Tensor,
-    weight: Weight,
+    weight: GpuWeight,
     pieces: mpsc::Receiver<Result<()>>,
     unwanted: Arc<AtomicBool>,
 }
@@ -48,7 +48,7 @@ pub struct Weights {
     /// Where the arithmetic stood when each recent weight was handed out, and the weight's size.
     recent: VecDeque<(Event, usize)>,
     /// By [`Tensor::id`], which the clone keeps from being reused.
-    kept: Option<HashMap<usize, (Tensor, Weight)>>,
+    kept: Option<HashMap<usize, (Tensor, GpuWeight)>>,
 }
 
 impl Weights {
@@ -87,7 +87,7 @@ impl Weights {
     }
 
     /// A weight, ready for the arithmetic queued from now on. Those announced before it are skipped.
-    pub fn take(&mut self, tensor: &Tensor) -> Result<Weight> {
+    pub fn take(&mut self, tensor: &Tensor) -> Result<GpuWeight> {
         if let Some(weight) = self.find_kept(tensor) {
             return Ok(weight.clone());
         }
@@ -114,14 +114,14 @@ impl Weights {
             return Ok(weight.memory.clone());
         }
         let memory = Arc::new(self.gpu.transfers.upload_slice(&tensor.to_f32()?)?);
-        Ok(self.remember(tensor, Weight { memory, dtype: DType::F32 }).memory)
+        Ok(self.remember(tensor, GpuWeight { memory, dtype: DType::F32 }).memory)
     }
 
-    fn find_kept(&self, tensor: &Tensor) -> Option<&Weight> {
+    fn find_kept(&self, tensor: &Tensor) -> Option<&GpuWeight> {
         Some(&self.kept.as_ref()?.get(&tensor.id())?.1)
     }
 
-    fn remember(&mut self, tensor: &Tensor, weight: Weight) -> Weight {
+    fn remember(&mut self, tensor: &Tensor, weight: GpuWeight) -> GpuWeight {
         if let Some(kept) = &mut self.kept {
             kept.insert(tensor.id(), (tensor.clone(), weight.clone()));
         }
@@ -166,7 +166,7 @@ impl Weights {
                 drop((memory, report));
             });
         }
-        Ok(Arrival { gpu, tensor: tensor.clone(), weight: Weight { memory, dtype }, pieces, unwanted })
+        Ok(Arrival { gpu, tensor: tensor.clone(), weight: GpuWeight { memory, dtype }, pieces, unwanted })
     }
 
     /// Waits for a GPU that has fallen behind. A weight's memory is free only once its product is

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::format::files::Place;
 use crate::format::torch_save::{Loaded, View};
 use crate::tensor::{DType, Scratch, Source, Tensor, checked_bytes};

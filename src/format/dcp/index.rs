@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::METADATA;
 use super::chunk;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::Saved;
 use crate::format::files::{DataFiles, Place, check_length, read_whole};
 use crate::format::pickle::{self, Item, Pickle};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::{Index, Metadata};
-use crate::error::{Context, Result, bail, ensure, some_of};
+use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::format::Saved;
 use crate::format::pickle::Item;
 

@@ -7,7 +7,7 @@ use ahash::AHashMap;
 
 use super::METADATA;
 use crate::engine::PlannedFile;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::format::files::FileBuilder;
 use crate::format::pickle::Writer;
 use crate::format::torch_save::{frame_of_tensor, frame_of_value};

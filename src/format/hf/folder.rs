@@ -10,22 +10,11 @@ use crate::error::Result;
 use crate::format::files::{names_in, read_whole};
 use crate::tensor::{FileSource, Source};
 
-/// How much of a Hub repository a command needs on disk.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Need {
-    /// Download the model into the cache.
-    Whole,
-    /// Download the config and index. Anything else is read over the network if it is read at all.
-    Headers,
-    /// As `Headers`, for a command that will read all the weights.
-    Stream,
-}
-
 /// A local folder, and those of its files that stay on the Hub.
 #[derive(Clone)]
 pub struct Folder {
     pub path: PathBuf,
-    pub(in crate::format) remote: BTreeMap<String, Arc<dyn Source>>,
+    pub remote: BTreeMap<String, Arc<dyn Source>>,
 }
 
 impl Folder {

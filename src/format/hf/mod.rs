@@ -13,7 +13,7 @@ use serde_json::Value;
 pub use self::file_kinds::is_other_weights;
 #[cfg(feature = "hub")]
 pub use self::file_kinds::is_side_file;
-pub use self::folder::{Folder, Need};
+pub use self::folder::Folder;
 pub use self::side_files::{
     LeftBehind, note_on_other_weights, read_side_files, remove_merged_adapter, remove_quantization_files,
 };
@@ -21,7 +21,7 @@ pub use self::weights::{has_weights, weight_files};
 pub use self::write::plan;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 
 pub const CONFIG: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";

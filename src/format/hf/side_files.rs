@@ -12,7 +12,7 @@ use super::{
 };
 use crate::checkpoint::Tensors;
 use crate::config::parse_json;
-use crate::error::{Context, Result, bail, ensure, many_of};
+use crate::error::{AddContext, Result, bail, ensure, many_of};
 use crate::format::dcp::METADATA;
 use crate::format::files::{all_names_in, refuse_pointer};
 use crate::format::megatron::TRACKER;

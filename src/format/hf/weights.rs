@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Folder, INDEX, PICKLED_INDEX, PICKLED_SINGLE_FILE, SINGLE_FILE};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Error, Result, ensure, some_of};
+use crate::error::{AddContext, Error, Result, ensure, some_of};
 use crate::format::{files, safetensors, torch_save};
 use crate::tensor::Source;
 
@@ -24,30 +24,30 @@ struct Listing {
 }
 
 /// A way to store weights, under the names that transformers gives it.
-struct Storage {
+struct WeightFiles {
     single_file: &'static str,
     index: &'static str,
     read: fn(Arc<dyn Source>) -> Result<Tensors>,
 }
 
 /// In order of preference.
-const STORAGES: [Storage; 2] = [
-    Storage { single_file: SINGLE_FILE, index: INDEX, read: safetensors::read },
-    Storage { single_file: PICKLED_SINGLE_FILE, index: PICKLED_INDEX, read: torch_save::read_state_dict },
+const WEIGHT_FILES: [WeightFiles; 2] = [
+    WeightFiles { single_file: SINGLE_FILE, index: INDEX, read: safetensors::read },
+    WeightFiles { single_file: PICKLED_SINGLE_FILE, index: PICKLED_INDEX, read: torch_save::read_state_dict },
 ];
 
 /// Whether the folder holds a model's weights, whole or not.
 pub fn has_weights(folder: &Folder) -> bool {
-    Storage::of(folder).is_in(folder)
+    WeightFiles::of(folder).is_in(folder)
 }
 
 /// The files that hold the weights, be they there or not.
 pub fn weight_files(folder: &Folder) -> Result<Vec<String>> {
-    Ok(Storage::of(folder).list(folder)?.shards)
+    Ok(WeightFiles::of(folder).list(folder)?.shards)
 }
 
 pub(super) fn read(folder: &Folder) -> Result<Tensors> {
-    let storage = Storage::of(folder);
+    let storage = WeightFiles::of(folder);
     let Listing { shards, index } = storage.list(folder)?;
     ensure!(
         !shards.is_empty(),
@@ -67,7 +67,7 @@ pub(super) fn read(folder: &Folder) -> Result<Tensors> {
 
 /// The tensors of the shards that were downloaded, and the names of all.
 pub(super) fn read_present(folder: &Folder) -> Result<(Tensors, BTreeSet<String>)> {
-    let storage = Storage::of(folder);
+    let storage = WeightFiles::of(folder);
     let Listing { shards, index } = storage.list(folder)?;
     let read = files::read_each(&shards, |shard| {
         let present = folder.open(shard).ok().filter(|file| files::refuse_pointer(file.as_ref()).is_ok());
@@ -81,9 +81,9 @@ pub(super) fn read_present(folder: &Folder) -> Result<(Tensors, BTreeSet<String>
     Ok((tensors, names))
 }
 
-impl Storage {
+impl WeightFiles {
     fn of(folder: &Folder) -> &'static Self {
-        STORAGES.iter().find(|storage| storage.is_in(folder)).unwrap_or(&STORAGES[0])
+        WEIGHT_FILES.iter().find(|storage| storage.is_in(folder)).unwrap_or(&WEIGHT_FILES[0])
     }
 
     fn is_in(&self, folder: &Folder) -> bool {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::format::files::{FileBuilder, refuse_pointer};
 use crate::format::pickle::{Item, Pickle, Writer};
 use crate::tensor::{DType, Source, Tensor, checked_bytes, strides};

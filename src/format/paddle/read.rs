@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::arrays;
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::format::files::{DataFiles, names_in};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::{Saved, safetensors};

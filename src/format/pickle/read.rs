@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::input::{Input, MOST_BYTES};
 use super::{Node, Pickle, Value, malformed, op, past_limit};
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::format::files::refuse_pointer;
 use crate::tensor::Source;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::rebuild::{Rebuild, StorageId};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::files::{Place, check_length, refuse_pointer};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::zip::{self, Archive};

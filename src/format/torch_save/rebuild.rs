@@ -1,7 +1,7 @@
 //! Recognises the calls by which PyTorch would rebuild a tensor.
 
 use super::{REBUILD_TYPED, REBUILD_UNTYPED, STORAGE_CLASSES};
-use crate::error::{Context, Error, Result, bail, ensure};
+use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::format::pickle::Item;
 use crate::tensor::DType;
 

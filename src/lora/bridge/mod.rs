@@ -12,10 +12,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::peft::complete_experts;
 use self::reader::Reader;
-use self::weight::Weight;
+use self::weight::FusedWeight;
 use super::Adapter;
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::mapping::{Layout, Role};
 
 /// Stands between the wrapped module's key and the adapter's own.
@@ -40,7 +40,8 @@ pub struct Run {
 
 /// How many of the checkpoint's tensors have a place in a layout.
 pub fn fit(tensors: &Tensors, layout: &Layout) -> usize {
-    let modules: BTreeSet<String> = Weight::all(layout).into_iter().map(|weight| weight.module).collect();
+    let modules: BTreeSet<String> =
+        FusedWeight::all(layout).into_iter().map(|weight| weight.module).collect();
     let has_place = |key: &&String| key.split_once(MARK).is_some_and(|(module, _)| modules.contains(module));
     tensors.keys().filter(has_place).count()
 }
@@ -49,7 +50,7 @@ pub fn fit(tensors: &Tensors, layout: &Layout) -> usize {
 pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: &Tensors) -> Result<Adapter> {
     let mut reader = Reader::new(tensors, run);
     let (mut factors, mut routers) = (BTreeMap::new(), BTreeSet::new());
-    for weight in Weight::all(layout) {
+    for weight in FusedWeight::all(layout) {
         let named = weight.restate(&mut reader, base).context(&weight.module)?;
         if weight.rule.role == Role::Router {
             routers.extend(named.keys().cloned());

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::factors::{Factors, Named};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::lora::Adapter;
 use crate::lora::delta::times;
 use crate::lora::experts::{DOWN, ExpertPath, GATE_UP, settled_version};

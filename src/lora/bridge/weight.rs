@@ -8,8 +8,8 @@ use super::factors::{
 };
 use super::reader::{Expected, Reader};
 use crate::checkpoint::Tensors;
-use crate::error::{Context, Result, ensure};
-use crate::mapping::{Form, Layout, Role, Rule, Slot, Storage};
+use crate::error::{AddContext, Result, ensure};
+use crate::mapping::{Form, FormChoice, Layout, Role, Rule, Slot};
 use crate::tensor::Tensor;
 
 /// `CanonicalLoRA`'s separate adapters, in the order of the projections.
@@ -17,7 +17,7 @@ const QKV: [&str; 3] = ["adapter_q.", "adapter_k.", "adapter_v."];
 const GATE_UP: [&str; 2] = ["adapter_gate.", "adapter_up."];
 
 /// What one form of one rule holds of a module's weight.
-pub struct Weight<'a> {
+pub struct FusedWeight<'a> {
     pub rule: &'a Rule,
     form: &'a Form,
     pub module: String,
@@ -39,7 +39,7 @@ fn module_of(slot: &Slot) -> Option<String> {
     (!slot.is_indexed() && slot.axes.len() >= 2).then(|| module.into())
 }
 
-impl<'a> Weight<'a> {
+impl<'a> FusedWeight<'a> {
     pub fn all(layout: &'a Layout) -> Vec<Self> {
         let (mut weights, mut parts) = (Vec::new(), BTreeMap::<String, Vec<&Slot>>::new());
         for (rule, form) in
@@ -88,7 +88,7 @@ impl<'a> Weight<'a> {
         self.parts[0].shape().len() - 2
     }
 
-    fn destinations(&self, storage: Storage) -> Vec<Destination<'a>> {
+    fn destinations(&self, storage: FormChoice) -> Vec<Destination<'a>> {
         let to = self.rule.hf_form(storage);
         let mut all: Vec<_> = to.slots.iter().map(|slot| Destination { slot, moves: Vec::new() }).collect();
         for (from, index, lattice) in self.form.lattices(to) {
@@ -110,7 +110,7 @@ impl<'a> Weight<'a> {
         let fits = saved == outputs || self.rule.role == Role::Head && saved > outputs;
         ensure!(fits, "linear_out.weight is {:?}, and the base has {outputs} rows", whole.b);
         let mut named = Named::new();
-        for Destination { slot, moves } in self.destinations(Storage::Like(base)) {
+        for Destination { slot, moves } in self.destinations(FormChoice::Like(base)) {
             let move_rows =
                 |tensor: &Tensor| carry(&parts_by_rank(tensor, axis, &rows, tp)?, &moves, slot, axis);
             let factors = Factors {
@@ -129,7 +129,7 @@ impl<'a> Weight<'a> {
         if adapters.iter().all(Option::is_none) {
             return Ok(Named::new());
         }
-        let (destinations, axis) = (self.destinations(Storage::Split), self.row_axis());
+        let (destinations, axis) = (self.destinations(FormChoice::Split), self.row_axis());
         if destinations.len() != adapters.len() {
             let all: Option<Vec<Factors>> = adapters.into_iter().collect();
             let all = all.filter(|_| destinations.len() == 1 && axis == 0);

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Reader;
 use crate::device::{Activation, Glu, Groups, Router, Score};
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
 use crate::model::settings::Settings;
 use crate::model::weights::Scope;

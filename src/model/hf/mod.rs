@@ -44,7 +44,7 @@ const FOREIGN: [&str; 8] = [
 const FOREIGN_FACTORS: [&str; 5] =
     ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"];
 /// Parts of the names of settings that a forward pass has no use for, or takes from the tensors.
-const BYSTANDERS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache \
+const UNUSED_KEYS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache \
     transformers_ model_type _name_or_path intermediate_size _bias _config pretraining_tp _loss tokenizer \
     max_position_embeddings output_attentions output_hidden_states output_router_logits rope_theta \
     rope_scaling partial_rotary_factor tie_word_embeddings _experts _mtp mtp_ nextn";
@@ -192,7 +192,7 @@ impl<'a> Reader<'a> {
             self.config.model_type
         );
         let mut unread = self.config.settings.unread();
-        unread.retain(|key| !BYSTANDERS.split(' ').any(|part| key.contains(part)));
+        unread.retain(|key| !UNUSED_KEYS.split(' ').any(|part| key.contains(part)));
         if !unread.is_empty() {
             note += &format!(", and does not use {}", unread.join(", "));
         }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::ConfigView;
 use super::conventions::Windows;
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::model::rope::{Rotary, Scaling, yarn_gain};
 use crate::model::settings::Settings;
 

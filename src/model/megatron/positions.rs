@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Reader, SUBJECT, unfit};
-use crate::error::{Context, Result};
+use crate::error::{AddContext, Result};
 use crate::model::hf::ConfigView;
 use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
 use crate::model::settings::Settings;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Encoding, packed, read_bands, store_scales};
 use crate::device::cuda::Fp8Scale;
-use crate::error::{Context, Error, Result};
+use crate::error::{AddContext, Error, Result};
 use crate::quant::input::not_finite;
 use crate::quant::kernels::{Float, e4m3, power_of_two, vectorized};
 use crate::quant::{Fp8, Packed, SharedAmax};

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::{Encoding, packed, read_bands, store_scales};
 use crate::device::cuda::{Int4Grid, Quantizer};
-use crate::error::{Context, Result, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::quant::importance::column_importance;
 use crate::quant::input::not_finite;
 use crate::quant::kernels::{Float, Grid, int4, pack_nibbles, vectorized};

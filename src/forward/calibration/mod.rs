@@ -1,0 +1,99 @@
+//! Runs GPTQ on a model, with the tokens of a calibration file.
+
+mod file;
+mod json;
+mod passage;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use self::passage::{Passage, pieces};
+use super::hf_network;
+use super::text::Tokenizer;
+use crate::checkpoint::Checkpoint;
+use crate::context::Progress;
+use crate::device::Device;
+use crate::error::{AddContext, Result, ensure};
+use crate::gptq;
+use crate::model::Tokens;
+use crate::open::Model;
+use crate::quant::Int4;
+use crate::tensor::settle;
+
+/// The text that GPTQ learns from.
+pub struct Calibration {
+    pub file: PathBuf,
+    pub samples: usize,
+    pub seq_len: usize,
+    /// An existing folder for files that have no names.
+    pub scratch: PathBuf,
+}
+
+/// GPTQ for the `chosen` weights, which go by their Hugging Face names, experts one by one.
+pub fn calibrate(
+    model: &Model,
+    chosen: &BTreeSet<String>,
+    int4: Int4,
+    calibration: &Calibration,
+    device: &dyn Device,
+    progress: &Progress,
+) -> Result<gptq::Outcome> {
+    let (texts, network) = (calibration.windows(&model.checkpoint)?, hf_network(model)?);
+    let outcome = gptq::quantize(device, network, &texts, chosen, int4, &calibration.scratch, progress)?;
+    settle(model.stored.tensors.values())?;
+    Ok(outcome)
+}
+
+impl Calibration {
+    /// The first `samples` windows of `seq_len` tokens, or all of the file with a shorter last window.
+    fn windows(&self, checkpoint: &Checkpoint) -> Result<Vec<Tokens>> {
+        let Self { ref file, samples, seq_len: length, .. } = *self;
+        let wanted = samples.saturating_mul(length);
+        let mut reader = Reader { checkpoint, tokenizer: None, ids: Vec::new(), wanted };
+        reader.read(file).context(file.display())?;
+        ensure!(!reader.ids.is_empty(), "{} has no text to calibrate on", file.display());
+
+        // A model that was trained with a start token behaves badly without one.
+        let mut start = reader.tokenizer.as_ref().map_or(Ok(Vec::new()), Tokenizer::start_ids)?;
+        start.truncate(length - 1);
+        let windows = reader.ids.chunks(length - start.len()).take(samples);
+        let mut ids: Vec<u32> = windows.flat_map(|window| start.iter().chain(window).copied()).collect();
+        let rest = ids.split_off(ids.len() / length * length);
+        let both = [Tokens { ids, length }, Tokens::sequence(rest)];
+        Ok(both.into_iter().filter(|tokens| !tokens.ids.is_empty()).collect())
+    }
+}
+
+/// Collects the first `wanted` tokens of a file, and reads no further.
+struct Reader<'a> {
+    checkpoint: &'a Checkpoint,
+    /// Loaded at the first text, since ids need none.
+    tokenizer: Option<Tokenizer>,
+    ids: Vec<u32>,
+    wanted: usize,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, path: &Path) -> Result<()> {
+        let mut passages = file::open(path)?;
+        while self.ids.len() < self.wanted {
+            match passages.next().transpose()? {
+                Some(Passage::Ids(ids)) => self.ids.extend(ids),
+                Some(Passage::Text(text)) => self.add_text(&text)?,
+                None => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn add_text(&mut self, text: &str) -> Result<()> {
+        for piece in pieces(text).filter(|piece| !piece.trim().is_empty()) {
+            if self.ids.len() >= self.wanted {
+                break;
+            }
+            let tokenizer = self.tokenizer.take().map_or_else(|| Tokenizer::of(self.checkpoint), Ok)?;
+            self.ids.extend(self.tokenizer.insert(tokenizer).plain_ids(piece)?);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! `zoo forward`, and the way from an opened model to its forward pass.
+
+mod calibration;
+mod file;
+mod result;
+mod text;
+
+use serde::Serialize;
+
+pub use self::calibration::{Calibration, calibrate};
+pub use self::file::check_destination;
+pub use self::result::{Account, ForwardOptions, forward};
+pub use self::text::{has_tokenizer, tokenize};
+use crate::config::Object;
+use crate::error::{AddContext, Result, some_of};
+use crate::format::{Format, hf};
+use crate::mapping::{Section, Side};
+use crate::model::megatron::{Run, Source};
+use crate::model::{self, Network};
+use crate::open::{Model, origin};
+use crate::ranks::legacy;
+use crate::tensor::Tensor;
+
+/// A tensor's type and shape, as reports give them.
+#[derive(Debug, Serialize)]
+pub struct Form {
+    pub dtype: &'static str,
+    pub shape: Vec<usize>,
+}
+
+impl Form {
+    pub fn of(tensor: &Tensor) -> Self {
+        Self { dtype: tensor.dtype().torch_name(), shape: tensor.shape().to_vec() }
+    }
+}
+
+/// Whether a model runs on Megatron's tensors, rather than on its Hugging Face view.
+pub fn is_megatron(model: &Model) -> bool {
+    matches!(model.format, Format::TorchDist | Format::Legacy)
+}
+
+/// The pass for the layout in which a model is stored.
+pub fn network(model: &Model) -> Result<Network> {
+    if !is_megatron(model) {
+        return hf_network(model);
+    }
+    megatron_network(model, source_of(model, &model.expected_args()?))
+}
+
+/// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.
+pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> Source<'a> {
+    let (config, is_own) = (&model.checkpoint.config, is_written_by_zoo(model));
+    // zoo saves every flag that is set. Under another config, the user may have overruled some.
+    let carried = || hf::read_config(&(&model.stored.dir.join(origin::FOLDER)).into());
+    Source {
+        saved: model.stored.args.as_ref(),
+        saved_all: is_own && carried().is_ok_and(|carried| carried.json() == config.json()),
+        flags,
+        config,
+        usual_names: is_own,
+        per_rank: model.stored.ranks.is_some(),
+    }
+}
+
+/// zoo leaves the origin's config in a checkpoint, and saves only the arguments that shape the model.
+pub fn is_written_by_zoo(model: &Model) -> bool {
+    let is_of_a_run = model.stored.args.as_ref().is_none_or(|args| args.contains_key("transformer_impl"));
+    !is_of_a_run && model.stored.dir.join(origin::FOLDER).is_dir()
+}
+
+/// The Megatron pass. It joins per-rank files again, since the mapping joined the stored tensors.
+pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
+    let run = Run::new(source);
+    let Some(ranks) = &model.stored.ranks else { return run.read(&model.stored.tensors) };
+    let read = || {
+        let mut tensors = legacy::rejoin(ranks, &run)?;
+        model.interleaved.restore_order(&mut tensors)?;
+        run.read(&tensors)
+    };
+    read().context("with its ranks joined")
+}
+
+/// The Hugging Face pass, whatever the model is stored as.
+pub fn hf_network(model: &Model) -> Result<Network> {
+    let mapped = model.mapped()?;
+    // A tied model may store its head and no embedding.
+    let mut tensors = mapped.layout.with_originals(Side::Hf, &model.checkpoint.tensors);
+    // What the mapping ignores within a layer may still count in transformers, so the pass decides on that.
+    let mut apart = model.check()?;
+    apart.retain(|name| !name.contains("layers.") && !name.ends_with(".inv_freq"));
+    let tower = mapped.layout.tensors_of(Section::Vision, &model.checkpoint.tensors).map(|(name, _)| name);
+    for name in apart.iter().chain(tower) {
+        tensors.remove(name);
+    }
+    let mut network = model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?)?;
+    if !apart.is_empty() {
+        let why = format!("the forward pass leaves out {}, as the mapping does", some_of(&apart));
+        network.add_unproved("the tensors that the mapping ignores", why);
+    }
+    Ok(network)
+}

@@ -1,0 +1,160 @@
+//! Runs one sequence and writes its results.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::file::{INPUT_IDS, LOGITS, ResultFile};
+use super::{Form, is_megatron, network};
+use crate::checkpoint::Tensors;
+use crate::context::check_cancelled;
+use crate::device::Device;
+use crate::error::Result;
+use crate::model::{self, Event, Network, Stage, Tokens, Wanted};
+use crate::open::Model;
+use crate::tensor::{DType, Tensor, settle};
+
+pub struct ForwardOptions<'a> {
+    pub out: &'a Path,
+    /// Whether each layer's output is written too.
+    pub hidden: bool,
+    /// How many more passes to time.
+    pub repeat: usize,
+}
+
+/// What `zoo forward` did.
+#[derive(Serialize)]
+pub struct Account {
+    #[serde(serialize_with = "lossy")]
+    pub destination: PathBuf,
+    /// `hf` or `megatron`.
+    pub pass: &'static str,
+    pub device: String,
+    pub tokens: usize,
+    /// Those in the file.
+    pub tensors: BTreeMap<String, Form>,
+    /// The token with the largest logit at the last position.
+    pub next_token: usize,
+    /// The first of the tensors to hold NaN or infinity.
+    pub first_not_finite: Option<String>,
+    pub seconds: f64,
+    /// Each repeat of the pass alone, on resident weights.
+    pub repeat_seconds: Vec<f64>,
+    pub notes: Vec<String>,
+}
+
+/// serde refuses a path that is not UTF-8.
+fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}
+
+pub fn forward(
+    model: &Model,
+    ids: Vec<u32>,
+    device: &dyn Device,
+    options: &ForwardOptions,
+) -> Result<Account> {
+    let (network, tokens) = (network(model)?, Tokens::sequence(ids));
+    tokens.check(network.vocab())?;
+    let results = blank_results(&network, tokens.length, options.hidden);
+    let file = ResultFile::create(options.out, &results)?;
+    let ids: Vec<i64> = tokens.ids.iter().map(|&id| id.into()).collect();
+    file.write(INPUT_IDS, bytemuck::cast_slice(&ids))?;
+    if options.repeat > 0 {
+        device.keep_weights();
+    }
+
+    let timed = |wanted, observe: &mut dyn FnMut(Event) -> Result<()>| -> Result<f64> {
+        let start = Instant::now();
+        model::run(device, &[&network], &tokens, wanted, observe)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let mut recorder = Recorder::new(file, network.hidden_size());
+    let seconds = timed(Wanted { hidden: options.hidden, logits: true }, &mut |event| recorder.take(event))?;
+    let repeat = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
+    let repeat_seconds = (0..options.repeat).map(repeat).collect::<Result<_>>()?;
+    settle(model.stored.tensors.values())?;
+    check_cancelled()?;
+    recorder.file.commit()?;
+
+    Ok(Account {
+        destination: options.out.into(),
+        pass: if is_megatron(model) { "megatron" } else { "hf" },
+        device: device.name(),
+        tokens: tokens.length,
+        tensors: results.into_iter().map(|(name, tensor)| (name, Form::of(&tensor))).collect(),
+        next_token: recorder.next_token,
+        first_not_finite: recorder.first_not_finite,
+        seconds,
+        repeat_seconds,
+        notes: [network.notes(), device.take_notes()].concat(),
+    })
+}
+
+fn hidden_name(stage: Stage) -> String {
+    match stage {
+        Stage::Embedding => "embedding".into(),
+        Stage::Layer(index) => format!("hidden.{index}"),
+        Stage::Mtp(index) => format!("mtp_hidden.{index}"),
+    }
+}
+
+fn logits_name(mtp: Option<usize>) -> String {
+    mtp.map_or(LOGITS.into(), |index| format!("mtp_logits.{index}"))
+}
+
+/// Zeros with the names and shapes of the results.
+fn blank_results(network: &Network, tokens: usize, hidden: bool) -> Tensors {
+    let (layers, mtp) = (0..network.layers.len(), 0..network.mtp.len());
+    let stages =
+        [Stage::Embedding].into_iter().chain(layers.map(Stage::Layer)).chain(mtp.clone().map(Stage::Mtp));
+    let outputs = stages.filter(|_| hidden).map(|stage| (hidden_name(stage), network.hidden_size()));
+    let logits = [None].into_iter().chain(mtp.map(Some)).map(|mtp| (logits_name(mtp), network.vocab()));
+    let floats =
+        outputs.chain(logits).map(|(name, width)| (name, Tensor::zeros(DType::F32, vec![tokens, width])));
+    floats.chain([(INPUT_IDS.into(), Tensor::zeros(DType::I64, vec![tokens]))]).collect()
+}
+
+/// Writes the results as they come, and keeps what the account says of them.
+struct Recorder {
+    file: ResultFile,
+    hidden_size: usize,
+    /// The best at the last position so far, and its logit.
+    next_token: usize,
+    next_logit: f32,
+    first_not_finite: Option<String>,
+}
+
+impl Recorder {
+    fn new(file: ResultFile, hidden_size: usize) -> Self {
+        Self { file, hidden_size, next_token: 0, next_logit: f32::NEG_INFINITY, first_not_finite: None }
+    }
+
+    fn take(&mut self, event: Event) -> Result<()> {
+        let (name, columns, values) = match event {
+            Event::Hidden { stage, values } => (hidden_name(stage), 0..self.hidden_size, &values[0]),
+            Event::Logits { mtp, columns, values } => (logits_name(mtp), columns, &values[0]),
+        };
+        if name == LOGITS {
+            for (token, &logit) in columns.clone().zip(&values[values.len() - columns.len()..]) {
+                if logit > self.next_logit {
+                    (self.next_token, self.next_logit) = (token, logit);
+                }
+            }
+        }
+        let (written, finite) =
+            rayon::join(|| self.file.write_columns(&name, columns, values), || all_finite(values));
+        if !finite {
+            self.first_not_finite.get_or_insert(name);
+        }
+        written
+    }
+}
+
+fn all_finite(values: &[f32]) -> bool {
+    // A fold, unlike `all`, is vectorised.
+    values.par_chunks(1 << 16).all(|run| run.iter().fold(true, |all, value| all & value.is_finite()))
+}

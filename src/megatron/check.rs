@@ -1,0 +1,313 @@
+//! Checks the flags of a run against a config, and works out which checkpoint they will load.
+
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+use super::accept::{self, Accepted};
+use super::compare::{self, Disagreement};
+use super::table::{self, Known, SPEC, spec_function};
+use super::trainer::{layout_of, taken_by, usual_trainer};
+use super::words;
+use crate::checkpoint::MAX_RANKS;
+use crate::config::{Config, Object, as_integer};
+use crate::error::{Result, bail, ensure};
+use crate::format::Format;
+use crate::mapping::{Family, Flags, LayerKeys, Layout, Parallelism, Setting, Target};
+use crate::settings;
+
+const MTP_LAYERS: &str = "--mtp-num-layers";
+/// Megatron does not start without these.
+const REQUIRED: [&str; 3] = ["--num-layers", "--hidden-size", "--num-attention-heads"];
+/// These share the layers out in further ways, which only per-rank files show.
+const PIPELINE: [&str; 5] = [
+    "--num-layers-per-virtual-pipeline-stage",
+    "--num-virtual-stages-per-pipeline-rank",
+    PIPELINE_LAYOUT,
+    AS_LAYERS[0],
+    AS_LAYERS[1],
+];
+const PIPELINE_LAYOUT: &str = "--pipeline-model-parallel-layout";
+/// Each takes the place of one layer in a stage.
+const AS_LAYERS: [&str; 2] =
+    ["--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"];
+
+/// What a run's flags settle of its checkpoint.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Run {
+    /// Absent where both trainers take the same flags.
+    pub trainer: Option<Target>,
+    pub layer_keys: Option<LayerKeys>,
+    pub mtp_layers: Option<usize>,
+    pub vision: Option<bool>,
+    pub tp: Option<usize>,
+    pub pp: Option<usize>,
+    pub ep: Option<usize>,
+    pub etp: Option<usize>,
+    pub first_stage_layers: Option<usize>,
+    pub last_stage_layers: Option<usize>,
+    pub vocab_multiple: Option<usize>,
+    /// Absent also where `--ckpt-format` names one that zoo does not write.
+    #[serde(serialize_with = "by_name")]
+    pub format: Option<Format>,
+    /// Virtual stages and the like, as fields of the saved `args`.
+    pub pipeline: Object,
+    #[serde(skip)]
+    local_layers: LocalLayers,
+    #[serde(skip)]
+    ungrouped_experts: bool,
+    #[serde(skip)]
+    other_format: Option<String>,
+}
+
+fn by_name<S: Serializer>(format: &Option<Format>, serializer: S) -> Result<S::Ok, S::Error> {
+    format.map(|format| format.to_string()).serialize(serializer)
+}
+
+/// Where Megatron's layers without Transformer Engine, if the run has them, ask for other keys.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum LocalLayers {
+    #[default]
+    Nowhere,
+    InRankFiles,
+    Everywhere,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Checked {
+    pub disagreements: Vec<Disagreement>,
+    /// Why Megatron cannot build the model, at least at this parallelism.
+    pub refusal: Option<String>,
+    /// Whether the flags describe a whole model. If not, none that is absent is missed.
+    pub whole: bool,
+    pub run: Run,
+    pub notes: Vec<String>,
+    /// On the flags that zoo does not know, and those whose disagreement was accepted.
+    pub warnings: Vec<String>,
+}
+
+impl Checked {
+    pub fn agrees(&self) -> bool {
+        self.disagreements.is_empty() && self.refusal.is_none()
+    }
+
+    /// The run and the warnings, unless a flag disagrees with the config.
+    pub fn agreed(self) -> Result<(Run, Vec<String>)> {
+        let lines: String = self.disagreements.iter().map(|one| format!("\n  {one}")).collect();
+        ensure!(
+            lines.is_empty(),
+            "the flags disagree with the model:{lines}";
+            "correct them (`zoo args MODEL` prints the ones that fit), or give {} if they are meant so",
+            accept::option_for(self.disagreements.iter().map(|one| one.flag.as_str()))
+        );
+        Ok((self.run, self.warnings))
+    }
+}
+
+impl Run {
+    /// Fails if this run would not load the keys that zoo writes in a format.
+    pub fn check_loads(&self, format: Format) -> Result<()> {
+        if let Some(other) = &self.other_format {
+            bail!("zoo does not write --ckpt-format {other}"; "use torch_dist or torch");
+        }
+        let by_rank = format == Format::Legacy;
+        ensure!(
+            self.local_layers == LocalLayers::Nowhere || self.local_layers == LocalLayers::InRankFiles && !by_rank,
+            "with Megatron's local layers this model has other keys than Transformer Engine's, which zoo writes";
+            "train with --transformer-impl transformer_engine"
+        );
+        ensure!(
+            !(by_rank && self.ungrouped_experts),
+            "per-rank files name their experts as --moe-grouped-gemm does, and the flags lack it";
+            "add that flag, or write torch_dist"
+        );
+        Ok(())
+    }
+}
+
+/// `config` is one that the family has completed, and `trainer` the one that the user named.
+pub fn check(
+    family: &Family,
+    config: &Config,
+    trainer: Option<Target>,
+    words: &[String],
+    accepted: &Accepted,
+) -> Result<Checked> {
+    let given = words::read(words)?;
+    ensure!(!given.is_empty(), "there are no flags to check"; "give them after `--`, as in -- \"${{MODEL_ARGS[@]}}\"");
+    let whole = REQUIRED.iter().filter(|flag| given.contains_key(**flag)).count() > 1;
+    let mut run = sizes(&given)?;
+    (run.trainer, run.vision) = by_spec(family, config, &given, whole)?;
+    run.trainer = trainer.or(run.trainer);
+    run.mtp_layers = size(&given, MTP_LAYERS, 0)?.or(whole.then_some(0));
+
+    let target = run.trainer.map_or_else(|| usual_trainer(family), Ok)?;
+    family.check_target(target)?;
+    let most_mtp = most_mtp_layers(family, config, target)?;
+    let (tp, ep) = (run.tp.unwrap_or(1), run.ep.unwrap_or(1));
+    let setting = Setting {
+        target,
+        mtp_layers: run.mtp_layers.unwrap_or(0).min(most_mtp),
+        vision: run.vision == Some(true),
+        parallelism: Parallelism { tp, ep, etp: run.etp.unwrap_or(tp), ..Parallelism::default() },
+        ..Setting::default()
+    };
+    let expected = family.flags(config, &setting)?;
+    run.layer_keys = layer_keys(&given, &expected, whole);
+    let mut unknown = compare::unknown_flags(&given, &expected);
+    let unknown_spec = compare::unknown_spec(&given, &expected);
+    // A mapping marks the flags that not every trainer has. They count where this one does.
+    let optional = expected.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone()));
+    let optional: Flags =
+        optional.filter(|(flag, _)| given.contains_key(flag) && !expected.contains_key(flag)).collect();
+    let mut expected = taken_by(target, expected);
+    expected.extend(optional);
+    let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
+
+    let mut disagreements = Vec::from_iter(other_spec(&all, &expected));
+    disagreements.extend(compare::disagreements(&all, &expected));
+    if run.mtp_layers.is_some_and(|layers| layers > most_mtp) {
+        disagreements.push(disagreement(MTP_LAYERS, &given, Some(most_mtp).filter(|most| *most > 0).into()));
+    }
+    if !disagreements.iter().any(|one| one.flag == SPEC) {
+        unknown.extend(unknown_spec);
+    }
+    let mut warnings = Vec::from_iter(settings::warning("Megatron's flags", &unknown));
+    let meant = disagreements.extract_if(.., |one| accepted.has(&one.flag));
+    warnings.extend(meant.map(|one| format!("accepted: {one}")));
+
+    let experts = expected.contains_key("--num-experts");
+    run.ungrouped_experts = experts && !all.contains_key("--moe-grouped-gemm");
+    if given.get("--transformer-impl").is_some_and(|kind| kind == "local") {
+        let is_plain = !experts && !expected.contains_key("--multi-latent-attention");
+        run.local_layers = if is_plain { LocalLayers::InRankFiles } else { LocalLayers::Everywhere };
+    }
+    let layout = layout_of(family, config, &setting)?;
+    let fits = check_sizes(&layout, &setting.parallelism, experts).and_then(|()| check_pipeline(&run, &all));
+    let refusal = fits.err().map(|error| error.to_string());
+    Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes, warnings })
+}
+
+fn layer_keys(given: &Flags, expected: &Flags, whole: bool) -> Option<LayerKeys> {
+    // slime's specs for linear attention ask for a key per layer by themselves.
+    if table::layer_keys(given) == LayerKeys::PerLayer || expected.contains_key(table::LINEAR_LAYERS) {
+        return Some(LayerKeys::PerLayer);
+    }
+    (whole || given.contains_key(table::MOE_LAYERS)).then_some(LayerKeys::Stacked)
+}
+
+/// Fails where Megatron could not build the model at these sizes.
+fn check_sizes(layout: &Layout, sizes: &Parallelism, has_experts: bool) -> Result<()> {
+    ensure!(has_experts || sizes.ep == 1, "EP {} needs a model with experts", sizes.ep);
+    layout.admissible()?;
+    layout.stored()?.iter().try_for_each(|(key, stored)| stored.elements_per_rank(key, sizes).map(drop))
+}
+
+/// Fails where Megatron could not share the layers out. A layout of the user's own is taken on trust.
+fn check_pipeline(run: &Run, flags: &Flags) -> Result<()> {
+    let pp = run.pp.filter(|_| !flags.contains_key(PIPELINE_LAYOUT));
+    let Some((pp, layers)) = pp.zip(size(flags, "--num-layers", 1)?) else { return Ok(()) };
+    let Run { first_stage_layers, last_stage_layers, .. } = *run;
+    let counted = AS_LAYERS.into_iter().filter(|flag| flags.contains_key(*flag));
+    let layers = layers + counted.clone().count();
+    if first_stage_layers.or(last_stage_layers).is_none() {
+        ensure!(
+            layers.is_multiple_of(pp),
+            "{layers} layers do not divide by PP {pp}, and no stage's size is given"
+        );
+    } else if let Some(flag) = counted.min() {
+        bail!("{flag} does not go with a size for the first or last stage");
+    }
+    let stages =
+        Parallelism { pp, first_stage_layers, last_stage_layers, ..Parallelism::default() }.stages(layers)?;
+    Parallelism::virtual_stages(&stages, &run.pipeline).map(drop)
+}
+
+fn size(given: &Flags, flag: &str, least: usize) -> Result<Option<usize>> {
+    let Some(value) = given.get(flag) else { return Ok(None) };
+    match as_integer(value).and_then(|size| usize::try_from(size).ok()) {
+        Some(size) if (least..=MAX_RANKS).contains(&size) => Ok(Some(size)),
+        _ => bail!(
+            "{}: expected a whole number from {least} to {MAX_RANKS}",
+            words::write(flag, value).join(" ")
+        ),
+    }
+}
+
+/// The part of a run that does not depend on the model.
+fn sizes(given: &Flags) -> Result<Run> {
+    let pipeline = PIPELINE.iter().filter_map(|flag| Some((table::field(flag), given.get(*flag)?.clone())));
+    let named = given.get("--ckpt-format").map(|name| words::values("--ckpt-format", name).join(" "));
+    let format = match named.as_deref() {
+        Some("torch_dist") => Some(Format::TorchDist),
+        Some("torch") => Some(Format::Legacy),
+        _ => None,
+    };
+    Ok(Run {
+        tp: size(given, "--tensor-model-parallel-size", 1)?,
+        pp: size(given, "--pipeline-model-parallel-size", 1)?,
+        ep: size(given, "--expert-model-parallel-size", 1)?,
+        etp: size(given, "--expert-tensor-parallel-size", 1)?,
+        first_stage_layers: size(given, "--decoder-first-pipeline-num-layers", 1)?,
+        last_stage_layers: size(given, "--decoder-last-pipeline-num-layers", 1)?,
+        vocab_multiple: size(given, "--make-vocab-size-divisible-by", 1)?,
+        format,
+        other_format: named.filter(|_| format.is_none()),
+        pipeline: pipeline.collect(),
+        ..Run::default()
+    })
+}
+
+fn has_slime_spec(flags: &Flags) -> bool {
+    flags.get(SPEC).and_then(|spec| spec[0].as_str()).is_some_and(|module| module.starts_with("slime"))
+}
+
+/// The trainer, and whether it builds the vision tower.
+fn by_spec(
+    family: &Family,
+    config: &Config,
+    given: &Flags,
+    whole: bool,
+) -> Result<(Option<Target>, Option<bool>)> {
+    let (trainers, has_vision) = (family.trainers(), family.has_vision(config)?);
+    let slime_spec = |vision| -> Result<Option<Value>> {
+        let flags = family.flags(config, &Setting { target: Target::Slime, vision, ..Setting::default() })?;
+        Ok(spec_function(&flags).filter(|_| trainers.contains(&Target::Slime)).cloned())
+    };
+    let (text, multimodal) = (slime_spec(false)?, slime_spec(has_vision)?);
+    if let Some(function) = spec_function(given).filter(|_| text.is_some()) {
+        let is = |spec: &Option<Value>| spec.as_ref() == Some(function);
+        if is(&text) || is(&multimodal) || has_slime_spec(given) {
+            return Ok((Some(Target::Slime), Some(is(&multimodal) && !is(&text))));
+        }
+    }
+    let trainer = (whole && text.is_some()).then(|| usual_trainer(family)).transpose()?;
+    // Only a run that places image tokens has any use for M-RoPE.
+    let sees = given.get("--position-embedding-type").is_some_and(|kind| kind == "mrope");
+    Ok((trainer, (whole && !sees).then_some(false)))
+}
+
+/// A spec of the user's own gets only a warning where the model needs none.
+fn other_spec(given: &Flags, expected: &Flags) -> Option<Disagreement> {
+    let differs = match spec_function(expected) {
+        Some(function) => spec_function(given) != Some(function),
+        None => has_slime_spec(given),
+    };
+    differs.then(|| disagreement(SPEC, given, expected.get(SPEC).cloned().unwrap_or_default()))
+}
+
+/// How many MTP layers a run may ask for: one, where the config is silent.
+fn most_mtp_layers(family: &Family, config: &Config, target: Target) -> Result<usize> {
+    let with_one = family.flags(config, &Setting { target, mtp_layers: 1, ..Setting::default() })?;
+    let announced = family.mtp_key(config)?.map(|key| config.size(&key)).transpose()?.flatten();
+    Ok(if with_one.contains_key(MTP_LAYERS) { announced.unwrap_or(1) } else { 0 })
+}
+
+fn disagreement(flag: &str, given: &Flags, expected: Value) -> Disagreement {
+    Disagreement {
+        flag: flag.to_owned(),
+        meaning: Known::meaning(flag),
+        given: given.get(flag).cloned().unwrap_or_default(),
+        absent: !given.contains_key(flag),
+        expected,
+    }
+}

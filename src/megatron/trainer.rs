@@ -1,0 +1,23 @@
+//! What differs between the trainers that build on Megatron.
+
+use super::table::{SPEC, is_read_by_slime_spec, is_zoos_own};
+use crate::config::Config;
+use crate::error::{AddContext, Result};
+use crate::mapping::{Family, Flags, Layout, Section, Setting, Target};
+
+pub fn usual_trainer(family: &Family) -> Result<Target> {
+    family.trainers().first().copied().with_context(|| format!("{} has no Megatron layout", family.name()))
+}
+
+/// The layout that a run builds: with a vision tower only if the setting has one.
+pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<Layout> {
+    let layout = family.expand(config, setting)?;
+    Ok(if setting.vision { layout } else { layout.without(Section::Vision) })
+}
+
+/// Those of a mapping's flags that a trainer takes on its command line.
+pub fn taken_by(trainer: Target, mut flags: Flags) -> Flags {
+    let by_spec = trainer == Target::Slime && flags.contains_key(SPEC);
+    flags.retain(|flag, _| !(is_zoos_own(flag) || by_spec && is_read_by_slime_spec(flag)));
+    flags
+}

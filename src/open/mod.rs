@@ -1,0 +1,163 @@
+//! Opens a source of any format as a [`Model`].
+
+mod copies;
+mod export;
+mod glu_rows;
+pub mod mappings;
+mod model;
+pub mod origin;
+mod quantized;
+mod rename;
+mod run;
+
+use std::path::{Path, PathBuf};
+
+pub use self::copies::guard_copies;
+pub use self::export::Changes;
+pub use self::glu_rows::GluRows;
+pub use self::model::{Mapped, Model, Weight};
+use self::origin::Origin;
+use self::rename::{from_sharded, from_state_dict, named_as_hf};
+pub use self::run::check_adapters_run;
+pub use self::run::{ACCEPTED, UNCONFIRMED};
+use crate::config::Config;
+use crate::error::{AddContext, Result, ensure};
+use crate::format::hf::{self, Folder};
+use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
+use crate::hub::{self, Download};
+use crate::mapping::Library;
+use crate::megatron::accept::Accepted;
+use crate::ranks::{legacy, paddle};
+use crate::tensor::DType;
+
+#[derive(Clone)]
+pub struct OpenOptions {
+    /// The Hugging Face model that a sharded source came from.
+    pub origin: Option<PathBuf>,
+    pub library: Library,
+    pub download: Download,
+    /// What a quantized source's values become.
+    pub dtype: Option<DType>,
+    /// The rows of a sharded source's vocabulary, where training added tokens to the origin's.
+    pub vocab_size: Option<usize>,
+    /// Whether a run that disagrees with its config still opens, with [`Model::disagreements`].
+    pub lenient: bool,
+    /// The settings in which the config holds, whatever the run says.
+    pub accepted: Accepted,
+    pub glu_rows: Option<GluRows>,
+}
+
+impl Default for OpenOptions {
+    fn default() -> Self {
+        Self {
+            origin: None,
+            library: Library::default(),
+            download: Download::Whole,
+            dtype: None,
+            vocab_size: None,
+            lenient: false,
+            accepted: Accepted::default(),
+            glu_rows: None,
+        }
+    }
+}
+
+/// A source that was found and not yet read. Finding one on the Hub takes requests, so do it once.
+pub struct Located {
+    /// As the user named it.
+    pub source: PathBuf,
+    pub folder: Folder,
+    pub format: Format,
+    /// The folder that holds the weights, which may lie below `folder`.
+    pub dir: PathBuf,
+}
+
+pub fn locate(source: &Path, download: Download) -> Result<Located> {
+    let folder = hub::find(source, download)?;
+    let Found { format, dir } = format::detect(&folder.path)?;
+    // A trainer's root may hold a Hugging Face folder, such as `checkpoint-500`.
+    let folder =
+        if format == Format::HuggingFace && dir != folder.path { Folder::from(&dir) } else { folder };
+    Ok(Located { source: source.into(), folder, format, dir })
+}
+
+/// Locates a source and opens it.
+pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
+    locate(source, options.download)?.open(options)
+}
+
+/// The config of any source, or of a JSON file, as it is written. No weights are opened.
+pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
+    let Some((folder, name)) = source.parent().zip(source.file_name()).filter(|_| source.is_file()) else {
+        return locate(source, Download::Headers)?.config(origin);
+    };
+    let bytes = Folder::from(folder).read(&name.to_string_lossy());
+    let config = bytes.and_then(|bytes| Config::parse(&bytes).context(source.display()));
+    ensure!(
+        config.is_ok() || source.extension().is_some_and(|extension| extension == "json"),
+        "{} is not a config.json", source.display();
+        "give the folder that holds it"
+    );
+    config
+}
+
+impl Located {
+    /// Whether it has a config of its own, and so needs no origin.
+    pub fn has_config(&self) -> bool {
+        origin::carried_by(&self.dir).is_some()
+    }
+
+    /// Its config as it is written. No weights are opened.
+    pub fn config(&self, origin: Option<&Path>) -> Result<Config> {
+        match self.format {
+            Format::HuggingFace => hf::read_config(&self.folder),
+            _ => Ok(Origin::find(origin, &self.dir)?.checkpoint.config),
+        }
+    }
+
+    /// The model under its Hugging Face names. A sharded source is checked against its mapping here,
+    /// since it could not be read otherwise; a Hugging Face one is by [`Model::check`].
+    pub fn open(&self, options: &OpenOptions) -> Result<Model> {
+        let (format, dir) = (self.format, &self.dir);
+        let origin = || Origin::find(options.origin.as_deref(), dir);
+        // Damage to the files is named before a missing origin is.
+        let opened = match format {
+            Format::HuggingFace => {
+                let (checkpoint, left_behind) = hf::read(&self.folder)?;
+                check_vocabulary(&checkpoint.config, options.vocab_size).context(self.source.display())?;
+                let stored = Saved {
+                    tensors: checkpoint.tensors.clone(),
+                    left_behind,
+                    dir: dir.clone(),
+                    ..Saved::default()
+                };
+                named_as_hf(format, checkpoint, stored, options)
+            }
+            Format::Dcp => from_state_dict(dcp::read_model(dir)?, origin()?, options),
+            Format::TorchDist => {
+                let saved = torch_dist::read(dir)?;
+                from_sharded(format, origin()?, options, |_, _| Ok(saved))
+            }
+            Format::Legacy => {
+                let ranks = format::legacy::read(dir)?;
+                from_sharded(format, origin()?, options, |family, config| legacy::join(ranks, family, config))
+            }
+            Format::Paddle => {
+                let flex = format::paddle::read(dir)?;
+                from_sharded(format, origin()?, options, |family, config| paddle::join(flex, family, config))
+            }
+        };
+        opened.context(self.source.display())
+    }
+}
+
+/// A Hugging Face model has no padding that could turn out to be tokens.
+fn check_vocabulary(config: &Config, given: Option<usize>) -> Result<()> {
+    let Some(given) = given else { return Ok(()) };
+    ensure!(
+        config.size("vocab_size")?.is_none_or(|known| known == given),
+        "--vocab-size {given} is not the vocab_size in config.json";
+        "leave it out: it is for a trainer's checkpoint"
+    );
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Puts what each format holds under its Hugging Face names.
+
+use super::OpenOptions;
+use super::copies::guard_copies;
+use super::glu_rows::Interleaved;
+use super::model::{Mapped, Model};
+use super::origin::Origin;
+use super::run::{self, Review};
+use crate::checkpoint::{Checkpoint, Tensors};
+use crate::config::Config;
+use crate::error::{Result, bail, ensure};
+use crate::format::{Format, Saved};
+use crate::mapping::{Evidence, Family, FormChoice, Library, Setting, Side, Target};
+use crate::quant;
+
+/// A checkpoint that has those names already. It may be quantized, and of no known family.
+pub fn named_as_hf(
+    format: Format,
+    checkpoint: Checkpoint,
+    stored: Saved,
+    options: &OpenOptions,
+) -> Result<Model> {
+    let declaration = quant::Declaration::of(&checkpoint)?;
+    let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
+    let mut warnings = Vec::new();
+    let mapped = match options.library.find(&checkpoint.config) {
+        // The user's own mapping is at fault, and must not be passed over.
+        Err(error) if options.library.has_any_own() => return Err(error),
+        Err(error) => Err(error),
+        Ok(family) => {
+            checkpoint.config = family.complete(&checkpoint.config)?;
+            warnings.extend(family.warnings(&checkpoint.config)?);
+            Mapped::of_hf(family, &checkpoint)
+        }
+    };
+    let mut model = Model {
+        format,
+        checkpoint,
+        stored,
+        quantization,
+        quantization_faults: Vec::new(),
+        mapped,
+        origin: None,
+        disagreements: Vec::new(),
+        warnings,
+        notes: Vec::new(),
+        interleaved: Interleaved::default(),
+    };
+    model.audit_quantization(declaration, options.lenient)?;
+    Ok(model)
+}
+
+/// FSDP saves the names that a model has in memory, which need not be those of its files.
+pub fn from_state_dict(stored: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
+    if has_torchtitan_names(&stored.tensors, &origin.checkpoint.config, &options.library) {
+        return from_sharded(Format::Dcp, origin, options, |_, _| Ok(stored));
+    }
+    let config = with_vocabulary(origin.checkpoint.config.clone(), options.vocab_size)?;
+    let checkpoint = Checkpoint { tensors: stored.tensors.clone(), config, ..origin.checkpoint.clone() };
+    let mut model = named_as_hf(Format::Dcp, checkpoint, stored, options)?;
+    if let Ok(Mapped { family, setting, layout }) = &mut model.mapped {
+        let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
+        layout.check(Side::Hf, tensors)?;
+        setting.variants = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0.variants;
+        let in_memory = std::mem::replace(layout, family.expand(config, setting)?);
+        *tensors = in_memory.restate(tensors, layout, FormChoice::Like(&origin.inventory))?;
+    }
+    Ok(Model { origin: Some(origin), ..model })
+}
+
+fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
+    let setting = Setting { target: Target::Torchtitan, ..Setting::default() };
+    let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
+    layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
+}
+
+/// `read` gives whole tensors under the trainer's keys, for which it may need the family.
+pub fn from_sharded(
+    format: Format,
+    origin: Origin,
+    options: &OpenOptions,
+    read: impl FnOnce(&Family, &Config) -> Result<Saved>,
+) -> Result<Model> {
+    let family = options.library.find(&origin.checkpoint.config)?;
+    let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
+    let mut stored = read(&family, &config)?;
+    let interleaved = match &mut stored.args {
+        Some(args) => Interleaved::take_from(args, options.glu_rows)?,
+        None => Interleaved::default(),
+    };
+    interleaved.restore_order(&mut stored.tensors)?;
+    ensure!(
+        !stored.tensors.keys().any(|key| key.contains(".adapter.")),
+        "it holds a LoRA adapter";
+        "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
+    );
+    let targets = match format {
+        Format::Paddle => vec![Target::Paddle],
+        Format::Dcp => vec![Target::Torchtitan],
+        _ => family.trainers(),
+    };
+    let evidence =
+        Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
+    let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
+    let mapped = Mapped { family, setting, layout };
+
+    let review = match format {
+        Format::TorchDist | Format::Legacy => run::review(&mut stored, &mapped, &config, options)?,
+        _ => Review::default(),
+    };
+    let fits = mapped.layout.check(Side::Sharded, &stored.tensors);
+    // Where the shapes do not fit either, the disagreement is the likelier cause.
+    let is_tolerated = options.lenient && fits.is_ok();
+    if !review.disagreements.is_empty() && !is_tolerated {
+        return Err(review.refusal(fits.err()));
+    }
+    fits?;
+    let whole = guard_copies(&mapped.layout, Side::Sharded, &stored.tensors)?;
+    let tensors = mapped.layout.to_hf(&whole, &origin.inventory)?;
+    let warnings = [mapped.family.warnings(&config)?, review.warnings].concat();
+    Ok(Model {
+        format,
+        checkpoint: Checkpoint { tensors, config, side_files: origin.checkpoint.side_files.clone() },
+        stored,
+        quantization: None,
+        quantization_faults: Vec::new(),
+        mapped: Ok(mapped),
+        origin: Some(origin),
+        disagreements: review.disagreements,
+        warnings,
+        notes: interleaved.note().into_iter().chain(review.notes).collect(),
+        interleaved,
+    })
+}
+
+fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
+    match rows.zip(config.size("vocab_size")?) {
+        Some((rows, known)) if rows < known => {
+            bail!("--vocab-size {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")
+        }
+        Some((rows, known)) if rows > known => Ok(config.set("vocab_size", rows)),
+        _ => Ok(config),
+    }
+}

@@ -1,0 +1,142 @@
+//! `zoo convert`: a model, as a plan for a sharded checkpoint.
+
+mod choose;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::choose::Request;
+use self::choose::choose;
+use crate::checkpoint::Tensors;
+use crate::config::Object;
+use crate::engine::Plan;
+use crate::error::Result;
+use crate::format::dcp::Chunked;
+use crate::format::{Format, torch_dist};
+use crate::mapping::{Layout, Parallelism, Section, Setting, Side, Stored};
+use crate::megatron::{saved, table};
+use crate::open::{Changes, Model, guard_copies, origin};
+use crate::ranks::{legacy, paddle};
+use crate::tensor::{DType, Tensor};
+
+/// A sharded checkpoint that is ready to be written.
+pub struct Conversion {
+    pub plan: Plan,
+    pub setting: Setting,
+    /// How many of the model's tensors it holds, and the names of the others.
+    pub converted: usize,
+    pub left_out: Vec<String>,
+    pub changes: Changes,
+}
+
+/// What a sharded checkpoint holds, before it is laid out in files.
+struct Contents {
+    tensors: Tensors,
+    stored: BTreeMap<String, Stored>,
+    /// The files that stand in for `--origin`.
+    carried: Tensors,
+    /// These two are Megatron's, and empty for Paddle.
+    args: Object,
+    extra_states: BTreeSet<String>,
+}
+
+/// Plans a model as a Megatron or Paddle checkpoint.
+pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Result<Conversion> {
+    let mut changes = Changes::default();
+    model.check()?;
+    model.cast(dtype, &mut changes)?;
+    model.forget_quantization(&mut changes);
+    let (setting, layout) = choose(&model, request)?;
+    let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
+    changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
+    changes.notes.extend(model.notes_on_source()?);
+    changes
+        .notes
+        .extend((model.format != Format::HuggingFace).then(|| model.stored.note_on_training_state()));
+    changes.notes.extend(layout.notes.iter().cloned());
+    changes.notes.extend(uneven_stages(&layout, &setting.parallelism)?);
+
+    layout.check(Side::Hf, &kept)?;
+    let for_megatron = request.format != Format::Paddle;
+    let prefix = if for_megatron { origin::FOLDER } else { "" };
+    let mut contents = Contents {
+        stored: layout.stored()?,
+        tensors: layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?,
+        carried: origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?,
+        args: Object::new(),
+        extra_states: BTreeSet::new(),
+    };
+    if for_megatron {
+        let mut flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
+        table::ask_for(setting.layer_keys.filter(|_| request.format == Format::TorchDist), &mut flags);
+        contents.args = saved::to_save(flags, &setting.parallelism);
+        contents.args.extend(request.pipeline.clone());
+        contents.extra_states = layout.extra_states();
+    }
+    let (converted, setting) = (kept.len(), Setting { layer_keys: Some(layout.layer_keys()), ..setting });
+    // The plan of a large model needs the memory that these take.
+    drop((model, layout, kept));
+    let plan = contents.plan(request.format, &setting.parallelism)?;
+    Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
+}
+
+impl Contents {
+    fn plan(self, format: Format, sizes: &Parallelism) -> Result<Plan> {
+        let Self { tensors, stored, carried, args, extra_states } = self;
+        match format {
+            Format::Paddle => paddle::plan(stored, &tensors, sizes, &carried),
+            Format::Legacy => legacy::plan(stored, &extra_states, &tensors, sizes, args, &carried),
+            _ => {
+                let chunked = chunked(stored, &tensors, sizes)?;
+                torch_dist::plan(chunked, &Vec::from_iter(extra_states), &args, &carried)
+            }
+        }
+    }
+}
+
+/// The tensors that a layout has a place for, and the rest.
+fn known_and_others(layout: &Layout, tensors: &Tensors) -> (Tensors, Tensors) {
+    let kinds = layout.kinds();
+    tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name))
+}
+
+fn chunked(stored: BTreeMap<String, Stored>, sharded: &Tensors, sizes: &Parallelism) -> Result<Vec<Chunked>> {
+    let cut = |(key, stored): (String, Stored)| {
+        Ok(Chunked { tensor: sharded[&key].clone(), chunks: stored.chunks(&key, sizes)?, key })
+    };
+    stored.into_iter().map(cut).collect()
+}
+
+/// The tensors that a later export should give: those of the first origin, not what a trainer made
+/// of them, unless `dtype` was asked for.
+fn inventory(model: &Model, dtype: Option<DType>) -> Tensors {
+    let ours = &model.checkpoint.tensors;
+    let Some(origin) = model.origin.as_ref().filter(|origin| !origin.inventory.is_empty()) else {
+        return ours.clone();
+    };
+    let entry = |(name, original): (&String, &Tensor)| {
+        let recast = ours.get(name).filter(|_| dtype.is_some());
+        (name.clone(), recast.unwrap_or(original).clone())
+    };
+    origin.inventory.iter().map(entry).collect()
+}
+
+fn sections_left_out(whole: &Layout, left_out: &Tensors, kept_mtp_layers: usize) -> Vec<String> {
+    let is_left_out = |section: &Section| whole.tensors_of(*section, left_out).next().is_some();
+    let note = |section: Section| match section {
+        Section::Mtp if kept_mtp_layers > 0 => {
+            format!("left out the MTP layers after the first {kept_mtp_layers}")
+        }
+        _ => format!("left out the {}; --origin with --add-missing completes an export", section.describe()),
+    };
+    Section::OPTIONAL.into_iter().filter(is_left_out).map(note).collect()
+}
+
+/// Megatron must be told of stages that zoo made uneven by itself.
+fn uneven_stages(layout: &Layout, sizes: &Parallelism) -> Result<Option<String>> {
+    let stages = sizes.stages(layout.pipeline_layers())?;
+    let last = stages[stages.len() - 1];
+    let by_zoo = sizes.first_stage_layers.or(sizes.last_stage_layers).is_none();
+    Ok((by_zoo && stages[0] != last).then(|| {
+        format!("the stages have {stages:?} layers, as with --decoder-last-pipeline-num-layers {last}")
+    }))
+}

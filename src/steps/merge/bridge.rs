@@ -1,0 +1,83 @@
+//! Megatron-Bridge's LoRA checkpoints: read for a base, or exported for PEFT.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::run_config;
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Plan, PlannedFile};
+use crate::error::{AddContext, Result};
+use crate::format::hf::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder};
+use crate::format::{self, Format, Found, dcp, safetensors, torch_dist};
+use crate::lora::Adapter;
+use crate::lora::bridge::{self, MARK};
+use crate::mapping::{LayerKeys, Layout, Setting, Target};
+use crate::open::origin::Origin;
+use crate::open::{Mapped, OpenOptions, check_adapters_run};
+
+/// Whether a folder holds a Megatron checkpoint of adapters. What cannot be read does not.
+pub fn is_bridge_adapter(path: &Path) -> bool {
+    let has_adapters =
+        |Found { format, dir }| format == Format::TorchDist && dcp::mentions(&dir, MARK).unwrap_or(false);
+    format::detect(path).is_ok_and(has_adapters)
+}
+
+pub(super) fn read(
+    path: &Path,
+    mapped: &Mapped,
+    base: &Checkpoint,
+    options: &OpenOptions,
+) -> Result<Adapter> {
+    let dir = format::detect(path)?.dir;
+    let tensors = torch_dist::read(&dir)?.tensors;
+    let run = run_config::read(&Folder::from(&dir))?;
+    let fit = |layout: &Result<Layout>| layout.as_ref().ok().map(|layout| bridge::fit(&tensors, layout));
+    // Of equals the last is taken, which after the reversal is the usual one.
+    let best = layouts(mapped, base)?.into_iter().rev().max_by_key(fit);
+    let layout = best.context("the family has no layout")??;
+    let mut adapter = bridge::to_peft(&path.display().to_string(), &tensors, &run, &layout, &base.tensors)?;
+    adapter.warnings.extend(check_adapters_run(&dir, mapped, &base.config, options)?);
+    Ok(adapter)
+}
+
+/// The layouts that a run may have had, the usual one first. Not all exist for every model.
+fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result<Vec<Result<Layout>>> {
+    let towers: &[bool] = if family.has_vision(&base.config)? { &[false, true] } else { &[false] };
+    let mut layouts = Vec::new();
+    for layer_keys in [None, Some(LayerKeys::Stacked), Some(LayerKeys::PerLayer)] {
+        for &vision in towers {
+            let setting = Setting { target: Target::Megatron, layer_keys, vision, ..setting.clone() };
+            layouts.push(family.expand(&base.config, &setting));
+        }
+    }
+    Ok(layouts)
+}
+
+/// The plan of a PEFT adapter for the origin, the number of its tensors, and the warnings.
+pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usize, Vec<String>)> {
+    let origin = Origin::find(options.origin.as_deref(), &format::detect(source)?.dir)?;
+    let family = options.library.find(&origin.checkpoint.config)?;
+    let config = family.complete(&origin.checkpoint.config)?;
+    let base = Checkpoint { tensors: origin.inventory, config, ..origin.checkpoint };
+    let mut mapped = Mapped::of_hf(family, &base)?;
+    if base.tensors.is_empty() {
+        mapped.setting.mtp_layers = mapped.family.announced_mtp_layers(&base.config)?;
+    }
+    let mut adapter = read(source, &mapped, &base, options).context(source.display())?;
+    bridge::complete_experts(&mut adapter);
+    let Adapter { mut config, mut tensors, warnings, .. } = adapter;
+    if let Some(dtype) = options.dtype {
+        for tensor in tensors.values_mut() {
+            *tensor = tensor.cast(dtype)?;
+        }
+    }
+    let base_name = options.origin.as_ref().map(|path| path.display().to_string());
+    config.insert("base_model_name_or_path".into(), base_name.into());
+    let config = PlannedFile::bytes(ADAPTER_CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes());
+    Ok((
+        Plan { files: vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)] },
+        tensors.len(),
+        warnings,
+    ))
+}

@@ -1,0 +1,6 @@
+//! The steps of a job. Each takes an opened model, wraps its tensors in recipes, and reads no weights.
+
+pub mod convert;
+pub mod dequantize;
+pub mod merge;
+pub mod quantize;

@@ -1,0 +1,139 @@
+//! What keeps a trainer from loading a Megatron checkpoint.
+
+use std::collections::BTreeSet;
+
+use super::report::{Check, Report};
+use crate::checkpoint::Tensors;
+use crate::error::{Error, Result, counted, some_of};
+use crate::format::{Format, torch_dist};
+use crate::forward::{is_megatron, is_written_by_zoo};
+use crate::mapping::{LayerKeys, Layout, Section, Setting, Side, Target};
+use crate::model::megatron;
+use crate::open::{Mapped, Model};
+
+impl Report {
+    /// For the given trainer, or else for the one whose keys the checkpoint has.
+    pub(super) fn check_loading(
+        &mut self,
+        side: &'static str,
+        model: &Model,
+        trainer: Option<Target>,
+    ) -> Result<()> {
+        let is_torch_dist = model.format == Format::TorchDist;
+        if is_torch_dist {
+            self.made(Check::ExtraStates);
+        }
+        self.check_own_states(side, model);
+        if let Some(trainer) = trainer {
+            self.made(Check::Keys(trainer));
+        }
+        let layout = match trainer {
+            Some(trainer) => match self.found(side, layout_for(trainer, model))? {
+                Some((setting, layout)) => {
+                    self.check_trainer(side, model, &setting).map(|()| Some(layout))?
+                }
+                None => None,
+            },
+            None if is_torch_dist => Some(without_absent_sections(model.mapped()?.layout.clone(), model)?),
+            None => None,
+        };
+        if let Some(layout) = layout.filter(|_| is_torch_dist) {
+            if let Some(trainer) = trainer {
+                self.check_common_file(side, model, trainer);
+            }
+            self.check_extra_states(side, model, &layout);
+        }
+        Ok(())
+    }
+
+    /// A checkpoint that zoo wrote must have every `_extra_state` object, whatever its mapping says.
+    pub(super) fn check_own_states(&mut self, side: &'static str, model: &Model) {
+        if !is_megatron(model) || !is_written_by_zoo(model) {
+            return;
+        }
+        self.made(Check::ExtraStates);
+        let mut missing = BTreeSet::new();
+        if let Some(ranks) = &model.stored.ranks {
+            for chunk in ranks.ranks.iter().flat_map(|rank| &rank.chunks) {
+                missing.extend(&megatron::rank_states(&chunk.tensors) - &chunk.objects);
+            }
+        } else {
+            missing = &megatron::extra_states(&model.stored.tensors) - &model.stored.objects;
+        }
+        self.lacks_states(side, missing.iter().collect());
+    }
+
+    fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Target) {
+        if model.stored.dir.join(torch_dist::COMMON).exists() {
+            return;
+        }
+        let lack = format!("there is no {}, which Megatron before 0.19 needs", torch_dist::COMMON);
+        match trainer {
+            Target::Slime => {
+                self.damage(side, &Error::damaged(lack).hint("rewrite it with `zoo convert reshard`"));
+            }
+            _ => self.note(lack),
+        }
+    }
+
+    fn check_extra_states(&mut self, side: &'static str, model: &Model, layout: &Layout) {
+        let wanted = layout.extra_states();
+        let has_sinks = model.stored.tensors.keys().any(|key| key.ends_with(".softmax_offset"));
+        let of_old_versions =
+            |key: &&String| key.contains(".core_attention._extra") && !key.contains("mtp.") && !has_sinks;
+        let (optional, missing): (Vec<_>, Vec<_>) =
+            wanted.difference(&model.stored.objects).partition(of_old_versions);
+        if !optional.is_empty() {
+            self.note(
+                "Megatron before 0.15 cannot load it: core_attention has no _extra_state objects".into(),
+            );
+        }
+        self.lacks_states(side, missing);
+    }
+
+    fn lacks_states(&mut self, side: &'static str, missing: Vec<&String>) {
+        if !missing.is_empty() {
+            let count = counted(missing.len(), "_extra_state object");
+            let error = Error::damaged(format!("it lacks {count}: {}", some_of(&missing)))
+                .hint("a Transformer Engine model cannot load it; `zoo convert reshard` writes them all");
+            self.damage(side, &error);
+        }
+    }
+}
+
+/// The layout that a trainer asks for with its usual flags. It is damage if the model has another.
+fn layout_for(trainer: Target, model: &Model) -> Result<(Setting, Layout)> {
+    if !is_megatron(model) {
+        let cause =
+            format!("{trainer} loads Megatron checkpoints, and this one's format is {}", model.format);
+        return Err(Error::damaged(cause).hint(format!("convert it with --trainer {trainer}")));
+    }
+    let Mapped { family, setting, .. } = model.mapped()?;
+    family.check_target(trainer).map_err(Error::into_damaged)?;
+    // Per-rank files have a key for each layer, whatever the run.
+    let layer_keys = (model.format == Format::Legacy).then_some(LayerKeys::PerLayer);
+    let setting = Setting { target: trainer, layer_keys, ..setting.clone() };
+    let layout = without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?;
+    check_keys(trainer, &layout, &model.stored.tensors)?;
+    Ok((setting, layout))
+}
+
+fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {
+    let present = model.mapped()?.layout.sections_in(Side::Sharded, &model.stored.tensors);
+    let absent = Section::OPTIONAL.into_iter().filter(|section| !present.contains(section));
+    Ok(absent.fold(layout, Layout::without))
+}
+
+fn check_keys(trainer: Target, layout: &Layout, tensors: &Tensors) -> Result<()> {
+    let wanted = layout.stored()?;
+    let missing: Vec<&String> = wanted.keys().filter(|key| !tensors.contains_key(*key)).collect();
+    let unread: Vec<&String> = tensors.keys().filter(|key| !wanted.contains_key(*key)).collect();
+    let cause = match (missing.is_empty(), layout.check(Side::Sharded, tensors)) {
+        (true, Ok(_)) => return Ok(()),
+        (true, Err(error)) => error.to_string(),
+        _ if unread.is_empty() => format!("it also asks for {}", some_of(missing)),
+        _ => format!("it asks for {}, and finds {}", some_of(missing), some_of(unread)),
+    };
+    let error = Error::damaged(format!("{trainer} cannot load it with its usual flags: {cause}"));
+    Err(error.hint(format!("rewrite it with `zoo convert reshard --trainer {trainer}`")))
+}

@@ -1,0 +1,50 @@
+//! A base with LoRA adapters: the exact merge that B should round, and the pass that needs no merge.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::ReadAdapters;
+use super::report::Report;
+use super::view::{self, Weights};
+use crate::checkpoint::Tensors;
+use crate::error::Result;
+use crate::forward;
+use crate::model::{LowRank, Network};
+use crate::open::Model;
+use crate::steps::merge;
+use crate::tensor::DType;
+
+pub struct Merge {
+    /// The base, with the tensors that adapters replace whole.
+    base: Model,
+    factors: BTreeMap<String, LowRank>,
+    changed: BTreeSet<String>,
+}
+
+impl Merge {
+    /// Turns `model` from the base into the merge, with the changed tensors in f32.
+    pub fn new(model: &mut Model, read: &ReadAdapters, report: &mut Report) -> Result<Self> {
+        let adapters = read(model)?;
+        let (base, factors) = merge::unmerged(model, &adapters)?;
+        let merge::Report { changed, warnings, .. } =
+            merge::merge_adapters(model, &adapters, Some(DType::F32))?;
+        warnings.into_iter().for_each(|warning| report.unproved("the adapter", warning));
+        Ok(Self { base, factors, changed })
+    }
+
+    /// For each of the merge's weights that an adapter changed, what the change was added to.
+    pub fn bases(&self, merged: &Weights) -> Tensors {
+        let before = view::weights(&self.base);
+        let base = |(name, weight): (&String, &view::ComparedWeight)| {
+            let original = weight.copy_of.as_ref().filter(|of| merged.contains_key(*of)).unwrap_or(name);
+            let base = before.get(original).filter(|base| base.tensor.shape() == weight.tensor.shape());
+            (name.clone(), base.unwrap_or(weight).tensor.clone())
+        };
+        merged.iter().filter(|(_, weight)| self.changed.contains(&weight.stored_as)).map(base).collect()
+    }
+
+    pub fn unmerged(&self) -> Result<Network> {
+        let mut network = forward::hf_network(&self.base)?;
+        network.adapt(&self.factors)?;
+        Ok(network)
+    }
+}

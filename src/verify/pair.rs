@@ -1,0 +1,259 @@
+//! Compares two checkpoints: their settings, then every weight, then what they compute.
+
+use std::path::Path;
+
+use super::align::Aligned;
+use super::causes::Heads;
+use super::findings::Comparison;
+use super::merged::Merge;
+use super::report::{Check, Report};
+use super::sound::needs_origin;
+use super::tiles::{defer_checks, failed_checks};
+use super::view;
+use super::weights::WeightCheck;
+use super::{SIDES, VerifyOptions, passes};
+use crate::checkpoint::Tensors;
+use crate::error::{Error, Result, counted, some_of};
+use crate::forward::is_megatron;
+use crate::mapping::Library;
+use crate::open::{self, Located, Mapped, Model, OpenOptions};
+use crate::quant::Method;
+use crate::tensor::{DType, Tensor};
+
+/// How many tensors the diagnosis of a mapping names.
+const MOST_BLAMED: usize = 6;
+/// A wrong layout moves nearly every token. If at most one in this many diverges, a tie is likelier.
+const RARE_TOKENS: usize = 20;
+
+/// A checkpoint, and the options that open it.
+struct Source {
+    located: Located,
+    options: OpenOptions,
+}
+
+pub fn compare(paths: [&Path; 2], options: &VerifyOptions) -> Result<Report> {
+    let mut report = Report::new(&paths, options);
+    let sources = locate_both(paths, options, &mut report)?;
+    let models = open_both(&sources, &mut report)?;
+    if let ([Some(a), Some(b)], [Some(first), Some(second)]) = (sources, models) {
+        compare_models(&[a, b], [first, second], options, &mut report)?;
+    }
+    Ok(report)
+}
+
+/// A side that carries no config takes the other as its origin.
+fn locate_both(
+    paths: [&Path; 2],
+    options: &VerifyOptions,
+    report: &mut Report,
+) -> Result<[Option<Source>; 2]> {
+    let mut locate = |index: usize| -> Result<Option<Source>> {
+        let located = report.found(SIDES[index], open::locate(paths[index], options.open.download))?;
+        Ok(located.map(|located| Source { located, options: options.open.clone() }))
+    };
+    let mut sources = [locate(0)?, locate(1)?];
+    if let [Some(a), Some(b)] = &mut sources {
+        match (needs_origin(&a.located), needs_origin(&b.located)) {
+            (true, false) => _ = a.options.origin.get_or_insert_with(|| paths[1].into()),
+            (false, true) => _ = b.options.origin.get_or_insert_with(|| paths[0].into()),
+            _ => {}
+        }
+    }
+    Ok(sources)
+}
+
+/// An origin is opened first, so that its damage is not laid to the other side.
+fn open_both(sources: &[Option<Source>; 2], report: &mut Report) -> Result<[Option<Model>; 2]> {
+    let is_bare = |index: usize| sources[index].as_ref().is_some_and(|source| needs_origin(&source.located));
+    let mut models = [None, None];
+    for index in if is_bare(0) { [1, 0] } else { [0, 1] } {
+        if let Some(Source { located, options }) = &sources[index]
+            && (!is_bare(index) || report.problems.is_empty())
+        {
+            models[index] = report.open(index, located, options)?;
+        }
+    }
+    Ok(models)
+}
+
+fn compare_models(
+    sources: &[Source; 2],
+    mut models: [Model; 2],
+    options: &VerifyOptions,
+    report: &mut Report,
+) -> Result<()> {
+    dequantize_alike(sources, &mut models)?;
+    let neither_is_megatron = !models.iter().any(is_megatron);
+    for (side, model) in SIDES.into_iter().zip(&models) {
+        defer_checks(model.stored.tensors.values());
+        report.check_quantization(side, model)?;
+        if options.trainer.is_some() && (is_megatron(model) || neither_is_megatron) {
+            report.check_loading(side, model, options.trainer)?;
+        } else {
+            report.check_own_states(side, model);
+        }
+        report.check_run(side, model)?;
+    }
+    let merge = options.adapters.map(|read| Merge::new(&mut models[0], read, report)).transpose()?;
+
+    // A tensor that no rule knows is compared like any other, but has no part in a pass.
+    let sides = models.each_ref().map(view::weights);
+    let mut unknown = Vec::new();
+    for (side, model) in SIDES.into_iter().zip(&mut models) {
+        unknown.push(check_known_tensors(side, model, report)?);
+    }
+    report.compare_uses(&models, &unknown);
+    report.compare_settings(&models);
+    report.compare_activations(&models);
+    compare_side_files(sources, &models, report)?;
+    let aligned = Aligned::new(sides, &models, options.part);
+    report.set_absent_sections(aligned.absent.clone());
+
+    let bases = merge.as_ref().map(|merge| merge.bases(&aligned.sides[0])).unwrap_or_default();
+    match compare_weights(aligned, &models, &bases, options) {
+        Ok(comparison) => record_weights(comparison, report),
+        Err(error) if error.is_damage() => return lay_blame(error, &models, options, report),
+        Err(error) => return Err(error),
+    }
+    if let Some(passes) = &options.passes {
+        passes::run(passes, &models, merge.as_ref(), report)?;
+        diagnose(sources, &models, options, report);
+        report.list_unrun(&models);
+    } else {
+        report.skipped("the forward pass", "--weights-only runs no forward pass".into());
+    }
+    for (side, model) in SIDES.into_iter().zip(&models) {
+        report.all_found(side, failed_checks(model.stored.tensors.values()))?;
+    }
+    Ok(())
+}
+
+fn compare_side_files(sources: &[Source; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {
+    // A side that was read with the other's files would only compare them with themselves.
+    for (ours, theirs) in [(0, 1), (1, 0)] {
+        let is_borrowed = sources[ours].options.origin.as_ref() == Some(&sources[theirs].located.source);
+        if is_borrowed && models[ours].origin.is_some() {
+            let (ours, theirs) = (SIDES[ours], SIDES[theirs]);
+            report
+                .note(format!("{ours} was read with {theirs}'s config and tokenizer, as an export would be"));
+            return Ok(());
+        }
+    }
+    let sides = models.each_ref().map(|model| &model.checkpoint);
+    report.compare_tokenizers(sides)?;
+    report.compare_other_files(sides)
+}
+
+/// A plain side may be the other one dequantized, to any type. The other is then read in that type.
+fn dequantize_alike(sources: &[Source; 2], models: &mut [Model; 2]) -> Result<()> {
+    let main_dtype = |model: &Model| -> Option<DType> {
+        model.checkpoint.tensors.values().max_by_key(|tensor| tensor.elements()).map(Tensor::dtype)
+    };
+    for (ours, theirs) in [(0, 1), (1, 0)] {
+        let dtype = main_dtype(&models[theirs]).filter(|dtype| dtype.is_float());
+        let only_ours = models[ours].quantization.is_some() && models[theirs].quantization.is_none();
+        if only_ours && dtype != main_dtype(&models[ours]) {
+            let Source { located, options } = &sources[ours];
+            models[ours] = located.open(&OpenOptions { dtype, ..options.clone() })?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes out the tensors that the mapping does not know, and checks the names and shapes of the rest.
+/// Gives the names of the former.
+fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Report) -> Result<Vec<String>> {
+    let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(Vec::new()) };
+    let kinds = layout.kinds();
+    let is_unknown = |name: &&String| !kinds.contains_key(*name) && layout.ignores(name).is_none();
+    let unknown: Vec<String> = model.checkpoint.tensors.keys().filter(is_unknown).cloned().collect();
+    drop(kinds);
+    if !unknown.is_empty() {
+        report.note(format!("{side} has tensors that its family does not: {}", some_of(&unknown)));
+    }
+    for name in &unknown {
+        model.checkpoint.tensors.remove(name);
+    }
+    report.found(side, model.check())?;
+    Ok(unknown)
+}
+
+fn compare_weights(
+    aligned: Aligned,
+    models: &[Model; 2],
+    bases: &Tensors,
+    options: &VerifyOptions,
+) -> Result<Comparison> {
+    let method = models.iter().rev().find_map(|model| model.quantization.as_ref()?.method());
+    let check = WeightCheck {
+        sides: aligned.sides.each_ref(),
+        names: aligned.names.iter().map(String::as_str).collect(),
+        bases,
+        heads: Heads::of(&models[0].checkpoint.config),
+        weight_tolerance: options.weight_tolerance,
+        calibrated: method.map(|method| method == Method::Gptq),
+    };
+    check.run(options.progress)
+}
+
+fn record_weights(comparison: Comparison, report: &mut Report) {
+    for (side, tensors) in SIDES.into_iter().zip(&comparison.non_finite) {
+        for (name, count) in tensors {
+            let message = format!("{name}: NaN or infinity in {}", counted(*count, "value"));
+            report.damage(side, &Error::damaged(message));
+        }
+    }
+    report.made(Check::Crcs);
+    report.made(Check::Finite);
+    report.weights = Some(comparison);
+}
+
+/// Reads each side alone, to show whose damage it was that ended the comparison.
+fn lay_blame(error: Error, models: &[Model; 2], options: &VerifyOptions, report: &mut Report) -> Result<()> {
+    let known = report.problems.len();
+    for (side, model) in SIDES.into_iter().zip(models) {
+        report.check_values(side, &model.checkpoint.tensors, options)?;
+    }
+    if report.problems.len() > known { Ok(()) } else { Err(error) }
+}
+
+/// Explains passes that diverge although nothing else was found wrong.
+fn diagnose(sources: &[Source; 2], models: &[Model; 2], options: &VerifyOptions, report: &mut Report) {
+    let unexplained = report.problems.is_empty()
+        && report.settings.as_ref().is_none_or(Vec::is_empty)
+        && report.weights.as_ref().is_some_and(|weights| weights.differing.is_empty());
+    let Some(forward) = report.forward.as_mut().filter(|_| unexplained) else { return };
+    let Some(stage) = forward.parities().find_map(|parity| parity.divergent()) else { return };
+    let mut lines = Vec::new();
+    if stage.tokens_over * RARE_TOKENS <= forward.tokens {
+        lines.push(format!(
+            "only {} of {} tokens diverge there, as a near tie in a router can cause: try another --seed",
+            stage.tokens_over, forward.tokens
+        ));
+    }
+    if let Some(index) = models.iter().rposition(is_megatron) {
+        lines.push(format!(
+            "the mapping gives back the weights, yet Megatron would compute otherwise from {} on: its rules \
+             are wrong in both directions alike, or its flags are",
+            stage.name
+        ));
+        if options.open.library.has_any_own() {
+            // There is nothing to add where no built-in mapping reads the checkpoint.
+            lines.extend(against_built_in(&sources[index], &models[index], options).unwrap_or_default());
+        }
+    }
+    forward.diagnosis = lines;
+}
+
+/// How the built-in mapping reads a checkpoint otherwise than the user's own.
+fn against_built_in(source: &Source, model: &Model, options: &VerifyOptions) -> Result<Vec<String>> {
+    let built_in = OpenOptions { library: Library::default(), ..source.options.clone() };
+    let readings = [model.clone(), source.located.open(&built_in)?];
+    let aligned = Aligned::new(readings.each_ref().map(view::weights), &readings, None);
+    let comparison = compare_weights(aligned, &readings, &Tensors::new(), options)?;
+    let lines = comparison.differing.iter().take(MOST_BLAMED).map(|finding| {
+        let cause = finding.cause.as_ref().map_or("differs", |cause| &cause.message);
+        format!("as the built-in mapping reads it, {}: {cause}", finding.name)
+    });
+    Ok(lines.collect())
+}

@@ -1,0 +1,164 @@
+//! Chooses the forward passes that decide whether two checkpoints compute the same.
+//!
+//! Equal weights must give equal results. Weights that rightly differ, by rounding or quantizing,
+//! give results that are only measured. Each layout and each merge is then proved by a *control*:
+//! a second pass over the very same values.
+
+use super::SIDES;
+use super::input::{self, Input};
+use super::merged::Merge;
+use super::parity::{self, Question};
+use super::report::{Forward, Report, Verdict};
+use crate::context::Progress;
+use crate::device::{Device, Precision};
+use crate::error::{AddContext, Result, ensure};
+use crate::forward::{self, is_megatron};
+use crate::mapping::Section;
+use crate::model::{Network, Tokens, hf};
+use crate::open::Model;
+
+pub struct Passes<'a> {
+    pub device: &'a dyn Device,
+    /// Run in place of seeded tokens.
+    pub text: Option<&'a str>,
+    /// How many seeded tokens, or the most of the text's.
+    pub length: Option<usize>,
+    /// Asks for seeded tokens, even where the weights differ.
+    pub seed: Option<u64>,
+    /// The error allowed between passes over equal weights, in place of the usual one.
+    pub tolerance: Option<f64>,
+    pub max_kl: Option<f64>,
+    pub progress: &'a Progress<'a>,
+}
+
+struct Plan {
+    /// A's and B's first.
+    networks: Vec<Network>,
+    /// A against B first.
+    questions: Vec<Question>,
+    /// Whether a side has more MTP layers than are run.
+    drops_mtp: bool,
+}
+
+pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: &mut Report) -> Result<()> {
+    let unrounded =
+        merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
+    let failed = report.verdict() == Verdict::Fail;
+    let plan = match Plan::new(models, merge, unrounded, passes.tolerance()) {
+        Ok(plan) => plan,
+        // One pass on the same values and settings could show nothing more.
+        Err(error) if failed || (unrounded && !models.iter().any(is_megatron)) => {
+            report.unproved("the forward pass", format!("no forward pass was run: {error}"));
+            return Ok(());
+        }
+        Err(error) => return Err(error.hint("--weights-only compares them without a forward pass")),
+    };
+    let (input, tokens) = input::choose(passes, models, plan.networks[0].vocab(), report)?;
+    match passes.measure(&plan, models, input, &tokens) {
+        Ok(forward) => report.forward = Some(forward),
+        Err(error) if failed => {
+            report.unproved("the forward pass", format!("no forward pass was run: {error}"))
+        }
+        // Only the Megatron pass reads anything that the comparison of the weights has not: the ranks' copies.
+        Err(error) => match models.iter().rposition(|model| model.stored.ranks.is_some()) {
+            Some(index) if error.is_damage() => report.damage(SIDES[index], &error),
+            _ => return Err(error),
+        },
+    }
+    plan.list_unproved(models, report);
+    for note in plan.networks.iter().flat_map(Network::notes).chain(passes.device.take_notes()) {
+        report.note(note);
+    }
+    Ok(())
+}
+
+impl Plan {
+    /// Where the weights are `unrounded`, A and B must agree and need no controls.
+    fn new(models: &[Model; 2], merge: Option<&Merge>, unrounded: bool, tolerance: f64) -> Result<Self> {
+        let a = merge.map_or_else(|| forward::network(&models[0]), Merge::unmerged).context(SIDES[0])?;
+        let b = forward::network(&models[1]).context(SIDES[1])?;
+        let [ours, theirs] = [&a, &b].map(|network| {
+            let (layers, width, vocab) = (network.layers.len(), network.hidden_size(), network.vocab());
+            format!("{layers} layers, {width} wide, and a vocabulary of {vocab}")
+        });
+        ensure!(ours == theirs, "A has {ours}; B has {theirs}");
+
+        let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
+        let main =
+            Question { title: title.into(), networks: [0, 1], tolerance: unrounded.then_some(tolerance) };
+        let mut plan = Self { networks: vec![a, b], questions: vec![main], drops_mtp: false };
+        if !unrounded {
+            plan.add_controls(models, merge.is_some(), tolerance)?;
+        }
+        let mtp = plan.networks.iter().map(|network| network.mtp.len()).min().unwrap_or(0);
+        plan.drops_mtp = plan.networks.iter().any(|network| network.mtp.len() > mtp);
+        plan.networks.iter_mut().for_each(|network| network.mtp.truncate(mtp));
+        if models.iter().any(is_megatron) {
+            plan.networks.iter_mut().for_each(Network::use_model_epsilon);
+        }
+        Ok(plan)
+    }
+
+    /// Names what the networks' agreement does not show.
+    fn list_unproved(&self, models: &[Model; 2], report: &mut Report) {
+        for (what, why) in self.networks.iter().flat_map(Network::unproved) {
+            report.unproved(what, why.clone());
+        }
+        if self.drops_mtp && !report.absent_sections.iter().any(|absent| absent.section == Section::Mtp) {
+            report.unproved("the MTP layers", "one side has MTP layers that the other lacks".into());
+        }
+        if models.iter().any(|model| is_megatron(model) && !hf::knows(&model.checkpoint.config)) {
+            let why = "zoo has no record of this model type, so both passes take the mapping's word for what \
+                       config.json does not state: its defaults, and flags such as --rotary-interleaved";
+            report.unproved("the mapping's defaults", why.into());
+        }
+    }
+
+    fn add_controls(&mut self, models: &[Model; 2], a_is_merged: bool, tolerance: f64) -> Result<()> {
+        for (index, model) in models.iter().enumerate() {
+            let title = if index == 0 && a_is_merged {
+                "the exact merge against the adapter unmerged".into()
+            } else if is_megatron(model) {
+                format!("{}'s weights in Hugging Face's layout against Megatron's", SIDES[index])
+            } else {
+                continue;
+            };
+            let networks = [self.networks.len(), index];
+            self.questions.push(Question { title, networks, tolerance: Some(tolerance) });
+            self.networks.push(forward::hf_network(model).context(SIDES[index])?);
+        }
+        Ok(())
+    }
+}
+
+impl Passes<'_> {
+    /// The device's precision counts, which under `--device auto` may not be the one asked for.
+    fn tolerance(&self) -> f64 {
+        self.tolerance.unwrap_or(match self.device.precision() {
+            Precision::F32 => 1e-4,
+            Precision::Bf16 => 3e-2,
+        })
+    }
+
+    fn measure(&self, plan: &Plan, models: &[Model; 2], input: Input, tokens: &Tokens) -> Result<Forward> {
+        let networks: Vec<&Network> = plan.networks.iter().collect();
+        // Progress counts bytes, so each stage stands for an equal share of the weights.
+        let tensors = models.iter().flat_map(|model| model.checkpoint.tensors.values());
+        let bytes: u64 = tensors.map(|tensor| tensor.bytes() as u64).sum();
+        let (stages, mut done) = ((2 + networks[0].layers.len() + networks[0].mtp.len()) as u64, 0);
+        let mut stage_done = || {
+            (self.progress)(bytes * done / stages, bytes);
+            done += 1;
+        };
+        let mut controls = parity::measure(self.device, &networks, tokens, &plan.questions, &mut stage_done)?;
+        Ok(Forward {
+            device: self.device.name(),
+            input,
+            tokens: tokens.length,
+            max_kl: self.max_kl,
+            main: controls.remove(0),
+            controls,
+            diagnosis: Vec::new(),
+        })
+    }
+}

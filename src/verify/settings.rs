@@ -1,0 +1,251 @@
+//! Compares the settings of two models.
+//!
+//! Configs spell one model in many ways, so what counts is what the forward pass makes of each.
+//! Only where it cannot read one are the keys themselves compared.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::SIDES;
+use super::report::{Report, Setting};
+use crate::config::{Config, Object};
+use crate::error::some_of;
+use crate::forward;
+use crate::open::Model;
+use crate::settings;
+
+/// Parts of keys that get no note: how a model was saved, and the stop tokens, which have their own check.
+const STAMPS: [&str; 4] = ["dtype", "_version", "_name_or_path", "eos_token"];
+/// Parts of keys that say how a model was trained or tokenized, and not what it computes.
+const UNUSED_KEYS: &str = "dropout _pdrop initializer architectures auto_map use_cache quantization_config \
+    pretraining_tp _loss output_attentions output_hidden_states output_router_logits output_scores \
+    output_past tokenizer_class _implementation bos_token pad_token model_type \
+    num_nextn_predict_layers mtp_num_hidden_layers";
+/// Starts of keys that matter although a pass over text may not show it.
+const UNSEEN_ON_TEXT: [&str; 6] =
+    ["tie_word_embeddings", "vision_", "image_token", "video_token", "mm_", "rope_parameters.mrope"];
+/// Keys that `Config` has gathered elsewhere.
+const GATHERED: [&str; 4] = ["text_config", "rope_scaling", "rope_theta", "partial_rotary_factor"];
+
+/// How many of the two models the forward pass can compute.
+#[derive(Clone, Copy, PartialEq)]
+enum Computable {
+    Both,
+    /// Though both have the tensors that their configs call for, so a setting is the reason.
+    OnlyOne,
+    Unknown,
+}
+
+/// The keys in which two configs differ.
+#[derive(Default)]
+struct Keys {
+    differences: Vec<Setting>,
+    /// With both values.
+    harmless: Vec<String>,
+    /// Those that only one config states, where nothing tells whether that is their default.
+    doubtful: Vec<String>,
+}
+
+impl Report {
+    pub(super) fn compare_settings(&mut self, models: &[Model; 2]) {
+        let mut differences = self.settings.take().unwrap_or_default();
+        let configs = models.each_ref().map(|model| &model.checkpoint.config);
+        if configs[0].settings() != configs[1].settings() {
+            let families = models.each_ref().map(family_name);
+            if families[0] != families[1] {
+                differences.push(Setting::of_configs("model_type", families[0].into(), families[1].into()));
+            }
+            let computable = match models.each_ref().map(computed) {
+                [Some(ours), Some(theirs)] => {
+                    differences.extend(compare_computed(&ours, &theirs));
+                    Computable::Both
+                }
+                [Some(_), None] | [None, Some(_)] if self.problems.is_empty() && differences.is_empty() => {
+                    Computable::OnlyOne
+                }
+                _ => Computable::Unknown,
+            };
+            let keys = compare_keys(configs, computable, &differences);
+            differences.extend(keys.differences);
+            if !keys.harmless.is_empty() {
+                let how = if differences.is_empty() {
+                    "differ, with no effect on zoo's passes,"
+                } else {
+                    "also differ"
+                };
+                self.note(format!("the configs {how} in {}", some_of(keys.harmless)));
+            }
+            if !keys.doubtful.is_empty() {
+                let keys = some_of(keys.doubtful);
+                let why = format!("only one config states {keys}; the other was taken to mean the same");
+                self.unproved("some settings", why);
+            }
+        }
+        self.settings = Some(differences);
+    }
+
+    /// Both sides may store a bias, and only one config ask for it. `unknown` is what each has no use for.
+    pub(super) fn compare_uses(&mut self, models: &[Model; 2], unknown: &[Vec<String>]) {
+        for (ours, theirs) in [(0, 1), (1, 0)] {
+            let is_used = |name: &&String| models[theirs].checkpoint.tensors.contains_key(*name);
+            if let Some(name) = unknown[ours].iter().find(is_used).filter(|_| models[theirs].mapped.is_ok()) {
+                let used = |side: usize| Value::Bool(side == theirs);
+                let setting = Setting::of_configs(&format!("the use of {name}"), used(0), used(1));
+                self.settings.get_or_insert_default().push(setting);
+            }
+        }
+    }
+
+    /// No pass quantizes activations, so only another side that is quantized alike can vouch for them.
+    pub(super) fn compare_activations(&mut self, models: &[Model; 2]) {
+        let sides = models.each_ref().map(|model| model.quantization.as_ref());
+        if let [Some(ours), Some(theirs)] = sides
+            && ours.has_weights_like(theirs)
+        {
+            let [a, b] = [ours, theirs].map(|side| Value::from_iter(side.activations()));
+            if a != b {
+                let setting = Setting::of_configs("quantization_config (activations)", a, b);
+                self.settings.get_or_insert_default().push(setting);
+            }
+            return;
+        }
+        for (side, quantization) in SIDES.into_iter().zip(sides) {
+            if let Some(name) =
+                quantization.and_then(|all| all.extras.keys().find(|name| name.ends_with("scale")))
+            {
+                let why = format!("{side} has calibrated scales, such as {name}, which no pass applies");
+                self.unproved("the scales of activations", why);
+            }
+        }
+    }
+}
+
+fn family_name(model: &Model) -> &str {
+    match &model.mapped {
+        Ok(mapped) => mapped.family.name(),
+        Err(_) => model.checkpoint.config.model_type().unwrap_or_default(),
+    }
+}
+
+/// The settings as the forward pass resolves them, if it can compute the model.
+fn computed(model: &Model) -> Option<BTreeMap<String, String>> {
+    Some(forward::hf_network(model).ok()?.settings())
+}
+
+pub(super) fn compare_computed(
+    ours: &BTreeMap<String, String>,
+    theirs: &BTreeMap<String, String>,
+) -> Vec<Setting> {
+    let value = |text: Option<&String>| {
+        text.map_or(Value::Null, |text| text.parse().unwrap_or_else(|_| text.as_str().into()))
+    };
+    let differing = all_keys(ours, theirs).into_iter().filter(|name| ours.get(*name) != theirs.get(*name));
+    differing.map(|name| Setting::of_configs(name, value(ours.get(name)), value(theirs.get(name)))).collect()
+}
+
+/// Leaves out the differences that are `known` already.
+fn compare_keys(configs: [&Config; 2], computable: Computable, known: &[Setting]) -> Keys {
+    let [a, b] = configs.map(|config| flattened("", config.settings()));
+    let is_stretched =
+        |config: &&Config| config.get("rope_parameters.rope_type").is_some_and(|kind| kind != "default");
+    let stretched = configs.iter().any(is_stretched);
+    let mut keys = Keys::default();
+    for name in all_keys(&a, &b) {
+        let [ours, theirs] = [&a, &b].map(|side| side.get(name).copied().unwrap_or(&Value::Null));
+        let is_known = known.iter().any(|known| name.rsplit('.').next() == Some(&known.name));
+        if same(ours, theirs) || is_known || STAMPS.iter().any(|part| name.contains(part)) {
+            continue;
+        }
+        // Context lengths count only where RoPE is stretched by them.
+        let is_bystander = UNUSED_KEYS.split_whitespace().any(|part| name.contains(part))
+            || (name.ends_with("max_position_embeddings") && !stretched);
+        let is_unseen = UNSEEN_ON_TEXT.iter().any(|start| name.starts_with(start));
+        let may_matter = !is_bystander && (computable != Computable::Both || is_unseen);
+        // A key on one side only may be a default that the other does not spell out.
+        let in_both = !ours.is_null() && !theirs.is_null();
+        // An unknown key that is false gets no warning, but the other side's default may be true.
+        let is_off = [ours, theirs].contains(&&Value::Bool(false));
+        let is_unknown_switch = is_off && !is_bystander && !settings::config::is_listed(name);
+        let is_no_default = match computable {
+            Computable::Both => false,
+            Computable::OnlyOne => true,
+            Computable::Unknown => name.starts_with("rope_"),
+        };
+        if may_matter && (in_both || is_no_default) {
+            keys.differences.push(Setting::of_configs(name, ours.clone(), theirs.clone()));
+        } else if may_matter || (!in_both && is_unknown_switch) {
+            keys.doubtful.push(name.clone());
+        } else if in_both {
+            keys.harmless.push(format!("{name} ({ours}, {theirs})"));
+        }
+    }
+    keys
+}
+
+fn all_keys<'a, V>(a: &'a BTreeMap<String, V>, b: &'a BTreeMap<String, V>) -> BTreeSet<&'a String> {
+    a.keys().chain(b.keys()).collect()
+}
+
+/// The values under dotted names.
+fn flattened<'a>(prefix: &str, object: &'a Object) -> BTreeMap<String, &'a Value> {
+    let mut flat = BTreeMap::new();
+    for (key, value) in object {
+        let name = format!("{prefix}{key}");
+        match value {
+            _ if GATHERED.contains(&name.as_str()) => {}
+            Value::Object(inner) => flat.extend(flattened(&format!("{name}."), inner)),
+            _ => _ = flat.insert(name, value),
+        }
+    }
+    flat
+}
+
+/// Equality, with `10000` the same as `10000.0`.
+fn same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
+        _ => a == b,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn without_a_pass(a: &str, b: &str) -> Keys {
+        let [a, b] = [a, b].map(|text| Config::parse(text.as_bytes()).unwrap());
+        compare_keys([&a, &b], Computable::Unknown, &[])
+    }
+
+    fn differing(a: &str, b: &str) -> Vec<String> {
+        without_a_pass(a, b).differences.into_iter().map(|setting| setting.name).collect()
+    }
+
+    #[test]
+    fn without_a_pass_only_spelling_and_bookkeeping_may_differ() {
+        let old = r#"{"rope_theta": 10000, "torch_dtype": "float16", "use_cache": true, "new_knob": 1}"#;
+        let new =
+            r#"{"rope_parameters": {"rope_theta": 1e4}, "use_cache": false, "new_knob": 1.0, "head_dim": 8}"#;
+        assert!(differing(old, new).is_empty());
+        assert_eq!(without_a_pass(old, new).doubtful, ["head_dim"]);
+        let changed = r#"{"rope_theta": 10000, "rope_scaling": {"factor": 2}, "new_knob": 2}"#;
+        assert_eq!(differing(old, changed), ["new_knob", "rope_parameters.factor"]);
+    }
+
+    #[test]
+    fn a_setting_that_is_named_like_bookkeeping_still_counts() {
+        let config = |kind: &str, number: u32| {
+            format!(
+                r#"{{"output_multiplier": {number}, "max_position_embeddings": {number},
+                    "rope_scaling": {{"type": "{kind}"}}}}"#
+            )
+        };
+        assert_eq!(differing(&config("default", 1), &config("default", 2)), ["output_multiplier"]);
+        assert_eq!(
+            differing(&config("dynamic", 1), &config("dynamic", 2)),
+            ["max_position_embeddings", "output_multiplier"]
+        );
+    }
+}

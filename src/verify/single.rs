@@ -1,0 +1,99 @@
+//! Checks one checkpoint, reading all of its weights.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::report::{AbsentSection, Report};
+use super::sound::needs_origin;
+use super::{SIDES, VerifyOptions, view};
+use crate::error::{Error, Result, counted, ensure};
+use crate::format::Format;
+use crate::mapping::{Section, Side};
+use crate::open::{self, Located, Mapped, Model};
+
+const SIDE: &str = SIDES[0];
+
+pub fn examine(source: &Path, options: &VerifyOptions) -> Result<Report> {
+    let mut report = Report::new(&[source], options);
+    let Some(located) = report.found(SIDE, open::locate(source, options.open.download))? else {
+        return Ok(report);
+    };
+    if options.open.origin.is_none() && needs_origin(&located) {
+        ensure!(
+            options.trainer.is_none(),
+            "{} carries no config.json, which --trainer needs", source.display();
+            "give --origin, the Hugging Face model that it was made from"
+        );
+        examine_files(&located, options, &mut report)?;
+    } else if let Some(model) = report.open(0, &located, &options.open)? {
+        examine_model(&model, options, &mut report)?;
+    }
+    Ok(report)
+}
+
+/// What can be checked without a config.
+fn examine_files(located: &Located, options: &VerifyOptions, report: &mut Report) -> Result<()> {
+    let Some(tensors) = report.found(SIDE, view::stored(located))? else { return Ok(()) };
+    let description = format!("{}, {}", located.format, counted(tensors.len(), "tensor"));
+    report.checkpoints[0].description = Some(description);
+    let why = "it carries no config, so names and shapes were not checked: give --origin";
+    report.unproved("names and shapes", why.into());
+    report.check_values(SIDE, &tensors, options)
+}
+
+fn examine_model(model: &Model, options: &VerifyOptions, report: &mut Report) -> Result<()> {
+    if let Ok(mapped) = &model.mapped {
+        report.found(SIDE, model.check())?;
+        report.set_absent_sections(absent_sections(model, mapped)?);
+    }
+    // Only the values show whether codes and scales are finite together.
+    let tensors =
+        if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors };
+    report.check_values(SIDE, tensors, options)?;
+    report.check_quantization(SIDE, model)?;
+    report.list_unread_files(SIDE, model);
+    report.check_loading(SIDE, model, options.trainer)?;
+    report.check_run(SIDE, model)?;
+    // The copies are as large as the embedding, so only one part reads them.
+    if options.part.is_none_or(|part| part.index == 0) {
+        let checked = check_copies(model, report);
+        report.found(SIDE, checked)?;
+        report.check_tokenizer_files(SIDE, &model.checkpoint)?;
+    }
+    Ok(())
+}
+
+/// The sections that the config announces, and of which there is no tensor.
+fn absent_sections(model: &Model, Mapped { family, .. }: &Mapped) -> Result<Vec<AbsentSection>> {
+    let config = &model.checkpoint.config;
+    let announced = [
+        (Section::Mtp, family.announced_mtp_layers(config)? > 0),
+        (Section::Vision, family.has_vision(config)?),
+    ];
+    let present: BTreeSet<Section> = view::weights(model).values().map(|weight| weight.section).collect();
+    let absent =
+        announced.into_iter().filter(|(section, announced)| *announced && !present.contains(section));
+    Ok(absent.map(|(section, _)| AbsentSection { section, absent_from: SIDE }).collect())
+}
+
+/// A tied head that is not the embedding is damage. A stale copy elsewhere only gets a note.
+fn check_copies(model: &Model, report: &mut Report) -> Result<()> {
+    let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(()) };
+    let (side, tensors) = match model.format {
+        Format::HuggingFace | Format::Dcp => (Side::Hf, &model.checkpoint.tensors),
+        _ => (Side::Sharded, &model.stored.tensors),
+    };
+    for (alias, copy, original) in layout.copies_in(side, tensors) {
+        if copy.cast(original.dtype())?.same_bytes(original)? {
+            continue;
+        }
+        let message = format!("{} should be a copy of {}, but differs", alias.name, alias.of);
+        match alias.section {
+            Section::Language => {
+                report.damage(SIDE, &Error::damaged(message).hint("loaders disagree on which counts"));
+            }
+            _ => report.note(message),
+        }
+    }
+    Ok(())
+}
