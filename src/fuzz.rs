@@ -12,7 +12,8 @@ use crate::format::files::Place;
 use crate::format::pickle::Pickle;
 use crate::format::torch_save::{self, Loaded};
 use crate::format::{self, Format, dcp, legacy, paddle, torch_dist};
-use crate::mapping::{Evidence, Library, Parallelism, Setting, Side};
+use crate::mapping::{Evidence, Library, Parallelism, Position, Setting, Side};
+use crate::ranks::Spread;
 use crate::tensor::{self, DType, Tensor};
 
 /// Starts each file in the input of [`checkpoint`]. Its name and a line break follow.
@@ -83,6 +84,8 @@ pub fn mapping(input: &[u8]) -> Result<()> {
         for (key, stored) in layout.stored()? {
             stored.chunks(&key, &parallelism).ok();
         }
+        let last = Position { tp: 1, pp: 1, ep: 1, ..Position::default() };
+        Spread::new(&layout, parallelism, 1).and_then(|spread| spread.rank(last)?.load(&sharded)).ok();
         family.detect(&config, &setting, Evidence::Hf(&hf)).ok();
         layout.check(Side::Sharded, &sharded)?;
         read_some(&layout.to_hf(&sharded, &hf)?)?;

@@ -1,7 +1,8 @@
-"""MTP layers and vision towers, which a Megatron checkpoint may lack."""
+"""MTP layers, vision towers and a mapping's own sections, which a Megatron checkpoint may lack."""
 
 import json
 
+import pytest
 import torch
 
 from support import (
@@ -123,3 +124,74 @@ def test_a_runs_flags_settle_the_layout(tmp_path):
     settled = [account[key] for key in ("trainer", "layer_keys", "mtp_layers", "vision")]
     assert settled == ["slime", "per-layer", 1, False]
     assert [account["parallelism"][size] for size in ("tp", "pp", "ep", "etp")] == [2, 2, 2, 1]
+
+
+AUDIO = """zoo 1
+family llama for megatron
+include llama
+let megatron_prefix = "language_model"
+block limits {
+  section audio {
+    require PP < 3, "the audio tower needs a shorter pipeline"
+    for b in 2 {
+      under audio.layers.{b} <=> audio_model.decoder.layers.{b @stack} { linear fc.weight [32 @tp, 128] }
+    }
+    unchanged { linear audio.out.weight [32, 128] }
+  }
+}
+"""
+AUDIO_TENSORS = ["audio.layers.0.fc.weight", "audio.layers.1.fc.weight", "audio.out.weight"]
+
+
+@pytest.fixture
+def audio(tmp_path):
+    """A model with a section that zoo has never heard of, and the options that map it."""
+    (tmp_path / "hearing.zoo").write_text(AUDIO)
+    tensors = read_hf(tiny("llama"))
+    tensors |= {name: torch.randn(32, 128).to(tensors["model.norm.weight"].dtype) for name in AUDIO_TENSORS}
+    return write_hf(copy_of(tiny("llama"), tmp_path / "hf"), tensors), ["--mapping", tmp_path / "hearing.zoo"]
+
+
+@pytest.mark.parametrize("form", ["torch_dist", "legacy"])
+def test_a_named_section_is_converted_counted_and_compared_but_not_run(tmp_path, audio, form):
+    (hf, mapping), dist = audio, tmp_path / "dist"
+    zoo("convert", "hf-to-dist", hf, dist, *mapping, "--format", form, "--tp=2", "--pp=2")
+    zoo("convert", "dist-to-hf", dist, tmp_path / "back", *mapping)
+    assert_same(read_hf(tmp_path / "back"), read_hf(hf))
+    assert zoo_json("inspect", dist, *mapping)["parameters_by_section"]["audio"] == 3 * 32 * 128
+    digests = [zoo_json("digest", source, *mapping)["digest"] for source in (hf, dist, tiny("llama"))]
+    assert digests[0] == digests[1] != digests[2]
+
+    zoo("verify", dist, *mapping)
+    report = zoo_json("verify", hf, dist, *mapping)
+    assert report["forward"] and "the audio section" in [entry["what"] for entry in report["not_proved"]]
+    tensors = read_hf(hf)
+    tensors["audio.layers.1.fc.weight"][0, 0] += 1
+    done = zoo("verify", write_hf(hf, tensors), dist, *mapping, status=1)
+    assert "audio.layers.1.fc.weight" in done.stdout
+
+
+def test_a_named_section_is_left_out_and_taken_back_as_a_tower_is(tmp_path, audio):
+    (hf, mapping), dist, out = audio, tmp_path / "dist", tmp_path / "out"
+    convert = ["convert", "hf-to-dist", hf, dist, *mapping, "--pp=4"]
+    refused(*convert, output=dist, saying="shorter pipeline")
+    assert zoo_json(*convert, "--text-only")["left_out"] == AUDIO_TENSORS
+    assert not has(dist_metadata(dist), "audio")
+    assert list(zoo_json("inspect", dist, *mapping)["parameters_by_section"]) == ["language"]
+    for sources, side in [([dist], "A"), ([hf, dist], "B")]:
+        report = zoo_json("verify", *sources, *mapping)
+        assert report["absent_sections"] == [{"section": "audio", "absent_from": side}]
+
+    export = ["convert", "dist-to-hf", dist, out, *mapping, "--origin", hf]
+    refused(*export, output=out, saying=["audio section", "--add-missing"])
+    assert zoo_json(*export, "--add-missing")["added"] == AUDIO_TENSORS
+    assert_same(read_hf(out), read_hf(hf))
+
+
+def test_a_named_section_is_whole_or_absent_and_a_runs_flags_keep_it(tmp_path, audio):
+    (hf, mapping), dist = audio, tmp_path / "dist"
+    flags = zoo("args", hf, *mapping).stdout.replace("\\", " ").split()
+    assert zoo_json("convert", "hf-to-dist", hf, dist, *mapping, "--", *flags)["left_out"] == []
+    write_hf(hf, {name: t for name, t in read_hf(hf).items() if name != "audio.out.weight"})
+    out = tmp_path / "out"
+    refused("convert", "hf-to-dist", hf, out, *mapping, output=out, saying="missing: audio.out.weight")

@@ -29,7 +29,7 @@ pub struct ParallelSizes {
 
 /// The place of one file in the grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
+pub struct FilePosition {
     pub pp: usize,
     pub ep: usize,
     pub tp: usize,
@@ -45,13 +45,13 @@ pub struct StateDict {
 
 #[derive(Clone, Debug)]
 pub struct Rank {
-    pub position: Position,
+    pub position: FilePosition,
     /// One for each virtual pipeline stage.
     pub chunks: Vec<StateDict>,
 }
 
 /// All files of a checkpoint. Together they hold every share of every stage.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Ranks {
     pub grid: ParallelSizes,
     /// In the order of their positions.
@@ -80,24 +80,24 @@ impl ParallelSizes {
 
     /// The files that the ranks of a run ask for. They need not form the whole grid, because the
     /// expert ranks and the tensor ranks are two numberings of the same processes.
-    pub fn positions(self) -> Vec<Position> {
-        let at = |pp, rank| Position { pp, ep: rank / self.etp % self.ep, tp: rank % self.tp };
+    pub fn positions(self) -> Vec<FilePosition> {
+        let at = |pp, rank| FilePosition { pp, ep: rank / self.etp % self.ep, tp: rank % self.tp };
         let all = (0..self.pp).flat_map(|pp| (0..self.tp * self.ep).map(move |rank| at(pp, rank)));
         all.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
-    pub fn folder(self, Position { pp, ep, tp }: Position) -> String {
+    pub fn folder(self, FilePosition { pp, ep, tp }: FilePosition) -> String {
         let part = |rank: usize, size: usize| if size > 1 { format!("_{rank:03}") } else { String::new() };
         format!("mp_rank_{tp:02}{}{}", part(pp, self.pp), part(ep, self.ep))
     }
 
-    fn position(self, numbers: &[usize]) -> Option<Position> {
+    fn position(self, numbers: &[usize]) -> Option<FilePosition> {
         let mut numbers = numbers.iter().copied();
         let tp = numbers.next()?;
         let mut next = |size| if size > 1 { numbers.next() } else { Some(0) };
         let (pp, ep) = (next(self.pp)?, next(self.ep)?);
         let fits = numbers.len() == 0 && tp < self.tp && pp < self.pp && ep < self.ep;
-        fits.then_some(Position { pp, ep, tp })
+        fits.then_some(FilePosition { pp, ep, tp })
     }
 
     fn from_args(args: Option<&Object>) -> Result<Self> {
@@ -153,8 +153,8 @@ pub fn read(dir: &Path) -> Result<Ranks> {
 }
 
 fn check_complete(dir: &Path, grid: ParallelSizes, ranks: &[Rank]) -> Result<()> {
-    let dense_share = |at: Position| (at.pp, at.tp);
-    let expert_share = |at: Position| (at.pp, at.ep, at.tp % grid.etp);
+    let dense_share = |at: FilePosition| (at.pp, at.tp);
+    let expert_share = |at: FilePosition| (at.pp, at.ep, at.tp % grid.etp);
     let (dense, experts): (BTreeSet<_>, BTreeSet<_>) =
         ranks.iter().map(|rank| (dense_share(rank.position), expert_share(rank.position))).unzip();
     for at in grid.positions() {

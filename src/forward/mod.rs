@@ -5,19 +5,23 @@ mod file;
 mod result;
 mod text;
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use serde::Serialize;
 
 pub use self::calibration::{Calibration, calibrate};
 pub use self::file::check_destination;
 pub use self::result::{Account, ForwardOptions, forward};
 pub use self::text::{has_tokenizer, tokenize};
+use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::error::{AddContext, Result, some_of};
-use crate::format::{Format, hf};
-use crate::mapping::{Section, Side};
+use crate::format::{Format, Saved, hf};
+use crate::mapping::{Section, Side, unnumbered};
 use crate::model::megatron::{Run, Source};
 use crate::model::{self, Network};
-use crate::open::{Model, origin};
+use crate::open::{Mapped, Model, origin};
 use crate::ranks::legacy;
 use crate::tensor::Tensor;
 
@@ -71,13 +75,38 @@ pub fn is_written_by_zoo(model: &Model) -> bool {
 /// The Megatron pass. It joins per-rank files again, since the mapping joined the stored tensors.
 pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
     let run = Run::new(source);
-    let Some(ranks) = &model.stored.ranks else { return run.read(&model.stored.tensors) };
+    let stored = without_named_sections(model);
+    let Some(ranks) = &stored.ranks else { return run.read(&text_model(model, &stored.tensors)) };
     let read = || {
         let mut tensors = legacy::rejoin(ranks, &run)?;
         model.interleaved.restore_order(&mut tensors)?;
-        run.read(&tensors)
+        run.read(&text_model(model, &tensors))
     };
     read().context("with its ranks joined")
+}
+
+/// What a Megatron checkpoint stores, less the towers that only the mapping knows. No pass runs those.
+pub fn without_named_sections(model: &Model) -> Cow<'_, Saved> {
+    let mapped = model.mapped.as_ref().ok().filter(|mapped| mapped.layout.has_named_section());
+    let Some(Mapped { layout, .. }) = mapped else { return Cow::Borrowed(&model.stored) };
+    let outlines = layout.outlines(Section::is_named);
+    let mut stored = model.stored.clone();
+    let ranks = stored.ranks.iter_mut().flat_map(|ranks| &mut Arc::make_mut(ranks).ranks);
+    let chunks = ranks.flat_map(|rank| &mut rank.chunks).map(|chunk| &mut chunk.tensors);
+    for tensors in chunks.chain([&mut stored.tensors]) {
+        tensors.retain(|name, _| !outlines.contains(&unnumbered(name)));
+    }
+    Cow::Owned(stored)
+}
+
+/// The pass expects `language_model.` before the keys only beside a vision tower. Beside another, it goes.
+fn text_model<'a>(model: &Model, tensors: &'a Tensors) -> Cow<'a, Tensors> {
+    if !model.mapped.as_ref().is_ok_and(|mapped| mapped.layout.has_named_section() && !mapped.setting.vision)
+    {
+        return Cow::Borrowed(tensors);
+    }
+    let bare = |key: &str| key.strip_prefix("language_model.").unwrap_or(key).to_owned();
+    Cow::Owned(tensors.iter().map(|(key, tensor)| (bare(key), tensor.clone())).collect())
 }
 
 /// The Hugging Face pass, whatever the model is stored as.
@@ -88,8 +117,9 @@ pub fn hf_network(model: &Model) -> Result<Network> {
     // What the mapping ignores within a layer may still count in transformers, so the pass decides on that.
     let mut apart = model.check()?;
     apart.retain(|name| !name.contains("layers.") && !name.ends_with(".inv_freq"));
-    let tower = mapped.layout.tensors_of(Section::Vision, &model.checkpoint.tensors).map(|(name, _)| name);
-    for name in apart.iter().chain(tower) {
+    let towers = mapped.layout.optional_sections().into_iter().filter(|section| section.is_tower());
+    let in_towers = towers.flat_map(|tower| mapped.layout.tensors_of(tower, &model.checkpoint.tensors));
+    for name in apart.iter().chain(in_towers.map(|(name, _)| name)) {
         tensors.remove(name);
     }
     let mut network = model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?)?;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::bind::{Bound, widened};
-use super::layout::{Alias, Form, Layout, Rule, Side, Slot};
+use super::layout::{Alias, Form, Layout, Rule, Slot};
+use super::terms::Side;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, ensure};
 use crate::tensor::{DType, Factor, Lattice, Tensor};

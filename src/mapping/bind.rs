@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::layout::{Form, Layout, Mark, Rule, Section, Segment, Side, Slot};
+use super::layout::{Form, Layout, Rule, Slot};
+use super::terms::{Mark, Section, Segment, Side};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, some_of};
 use crate::tensor::{DType, Region, Tensor};
@@ -120,8 +121,8 @@ impl Layout {
         all
     }
 
-    /// Checks that the tensors are exactly the model: none missing, misshapen or unknown, though MTP
-    /// and the vision tower may be absent as a whole. Lists those that the mapping leaves out.
+    /// Checks that the tensors are exactly the model: none missing, misshapen or unknown, though a
+    /// section may be absent as a whole. Lists those that the mapping leaves out.
     pub fn check(&self, side: Side, tensors: &Tensors) -> Result<Vec<String>> {
         let tensors = &self.with_originals(side, tensors);
         let sections = self.sections_in(side, tensors);

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use super::constants::READ_BY_ZOO;
 use super::eval::is_predefined;
 use super::family::Family;
-use super::setting::Target;
 use super::span::Span;
 use super::syntax::{Axis, Body, DefinitionKind, Expr, ExprKind, Factor, Name, NamePart, Statement};
+use super::terms::Target;
 use super::value::FUNCTIONS;
 use crate::error::Result;
 
@@ -28,6 +28,7 @@ pub fn check(family: &Family) -> Result<()> {
             Body::Expr(expr) => checker.expr(expr)?,
             Body::Variant(values) => checker.exprs(values)?,
             Body::Block(body) => checker.block(body)?,
+            Body::Words(_) => {}
         }
     }
     let (file, mut seen) = (family.own_file(), HashSet::new());
@@ -38,7 +39,7 @@ pub fn check(family: &Family) -> Result<()> {
             DefinitionKind::Block => {
                 name == "model" || Target::ALL.iter().any(|target| target.name() == name)
             }
-            DefinitionKind::Flag | DefinitionKind::Default => true,
+            _ => true,
         };
         let problem = if !seen.insert((kind, name)) {
             "is defined twice in this file"

@@ -1,11 +1,12 @@
 //! Works out the setting of a checkpoint from the names of its tensors.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::family::Family;
-use super::layout::{LayerKeys, Layout, Rule, Section, Side};
-use super::setting::{Setting, Target};
+use super::layout::{Layout, Rule};
+use super::setting::Setting;
 use super::syntax::Body;
+use super::terms::{LayerKeys, Section, Side, Target};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -24,6 +25,8 @@ pub enum Evidence<'a> {
         targets: &'a [Target],
         origin: &'a Tensors,
     },
+    /// The names in a Megatron run's memory: each as it is, and [`unnumbered`](super::unnumbered).
+    Ranks(&'a BTreeSet<String>),
 }
 
 /// How well a layout fits. A field decides only where those before it are equal.
@@ -43,15 +46,15 @@ struct Candidate {
 
 impl Layout {
     /// The rules whose tensors are there, less those that the model must have and lacks.
-    fn score(&self, side: Side, tensors: &Tensors) -> isize {
+    fn score(&self, is_there: impl Fn(&Rule) -> bool) -> isize {
         let points = |rule: &Rule| {
-            if rule.is_in(side, tensors) { 1 } else { -isize::from(rule.section == Section::Language) }
+            if is_there(rule) { 1 } else { -isize::from(rule.section == Section::Language) }
         };
         self.rules.iter().map(points).sum()
     }
 
-    fn has_tower_in(&self, side: Side, tensors: &Tensors) -> bool {
-        self.rules.iter().any(|rule| rule.section == Section::Vision && rule.is_in(side, tensors))
+    fn has_vision_tower(&self, is_there: impl Fn(&Rule) -> bool) -> bool {
+        self.rules.iter().any(|rule| rule.section == Section::Vision && is_there(rule))
     }
 
     /// The kind of layer keys that it does not have, if the kind makes a difference to it.
@@ -88,24 +91,35 @@ impl Family {
                 setting.variants.insert(definition.name.as_str().to_owned(), index);
             });
         }
-        let Evidence::Sharded { targets, .. } = evidence else {
-            return Ok(vary(all, &self.targets()[..1], |setting, target| setting.target = target));
+        let (targets, layer_keys) = match evidence {
+            Evidence::Hf(_) => {
+                return Ok(vary(all, &self.targets()[..1], |setting, target| setting.target = target));
+            }
+            Evidence::Sharded { targets, .. } => (targets, None),
+            Evidence::Ranks(_) => (&self.trainers()[..], Some(LayerKeys::PerLayer)),
         };
-        let all = vary(all, targets, |setting, target| (setting.target, setting.layer_keys) = (target, None));
+        let all =
+            vary(all, targets, |setting, target| (setting.target, setting.layer_keys) = (target, layer_keys));
         let towers: &[bool] = if self.has_vision(config)? { &[false, true] } else { &[false] };
         Ok(vary(all, towers, |setting, vision| setting.vision = vision))
     }
 
     fn judge(&self, config: &Config, setting: Setting, evidence: Evidence) -> Result<Candidate> {
         let layout = self.expand(config, &setting)?;
-        let fit = match evidence {
-            Evidence::Hf(tensors) => Fit { rules: layout.score(Side::Hf, tensors), ..Fit::default() },
-            Evidence::Sharded { tensors, origin, .. } => Fit {
-                rules: layout.score(Side::Sharded, tensors),
-                vision: layout.has_tower_in(Side::Sharded, tensors) == setting.vision,
-                origin_rules: if origin.is_empty() { 0 } else { layout.score(Side::Hf, origin) },
-            },
+        let is_there = |rule: &Rule| match evidence {
+            Evidence::Hf(tensors) => rule.is_in(Side::Hf, tensors),
+            Evidence::Sharded { tensors, .. } => rule.is_in(Side::Sharded, tensors),
+            Evidence::Ranks(names) => layout.is_in_memory(rule, names),
         };
+        let mut fit = Fit { rules: layout.score(is_there), ..Fit::default() };
+        if !matches!(evidence, Evidence::Hf(_)) {
+            fit.vision = layout.has_vision_tower(is_there) == setting.vision;
+        }
+        if let Evidence::Sharded { origin, .. } = evidence
+            && !origin.is_empty()
+        {
+            fit.origin_rules = layout.score(|rule| rule.is_in(Side::Hf, origin));
+        }
         Ok(Candidate { setting, layout, fit })
     }
 
@@ -147,7 +161,7 @@ impl Family {
         }
         let Candidate { mut setting, layout, .. } = best;
         if let Evidence::Hf(tensors) = evidence {
-            setting.vision = layout.has_tower_in(Side::Hf, tensors);
+            setting.vision = layout.has_vision_tower(|rule| rule.is_in(Side::Hf, tensors));
         }
         Ok((setting, layout))
     }

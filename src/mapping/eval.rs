@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 
-use super::family::Family;
-use super::setting::{Setting, Target};
+use super::definitions::Definitions;
+use super::setting::Setting;
 use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
+use super::terms::Target;
 use super::value::{Outcome, Value};
 use crate::config::{Config, as_flag};
 use crate::error::{Error, Result};
 use crate::settings::config::is_switch;
 
-/// DeepSeek-V3 takes about 1% of this.
+/// A model of 61 layers with 256 experts each takes about 1% of this.
 const MAX_STEPS: usize = 3_000_000;
 const MAX_DEPTH: usize = 128;
 
@@ -41,7 +42,7 @@ pub fn is_predefined(name: &str) -> bool {
 pub type Locals<'a> = Vec<(&'a str, Value)>;
 
 pub struct Evaluator<'a> {
-    pub family: &'a Family,
+    pub family: &'a Definitions,
     config: &'a Config,
     pub setting: &'a Setting,
     /// The predefined names, and each top-level value and key of the config once it was asked for.
@@ -51,7 +52,7 @@ pub struct Evaluator<'a> {
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(family: &'a Family, config: &'a Config, setting: &'a Setting) -> Self {
+    pub fn new(family: &'a Definitions, config: &'a Config, setting: &'a Setting) -> Self {
         let known = PREDEFINED.iter().map(|(name, value)| (*name, value(config, setting))).collect();
         Self { family, config, setting, known, steps: 0, depth: 0 }
     }
@@ -113,7 +114,7 @@ impl<'a> Evaluator<'a> {
                 let chosen = self.setting.variants.get(word).and_then(|&index| values.get(index));
                 chosen.unwrap_or(&values[0])
             }
-            Body::Block(_) => return Err(name.error("a block is not a value")),
+            Body::Block(_) | Body::Words(_) => return Err(name.error("a block is not a value")),
         };
         let mut inner: Locals = definition.parameters.iter().map(Span::as_str).zip(arguments).collect();
         let value = self.eval(expr, &mut inner)?;

@@ -4,15 +4,14 @@ use std::collections::HashMap;
 
 use super::algebra;
 use super::eval::{Evaluator, Locals};
-use super::layout::{
-    Alias, ExtraState, Form, INDEX, Ignored, Layer, LayerKeys, Layout, Rule, Section, Segment, Side, Slot,
-};
+use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Layout, Rule, Slot};
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
+use super::terms::{Layer, LayerKeys, Section, Segment, Side};
 use super::value::Value;
 use crate::error::{Error, Result};
 
-/// DeepSeek-V3 has 46,000 before quantization.
+/// A model of 61 layers with 256 experts each has 46,000 before quantization.
 const MAX_TENSORS: usize = 2_000_000;
 const MAX_NAME: usize = 512;
 /// What a tensor or a piece of a rule costs, in the evaluator's steps. It bounds their memory.
@@ -52,15 +51,16 @@ struct Expansion<'a> {
 }
 
 pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
-    let root = evaluator.family.root(evaluator.setting.target)?;
+    let target = evaluator.setting.target;
+    let root = evaluator.family.root(target)?;
     let mut expansion = Expansion {
         stacks_layers: match evaluator.setting.layer_keys {
             Some(keys) => keys == LayerKeys::Stacked,
             None => !evaluator.constant("per_layer_keys")?.is_true(),
         },
         preferred_form: evaluator.constant("preferred_form")?.to_string(),
+        layout: Layout { target, memory: evaluator.family.memory.clone(), ..Layout::default() },
         evaluator,
-        layout: Layout::default(),
         tensors: 0,
         owners: HashMap::new(),
         originals: Vec::new(),
@@ -137,12 +137,13 @@ impl<'a> Expansion<'a> {
                 self.run(body, at, locals, &Place { unchanged: true, ..place.clone() })?
             }
             Statement::Require { condition, message, way_out } => {
-                if !self.evaluator.eval(condition, locals)?.is_true() && self.layout.refusal.is_none() {
-                    let refusal = Error::new(self.evaluator.eval(message, locals)?);
-                    self.layout.refusal = Some(match way_out {
-                        Some(way_out) => refusal.hint(self.evaluator.eval(way_out, locals)?),
-                        None => refusal,
-                    });
+                let is_first = self.layout.refusals.iter().all(|(refused, _)| *refused != section);
+                if !self.evaluator.eval(condition, locals)?.is_true() && is_first {
+                    let mut refusal = Error::new(self.evaluator.eval(message, locals)?);
+                    if let Some(way_out) = way_out {
+                        refusal = refusal.hint(self.evaluator.eval(way_out, locals)?);
+                    }
+                    self.layout.refusals.push((section, refusal));
                 }
             }
             Statement::Note(message) => {
@@ -156,7 +157,7 @@ impl<'a> Expansion<'a> {
                 let prefix = if side == Side::Hf { &place.hf } else { &place.sharded };
                 self.originals.push(&of.span);
                 let (name, of) = (self.name(prefix, name, locals)?, self.name("", of, locals)?);
-                self.layout.aliases.push(Alias { side, name, of, section, optional });
+                self.layout.aliases.push(Alias { side, name, of, section, layer, optional });
             }
             Statement::Ignore(pattern) => {
                 let pattern = self.name(&place.hf, pattern, locals)?;
@@ -165,7 +166,7 @@ impl<'a> Expansion<'a> {
             Statement::ExtraState(_) if place.unchanged => {}
             Statement::ExtraState(module) => {
                 let module = self.name(&place.sharded, module, locals)?;
-                self.layout.states.push(ExtraState { module, section, layer });
+                self.layout.states.push(ExtraState { module, section, layer, experts: None });
             }
             Statement::Rule(rule) => self.rule(rule, locals, place)?,
         }
@@ -194,7 +195,10 @@ impl<'a> Expansion<'a> {
                 }
                 let pipelined = *mark == LayerMark::Pipeline;
                 let stacked = !pipelined || self.stacks_layers;
-                inner.layer = Some(Layer { index, count: place.turns, pipelined, stacked });
+                let numbered =
+                    self.spell(&place.sharded, kept.iter().copied().chain([part]), &sharded.span, locals)?;
+                let offset = numbered.len() - index.to_string().len();
+                inner.layer = Some(Layer { index, count: place.turns, pipelined, stacked, offset });
                 if stacked {
                     continue;
                 }

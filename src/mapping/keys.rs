@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 
-use super::family::Family;
+use super::definitions::Definitions;
 use super::span::Span;
 use super::syntax::{Definition, DefinitionKind};
 use crate::config::Config;
@@ -24,7 +24,7 @@ fn keys_in(definition: &Definition) -> impl Iterator<Item = &str> {
     words(&definition.text).filter_map(|word| word.strip_prefix("config.")).chain(default)
 }
 
-impl Family {
+impl Definitions {
     /// The keys that its definitions mention.
     pub(super) fn reads(&self) -> Reads {
         let mut reads = Reads::default();

@@ -1,122 +1,15 @@
 //! A family's rules for one config and setting, with real names and sizes.
 
 use std::collections::{BTreeSet, HashMap};
-
-use serde::Serialize;
+use std::sync::Arc;
 
 use super::algebra::Piece;
+use super::memory::Memory;
+use super::terms::{Layer, LayerKeys, Role, Section, Segment, Side, Target};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
 use crate::glob::matches;
 use crate::tensor::Tensor;
-
-/// What a tensor is for. The quantizers choose by it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    Embedding,
-    Head,
-    Norm,
-    Linear,
-    /// A linear layer that is never quantized.
-    Precise,
-    /// A linear layer of the routed experts.
-    Expert,
-    Router,
-    /// Never narrowed.
-    RouterBias,
-    Bias,
-    Param,
-}
-
-impl Role {
-    pub const ALL: [Self; 10] = {
-        use Role::*;
-        [Embedding, Head, Norm, Linear, Precise, Expert, Router, RouterBias, Bias, Param]
-    };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Embedding => "embedding",
-            Self::Head => "head",
-            Self::Norm => "norm",
-            Self::Linear => "linear",
-            Self::Precise => "precise",
-            Self::Expert => "expert",
-            Self::Router => "router",
-            Self::RouterBias => "router_bias",
-            Self::Bias => "bias",
-            Self::Param => "param",
-        }
-    }
-}
-
-/// A part of a model. A checkpoint has all of MTP or of the vision tower, or none of it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Section {
-    #[default]
-    Language,
-    Mtp,
-    Vision,
-}
-
-impl Section {
-    /// Those that a checkpoint may lack.
-    pub const OPTIONAL: [Self; 2] = [Self::Mtp, Self::Vision];
-
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Language => "language model",
-            Self::Mtp => "MTP layers",
-            Self::Vision => "vision tower",
-        }
-    }
-}
-
-/// The left or the right of `<=>`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Side {
-    Hf,
-    Sharded,
-}
-
-/// Which parallelism cuts a part of an axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mark {
-    Tp,
-    Etp,
-    Ep,
-    /// As `Tp`, after padding.
-    Vocab,
-}
-
-impl Mark {
-    /// The parallel size, as messages call it.
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Tp | Self::Vocab => "TP",
-            Self::Etp => "expert TP",
-            Self::Ep => "EP",
-        }
-    }
-}
-
-/// A part of an axis.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Segment {
-    pub len: usize,
-    pub mark: Option<Mark>,
-    /// Whether it is groups of unlike parts, as fused QKV is. Ranks may then cut through a group.
-    pub grouped: bool,
-}
-
-impl Segment {
-    /// The length of an axis.
-    pub fn total(axis: &[Self]) -> usize {
-        axis.iter().map(|segment| segment.len).sum()
-    }
-}
 
 /// Stands in a [`Slot`]'s name for the index along its first axis.
 pub(super) const INDEX: char = '\0';
@@ -166,25 +59,6 @@ pub struct Form {
     pub(super) pieces: Vec<Piece>,
 }
 
-/// Whether Megatron's keys have the layer's number, or their tensors an axis for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum LayerKeys {
-    Stacked,
-    PerLayer,
-}
-
-/// A layer's place among its like.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Layer {
-    pub index: usize,
-    pub count: usize,
-    /// Whether pipeline stages share these layers out.
-    pub pipelined: bool,
-    /// Whether the sharded side has an axis for the layers, and no layer number in its keys.
-    pub stacked: bool,
-}
-
 /// Some elements of the model, and the forms that they take on each side. The first form of a
 /// side is the one written where nothing says otherwise.
 #[derive(Clone, Debug)]
@@ -223,16 +97,19 @@ pub struct Alias {
     pub name: String,
     pub of: String,
     pub section: Section,
+    pub(super) layer: Option<Layer>,
     /// Written only where the origin has it.
     pub optional: bool,
 }
 
-/// A module that has an `_extra_state` and no weight.
+/// A module that has an `_extra_state`.
 #[derive(Clone, Debug)]
 pub(super) struct ExtraState {
     pub module: String,
     pub section: Section,
     pub layer: Option<Layer>,
+    /// How many experts it holds, each with a state of its own.
+    pub experts: Option<usize>,
 }
 
 /// Hugging Face tensors that have no place on the sharded side.
@@ -259,38 +136,45 @@ pub fn is_router_bias(name: &str, kind: Option<&Kind>) -> bool {
 
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
+    pub target: Target,
     pub rules: Vec<Rule>,
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.
     pub notes: Vec<String>,
     pub(super) ignored: Vec<Ignored>,
+    /// The modules that have an `_extra_state` and no weight.
     pub(super) states: Vec<ExtraState>,
-    /// The message of the first `require` that failed.
-    pub(super) refusal: Option<Error>,
+    /// The message of the first `require` that failed in each section.
+    pub(super) refusals: Vec<(Section, Error)>,
+    pub(super) memory: Arc<Memory>,
 }
 
 impl Layout {
     /// Fails if a `require` did: the sharded side cannot hold this model at this parallelism.
     pub fn admissible(&self) -> Result<()> {
-        self.refusal.clone().map_or(Ok(()), Err)
+        self.refusals.first().map_or(Ok(()), |(_, refusal)| Err(refusal.clone()))
     }
 
-    pub fn without(mut self, section: Section) -> Self {
-        self.rules.retain(|rule| rule.section != section);
-        self.aliases.retain(|alias| alias.section != section);
-        self.ignored.retain(|ignored| ignored.section != section);
-        self.states.retain(|state| state.section != section);
+    /// The layout without the sections that `is_left_out` picks. The language model always stays.
+    pub fn without(mut self, is_left_out: impl Fn(Section) -> bool) -> Self {
+        let stays = |section| section == Section::Language || !is_left_out(section);
+        self.rules.retain(|rule| stays(rule.section));
+        self.aliases.retain(|alias| stays(alias.section));
+        self.ignored.retain(|ignored| stays(ignored.section));
+        self.states.retain(|state| stays(state.section));
+        self.refusals.retain(|(section, _)| stays(*section));
         self
     }
 
-    /// Whether the two write the same checkpoint.
-    pub fn writes_as(&self, other: &Self) -> bool {
-        let same = |(a, b): (&Rule, &Rule)| {
-            (&a.sharded[0], a.layer, a.minus_one) == (&b.sharded[0], b.layer, b.minus_one)
-        };
-        self.rules.len() == other.rules.len()
-            && self.rules.iter().zip(&other.rules).all(same)
-            && self.extra_states() == other.extra_states()
+    /// The sections that a checkpoint may lack: all that are mapped or ignored, but the language model.
+    pub fn optional_sections(&self) -> BTreeSet<Section> {
+        let ignored = self.ignored.iter().map(|ignored| ignored.section);
+        let all = self.rules.iter().map(|rule| rule.section).chain(ignored);
+        all.filter(|section| *section != Section::Language).collect()
+    }
+
+    pub fn has_named_section(&self) -> bool {
+        self.rules.iter().any(|rule| rule.section.is_named())
     }
 
     /// A layer that pipeline stages share out, if there are any.

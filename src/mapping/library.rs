@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
 use super::check::check;
+use super::definitions::Definitions;
 use super::family::Family;
 use super::parse::parse;
 use super::syntax::File;
@@ -11,6 +12,8 @@ use crate::config::Config;
 use crate::error::{Error, Result, bail};
 
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/mappings.rs"));
+/// The built-in file that every family includes first, without saying so.
+const PRELUDE: &str = "in_memory";
 const MAX_FILES: usize = 64;
 
 type Files = BTreeMap<String, Arc<File>>;
@@ -58,9 +61,9 @@ impl Library {
     }
 
     fn assemble(&self, file: &Arc<File>) -> Result<Family> {
-        let mut files = Vec::new();
+        let mut files = Vec::from_iter(PARSED.as_ref().map_err(Error::clone)?.get(PRELUDE).cloned());
         self.gather(file, &mut Vec::new(), &mut files)?;
-        let family = Family::new(files);
+        let family = Family(Arc::new(Definitions::new(files)?));
         check(&family)?;
         Ok(family)
     }
@@ -70,7 +73,7 @@ impl Library {
         let among = |files: &[Arc<File>], file| files.iter().any(|other| Arc::ptr_eq(other, file));
         open.push(file.clone());
         for include in &file.includes {
-            // So a user's `llama.zoo` can include the built-in `llama`.
+            // So a user's `decoder.zoo` can include the built-in `decoder`.
             let mut named = self.files()?.filter(|(name, _)| *name == include.as_str()).peekable();
             let problem = if named.peek().is_some() { "includes itself" } else { "is not there" };
             let Some((_, next)) = named.find(|(_, next)| !among(open, next)) else {

@@ -2,13 +2,15 @@
 //!
 //! A [`Library`] holds mapping files and finds the [`Family`] of a config. A family, a config and a
 //! [`Setting`] expand to a [`Layout`]: plain [`Rule`]s with real names and sizes. A layout checks
-//! tensors and rearranges them lazily. Nothing here does I/O.
+//! tensors and rearranges them lazily. Its sharded side is [`Stored`] tensors in a checkpoint, and
+//! [`Parameter`]s in a trainer's memory. Nothing here does I/O.
 
 mod algebra;
 mod apply;
 mod bind;
 mod check;
 mod constants;
+mod definitions;
 mod detect;
 mod eval;
 mod expand;
@@ -16,12 +18,15 @@ mod family;
 mod keys;
 mod layout;
 mod library;
+mod memory;
 mod parallel;
+mod parameter;
 mod parse;
 mod setting;
 mod span;
 mod stored;
 mod syntax;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod value;
@@ -29,11 +34,12 @@ mod value;
 pub use self::apply::FormChoice;
 pub use self::detect::Evidence;
 pub use self::family::{Family, Flags};
-pub use self::layout::{
-    Alias, Form, Kind, LayerKeys, Layout, Mark, Role, Rule, Section, Segment, Side, Slot, is_router_bias,
-};
+pub use self::layout::{Alias, Form, Kind, Layout, Rule, Slot, is_router_bias};
 pub use self::library::Library;
-pub use self::parallel::Parallelism;
+pub use self::memory::{MemoryName, unnumbered};
+pub use self::parallel::{Depth, Parallelism, Placement, Position};
+pub use self::parameter::{Parameter, Piece, Share};
 pub use self::parse::MAX_FILE_BYTES;
-pub use self::setting::{Setting, Target};
+pub use self::setting::Setting;
 pub use self::stored::Stored;
+pub use self::terms::{LayerKeys, Mark, Role, Section, Segment, Side, Target};

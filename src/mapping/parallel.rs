@@ -1,10 +1,11 @@
-//! How a run spreads layers and axes over its ranks.
+//! How a run spreads a model over its ranks: which stage holds a layer ([`Parallelism::place`]), and
+//! which rank holds which part of an axis ([`Parallelism::cut`]). Every format goes by these two.
 
 use std::ops::Range;
 
 use serde::Serialize;
 
-use super::layout::{Mark, Segment};
+use super::terms::{Mark, Segment};
 use crate::config::{Object, as_integer};
 use crate::error::{Result, bail, ensure};
 
@@ -35,6 +36,45 @@ impl Default for Parallelism {
             vocab_multiple: 128,
         }
     }
+}
+
+/// A rank's place in each kind of parallelism, and one of its virtual stages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub tp: usize,
+    pub pp: usize,
+    pub virtual_stage: usize,
+    pub ep: usize,
+    pub etp: usize,
+}
+
+impl Position {
+    /// Its number among the ranks that share out what has this mark.
+    pub fn rank(&self, mark: Option<Mark>) -> usize {
+        match mark {
+            Some(Mark::Tp | Mark::Vocab) => self.tp,
+            Some(Mark::Etp) => self.etp,
+            Some(Mark::Ep) => self.ep,
+            None => 0,
+        }
+    }
+}
+
+/// How far along the pipeline a module lies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Depth {
+    First,
+    Layer { index: usize, count: usize },
+    Last,
+}
+
+/// The stage that holds a module.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    pub pp: usize,
+    pub virtual_stage: usize,
+    /// The number of its layer there, if stages share its like out: each counts from 0.
+    pub layer: Option<usize>,
 }
 
 impl Parallelism {
@@ -83,11 +123,30 @@ impl Parallelism {
         );
         let chunks = size("num_virtual_stages_per_pipeline_rank");
         let chunks = chunks.or(by_length.map(|length| stages[0] / length)).unwrap_or(1);
-        ensure!(
-            stages.iter().all(|layers| layers.is_multiple_of(chunks)),
-            "stages of {stages:?} layers cannot be cut into {chunks} virtual stages each"
-        );
+        check_virtual_stages(stages, chunks)?;
         Ok(chunks)
+    }
+
+    /// A batch passes through virtual stage 0 of every stage, then through virtual stage 1. So of 8 layers
+    /// at PP 2 with 2 virtual stages, stage 0 has the layers 0 and 1, and 4 and 5.
+    pub fn place(&self, depth: Depth, virtual_stages: usize) -> Result<Placement> {
+        let (mut index, count) = match depth {
+            Depth::First => return Ok(Placement { pp: 0, virtual_stage: 0, layer: None }),
+            Depth::Last => {
+                return Ok(Placement { pp: self.pp - 1, virtual_stage: virtual_stages - 1, layer: None });
+            }
+            Depth::Layer { index, count } => (index, count),
+        };
+        let stages = self.stages(count)?;
+        check_virtual_stages(&stages, virtual_stages)?;
+        let per_turn = count / virtual_stages;
+        let (virtual_stage, mut pp) = (index / per_turn, 0);
+        index %= per_turn;
+        while index >= stages[pp] / virtual_stages {
+            index -= stages[pp] / virtual_stages;
+            pp += 1;
+        }
+        Ok(Placement { pp, virtual_stage, layer: Some(index) })
     }
 
     /// Among how many ranks a marked part of an axis is shared out.
@@ -97,6 +156,13 @@ impl Parallelism {
             Mark::Etp => self.etp,
             Mark::Ep => self.ep,
         }
+    }
+
+    /// How many of a module's experts each rank holds. A module without experts counts as one.
+    pub fn experts_per_rank(&self, experts: Option<usize>) -> Result<usize> {
+        let (Some(experts), ep) = (experts, self.ep) else { return Ok(1) };
+        ensure!(experts.is_multiple_of(ep), "{experts} experts do not divide by EP {ep}");
+        Ok(experts / ep)
     }
 
     /// The length of a part of an axis with its padding, and among how many ranks it is shared out.
@@ -115,15 +181,18 @@ impl Parallelism {
         Ok((whole, ways))
     }
 
-    /// The pieces of a part of an axis, each with its rank within a stage. Each expert is a piece.
-    pub(super) fn cut(&self, segment: &Segment, key: &str) -> Result<Vec<(Range<usize>, usize)>> {
-        let (len, (whole, ways)) = (segment.len, self.divide(segment, key)?);
-        if segment.mark == Some(Mark::Ep) {
-            let rank_of = |expert: usize| expert / (len / ways) * self.etp;
-            return Ok((0..len).map(|expert| (expert..expert + 1, rank_of(expert))).collect());
-        }
-        let edge = |rank: usize| ((whole as u128 * rank as u128 / ways as u128) as usize).min(len);
-        let pieces = (0..ways).map(|rank| (edge(rank)..edge(rank + 1), rank));
-        Ok(pieces.filter(|(range, _)| !range.is_empty()).collect())
+    /// What one rank holds of a part of an axis. A vocabulary's range may reach into its padding.
+    pub(super) fn cut(&self, segment: &Segment, rank: usize, key: &str) -> Result<Range<usize>> {
+        let (whole, ways) = self.divide(segment, key)?;
+        let edge = |rank: usize| (whole as u128 * rank as u128 / ways as u128) as usize;
+        Ok(edge(rank)..edge(rank + 1))
     }
+}
+
+fn check_virtual_stages(stages: &[usize], count: usize) -> Result<()> {
+    ensure!(
+        stages.iter().all(|layers| layers.is_multiple_of(count)),
+        "stages of {stages:?} layers cannot be cut into {count} virtual stages each"
+    );
+    Ok(())
 }

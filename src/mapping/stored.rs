@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::layout::{Layer, Layout, Mark, Role, Section, Segment, Side};
-use super::parallel::Parallelism;
+use super::layout::{ExtraState, Layout, Rule};
+use super::parallel::{Depth, Parallelism};
+use super::terms::{Layer, Mark, Role, Segment, Side};
 use crate::error::{Result, bail};
 use crate::tensor::Region;
 
@@ -12,7 +13,7 @@ use crate::tensor::Region;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
     pub role: Role,
-    pub section: Section,
+    depth: Depth,
     /// Its layer, or if it is a stack, the first of them.
     pub layer: Option<Layer>,
     /// Without the axis of stacked layers.
@@ -29,24 +30,13 @@ impl Stored {
         self.stack().map_or(1, |layer| layer.count)
     }
 
-    /// Without padding.
-    pub fn shape(&self) -> Vec<usize> {
-        let lens = self.axes.iter().map(|axis| Segment::total(axis));
-        self.stack().map(|layer| layer.count).into_iter().chain(lens).collect()
-    }
-
     /// The stage that holds it; of a stack, that of the layer `index`.
     pub fn stage(&self, index: usize, parallelism: &Parallelism) -> Result<usize> {
-        let Some(layer) = self.layer.filter(|layer| layer.pipelined) else {
-            let at_start = self.role == Role::Embedding || self.section == Section::Vision;
-            return Ok(if at_start { 0 } else { parallelism.pp - 1 });
+        let depth = match self.depth {
+            Depth::Layer { index: first, count } => Depth::Layer { index: first + index, count },
+            other => other,
         };
-        let mut end = 0;
-        let before = parallelism.stages(layer.count)?.into_iter().take_while(|layers| {
-            end += layers;
-            end <= layer.index + index
-        });
-        Ok(before.count())
+        Ok(parallelism.place(depth, 1)?.pp)
     }
 
     /// How many elements of one layer of it a rank holds. Fails where Megatron could not cut it.
@@ -78,12 +68,19 @@ impl Stored {
     }
 }
 
-/// The ranges that an axis is cut into, each with its rank within a stage.
+/// The ranges that an axis is cut into, each with its rank within a stage. Each expert is one, and
+/// padding is in none.
 fn pieces(axis: &[Segment], key: &str, parallelism: &Parallelism) -> Result<Vec<(Range<usize>, usize)>> {
     let (mut pieces, mut start) = (Vec::new(), 0);
     for segment in axis {
-        for (range, rank) in parallelism.cut(segment, key)? {
-            pieces.push((start + range.start..start + range.end, rank));
+        for rank in 0..segment.mark.map_or(1, |mark| parallelism.ways(mark)) {
+            let held = parallelism.cut(segment, rank, key)?;
+            let held = start + held.start..start + held.end.min(segment.len);
+            if segment.mark == Some(Mark::Ep) {
+                pieces.extend(held.map(|expert| (expert..expert + 1, rank * parallelism.etp)));
+            } else if !held.is_empty() {
+                pieces.push((held, rank));
+            }
         }
         start += segment.len;
     }
@@ -102,7 +99,8 @@ impl Layout {
                 rule.layer.map(|layer| if layer.stacked { Layer { index: 0, ..layer } } else { layer });
             for slot in &rule.sharded[0].slots {
                 let axes = slot.axes[usize::from(slot.is_indexed())..].to_vec();
-                let stored = Stored { role: rule.role, section: rule.section, layer, axes };
+                let depth = self.memory.depth(&slot.pattern, Some(rule.role), rule.section, layer);
+                let stored = Stored { role: rule.role, depth, layer, axes };
                 slot.names().for_each(|key| by_key.entry(key).or_default().push(stored.clone()));
             }
         }
@@ -122,33 +120,54 @@ impl Layout {
         Ok(all)
     }
 
-    /// The keys of the `_extra_state` objects that Transformer Engine's modules ask for.
-    pub fn extra_states(&self) -> BTreeSet<String> {
-        let mut keys = BTreeSet::new();
-        // Megatron names an object by its place in the grid of stacked layers and experts, and that grid.
-        let mut add = |module: &str, layer: Option<Layer>, expert: Option<(usize, usize)>| {
-            let stack = layer.filter(|layer| layer.stacked).map(|layer| (layer.index, layer.count));
-            let (at, of): (Vec<String>, Vec<String>) =
-                stack.into_iter().chain(expert).map(|(at, of)| (at.to_string(), of.to_string())).unzip();
-            let shard =
-                if at.is_empty() { "0_1".to_owned() } else { format!("{}_{}", at.join("."), of.join(".")) };
-            keys.insert(format!("{module}._extra_state/shard_{shard}"));
-        };
-        self.states.iter().for_each(|state| add(&state.module, state.layer, None));
+    /// Every module of Transformer Engine's, and so with an `_extra_state`.
+    pub(super) fn stateful_modules(&self) -> Vec<ExtraState> {
+        let mut all = self.states.clone();
         let has_state = |role| matches!(role, Role::Linear | Role::Precise | Role::Expert | Role::Norm);
         for rule in self.rules.iter().filter(|rule| has_state(rule.role) && !rule.unchanged) {
             for slot in &rule.sharded[0].slots {
                 // A weight that is stored in parts has keys such as `in_proj.weight.query`.
                 let key = format!("{}.", slot.name(0));
                 let Some((module, _)) = key.rsplit_once(".weight.") else { continue };
-                match slot.axes.iter().flatten().find(|segment| segment.mark == Some(Mark::Ep)) {
-                    Some(&Segment { len, .. }) => {
-                        (0..len).for_each(|expert| add(module, rule.layer, Some((expert, len))))
-                    }
-                    None => add(module, rule.layer, None),
-                }
+                let experts = slot.axes.iter().flatten().find(|segment| segment.mark == Some(Mark::Ep));
+                let experts = experts.map(|segment| segment.len);
+                all.push(ExtraState {
+                    module: module.into(),
+                    section: rule.section,
+                    layer: rule.layer,
+                    experts,
+                });
             }
         }
+        all
+    }
+
+    /// The keys of the `_extra_state` objects. Each ends in its place among the stacked layers and the
+    /// experts, and in how many those are: `shard_3.5_48.128`.
+    pub fn extra_states(&self) -> BTreeSet<String> {
+        let mut keys = BTreeSet::new();
+        for ExtraState { module, layer, experts, .. } in self.stateful_modules() {
+            let stack = layer.filter(|layer| layer.stacked);
+            let key = |expert| match (stack, experts) {
+                (Some(Layer { index, count, .. }), Some(experts)) => {
+                    format!("{index}.{expert}_{count}.{experts}")
+                }
+                (Some(Layer { index, count, .. }), None) => format!("{index}_{count}"),
+                (None, _) => format!("{expert}_{}", experts.unwrap_or(1)),
+            };
+            let shards = (0..experts.unwrap_or(1)).map(key);
+            keys.extend(shards.map(|shard| format!("{module}._extra_state/shard_{shard}")));
+        }
         keys
+    }
+
+    /// Whether the two write the same checkpoint.
+    pub fn writes_as(&self, other: &Self) -> bool {
+        let same = |(a, b): (&Rule, &Rule)| {
+            (&a.sharded[0], a.layer, a.minus_one) == (&b.sharded[0], b.layer, b.minus_one)
+        };
+        self.rules.len() == other.rules.len()
+            && self.rules.iter().zip(&other.rules).all(same)
+            && self.extra_states() == other.extra_states()
     }
 }

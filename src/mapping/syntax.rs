@@ -1,8 +1,7 @@
 //! A mapping file as it is written. A word is the [`Span`] that holds it.
 
-use super::layout::{Mark, Role, Section, Side};
-use super::setting::Target;
 use super::span::Span;
+use super::terms::{Mark, Role, Section, Side, Target};
 
 #[derive(Default)]
 pub struct File {
@@ -23,12 +22,15 @@ pub struct Definition {
 }
 
 /// Each kind has names of its own.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DefinitionKind {
     Value,
     Block,
     Flag,
     Default,
+    Memory,
+    Parts,
+    Stage,
 }
 
 pub enum Body {
@@ -36,6 +38,8 @@ pub enum Body {
     /// One of these values, chosen by the tensors present.
     Variant(Vec<Expr>),
     Block(Vec<Statement>),
+    /// What follows `=` after `memory`, `parts` or `stage`.
+    Words(Vec<Span>),
 }
 
 pub enum Statement {

@@ -104,6 +104,11 @@ fn mistakes_are_named_with_their_place() {
         ("block model { for l in 2 { under a.{l @pp} <=> b.{l} {} } }", "belongs on the right"),
         ("block model {\n param w [2]\n section mtp { copy v of typo }\n}", "no rule maps typo"),
         ("flag --x = 1 == 1 == 1", "do not chain"),
+        ("block model { section Audio {} }", "in lower case"),
+        ("block model { section language {} }", "not `language`"),
+        ("parts a.weight = x, y, x\nblock model {}", "x stands twice"),
+        ("memory a..b = c\nblock model {}", "expected words with dots"),
+        ("stage a = middle\nblock model {}", "one of `first`, `last`"),
         ("family other for slime", "only one `family`"),
         ("block model { param w [H] }", "`H` is not defined"),
         ("block model { weight w [2] }", "starts no statement"),
@@ -133,6 +138,24 @@ fn experts_must_divide_even_in_groups() {
     let layout = expanded("block model { param x [2*(a:1 + b:1) @ep] }").unwrap();
     let parallelism = Parallelism { ep: 8, ..Parallelism::default() };
     assert!(layout.stored().unwrap()["x"].chunks("x", &parallelism).is_err());
+}
+
+#[test]
+fn a_share_names_the_boxes_that_it_holds() {
+    let rule = "expert w [4, a:6 + b:2] <=> a: e.weight.a [4 @ep, 6 @etp], b: e.weight.b [4 @ep, 2]";
+    let text = format!(
+        "parts e.weight = b, a\nblock model {{ for l in 3 {{ under {{l}} <=> l.{{l @pp}} {{ {rule} }} }} }}"
+    );
+    let parameter = expanded(&text).unwrap().parameters().unwrap().remove(2);
+    let sizes = Parallelism { ep: 2, etp: 2, ..Parallelism::default() };
+    let share = parameter.share(&sizes, Position { ep: 1, etp: 1, ..Position::default() }, 0).unwrap();
+    let pieces =
+        share.pieces.iter().map(|piece| format!("{}{} at {}", piece.key, piece.of_stored, piece.of_share));
+    assert_eq!((parameter.name.written(Some(1), 0), &share.shape[..]), ("l.1.e.weight0".into(), &[5][..]));
+    assert_eq!(
+        Vec::from_iter(pieces),
+        ["l.e.weight.b[2..3, 2..3, 0..2] at [0..2]", "l.e.weight.a[2..3, 2..3, 3..6] at [2..5]"]
+    );
 }
 
 #[test]

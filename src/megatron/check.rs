@@ -152,6 +152,12 @@ pub fn check(
         ..Setting::default()
     };
     let expected = family.flags(config, &setting)?;
+    // The flags show only whether a run has a vision tower, and say nothing of one that stands alone.
+    if !family.has_vision(config)?
+        && family.expand(config, &setting).is_ok_and(|layout| layout.has_named_section())
+    {
+        run.vision = None;
+    }
     run.layer_keys = layer_keys(&given, &expected, whole);
     let mut unknown = compare::unknown_flags(&given, &expected);
     let unknown_spec = compare::unknown_spec(&given, &expected);

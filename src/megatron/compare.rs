@@ -172,7 +172,7 @@ impl Resolved {
             When::Windows => self.has("--window-size"),
             When::Mrope => self.has("--mrope-section") && run.has("--mrope-section"),
             When::LatentYarn => latent && (stretches(self) || stretches(run)),
-            When::Llama3 => self.has("--use-rope-scaling"),
+            When::ScaledRope => self.has("--use-rope-scaling"),
             When::Yarn => self.get("--position-embedding-type") == "yarn",
             When::Stretched => stretches(self) || stretches(run),
             When::Experts => experts,

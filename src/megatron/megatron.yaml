@@ -49,8 +49,8 @@ understood:
   no_rope_fusion: {meaning: RoPE kernel, default: false, when: Never, opposite: apply_rope_fusion}
   rotary_seq_len_interpolation_factor:
     {meaning: linear RoPE scaling, default: 1, when: PlainAttention, also: [seq_len_interpolation_factor]}
-  use_rope_scaling: {meaning: Llama 3's RoPE scaling, default: false, when: PlainAttention}
-  rope_scaling_factor: {meaning: factor of Llama 3's RoPE scaling, default: 8, when: Llama3}
+  use_rope_scaling: {meaning: RoPE scaling by wavelength, default: false, when: PlainAttention}
+  rope_scaling_factor: {meaning: factor of RoPE scaling by wavelength, default: 8, when: ScaledRope}
   rotary_scaling_factor:
     {meaning: YaRN's factor, default: 1, when: Stretched, also: [yarn_rotary_scaling_factor]}
   mscale: {meaning: YaRN's mscale, default: 1, when: Stretched, also: [yarn_mscale]}

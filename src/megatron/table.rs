@@ -34,7 +34,8 @@ pub enum When {
     Windows,
     /// A run that places image tokens.
     Mrope,
-    Llama3,
+    /// A run with `--use-rope-scaling`.
+    ScaledRope,
     Yarn,
     LatentYarn,
     /// YaRN in either kind of attention, with a factor above 1.

@@ -9,10 +9,11 @@ pub fn usual_trainer(family: &Family) -> Result<Target> {
     family.trainers().first().copied().with_context(|| format!("{} has no Megatron layout", family.name()))
 }
 
-/// The layout that a run builds: with a vision tower only if the setting has one.
+/// The layout that a run builds: with a vision tower only if the setting has one. Further towers go with that.
 pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<Layout> {
     let layout = family.expand(config, setting)?;
-    Ok(if setting.vision { layout } else { layout.without(Section::Vision) })
+    let is_text_only = !setting.vision && layout.optional_sections().contains(&Section::Vision);
+    Ok(layout.without(|section| is_text_only && section.is_tower()))
 }
 
 /// Those of a mapping's flags that a trainer takes on its command line.

@@ -24,8 +24,8 @@ pub struct Changes {
 }
 
 impl Model {
-    /// Makes a model from a sharded source what its origin was: the same dtypes (or `dtype`), and MTP
-    /// and the vision tower there, taken from the origin, or accounted for. Comes before any change
+    /// Makes a model from a sharded source what its origin was: the same dtypes (or `dtype`), and each
+    /// section there, taken from the origin, or accounted for. Comes before any change
     /// to the values of a model that will be written as a Hugging Face folder.
     pub fn export(&mut self, add_missing: bool, dtype: Option<DType>) -> Result<Changes> {
         let mut changes = Changes::default();
@@ -128,8 +128,8 @@ impl Model {
                 continue;
             }
             ensure!(
-                section != Section::Vision,
-                "the checkpoint has no vision tower, and its origin has one";
+                !section.is_tower(),
+                "the checkpoint has no {}, and its origin has one", section.describe();
                 "take it from the origin with --origin HF --add-missing"
             );
             changes.mtp_notes.push(
@@ -154,8 +154,9 @@ impl Model {
         let theirs = Mapped::of_hf(mapped.family.clone(), &listed)?.layout;
         // Of an origin that lists no tensors, the config vouches for a tower, but not for MTP layers.
         let unlisted_tower = origin.inventory.is_empty() && mapped.family.has_vision(&listed.config)?;
-        let mut absent = Vec::new();
-        for section in Section::OPTIONAL.into_iter().filter(|section| !self.has(*section)) {
+        let (mut absent, mut sections) = (Vec::new(), theirs.optional_sections());
+        sections.insert(Section::Vision);
+        for section in sections.into_iter().filter(|section| !self.has(*section)) {
             let names: Vec<String> =
                 theirs.tensors_of(section, &origin.inventory).map(|(name, _)| name.clone()).collect();
             if !names.is_empty() || (section == Section::Vision && unlisted_tower) {

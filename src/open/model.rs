@@ -18,7 +18,7 @@ use crate::tensor::Tensor;
 pub struct Model {
     pub format: Format,
     /// Hugging Face names and plain floats, in the dtypes that are stored, with the family's
-    /// defaults behind the config. MTP or a vision tower may be absent.
+    /// defaults behind the config. A section, such as MTP or a tower, may be absent.
     pub checkpoint: Checkpoint,
     /// As the files hold it: a trainer's keys, or codes and scales.
     pub stored: Saved,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Model;
 use crate::checkpoint::module_of;
 use crate::error::Result;
-use crate::mapping::{Kind, Role, Section};
+use crate::mapping::{Kind, Role, Section, unnumbered};
 use crate::quant::{self, Declaration, Module, Modules};
 
 const HEAD: &str = "lm_head.weight";
@@ -59,18 +59,14 @@ impl Model {
 fn module_by_role(name: &str, kind: &Kind, is_matrix: bool) -> Option<Module> {
     match (kind.section, kind.role) {
         (Section::Language, Role::Linear) if module_of(name).ends_with(".k_proj") => Some(Module::Keys),
-        (Section::Vision, Role::Linear | Role::Precise) => is_matrix.then_some(Module::Minor),
+        (section, Role::Linear | Role::Precise) if section.is_tower() => is_matrix.then_some(Module::Minor),
         (_, Role::Linear | Role::Expert) => Some(Module::Linear),
         // transformers does not load MTP layers.
-        (Section::Mtp | Section::Vision, _) => None,
+        (section, _) if section != Section::Language => None,
         _ if name.ends_with(HEAD) => Some(Module::Minor),
         (_, Role::Precise) if name.contains(".indexer.") => Some(Module::Widened),
         (_, Role::Head | Role::Precise) => is_matrix.then_some(Module::Minor),
         (_, Role::Embedding) => Some(Module::Embedding),
         _ => None,
     }
-}
-
-fn unnumbered(name: &str) -> String {
-    name.replace(|c: char| c.is_ascii_digit(), "")
 }

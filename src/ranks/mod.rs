@@ -1,5 +1,15 @@
-//! Whole tensors to the shares that ranks hold, and back.
+//! What each rank of a run holds, and the way back to whole tensors.
+//!
+//! A [`Spread`] is a layout at some parallel sizes, and a [`RankView`] is one position in it: tensors under
+//! their in-memory names, each made of boxes of the stored tensors. [`Joiner`] is the inverse. Megatron's
+//! per-rank files ([`legacy`]) and Paddle's shards ([`paddle`]) are both written and read through these.
+//!
+//! [`RankView`]: view::RankView
+//! [`Joiner`]: join::Joiner
 
+mod join;
 pub mod legacy;
 pub mod paddle;
-mod shares;
+mod view;
+
+pub use self::view::Spread;

@@ -1,16 +1,17 @@
 //! Between Paddle's shards and the tensors of a layout. Paddle's global tensor is its shards side by
 //! side, so the order within a fused one depends on their number. A layout's does not.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use super::shares::{Cut, equal_slices};
+use super::join::Joiner;
+use super::view::Spread;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::engine::Plan;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::Saved;
 use crate::format::paddle::{self, Flex, Sharded};
-use crate::mapping::{Evidence, Family, Parallelism, Role, Setting, Stored, Target};
+use crate::mapping::{Evidence, Family, Parallelism, Parameter, Position, Role, Setting, Target};
 use crate::tensor::{DType, Tensor};
 
 /// The checkpoint as one rank would have saved it.
@@ -19,59 +20,69 @@ pub fn join(Flex { mut saved, cuts }: Flex, family: &Family, config: &Config) ->
     let evidence =
         Evidence::Sharded { tensors: &saved.tensors, targets: &[Target::Paddle], origin: &Tensors::new() };
     let (_, layout) = family.detect(config, &Setting::default(), evidence)?;
-    for (key, stored) in layout.stored()? {
+    let mut joiner = Joiner::default();
+    for parameter in layout.parameters()? {
+        let key = &parameter.parts[0].key;
+        let whole = parameter.share(&Parallelism::default(), Position::default(), 0)?;
         // What is missing or misshapen is left for the layout's check.
-        if let Some(tensor) = saved.tensors.get_mut(&key).filter(|tensor| tensor.shape() == stored.shape()) {
-            *tensor = reordered(&key, &stored, tensor, &cuts[&key]).context(&key)?;
+        if let Some(tensor) = saved.tensors.get(key).filter(|tensor| tensor.shape() == whole.shape) {
+            add_shards(&mut joiner, &parameter, tensor, &cuts[key]).context(key)?;
         }
     }
+    saved.tensors.extend(joiner.finish()?);
     Ok(saved)
 }
 
-fn cut_of(stored: &Stored) -> Result<Option<Cut<'_>>> {
-    let stacked = stored.stack().is_some();
-    Ok(Cut::of(&stored.axes)?.map(|cut| Cut { axis: cut.axis + usize::from(stacked), ..cut }))
-}
-
-/// `cuts` has, for each axis, where the shards start along it.
-fn reordered(key: &str, stored: &Stored, tensor: &Tensor, cuts: &[BTreeSet<usize>]) -> Result<Tensor> {
-    let cut = cut_of(stored)?;
-    for (segments, starts) in stored.axes.iter().rev().zip(cuts.iter().rev()) {
+/// Adds those of a fused tensor; any other is in order as it is. `cuts` has, for each axis, where shards start.
+fn add_shards(
+    joiner: &mut Joiner,
+    parameter: &Parameter,
+    tensor: &Tensor,
+    cuts: &[BTreeSet<usize>],
+) -> Result<()> {
+    let part = &parameter.parts[0];
+    for (segments, starts) in part.axes.iter().zip(cuts) {
         ensure!(
             starts.len() == 1 || segments.len() == 1 || segments.iter().any(|part| part.mark.is_some()),
             "it is fused and stored in shards, which the mapping does not expect, so the order of its parts is not known";
             "load the checkpoint in PaddleFormers and save it without tensor parallelism"
         );
     }
-    let Some(cut) = cut.filter(|cut| cut.segments.len() > 1) else { return Ok(tensor.clone()) };
-    let (starts, len) = (&cuts[cut.axis], tensor.shape()[cut.axis]);
-    ensure!(
-        starts.iter().enumerate().all(|(rank, start)| start * starts.len() == rank * len),
-        "its shards are of unequal widths, so the order of its fused parts is not known";
-        "load the checkpoint in PaddleFormers and save it again"
-    );
-    cut.join(key, equal_slices(tensor, cut.axis, starts.len())?)
+    let Some(axis) = part.cut_axis()?.filter(|&axis| part.axes[axis].len() > 1) else { return Ok(()) };
+    let (tp, len) = (cuts[axis].len(), tensor.shape()[axis]);
+    for (rank, &start) in cuts[axis].iter().enumerate() {
+        ensure!(
+            start * tp == rank * len,
+            "its shards are of unequal widths, so the order of its fused parts is not known";
+            "load the checkpoint in PaddleFormers and save it again"
+        );
+        let sizes = Parallelism { tp, ..Parallelism::default() };
+        let share = parameter.share(&sizes, Position { tp: rank, ..Position::default() }, 0)?;
+        joiner.add(&format!("rank {rank}"), &share, &tensor.slice(axis, start..start + len / tp)?)?;
+    }
+    Ok(())
 }
 
-/// A checkpoint of the sharded side of a layout, as that many tensor-parallel ranks would save it.
-pub fn plan(
-    stored: BTreeMap<String, Stored>,
-    sharded: &Tensors,
-    parallelism: &Parallelism,
-    extra: &Tensors,
-) -> Result<Plan> {
+/// A checkpoint of the sharded side of a layout, as its tensor-parallel ranks would save it.
+pub fn plan(spread: &Spread, sharded: &Tensors, extra: &Tensors) -> Result<Plan> {
+    let load = |tp| spread.rank(Position { tp, ..Position::default() })?.load(sharded);
+    let ranks = (0..spread.sizes.tp).map(load).collect::<Result<Vec<_>>>()?;
     let mut tensors = Vec::new();
-    for (key, stored) in stored {
-        let mut tensor = sharded[&key].clone();
-        // PaddleFormers keeps routers in fp32.
-        if matches!(stored.role, Role::Router | Role::RouterBias) && DType::F32.holds(tensor.dtype()) {
-            tensor = tensor.cast(DType::F32)?;
-        }
-        let (axis, shards) = match cut_of(&stored).context(&key)? {
-            Some(cut) => (cut.axis, cut.split(&tensor, parallelism.tp).context(&key)?),
-            None => (0, vec![tensor]),
-        };
-        tensors.push(Sharded { key, axis, shards });
+    for (_, Parameter { role, parts, .. }) in &spread.parameters {
+        let (key, axis) = (&parts[0].key, parts[0].cut_axis()?);
+        // What every rank holds whole is saved once.
+        let holders = if axis.is_some() { &ranks[..] } else { &ranks[..1] };
+        let shards = holders.iter().map(|rank| {
+            // PaddleFormers keeps routers in fp32.
+            let is_widened =
+                matches!(role, Role::Router | Role::RouterBias) && DType::F32.holds(rank[key].dtype());
+            if is_widened { rank[key].cast(DType::F32) } else { Ok(rank[key].clone()) }
+        });
+        tensors.push(Sharded {
+            key: key.clone(),
+            axis: axis.unwrap_or(0),
+            shards: shards.collect::<Result<_>>()?,
+        });
     }
     paddle::plan(&tensors, extra)
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use super::SIDES;
 use super::report::AbsentSection;
-use super::view::{ComparedWeight, Weights, share};
+use super::view::{ComparedWeight, Weights, optional_sections, share};
 use crate::checkpoint::Tensors;
 use crate::engine::Part;
-use crate::mapping::Section;
 use crate::open::Model;
 
 /// The weights of A and B, and what to compare of them.
@@ -65,12 +64,10 @@ impl Aligned {
 
 fn drop_lone_sections(sides: &mut [Weights; 2]) -> Vec<AbsentSection> {
     let mut absent = Vec::new();
-    for section in Section::OPTIONAL {
-        let has = sides.each_ref().map(|side| side.values().any(|weight| weight.section == section));
-        if has[0] != has[1] {
-            sides.iter_mut().for_each(|side| side.retain(|_, weight| weight.section != section));
-            absent.push(AbsentSection { section, absent_from: SIDES[usize::from(has[0])] });
-        }
+    let [of_a, of_b] = sides.each_ref().map(optional_sections);
+    for &section in of_a.symmetric_difference(&of_b) {
+        sides.iter_mut().for_each(|side| side.retain(|_, weight| weight.section != section));
+        absent.push(AbsentSection { section, absent_from: SIDES[usize::from(of_a.contains(&section))] });
     }
     absent
 }

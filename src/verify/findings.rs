@@ -88,7 +88,7 @@ impl Place {
             Self::Embedding => ("embedding".into(), None),
             Self::Layer(layer) => (format!("layer {layer}"), Some(layer)),
             Self::Output => ("output".into(), None),
-            Self::Apart(section) => (section.describe().into(), None),
+            Self::Apart(section) => (section.describe(), None),
         };
         LayerError { name, layer, error: 0.0, differing: 0 }
     }

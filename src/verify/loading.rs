@@ -6,8 +6,8 @@ use super::report::{Check, Report};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, counted, some_of};
 use crate::format::{Format, torch_dist};
-use crate::forward::{is_megatron, is_written_by_zoo};
-use crate::mapping::{LayerKeys, Layout, Section, Setting, Side, Target};
+use crate::forward::{is_megatron, is_written_by_zoo, without_named_sections};
+use crate::mapping::{LayerKeys, Layout, Setting, Side, Target};
 use crate::model::megatron;
 use crate::open::{Mapped, Model};
 
@@ -52,13 +52,13 @@ impl Report {
             return;
         }
         self.made(Check::ExtraStates);
-        let mut missing = BTreeSet::new();
-        if let Some(ranks) = &model.stored.ranks {
+        let (stored, mut missing) = (without_named_sections(model), BTreeSet::new());
+        if let Some(ranks) = &stored.ranks {
             for chunk in ranks.ranks.iter().flat_map(|rank| &rank.chunks) {
                 missing.extend(&megatron::rank_states(&chunk.tensors) - &chunk.objects);
             }
         } else {
-            missing = &megatron::extra_states(&model.stored.tensors) - &model.stored.objects;
+            missing = &megatron::extra_states(&stored.tensors) - &stored.objects;
         }
         self.lacks_states(side, missing.iter().collect());
     }
@@ -120,8 +120,7 @@ fn layout_for(trainer: Target, model: &Model) -> Result<(Setting, Layout)> {
 
 fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {
     let present = model.mapped()?.layout.sections_in(Side::Sharded, &model.stored.tensors);
-    let absent = Section::OPTIONAL.into_iter().filter(|section| !present.contains(section));
-    Ok(absent.fold(layout, Layout::without))
+    Ok(layout.without(|section| !present.contains(&section)))
 }
 
 fn check_keys(trainer: Target, layout: &Layout, tensors: &Tensors) -> Result<()> {

@@ -64,16 +64,18 @@ fn examine_model(model: &Model, options: &VerifyOptions, report: &mut Report) ->
 }
 
 /// The sections that the config announces, and of which there is no tensor.
-fn absent_sections(model: &Model, Mapped { family, .. }: &Mapped) -> Result<Vec<AbsentSection>> {
+fn absent_sections(model: &Model, Mapped { family, layout, .. }: &Mapped) -> Result<Vec<AbsentSection>> {
     let config = &model.checkpoint.config;
     let announced = [
         (Section::Mtp, family.announced_mtp_layers(config)? > 0),
         (Section::Vision, family.has_vision(config)?),
     ];
-    let present: BTreeSet<Section> = view::weights(model).values().map(|weight| weight.section).collect();
-    let absent =
-        announced.into_iter().filter(|(section, announced)| *announced && !present.contains(section));
-    Ok(absent.map(|(section, _)| AbsentSection { section, absent_from: SIDE }).collect())
+    let present = view::optional_sections(&view::weights(model));
+    let named = layout.rules.iter().map(|rule| rule.section).filter(|section| section.is_named());
+    let announced =
+        announced.into_iter().filter_map(|(section, is_announced)| is_announced.then_some(section));
+    let announced: BTreeSet<Section> = announced.chain(named).collect();
+    Ok(announced.difference(&present).map(|&section| AbsentSection { section, absent_from: SIDE }).collect())
 }
 
 /// A tied head that is not the embedding is damage. A stale copy elsewhere only gets a note.

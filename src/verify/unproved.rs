@@ -94,9 +94,8 @@ impl Report {
         let mtp_was_run = forward.main.logits.len() > 1;
         let weights = view::weights(&models[0]);
         let same_layout = models.iter().all(has_hf_layout);
-        for section in Section::OPTIONAL {
-            let is_compared = weights.values().any(|weight| weight.section == section)
-                && !self.absent_sections.iter().any(|absent| absent.section == section);
+        for section in view::optional_sections(&weights) {
+            let is_compared = !self.absent_sections.iter().any(|absent| absent.section == section);
             if !is_compared || (section == Section::Mtp && mtp_was_run) {
                 continue;
             }

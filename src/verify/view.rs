@@ -1,13 +1,13 @@
 //! The tensors of a checkpoint as they are compared and digested, whatever its format.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::allowance::Codes;
 use crate::checkpoint::Tensors;
 use crate::engine::Part;
 use crate::error::Result;
-use crate::format::legacy::{Position, Rank};
+use crate::format::legacy::{FilePosition, Rank};
 use crate::format::{Format, dcp, hf, legacy, paddle, torch_dist};
 use crate::mapping::{Layout, Section, Side, is_router_bias};
 use crate::open::{self, Located, Model};
@@ -99,6 +99,11 @@ pub fn weights(model: &Model) -> Weights {
     all.into_iter().map(describe).collect()
 }
 
+/// The sections that these weights are in, apart from the language model.
+pub fn optional_sections(weights: &Weights) -> BTreeSet<Section> {
+    weights.values().map(|weight| weight.section).filter(|section| *section != Section::Language).collect()
+}
+
 impl Quantized {
     fn new(weight: &QuantizedWeight, seen_as: &Tensor) -> Self {
         let block @ [rows, columns] = weight.block();
@@ -145,7 +150,7 @@ pub fn share<'a>(sides: &[&'a Weights], part: Option<Part>) -> Vec<&'a str> {
 
 /// A checkpoint's tensors as its files hold them, which needs no config. Legacy ranks stay apart.
 pub fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Tensors> {
-    let of_rank = |Rank { position: Position { tp, pp, ep }, chunks }| {
+    let of_rank = |Rank { position: FilePosition { tp, pp, ep }, chunks }| {
         chunks.into_iter().enumerate().flat_map(move |(chunk, state)| {
             let rank = format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
             state.tensors.into_iter().map(move |(key, tensor)| (format!("{rank}/{key}"), tensor))

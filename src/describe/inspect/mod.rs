@@ -14,7 +14,7 @@ use crate::error::{AddContext, Error, Result};
 use crate::format::hf::{self};
 use crate::format::{Format, Saved, dcp, legacy, paddle, torch_dist};
 use crate::hub::Download;
-use crate::mapping::{LayerKeys, Library, Role, Section, Setting, Target};
+use crate::mapping::{LayerKeys, Library, Role, Section, Setting, Side, Target};
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::tensor::{DType, Tensor};
 
@@ -90,9 +90,8 @@ fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
         return Ok(Description { problems: vec![problem], ..description });
     }
     let mut mapped = model.mapped()?.clone();
-    if !model.has(Section::Vision) {
-        mapped.layout = mapped.layout.without(Section::Vision);
-    }
+    let present = mapped.layout.sections_in(Side::Hf, &checkpoint.tensors);
+    mapped.layout = mapped.layout.without(|section| section.is_tower() && !present.contains(&section));
     if !matches!(format, Format::HuggingFace | Format::Dcp) {
         description.trainer = Some(mapped.setting.target);
         description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());

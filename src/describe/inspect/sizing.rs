@@ -72,10 +72,11 @@ impl Sizing {
             return Ok(None);
         };
         let setting = Setting { target, layer_keys: None, ..setting.clone() };
-        let mut layout = family.expand(config, &setting)?;
-        if !setting.vision {
-            layout = layout.without(Section::Vision);
-        }
+        let present = mapped.layout.optional_sections();
+        let layout = family.expand(config, &setting)?.without(|section| match section {
+            Section::Vision => !setting.vision,
+            _ => section.is_named() && !present.contains(&section),
+        });
         let has_experts = layout.rules.iter().any(|rule| rule.role == Role::Expert);
         let sizer = Sizer { family, config, setting, stored: layout.stored()?, has_experts };
 

@@ -56,6 +56,7 @@ impl<'a> FusedWeight<'a> {
             }
             weights.extend(modules.into_values());
         }
+        parts.values_mut().for_each(|parts| layout.sort_parts(parts));
         for weight in &mut weights {
             weight.parts = parts[&weight.module].clone();
         }

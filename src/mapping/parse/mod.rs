@@ -7,15 +7,16 @@ mod rule;
 use std::sync::Arc;
 
 use self::cursor::{Cursor, is_word};
-use super::layout::{Role, Section, Side};
-use super::setting::Target;
+use super::memory::EXPERT;
 use super::span::{Span, Text};
 use super::syntax::{Body, Definition, DefinitionKind, File, Statement};
+use super::terms::{Role, Section, Side, Target};
 use crate::error::{Result, ensure};
 
 /// The version of the language, which every file states.
 const VERSION: &str = "1";
 pub const MAX_FILE_BYTES: usize = 256 << 10;
+const MAX_WORDS: usize = 64;
 
 pub fn parse(path: &str, content: &str, built_in: bool) -> Result<File> {
     ensure!(content.len() <= MAX_FILE_BYTES, "{path} is larger than the limit of {MAX_FILE_BYTES} bytes");
@@ -78,8 +79,16 @@ impl Cursor {
             (DefinitionKind::Flag, self.flag_name()?, Vec::new(), self.assigned()?)
         } else if self.eat("default") {
             (DefinitionKind::Default, self.config_key()?, Vec::new(), self.assigned()?)
+        } else if self.eat("memory") {
+            (DefinitionKind::Memory, self.dotted_name()?, Vec::new(), self.words("or")?)
+        } else if self.eat("parts") {
+            (DefinitionKind::Parts, self.dotted_name()?, Vec::new(), self.words(",")?)
+        } else if self.eat("stage") {
+            (DefinitionKind::Stage, self.dotted_name()?, Vec::new(), self.stage()?)
         } else {
-            return Err(self.expected("`family`, `include`, `let`, `variant`, `default`, `flag` or `block`"));
+            return Err(self.expected(
+                "`family`, `include`, `let`, `variant`, `default`, `flag`, `memory`, `parts`, `stage` or `block`",
+            ));
         };
         Ok(Definition { kind, name, parameters, body, text: self.since(start) })
     }
@@ -106,6 +115,44 @@ impl Cursor {
             self.word("a key")?;
         }
         Ok(self.since(start))
+    }
+
+    /// Whole words of a tensor's name, such as `experts.local_experts.[E]`.
+    fn dotted_name(&mut self) -> Result<Span> {
+        let start = self.start();
+        while !self.take_while(|c| is_word(c) || ".-/".contains(c)).range.is_empty() || self.eat_here(EXPERT)
+        {
+        }
+        let name = self.since(start);
+        if name.as_str().split('.').any(str::is_empty) {
+            self.at = start;
+            return Err(self.expected("words with dots between them, such as in_proj.weight"));
+        }
+        Ok(name)
+    }
+
+    /// `= a, b`, or with another joint than the comma.
+    fn words(&mut self, joint: &str) -> Result<Body> {
+        self.equals_sign()?;
+        let mut words = vec![self.dotted_name()?];
+        while self.eat_joint(joint) {
+            let next = self.dotted_name()?;
+            if words.len() == MAX_WORDS {
+                return Err(next.error(format!("this passes the limit of {MAX_WORDS} names")));
+            }
+            if words.iter().any(|earlier| earlier.as_str() == next.as_str()) {
+                return Err(next.error(format!("{next:?} stands twice")));
+            }
+            words.push(next);
+        }
+        Ok(Body::Words(words))
+    }
+
+    fn stage(&mut self) -> Result<Body> {
+        self.equals_sign()?;
+        let start = self.start();
+        self.one_of(&[("first", ()), ("last", ())])?;
+        Ok(Body::Words(vec![self.since(start)]))
     }
 
     fn equals_sign(&mut self) -> Result<()> {
@@ -160,7 +207,13 @@ impl Cursor {
             }
             "under" => self.under()?,
             "section" => {
-                let section = self.one_of(&[("mtp", Section::Mtp), ("vision", Section::Vision)])?;
+                let name = self.word("a section's name, such as vision")?;
+                let section = Section::from_name(name.as_str()).ok_or_else(|| {
+                    let most = Section::MAX_NAME;
+                    name.error(format!(
+                        "a section's name is in lower case, at most {most} long, and not `language`"
+                    ))
+                })?;
                 Statement::Section { section, body: self.block()? }
             }
             "unchanged" => Statement::Unchanged(self.block()?),

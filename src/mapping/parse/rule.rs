@@ -3,9 +3,9 @@
 use super::cursor::{Cursor, is_word};
 use crate::error::Result;
 use crate::mapping::algebra;
-use crate::mapping::layout::{Mark, Role};
 use crate::mapping::span::Span;
 use crate::mapping::syntax::{Axis, Factor, Form, Item, LayerMark, Name, NamePart, Part, Rule};
+use crate::mapping::terms::{Mark, Role};
 
 const MARKS: [(&str, Mark); 4] =
     [("tp", Mark::Tp), ("etp", Mark::Etp), ("ep", Mark::Ep), ("vocab", Mark::Vocab)];

@@ -1,11 +1,10 @@
 //! Between Megatron's per-rank files and the global tensors that `torch_dist` would hold.
 
-mod join;
-mod names;
+mod held;
+mod read;
 mod rejoin;
-mod shares;
-mod split;
+mod write;
 
-pub use self::join::join;
+pub use self::read::join;
 pub use self::rejoin::rejoin;
-pub use self::split::plan;
+pub use self::write::{plan, virtual_stages};

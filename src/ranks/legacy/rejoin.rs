@@ -1,38 +1,70 @@
 //! Joins the shares of all ranks as Megatron cuts them, for the forward pass.
 //!
-//! [`super::join`] does the same by the mapping's marks. Where those are wrong, what zoo wrote comes
+//! [`join`](super::join) does the same by the mapping's marks. Where those are wrong, what zoo wrote comes
 //! back unharmed from there, and not from here.
 
-use super::names::{EMBEDDING, head_of, is_grouped_expert};
-use super::shares::{Share, by_expert, copy_of, of_each_rank, renumbered};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::held::{Held, copy_of, renumbered, tie_output_layer};
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::legacy::{ParallelSizes, Ranks};
 use crate::model::hf::is_vision;
 use crate::model::megatron::{Cut, Run};
-use crate::ranks::shares::equal_slices;
 use crate::tensor::Tensor;
+
+/// An expert's tensor with grouped GEMM, and without.
+static GROUPED: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"^(?<module>.*\.experts\.)(?<tensor>linear_fc[12]\.(weight|bias))(?<expert>[0-9]{1,6})$")
+});
+static SEQUENTIAL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"^(?<module>.*\.experts\.)local_experts\.(?<expert>[0-9]{1,6})\.(?<tensor>.*)$")
+});
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("a valid pattern")
+}
+
+/// What the files hold of one key, by the number that a rank gives the expert.
+type ByExpert = BTreeMap<Option<usize>, Vec<Held>>;
+
+/// The key of `torch_dist` for a name in memory, and which of a rank's experts that is.
+fn key_of(name: &str) -> (String, Option<usize>) {
+    // From Megatron 0.17 on, this module has another name in memory than on disk.
+    let name = name.replace(".mtp_model_layer.", ".transformer_layer.");
+    let of_expert = || GROUPED.captures(&name).or_else(|| SEQUENTIAL.captures(&name));
+    match name.contains(".experts.").then(of_expert).flatten() {
+        Some(found) => {
+            (format!("{}experts.{}", &found["module"], &found["tensor"]), found["expert"].parse().ok())
+        }
+        None => (name, None),
+    }
+}
 
 /// The language model's tensors, under the per-layer keys of `torch_dist`.
 pub fn rejoin(ranks: &Ranks, run: &Run) -> Result<Tensors> {
     check_names_of_experts(ranks, run)?;
-    let (grid, mut shares) = (ranks.grid, renumbered(ranks));
-    if grid.pp > 1
-        && run.ties_output_layer()?
-        && let Some(embedding) = shares.keys().find(|name| name.ends_with(EMBEDDING)).cloned()
-        && let Some(copies) = head_of(&embedding).and_then(|head| shares.remove(&head))
-    {
-        shares.entry(embedding).or_default().extend(copies);
+    let (grid, mut held) = (ranks.grid, renumbered(ranks, BTreeSet::new()));
+    let is_tied = grid.pp > 1 && run.ties_output_layer()?;
+    tie_output_layer(&mut held, |_| is_tied);
+    let mut by_key = BTreeMap::<String, ByExpert>::new();
+    for (name, held) in held {
+        let (key, expert) = key_of(&name);
+        by_key.entry(key).or_default().entry(expert).or_default().extend(held);
     }
     let mut tensors = Tensors::new();
-    for (name, held) in shares {
+    for (name, held) in by_key {
+        let Some(Held { tensor: any, .. }) = held.values().flatten().next() else { continue };
         // The pass runs no tower, and only looks whether there is one.
         if is_vision(&name) {
-            tensors.insert(name, held[0].tensor.clone());
+            tensors.insert(name, any.clone());
             continue;
         }
-        let cut = run.cut(&name, held[0].tensor.shape().first().copied().unwrap_or(0))?;
-        let whole = join_parameter(grid, &name, &cut, held).map_err(Error::into_damaged).context(&name)?;
+        let cut = run.cut(&name, any.shape().first().copied().unwrap_or(0))?;
+        let whole = join_parameter(grid, &name, &cut, &held).map_err(Error::into_damaged).context(&name)?;
         let Cut::Parts(parts) = cut else {
             tensors.insert(name, whole);
             continue;
@@ -50,7 +82,7 @@ fn check_names_of_experts(ranks: &Ranks, run: &Run) -> Result<()> {
     let chunks = ranks.ranks.iter().flat_map(|rank| &rank.chunks);
     let mut names = chunks.flat_map(|chunk| chunk.tensors.keys()).filter(|name| name.contains(".experts."));
     let grouped = run.groups_experts()?;
-    let fits = |name: &str| match is_grouped_expert(name) {
+    let fits = |name: &str| match GROUPED.is_match(name) {
         true => grouped != Some(false),
         false => grouped != Some(true) && name.contains(".experts.local_experts."),
     };
@@ -61,19 +93,33 @@ fn check_names_of_experts(ranks: &Ranks, run: &Run) -> Result<()> {
     )))
 }
 
-fn join_parameter(grid: ParallelSizes, name: &str, cut: &Cut, held: Vec<Share>) -> Result<Tensor> {
-    if held[0].expert.is_none() {
-        return join_shares(grid, grid.tp, name, cut, &held);
-    }
-    let join = |held: &Vec<Share>| join_shares(grid, grid.etp, name, cut, held);
-    Tensor::stack(by_expert(grid, held).iter().map(join).collect::<Result<Vec<_>>>()?)
+fn join_parameter(grid: ParallelSizes, name: &str, cut: &Cut, held: &ByExpert) -> Result<Tensor> {
+    let Some((&Some(last), _)) = held.last_key_value() else {
+        return join_shares(grid, grid.tp, name, cut, &Vec::from_iter(held.values().flatten()));
+    };
+    // Expert rank 0 holds the first experts, and every rank as many.
+    let join = |expert: usize| {
+        let files = held.get(&Some(expert % (last + 1))).into_iter().flatten();
+        join_shares(
+            grid,
+            grid.etp,
+            name,
+            cut,
+            &Vec::from_iter(files.filter(|held| held.at.ep == expert / (last + 1))),
+        )
+    };
+    Tensor::stack((0..(last + 1) * grid.ep).map(join).collect::<Result<Vec<_>>>()?)
 }
 
-fn join_shares(grid: ParallelSizes, ways: usize, name: &str, cut: &Cut, held: &[Share]) -> Result<Tensor> {
+fn join_shares(grid: ParallelSizes, ways: usize, name: &str, cut: &Cut, held: &[&Held]) -> Result<Tensor> {
     if matches!(cut, Cut::Whole) {
-        return copy_of(grid, name, held);
+        return copy_of(grid, name, held.iter().copied());
     }
-    let shares = of_each_rank(grid, ways, name, held)?;
+    let share = |rank: usize| {
+        let copies = held.iter().copied().filter(|held| held.at.tp % ways == rank);
+        copy_of(grid, name, copies).with_context(|| format!("the share of tensor rank {rank}"))
+    };
+    let shares = (0..ways).map(share).collect::<Result<Vec<_>>>()?;
     ensure!(
         shares.iter().all(|share| share.shape() == shares[0].shape()),
         "the ranks' shares differ in shape"
@@ -81,13 +127,19 @@ fn join_shares(grid: ParallelSizes, ways: usize, name: &str, cut: &Cut, held: &[
     let pieces: Vec<Vec<Tensor>> = match cut {
         Cut::Whole | Cut::Rows => return Tensor::concat(shares, 0),
         Cut::Columns => return Tensor::concat(shares, 1),
-        Cut::Gated => shares.iter().map(|share| equal_slices(share, 0, 2)).collect::<Result<_>>()?,
+        Cut::Gated => shares.iter().map(halves).collect::<Result<_>>()?,
         Cut::Parts(parts) => {
             shares.iter().map(|share| parts_of(share, parts, ways)).collect::<Result<_>>()?
         }
     };
     let part = |index: usize| pieces.iter().map(move |of_rank| of_rank[index].clone());
     Tensor::concat((0..pieces[0].len()).flat_map(part).collect(), 0)
+}
+
+fn halves(share: &Tensor) -> Result<Vec<Tensor>> {
+    let rows = share.shape().first().copied().unwrap_or(0);
+    ensure!(rows.is_multiple_of(2), "a rank holds {share:?}, which is not as many gate rows as up rows");
+    Ok(vec![share.slice(0, 0..rows / 2)?, share.slice(0, rows / 2..rows)?])
 }
 
 /// One rank's piece of each part.

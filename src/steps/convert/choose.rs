@@ -83,7 +83,7 @@ fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config
 
 fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setting, Layout)> {
     let setting = setting_for(model, request, target)?;
-    let mut layout = model.mapped()?.family.expand(&model.checkpoint.config, &setting)?;
+    let layout = model.mapped()?.family.expand(&model.checkpoint.config, &setting)?;
     let ep = setting.parallelism.ep;
     ensure!(
         ep == 1 || layout.rules.iter().any(|rule| rule.role == Role::Expert),
@@ -92,11 +92,9 @@ fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setti
     );
     // A mapping may have a section's rules whatever the setting says.
     let present = layout.sections_in(Side::Hf, &model.checkpoint.tensors);
-    for section in Section::OPTIONAL {
-        if !present.contains(&section) || (section == Section::Vision && !setting.vision) {
-            layout = layout.without(section);
-        }
-    }
+    // Further towers go where the vision tower goes. Without one, they stay unless text alone is asked for.
+    let has_towers = if model.has(Section::Vision) { setting.vision } else { request.vision != Some(false) };
+    let layout = layout.without(|section| !present.contains(&section) || (section.is_tower() && !has_towers));
     Ok((setting, layout))
 }
 

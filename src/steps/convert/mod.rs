@@ -15,7 +15,7 @@ use crate::format::{Format, torch_dist};
 use crate::mapping::{Layout, Parallelism, Section, Setting, Side, Stored};
 use crate::megatron::{saved, table};
 use crate::open::{Changes, Model, guard_copies, origin};
-use crate::ranks::{legacy, paddle};
+use crate::ranks::{Spread, legacy, paddle};
 use crate::tensor::{DType, Tensor};
 
 /// A sharded checkpoint that is ready to be written.
@@ -28,15 +28,12 @@ pub struct Conversion {
     pub changes: Changes,
 }
 
-/// What a sharded checkpoint holds, before it is laid out in files.
-struct Contents {
-    tensors: Tensors,
-    stored: BTreeMap<String, Stored>,
-    /// The files that stand in for `--origin`.
-    carried: Tensors,
-    /// These two are Megatron's, and empty for Paddle.
-    args: Object,
-    extra_states: BTreeSet<String>,
+/// How a format lays the sharded side out in files.
+enum Files {
+    /// With the keys of its `_extra_state` objects.
+    TorchDist(BTreeMap<String, Stored>, BTreeSet<String>),
+    Legacy(Spread),
+    Paddle(Spread),
 }
 
 /// Plans a model as a Megatron or Paddle checkpoint.
@@ -58,39 +55,34 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     layout.check(Side::Hf, &kept)?;
     let for_megatron = request.format != Format::Paddle;
     let prefix = if for_megatron { origin::FOLDER } else { "" };
-    let mut contents = Contents {
-        stored: layout.stored()?,
-        tensors: layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?,
-        carried: origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?,
-        args: Object::new(),
-        extra_states: BTreeSet::new(),
-    };
+    let stored = layout.stored()?;
+    let tensors = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
+    let carried = origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?;
+    let (sizes, mut args) = (setting.parallelism, Object::new());
     if for_megatron {
         let mut flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
         table::ask_for(setting.layer_keys.filter(|_| request.format == Format::TorchDist), &mut flags);
-        contents.args = saved::to_save(flags, &setting.parallelism);
-        contents.args.extend(request.pipeline.clone());
-        contents.extra_states = layout.extra_states();
+        args = saved::to_save(flags, &sizes);
+        args.extend(request.pipeline.clone());
     }
+    let files = match request.format {
+        Format::Paddle => Files::Paddle(Spread::new(&layout, sizes, 1)?),
+        Format::Legacy => {
+            Files::Legacy(Spread::new(&layout, sizes, legacy::virtual_stages(&layout, &sizes, &args)?)?)
+        }
+        _ => Files::TorchDist(stored, layout.extra_states()),
+    };
     let (converted, setting) = (kept.len(), Setting { layer_keys: Some(layout.layer_keys()), ..setting });
     // The plan of a large model needs the memory that these take.
     drop((model, layout, kept));
-    let plan = contents.plan(request.format, &setting.parallelism)?;
-    Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
-}
-
-impl Contents {
-    fn plan(self, format: Format, sizes: &Parallelism) -> Result<Plan> {
-        let Self { tensors, stored, carried, args, extra_states } = self;
-        match format {
-            Format::Paddle => paddle::plan(stored, &tensors, sizes, &carried),
-            Format::Legacy => legacy::plan(stored, &extra_states, &tensors, sizes, args, &carried),
-            _ => {
-                let chunked = chunked(stored, &tensors, sizes)?;
-                torch_dist::plan(chunked, &Vec::from_iter(extra_states), &args, &carried)
-            }
+    let plan = match files {
+        Files::Paddle(spread) => paddle::plan(&spread, &tensors, &carried),
+        Files::Legacy(spread) => legacy::plan(&spread, &tensors, args, &carried),
+        Files::TorchDist(stored, states) => {
+            torch_dist::plan(chunked(stored, &tensors, &sizes)?, &Vec::from_iter(states), &args, &carried)
         }
-    }
+    }?;
+    Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
 }
 
 /// The tensors that a layout has a place for, and the rest.
@@ -128,7 +120,7 @@ fn sections_left_out(whole: &Layout, left_out: &Tensors, kept_mtp_layers: usize)
         }
         _ => format!("left out the {}; --origin with --add-missing completes an export", section.describe()),
     };
-    Section::OPTIONAL.into_iter().filter(is_left_out).map(note).collect()
+    whole.optional_sections().into_iter().filter(is_left_out).map(note).collect()
 }
 
 /// Megatron must be told of stages that zoo made uneven by itself.

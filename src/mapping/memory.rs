@@ -1,0 +1,161 @@
+//! A mapping's `memory`, `parts` and `stage` lines: what a trainer's modules call a key, which keys are
+//! one parameter there, and which end of the pipeline holds them.
+
+use std::cmp::Reverse;
+
+use super::parallel::Depth;
+use super::syntax::{Body, Definition, DefinitionKind};
+use super::terms::{Layer, Role, Section};
+use crate::error::{Result, bail};
+
+/// These stand in a name for the numbers that a rank gives its expert and its layer.
+pub const EXPERT: &str = "[E]";
+const LAYER: char = '\0';
+const MAX_LINES: usize = 256;
+const MAX_NAMES: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Memory {
+    /// Of two lines that match, the longer pattern counts first.
+    lines: Vec<Line>,
+}
+
+#[derive(Debug)]
+struct Line {
+    kind: DefinitionKind,
+    /// With a dot at each end, so that it matches whole words: `.in_proj.weight.`.
+    pattern: String,
+    words: Vec<String>,
+}
+
+/// What ranks call a parameter or a module.
+#[derive(Clone, Debug)]
+pub struct MemoryName {
+    /// The first is written, and any is read.
+    spellings: Vec<String>,
+    /// The number of its layer in the whole model.
+    layer: usize,
+    pub depth: Depth,
+}
+
+impl MemoryName {
+    /// One that is the same on every rank.
+    pub fn fixed(name: String, depth: Depth) -> Self {
+        Self { spellings: vec![name], layer: 0, depth }
+    }
+
+    /// Its spellings with a rank's own numbers. Without one for the layer, that of the whole model holds.
+    pub fn spellings(&self, layer: Option<usize>, expert: usize) -> impl Iterator<Item = String> {
+        let (layer, expert) = (layer.unwrap_or(self.layer).to_string(), expert.to_string());
+        self.spellings.iter().map(move |name| name.replace(LAYER, &layer).replace(EXPERT, &expert))
+    }
+
+    /// The spelling that is written.
+    pub fn written(&self, layer: Option<usize>, expert: usize) -> String {
+        self.spellings(layer, expert).next().unwrap_or_default()
+    }
+
+    /// What precedes the layer's number, if each stage counts these layers from 0: `decoder.layers.`.
+    pub fn layer_lists(&self) -> impl Iterator<Item = &str> {
+        let spellings = self.spellings.iter().filter(|_| matches!(self.depth, Depth::Layer { .. }));
+        spellings.filter_map(|name| Some(name.split_once(LAYER)?.0))
+    }
+
+    /// An expert's tensor has the number at its end, unless the name has another place for it.
+    pub(super) fn number_experts(&mut self) {
+        self.spellings
+            .iter_mut()
+            .filter(|name| !name.contains(EXPERT))
+            .for_each(|name| name.push_str(EXPERT));
+    }
+}
+
+/// A name without its digits, which is alike in all layers, experts and ranks.
+pub fn unnumbered(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
+}
+
+impl Memory {
+    pub fn new<'a>(definitions: impl Iterator<Item = &'a Definition>) -> Result<Self> {
+        let mut lines = Vec::new();
+        for Definition { kind, name, body, .. } in definitions {
+            let Body::Words(words) = body else { continue };
+            if lines.len() == MAX_LINES {
+                return Err(name.error(format!("this passes the limit of {MAX_LINES} such lines")));
+            }
+            let words = words.iter().map(|word| word.as_str().to_owned()).collect();
+            lines.push(Line { kind: *kind, pattern: format!(".{name:?}."), words });
+        }
+        lines.sort_by_key(|line| Reverse(line.pattern.len()));
+        Ok(Self { lines })
+    }
+
+    fn lines(&self, kind: DefinitionKind) -> impl Iterator<Item = &Line> {
+        self.lines.iter().filter(move |line| line.kind == kind)
+    }
+
+    pub fn depth(&self, key: &str, role: Option<Role>, section: Section, layer: Option<Layer>) -> Depth {
+        if let Some(Layer { index, count, pipelined: true, .. }) = layer {
+            return Depth::Layer { index, count };
+        }
+        let dotted = format!(".{key}.");
+        let is_last = match self.lines(DefinitionKind::Stage).find(|line| dotted.starts_with(&line.pattern)) {
+            Some(line) => line.words[0] == "last",
+            None => section == Section::Mtp || (section == Section::Language && role == Some(Role::Head)),
+        };
+        if is_last { Depth::Last } else { Depth::First }
+    }
+
+    /// The name in memory of a key, or of a module, in this layer.
+    pub fn name(&self, key: &str, layer: Option<Layer>, depth: Depth, has_experts: bool) -> MemoryName {
+        let mut spellings =
+            vec![format!(".{}.", layer.and_then(|layer| with_layer(key, layer)).as_deref().unwrap_or(key))];
+        for Line { pattern, words, .. } in self.lines(DefinitionKind::Memory) {
+            let is_for_experts = || words.iter().any(|word| word.contains(EXPERT));
+            if spellings[0].contains(pattern) && (has_experts || !is_for_experts()) {
+                let pairs = spellings.iter().flat_map(|name| words.iter().map(move |word| (name, word)));
+                let renamed = pairs.map(|(name, word)| name.replacen(pattern, &format!(".{word}."), 1));
+                spellings = renamed.take(MAX_NAMES).collect();
+            }
+        }
+        let spellings = spellings.iter().map(|name| name.trim_matches('.').to_owned()).collect();
+        MemoryName { spellings, layer: layer.map_or(0, |layer| layer.index), depth }
+    }
+
+    /// The parameter that a key holds, or holds a part of: `in_proj.weight` for `in_proj.weight.z`.
+    pub fn parameter_of<'a>(&self, key: &'a str) -> &'a str {
+        let dotted = format!(".{key}.");
+        let end = |line: &Line| Some(dotted.rfind(&line.pattern)? + line.pattern.len() - "..".len());
+        &key[..self.lines(DefinitionKind::Parts).find_map(end).unwrap_or(key.len())]
+    }
+
+    /// Takes the keys of a parameter's parts in the order of their rules, and gives their indices in that of memory.
+    pub fn in_order(&self, parameter: &str, keys: &[&str]) -> Result<Vec<usize>> {
+        let dotted = format!(".{parameter}.");
+        let parts: Vec<&str> = keys.iter().map(|key| key.strip_prefix(&dotted[1..]).unwrap_or(key)).collect();
+        for Line { words, .. } in
+            self.lines(DefinitionKind::Parts).filter(|line| dotted.ends_with(&line.pattern))
+        {
+            let order = words.iter().filter_map(|word| parts.iter().position(|part| part == word));
+            let order: Vec<usize> = order.collect();
+            // A line that lists further parts may be meant for another module, so the rules must bear it out.
+            if order.len() == parts.len() && (words.len() == parts.len() || order.is_sorted()) {
+                return Ok(order);
+            }
+        }
+        let ending = parameter.rmatch_indices('.').nth(1).map_or(parameter, |(dot, _)| &parameter[dot + 1..]);
+        bail!(
+            "{parameter} is stored in parts, and the mapping does not say in which order a rank holds them";
+            "add the line `parts {ending} = {}`, with the parts in the order that they have in memory", parts.join(", ")
+        )
+    }
+}
+
+/// A key with [`LAYER`] for its layer's number, which a stacked key lacks.
+fn with_layer(key: &str, layer: Layer) -> Option<String> {
+    let (before, after) = key.split_at_checked(layer.offset)?;
+    Some(match layer.stacked {
+        true => format!("{before}{LAYER}.{}", after.trim_start_matches('.')),
+        false => format!("{before}{LAYER}{}", after.strip_prefix(&layer.index.to_string())?),
+    })
+}

@@ -1,0 +1,203 @@
+//! The terms that a file's syntax, a setting and a layout share.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+/// Whose layout the sharded side is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    #[default]
+    Megatron,
+    Slime,
+    Paddle,
+    /// Only read.
+    Torchtitan,
+}
+
+impl Target {
+    pub const ALL: [Self; 4] = [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Megatron => "megatron",
+            Self::Slime => "slime",
+            Self::Paddle => "paddle",
+            Self::Torchtitan => "torchtitan",
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// What a tensor is for. The quantizers choose by it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Embedding,
+    Head,
+    Norm,
+    Linear,
+    /// A linear layer that is never quantized.
+    Precise,
+    /// A linear layer of the routed experts.
+    Expert,
+    Router,
+    /// Never narrowed.
+    RouterBias,
+    Bias,
+    Param,
+}
+
+impl Role {
+    pub const ALL: [Self; 10] = {
+        use Role::*;
+        [Embedding, Head, Norm, Linear, Precise, Expert, Router, RouterBias, Bias, Param]
+    };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Head => "head",
+            Self::Norm => "norm",
+            Self::Linear => "linear",
+            Self::Precise => "precise",
+            Self::Expert => "expert",
+            Self::Router => "router",
+            Self::RouterBias => "router_bias",
+            Self::Bias => "bias",
+            Self::Param => "param",
+        }
+    }
+}
+
+/// A part of a model. Apart from the language model, a checkpoint has all of a section or none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Section {
+    #[default]
+    Language,
+    Mtp,
+    Vision,
+    /// A further tower, of which zoo knows only what its mapping says: `section audio`. The name
+    /// is held in place and padded with zeros, so that a section can be copied.
+    Named([u8; Section::MAX_NAME]),
+}
+
+impl Section {
+    pub(super) const MAX_NAME: usize = 24;
+
+    /// The section that `section NAME` opens, if that is a valid name.
+    pub(super) fn from_name(name: &str) -> Option<Self> {
+        let mut padded = [0; Self::MAX_NAME];
+        padded.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
+        match name {
+            "mtp" => Some(Self::Mtp),
+            "vision" => Some(Self::Vision),
+            _ if name == "language" || name.contains(char::is_uppercase) => None,
+            _ => Some(Self::Named(padded)),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Language => "language",
+            Self::Mtp => "mtp",
+            Self::Vision => "vision",
+            Self::Named(padded) => str::from_utf8(padded).unwrap_or_default().trim_end_matches('\0'),
+        }
+    }
+
+    pub fn describe(self) -> String {
+        match self {
+            Self::Language => "language model".into(),
+            Self::Mtp => "MTP layers".into(),
+            Self::Vision => "vision tower".into(),
+            Self::Named(_) => format!("{} section", self.name()),
+        }
+    }
+
+    pub fn is_named(self) -> bool {
+        matches!(self, Self::Named(_))
+    }
+
+    /// Whether it stands beside the language model. No forward pass runs a tower.
+    pub fn is_tower(self) -> bool {
+        self == Self::Vision || self.is_named()
+    }
+}
+
+impl Serialize for Section {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+/// The left or the right of `<=>`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    Hf,
+    Sharded,
+}
+
+/// Which parallelism cuts a part of an axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    Tp,
+    Etp,
+    Ep,
+    /// As `Tp`, after padding.
+    Vocab,
+}
+
+impl Mark {
+    /// The parallel size, as messages call it.
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Tp | Self::Vocab => "TP",
+            Self::Etp => "expert TP",
+            Self::Ep => "EP",
+        }
+    }
+}
+
+/// A part of an axis.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub len: usize,
+    pub mark: Option<Mark>,
+    /// Whether it is groups of unlike parts, as fused QKV is. Ranks may then cut through a group.
+    pub grouped: bool,
+}
+
+impl Segment {
+    /// The length of an axis.
+    pub fn total(axis: &[Self]) -> usize {
+        axis.iter().map(|segment| segment.len).sum()
+    }
+}
+
+/// Whether Megatron's keys have the layer's number, or their tensors an axis for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LayerKeys {
+    Stacked,
+    PerLayer,
+}
+
+/// A layer's place among its like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layer {
+    pub index: usize,
+    pub count: usize,
+    /// Whether pipeline stages share these layers out.
+    pub pipelined: bool,
+    /// Whether the sharded side has an axis for the layers, and no layer number in its keys.
+    pub stacked: bool,
+    /// Where its number stands in a sharded key, or would if it were not stacked: 15 in `decoder.layers.7.mlp`.
+    pub offset: usize,
+}

@@ -1,0 +1,96 @@
+//! The inverse of a rank's view: from the ranks' shares to the stored tensors.
+
+use std::collections::BTreeMap;
+
+use crate::checkpoint::Tensors;
+use crate::error::{AddContext, Error, Result};
+use crate::mapping::{Piece, Share};
+use crate::tensor::{Scratch, Tensor};
+
+/// Tensors that should be equal, each with the name of its holder.
+pub type Copies = Vec<(String, Tensor)>;
+
+/// Collects pieces. It is for the caller to add every share of a parameter, and to check the result
+/// against the layout.
+#[derive(Default)]
+pub struct Joiner {
+    /// By key, and by where they start in the stored tensor.
+    pieces: BTreeMap<String, BTreeMap<Vec<usize>, Copies>>,
+}
+
+impl Joiner {
+    /// Takes the tensor that `holder` has for this share.
+    pub fn add(&mut self, holder: &str, share: &Share, tensor: &Tensor) -> Result<()> {
+        for Piece { key, of_stored, of_share } in &share.pieces {
+            let piece = match share.pieces.len() {
+                // Only the files show how far a vocabulary is padded. Any other misfit is for the layout's check.
+                1 if share.is_padded || !share.is_cut => tensor.clone(),
+                _ if tensor.shape() == share.shape => tensor.crop(of_share)?,
+                _ => {
+                    let cause =
+                        format!("{holder} holds {tensor:?}, but config.json calls for {:?}", share.shape);
+                    return Err(Error::damaged(cause).hint("check that the config is this model's"));
+                }
+            };
+            let leading = &of_stored.shape[..of_stored.shape.len() - of_share.shape.len()];
+            let piece = piece.reshape([leading, piece.shape()].concat())?;
+            let of_key = self.pieces.entry(key.clone()).or_default();
+            of_key.entry(of_stored.start.clone()).or_default().push((holder.into(), piece));
+        }
+        Ok(())
+    }
+
+    /// The stored tensors, lazily. Reading one fails where two ranks hold the same piece and differ.
+    pub fn finish(self) -> Result<Tensors> {
+        let join = |(key, pieces): (String, BTreeMap<Vec<usize>, Copies>)| {
+            let tiles = pieces.iter().map(|(start, copies)| Ok((&start[..], agreed(&key, copies.clone())?)));
+            let whole = tiled(&mut tiles.collect::<Result<Vec<_>>>()?, 0);
+            Ok((key.clone(), whole.map_err(Error::into_damaged).context(&key)?))
+        };
+        self.pieces.into_iter().map(join).collect()
+    }
+}
+
+/// The tensor that some tiles form, each with its own start. They start alike on the axes before `axis`.
+pub fn tiled(tiles: &mut [(&[usize], Tensor)], axis: usize) -> Result<Tensor> {
+    if let [(_, only)] = tiles {
+        return Ok(only.clone());
+    }
+    tiles.sort_by_key(|(start, _)| start[axis]);
+    let slabs = tiles.chunk_by_mut(|a, b| a.0[axis] == b.0[axis]).map(|slab| tiled(slab, axis + 1));
+    Tensor::concat(slabs.collect::<Result<_>>()?, axis)
+}
+
+/// The tensor of which these are copies. They are compared as it is read, so that opening a checkpoint
+/// reads no weights.
+pub fn agreed(key: &str, copies: Copies) -> Result<Tensor> {
+    let (holders, copies): (Vec<String>, Vec<Tensor>) = copies.into_iter().unzip();
+    let first = copies.first().context("no rank holds it")?.clone();
+    let key = key.to_owned();
+    let differs = move |index: usize| {
+        Error::damaged(format!(
+            "{key} differs between {} and {}, which should be copies",
+            holders[0], holders[index]
+        ))
+        .hint("the ranks drifted apart in training, or the files come from different saves")
+    };
+    if let Some(index) =
+        copies.iter().position(|it| (it.dtype(), it.shape()) != (first.dtype(), first.shape()))
+    {
+        return Err(differs(index));
+    }
+    if copies.len() == 1 {
+        return Ok(first);
+    }
+    Ok(Tensor::computed(first.dtype(), first.shape().into(), copies.clone(), move |region, out| {
+        first.fill(region, out)?;
+        let mut theirs = Scratch::new(out.len());
+        for (index, copy) in copies.iter().enumerate().skip(1) {
+            copy.fill(region, &mut theirs)?;
+            if *theirs != *out {
+                return Err(differs(index));
+            }
+        }
+        Ok(())
+    }))
+}
