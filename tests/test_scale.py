@@ -21,6 +21,21 @@ status = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 sys.exit(status)
 """
+RAY_STAND_IN = """
+import contextlib, os, types
+
+def init(**_):
+    del os.environ["HF_HUB_CACHE"]  # HF_HUB_OFFLINE stays, so that a failure asks no server.
+    return contextlib.nullcontext()
+
+def remote(function):
+    return types.SimpleNamespace(options=lambda **_: types.SimpleNamespace(remote=function))
+
+get = put = lambda value: value
+wait = lambda tasks: (tasks[:1], tasks[1:])
+nodes = lambda: [{"Resources": {"CPU": 1}, "Alive": True}]
+exceptions = types.SimpleNamespace(RayError=OSError)
+"""
 
 
 def peak_memory(*args, status=0):
@@ -75,6 +90,22 @@ def test_a_header_past_a_limit_takes_little_memory(tmp_path, limit):
         file.truncate(8 + length)
     peak, message = peak_memory("convert", "hf-to-dist", model, tmp_path / "out", status=2)
     assert limit in message and peak <= 256 * MIB
+
+
+def test_the_ray_driver_passes_the_hub_variables_on(tmp_path):
+    """Ray's stand-in runs each task at once, in an environment that lacks the driver's HF_HUB_CACHE."""
+    (tmp_path / "ray.py").write_text(RAY_STAND_IN)
+    model = synthetic(tmp_path / "model", "dense", "--layers=1", **SMALL)
+    shutil.copytree(model, tmp_path / "cache/models--lab--model/snapshots/c0ffee")
+    env = {"PYTHONPATH": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    command = ["--zoo", ZOO, "--parts=2", "convert", "hf-to-dist", "lab/model@c0ffee", tmp_path / "out"]
+    script = [sys.executable, ROOT / "tools" / "zoo_ray.py"]
+    done = subprocess.run([*script, *command], env=os.environ | env, capture_output=True, text=True)
+    if "without Hub support" in done.stderr:
+        pytest.skip("zoo was built without the feature `hub`")
+    assert done.returncode == 0, done.stderr
+    zoo("convert", "hf-to-dist", model, tmp_path / "local")
+    assert same_files(tmp_path / "local", tmp_path / "out")
 
 
 @pytest.mark.slow

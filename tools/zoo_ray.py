@@ -4,6 +4,7 @@
     zoo_ray.py --parts 64 convert hf-to-dist /shared/DeepSeek-V3 /shared/dist --trainer slime
 
 Every node must see the binary, the source and the destination under the same paths.
+The HF_* variables that are set here, such as HF_TOKEN and HF_HOME, hold for zoo on every node.
 If this script is stopped, run it again: finished work is kept.
 """
 
@@ -16,7 +17,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class Job:
     zoo: str
     words: list[str]
     folder: str
+    hub_variables: dict[str, str] = field(repr=False)  # They may hold a token.
 
     def run(self, *options: str) -> Account:
         # What follows `--` is Megatron's.
@@ -49,7 +51,12 @@ class Job:
 
         try:
             done = subprocess.run(
-                command, cwd=self.folder, capture_output=True, text=True, preexec_fn=die_with_worker
+                command,
+                cwd=self.folder,
+                env=os.environ | self.hub_variables,
+                capture_output=True,
+                text=True,
+                preexec_fn=die_with_worker,
             )
         except OSError as error:
             raise Failed(f"error: cannot run {self.zoo} on {os.uname().nodename}: {error}") from None
@@ -155,7 +162,8 @@ def parse_args() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_args()
-    job = Job(args.zoo, [word for word in args.command if word != "--json"], os.getcwd())
+    hub_variables = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+    job = Job(args.zoo, [word for word in args.command if word != "--json"], os.getcwd(), hub_variables)
     try:
         # Ray prints the news of a dead worker on stdout.
         with (

@@ -1,30 +1,17 @@
-//! The Hugging Face Hub as a source. Downloads go to the cache that Python's `huggingface_hub` uses.
+//! The Hugging Face Hub as a source.
+//!
+//! [`find`] turns what a user gave into a folder. An [`Id`] names a repository at a revision, and
+//! [`Download`] says how much of it must be on disk. All that needs the network is in `online`.
 
-#[cfg(feature = "hub")]
-mod answer;
-#[cfg(feature = "hub")]
-mod cache;
-#[cfg(feature = "hub")]
-mod client;
-#[cfg(feature = "hub")]
-mod environment;
-#[cfg(feature = "hub")]
-mod fetch;
 mod find;
 #[cfg(feature = "hub")]
-mod listing;
-#[cfg(feature = "hub")]
-mod remote;
-#[cfg(feature = "hub")]
-mod retry;
-#[cfg(feature = "hub")]
-mod url;
+mod online;
 
 use std::fmt;
 
-#[cfg(feature = "hub")]
-use self::fetch::fetch;
 pub use self::find::find;
+#[cfg(feature = "hub")]
+use self::online::fetch;
 
 /// How much of a Hub repository a command needs on disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +75,7 @@ mod tests {
 
     #[test]
     fn ids_are_told_from_paths() {
-        for id in ["Qwen/Qwen3.5-35B-A3B", "a/b@v1.0", "a/b@refs/pr/3"] {
+        for id in ["Lab/Model3.5-35B-A3B", "a/b@v1.0", "a/b@refs/pr/3"] {
             assert_eq!(Id::parse(id).unwrap().to_string(), id);
         }
         for path in ["model", "./a", "../a", "/a/b", "a/b/c", "a/b/", "a/b c", "a/b@", "a/b@../c", "a/b?x"] {

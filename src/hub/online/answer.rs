@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use ureq::Body;
-use ureq::http::Response;
+pub use reqwest::Response as Answer;
 
-use super::Id;
 use super::retry::Failure;
 use crate::error::Error;
-
-pub type Answer = Response<Body>;
+use crate::hub::Id;
 
 pub fn header<'a>(answer: &'a Answer, name: &str) -> Option<&'a str> {
     answer.headers().get(name)?.to_str().ok()
@@ -30,7 +27,7 @@ pub struct Sent {
 impl Sent {
     pub fn by(answer: &Answer) -> Option<Self> {
         if answer.status() != 206 {
-            return Some(Self { start: 0, file_size: answer.body().content_length() });
+            return Some(Self { start: 0, file_size: answer.content_length() });
         }
         let (range, size) = header(answer, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
         Some(Self { start: range.split_once('-')?.0.parse().ok()?, file_size: size.parse().ok() })

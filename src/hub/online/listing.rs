@@ -3,13 +3,13 @@
 use rayon::prelude::*;
 use serde::Deserialize;
 
+use super::checksum::{Hash, SHA1_DIGITS, SHA256_DIGITS};
 use super::client::{Client, Description, Page};
 use super::retry::Failure;
 use crate::error::{Error, Result, ensure};
 use crate::format::files::check_inside;
 
 const MOST_PAGES: usize = 200;
-const SHA256_DIGITS: usize = 64;
 
 pub struct Listing {
     pub commit: String,
@@ -22,7 +22,8 @@ pub struct Listed {
     pub size: u64,
     /// The hash that names the content in the cache: SHA-256 for a large file, and else git's.
     pub blob: String,
-    pub is_sha256: bool,
+    /// How `blob` follows from the content. None where the Hub does not tell.
+    pub hash: Option<Hash>,
 }
 
 #[derive(Deserialize)]
@@ -63,7 +64,7 @@ pub fn is_hash(text: &str) -> bool {
 /// The commit that the client's revision names, and its files.
 pub fn list(client: &Client) -> Result<Listing, Failure> {
     let Revision { sha: commit, siblings } =
-        client.json(&client.api("revision", &client.id.revision))?.content;
+        client.json(&client.api(&["revision", &client.id.revision]))?.content;
     if !is_hash(&commit) {
         return Err(Error::new("the Hub named no valid commit").into());
     }
@@ -79,7 +80,9 @@ pub fn list(client: &Client) -> Result<Listing, Failure> {
 }
 
 fn tree(client: &Client, commit: &str) -> Result<Vec<Entry>, Failure> {
-    let (mut all, mut page) = (Vec::new(), client.api("tree", commit) + "?recursive=true&expand=false");
+    let mut all = Vec::new();
+    let mut page = client.api(&["tree", commit]);
+    page.set_query(Some("recursive=true&expand=false"));
     for _ in 0..MOST_PAGES {
         let Page::<Vec<Entry>> { content, next } = client.json(&page)?;
         all.extend(content);
@@ -93,7 +96,7 @@ fn tree(client: &Client, commit: &str) -> Result<Vec<Entry>, Failure> {
 
 fn described(client: &Client, commit: &str, path: String) -> Result<Entry, Failure> {
     check_inside(&path)?;
-    let Description { size, hash: oid } = client.describe(&client.link(commit, &path))?;
+    let Description { size, hash: oid, .. } = client.describe(&client.link(commit, &path))?;
     let lfs = (oid.len() == SHA256_DIGITS).then(|| LargeFile { oid: oid.clone() });
     Ok(Entry { kind: "file".into(), path, size, oid, lfs })
 }
@@ -101,9 +104,13 @@ fn described(client: &Client, commit: &str, path: String) -> Result<Entry, Failu
 fn listed(Entry { path, size, oid, lfs, .. }: Entry, commit: &str) -> Result<Listed> {
     check_inside(&path)?;
     ensure!(path.split('/').all(|name| !["", "."].contains(&name)), "the Hub lists a file as {path:?}");
-    let is_sha256 = lfs.as_ref().is_some_and(|lfs| lfs.oid.len() == SHA256_DIGITS && is_hash(&lfs.oid));
+    let (blob, hash, digits) = match lfs {
+        Some(large) => (large.oid, Hash::Sha256, SHA256_DIGITS),
+        None => (oid, Hash::Git, SHA1_DIGITS),
+    };
+    let hash = (is_hash(&blob) && blob.len() == digits).then_some(hash);
     // A gated repository shows its hashes as asterisks.
     let stand_in = || blake3::hash(format!("{commit}/{path}").as_bytes()).to_string();
-    let blob = Some(lfs.map_or(oid, |lfs| lfs.oid)).filter(|hash| is_hash(hash)).unwrap_or_else(stand_in);
-    Ok(Listed { path, size, blob, is_sha256 })
+    let blob = if is_hash(&blob) { blob } else { stand_in() };
+    Ok(Listed { path, size, blob, hash })
 }

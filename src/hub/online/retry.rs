@@ -1,7 +1,6 @@
 //! Which failures are worth another try, and how long to wait for it.
 
 use std::fmt::Display;
-use std::io;
 use std::time::{Duration, Instant};
 
 use crate::context::{Event, check_cancelled, report};
@@ -15,8 +14,8 @@ const FIRST_WAIT: Duration = Duration::from_millis(125);
 /// The Hub counts requests over five minutes.
 const LONGEST_WAIT: Duration = Duration::from_secs(310);
 const SHORTEST_ANNOUNCED_WAIT: Duration = Duration::from_secs(2);
-/// How soon a wait notices Ctrl-C.
-const NAP: Duration = Duration::from_millis(25);
+/// How soon a wait notices that its job was cancelled.
+pub const NAP: Duration = Duration::from_millis(25);
 
 pub enum Failure {
     /// Trying again may help, perhaps only after the time that the server named.
@@ -31,8 +30,8 @@ impl Failure {
         Self::Passing(Error::new(cause).hint("check the connection and run the same command again"), None)
     }
 
-    pub fn broken(error: impl Into<io::Error>) -> Self {
-        Self::passing(format!("the connection broke off ({})", error.into()))
+    pub fn broken(cause: impl Display) -> Self {
+        Self::passing(format!("the connection broke off ({cause})"))
     }
 }
 

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::url::Server;
-use crate::error::{Result, ensure};
+use url::Url;
+
+use crate::error::{AddContext, Result, ensure};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u16 = 20;
@@ -34,22 +35,29 @@ pub fn cache() -> PathBuf {
     path_variable(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]).unwrap_or_else(|| home().join("hub"))
 }
 
+fn is_on(names: &[&str]) -> bool {
+    variable(names).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
 pub fn is_offline() -> bool {
-    let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-    variable(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]).is_some_and(is_on)
+    is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
 }
 
-/// Without a slash at its end.
-pub fn endpoint() -> Result<String> {
+pub fn allows_xet() -> bool {
+    !is_on(&["HF_HUB_DISABLE_XET"])
+}
+
+pub fn endpoint() -> Result<Url> {
     let endpoint = variable(&["HF_ENDPOINT"]).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-    ensure!(
-        Server::of(&endpoint).is_some(),
-        "HF_ENDPOINT is not an address that starts with https:// or http://"
-    );
-    Ok(endpoint.trim_end_matches('/').into())
+    let endpoint = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    endpoint.context("HF_ENDPOINT is not an address that starts with https:// or http://")
 }
 
+/// A token from the environment or from a login is what Python calls implicit, and zoo has no other.
 pub fn token() -> Result<Option<String>> {
+    if is_on(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
+        return Ok(None);
+    }
     let file = path_variable(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home().join("token"));
     let given =
         variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]).or_else(|| std::fs::read_to_string(file).ok());
