@@ -41,6 +41,8 @@ pub struct Downloader {
     client: Arc<Client>,
     repository: HFRepository<RepoTypeModel>,
     commit: String,
+    /// Where a firewall blocks Xet, each further file would wait for it in vain.
+    has_xet_failed: AtomicBool,
 }
 
 impl Downloader {
@@ -67,6 +69,7 @@ impl Downloader {
             client: client.clone(),
             repository: hf_hub.build().map_err(Error::new)?.model(owner, name),
             commit: commit.into(),
+            has_xet_failed: AtomicBool::new(false),
         })
     }
 
@@ -79,6 +82,7 @@ impl Downloader {
             && let Err(error) = self.over_xet(file, partial, reach)
         {
             check_cancelled()?;
+            self.has_xet_failed.store(true, Relaxed);
             report(Event::Note(&format!("{}: {error}; going on without Xet", file.path)));
         }
         let mut out = Partial::open(partial, file, reach)?;
@@ -94,7 +98,7 @@ impl Downloader {
             return Route::Plain;
         }
         // hf-hub cannot be told to leave Xet alone.
-        if !environment::allows_xet() {
+        if !environment::allows_xet() || self.has_xet_failed.load(Relaxed) && file.size <= LARGEST_PLAIN {
             return Route::Ranges;
         }
         match self.client.describe(link) {
@@ -116,6 +120,7 @@ impl Downloader {
         let Ok((length, mut body)) = runtime.wait(request.send())? else { return Ok(()) };
         while length == Some(file.size)
             && let Some(Ok(bytes)) = runtime.wait(body.next())?
+            && out.length + bytes.len() as u64 <= file.size
         {
             out.append(&bytes)?;
         }
