@@ -1,6 +1,7 @@
 //! The inverse of a rank's view: from the ranks' shares to the stored tensors.
 
 use std::collections::BTreeMap;
+use std::mem::take;
 
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result};
@@ -24,7 +25,7 @@ impl Joiner {
         for Piece { key, of_stored, of_share } in &share.pieces {
             let piece = match share.pieces.len() {
                 // Only the files show how far a vocabulary is padded. Any other misfit is for the layout's check.
-                1 if share.is_padded || !share.is_cut => tensor.clone(),
+                1 if !share.is_cut || share.is_padded => tensor.clone(),
                 _ if tensor.shape() == share.shape => tensor.crop(of_share)?,
                 _ => {
                     let cause =
@@ -42,10 +43,12 @@ impl Joiner {
 
     /// The stored tensors, lazily. Reading one fails where two ranks hold the same piece and differ.
     pub fn finish(self) -> Result<Tensors> {
-        let join = |(key, pieces): (String, BTreeMap<Vec<usize>, Copies>)| {
-            let tiles = pieces.iter().map(|(start, copies)| Ok((&start[..], agreed(&key, copies.clone())?)));
+        let join = |(key, mut pieces): (String, BTreeMap<Vec<usize>, Copies>)| {
+            let tiles =
+                pieces.iter_mut().map(|(start, copies)| Ok((&start[..], agreed(&key, take(copies))?)));
             let whole = tiled(&mut tiles.collect::<Result<Vec<_>>>()?, 0);
-            Ok((key.clone(), whole.map_err(Error::into_damaged).context(&key)?))
+            let whole = whole.map_err(Error::into_damaged).context(&key)?;
+            Ok((key, whole))
         };
         self.pieces.into_iter().map(join).collect()
     }
@@ -64,6 +67,9 @@ pub fn tiled(tiles: &mut [(&[usize], Tensor)], axis: usize) -> Result<Tensor> {
 /// The tensor of which these are copies. They are compared as it is read, so that opening a checkpoint
 /// reads no weights.
 pub fn agreed(key: &str, copies: Copies) -> Result<Tensor> {
+    if let [(_, only)] = &copies[..] {
+        return Ok(only.clone());
+    }
     let (holders, copies): (Vec<String>, Vec<Tensor>) = copies.into_iter().unzip();
     let first = copies.first().context("no rank holds it")?.clone();
     let key = key.to_owned();
@@ -78,9 +84,6 @@ pub fn agreed(key: &str, copies: Copies) -> Result<Tensor> {
         copies.iter().position(|it| (it.dtype(), it.shape()) != (first.dtype(), first.shape()))
     {
         return Err(differs(index));
-    }
-    if copies.len() == 1 {
-        return Ok(first);
     }
     Ok(Tensor::computed(first.dtype(), first.shape().into(), copies.clone(), move |region, out| {
         first.fill(region, out)?;

@@ -11,7 +11,7 @@ use crate::engine::Plan;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::Saved;
 use crate::format::paddle::{self, Flex, Sharded};
-use crate::mapping::{Evidence, Family, Parallelism, Parameter, Position, Role, Setting, Target};
+use crate::mapping::{Evidence, Family, Parallelism, Parameter, Position, Role, Segment, Setting, Target};
 use crate::tensor::{DType, Tensor};
 
 /// The checkpoint as one rank would have saved it.
@@ -22,10 +22,10 @@ pub fn join(Flex { mut saved, cuts }: Flex, family: &Family, config: &Config) ->
     let (_, layout) = family.detect(config, &Setting::default(), evidence)?;
     let mut joiner = Joiner::default();
     for parameter in layout.parameters()? {
-        let key = &parameter.parts[0].key;
-        let whole = parameter.share(&Parallelism::default(), Position::default(), 0)?;
+        let (key, axes) = (&parameter.parts[0].key, &parameter.parts[0].axes);
+        let shape: Vec<usize> = axes.iter().map(|axis| Segment::total(axis)).collect();
         // What is missing or misshapen is left for the layout's check.
-        if let Some(tensor) = saved.tensors.get(key).filter(|tensor| tensor.shape() == whole.shape) {
+        if let Some(tensor) = saved.tensors.get(key).filter(|tensor| tensor.shape() == shape) {
             add_shards(&mut joiner, &parameter, tensor, &cuts[key]).context(key)?;
         }
     }
