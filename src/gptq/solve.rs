@@ -26,7 +26,7 @@ pub struct Gram {
 }
 
 pub struct Solver {
-    /// The weight's columns, from the least excited to the most, which is rounded first.
+    /// The weight's columns, ordered by the size of their inputs. The last, with the largest, is rounded first.
     order: Vec<usize>,
     /// `L`, in that order.
     factor: Vec<f32>,

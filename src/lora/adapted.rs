@@ -1,15 +1,18 @@
 //! A base with adapters laid over it, and the sum of the two.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
+use super::config::{self, AdapterConfig};
 use super::delta::{Deltas, TensorDeltas, as_matrix};
+use super::experts::Experts;
 use super::keys::{self, Target};
 use super::paths::Paths;
-use super::settings::{self, Settings};
+use super::renames::renames;
 use super::vocabulary::{self, Vocabulary, same_values};
 use super::{Adapter, agreement, art, bind, kernel, replace, tokenizer};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{AddContext, Result, ensure, some_of};
+use crate::mapping::Layout;
 use crate::tensor::{DType, Tensor};
 
 /// A model that runs its adapters unmerged.
@@ -25,6 +28,9 @@ pub struct Adapted {
     /// A warning already says that an adapter's factors change nothing.
     is_idle: bool,
     base: Checkpoint,
+    pub(super) experts: Experts,
+    /// The base's name of each module that its mapping also knows by another.
+    renames: HashMap<String, String>,
     pub(super) vocabulary: Option<Vocabulary>,
     /// The tensors of `checkpoint` that are no longer the base's.
     pub(super) replaced: BTreeSet<String>,
@@ -42,8 +48,14 @@ pub struct Merged {
 }
 
 impl Adapted {
-    /// Lays adapters over a base in order, each with a factor on its low-rank part.
-    pub fn new(base: &Checkpoint, adapters: &[(Adapter, f32)]) -> Result<Self> {
+    /// Lays adapters over a base in order, each with a factor on its low-rank part. If the base has a
+    /// mapping, `layout` is the one that its tensors fit, and `variants` are the same under other names.
+    pub fn new(
+        base: &Checkpoint,
+        layout: Option<&Layout>,
+        variants: &[Layout],
+        adapters: &[(Adapter, f32)],
+    ) -> Result<Self> {
         let mut adapted = Self {
             checkpoint: base.clone(),
             deltas: Deltas::default(),
@@ -51,6 +63,8 @@ impl Adapted {
             warnings: Vec::new(),
             is_idle: false,
             base: base.clone(),
+            experts: Experts::new(&base.tensors, layout)?,
+            renames: layout.map(|layout| renames(&base.tensors, layout, variants)).unwrap_or_default(),
             vocabulary: Vocabulary::find(base)?,
             replaced: BTreeSet::new(),
             split_head: false,
@@ -65,10 +79,10 @@ impl Adapted {
     }
 
     fn lay_over(&mut self, mut adapter: Adapter, scale: f32) -> Result<()> {
-        let mut warnings = Vec::from_iter(settings::review(&adapter.config)?);
+        let mut warnings = Vec::from_iter(config::review(&adapter.config)?);
         art::restate(&mut adapter, &self.base.config)?;
         let adapter = &adapter;
-        let settings = Settings::new(&adapter.config)?;
+        let settings = AdapterConfig::new(&adapter.config)?;
         self.notes.extend(adapter.notes.iter().map(|note| format!("{}: {note}", adapter.name)));
         let targets = self.all_targets(adapter)?;
         if let Some(head) = vocabulary::lone_head(&self.base)? {
@@ -130,7 +144,7 @@ impl Adapted {
     fn targets_of(&mut self, adapter: &str, tensors: &Tensors) -> Result<Vec<Target>> {
         let modules = keys::modules(tensors)?;
         let head = self.vocabulary.as_ref().map(|vocabulary| &vocabulary.head);
-        let paths = Paths::new(self.checkpoint.tensors.keys().chain(head));
+        let paths = Paths::new(self.checkpoint.tensors.keys().chain(head), &self.experts, &self.renames);
         let mut resolved =
             paths.resolve(modules.iter().map(|(path, module)| (path.as_str(), module.key.as_str())))?;
         for (ours, theirs) in &resolved.moved {
@@ -195,7 +209,7 @@ impl Adapted {
         names.map_while(move |name| name.strip_prefix(&start)).filter(|name| !name.contains('.'))
     }
 
-    /// Whether no value differs from the base's, though no warning says why. It stops at the first that does.
+    /// Whether the merge changes no value, and no warning says so yet. It reads only up to the first change.
     pub fn is_silently_the_base(&self, changed: &BTreeSet<String>) -> Result<bool> {
         if self.is_idle {
             return Ok(false);

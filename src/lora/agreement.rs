@@ -9,15 +9,16 @@ use fancy_regex::Regex;
 use serde_json::Value;
 
 use super::Adapted;
+use super::config::{AdapterConfig, endings, lineage};
 use super::experts::holds_experts;
 use super::keys::Target;
 use super::patterns::{is_match, whole};
-use super::settings::{Settings, endings};
+use crate::checkpoint::module_of;
 use crate::config::as_integer;
 use crate::error::{AddContext, Result, bail, ensure, some_of};
 
 /// The warnings about an adapter that has been laid over `model`.
-pub fn check(model: &Adapted, settings: &Settings, targets: &[Target]) -> Result<Vec<String>> {
+pub fn check(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<Vec<String>> {
     let selection = Selection::parse(settings).context("adapter_config.json")?;
     let adapted = || targets.iter().filter(|target| !target.module.pairs.is_empty());
     for target in adapted().filter(|target| is_chosen_by_name(model, settings, target)) {
@@ -55,18 +56,19 @@ pub fn check(model: &Adapted, settings: &Settings, targets: &[Target]) -> Result
 
 const LOST: &str = "save the adapter again; to merge it without them, take that out of adapter_config.json";
 
-/// PEFT and the trainers each have their own names for experts, and translate them on loading.
-fn is_among_experts(path: &str) -> bool {
-    path.split('.').any(|word| holds_experts(word) && !word.starts_with("shared"))
+/// Experts are not held against `target_modules`: it may say `w1` where the keys say `gate_up_proj`.
+fn is_among_experts(model: &Adapted, path: &str) -> bool {
+    model.experts.has_module(path)
+        || path.split('.').any(|word| holds_experts(word) && !word.starts_with("shared"))
 }
 
 /// Whether a module can have got its factors only from `target_modules`.
-fn is_chosen_by_name(model: &Adapted, settings: &Settings, target: &Target) -> bool {
+fn is_chosen_by_name(model: &Adapted, settings: &AdapterConfig, target: &Target) -> bool {
     let is_tied = settings.is_on("ensure_weight_tying") && model.has_row_for_each_token(&target.name);
     let is_by_parameter = model
         .parameters_of(&target.name)
         .any(|name| settings.targets_parameter(&format!("{}.{name}", target.path)));
-    !(is_tied || is_by_parameter || is_among_experts(&target.path))
+    !(is_tied || is_by_parameter || is_among_experts(model, &target.name))
 }
 
 /// The value of `target_modules` or `exclude_modules`.
@@ -76,7 +78,7 @@ enum Modules<'a> {
 }
 
 impl<'a> Modules<'a> {
-    fn parse(settings: &Settings<'a>, key: &str) -> Result<Option<Self>> {
+    fn parse(settings: &AdapterConfig<'a>, key: &str) -> Result<Option<Self>> {
         Ok(match settings.get(key) {
             Some(Value::String(text)) if text.is_empty() || text.eq_ignore_ascii_case("all-linear") => None,
             Some(Value::String(text)) => Some(Self::Pattern(whole(text).context(key)?)),
@@ -95,7 +97,7 @@ impl<'a> Modules<'a> {
 
 /// The modules to which PEFT gives factors.
 struct Selection<'a> {
-    settings: &'a Settings<'a>,
+    settings: &'a AdapterConfig<'a>,
     /// None if the config leaves them to PEFT.
     targeted: Option<Modules<'a>>,
     excluded: Option<Modules<'a>>,
@@ -105,7 +107,7 @@ struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    fn parse(settings: &'a Settings<'a>) -> Result<Self> {
+    fn parse(settings: &'a AdapterConfig<'a>) -> Result<Self> {
         let list = |name: &str| whole(&format!(r"(?:.*\.)?{name}")).context("layers_pattern");
         Ok(Self {
             settings,
@@ -183,7 +185,8 @@ impl<'a> Selection<'a> {
             let Some(module) = name.strip_suffix(".weight").filter(|_| tensor.shape().len() == 2) else {
                 continue;
             };
-            if present.contains(module) || is_among_experts(module) || model.is_past_the_layers(module) {
+            if present.contains(module) || is_among_experts(model, module) || model.is_past_the_layers(module)
+            {
                 continue;
             }
             for (theirs, ours) in lists.iter().filter(|(theirs, _)| list_of(module) == Some(theirs)) {
@@ -216,20 +219,21 @@ impl Adapted {
 }
 
 /// Each entry of `modules_to_save` that names something in the base must have been saved.
-fn check_saved_modules(model: &Adapted, settings: &Settings, targets: &[Target]) -> Result<()> {
+fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
     let head = model.vocabulary.as_ref().map(|names| &names.head);
-    for entry in settings.names("modules_to_save") {
-        let inner = format!("{entry}.");
-        let is_named = |module: &str| format!("{module}.").contains(&inner);
-        let is_saved = |target: &Target| {
-            let is_tied = settings.is_on("ensure_weight_tying")
-                && model.has_row_for_each_token(&target.name)
-                && head.is_some_and(|head| head.contains(&inner));
-            !target.module.whole.is_empty() && (is_named(&target.path) || is_named(&target.name) || is_tied)
-        };
-        let is_in_base = |name: &&String| format!(".{name}").contains(&format!(".{inner}"));
-        if !targets.iter().any(is_saved)
-            && let Some(name) = model.checkpoint.tensors.keys().chain(head).find(is_in_base)
+    let mut unsaved: HashSet<&str> = settings.names("modules_to_save").collect();
+    for target in targets.iter().filter(|target| !target.module.whole.is_empty()) {
+        let is_tied = settings.is_on("ensure_weight_tying") && model.has_row_for_each_token(&target.name);
+        let tied_head = head.filter(|_| is_tied).map(|head| module_of(head));
+        for module in [target.path.as_str(), &target.name].into_iter().chain(tied_head) {
+            settings.entries_saving(module).for_each(|entry| _ = unsaved.remove(entry));
+        }
+    }
+    if unsaved.is_empty() {
+        return Ok(());
+    }
+    for name in model.checkpoint.tensors.keys().chain(head) {
+        if let Some(entry) = lineage(module_of(name)).flat_map(endings).find(|entry| unsaved.contains(entry))
         {
             bail!("modules_to_save has {entry:?} in adapter_config.json, and the adapter has no {name}"; "{LOST}");
         }
@@ -238,7 +242,7 @@ fn check_saved_modules(model: &Adapted, settings: &Settings, targets: &[Target])
 }
 
 /// Under `bias`, the biases of the adapted modules were trained, and must have been saved.
-fn check_biases(model: &Adapted, settings: &Settings, targets: &[Target]) -> Result<()> {
+fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
     for target in targets.iter().filter(|target| settings.trains_biases() && !target.module.pairs.is_empty())
     {
         let name = format!("{}.bias", target.name);
@@ -251,7 +255,7 @@ fn check_biases(model: &Adapted, settings: &Settings, targets: &[Target]) -> Res
 }
 
 /// The tensors that the adapter's own file replaces, and of which its config says nothing.
-fn unannounced(model: &Adapted, settings: &Settings, targets: &[Target]) -> Vec<String> {
+fn unannounced(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Vec<String> {
     let mut names = Vec::new();
     for target in targets.iter().filter(|target| !model.has_row_for_each_token(&target.name)) {
         for (parameter, saved) in &target.module.whole {

@@ -4,12 +4,12 @@
 //! *serving* is PEFT's. The *trainer's* has the rows of some factors in Megatron's order.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Adapter;
 use super::experts::{ExpertPath, GATE_UP, settled_version};
 use crate::checkpoint::Tensors;
-use crate::config::Config;
+use crate::config::{Config, Object};
 use crate::error::{AddContext, Result, ensure};
 use crate::settings::{same, shown};
 use crate::tensor::Tensor;
@@ -21,18 +21,20 @@ const LAYOUT: &str = "art_lora_layout";
 const SIZES: [&str; 4] = ["num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size"];
 const WAY_OUT: &str = "give the adapter that ART exports for serving, whose art_lora_format is \"vllm\"";
 
+/// `art.yaml`.
 #[derive(Deserialize)]
-struct Families {
+struct Known {
     plain: Vec<String>,
     gated: Vec<String>,
+    layout: Object,
 }
 
 /// Leaves an adapter that is not ART's as it is. The types of its settings must have been checked.
 pub fn restate(adapter: &mut Adapter, base: &Config) -> Result<()> {
     check_sizes(adapter, base)?;
-    let families: Families = serde_saphyr::from_str(include_str!("art.yaml")).expect("a valid list");
+    let known: Known = serde_saphyr::from_str(include_str!("art.yaml")).expect("a valid list");
     let model_type = base.model_type().unwrap_or_default().to_owned();
-    let is_gated = families.gated.contains(&model_type);
+    let is_gated = known.gated.contains(&model_type);
     let Some(format) = adapter.config.get(FORMAT).filter(|format| !format.is_null()).cloned() else {
         if is_gated && SIZES.iter().chain([&LAYOUT]).any(|key| adapter.config.contains_key(*key)) {
             adapter.warnings.push(format!(
@@ -48,9 +50,9 @@ pub fn restate(adapter: &mut Adapter, base: &Config) -> Result<()> {
     if format != TRAINERS {
         return Ok(());
     }
-    check_layout(adapter.config.get(LAYOUT))?;
+    check_layout(adapter.config.get(LAYOUT), &known.layout)?;
     ensure!(
-        is_gated || families.plain.contains(&model_type),
+        is_gated || known.plain.contains(&model_type),
         "{FORMAT} is {format}, and zoo does not know how ART's trainer lays out the factors of {model_type:?}";
         "{WAY_OUT}"
     );
@@ -76,8 +78,7 @@ fn check_sizes(adapter: &Adapter, base: &Config) -> Result<()> {
     Ok(())
 }
 
-fn check_layout(layout: Option<&Value>) -> Result<()> {
-    let usual = json!({"expert": "per_expert", "qwen_parameterization": "tied_v0"});
+fn check_layout(layout: Option<&Value>, usual: &Object) -> Result<()> {
     for (key, value) in layout.and_then(Value::as_object).into_iter().flatten() {
         ensure!(
             key == "shared_outer_kernel" || usual.get(key) == Some(value),

@@ -1,29 +1,28 @@
 //! Matches each pair of factors of an adapter with a weight of the base, or fails.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use super::config::{AdapterConfig, FILE, endings};
 use super::delta::{Delta, Placed, as_matrix};
-use super::experts::{DOWN, ExpertPath, Experts, Fused, GATE_UP, PARAMETERS, holds_experts};
 use super::keys::{Pair, Target};
 use super::scaling::{Scaler, Scaling};
-use super::settings::{FILE, Settings, endings};
 use super::{Adapted, kernel};
 use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::tensor::{DType, Tensor};
 
-/// Models whose projections are transformers' `Conv1D`. PEFT saves `fan_in_fan_out` as it was for the
-/// last module that it wrapped, so with a targeted head the flag is false even for these.
-const CONV1D_MODELS: [&str; 3] = ["gpt2", "openai-gpt", "imagegpt"];
-
 /// Adds the low-rank part of an adapter to `model`, times `scale`, and gives the warnings.
-pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale: f32) -> Result<Vec<String>> {
+pub fn bind(
+    model: &mut Adapted,
+    settings: &AdapterConfig,
+    targets: &[Target],
+    scale: f32,
+) -> Result<Vec<String>> {
     let mut binder = Binder {
         scaler: Scaler::new(settings, scale).context(FILE)?,
         has_conv1d: has_conv1d(model, settings, targets),
         unused_parameters: settings.names("target_parameters").collect(),
         model,
         settings,
-        experts: BTreeMap::new(),
         swapped: None,
     };
     let with_pairs = || targets.iter().filter(|target| !target.module.pairs.is_empty());
@@ -33,7 +32,17 @@ pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale:
     for target in with_pairs() {
         binder.add(target).context(&target.path)?;
     }
+    // Of two stacked tensors, the shapes tell which pair is whose. Gate and up apart have one shape.
+    let is_unsure = |target: &&Target| {
+        target.module.pairs.len() > 1 && binder.model.experts.parameters(&target.name).len() > 2
+    };
+    let order = with_pairs().find(is_unsure).map(|target| binder.parameters(target)).transpose()?;
     let mut warnings = binder.scaler.finish()?;
+    if let Some(order) = order.map(|names| names.join(", ")) {
+        warnings.push(format!(
+            "its keys do not name the experts' tensors, so the mapping's order counts: {order}"
+        ));
+    }
     if !binder.unused_parameters.is_empty() {
         let names = some_of(binder.unused_parameters.iter().map(|name| format!("{name:?}")));
         warnings.push(format!("target_parameters has {names}, for which the adapter has no factors"));
@@ -42,7 +51,7 @@ pub fn bind(model: &mut Adapted, settings: &Settings, targets: &[Target], scale:
 }
 
 /// PEFT ignores `fan_in_fan_out` on a linear layer, so the flag counts only where some shape bears it out.
-fn has_conv1d(model: &Adapted, settings: &Settings, targets: &[Target]) -> bool {
+fn has_conv1d(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> bool {
     let shows_it = |target: &Target| {
         let weight = model.checkpoint.tensors.get(&format!("{}.weight", target.name));
         let Some(&[rows, columns]) = weight.map(Tensor::shape) else { return false };
@@ -50,57 +59,56 @@ fn has_conv1d(model: &Adapted, settings: &Settings, targets: &[Target]) -> bool 
         rows != columns && target.module.pairs.iter().any(fits)
     };
     let model_type = model.checkpoint.config.model_type().unwrap_or_default();
-    CONV1D_MODELS.contains(&model_type) || settings.is_on("fan_in_fan_out") && targets.iter().any(shows_it)
+    let listed: Vec<String> = serde_saphyr::from_str(include_str!("conv1d.yaml")).expect("a valid list");
+    listed.iter().any(|name| name == model_type)
+        || settings.is_on("fan_in_fan_out") && targets.iter().any(shows_it)
 }
 
 struct Binder<'a> {
     model: &'a mut Adapted,
-    settings: &'a Settings<'a>,
+    settings: &'a AdapterConfig<'a>,
     scaler: Scaler,
     has_conv1d: bool,
     /// The entries of `target_parameters` that no pair has matched yet.
     unused_parameters: BTreeSet<&'a str>,
-    /// By the name of their module.
-    experts: BTreeMap<String, Experts>,
     /// Whether the adapter's fused experts are in PEFT's early layout, once some shape has shown it.
     swapped: Option<bool>,
 }
 
 impl Binder<'_> {
-    /// Square matrices hide the layout, but another parameter of the same adapter may not.
+    /// Notes whether factors of stacked experts are swapped. A square `down_proj` does not show it, but
+    /// the same adapter's `gate_up_proj` then does.
     fn learn_expert_layout(&mut self, target: &Target) -> Result<()> {
-        let module = ExpertPath::parse(&target.name).map_or(target.name.as_str(), |path| path.module);
-        if holds_experts(module) && !self.experts.contains_key(module) {
-            let found = Experts::find(&self.model.checkpoint.tensors, module);
-            self.experts.extend(found.map(|experts| (module.into(), experts)));
+        if self.model.experts.parameters(&target.name).is_empty() {
+            return Ok(());
         }
-        let Some(experts) = self.experts.get(&target.name) else { return Ok(()) };
         for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
-            let shown = Fused::named(parameter).and_then(|fused| experts.swapped_by_shape(fused, pair));
-            self.swapped = self.swapped.or(shown);
+            let weight = self.model.experts.get(&format!("{}.{parameter}", target.name));
+            self.swapped = self.swapped.or(weight.and_then(|weight| weight.swapped_by_shape(pair)));
         }
         Ok(())
     }
 
-    /// The parameter that each pair of a module changes. The keys do not say.
+    /// The parameter that each pair of a module changes. The keys do not say: PEFT nests its wrappers in
+    /// the module's own order, in which each bias follows its matrix.
     fn parameters(&self, target: &Target) -> Result<Vec<String>> {
-        let (pairs, is_experts) = (target.module.pairs.len(), self.experts.contains_key(&target.name));
-        let mut names = if is_experts {
-            PARAMETERS.into()
+        let stacked = self.model.experts.parameters(&target.name);
+        let (pairs, is_experts) = (target.module.pairs.len(), !stacked.is_empty());
+        let mut names: Vec<String> = if is_experts {
+            stacked.iter().flat_map(|name| [name.clone(), format!("{name}_bias")]).collect()
         } else {
-            self.model.parameters_of(&target.name).collect::<Vec<_>>()
+            self.model.parameters_of(&target.name).map(String::from).collect()
         };
         names.retain(|name| self.settings.targets_parameter(&format!("{}.{name}", target.path)));
-        let names = match (names.len(), pairs) {
-            (0, 1) if !is_experts => vec!["weight"],
-            (0, 2) if is_experts => vec![GATE_UP, DOWN],
+        Ok(match (names.len(), pairs) {
+            (0, 1) if !is_experts => vec!["weight".into()],
+            (0, _) if pairs == stacked.len() => stacked.to_vec(),
             (targeted, _) if targeted == pairs && (is_experts || pairs == 1) => names,
             (targeted, _) => bail!(
                 "target_parameters in adapter_config.json names {targeted} of its parameters, and the adapter has \
                  {pairs} pairs of factors for it"
             ),
-        };
-        Ok(names.into_iter().map(String::from).collect())
+        })
     }
 
     fn add(&mut self, target: &Target) -> Result<()> {
@@ -157,21 +165,21 @@ impl Binder<'_> {
 
     /// The deltas of a pair on a parameter of a module. The adapter, the base or both may fuse experts.
     fn place(&self, module: &str, parameter: &str, pair: &Pair, scaling: Scaling) -> Result<Vec<Placed>> {
-        let placed = if let Some((experts, fused)) = self.experts.get(module).zip(Fused::named(parameter)) {
-            let swapped = match self.swapped {
-                Some(swapped) => swapped,
-                // With shapes that fit neither way, the check of the shapes has more to say.
-                None if pair.b.shape().first() != pair.a.shape().last() => false,
-                None => experts.swapped_by_version(self.settings.version())?,
-            };
-            experts.place_fused(fused, pair, scaling, swapped).context(parameter)?
-        } else if let Some(path) = ExpertPath::parse(module)
-            && let Some(experts) = self.experts.get(path.module).filter(|experts| experts.is_fused())
-        {
-            experts.place_one(&path, pair, scaling)?
-        } else {
-            let name = format!("{module}.{parameter}");
-            return Ok(vec![Placed { delta: self.delta_of(&name, pair, scaling)?, name, expert: None }]);
+        let name = format!("{module}.{parameter}");
+        let placed = match self.model.experts.get(&name) {
+            Some(weight) if weight.is_stacked() => {
+                let swapped = match self.swapped {
+                    Some(swapped) => swapped,
+                    // The shapes fit neither way, which `place_all` reports.
+                    None if pair.b.shape().first() != pair.a.shape().last() => false,
+                    None => weight.swapped_by_version(self.settings.version())?,
+                };
+                weight.place_all(pair, scaling, swapped).context(parameter)?
+            }
+            Some(weight) => weight.place_one(pair, scaling)?,
+            None => {
+                return Ok(vec![Placed { delta: self.delta_of(&name, pair, scaling)?, name, expert: None }]);
+            }
         };
         ensure!(
             pair.magnitude.is_none() && pair.bias.is_none(),
@@ -193,7 +201,7 @@ impl Binder<'_> {
             pair.check_shapes(&[&[rank], rest].concat(), &[&[rows, rank][..], &ones].concat(), rank)?;
         }
         let delta = Delta::new(as_matrix(&pair.b)?, as_matrix(&pair.a)?, scale);
-        let mut delta = if transposed { delta.transposed()? } else { delta };
+        let mut delta = delta.transposed_if(transposed)?;
         if let Some(magnitudes) = &pair.magnitude {
             let (outputs, axis) = (pair.b.shape()[0], if transposed { 1 } else { 0 });
             ensure!(
@@ -215,7 +223,7 @@ impl Binder<'_> {
         ensure!(
             pair.is_embedding || is_linear || self.has_conv1d || rows != columns || !self.settings.is_on("fan_in_fan_out"),
             "fan_in_fan_out is true in {FILE}, and nothing shows that the base stores the square {name} transposed";
-            "if the base has linear layers and not GPT-2's Conv1D, set it to false"
+            "if the base has linear layers and not transformers' Conv1D, set it to false"
         );
         Ok(pair.is_embedding || self.has_conv1d && !is_linear)
     }

@@ -1,7 +1,6 @@
 //! Low-rank changes of a matrix.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Tensor};
@@ -36,14 +35,12 @@ impl Delta {
         self.right.shape()[0]
     }
 
-    /// The change of the transposed matrix, before any gain.
-    pub fn transposed(&self) -> Result<Self> {
+    /// The change of the transposed matrix, before any gain; or else the same change.
+    pub fn transposed_if(&self, is_transposed: bool) -> Result<Self> {
+        if !is_transposed {
+            return Ok(self.clone());
+        }
         Ok(Self::new(self.right.permute(&[1, 0])?, self.left.permute(&[1, 0])?, self.scale))
-    }
-
-    /// The change of some rows, before any gain.
-    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        Ok(Self::new(self.left.slice(0, rows)?, self.right.clone(), self.scale))
     }
 }
 

@@ -37,7 +37,7 @@ pub struct Module {
     pub key: String,
     /// Its path within the model that PEFT wrapped.
     pub path: String,
-    /// The same with torch.compile's level, which PEFT saw if the base was compiled first.
+    /// The same with `_orig_mod` kept, as PEFT saw it if torch.compile wrapped the base first.
     pub compiled_path: String,
     /// One pair, or one for each targeted parameter: the innermost wrapper comes first.
     pub pairs: Vec<Pair>,
@@ -173,7 +173,7 @@ pub fn add_whole(targets: &mut Vec<Target>, beside: Vec<Target>) -> Result<()> {
         });
         let Target { name, module, .. } = &mut targets[place];
         for (parameter, saved) in whole {
-            // The untrained original of a module that PEFT copied is no rival of the copy.
+            // `modules_to_save` may leave both a trained copy and the untrained original. The copy wins.
             match module.whole.get(&parameter) {
                 Some(_) if saved.is_original => {}
                 Some(other) if !other.is_original => {

@@ -1,8 +1,11 @@
 //! From a module's path in transformers' model to its name in the checkpoint.
+//!
+//! A path is a *prefix* and a *tail*: `model.` and `layers.0.mlp.gate`. The base's mapping may know either
+//! under another name. Where it does not, a prefix is found by its likeness, and a tail by [`USUAL_RENAMES`].
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::experts::ExpertPath;
+use super::experts::Experts;
 use crate::error::{Result, bail, some_of};
 
 /// Levels that only wrap the rest, and that differ between classes and versions of transformers.
@@ -12,13 +15,18 @@ const WRAPPERS: [&str; 5] = ["model", "base_model", "language_model", "vision_mo
 const OTHER_PARTS: [&str; 5] = ["mtp", "vis", "audio", "draft", "projector"];
 
 /// Blocks that transformers renames as it loads: the name in memory, and the one in the file.
-const RENAMED: [(&str, &str); 3] =
+const USUAL_RENAMES: [(&str, &str); 3] =
     [(".mlp", ".block_sparse_moe"), (".block_sparse_moe", ".mlp"), (".gate.moe_statics", ".moe_statics")];
 
 /// The modules of a checkpoint.
-pub struct Paths {
+pub struct Paths<'b> {
     modules: HashSet<String>,
     prefixes: BTreeSet<String>,
+    experts: &'b Experts,
+    /// The mapping's: from another name of a module to the checkpoint's.
+    renames: &'b HashMap<String, String>,
+    /// The same, by the checkpoint's prefix and the other name's tail.
+    renamed_tails: HashMap<(&'b str, &'b str), &'b String>,
 }
 
 /// Where an adapter's modules lie in a checkpoint.
@@ -48,12 +56,16 @@ struct Candidate<'a> {
 enum Nearness {
     /// One can stand for the other.
     Alike,
-    /// One is another part of the model. It cannot be chosen, but makes the choice of another unsure.
+    /// One is another part of the model, as `mtp.` is. It is never chosen, but if it fits, the choice is ambiguous.
     Rival,
 }
 
-impl Paths {
-    pub fn new<'a>(tensor_names: impl Iterator<Item = &'a String>) -> Self {
+impl<'b> Paths<'b> {
+    pub fn new<'a>(
+        tensor_names: impl Iterator<Item = &'a String>,
+        experts: &'b Experts,
+        renames: &'b HashMap<String, String>,
+    ) -> Self {
         let mut modules = HashSet::new();
         for name in tensor_names {
             for (end, _) in name.rmatch_indices('.') {
@@ -63,7 +75,9 @@ impl Paths {
             }
         }
         let prefixes = modules.iter().map(|module| split(module).0.to_owned()).collect();
-        Self { modules, prefixes }
+        let renamed_tails =
+            renames.iter().map(|(other, own)| ((split(own).0, split(other).1), own)).collect();
+        Self { modules, prefixes, experts, renames, renamed_tails }
     }
 
     /// Finds every path, given with one of its keys. Paths that share a prefix move together or not at all.
@@ -104,6 +118,10 @@ impl Paths {
             return Ok(prefix);
         }
         if unmatched.len() == members.len() {
+            let stated = self.renames.get(&format!("{prefix}{}", members[0].tail)).map(|own| split(own).0);
+            if let Some(place) = stated.filter(|place| unmatched_under(place).is_empty()) {
+                return Ok(place);
+            }
             let candidate = |place: &'a String| {
                 Some(Candidate {
                     prefix: place,
@@ -138,20 +156,18 @@ impl Paths {
         if self.holds(&path) {
             return Some(path);
         }
-        let renamed = RENAMED.iter().map(|(ours, theirs)| {
+        let stated = self.renamed_tails.get(&(prefix, tail)).map(|own| own.to_string());
+        let usual = USUAL_RENAMES.iter().map(|(ours, theirs)| {
             format!("{path}.")
                 .replacen(&format!("{ours}."), &format!("{theirs}."), 1)
                 .trim_end_matches('.')
                 .to_owned()
         });
-        renamed.into_iter().find(|path| self.holds(path))
+        stated.into_iter().chain(usual).find(|path| self.holds(path))
     }
 
-    /// One expert's projection counts as there when the experts are fused.
     fn holds(&self, path: &str) -> bool {
-        let fused =
-            |experts: &str| self.modules.contains(experts) && !self.modules.contains(&format!("{experts}.0"));
-        self.modules.contains(path) || ExpertPath::parse(path).is_some_and(|path| fused(path.module))
+        self.modules.contains(path) || self.experts.has_module(path)
     }
 }
 
@@ -180,7 +196,7 @@ fn nearness(ours: &str, theirs: &str) -> Option<Nearness> {
     if !OTHER_PARTS.iter().any(|part| extra.contains(part)) {
         return Some(Nearness::Alike);
     }
-    // Next to a named part, a prefix of wrappers alone is a rival only if it is that part's parent.
+    // `mtp.` is a rival of its parent, the empty prefix, but not of its sibling `model.`.
     let is_parent = ours.matches('.').count().abs_diff(theirs.matches('.').count()) == 1;
     is_parent.then_some(Nearness::Rival)
 }
@@ -191,7 +207,9 @@ mod tests {
 
     fn resolve(tensors: &[&str], path: &str) -> Result<String> {
         let tensors: Vec<String> = tensors.iter().map(|name| format!("{name}.weight")).collect();
-        Ok(Paths::new(tensors.iter()).resolve([(path, path)].into_iter())?.names[path].clone())
+        let (experts, renames) = Default::default();
+        Ok(Paths::new(tensors.iter(), &experts, &renames).resolve([(path, path)].into_iter())?.names[path]
+            .clone())
     }
 
     #[test]

@@ -3,16 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Adapted;
-use super::experts::{Experts, Fused};
-use super::keys::Target;
-use super::settings::Settings;
+use super::config::AdapterConfig;
+use super::keys::{Target, Whole};
 use super::vocabulary::{Vocabulary, same_values};
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, bail, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Puts in place all that an adapter holds whole.
-pub fn replace(model: &mut Adapted, settings: &Settings, targets: &[Target]) -> Result<()> {
+pub fn replace(model: &mut Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
     let tie = model.vocabulary.clone().filter(|_| model.split_head).map(|names| Tie {
         embedding: Target::of_weight(targets, &names.embedding),
         head: Target::of_weight(targets, &names.head),
@@ -40,7 +39,7 @@ struct Tie<'a> {
 
 struct Replacer<'a> {
     model: &'a mut Adapted,
-    settings: &'a Settings<'a>,
+    settings: &'a AdapterConfig<'a>,
     tie: Option<Tie<'a>>,
     replaced_earlier: BTreeSet<String>,
 }
@@ -50,14 +49,14 @@ impl Replacer<'_> {
     fn whole_tensors(&self, targets: &[Target]) -> Result<Tensors> {
         let mut whole = Tensors::new();
         for target in targets {
-            for (parameter, saved) in &target.module.whole {
-                let experts = || Experts::find(&self.model.checkpoint.tensors, &target.name);
-                if let Some((fused, experts)) =
-                    Fused::named(parameter).and_then(|fused| Some((fused, experts()?)))
-                {
-                    whole.extend(experts.stored(fused, &saved.tensor).context(&target.path)?);
-                } else {
-                    whole.insert(format!("{}.{parameter}", target.name), saved.tensor.clone());
+            let named = |(parameter, saved): (_, &Whole)| {
+                (format!("{}.{parameter}", target.name), saved.tensor.clone())
+            };
+            let saved: Tensors = target.module.whole.iter().map(named).collect();
+            for (name, tensor) in &saved {
+                match self.model.experts.get(name).filter(|weight| weight.is_stacked()) {
+                    Some(weight) => whole.extend(weight.as_stored(tensor, &saved).context(&target.path)?),
+                    None => drop(whole.insert(name.clone(), tensor.clone())),
                 }
             }
         }
@@ -74,8 +73,8 @@ impl Replacer<'_> {
         Ok(whole)
     }
 
-    /// The saved weight of one side of a tie, if the other side shared it. A copy that was made for
-    /// `modules_to_save` is shared only if PEFT tied that anew.
+    /// The saved embedding or head, if it is also the other's weight. `modules_to_save = ["lm_head"]` trains
+    /// a copy, which leaves the embedding alone unless PEFT tied the two again (`ties_copy`).
     fn shared_weight<'t>(&self, side: &'t Target, ties_copy: bool) -> Option<&'t Tensor> {
         let saved = side.module.whole.get("weight")?;
         let is_copy = self.settings.saves_module(&side.path) && !saved.is_original;

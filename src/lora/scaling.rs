@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::config::AdapterConfig;
 use super::keys::Target;
 use super::patterns::Patterns;
-use super::settings::Settings;
 use crate::error::{AddContext, Result, ensure, some_of};
 use crate::settings::shown;
 
@@ -44,7 +44,7 @@ struct Patterned {
 }
 
 impl Scaler {
-    pub fn new(settings: &Settings, factor: f32) -> Result<Self> {
+    pub fn new(settings: &AdapterConfig, factor: f32) -> Result<Self> {
         Ok(Self {
             rank: Patterned::parse(settings, "r", "rank_pattern")?,
             alpha: Patterned::parse(settings, "lora_alpha", "alpha_pattern")?,
@@ -110,7 +110,7 @@ impl Scaler {
 }
 
 impl Patterned {
-    fn parse(settings: &Settings, default: &str, key: &'static str) -> Result<Self> {
+    fn parse(settings: &AdapterConfig, default: &str, key: &'static str) -> Result<Self> {
         let number =
             |value: &Value| value.as_f64().with_context(|| format!("{} is not a number", shown(value)));
         let default = number(settings.get(default).with_context(|| format!("{default} is missing"))?)?;

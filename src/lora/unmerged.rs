@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use super::Adapted;
 use super::delta::{Delta, Gain, TensorDeltas, times};
-use super::experts::{Experts, Fused};
 use crate::checkpoint::Checkpoint;
 use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Region, Scratch, Tensor};
@@ -31,24 +30,17 @@ impl Adapted {
                 }
                 // A convolution or a table of biases is no linear layer.
                 TensorDeltas::Matrix(_) => weight = self.sum(name, DType::F32)?,
-                TensorDeltas::Experts(each) => unmerged.add_experts(name, each).context(name)?,
+                TensorDeltas::Experts(each) => {
+                    let split = self.experts.splitter(name).context(name)?;
+                    for (expert, deltas) in each.iter().enumerate().filter(|(_, deltas)| !deltas.is_empty()) {
+                        let parts = split(expert, &joined(deltas)?)?;
+                        unmerged.deltas.extend(parts.into_iter().map(|part| (part.name, part.delta)));
+                    }
+                }
             }
             unmerged.checkpoint.tensors.insert(name.clone(), weight);
         }
         Ok(unmerged)
-    }
-}
-
-impl Unmerged {
-    fn add_experts(&mut self, name: &str, each: &[Vec<Delta>]) -> Result<()> {
-        let (module, parameter) = name.rsplit_once('.').unwrap_or_default();
-        let found = Experts::find(&self.checkpoint.tensors, module).zip(Fused::named(parameter));
-        let (experts, fused) = found.context("it is no fused tensor of experts")?;
-        for (expert, deltas) in each.iter().enumerate().filter(|(_, deltas)| !deltas.is_empty()) {
-            let parts = experts.split(fused, expert, joined(deltas)?)?;
-            self.deltas.extend(parts.into_iter().map(|part| (part.name, part.delta)));
-        }
-        Ok(())
     }
 }
 

@@ -5,12 +5,13 @@ use serde_json::Value as Json;
 use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
+use super::syntax::Body;
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
-use crate::error::Result;
+use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-pub(super) const READ_BY_ZOO: [&str; 11] = [
+pub(super) const READ_BY_ZOO: [&str; 17] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
@@ -22,12 +23,44 @@ pub(super) const READ_BY_ZOO: [&str; 11] = [
     "loads_split_experts",
     "draft_class",
     "checked_against",
+    "fused_modules",
+    "kv_modules",
+    "expert_modules",
+    "loaded_prefixes",
+    "skipped_modules",
+    "mxfp4_skipped_modules",
 ];
 
 impl Family {
     /// The value of a top-level `let`; null if there is none.
     pub fn constant(&self, name: &str, config: &Config, setting: &Setting) -> Result<Json> {
         Ok(Evaluator::new(self, config, setting).constant(name)?.to_json())
+    }
+
+    /// A top-level list of texts; empty if there is none.
+    pub fn texts(&self, name: &str, config: &Config) -> Result<Vec<String>> {
+        let value = self.constant(name, config, &Setting::default())?;
+        match serde_json::from_value::<Option<Vec<String>>>(value.clone()) {
+            Ok(texts) => Ok(texts.unwrap_or_default()),
+            Err(_) => bail!("the mapping of {}: {name} must be a list of texts, not {value}", self.name()),
+        }
+    }
+
+    /// The setting with every other combination of the variants' values. Detecting it has limited their number.
+    pub fn other_variants(&self, setting: &Setting) -> Vec<Setting> {
+        let mut all = vec![setting.clone()];
+        for definition in self.definitions() {
+            let Body::Variant(values) = &definition.body else { continue };
+            let name = definition.name.as_str();
+            let chosen = setting.variants.get(name).copied().unwrap_or(0);
+            for mut other in all.clone() {
+                for index in (0..values.len()).filter(|&index| index != chosen) {
+                    other.variants.insert(name.to_owned(), index);
+                    all.push(other.clone());
+                }
+            }
+        }
+        all.split_off(1)
     }
 
     fn holds(&self, name: &str, config: &Config) -> Result<bool> {

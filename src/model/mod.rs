@@ -13,9 +13,9 @@ pub mod megatron;
 pub mod pass;
 mod rope;
 mod run;
-mod settings;
 mod summary;
 mod tokens;
+mod unsupported;
 mod weights;
 
 pub use self::adapter::LowRank;

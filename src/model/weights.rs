@@ -13,11 +13,11 @@ use crate::device::Norm;
 use crate::error::{Error, Result, bail, ensure, some_of};
 use crate::tensor::{DType, Tensor, checked_bytes};
 
-pub struct Weights<'a> {
+pub struct WeightLoader<'a> {
     tensors: &'a Tensors,
     used: RefCell<HashSet<&'a str>>,
     exact: bool,
-    /// Only if exact.
+    /// The tensors that an exact loader was asked for and did not find.
     missing: RefCell<Vec<String>>,
 }
 
@@ -39,11 +39,11 @@ pub struct HeadNorms {
 /// The tensors under one prefix.
 #[derive(Clone)]
 pub struct Scope<'a> {
-    weights: &'a Weights<'a>,
+    weights: &'a WeightLoader<'a>,
     prefix: String,
 }
 
-impl<'a> Weights<'a> {
+impl<'a> WeightLoader<'a> {
     pub fn new(tensors: &'a Tensors) -> Self {
         Self { tensors, used: RefCell::default(), exact: false, missing: RefCell::default() }
     }
@@ -155,7 +155,7 @@ impl<'a> Scope<'a> {
         Ok(tensor)
     }
 
-    /// A float tensor of this shape. Axes of size 1 count only if exact.
+    /// A float tensor of this shape. Unless the loader is exact, `[1, 8]` passes for `[8]`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         if self.weights.exact && !self.has(name) {
             self.weights.missing.borrow_mut().push(self.name(name));

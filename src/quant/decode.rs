@@ -54,14 +54,14 @@ impl Decoder {
         };
         ensure!(!shape.contains(&0) && !block.contains(&0), "{name} is quantized but empty");
         expect("codes", codes, true, [rows, columns.div_ceil(code.per_byte() * codes.dtype().size())])?;
-        let grid = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+        let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
         let known =
             scales.dtype().is_float() || matches!(scales.dtype(), DType::U8 | DType::F8E8M0 | DType::F8E4M3);
-        expect("scales", scales, known, grid)?;
+        expect("scales", scales, known, blocks)?;
         if let Some(zeros) = zero_points {
             let (dtype, per_word) =
                 if code == Code::Int8 { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
-            expect("zero points", zeros, zeros.dtype() == dtype, [grid[0].div_ceil(per_word), grid[1]])?;
+            expect("zero points", zeros, zeros.dtype() == dtype, [blocks[0].div_ceil(per_word), blocks[1]])?;
         }
         Ok(Self {
             name: name.to_owned(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::config::{Declared, quantization_of, with_quantization};
 use super::parts::{Form, Found, take_weight};
-use super::{Declaration, Quantization, QuantizedWeight};
+use super::{Declaration, Loaders, Quantization, QuantizedWeight};
 use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
@@ -77,7 +77,8 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
         tensors.insert(name.clone(), values.clone());
         weights.insert(name, QuantizedWeight { scheme, parts, values, matrices });
     }
-    let quantization = Some(Quantization { config: block, declaration, weights, extras, plain });
+    let loaders = Loaders::new(None, &config)?;
+    let quantization = Some(Quantization { config: block, declaration, loaders, weights, extras, plain });
     Ok(Dequantized { checkpoint: Checkpoint { tensors, config, side_files }, quantization })
 }
 

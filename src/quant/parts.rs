@@ -15,7 +15,7 @@ pub(super) enum Form {
     Bytes,
     /// compressed-tensors' `weight_packed`.
     Packed,
-    /// GPT-OSS's `_blocks`.
+    /// `_blocks`, of stacked experts in MXFP4.
     Blocks,
 }
 

@@ -44,16 +44,16 @@ impl Quantization {
             return Ok(Checkpoint { tensors, config, side_files });
         }
 
-        skipped.into_iter().try_for_each(|name| list.add_tensor(name))?;
+        skipped.into_iter().try_for_each(|name| list.add_tensor(name, &self.loaders))?;
         let former = self.plain.iter().chain(self.weights.keys()).flat_map(|name| parents(name));
         let gone: BTreeSet<&str> = former.filter(|module| !modules.contains(module)).collect();
-        let keep = |entry: &str| entry == "lm_head" || !gone.contains(entry);
+        let keep = |entry: &str| !gone.contains(entry) || self.loaders.skipped.iter().any(|it| it == entry);
         let unchanged = list.entries().len() == listed && list.entries().iter().all(|entry| keep(entry));
         let block = if unchanged { self.config.clone() } else { list.write_only(&self.config, keep) };
         Ok(Checkpoint { tensors, config: with_quantization(&config, Some(block)), side_files })
     }
 
-    /// The quantized weight that plays the part most like `name`'s: the longest common ending.
+    /// The quantized weight whose name ends most like `name`: for a new layer's `q_proj`, another layer's.
     fn nearest(&self, name: &str) -> Result<(&String, &QuantizedWeight)> {
         let shared =
             |other: &str| other.rsplit('.').zip(name.rsplit('.')).take_while(|(a, b)| a == b).count();

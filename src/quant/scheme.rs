@@ -17,7 +17,7 @@ pub enum Scheme {
     /// compressed-tensors' `pack-quantized`.
     Int4(Int4),
     Fp8(Fp8),
-    /// GPT-OSS's form, for experts stacked as `[experts, in, out]`.
+    /// `_blocks` and `_scales`, for experts stacked as `[experts, in, out]`.
     Mxfp4,
 }
 
@@ -124,7 +124,7 @@ impl Scheme {
         let Packed { codes, scales, zero_points } = packed;
         let parts = match self {
             Self::Int4(int4) => {
-                // Each grid keeps the width that its own tool writes; every loader takes both.
+                // slime writes the shape as I32, and compressed-tensors as I64. Every loader takes both.
                 let dtype = if int4.method == Method::Rtn { DType::I32 } else { DType::I64 };
                 let bytes =
                     shape.iter().flat_map(|len| (*len as u64).to_le_bytes().into_iter().take(dtype.size()));

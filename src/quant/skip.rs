@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use fancy_regex::Regex;
 use serde_json::{Value, json};
 
+use super::Loaders;
 use crate::checkpoint::module_of;
 use crate::error::{Error, Result};
+use crate::glob;
 
 /// Where a config keeps the list: compressed-tensors, the other methods, and those for older engines.
 pub(super) const KEYS: [&str; 3] = ["ignore", "modules_to_not_convert", "ignored_layers"];
@@ -22,9 +24,12 @@ pub(super) fn is_compressed_tensors(block: &Value) -> bool {
 pub struct SkipList {
     keys: Vec<&'static str>,
     entries: Vec<String>,
-    /// The entries that are plain names, and the rest as expressions, which are Python's.
+    /// The same entries, to look up.
     names: BTreeSet<String>,
+    /// Those that start with `re:`, which are Python's expressions.
     patterns: Vec<Regex>,
+    /// Those with a `*`, each also for the modules below it.
+    globs: Vec<String>,
     compressed_tensors: bool,
 }
 
@@ -50,6 +55,7 @@ impl SkipList {
             entries: Vec::new(),
             names: BTreeSet::new(),
             patterns: Vec::new(),
+            globs: Vec::new(),
             compressed_tensors,
         };
         entries.into_iter().try_for_each(|entry| list.add(entry))?;
@@ -61,11 +67,10 @@ impl SkipList {
     }
 
     /// Skips the module that holds an unquantized tensor.
-    pub fn add_tensor(&mut self, name: &str) -> Result<()> {
+    pub fn add_tensor(&mut self, name: &str, loaders: &Loaders) -> Result<()> {
         let module = module_of(name);
-        let Some(at) = name.find(".experts.") else { return self.add(module) };
+        let Some(experts) = loaders.experts_of(name) else { return self.add(module) };
         // Loaders know a layer's experts both as one module and one by one, however they are stored.
-        let experts = &name[..at + ".experts".len()];
         self.add(experts)?;
         match (module == experts, self.compressed_tensors) {
             (true, true) => self.add(&format!(r"re:{}\..*", regex::escape(experts))),
@@ -77,18 +82,13 @@ impl SkipList {
         if !self.names.insert(entry.to_owned()) {
             return Ok(());
         }
-        let pattern = match entry.strip_prefix("re:") {
-            Some(pattern) => Some(format!("^(?:{pattern})")),
-            None if entry.contains('*') && !self.compressed_tensors => {
-                Some(format!(r"^{}(\.|$)", regex::escape(entry).replace(r"\*", ".*")))
-            }
-            None => None,
-        };
-        if let Some(pattern) = pattern {
-            let pattern = Regex::new(&pattern).map_err(|error| {
+        if let Some(pattern) = entry.strip_prefix("re:") {
+            let pattern = Regex::new(&format!("^(?:{pattern})")).map_err(|error| {
                 Error::new(format!("quantization_config: {entry} is no regular expression: {error}"))
             })?;
             self.patterns.push(pattern);
+        } else if entry.contains('*') && !self.compressed_tensors {
+            self.globs.extend([entry.to_owned(), format!("{entry}.*")]);
         }
         self.entries.push(entry.to_owned());
         Ok(())
@@ -100,6 +100,7 @@ impl SkipList {
         let named = |(dot, _)| self.names.contains(&module[..dot]) || self.names.contains(&module[dot + 1..]);
         self.names.contains(module)
             || self.patterns.iter().any(|pattern| pattern.is_match(module).unwrap_or(false))
+            || self.globs.iter().any(|pattern| glob::matches(pattern, module))
             || (!self.compressed_tensors && module.match_indices('.').any(named))
     }
 
@@ -192,18 +193,4 @@ impl Targets {
     pub fn include_as(&self, module: &str, class: &str) -> bool {
         self.0.is_none() || self.find(module, class).is_some_and(|target| target.has_weights)
     }
-}
-
-/// What transformers calls a module of a multimodal model that is stored under an older name.
-pub fn loaded_names(module: &str) -> impl Iterator<Item = String> {
-    const RENAMED: [(&str, &str); 5] = [
-        ("visual.", "model.visual."),
-        ("vision_tower.", "model.vision_tower."),
-        ("vision_tower.vision_model.", "model.vision_tower."),
-        ("multi_modal_projector.", "model.multi_modal_projector."),
-        ("language_model.model.", "model.language_model."),
-    ];
-    RENAMED
-        .iter()
-        .filter_map(move |(stored, loaded)| Some(format!("{loaded}{}", module.strip_prefix(stored)?)))
 }

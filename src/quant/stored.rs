@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::config::Declared;
 use super::decode::Decoder;
-use super::{Code, Declaration, Method, Scheme, skip};
+use super::{Code, Declaration, Loaders, Method, Scheme, skip};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -17,6 +17,8 @@ pub struct Quantization {
     /// Its `quantization_config`, or null.
     pub config: Value,
     pub(super) declaration: Declaration,
+    /// The usual ones, unless a caller that knows the family has put its own here.
+    pub loaders: Loaders,
     /// By the names that they have when dequantized.
     pub weights: BTreeMap<String, QuantizedWeight>,
     /// Scales of activations and caches.
@@ -87,7 +89,7 @@ impl QuantizedWeight {
     }
 
     /// The rows and columns of its scales.
-    pub(super) fn grid(&self) -> [usize; 2] {
+    pub(super) fn scale_shape(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.shape()[axis].div_ceil(self.block()[axis]))
     }
 

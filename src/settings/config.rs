@@ -49,7 +49,7 @@ pub fn check_types(config: &Config, reads: &Reads) -> Result<()> {
         }
     }
     CATALOG.check_types(SUBJECT, &settings)?;
-    // Gemma 3 has one set of RoPE settings for each kind of layer.
+    // A config may have one set of RoPE settings for each kind of layer.
     for (key, value) in settings.iter().filter(|(key, _)| key.starts_with(ROPE)) {
         let inner = value.as_object().into_iter().flat_map(under_rope).collect();
         CATALOG.check_types(&format!("{SUBJECT}: {key}"), &inner)?;

@@ -43,7 +43,7 @@ impl Reader<'_> {
         window: Option<usize>,
     ) -> Result<GroupedAttention> {
         let (settings, hidden, size) = (&self.config.settings, self.hidden, self.head_size);
-        let heads = settings.need("num_attention_heads")?;
+        let heads = settings.required_size("num_attention_heads")?;
         let groups = settings.size("num_key_value_heads")?.unwrap_or(heads);
         ensure!(heads.is_multiple_of(groups), "config.json: {heads} heads cannot share {groups} key heads");
         let fused = scope.has("qkv_proj.weight");
@@ -94,14 +94,14 @@ impl Reader<'_> {
     fn latent_attention(&self, scope: &Scope) -> Result<LatentAttention> {
         let (settings, hidden) = (&self.config.settings, self.hidden);
         let sizes = LatentSizes {
-            heads: settings.need("num_attention_heads")?,
-            latent: settings.need("kv_lora_rank")?,
-            plain: settings.need("qk_nope_head_dim")?,
-            rotated: settings.need("qk_rope_head_dim")?,
-            value: settings.need("v_head_dim")?,
+            heads: settings.required_size("num_attention_heads")?,
+            latent: settings.required_size("kv_lora_rank")?,
+            plain: settings.required_size("qk_nope_head_dim")?,
+            rotated: settings.required_size("qk_rope_head_dim")?,
+            value: settings.required_size("v_head_dim")?,
         };
         let LatentSizes { heads, latent, plain, rotated, value } = sizes;
-        let rank = scope.has("q_a_proj.weight").then(|| settings.need("q_lora_rank")).transpose()?;
+        let rank = scope.has("q_a_proj.weight").then(|| settings.required_size("q_lora_rank")).transpose()?;
         let style = NormStyle { epsilon: FIXED_EPSILON, ..self.norms };
         let keys = match (scope.any(&["indexer"]), settings.get("index_topk")) {
             (Some(scope), _) => Keys::Chosen(self.indexer(&scope, rank.unwrap_or(hidden), rotated)?),
@@ -126,7 +126,8 @@ impl Reader<'_> {
 
     fn indexer(&self, scope: &Scope, query_inputs: usize, rotated: usize) -> Result<Indexer> {
         let settings = &self.config.settings;
-        let (heads, size) = (settings.need("index_n_heads")?, settings.need("index_head_dim")?);
+        let (heads, size) =
+            (settings.required_size("index_n_heads")?, settings.required_size("index_head_dim")?);
         ensure!(rotated <= size, "config.json: index_head_dim is below qk_rope_head_dim");
         Ok(Indexer {
             query: scope.linear("wq_b", heads * size, query_inputs)?,
@@ -134,7 +135,7 @@ impl Reader<'_> {
             key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
             weights: scope.linear("weights_proj", heads, self.hidden)?,
             rotary: self.rotaries.full.placed(0, self.config.interleaves_indexer()?),
-            keep: settings.need("index_topk")?,
+            keep: settings.required_size("index_topk")?,
         })
     }
 }
@@ -144,9 +145,9 @@ pub fn delta_net(scope: &Scope, inputs: DeltaInputs, config: &ConfigView, hidden
     let settings = &config.settings;
     settings.allow("hidden_act", &["silu".into(), "swish".into()])?;
     let (key_heads, key_size) =
-        (settings.need("linear_num_key_heads")?, settings.need("linear_key_head_dim")?);
+        (settings.required_size("linear_num_key_heads")?, settings.required_size("linear_key_head_dim")?);
     let (value_heads, value_size) =
-        (settings.need("linear_num_value_heads")?, settings.need("linear_value_head_dim")?);
+        (settings.required_size("linear_num_value_heads")?, settings.required_size("linear_value_head_dim")?);
     ensure!(
         value_heads.is_multiple_of(key_heads),
         "config.json: {value_heads} value heads cannot share {key_heads} key heads"
@@ -173,7 +174,7 @@ pub fn delta_net(scope: &Scope, inputs: DeltaInputs, config: &ConfigView, hidden
         (input, starts(0, mixed, 1), starts(mixed, values, 1), starts(all, 2 * value_heads, 1))
     };
     let (a_log, dt_bias) = (scope.tensor("A_log", &[value_heads])?, scope.tensor("dt_bias", &[value_heads])?);
-    let width = settings.need("linear_conv_kernel_dim")?;
+    let width = settings.required_size("linear_conv_kernel_dim")?;
     Ok(DeltaNet {
         input,
         qkv,

@@ -8,9 +8,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-use crate::config::{Config, Object};
+use crate::config::{Config, Object, Settings};
 use crate::error::Result;
-use crate::model::settings::Settings;
 
 static CONVENTIONS: LazyLock<BTreeMap<String, Conventions>> =
     LazyLock::new(|| serde_saphyr::from_str(include_str!("conventions.yaml")).expect("a valid table"));
@@ -30,7 +29,7 @@ pub struct Conventions {
     pub interleaved_indexer: bool,
     /// Embeddings are multiplied by the root of their width.
     pub scaled_embedding: bool,
-    /// GPT-OSS's experts: clamped, offset, and with gate and up interleaved where they are fused.
+    /// The experts' activation is clamped and offset, with gate and up interleaved where they are fused.
     pub clamped_experts: bool,
     /// `norm_topk_prob` is true where neither the config nor its defaults have it.
     #[serde(skip)]

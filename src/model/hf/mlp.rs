@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use super::Reader;
+use crate::config::Settings;
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{AddContext, Result};
 use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
-use crate::model::settings::Settings;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
@@ -35,7 +35,7 @@ impl Reader<'_> {
         let settings = &self.config.settings;
         let activation = activation(settings, "hidden_activation|hidden_act")?;
         if self.config.conventions.clamped_experts {
-            // The kernels have GPT-OSS's own slope built in, as Megatron has.
+            // The kernels have this one slope built in, as Megatron has.
             settings.allow("swiglu_alpha", &[json!(1.702)])?;
             let limit = settings.positive("swiglu_limit")?.unwrap_or(7.0) as f32;
             return Ok(Glu { activation: Activation::QuickGelu, limit, offset: 1.0 });
@@ -132,7 +132,7 @@ impl Reader<'_> {
         let bias = scope.optional(bias_name, &[experts])?;
         let score = match settings.text("scoring_func")? {
             Some("sigmoid") => Score::Sigmoid,
-            // Only ERNIE adds a bias to softmax scores.
+            // A selection bias means sigmoid scores, except one under `moe_statics`, which is added to softmax.
             None if bias.is_some() && !bias_name.contains("moe_statics") => Score::Sigmoid,
             Some("softmax") | None => Score::Softmax,
             Some(_) => return settings.refuse("scoring_func"),
@@ -151,7 +151,7 @@ impl Reader<'_> {
             score,
             bias,
             groups: groups.map(|((count, kept), best)| Groups { count, kept, best }),
-            top_k: settings.need("num_experts_per_tok|moe_k|experts_per_token")?,
+            top_k: settings.required_size("num_experts_per_tok|moe_k|experts_per_token")?,
             normalise: normalise || conventions.always_normalised_router,
             scale: settings.number("routed_scaling_factor")?.unwrap_or(1.0) as f32,
         };

@@ -16,12 +16,13 @@ use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
 use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
 use super::rope::Rotaries;
-use super::settings::Settings;
-use super::weights::{NormStyle, Scope, Weights};
+use super::weights::{NormStyle, Scope, WeightLoader};
 use super::{MtpLayer, Network};
 use crate::checkpoint::Tensors;
-use crate::config::{Config, Object};
+use crate::config::{Config, Object, Settings};
 use crate::error::{Result, ensure, some_of};
+use crate::glob;
+use crate::settings::config::is_harmless;
 
 /// Where checkpoints keep the decoder.
 const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
@@ -43,11 +44,9 @@ const FOREIGN: [&str; 8] = [
 /// More such settings, which do nothing at 1.
 const FOREIGN_FACTORS: [&str; 5] =
     ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"];
-/// Parts of the names of settings that a forward pass has no use for, or takes from the tensors.
-const UNUSED_KEYS: &str = "_token_ dropout _pdrop initializer architectures auto_map dtype use_cache \
-    transformers_ model_type _name_or_path intermediate_size _bias _config pretraining_tp _loss tokenizer \
-    max_position_embeddings output_attentions output_hidden_states output_router_logits rope_theta \
-    rope_scaling partial_rotary_factor tie_word_embeddings _experts _mtp mtp_ nextn";
+/// Settings that the pass does not ask for: the tensors show them, or `Config` has gathered them elsewhere.
+const IMPLIED_KEYS: &str = "model_type *intermediate_size* *_bias* *_config *_experts* *mtp* *nextn* \
+    *max_position_embeddings *rope_theta rope_scaling partial_rotary_factor tie_word_embeddings";
 
 /// config.json, and the conventions of its model type.
 pub(super) struct ConfigView<'a> {
@@ -60,7 +59,7 @@ impl<'a> ConfigView<'a> {
     pub fn new(config: &'a Config, flags: &'a Object) -> Result<Self> {
         let model_type = config.model_type()?;
         let conventions = Conventions::of(model_type, &Settings::new("the mapping's flags", [flags]))?;
-        Ok(Self { settings: Settings::new("config.json", [config.settings()]), model_type, conventions })
+        Ok(Self { settings: config.reader(), model_type, conventions })
     }
 
     pub fn norm_style(&self) -> Result<NormStyle> {
@@ -70,7 +69,7 @@ impl<'a> ConfigView<'a> {
         Ok(NormStyle { epsilon: epsilon as f32, zero_centred: self.conventions.zero_centred_norms })
     }
 
-    /// Whether layers with a window have a RoPE of their own, as in Gemma 3.
+    /// Whether layers with a window have a RoPE of their own.
     pub fn has_local_rope(&self) -> bool {
         self.conventions.windows == Windows::Local
     }
@@ -93,7 +92,7 @@ struct Reader<'a> {
 pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Network> {
     let config = with_own_defaults(config)?;
     let reader = Reader::new(ConfigView::new(&config, flags)?)?;
-    let weights = Weights::new(tensors);
+    let weights = WeightLoader::new(tensors);
     let mut network = reader.network(&weights.root())?;
     weights.check_all_used(|name| {
         is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
@@ -123,7 +122,7 @@ fn find_decoder<'w>(root: &Scope<'w>) -> Scope<'w> {
     scopes.find(|scope| scope.has("embed_tokens.weight")).unwrap_or_else(|| root.at("model"))
 }
 
-/// ERNIE's MTP has no Megatron form, and transformers does not run it.
+/// MTP layers such as `model.mtp_block.0`, which have no Megatron form and which transformers does not run.
 fn is_unknown_mtp(name: &str) -> bool {
     name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.")
 }
@@ -146,10 +145,10 @@ impl<'a> Reader<'a> {
         FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
         settings.allow("is_causal", &[json!(true)])?;
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
-        let hidden = settings.need("hidden_size")?;
+        let hidden = settings.required_size("hidden_size")?;
         let head_size = match settings.size("qk_rope_head_dim|head_dim")? {
             Some(size) => size,
-            None => hidden / settings.need("num_attention_heads")?,
+            None => hidden / settings.required_size("num_attention_heads")?,
         };
         let rotaries =
             Rotaries { full: config.rotary(head_size, false)?, sliding: config.rotary(head_size, true)? };
@@ -165,7 +164,7 @@ impl<'a> Reader<'a> {
         let head = if tied { table.clone() } else { output.tensor("weight", &[vocab, hidden])? };
         let scale = if self.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 };
 
-        let count = settings.need("num_hidden_layers")?;
+        let count = settings.required_size("num_hidden_layers")?;
         let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
         let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
         check_first_indexer(&layers)?;
@@ -192,7 +191,8 @@ impl<'a> Reader<'a> {
             self.config.model_type
         );
         let mut unread = self.config.settings.unread();
-        unread.retain(|key| !UNUSED_KEYS.split(' ').any(|part| key.contains(part)));
+        let is_implied = |key| IMPLIED_KEYS.split(' ').any(|pattern| glob::matches(pattern, key));
+        unread.retain(|key| !is_harmless(key) && !is_implied(key));
         if !unread.is_empty() {
             note += &format!(", and does not use {}", unread.join(", "));
         }
@@ -205,7 +205,7 @@ impl<'a> Reader<'a> {
         let optional =
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
         let before_mixer = norm("input_layernorm")?;
-        // Gemma's `post_attention_layernorm` is what its name says; everyone else's precedes the MLP.
+        // `post_attention_layernorm` is the norm before the MLP, unless the layer has another for that.
         let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
             ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
         } else {
@@ -229,15 +229,19 @@ impl<'a> Reader<'a> {
         layers: usize,
         index: usize,
     ) -> Result<Option<MtpLayer>> {
-        let deepseek = decoder.at(format_args!("layers.{}", layers + index));
-        let mimo = decoder.at(format_args!("mtp_layers.{index}"));
-        let qwen = root.at(format_args!("mtp.layers.{index}"));
-        let (layer, joint, [embedding, hidden, join, last]) = if deepseek.has("eh_proj.weight") {
-            (&deepseek, deepseek.clone(), ["enorm", "hnorm", "eh_proj", "shared_head.norm"])
-        } else if mimo.exists() {
-            (&mimo, mimo.clone(), ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"])
-        } else if qwen.exists() {
-            (&qwen, root.at("mtp"), ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"])
+        let appended = decoder.at(format_args!("layers.{}", layers + index));
+        let listed = decoder.at(format_args!("mtp_layers.{index}"));
+        let apart = root.at(format_args!("mtp.layers.{index}"));
+        let (layer, joint, [embedding, hidden, join, last]) = if appended.has("eh_proj.weight") {
+            (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", "shared_head.norm"])
+        } else if listed.exists() {
+            (
+                &listed,
+                listed.clone(),
+                ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"],
+            )
+        } else if apart.exists() {
+            (&apart, root.at("mtp"), ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"])
         } else {
             return Ok(None);
         };
@@ -245,7 +249,7 @@ impl<'a> Reader<'a> {
         Ok(Some(MtpLayer {
             embedding_norm: norm(embedding)?,
             hidden_norm: norm(hidden)?,
-            hidden_first: mimo.exists(),
+            hidden_first: listed.exists(),
             join: joint.linear(join, self.hidden, 2 * self.hidden)?,
             layer: self.layer(layer, layers - 1)?,
             norm: norm(last)?,

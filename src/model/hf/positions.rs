@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use super::ConfigView;
 use super::conventions::Windows;
+use crate::config::Settings;
 use crate::error::{AddContext, Result};
 use crate::model::rope::{Rotary, Scaling, yarn_gain};
-use crate::model::settings::Settings;
 
 const SUBJECT: &str = "config.json: rope_parameters";
 /// The kinds of layers that the pass computes, in the spellings of all versions of transformers.

@@ -5,6 +5,7 @@ use serde_json::json;
 use super::positions::{Mark, head_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
+use crate::config::Settings;
 use crate::device::{DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
@@ -14,7 +15,6 @@ use crate::model::blocks::{
 use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
 use crate::model::rope::yarn_gain;
-use crate::model::settings::Settings;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
 
@@ -60,7 +60,7 @@ impl DeltaSizes {
 
 fn latent_sizes(args: &Settings) -> Result<LatentSizes> {
     Ok(LatentSizes {
-        heads: args.need("num_attention_heads")?,
+        heads: args.required_size("num_attention_heads")?,
         latent: args.size("kv_lora_rank")?.unwrap_or(32),
         plain: args.size("qk_head_dim")?.unwrap_or(128),
         rotated: args.size("qk_pos_emb_head_dim")?.unwrap_or(64),
@@ -131,7 +131,7 @@ impl Reader<'_> {
 
     fn grouped_attention(&self, scope: &Scope, module: &str, index: usize) -> Result<GroupedAttention> {
         let (args, size) = (&self.args, head_size(self.args)?);
-        let heads = args.need("num_attention_heads")?;
+        let heads = args.required_size("num_attention_heads")?;
         let grouped = args.flag("group_query_attention")? != Some(false);
         let groups = args.size("num_query_groups")?.filter(|_| grouped).unwrap_or(heads);
         if !heads.is_multiple_of(groups) {
@@ -257,7 +257,7 @@ impl Reader<'_> {
         })
     }
 
-    /// It has no arguments.
+    /// The indexer that a spec builds. Megatron has no arguments for it, so its sizes are config.json's.
     fn spec_indexer(
         &self,
         scope: &Scope,
@@ -266,7 +266,7 @@ impl Reader<'_> {
         rotated: usize,
     ) -> Result<Indexer> {
         let config = &self.config.settings;
-        let (heads, size) = (config.need("index_n_heads")?, config.need("index_head_dim")?);
+        let (heads, size) = (config.required_size("index_n_heads")?, config.required_size("index_head_dim")?);
         ensure!(rotated <= size, "config.json: index_head_dim is below the rotated part of a head");
         let is_last = order == IndexerHeads::RotatedLast || config.is_set("indexer_rope_interleave")?;
         let start = if is_last { size - rotated } else { 0 };
@@ -276,7 +276,7 @@ impl Reader<'_> {
             key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
             weights: scope.linear("weights_proj", heads, self.hidden)?,
             rotary: self.rotaries.full.placed(start, self.config.interleaves_indexer()?),
-            keep: config.need("index_topk")?,
+            keep: config.required_size("index_topk")?,
         })
     }
 

@@ -24,11 +24,10 @@ pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
 use super::blocks::{Embedding, FeedForward, Layer, Projection};
 use super::rope::Rotaries;
-use super::settings::Settings;
-use super::weights::{NormStyle, Scope, Weights};
+use super::weights::{NormStyle, Scope, WeightLoader};
 use super::{MtpLayer, Network, hf};
 use crate::checkpoint::Tensors;
-use crate::config::{Config, Object};
+use crate::config::{Config, Object, Settings};
 use crate::device::Norm;
 use crate::error::{Error, Result, ensure};
 use crate::tensor::Tensor;
@@ -120,7 +119,7 @@ impl<'a> Run<'a> {
             return Err(unfit(format!("{key} is missing")));
         }
         let config = hf::with_own_defaults(self.source.config)?;
-        let by_layer = keys::by_layer(tensors, self.args.need("num_layers")?)?;
+        let by_layer = keys::by_layer(tensors, self.args.required_size("num_layers")?)?;
         let read = |spec| Reader::new(self, &config, spec, has_stacks(tensors))?.network(&by_layer);
         let Some(name) = Spec::name(&self.args)? else { return read(Spec::default()) };
         if let Some(spec) = Spec::find(&name) {
@@ -175,8 +174,8 @@ impl<'a> Reader<'a> {
             source,
             spec,
             stacked,
-            layers: args.need("num_layers")?,
-            hidden: args.need("hidden_size")?,
+            layers: args.required_size("num_layers")?,
+            hidden: args.required_size("hidden_size")?,
             biased: args.flag("add_bias_linear")?.unwrap_or(true),
             norms,
             rotaries: positions::rotaries(args, &config)?,
@@ -186,7 +185,7 @@ impl<'a> Reader<'a> {
     }
 
     fn network(&self, tensors: &Tensors) -> Result<Network> {
-        let (args, hidden, weights) = (self.args, self.hidden, Weights::exact(tensors));
+        let (args, hidden, weights) = (self.args, self.hidden, WeightLoader::exact(tensors));
         let root = self.language_model(&weights.root(), tensors)?;
         self.check_kinds_of_modules(&root)?;
         let table = self.unpadded(&root, EMBEDDING)?;
@@ -341,8 +340,8 @@ impl<'a> Reader<'a> {
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
         if self.spec.hidden_first {
             self.note(
-                "slime stores Qwen3-Next's eh_proj with its halves swapped, and the forward pass undoes that; \
-                 slime's training run does not, so its MTP logits differ from these",
+                "the trainer of this layer spec stores eh_proj with its halves swapped, and the forward \
+                 pass undoes that; the training run does not, so its MTP logits differ from these",
             );
         }
         Ok(MtpLayer {

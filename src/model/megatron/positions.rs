@@ -3,13 +3,15 @@
 use serde_json::{Value, json};
 
 use super::{Reader, SUBJECT, unfit};
+use crate::config::Settings;
 use crate::error::{AddContext, Result};
 use crate::model::hf::ConfigView;
 use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
-use crate::model::settings::Settings;
 
 pub fn head_size(args: &Settings) -> Result<usize> {
-    Ok(args.size("kv_channels")?.unwrap_or(args.need("hidden_size")? / args.need("num_attention_heads")?))
+    Ok(args
+        .size("kv_channels")?
+        .unwrap_or(args.required_size("hidden_size")? / args.required_size("num_attention_heads")?))
 }
 
 pub fn rotaries(args: &Settings, config: &ConfigView) -> Result<Rotaries> {

@@ -5,10 +5,9 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::config::Object;
+use crate::config::{Object, Settings};
 use crate::error::Result;
 use crate::model::hf::DeltaInputs;
-use crate::model::settings::Settings;
 
 /// In the file's order.
 static SPECS: LazyLock<Vec<(String, Spec)>> = LazyLock::new(|| {

@@ -80,7 +80,8 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
         }
         check_format(&mut top, weight);
         let class = class_of(name, modules);
-        let Some(group_name) = names_of(module_of(name)).find_map(|module| targets.group_of(&module, class))
+        let Some(group_name) = names_of(module_of(name), &quantization.loaders)
+            .find_map(|module| targets.group_of(&module, class))
         else {
             continue;
         };
@@ -185,7 +186,7 @@ fn check_scales(fields: &mut Fields, weight: &QuantizedWeight) {
         key == "group_size" && block.is_some_and(|block| block[1] < columns && columns % block[1] != 0);
     if block.map(clipped) != Some(clipped(weight.block())) || is_ragged {
         let key = if block.is_none() { "strategy" } else { key };
-        let [high, wide] = weight.grid();
+        let [high, wide] = weight.scale_shape();
         fields.differs(&format!("with {high} x {wide} scales for {rows} x {columns} values"), key);
     }
     let has_global_scale = weight.decoder().global_scale.is_some();

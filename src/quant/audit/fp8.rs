@@ -21,7 +21,9 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
                 weight.code() == Code::E4M3
                     && (!is_by_channel(weight) || !block["weight_block_size"].is_null())
             }
-            Some("fbgemm_fp8") => weight.code() == Code::E4M3 && weight.grid() == [weight.shape()[0], 1],
+            Some("fbgemm_fp8") => {
+                weight.code() == Code::E4M3 && weight.scale_shape() == [weight.shape()[0], 1]
+            }
             _ => weight.code() == Code::E4M3 && !weight.scale_dtype().is_float(),
         };
         if !fits_method {
@@ -36,7 +38,7 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
         }
         if block["quant_method"] == "fp8" {
             // A stated size that does not fit the scales has already stopped the reading.
-            if block["weight_block_size"].is_null() && weight.grid() != [1, 1] {
+            if block["weight_block_size"].is_null() && weight.scale_shape() != [1, 1] {
                 differs(&format!("as {}", weight.describe()), "weight_block_size");
             }
             if !block["weight_block_size"].is_null()
@@ -66,5 +68,5 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
 }
 
 fn is_by_channel(weight: &QuantizedWeight) -> bool {
-    weight.block()[0] == 1 && weight.grid()[0] > 1
+    weight.block()[0] == 1 && weight.scale_shape()[0] > 1
 }

@@ -8,8 +8,8 @@ use super::Faults;
 use crate::checkpoint::module_of;
 use crate::error::Result;
 use crate::quant::declaration::MODELOPT_FILE;
-use crate::quant::skip::{KEYS, LINEAR, Targets, is_compressed_tensors, loaded_names};
-use crate::quant::{Quantization, SkipList};
+use crate::quant::skip::{KEYS, LINEAR, Targets, is_compressed_tensors};
+use crate::quant::{Loaders, Quantization, SkipList};
 
 /// The kinds of modules that a loader may quantize.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,10 +34,9 @@ pub fn class_of(weight: &str, modules: &Modules) -> &'static str {
 }
 
 /// The names under which a loader may meet a module. Stacked experts are loaded one by one.
-pub fn names_of(module: &str) -> impl Iterator<Item = String> {
+pub fn names_of(module: &str, loaders: &Loaders) -> impl Iterator<Item = String> {
     let first_expert = module.ends_with("experts").then(|| format!("{module}.0.down_proj"));
-    let head = (module == "language_model.lm_head").then(|| "lm_head".to_owned());
-    [module.to_owned()].into_iter().chain(first_expert).chain(loaded_names(module)).chain(head)
+    [module.to_owned()].into_iter().chain(first_expert).chain(loaders.loaded_names(module))
 }
 
 /// A skip list, and how its reader treats it.
@@ -71,17 +70,18 @@ fn readers(block: &Value, subject: &str) -> Result<Vec<Reader>> {
 
 pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults) -> Result<()> {
     let (block, subject) = (&quantization.declaration.block, quantization.declaration.subject);
-    let targets = Targets::of(block)?;
+    let (targets, loaders) = (Targets::of(block)?, &quantization.loaders);
     let (compressed_tensors, only_experts) = (is_compressed_tensors(block), block["quant_method"] == "mxfp4");
     for Reader { key, list, takes_all } in readers(block, subject)? {
         let is_skipped = |name: &str| {
             let is_listed =
                 |module: String| list.skips(&module) || (takes_all && list.skips_loosely(&module));
-            names_of(module_of(name)).any(is_listed)
+            names_of(module_of(name), loaders).any(is_listed)
                 || (compressed_tensors && list.has(class_of(name, modules)))
         };
         let is_target = |name: &str| {
-            names_of(module_of(name)).any(|module| targets.include_as(&module, class_of(name, modules)))
+            names_of(module_of(name), loaders)
+                .any(|module| targets.include_as(&module, class_of(name, modules)))
         };
         for name in quantization.weights.keys() {
             if is_skipped(name) {
@@ -95,7 +95,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
         }
         for (name, module) in modules.iter().filter(|(name, _)| !quantization.weights.contains_key(*name)) {
             let is_expected = match module {
-                _ if only_experts => *module == Module::Linear && name.contains(".experts."),
+                _ if only_experts => *module == Module::Linear && loaders.experts_of(name).is_some(),
                 Module::Linear | Module::Keys => true,
                 Module::Minor => takes_all,
                 Module::Widened | Module::Embedding => compressed_tensors,

@@ -58,7 +58,7 @@ impl Scheme {
     }
 }
 
-/// A joint's outputs are the codes, the scales and any zero points.
+/// The codes, the scales and any zero points, which one pass over the weight computes together.
 fn packed(outputs: &[Tensor]) -> Packed {
     Packed { codes: outputs[0].clone(), scales: outputs[1].clone(), zero_points: outputs.get(2).cloned() }
 }

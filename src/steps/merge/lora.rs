@@ -10,7 +10,7 @@ use crate::format::Format;
 use crate::lora::{Adapted, Adapter, Merged, Unmerged};
 use crate::mapping::{Section, Side, is_router_bias};
 use crate::model::LowRank;
-use crate::open::Model;
+use crate::open::{Mapped, Model};
 use crate::tensor::DType;
 
 /// Adds adapters, each with its scale. A changed tensor is rounded once, to `dtype` or else to its own.
@@ -23,7 +23,7 @@ pub fn merge_adapters(
     let base = with_embedding(model);
     let unstored: Vec<&String> =
         base.tensors.keys().filter(|name| !model.checkpoint.tensors.contains_key(*name)).collect();
-    let adapted = Adapted::new(&base, adapters)?;
+    let adapted = adapt(model, &base, adapters)?;
     let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
     let dtype_of = |name: &str| if is_router_bias(name, kinds.get(name)) { Some(DType::F32) } else { dtype };
     let Merged { checkpoint, changed, untied } = adapted.merged(dtype_of)?;
@@ -57,6 +57,17 @@ pub fn merge_adapters(
     Ok(report)
 }
 
+/// Lays adapters over `base`, the tensors of `model`, with what its mapping knows of their names.
+fn adapt(model: &Model, base: &Checkpoint, adapters: &[(Adapter, f32)]) -> Result<Adapted> {
+    let Ok(Mapped { family, setting, layout }) = &model.mapped else {
+        return Adapted::new(base, None, &[], adapters);
+    };
+    let others = family.other_variants(setting);
+    let variants: Vec<_> =
+        others.iter().filter_map(|other| family.expand(&base.config, other).ok()).collect();
+    Adapted::new(base, Some(layout), &variants, adapters)
+}
+
 /// The model with an embedding of its own, if it is tied and stores only the head.
 fn with_embedding(model: &Model) -> Checkpoint {
     let mut checkpoint = model.checkpoint.clone();
@@ -79,16 +90,15 @@ fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
 }
 
 /// The base as it runs under the adapters, and the factors for [`crate::model::Network::adapt`].
-/// Those of a vision tower are left out, as no pass runs it.
+/// Those of a tower are left out, as no pass runs it.
 pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTreeMap<String, LowRank>)> {
-    let Unmerged { checkpoint, deltas } = Adapted::new(&with_embedding(base), adapters)?.unmerged()?;
+    let Unmerged { checkpoint, deltas } = adapt(base, &with_embedding(base), adapters)?.unmerged()?;
     let mut model = Model { checkpoint, format: Format::HuggingFace, ..base.clone() };
     model.remap();
     let layout = &model.mapped()?.layout;
     let kinds = layout.kinds();
-    let is_run = |name: &str| {
-        kinds.get(name).map_or(layout.ignores(name).is_none(), |kind| kind.section != Section::Vision)
-    };
+    let is_run =
+        |name: &str| kinds.get(name).map_or(layout.ignores(name).is_none(), |kind| !kind.section.is_tower());
     let deltas = deltas.into_iter().filter(|(name, _)| is_run(name));
     let factors = deltas.map(|(name, delta)| (name, LowRank { up: delta.left, down: delta.right })).collect();
     Ok((model, factors))

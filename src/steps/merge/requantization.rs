@@ -82,7 +82,7 @@ pub fn lost_in_rounding<'a>(
     }))
 }
 
-/// At most `most` names: evenly spaced, and shifted so that they are not one projection of every layer.
+/// At most `most` names, about evenly spaced. An exact stride could pick `q_proj` of every layer and no other.
 fn spread(names: Vec<&String>, most: usize) -> impl Iterator<Item = &String> {
     let (all, count) = (names.len(), names.len().min(most));
     (0..count).map(move |index| names[index * all / count + index % (all / count)])

@@ -7,7 +7,7 @@ use crate::checkpoint::module_of;
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
-use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, loaded_names, quantization_config};
+use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, quantization_config};
 
 /// The groups that engines have kernels for, in the order of preference.
 pub const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
@@ -21,7 +21,8 @@ pub fn check(
 ) -> Result<Vec<String>> {
     let (model_type, only_mxfp4) = (config.model_type()?, family.loads_mxfp4(config)?);
     if *scheme == Scheme::Mxfp4 {
-        ensure!(only_mxfp4, "--mxfp4 writes GPT-OSS's form, which nothing loads for {model_type}"; "use --int4 or --fp8");
+        let owners = selection.loaders.mxfp4_owners.join(" and ");
+        ensure!(only_mxfp4, "--mxfp4 writes {owners}'s form, which nothing loads for {model_type}"; "use --int4 or --fp8");
         return Ok(Vec::new());
     }
     let expert = selection.chosen.iter().find(|name| selection.is_expert(name));
@@ -33,6 +34,12 @@ pub fn check(
     }
 
     let mut notes = Vec::new();
+    for part in family.texts("fused_modules", config)?.iter().flat_map(|entry| entry.split_whitespace()) {
+        let ending = format!(".{part}.weight");
+        if !selection.tensors.keys().any(|name| name.ends_with(&ending)) {
+            notes.push(format!("the mapping's fused_modules has {part}, which matches no module"));
+        }
+    }
     match scheme {
         Scheme::Int4(Int4 { group, asymmetric, .. }) => {
             if group.is_some_and(|group| !SERVED_GROUPS.contains(&group)) {
@@ -59,21 +66,18 @@ pub fn check(
 pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
     let block = quantization_config(scheme);
     let mut list = SkipList::of(&block)?;
-    if *scheme == Scheme::Mxfp4 {
-        let released = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"];
-        released.into_iter().try_for_each(|entry| list.add(entry))?;
-    }
-    // A tied head has no tensor, but is a linear layer to whoever loads it.
-    list.add("lm_head")?;
+    let loaders = &selection.loaders;
+    let of_scheme = loaders.mxfp4_skipped.iter().filter(|_| *scheme == Scheme::Mxfp4);
+    of_scheme.chain(&loaders.skipped).try_for_each(|entry| list.add(entry))?;
     for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
         let kind = selection.kinds.get(name);
         let is_expert = selection.is_expert(name) && !name.ends_with("bias");
         let is_matrix = name.ends_with(".weight") && tensor.shape().len() >= 2;
         if is_expert || (is_matrix && *scheme != Scheme::Mxfp4) {
-            list.add_tensor(name)?;
+            list.add_tensor(name, loaders)?;
         }
         if is_matrix && kind.is_none_or(|kind| kind.section != Section::Mtp) {
-            loaded_names(module_of(name)).try_for_each(|module| list.add(&module))?;
+            loaders.loaded_names(module_of(name)).try_for_each(|module| list.add(&module))?;
         }
     }
     Ok(list.write(&block))

@@ -19,7 +19,9 @@ use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::open::Model;
-use crate::quant::{Encoding, Fp8, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization};
+use crate::quant::{
+    Encoding, Fp8, Loaders, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
+};
 
 #[derive(Clone, Debug)]
 pub struct QuantizeOptions {
@@ -67,7 +69,8 @@ impl Recipe {
         }
         let (mapped, source) = (model.mapped()?, model.checkpoint.clone());
         let unknown = check_known(&mapped.layout, &source.tensors)?;
-        let selection = Selection::new(&mapped.layout, &source.tensors, options)?;
+        let loaders = Loaders::new(Some(&mapped.family), &source.config)?;
+        let selection = Selection::new(&mapped.layout, loaders, &source.tensors, options)?;
         let mut scheme = options.scheme;
         if let Scheme::Int4(int4) = &mut scheme
             && options.choose_group

@@ -1,4 +1,4 @@
-//! Quantizes a model from start to end, by the means that were chosen.
+//! Quantizes a model from start to end: on the CPU, on a GPU, or with calibration.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ use crate::quant::Scheme;
 pub enum Backend<'a> {
     Cpu,
     Gpu,
-    /// GPTQ, which runs the model now. The other means work while the output is written.
+    /// GPTQ, which runs the model now. The other backends work while the output is written.
     Calibration {
         text: Calibration,
         device: &'a dyn Device,

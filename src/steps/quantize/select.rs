@@ -7,18 +7,9 @@ use fancy_regex::Regex;
 use super::QuantizeOptions;
 use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Error, Result, bail, some_of};
-use crate::mapping::{FormChoice, Kind, Layout, Role, Section};
-use crate::quant::Scheme;
-
-/// Modules that serving engines join into one matrix when they load them.
-const FUSED: [&[&str]; 6] = [
-    &["q_proj", "k_proj", "v_proj"],
-    &["gate_proj", "up_proj"],
-    &["w1", "w3"],
-    &["q_a_proj", "kv_a_proj_with_mqa"],
-    &["in_proj_qkv", "in_proj_z"],
-    &["in_proj_b", "in_proj_a"],
-];
+use crate::glob;
+use crate::mapping::{FormChoice, Kind, Layout, Role};
+use crate::quant::{Loaders, Scheme};
 
 /// The tensors of a model as they will be written, and which of them to quantize.
 pub struct Selection {
@@ -28,10 +19,16 @@ pub struct Selection {
     pub chosen: BTreeSet<String>,
     /// Entries of `--ignore` that name no tensor.
     pub unmatched: Vec<String>,
+    pub loaders: Loaders,
 }
 
 impl Selection {
-    pub fn new(layout: &Layout, stored: &Tensors, options: &QuantizeOptions) -> Result<Self> {
+    pub fn new(
+        layout: &Layout,
+        loaders: Loaders,
+        stored: &Tensors,
+        options: &QuantizeOptions,
+    ) -> Result<Self> {
         // MXFP4 holds stacked experts, and nothing else.
         let stay_stacked = options.scheme == Scheme::Mxfp4;
         let (experts_only, ignore) = (options.experts_only || stay_stacked, &options.ignore);
@@ -50,7 +47,7 @@ impl Selection {
         let mut chosen = BTreeSet::new();
         for (name, tensor) in &tensors {
             let ignored = is_ignored(name);
-            let Some(kind) = kinds.get(name).filter(|kind| kind.section != Section::Vision) else { continue };
+            let Some(kind) = kinds.get(name).filter(|kind| !kind.section.is_tower()) else { continue };
             let wanted = match kind.role {
                 Role::Expert => !name.ends_with("bias"),
                 Role::Linear => !experts_only && matches!(tensor.shape(), [rows, _] if *rows > 1),
@@ -65,7 +62,7 @@ impl Selection {
         let unmatched =
             ignore.iter().zip(patterns).filter(|(_, pattern)| !pattern.used).map(|(entry, _)| entry.clone());
         let unmatched = unmatched.collect();
-        let mut selection = Self { tensors, kinds, chosen, unmatched };
+        let mut selection = Self { tensors, kinds, chosen, unmatched, loaders };
         selection.refuse_splits()?;
         let Self { tensors, chosen, .. } = &mut selection;
         if tensors.keys().any(|name| !stored.contains_key(name) && !chosen.contains(name)) {
@@ -76,14 +73,13 @@ impl Selection {
         Ok(selection)
     }
 
+    /// Fails if a module that engines load as one would be partly quantized.
     fn refuse_splits(&self) -> Result<()> {
         let mut modules = BTreeMap::<_, [Vec<&str>; 2]>::new();
         for name in self.tensors.keys().filter(|name| !name.ends_with("bias")) {
-            let experts = name
-                .find(".experts.")
-                .filter(|_| self.is_expert(name))
-                .map(|at| (&name[..at], &["experts"][..]));
-            if let Some(module) = experts.or_else(|| fused_module(name)) {
+            let experts = self.loaders.experts_of(name).filter(|_| self.is_expert(name));
+            let module = (experts, self.loaders.fused_module(name).filter(|_| experts.is_none()));
+            if module != (None, None) {
                 modules.entry(module).or_default()[usize::from(self.chosen.contains(name))].push(name);
             }
         }
@@ -112,46 +108,41 @@ impl Selection {
     pub fn fused_sets(&self) -> Vec<Vec<&str>> {
         let mut sets = BTreeMap::<_, Vec<&str>>::new();
         for name in &self.chosen {
-            sets.entry(fused_module(name).ok_or(name)).or_default().push(name);
+            sets.entry(self.loaders.fused_module(name).ok_or(name)).or_default().push(name);
         }
         sets.into_values().collect()
     }
 }
 
-/// The last part of the name of the module that holds a tensor.
-pub fn leaf_of(name: &str) -> &str {
-    let module = module_of(name);
-    module.rsplit('.').next().unwrap_or(module)
-}
-
-/// The parent of a fused module, and the names of its parts in order.
-pub fn fused_module(name: &str) -> Option<(&str, &'static [&'static str])> {
-    let parts = FUSED.iter().find(|parts| name.ends_with(".weight") && parts.contains(&leaf_of(name)))?;
-    Some((module_of(module_of(name)), parts))
-}
-
 /// An entry of `--ignore`.
 struct Pattern {
-    regex: Regex,
+    matcher: Matcher,
     used: bool,
+}
+
+enum Matcher {
+    Regex(Regex),
+    /// For a name with a dot at each end, so that `*.layers.1.*` does not match `layers.10`.
+    Glob(String),
 }
 
 impl Pattern {
     fn new(entry: &str) -> Result<Self> {
-        let pattern = match entry.strip_prefix("re:") {
-            Some(pattern) => format!("^(?:{pattern})"),
-            // Whole parts of a name, so that `layers.1` is not `layers.10`, nor `gate` `gate_proj`.
-            None => {
-                format!(r"(?:^|\.){}(?:\.|$)", regex::escape(entry.trim_matches('.')).replace(r"\*", ".*"))
-            }
+        let invalid = |error| Error::new(format!("--ignore {entry} is no regular expression: {error}"));
+        let matcher = match entry.strip_prefix("re:") {
+            Some(pattern) => Matcher::Regex(Regex::new(&format!("^(?:{pattern})")).map_err(invalid)?),
+            None => Matcher::Glob(format!("*.{}.*", entry.trim_matches('.'))),
         };
-        let regex = Regex::new(&pattern)
-            .map_err(|error| Error::new(format!("--ignore {entry} is no regular expression: {error}")))?;
-        Ok(Self { regex, used: false })
+        Ok(Self { matcher, used: false })
     }
 
     fn matches(&mut self, name: &str) -> bool {
-        let found = [name, module_of(name)].iter().any(|text| self.regex.is_match(text).unwrap_or(false));
+        let found = match &self.matcher {
+            Matcher::Regex(regex) => {
+                [name, module_of(name)].iter().any(|text| regex.is_match(text).unwrap_or(false))
+            }
+            Matcher::Glob(pattern) => glob::matches(pattern, &format!(".{name}.")),
+        };
         self.used |= found;
         found
     }

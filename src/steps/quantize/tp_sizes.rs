@@ -1,6 +1,6 @@
 //! The tensor-parallel sizes at which a quantized model can be served.
 
-use super::select::{Selection, fused_module, leaf_of};
+use super::select::Selection;
 use crate::config::Config;
 use crate::error::Result;
 use crate::mapping::{Layout, Mark};
@@ -85,13 +85,12 @@ impl Slicing<'_> {
             axes.flatten().any(|segment| matches!(segment.mark, Some(Mark::Tp | Mark::Etp)))
         };
         // KV heads are repeated, never cut.
-        let ways = if matches!(leaf_of(name), "k_proj" | "v_proj") { tp.min(kv_heads) } else { tp };
-        let is_followed = fused_module(name).is_some_and(|(parent, parts)| {
-            let later = parts.iter().skip_while(|part| **part != leaf_of(name)).skip(1);
-            later.into_iter().any(|part| selection.chosen.contains(&format!("{parent}.{part}.weight")))
-        });
+        let ways = if selection.loaders.is_kv(name) { tp.min(kv_heads) } else { tp };
+        let fused = selection.loaders.fused_module(name);
+        let is_followed = fused
+            .is_some_and(|fused| fused.weights_after(name).any(|later| selection.chosen.contains(&later)));
         // One rule may hold both kinds of matrix; those that engines fuse are cut by rows.
-        if ways > 1 && is_cut(0) && fused_module(name).is_none() {
+        if ways > 1 && is_cut(0) && fused.is_none() {
             columns.is_multiple_of(ways * column_unit)
         } else if ways > 1 && is_cut(1) {
             rows.is_multiple_of(ways * row_unit)

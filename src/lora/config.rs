@@ -16,9 +16,10 @@ static CATALOG: LazyLock<Catalog> = LazyLock::new(|| Catalog::built_in(include_s
 /// Initialisations that leave the base weights as they are.
 const PLAIN_INITIALISATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-pub struct Settings<'a> {
+pub struct AdapterConfig<'a> {
     json: &'a Object,
     target_parameters: HashSet<&'a str>,
+    modules_to_save: HashSet<&'a str>,
 }
 
 /// A version of PEFT.
@@ -41,12 +42,18 @@ pub fn endings(path: &str) -> impl Iterator<Item = &str> {
     [path].into_iter().chain(path.match_indices('.').map(|(at, _)| &path[at + 1..]))
 }
 
-impl<'a> Settings<'a> {
+/// The modules that hold a module, and then itself: `a`, `a.b`, `a.b.c`.
+pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path])
+}
+
+impl<'a> AdapterConfig<'a> {
     /// Of a config that has passed [`review`].
     pub fn new(json: &'a Object) -> Result<Self> {
         ensure!(json.contains_key("peft_type"), "{FILE}: peft_type is missing");
-        let mut settings = Self { json, target_parameters: HashSet::new() };
+        let mut settings = Self { json, target_parameters: HashSet::new(), modules_to_save: HashSet::new() };
         settings.target_parameters = settings.names("target_parameters").collect();
+        settings.modules_to_save = settings.names("modules_to_save").collect();
         Ok(settings)
     }
 
@@ -73,7 +80,14 @@ impl<'a> Settings<'a> {
 
     /// Whether the adapter trained a copy of this module, or of one that holds it.
     pub fn saves_module(&self, path: &str) -> bool {
-        self.names("modules_to_save").any(|name| format!("{path}.").contains(&format!("{name}.")))
+        self.entries_saving(path).next().is_some()
+    }
+
+    /// The entries of `modules_to_save` that cover a module. PEFT matches an ending even within a word, so
+    /// `norm` covers `input_layernorm`.
+    pub fn entries_saving<'p>(&self, path: &'p str) -> impl Iterator<Item = &'p str> {
+        let endings = lineage(path).flat_map(|module| module.char_indices().map(|(at, _)| &module[at..]));
+        endings.filter(|ending| self.modules_to_save.contains(ending))
     }
 
     /// The rows of a module that were trained, where the config lists them for it.
@@ -89,7 +103,7 @@ impl<'a> Settings<'a> {
         list.map(|list| parse(list).context("trainable_token_indices must list token ids")).transpose()
     }
 
-    /// The one that saved the adapter, which early ones do not record.
+    /// The version of PEFT that saved the adapter. Early versions do not record it.
     pub fn version(&self) -> Option<Version> {
         let text = self.json.get("peft_version")?.as_str()?;
         let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());

@@ -1,10 +1,16 @@
 //! A model's `config.json`, read as leniently as Python reads it.
+//!
+//! A [`Config`] is the file. [`Settings`] reads values of a given type from it, or from any other JSON object.
+
+mod settings;
 
 use std::sync::{Arc, LazyLock};
 
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
+pub use self::settings::Settings;
+use self::settings::lookup;
 use crate::error::{AddContext, Error, Result, bail};
 
 /// The most bytes of a config or an index. The largest published index, of a trillion parameters, has 14 MB.
@@ -104,31 +110,25 @@ impl Config {
 
     /// The setting at a dotted path, such as `rope_parameters.rope_theta`. Null counts as absent.
     pub fn get(&self, path: &str) -> Option<&Value> {
-        let mut keys = path.split('.');
-        let first = self.settings.get(keys.next()?)?;
-        keys.try_fold(first, |value, key| value.get(key)).filter(|value| !value.is_null())
+        lookup(&self.settings, path).filter(|value| !value.is_null())
     }
 
+    /// The typed reader of what the getters see.
+    pub fn reader(&self) -> Settings<'_> {
+        Settings::new("config.json", [&self.settings])
+    }
+
+    /// A whole number, which may be 0.
     pub fn size(&self, path: &str) -> Result<Option<usize>> {
-        self.typed(path, "a whole number", |value| usize::try_from(as_integer(value)?).ok())
+        self.reader().whole(path)
     }
 
     pub fn flag(&self, path: &str) -> Result<Option<bool>> {
-        self.typed(path, "true or false", as_flag)
+        self.reader().flag(path)
     }
 
     pub fn text(&self, path: &str) -> Result<Option<&str>> {
-        self.typed(path, "a string", Value::as_str)
-    }
-
-    fn typed<'a, T>(
-        &'a self,
-        path: &str,
-        kind: &str,
-        read: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let wrong = |value| Error::new(format!("config.json: {path} must be {kind}, not {value}"));
-        self.get(path).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
+        self.reader().text(path)
     }
 }
 
