@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use safetensors::tensor::{Dtype, TensorInfo};
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::json;
@@ -12,32 +13,28 @@ use serde_json::json;
 use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
-use crate::error::{AddContext, Error, Result, ensure};
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
 
 /// The header follows its length, which takes this many bytes.
 pub const HEADER_START: u64 = 8;
-/// The reference implementation's limit. DeepSeek-V3 in one file would need 12 MB.
+/// The reference implementation's limit. 90,000 tensors in one file need 12 MB.
 const LONGEST_HEADER: u64 = 100_000_000;
 const MOST_TENSORS: usize = 400_000;
 const MOST_AXES: usize = 16;
-/// The format has these too, so a file with one of them is not damaged.
-const OTHER_DTYPES: [&str; 6] = ["F4", "F6_E2M3", "F6_E3M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "C64"];
 
 /// The tensors of a file. The header is checked against the file's size; no value is read.
 pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
-    let header = header_bytes(source.as_ref())?;
+    let (header, file) = (header_bytes(source.as_ref())?, source.name());
     let start = HEADER_START + header.len() as u64;
-    let damaged = |cause: String| Error::damaged(cause).context(source.name());
-    let Header(mut entries) =
-        serde_json::from_slice(&header).map_err(|error| damaged(format!("bad header: {error}")))?;
-    drop(header);
-    entries.sort_by_key(|(_, entry)| entry.data_offsets);
+    let damaged = |cause: String| Error::damaged(cause).context(&file);
+    let mut entries = parse(header).map_err(|error| damaged(format!("bad header: {error}")))?;
+    entries.sort_by_key(|(_, info)| info.data_offsets);
 
     let (mut tensors, mut at) = (Tensors::new(), 0);
-    for (name, Entry { dtype, shape: Shape(shape), data_offsets: [begin, end] }) in entries {
-        let dtype = dtype_named(&dtype).context(&name).context(source.name())?;
-        let bytes = checked_bytes(dtype, &shape).context(&name).context(source.name())? as u64;
+    for (name, TensorInfo { dtype, shape, data_offsets: (begin, end) }) in entries {
+        let dtype = DType::from_safetensors(dtype).context(&name).context(&file)?;
+        let bytes = checked_bytes(dtype, &shape).context(&name).context(&file)?;
         if end.checked_sub(begin) != Some(bytes) {
             return Err(damaged(format!("{name}: bytes {begin}..{end} do not hold {dtype} {shape:?}")));
         }
@@ -49,21 +46,12 @@ pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
         if tensors.contains_key(&name) {
             return Err(damaged(format!("the header lists {name} twice")));
         }
-        tensors.insert(name, Tensor::stored(source.clone(), start + begin, dtype, shape)?);
+        tensors.insert(name, Tensor::stored(source.clone(), start + begin as u64, dtype, shape)?);
     }
-    match source.size() - start - at {
+    match source.size() - start - at as u64 {
         0 => Ok(tensors),
         extra => Err(damaged(format!("{extra} bytes follow the last tensor"))),
     }
-}
-
-fn dtype_named(name: &str) -> Result<DType> {
-    ensure!(
-        !OTHER_DTYPES.contains(&name),
-        "the dtype {name} is valid in safetensors, but zoo does not support it";
-        "store this tensor in another dtype, such as BF16"
-    );
-    serde_json::from_value(name.into()).map_err(|_| Error::damaged(format!("{name:.64} is no dtype")))
 }
 
 pub fn read_file(path: &Path) -> Result<Tensors> {
@@ -94,68 +82,72 @@ fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
     Ok(header)
 }
 
-#[derive(Deserialize)]
-struct Entry {
-    dtype: String,
-    shape: Shape,
-    data_offsets: [u64; 2],
+/// The entries as listed. The crate's own `Metadata` would hide a repeated name, and has no limits.
+fn parse(header: Vec<u8>) -> serde_json::Result<Vec<(String, TensorInfo)>> {
+    let mut json = serde_json::Deserializer::from_slice(&header);
+    let entries = json.deserialize_map(Entries(Vec::new()))?;
+    json.end().map(|()| entries)
 }
 
-/// The entries as listed, so that a repeated name is seen. Limits hold while parsing.
-struct Header(Vec<(String, Entry)>);
+struct Entries(Vec<(String, TensorInfo)>);
 
-impl<'de> Deserialize<'de> for Header {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Header {
-    type Value = Self;
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<(String, TensorInfo)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("tensors by name")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self::Value, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 map.next_value::<IgnoredAny>()?;
             } else if self.0.len() == MOST_TENSORS {
                 return Err(de::Error::custom(format!("it passes the limit of {MOST_TENSORS} tensors")));
             } else {
-                let entry =
-                    map.next_value().map_err(|error| de::Error::custom(format!("{name:.200}: {error}")))?;
-                self.0.push((name, entry));
+                let named = |error: String| de::Error::custom(format!("{name:.200}: {error:.400}"));
+                let Entry(info) = map.next_value().map_err(|error| named(error.to_string()))?;
+                self.0.push((name, info));
             }
         }
-        Ok(self)
+        Ok(self.0)
     }
+}
+
+#[derive(Deserialize)]
+struct Entry(#[serde(with = "FewAxes")] TensorInfo);
+
+/// Reads a [`TensorInfo`], but stops at the limit: a shape of 100 MB would take 400 MB of memory.
+#[derive(Deserialize)]
+#[serde(remote = "TensorInfo")]
+struct FewAxes {
+    dtype: Dtype,
+    #[serde(deserialize_with = "shape")]
+    shape: Vec<usize>,
+    data_offsets: (usize, usize),
+}
+
+fn shape<'de, D: Deserializer<'de>>(json: D) -> Result<Vec<usize>, D::Error> {
+    json.deserialize_seq(Shape(Vec::new()))
 }
 
 struct Shape(Vec<usize>);
 
-impl<'de> Deserialize<'de> for Shape {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self(Vec::new()))
-    }
-}
-
 impl<'de> Visitor<'de> for Shape {
-    type Value = Self;
+    type Value = Vec<usize>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a shape")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut lengths: A) -> Result<Self, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut lengths: A) -> Result<Self::Value, A::Error> {
         while let Some(length) = lengths.next_element()? {
             if self.0.len() == MOST_AXES {
                 return Err(de::Error::custom(format!("it passes the limit of {MOST_AXES} axes")));
             }
             self.0.push(length);
         }
-        Ok(self)
+        Ok(self.0)
     }
 }
 
@@ -188,11 +180,9 @@ mod tests {
     use super::*;
     use crate::format::tests::bytes_of;
 
-    fn refusal(header: &str, data: usize) -> String {
-        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data]].concat();
-        let error = read(Arc::new(file)).unwrap_err();
-        assert!(error.is_damage());
-        error.to_string()
+    fn open(entries: &str, data: usize) -> Result<Tensors> {
+        let header = format!("{{{entries}}}");
+        read(Arc::new([&(header.len() as u64).to_le_bytes(), header.as_bytes(), &vec![0; data]].concat()))
     }
 
     fn entry(name: &str, shape: &str, begin: u64, end: u64) -> String {
@@ -234,11 +224,16 @@ mod tests {
             (format!("{first},{}", entry("b", "[2]", 2, 6)), 6, "overlaps"),
             (format!("{first},{}", entry("b", "[2]", 6, 10)), 10, "gap"),
             (format!("{first},{}", entry("a", "[2]", 4, 8)), 8, "twice"),
-            (first.replace("F16", "F5"), 4, "F5"),
+            (first.replace("F16", "F5"), 4, "a: unknown variant `F5`"),
+            (format!("{first}}}"), 4, "trailing"),
         ] {
-            let message = refusal(&format!("{{{entries}}}"), data);
-            assert!(message.contains(cause), "{message}");
+            let error = open(&entries, data).unwrap_err();
+            assert!(error.is_damage() && error.to_string().contains(cause), "{error}");
         }
+        let error = open(&first.replace("F16", "C64"), 4).unwrap_err();
+        assert!(!error.is_damage() && error.to_string().contains("a: the dtype C64 is valid"), "{error}");
+        // The reference crate refuses metadata other than strings, which some writers store.
+        open(&format!(r#""__metadata__":{{"step":[7]}},{first}"#), 4).unwrap();
     }
 
     #[test]

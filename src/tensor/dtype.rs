@@ -2,7 +2,10 @@
 
 use std::fmt;
 
+use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, bail};
 
 /// An element type. It is serialized under its safetensors name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -29,23 +32,24 @@ pub enum DType {
     F64,
 }
 
-const TORCH_NAMES: [(DType, &str); 16] = [
-    (DType::Bool, "bool"),
-    (DType::U8, "uint8"),
-    (DType::I8, "int8"),
-    (DType::U16, "uint16"),
-    (DType::I16, "int16"),
-    (DType::U32, "uint32"),
-    (DType::I32, "int32"),
-    (DType::U64, "uint64"),
-    (DType::I64, "int64"),
-    (DType::F8E4M3, "float8_e4m3fn"),
-    (DType::F8E5M2, "float8_e5m2"),
-    (DType::F8E8M0, "float8_e8m0fnu"),
-    (DType::F16, "float16"),
-    (DType::BF16, "bfloat16"),
-    (DType::F32, "float32"),
-    (DType::F64, "float64"),
+/// Each type in PyTorch and in safetensors.
+const NAMES: [(DType, &str, Dtype); 16] = [
+    (DType::Bool, "bool", Dtype::BOOL),
+    (DType::U8, "uint8", Dtype::U8),
+    (DType::I8, "int8", Dtype::I8),
+    (DType::U16, "uint16", Dtype::U16),
+    (DType::I16, "int16", Dtype::I16),
+    (DType::U32, "uint32", Dtype::U32),
+    (DType::I32, "int32", Dtype::I32),
+    (DType::U64, "uint64", Dtype::U64),
+    (DType::I64, "int64", Dtype::I64),
+    (DType::F8E4M3, "float8_e4m3fn", Dtype::F8_E4M3),
+    (DType::F8E5M2, "float8_e5m2", Dtype::F8_E5M2),
+    (DType::F8E8M0, "float8_e8m0fnu", Dtype::F8_E8M0),
+    (DType::F16, "float16", Dtype::F16),
+    (DType::BF16, "bfloat16", Dtype::BF16),
+    (DType::F32, "float32", Dtype::F32),
+    (DType::F64, "float64", Dtype::F64),
 ];
 
 impl DType {
@@ -71,11 +75,21 @@ impl DType {
 
     /// The name in PyTorch and in `config.json`, such as `bfloat16`.
     pub fn torch_name(self) -> &'static str {
-        TORCH_NAMES[self as usize].1
+        NAMES[self as usize].1
     }
 
     pub fn from_torch_name(name: &str) -> Option<Self> {
-        TORCH_NAMES.iter().find(|entry| entry.1 == name).map(|entry| entry.0)
+        NAMES.iter().find(|entry| entry.1 == name).map(|entry| entry.0)
+    }
+
+    pub(crate) fn from_safetensors(dtype: Dtype) -> Result<Self> {
+        let Some(entry) = NAMES.iter().find(|entry| entry.2 == dtype) else {
+            bail!(
+                "the dtype {dtype} is valid in safetensors, but zoo does not support it";
+                "store this tensor in another dtype, such as BF16"
+            );
+        };
+        Ok(entry.0)
     }
 }
 
