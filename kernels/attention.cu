@@ -9,8 +9,13 @@ constexpr float LOG2_E = 1.44269504f;
 
 // `scale` is positive. Blocks run over heads and sequences along x, and the longest rows come first.
 KERNEL __launch_bounds__(THREADS)
-    attend(const Half* __restrict__ queries, const Half* __restrict__ keys_values, Half* __restrict__ out,
-           int query_heads, int key_heads, int length, float scale, int window, const float* sinks) {
+    attend(const Half* __restrict__ queries COUNT(gridDim.x * length * KEY_SIZE),
+           const Half* __restrict__ keys_values
+               COUNT(gridDim.x / query_heads * length * key_heads * (KEY_SIZE + VALUE_SIZE)),
+           Half* __restrict__ out COUNT(gridDim.x * length * VALUE_SIZE), int query_heads, int key_heads, int length,
+           float scale, int window, const float* sinks COUNT_OR_NULL(query_heads))
+    REQUIRES(blockDim.x == 128, gridDim.x % query_heads == 0, query_heads % key_heads == 0,
+             (gridDim.y - 1) * 64 * STRIPS < length, KEY_SIZE % 16 == 0, VALUE_SIZE % 16 == 0, 0 < window) {
     DYNAMIC_SHARED(shared);
     const Tile<QUERIES, KEY_SIZE> query_tile = {shared_address(shared)};
     const Tile<KEYS, KEY_SIZE> key_tile = {query_tile.address + query_tile.BYTES};

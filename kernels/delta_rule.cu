@@ -25,8 +25,12 @@ INLINE void read_unit(const Element* from, float* to, float factor) {
 
 // Blocks run over value heads and sequences along x, and over a head's columns along y.
 KERNEL __launch_bounds__(LANES * GROUPS)
-    delta_rule(const Element* qkv, const Element* gates, Element* out, int key_heads, int value_heads,
-               int value_size, int length, const float* a_log, const float* dt_bias) {
+    delta_rule(const Element* qkv
+                   COUNT(gridDim.x / value_heads * length * (2 * key_heads * KEY_SIZE + value_heads * value_size)),
+               const Element* gates COUNT(gridDim.x * length * 2), Element* out COUNT(gridDim.x * length * value_size),
+               int key_heads, int value_heads, int value_size, int length, const float* a_log COUNT(value_heads),
+               const float* dt_bias COUNT(value_heads))
+    REQUIRES(blockDim.x == 128, gridDim.x % value_heads == 0, value_heads % key_heads == 0, 0 < value_size) {
     DYNAMIC_SHARED(shared);
     Token* tokens = (Token*)shared;
     const int lane = threadIdx.x % LANES, group = threadIdx.x / LANES, first_column = blockIdx.y * GROUPS;

@@ -23,21 +23,26 @@ template <typename T> INLINE void convert(const T* from, Element* to, Index coun
     store_eight(to + at, count - at, values);
 }
 
-KERNEL from_bfloat16(const Half* from, Element* to, Index count) { convert(from, to, count); }
+KERNEL from_bfloat16(const Half* from COUNT(count), Element* to COUNT(count), Index count) {
+    convert(from, to, count);
+}
 
-KERNEL from_float32(const float* from, Element* to, Index count) { convert(from, to, count); }
+KERNEL from_float32(const float* from COUNT(count), Element* to COUNT(count), Index count) {
+    convert(from, to, count);
+}
 
-KERNEL from_float16(const Half* from, Element* to, Index count) {
+KERNEL from_float16(const Half* from COUNT(count), Element* to COUNT(count), Index count) {
     const Index first = thread_index() * 8;
     for (Index at = first; at < min(first + 8, count); at++) store(to + at, half_to_float(from[at]));
 }
 
-KERNEL compare(const Element* x, const Element* y, Index count, unsigned* differs) {
+KERNEL compare(const Element* x COUNT(count), const Element* y COUNT(count), Index count, unsigned* differs COUNT(1)) {
     const Index at = thread_index();
     if (at < count && __float_as_uint(widen(x[at])) != __float_as_uint(widen(y[at]))) atomicOr(differs, 1u);
 }
 
-KERNEL repeat_row(const float* row, Element* out, Index rows, int columns) {
+KERNEL repeat_row(const float* row COUNT(columns), Element* out COUNT(rows * columns), Index rows, int columns)
+    REQUIRES(0 < columns) {
     const Place at = place(columns);
     if (at.row >= rows) return;
     float values[8];
@@ -45,7 +50,7 @@ KERNEL repeat_row(const float* row, Element* out, Index rows, int columns) {
     store_eight(out + at.row * columns + at.column, at.left, values);
 }
 
-KERNEL add(Element* x, const Element* y, Index count) {
+KERNEL add(Element* x COUNT(count), const Element* y COUNT(count), Index count) {
     const Index at = thread_index() * 8;
     if (at >= count) return;
     float sum[8], other[8];
@@ -57,13 +62,17 @@ KERNEL add(Element* x, const Element* y, Index count) {
 }
 
 // Each gate serves `spread` neighbouring elements.
-KERNEL gate(Element* x, const Element* gates, Index count, int spread, int activation) {
+KERNEL gate(Element* x COUNT(count), const Element* gates COUNT(count / spread), Index count, int spread,
+            int activation)
+    REQUIRES(count % spread == 0) {
     const Index at = thread_index();
     if (at >= count) return;
     store(x + at, widen(x[at]) * activate(activation, widen(gates[spread == 1 ? at : at / spread])));
 }
 
-KERNEL glu(const Element* x, Element* out, Index rows, int columns, int activation, float limit, float offset) {
+KERNEL glu(const Element* x COUNT(rows * 2 * columns), Element* out COUNT(rows * columns), Index rows, int columns,
+           int activation, float limit, float offset)
+    REQUIRES(0 < columns) {
     const Place at = place(columns);
     if (at.row >= rows) return;
     float gates[8], ups[8];
@@ -78,8 +87,9 @@ KERNEL glu(const Element* x, Element* out, Index rows, int columns, int activati
     store_eight(out + at.row * columns + at.column, at.left, ups);
 }
 
-KERNEL convolve(const Element* x, Element* out, Index rows, int columns, const float* taps, int width,
-                int length) {
+KERNEL convolve(const Element* x COUNT(rows * columns), Element* out COUNT(rows * columns), Index rows, int columns,
+                const float* taps COUNT(columns * width), int width, int length)
+    REQUIRES(0 < columns, 0 < length) {
     const Index at = thread_index(), row = at / columns;
     if (row >= rows) return;
     taps += (at - row * columns) * width + width - 1;

@@ -1,5 +1,4 @@
 // Many small bf16 products in one launch: each band of rows of `x` by its own expert's weight, transposed.
-// `inputs` and `outputs` are multiples of 8.
 #include "tiles.cuh"
 
 constexpr int SIDE = 128, DEPTH = 64, STAGES = 3;
@@ -66,8 +65,12 @@ INLINE void multiply_band(unsigned shared, const Half* x, Half* out, const Band&
     }
 }
 
+// `bands.max` is the last row of any band.
 KERNEL __launch_bounds__(THREADS)
-    multiply_experts(const Half* __restrict__ x, Half* __restrict__ out, const Band* bands, int inputs, int outputs) {
+    multiply_experts(const Half* __restrict__ x COUNT((bands.max + 1) * inputs),
+                     Half* __restrict__ out COUNT((bands.max + 1) * outputs),
+                     const Band* bands COUNT((gridDim.x - 1) / ((outputs + 127) / 128) + 1), int inputs, int outputs)
+    REQUIRES(blockDim.x == 128, inputs % 8 == 0, outputs % 8 == 0) {
     DYNAMIC_SHARED(shared);
     const int across = (outputs + SIDE - 1) / SIDE, column = blockIdx.x % across * SIDE;
     const Band band = bands[blockIdx.x / across];

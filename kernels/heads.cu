@@ -42,13 +42,19 @@ INLINE Angles read_angles(const float* table, int column) {
     return angles;
 }
 
-// `starts` holds the columns of the query heads, then of the key heads, then of the value heads.
+// `starts` holds the columns of the query heads and then of the key heads, and `value_starts` those of the values.
 // A row of `keys_values` holds each head's key and then its value.
 KERNEL __launch_bounds__(128)
-    pack_heads(const Element* __restrict__ x, int rows, int columns, const unsigned* __restrict__ starts,
-               int query_heads, int key_heads, const float* __restrict__ query_scale, float query_epsilon,
-               const float* __restrict__ key_scale, float key_epsilon, const float* __restrict__ table,
-               int length, Element* __restrict__ queries, Element* __restrict__ keys_values) {
+    pack_heads(const Element* __restrict__ x COUNT(rows * columns), int rows, int columns,
+               const unsigned* __restrict__ starts COUNT(query_heads + key_heads),
+               const unsigned* __restrict__ value_starts COUNT((0 < VALUE_SIZE) * key_heads), int query_heads,
+               int key_heads, const float* __restrict__ query_scale COUNT(NORMED * KEY_SIZE), float query_epsilon,
+               const float* __restrict__ key_scale COUNT(NORMED * KEY_SIZE), float key_epsilon,
+               const float* __restrict__ table COUNT(length * PAIRS * 2), int length,
+               Element* __restrict__ queries COUNT(rows * query_heads * KEY_SIZE),
+               Element* __restrict__ keys_values COUNT(rows * key_heads * (KEY_SIZE + VALUE_SIZE)))
+    REQUIRES(starts.max + KEY_SIZE <= columns, value_starts.max + VALUE_SIZE <= columns, 0 < query_heads * length,
+             KEY_SIZE % 8 == 0, VALUE_SIZE % 8 == 0, START % 8 == 0, (1 + INTERLEAVED) * PAIRS % 8 == 0) {
     const unsigned query_batches = (query_heads + BATCH - 1) / BATCH, key_batches = (key_heads + BATCH - 1) / BATCH;
     const unsigned batches = query_batches + (VALUE_SIZE ? 2 : 1) * key_batches;
     const unsigned warp = blockIdx.x * 4 + threadIdx.x / 32, batch = warp % batches;
@@ -59,7 +65,7 @@ KERNEL __launch_bounds__(128)
     const int first = BATCH * (is_query ? batch : batch - query_batches - (is_value ? key_batches : 0));
     const int heads = is_query ? query_heads : key_heads, step = KEY_SIZE + (is_query ? 0 : VALUE_SIZE);
     const bool active = row < rows && column < (is_value ? VALUE_SIZE : KEY_SIZE);
-    starts += first + (is_query ? 0 : query_heads + (is_value ? key_heads : 0));
+    const unsigned* own_starts = (is_value ? value_starts : starts + (is_query ? 0 : query_heads)) + first;
     x += (Index)row * columns + column;
     Element* out = is_query ? queries : keys_values + (is_value ? KEY_SIZE : 0);
     out += ((Index)row * heads + first) * step + column;
@@ -68,7 +74,7 @@ KERNEL __launch_bounds__(128)
     Eight<Element> loaded[BATCH] = {};
 #pragma unroll
     for (int head = 0; head < BATCH; head++)
-        if (active && first + head < heads) loaded[head] = *(const Eight<Element>*)(x + starts[head]);
+        if (active && first + head < heads) loaded[head] = *(const Eight<Element>*)(x + own_starts[head]);
 
     if (is_value) {
 #pragma unroll

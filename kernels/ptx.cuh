@@ -5,6 +5,12 @@
 #define INLINE __device__ __forceinline__
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(128) unsigned char name[]
 
+// What a kernel relies on, which the host checks before each launch: see src/device/cuda/signature.rs.
+// Every pointer says how many elements the kernel may touch through it.
+#define COUNT(elements)
+#define COUNT_OR_NULL(elements)
+#define REQUIRES(...)
+
 // Two floats rounded to nearest even, `low` in the low half.
 INLINE unsigned pack_bf16(float low, float high) {
 #if __CUDA_ARCH__ >= 800

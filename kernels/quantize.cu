@@ -27,8 +27,10 @@ INLINE float read_finite(Weight weight, unsigned* not_finite) {
 INLINE float nearest_code(float value) { return rintf(fminf(fmaxf(value, -8.0f), 7.0f)); }
 
 // `lanes` threads, 32 at most, take each group of `size` weights, and write words of eight codes.
-KERNEL encode_int4(const Weight* weights, Index groups, int size, int lanes, int grid, unsigned* codes,
-                   float* scales, unsigned char* zeros, unsigned* not_finite) {
+KERNEL encode_int4(const Weight* weights COUNT(groups * size), Index groups, int size, int lanes, int grid,
+                   unsigned* codes COUNT(groups * size / 8), float* scales COUNT(groups),
+                   unsigned char* zeros COUNT(groups), unsigned* not_finite COUNT(1))
+    REQUIRES(size % 8 == 0, 0 < lanes, lanes <= 32) {
     const Index group = thread_index() / lanes;
     const int first = threadIdx.x % lanes * 8, end = group < groups ? size : 0;
     weights += group * size;
@@ -69,8 +71,11 @@ INLINE unsigned char e4m3(float value) {
 }
 
 // A block of threads for each block of weights. `given` is the divisor if GIVEN, and the least amax otherwise.
-KERNEL encode_fp8(const Weight* weights, Index rows, Index columns, Index block_rows, Index block_columns, int kind,
-                  float given, int round_quotient, unsigned char* codes, float* scales, unsigned* not_finite) {
+KERNEL encode_fp8(const Weight* weights COUNT(rows * columns), Index rows, Index columns, Index block_rows,
+                  Index block_columns, int kind, float given, int round_quotient,
+                  unsigned char* codes COUNT(rows * columns), float* scales COUNT(gridDim.x),
+                  unsigned* not_finite COUNT(1))
+    REQUIRES(0 < block_rows * block_columns, block_rows <= rows, block_columns <= columns) {
     const Index across = (columns + block_columns - 1) / block_columns;
     const Index top = blockIdx.x / across * block_rows, left = blockIdx.x % across * block_columns;
     const Index width = min(block_columns, columns - left), count = min(block_rows, rows - top) * width;

@@ -18,8 +18,11 @@ INLINE int take_best(unsigned* ranks, int count) {
 
 // Shared memory holds three words for each expert and one for each group. With no groups, `groups` is 0.
 KERNEL __launch_bounds__(32)
-    choose_experts(const Element* logits, int experts, int softmax, const float* bias, int groups, int kept_groups,
-                   int best_of_group, int top_k, int normalise, float scale, unsigned* chosen, float* weights) {
+    choose_experts(const Element* logits COUNT(gridDim.x * experts), int experts, int softmax,
+                   const float* bias COUNT_OR_NULL(experts), int groups, int kept_groups, int best_of_group, int top_k,
+                   int normalise, float scale, unsigned* chosen COUNT(gridDim.x * top_k),
+                   float* weights COUNT(gridDim.x * top_k))
+    REQUIRES(blockDim.x == 32, top_k <= experts) {
     DYNAMIC_SHARED(shared);
     float *scores = (float*)shared, *merits = scores + experts;
     unsigned *ranks = (unsigned*)(merits + experts), *group_ranks = ranks + experts;

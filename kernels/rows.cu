@@ -2,8 +2,9 @@
 #include "matrix.cuh"
 
 // `lanes` threads take each run of `size` elements. With a bias it is LayerNorm.
-KERNEL normalize(const Element* x, Element* out, Index runs, int size, int lanes, const float* scale,
-                 const float* bias, float epsilon) {
+KERNEL normalize(const Element* x COUNT(runs * size), Element* out COUNT(runs * size), Index runs, int size, int lanes,
+                 const float* scale COUNT(size), const float* bias COUNT_OR_NULL(size), float epsilon)
+    REQUIRES(0 < lanes, lanes <= blockDim.x) {
     const Index run = thread_index() / lanes;
     const int first = threadIdx.x % lanes * 8, end = run < runs ? size : 0;
     x += run * size, out += run * size;
@@ -39,8 +40,9 @@ KERNEL normalize(const Element* x, Element* out, Index runs, int size, int lanes
 }
 
 // In place, a thread for each pair of each head.
-KERNEL rotate(Element* x, Index rows, int heads, int size, const float* table, int length, int start, int pairs,
-              int interleaved) {
+KERNEL rotate(Element* x COUNT(rows * heads * size), Index rows, int heads, int size,
+              const float* table COUNT(length * pairs * 2), int length, int start, int pairs, int interleaved)
+    REQUIRES(start + 2 * pairs <= size, 0 < heads * pairs * length) {
     const Index head = thread_index() / pairs, row = head / heads;
     if (row >= rows) return;
     const int pair = thread_index() % pairs;
@@ -53,21 +55,25 @@ KERNEL rotate(Element* x, Index rows, int heads, int size, const float* table, i
 }
 
 // Picks beyond the columns of `x` are columns of `beside`.
-KERNEL pick_columns(const Element* x, int x_columns, const Element* beside, int beside_columns,
-                    const unsigned* picks, Element* out, Index rows, int columns) {
+KERNEL pick_columns(const Element* x COUNT(rows * x_columns), int x_columns,
+                    const Element* beside COUNT(rows * beside_columns), int beside_columns,
+                    const unsigned* picks COUNT(columns), Element* out COUNT(rows * columns), Index rows, int columns)
+    REQUIRES(picks.max < x_columns + beside_columns, 0 < columns) {
     const Place at = place(columns);
     if (at.row >= rows) return;
     x += at.row * x_columns, beside += at.row * beside_columns;
     float values[8];
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        const int pick = picks[at.column + (i < at.left ? i : 0)];
+        const unsigned pick = picks[at.column + (i < at.left ? i : 0)];
         values[i] = widen(pick < x_columns ? x[pick] : beside[pick - x_columns]);
     }
     store_eight(out + at.row * columns + at.column, at.left, values);
 }
 
-KERNEL pick_rows(const Element* x, const unsigned* picks, Element* out, Index rows, int columns) {
+KERNEL pick_rows(const Element* x COUNT((picks.max + 1) * columns), const unsigned* picks COUNT(rows),
+                 Element* out COUNT(rows * columns), Index rows, int columns)
+    REQUIRES(0 < columns) {
     const Place at = place(columns);
     if (at.row >= rows) return;
     float values[8];
@@ -75,8 +81,10 @@ KERNEL pick_rows(const Element* x, const unsigned* picks, Element* out, Index ro
     store_eight(out + at.row * columns + at.column, at.left, values);
 }
 
-KERNEL mix_rows(const Element* x, const unsigned* picks, const float* weights, int each, Element* out, Index rows,
-                int columns) {
+KERNEL mix_rows(const Element* x COUNT((picks.max + 1) * columns), const unsigned* picks COUNT(rows * each),
+                const float* weights COUNT(rows * each), int each, Element* out COUNT(rows * columns), Index rows,
+                int columns)
+    REQUIRES(0 < columns) {
     const Place at = place(columns);
     if (at.row >= rows) return;
     float sum[8] = {}, values[8];

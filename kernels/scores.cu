@@ -3,8 +3,11 @@
 #include "matrix.cuh"
 
 // A warp for each row of scores. `selected` has a row of `length` for each query of the band.
-KERNEL softmax(const float* scores, Element* out, int heads, int queries, int keys, int stride, int first_query,
-               int first_key, float scale, int window, const float* sinks, const Element* selected, int length) {
+KERNEL softmax(const float* scores COUNT(heads * queries * stride), Element* out COUNT(heads * queries * stride),
+               int heads, int queries, int keys, int stride, int first_query, int first_key, float scale, int window,
+               const float* sinks COUNT_OR_NULL(heads), const Element* selected COUNT_OR_NULL(queries * length),
+               int length)
+    REQUIRES(keys <= stride, first_query + queries <= first_key + keys, first_key + keys <= length) {
     const Index row = thread_index() / 32;
     if (row >= (Index)heads * queries) return;
     const int lane = threadIdx.x % 32, query = row % queries, own = first_query + query - first_key;
@@ -29,8 +32,10 @@ INLINE unsigned long long merit(float score, int key) {
 }
 
 // A block for each query, whose keys start at 0. Head 0's scores make room for the weighted sums.
-KERNEL select_keys(float* scores, const Element* weights, Element* out, int heads, int queries, int stride,
-                   int first_query, int keep, int length) {
+KERNEL select_keys(float* scores COUNT(heads * queries * stride), const Element* weights COUNT(queries * heads),
+                   Element* out COUNT(queries * length), int heads, int queries, int stride, int first_query, int keep,
+                   int length)
+    REQUIRES(gridDim.x <= queries, first_query + queries <= stride, 0 < heads) {
     const int query = blockIdx.x, keys = first_query + query + 1;
     scores += (Index)query * stride, weights += (Index)query * heads, out += (Index)query * length;
     for (int key = threadIdx.x; key < keys; key += blockDim.x) {

@@ -87,7 +87,7 @@ def main() -> None:
 
     starts, wide_scales = torch.arange(heads, dtype=torch.int32) * SIZE, scales.float()
     table = torch.stack([angles.cos(), angles.sin()], -1)
-    shared = (TOKENS, heads * SIZE, starts, QUERY_HEADS, KEY_HEADS)
+    shared = (TOKENS, heads * SIZE, starts, starts[-KEY_HEADS:], QUERY_HEADS, KEY_HEADS)
     shared_norms = (wide_scales[0], EPSILON, wide_scales[1], EPSILON, table, TOKENS)
     kernel = compile_kernel(dtype)
     launches = [

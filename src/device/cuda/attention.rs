@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::blas::{Operand, Product};
-use super::compiler::{Source, source};
-use super::driver::{LaunchShape, Memory};
+use super::compiler::Source;
+use super::driver::Memory;
 use super::heads::Packed;
+use super::kernel::LaunchShape;
 use super::{Cuda, memory};
 use crate::device::{Attention, Heads, Matrix};
 use crate::error::Result;
 use crate::tensor::DType;
 
-pub const TILED: Source = source!("attention.cu");
 /// Longer bands would waste more of their product on keys that lie in the future.
 const LONGEST_BAND: usize = 512;
 
@@ -58,18 +58,19 @@ fn head_runs(heads: &Heads) -> Vec<HeadRun> {
 
 impl Cuda {
     pub(super) fn attention(&self, heads: &Heads, attention: &Attention) -> Result<Matrix> {
-        let out = self.matrix(heads.rows, heads.query_heads * heads.value_size)?;
+        let Heads { rows, length, query_heads, key_heads, key_size, value_size, .. } = *heads;
+        let out = self.matrix(rows, query_heads * value_size)?;
         let sinks = self.optional_floats(attention.sinks)?;
-        let window = attention.window.unwrap_or(usize::MAX).clamp(1, heads.length);
-        let packed: &Packed = heads.storage.get()?;
+        let scale = attention.scale;
+        let window = attention.window.unwrap_or(usize::MAX).clamp(1, length);
+        let Packed { queries, keys_values } = heads.storage.get()?;
 
         // A warp holds the sums of `strips` times 16 queries in registers.
-        let (key_size, value_size) = (heads.key_size, heads.value_size);
         let strips = if value_size <= 128 && key_size <= 192 { 2 } else { 1 };
         let shared_bytes = 64 * (strips + 1) * (2 * key_size + 16) + 64 * (2 * value_size + 16);
         let tiled = self.dtype == DType::BF16
             && attention.selected.is_none()
-            && attention.scale > 0.0
+            && scale > 0.0
             && [key_size, value_size].iter().all(|&size| size % 16 == 0 && size <= 256)
             && self.gpu.runs_tiles(shared_bytes);
         if !tiled {
@@ -78,23 +79,13 @@ impl Cuda {
             }
             return Ok(out);
         }
-        let blocks = [heads.rows / heads.length * heads.query_heads, heads.length.div_ceil(64 * strips)];
-        self.module(TILED, [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips)])?
-            .launch(
-                "attend",
-                LaunchShape { blocks, threads: 128, shared_bytes },
-                &[
-                    memory(&packed.queries)?,
-                    memory(&packed.keys_values)?,
-                    memory(&out)?,
-                    &heads.query_heads,
-                    &heads.key_heads,
-                    &heads.length,
-                    &attention.scale,
-                    &window,
-                    &sinks.as_deref(),
-                ],
-            )?;
+        let blocks = [rows / length * query_heads, length.div_ceil(64 * strips)];
+        let macros = [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips)];
+        self.module(Source::ATTENTION, macros)?.launch(
+            "attend",
+            LaunchShape { blocks, threads: 128, shared_bytes },
+            &[queries, keys_values, &out, &query_heads, &key_heads, &length, &scale, &window, &sinks],
+        )?;
         Ok(out)
     }
 
@@ -106,8 +97,8 @@ impl Cuda {
                 LaunchShape::of([band.queries.len(), 1], 256),
                 &[
                     &self.band_scores(heads, &band)?,
-                    &self.row_address(weights, band.first_row())?,
-                    &self.row_address(&out, band.first_row())?,
+                    &self.rows_from(weights, band.first_row())?,
+                    &self.rows_from(&out, band.first_row())?,
                     &heads.query_heads,
                     &band.queries.len(),
                     &band.stride(),
@@ -147,7 +138,7 @@ impl Cuda {
 
     /// f32 [query heads, queries, stride].
     fn band_scores(&self, heads: &Heads, band: &Band) -> Result<Memory> {
-        let scores = self.gpu.allocate(4 * heads.query_heads * band.scores())?;
+        let scores = self.gpu.driver.allocate(4 * heads.query_heads * band.scores())?;
         for run in head_runs(heads) {
             self.blas.multiply(Product {
                 left: self.rows_of(&heads.storage.get::<Packed>()?.queries, band, &run, heads.key_size)?,
@@ -172,7 +163,7 @@ impl Cuda {
         sinks: Option<&Memory>,
         out: &Matrix,
     ) -> Result<()> {
-        let weights = self.gpu.allocate(self.dtype.size() * heads.query_heads * band.scores())?;
+        let weights = self.gpu.driver.allocate(self.dtype.size() * heads.query_heads * band.scores())?;
         self.scores.launch(
             "softmax",
             LaunchShape::covering(32 * heads.query_heads * band.queries.len()),
@@ -188,7 +179,7 @@ impl Cuda {
                 &attention.scale,
                 &window,
                 &sinks,
-                &attention.selected.map_or(Ok(0), |selected| self.row_address(selected, band.first_row()))?,
+                &attention.selected.map(|selected| self.rows_from(selected, band.first_row())).transpose()?,
                 &heads.length,
             ],
         )?;

@@ -5,7 +5,7 @@
 use cudarc::cublas::result::{self as cublas, CublasError};
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation, cudaDataType};
 
-use super::driver::{Context, Memory, Stream};
+use super::driver::{Driver, Memory};
 use super::libraries::CUBLAS;
 use crate::error::{Error, Result, ensure};
 use crate::tensor::DType;
@@ -44,8 +44,11 @@ impl<'a> Operand<'a> {
     /// The address, once a batch of matrices that act as [rows, columns] is known to lie within the memory.
     fn address(&self, batch: usize, rows: usize, columns: usize) -> Result<u64> {
         let (rows, columns) = if self.transposed { (columns, rows) } else { (rows, columns) };
-        let end = self.start + (batch - 1) * self.batch_step + (rows - 1) * self.row_step + columns;
-        ensure!(end * self.dtype.size() <= self.memory.bytes(), "a matrix lies outside its buffer");
+        let last_matrix = (batch - 1).saturating_mul(self.batch_step);
+        let last_row = (rows - 1).saturating_mul(self.row_step);
+        let end = [last_matrix, last_row, columns].into_iter().fold(self.start, usize::saturating_add);
+        ensure!(matches!(self.dtype, DType::BF16 | DType::F32), "cuBLAS is not given {}", self.dtype);
+        ensure!(end <= self.memory.bytes() / self.dtype.size(), "a matrix lies outside its buffer");
         Ok(self.memory.address() + (self.start * self.dtype.size()) as u64)
     }
 
@@ -71,21 +74,22 @@ pub struct Product<'a> {
     pub accumulate: bool,
 }
 
+/// cudarc's `CudaBlas` has no product of mixed types, and panics if its handle cannot be destroyed.
 pub struct Blas {
-    context: &'static Context,
+    driver: &'static Driver,
     handle: sys::cublasHandle_t,
 }
 
 impl Blas {
-    pub fn new(context: &'static Context) -> Result<Self> {
-        CUBLAS.load(context.card.release)?;
-        let stream = context.enter(Stream::Compute)?;
-        let blas = Self { context, handle: cublas::create_handle()? };
+    pub fn new(driver: &'static Driver) -> Result<Self> {
+        CUBLAS.load(driver.release)?;
+        driver.compute.context().bind_to_thread()?;
+        let blas = Self { driver, handle: cublas::create_handle()? };
         // This also leaves TF32 off, so f32 products are f32.
         let f32_sums = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle and the stream are live.
         unsafe {
-            cublas::set_stream(blas.handle, stream.cast())?;
+            cublas::set_stream(blas.handle, driver.compute.cu_stream().cast())?;
             sys::cublasSetMathMode(blas.handle, f32_sums).result()?;
         }
         Ok(blas)
@@ -93,14 +97,14 @@ impl Blas {
 
     pub fn multiply(&self, product: Product) -> Result<()> {
         let Product { left, right, out, rows, columns, depth, batch, accumulate } = product;
-        if rows * columns * batch == 0 {
+        if [rows, columns, batch].contains(&0) {
             return Ok(());
         }
         ensure!(depth > 0, "cannot multiply matrices with no columns");
         let int =
             |size: usize| i32::try_from(size).map_err(|_| Error::new("a matrix is too large for cuBLAS"));
         let (alpha, beta) = (1.0f32, f32::from(accumulate));
-        self.context.enter(Stream::Compute)?;
+        self.driver.compute.context().bind_to_thread()?;
         // cuBLAS is column-major, and so computes outᵀ = rightᵀ · leftᵀ on the same bytes.
         // SAFETY: the factors are read before the call returns, and each operand's extent is checked.
         unsafe {
@@ -136,7 +140,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        if self.context.enter(Stream::Compute).is_ok() {
+        if self.driver.compute.context().bind_to_thread().is_ok() {
             // SAFETY: destroyed once.
             let _ = unsafe { cublas::destroy_handle(self.handle) };
         }

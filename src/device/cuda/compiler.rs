@@ -12,28 +12,75 @@ use cudarc::nvrtc::sys;
 use super::libraries::NVRTC;
 use crate::error::{Error, Result, bail, ensure};
 
-/// A file of `kernels/`, built into the binary.
+/// Definitions for the preprocessor, such as `("KEY_SIZE", 128)`.
+pub type Macros = Vec<(&'static str, usize)>;
+
+/// A file of `kernels/`, built into the binary. No other text reaches the GPU.
 #[derive(Clone, Copy)]
 pub struct Source {
     pub name: &'static str,
-    pub text: &'static str,
+    text: &'static str,
 }
 
 macro_rules! source {
     ($name:literal) => {
-        $crate::device::cuda::compiler::Source {
-            name: $name,
-            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)),
-        }
+        Source { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)) }
     };
 }
-pub(super) use source;
 
 const HEADERS: [Source; 3] = [source!("matrix.cuh"), source!("ptx.cuh"), source!("tiles.cuh")];
+
+impl Source {
+    pub const ATTENTION: Self = source!("attention.cu");
+    pub const DELTA_RULE: Self = source!("delta_rule.cu");
+    pub const ELEMENTS: Self = source!("elements.cu");
+    pub const EXPERTS: Self = source!("experts.cu");
+    pub const HEADS: Self = source!("heads.cu");
+    pub const QUANTIZE: Self = source!("quantize.cu");
+    pub const ROUTER: Self = source!("router.cu");
+    pub const ROWS: Self = source!("rows.cu");
+    pub const SCORES: Self = source!("scores.cu");
+
+    pub fn text(self) -> &'static str {
+        self.text
+    }
+
+    #[cfg(test)]
+    pub fn altered(self, from: &str, to: &str) -> Self {
+        Self { name: "altered.cu", text: self.text.replace(from, to).leak() }
+    }
+}
 
 impl From<NvrtcError> for Error {
     fn from(error: NvrtcError) -> Self {
         Self::new(format!("NVRTC: {:?}", error.0))
+    }
+}
+
+/// The library, which can be loaded before the GPU is known.
+pub struct Nvrtc {
+    version: (i32, i32),
+    architectures: Vec<i32>,
+}
+
+impl Nvrtc {
+    pub fn load(driver_release: i32) -> Result<Self> {
+        NVRTC.load(driver_release)?;
+        let (mut version, mut count) = ((0, 0), 0);
+        // SAFETY: the pointers are to locals, and the list has the length that NVRTC asks for.
+        let architectures = unsafe {
+            sys::nvrtcVersion(&raw mut version.0, &raw mut version.1).result()?;
+            sys::nvrtcGetNumSupportedArchs(&raw mut count).result()?;
+            let mut known = vec![0; count as usize];
+            sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result()?;
+            known
+        };
+        ensure!(
+            version.0 <= driver_release,
+            "NVRTC {} is newer than the driver, which runs CUDA {driver_release}", version.0;
+            "put the libraries of CUDA {driver_release} first on LD_LIBRARY_PATH, or update the driver"
+        );
+        Ok(Self { version, architectures })
     }
 }
 
@@ -47,23 +94,8 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(capability: i32, driver_release: i32) -> Result<Self> {
-        NVRTC.load(driver_release)?;
-        let (mut version, mut count) = ((0, 0), 0);
-        // SAFETY: the pointers are to locals, and the list has the length that NVRTC asks for.
-        let known = unsafe {
-            sys::nvrtcVersion(&raw mut version.0, &raw mut version.1).result()?;
-            sys::nvrtcGetNumSupportedArchs(&raw mut count).result()?;
-            let mut known = vec![0; count as usize];
-            sys::nvrtcGetSupportedArchs(known.as_mut_ptr()).result()?;
-            known
-        };
-        ensure!(
-            version.0 <= driver_release,
-            "NVRTC {} is newer than the driver, which runs CUDA {driver_release}", version.0;
-            "put the libraries of CUDA {driver_release} first on LD_LIBRARY_PATH, or update the driver"
-        );
-        let Some(architecture) = known.into_iter().filter(|&known| known <= capability).max() else {
+    pub fn new(Nvrtc { version, architectures }: Nvrtc, capability: i32) -> Result<Self> {
+        let Some(architecture) = architectures.into_iter().filter(|&known| known <= capability).max() else {
             bail!(
                 "NVRTC {}.{} cannot compile for a GPU as old as sm_{capability}", version.0, version.1;
                 "install CUDA 12's"

@@ -1,17 +1,16 @@
-//! What every user of the GPU in this process shares: the context, pinned buffers and kernels.
+//! What every user of the GPU in this process shares: the driver, pinned buffers and kernels.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::compiler::{Compiler, Source};
-use super::driver::{Card, Context, Memory, Module, Stream};
+use super::compiler::{Compiler, Macros, Nvrtc, Source};
+use super::driver::{self, Driver};
+use super::kernel::Module;
 use super::transfer::{Transfers, lock};
 use crate::error::{Error, Result};
 
-pub type Macros = Vec<(&'static str, usize)>;
-
 pub struct Gpu {
-    pub context: &'static Context,
+    pub driver: &'static Driver,
     pub transfers: Transfers,
     compiler: Compiler,
     modules: Mutex<HashMap<(&'static str, Macros), Arc<Module>>>,
@@ -25,15 +24,15 @@ impl Gpu {
     }
 
     fn open() -> Result<Self> {
-        let card = Card::find()?;
-        let (compiler, context) =
-            both(|| Compiler::new(card.capability, card.release), || Context::create(card.clone()))?;
-        Ok(Self { context, transfers: Transfers::new(context), compiler, modules: Mutex::default() })
+        let release = driver::release()?;
+        let (nvrtc, driver) = both(|| Nvrtc::load(release), || Driver::open(release))?;
+        let compiler = Compiler::new(nvrtc, driver.capability)?;
+        Ok(Self { driver, transfers: Transfers::new(driver), compiler, modules: Mutex::default() })
     }
 
     /// Whether a kernel that uses the tensor cores and this much shared memory can run.
     pub fn runs_tiles(&self, shared_bytes: usize) -> bool {
-        self.compiler.architecture >= 80 && shared_bytes <= self.context.card.shared_bytes
+        self.compiler.architecture >= 80 && shared_bytes <= self.driver.shared_bytes
     }
 
     /// The kernels of a source, compiled on first use.
@@ -42,17 +41,12 @@ impl Gpu {
         if let Some(module) = lock(&self.modules).get(&key) {
             return Ok(module.clone());
         }
-        let module = Arc::new(self.context.load(&self.compiler.image(source, &key.1)?)?);
+        let module = Arc::new(Module::load(self.driver, &self.compiler, source, key.1.clone())?);
         Ok(lock(&self.modules).entry(key).or_insert(module).clone())
-    }
-
-    /// Memory for a kernel to fill.
-    pub fn allocate(&self, bytes: usize) -> Result<Memory> {
-        self.context.allocate(bytes, Stream::Compute)
     }
 }
 
-/// Two steps of start-up at once. They mostly wait, so they do not go to rayon's threads.
+/// Two steps of start-up at once. They mostly wait and read no tensor, so they need no job's threads.
 pub fn both<A: Send, B>(
     first: impl FnOnce() -> Result<A> + Send,
     second: impl FnOnce() -> Result<B>,

@@ -2,14 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::compiler::{Source, source};
-use super::driver::LaunchShape;
-use super::gpu::{Macros, lanes};
-use super::{Cuda, memory};
+use super::Cuda;
+use super::compiler::{Macros, Source};
+use super::gpu::lanes;
+use super::kernel::LaunchShape;
 use crate::device::{Device, HeadLayout, Heads, Matrix, Rope, Storage};
 use crate::error::{Result, ensure};
 
-pub const FUSED: Source = source!("heads.cu");
 /// The heads that one warp takes.
 const BATCH: usize = 4;
 
@@ -30,7 +29,7 @@ pub struct Fusion {
 
 impl Default for Fusion {
     fn default() -> Self {
-        Self { source: Some(FUSED), proven: HashSet::new() }
+        Self { source: Some(Source::HEADS), proven: HashSet::new() }
     }
 }
 
@@ -46,20 +45,18 @@ impl HeadsCall<'_> {
         self.rope.table.elements() / 2 / self.length
     }
 
-    fn starts(&self) -> Vec<u32> {
-        [&self.layout.queries[..], &self.layout.keys, &self.layout.values].concat()
-    }
-
     fn lanes(&self) -> usize {
         lanes(self.layout.key_size.max(self.layout.value_size))
     }
 
     /// The fused kernel's macros, if it can take these heads, which it moves in aligned eights.
     fn macros(&self) -> Option<Macros> {
-        let (HeadLayout { key_size, value_size, norms, .. }, rope) = (self.layout, self.rope);
+        let (HeadLayout { queries, keys, values, key_size, value_size, norms }, rope) =
+            (self.layout, self.rope);
         let apart = if rope.interleaved { 2 * self.pairs() } else { self.pairs() };
         let mut sizes = [self.x.columns, *key_size, *value_size, rope.start, apart].into_iter();
-        let aligned = sizes.all(|size| size % 8 == 0) && self.starts().iter().all(|start| start % 8 == 0);
+        let mut starts = queries.iter().chain(keys).chain(values);
+        let aligned = sizes.all(|size| size % 8 == 0) && starts.all(|start| start % 8 == 0);
         (aligned && *key_size.max(value_size) <= 8 * self.lanes()).then(|| {
             vec![
                 ("KEY_SIZE", *key_size),
@@ -94,16 +91,16 @@ impl Cuda {
         })
     }
 
-    fn pack(&self, job: &HeadsCall) -> Result<Packed> {
+    fn pack(&self, call: &HeadsCall) -> Result<Packed> {
         let mut fusion = self.fusion.borrow_mut();
-        let (Some(source), Some(macros)) = (fusion.source, job.macros()) else { return self.chain(job) };
-        let form = (macros, [job.layout.queries.len(), job.layout.keys.len(), job.length]);
+        let (Some(source), Some(macros)) = (fusion.source, call.macros()) else { return self.chain(call) };
+        let form = (macros, [call.layout.queries.len(), call.layout.keys.len(), call.length]);
         if fusion.proven.contains(&form) {
-            return self.fused(job, source, &form.0);
+            return self.fused(call, source, &form.0);
         }
-        let expected = self.chain(job)?;
+        let expected = self.chain(call)?;
         let check = || {
-            let fused = self.fused(job, source, &form.0)?;
+            let fused = self.fused(call, source, &form.0)?;
             let same = self.same_bits(&fused.queries, &expected.queries)?
                 && self.same_bits(&fused.keys_values, &expected.keys_values)?;
             ensure!(same, "its result is not that of the separate kernels, bit for bit");
@@ -123,15 +120,12 @@ impl Cuda {
 
     fn same_bits(&self, ours: &Matrix, theirs: &Matrix) -> Result<bool> {
         let (differs, count) = (self.gpu.transfers.upload_slice(&[0u32])?, ours.rows * ours.columns);
-        let arguments = [memory(ours)? as _, memory(theirs)? as _, &(count as u64) as _, &differs as _];
-        self.elements.launch("compare", LaunchShape::covering(count), &arguments)?;
-        let mut found = [0u32];
-        self.gpu.transfers.download_slice(&differs, &mut found)?;
-        Ok(found == [0])
+        self.elements.launch("compare", LaunchShape::covering(count), &[ours, theirs, &count, &differs])?;
+        self.gpu.transfers.is_zero(&differs)
     }
 
-    fn fused(&self, job: &HeadsCall, source: Source, macros: &Macros) -> Result<Packed> {
-        let HeadsCall { x, layout, rope, length } = *job;
+    fn fused(&self, call: &HeadsCall, source: Source, macros: &Macros) -> Result<Packed> {
+        let HeadsCall { x, layout, rope, length } = *call;
         let (query_heads, key_heads) = (layout.queries.len(), layout.keys.len());
         let queries = self.matrix(x.rows, query_heads * layout.key_size)?;
         let keys_values = self.matrix(x.rows, key_heads * (layout.key_size + layout.value_size))?;
@@ -140,33 +134,34 @@ impl Cuda {
         let epsilon = |index| norm(index).map_or(0.0, |norm| norm.epsilon);
         let kinds = if layout.value_size > 0 { 2 } else { 1 };
         let batches = query_heads.div_ceil(BATCH) + kinds * key_heads.div_ceil(BATCH);
-        let warps = x.rows.div_ceil(32 / job.lanes()) * batches;
+        let warps = x.rows.div_ceil(32 / call.lanes()) * batches;
         self.module(source, macros.iter().copied())?.launch(
             "pack_heads",
             LaunchShape::of([warps.div_ceil(4), 1], 128),
             &[
-                memory(x)?,
+                x,
                 &x.rows,
                 &x.columns,
-                &*self.column_list(&job.starts())?,
+                &*self.column_list(&[&layout.queries[..], &layout.keys].concat())?,
+                &*self.column_list(&layout.values)?,
                 &query_heads,
                 &key_heads,
-                &scale(0)?.as_deref(),
+                &scale(0)?,
                 &epsilon(0),
-                &scale(1)?.as_deref(),
+                &scale(1)?,
                 &epsilon(1),
-                &*self.floats(&rope.table)?,
+                &self.floats(&rope.table)?,
                 &length,
-                memory(&queries)?,
-                memory(&keys_values)?,
+                &queries,
+                &keys_values,
             ],
         )?;
         Ok(Packed { queries, keys_values })
     }
 
-    fn chain(&self, job: &HeadsCall) -> Result<Packed> {
-        let HeadsCall { x, layout, rope, length } = *job;
-        let (size, pairs) = (layout.key_size, job.pairs());
+    fn chain(&self, call: &HeadsCall) -> Result<Packed> {
+        let HeadsCall { x, layout, rope, length } = *call;
+        let (size, pairs) = (layout.key_size, call.pairs());
         let run = |start: u32, size: usize| start..start + size as u32;
         let prepare = |starts: &[u32], index: usize| -> Result<Matrix> {
             let columns: Vec<u32> = starts.iter().flat_map(|&start| run(start, size)).collect();
@@ -174,20 +169,11 @@ impl Cuda {
             if let Some(norms) = &layout.norms {
                 heads = self.norm(&heads, &norms[index])?;
             }
+            let (count, table) = (starts.len(), self.floats(&rope.table)?);
             self.rows.launch(
                 "rotate",
-                LaunchShape::covering(x.rows * starts.len() * pairs),
-                &[
-                    memory(&heads)?,
-                    &(x.rows as u64),
-                    &starts.len(),
-                    &size,
-                    &*self.floats(&rope.table)?,
-                    &length,
-                    &rope.start,
-                    &pairs,
-                    &rope.interleaved,
-                ],
+                LaunchShape::covering(x.rows * count * pairs),
+                &[&heads, &x.rows, &count, &size, &table, &length, &rope.start, &pairs, &rope.interleaved],
             )?;
             Ok(heads)
         };

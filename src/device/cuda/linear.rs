@@ -3,41 +3,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-
 use super::blas::{Operand, Product};
-use super::compiler::{Source, source};
-use super::driver::{LaunchShape, Memory};
+use super::driver::Memory;
+use super::experts::{self, Expert};
+use super::kernel::{LaunchShape, Tail};
 use super::weights::GpuWeight;
 use super::{Cuda, memory};
 use crate::device::{Linear, Matrix};
 use crate::error::{AddContext, Result, ensure};
 use crate::tensor::DType;
 
-pub const EXPERTS: Source = source!("experts.cu");
-/// The side of a block's tile in `experts.cu`, and its three stages of two padded operands.
-const SIDE: usize = 128;
-const SHARED_BYTES: usize = 3 * 2 * SIDE * (2 * 64 + 16);
 /// From this many multiplications on, one product fills the GPU, and cuBLAS does it faster.
 const LARGE: usize = 1 << 32;
-
-/// `Band` of `experts.cu`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Band {
-    weight: u64,
-    bias: u64,
-    first_row: u32,
-    rows: u32,
-}
-
-/// Experts that wait for their common launch, with the memory that it will read.
-#[derive(Default)]
-struct Batch {
-    bands: Vec<Band>,
-    held: Vec<Arc<Memory>>,
-    bytes: usize,
-}
 
 impl Cuda {
     pub(super) fn multiply_groups(&self, x: &Matrix, groups: &[(usize, &Linear)]) -> Result<Matrix> {
@@ -57,8 +34,11 @@ impl Cuda {
         let batched = groups.len() > 1
             && self.dtype == DType::BF16
             && (x.columns | outputs).is_multiple_of(8)
-            && self.gpu.runs_tiles(SHARED_BYTES);
-        let (mut batch, mut first) = (Batch::default(), 0);
+            && self.gpu.runs_tiles(experts::SHARED_BYTES);
+        let multiply_batch = |batch: &[Expert]| {
+            experts::multiply(self.gpu, batch, [outputs, x.columns], memory(x)?, memory(&out)?)
+        };
+        let (mut batch, mut first) = (Vec::new(), 0);
         for &(count, linear) in groups {
             let rows = first..first + count;
             first = rows.end;
@@ -69,19 +49,13 @@ impl Cuda {
                 continue;
             }
             let weight = self.converted(&weight, 0..outputs * x.columns)?;
-            batch.bands.extend(rows.clone().step_by(SIDE).map(|first| Band {
-                weight: weight.address(),
-                bias: bias.as_deref().map_or(0, Memory::address),
-                first_row: first as u32,
-                rows: SIDE.min(rows.end - first) as u32,
-            }));
-            batch.bytes += weight.bytes();
-            batch.held.extend(bias.into_iter().chain([weight]));
-            if self.weights.borrow().too_much_to_hold(batch.bytes) {
-                self.multiply_batch(x, std::mem::take(&mut batch), &out)?;
+            let bytes = weight.bytes();
+            batch.push(Expert { rows, weight, bias });
+            if self.weights.borrow().too_much_to_hold(batch.len() * bytes) {
+                multiply_batch(&std::mem::take(&mut batch))?;
             }
         }
-        self.multiply_batch(x, batch, &out)?;
+        multiply_batch(&batch)?;
         Ok(out)
     }
 
@@ -95,9 +69,9 @@ impl Cuda {
     ) -> Result<()> {
         let (inputs, outputs, size) = (x.columns, out.columns, self.dtype.size());
         if let Some(bias) = bias {
-            let start = self.row_address(out, rows.start)?;
+            let start = self.rows_from(out, rows.start)?;
             let grid = LaunchShape::by_eights(rows.len(), outputs);
-            self.elements.launch("repeat_row", grid, &[bias, &start, &(rows.len() as u64), &outputs])?;
+            self.elements.launch("repeat_row", grid, &[bias, &start, &rows.len(), &outputs])?;
         }
         // A weight in another type is converted a slab at a time.
         let slab = if weight.dtype == self.dtype { outputs } else { self.slab_rows(inputs * size) };
@@ -118,31 +92,18 @@ impl Cuda {
         Ok(())
     }
 
-    fn multiply_batch(&self, x: &Matrix, batch: Batch, out: &Matrix) -> Result<()> {
-        if batch.bands.is_empty() {
-            return Ok(());
-        }
-        let bands = self.gpu.transfers.upload_slice(&batch.bands)?;
-        let blocks = [batch.bands.len() * out.columns.div_ceil(SIDE), 1];
-        self.module(EXPERTS, [])?.launch(
-            "multiply_experts",
-            LaunchShape { blocks, threads: 128, shared_bytes: SHARED_BYTES },
-            &[memory(x)?, memory(out)?, &bands, &x.columns, &out.columns],
-        )
-    }
-
     /// Some elements of a weight in the type of the activations, or all if it has that type.
     fn converted(&self, weight: &GpuWeight, elements: Range<usize>) -> Result<Arc<Memory>> {
         if weight.dtype == self.dtype {
             return Ok(weight.memory.clone());
         }
-        let out = self.gpu.allocate(elements.len() * self.dtype.size())?;
-        let start = weight.memory.address() + (elements.start * weight.dtype.size()) as u64;
+        let out = self.gpu.driver.allocate(elements.len() * self.dtype.size())?;
+        let start = Tail(&weight.memory, elements.start * weight.dtype.size());
         let kernel = format!("from_{}", weight.dtype);
         self.elements.launch(
             &kernel,
             LaunchShape::by_eights(1, elements.len()),
-            &[&start, &out, &(elements.len() as u64)],
+            &[&start, &out, &elements.len()],
         )?;
         Ok(Arc::new(out))
     }
@@ -158,7 +119,7 @@ impl Cuda {
             return Ok(());
         }
         for (index, sum) in sum.chunks_mut(slab * side).enumerate() {
-            let part = self.gpu.allocate(size_of_val(sum))?;
+            let part = self.gpu.driver.allocate(size_of_val(sum))?;
             self.blas.multiply(Product {
                 left: Operand::new(memory(x)?, self.dtype, rows.start * side + index * slab, side)
                     .transposed(),

@@ -1,18 +1,23 @@
 //! The CUDA device. Its libraries are loaded, and the kernels of `kernels/` compiled, on demand.
 //!
 //! [`driver`], [`compiler`] and [`blas`] wrap NVIDIA's three libraries, and [`libraries`] finds them.
-//! [`Gpu`] is what the whole process shares, and [`Cuda`] one user's [`Device`] on it.
+//! [`kernel`] launches kernels and [`experts`] builds a table of addresses for one. No other module has
+//! `unsafe`, because [`signature`] checks each launch against the kernel's declaration.
+//! [`Gpu`] is what the whole process shares, and [`Cuda`] one job's [`Device`] on it.
 
 mod attention;
 mod blas;
 mod compiler;
 mod driver;
+mod experts;
 mod gpu;
 mod heads;
+mod kernel;
 mod libraries;
 mod linear;
 mod quantize;
 mod router;
+mod signature;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -24,10 +29,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::blas::Blas;
-use self::compiler::{Source, source};
-use self::driver::{LaunchShape, Memory, Module};
+use self::compiler::Source;
+use self::driver::Memory;
 use self::gpu::{Gpu, both, lanes};
 use self::heads::Fusion;
+use self::kernel::{LaunchShape, Module, Table, Tail};
 pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
@@ -36,11 +42,6 @@ use super::{
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
-
-const ELEMENTS: Source = source!("elements.cu");
-const ROWS: Source = source!("rows.cu");
-const SCORES: Source = source!("scores.cu");
-const DELTA_RULE: Source = source!("delta_rule.cu");
 
 /// The first GPU, or the reason why there is none.
 pub fn open(precision: Precision) -> Result<Box<dyn Device>> {
@@ -57,7 +58,7 @@ struct Cuda {
     scores: Arc<Module>,
     weights: RefCell<Weights>,
     /// Lists of columns, of which a model has few, and every layer the same.
-    column_lists: RefCell<HashMap<Vec<u32>, Arc<Memory>>>,
+    column_lists: RefCell<HashMap<Vec<u32>, Arc<Table>>>,
     fusion: RefCell<Fusion>,
     notes: RefCell<Vec<String>>,
 }
@@ -70,8 +71,9 @@ impl Cuda {
     fn open(precision: Precision) -> Result<Self> {
         let (gpu, bf16) = (Gpu::get()?, precision == Precision::Bf16);
         let module = |source| gpu.module(source, vec![("BF16", bf16.into())]);
-        let modules = || both(|| module(ELEMENTS), || both(|| module(ROWS), || module(SCORES)));
-        let ((elements, (rows, scores)), blas) = both(modules, || Blas::new(gpu.context))?;
+        let modules =
+            || both(|| module(Source::ELEMENTS), || both(|| module(Source::ROWS), || module(Source::SCORES)));
+        let ((elements, (rows, scores)), blas) = both(modules, || Blas::new(gpu.driver))?;
         Ok(Self {
             gpu,
             dtype: if bf16 { DType::BF16 } else { DType::F32 },
@@ -102,12 +104,12 @@ impl Cuda {
         Ok(Matrix {
             rows,
             columns,
-            storage: Storage::new(self.gpu.allocate(rows * columns * self.dtype.size())?),
+            storage: Storage::new(self.gpu.driver.allocate(rows * columns * self.dtype.size())?),
         })
     }
 
-    fn row_address(&self, x: &Matrix, row: usize) -> Result<u64> {
-        Ok(memory(x)?.address() + (row * x.columns * self.dtype.size()) as u64)
+    fn rows_from<'a>(&self, x: &'a Matrix, row: usize) -> Result<Tail<'a>> {
+        Ok(Tail(memory(x)?, row * x.columns * self.dtype.size()))
     }
 
     fn floats(&self, tensor: &Tensor) -> Result<Arc<Memory>> {
@@ -118,10 +120,10 @@ impl Cuda {
         tensor.map(|tensor| self.floats(tensor)).transpose()
     }
 
-    fn column_list(&self, columns: &[u32]) -> Result<Arc<Memory>> {
+    fn column_list(&self, columns: &[u32]) -> Result<Arc<Table>> {
         let mut lists = self.column_lists.borrow_mut();
         if !lists.contains_key(columns) {
-            lists.insert(columns.to_vec(), Arc::new(self.gpu.transfers.upload_slice(columns)?));
+            lists.insert(columns.to_vec(), Arc::new(Table::of_indices(&self.gpu.transfers, columns)?));
         }
         Ok(lists[columns].clone())
     }
@@ -129,7 +131,7 @@ impl Cuda {
 
 impl Device for Cuda {
     fn name(&self) -> String {
-        self.gpu.context.card.name.clone()
+        self.gpu.driver.name.clone()
     }
 
     fn precision(&self) -> Precision {
@@ -149,7 +151,7 @@ impl Device for Cuda {
     }
 
     fn finish(&self) -> Result<()> {
-        self.gpu.context.finish()
+        Ok(self.gpu.driver.compute.synchronize()?)
     }
 
     fn upload(&self, values: &[f32], columns: usize) -> Result<Matrix> {
@@ -177,27 +179,14 @@ impl Device for Cuda {
         self.rows.launch(
             "normalize",
             LaunchShape::covering(runs * lanes),
-            &[
-                memory(x)?,
-                memory(&out)?,
-                &(runs as u64),
-                &size,
-                &lanes,
-                &*scale,
-                &bias.as_deref(),
-                &norm.epsilon,
-            ],
+            &[x, &out, &runs, &size, &lanes, &scale, &bias, &norm.epsilon],
         )?;
         Ok(out)
     }
 
     fn add(&self, x: &mut Matrix, y: &Matrix) -> Result<()> {
         let count = x.rows * x.columns;
-        self.elements.launch(
-            "add",
-            LaunchShape::by_eights(1, count),
-            &[memory(x)?, memory(y)?, &(count as u64)],
-        )
+        self.elements.launch("add", LaunchShape::by_eights(1, count), &[x, y, &count])
     }
 
     fn gate(&self, x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()> {
@@ -205,59 +194,51 @@ impl Device for Cuda {
         self.elements.launch(
             "gate",
             LaunchShape::covering(count),
-            &[memory(x)?, memory(gate)?, &(count as u64), &spread, &(activation as usize)],
+            &[x, gate, &count, &spread, &(activation as usize)],
         )
     }
 
     fn glu(&self, x: &Matrix, glu: Glu) -> Result<Matrix> {
         let out = self.matrix(x.rows, x.columns / 2)?;
-        let (rows, activation) = (x.rows as u64, glu.activation as usize);
+        let Glu { activation, limit, offset } = glu;
         self.elements.launch(
             "glu",
             LaunchShape::by_eights(out.rows, out.columns),
-            &[memory(x)?, memory(&out)?, &rows, &out.columns, &activation, &glu.limit, &glu.offset],
+            &[x, &out, &x.rows, &out.columns, &(activation as usize), &limit, &offset],
         )?;
         Ok(out)
     }
 
     fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix> {
         let (out, beside) = (self.matrix(x.rows, columns.len())?, beside.unwrap_or(x));
-        let (picks, rows) = (self.column_list(columns)?, x.rows as u64);
+        let picks = self.column_list(columns)?;
         self.rows.launch(
             "pick_columns",
             LaunchShape::by_eights(out.rows, out.columns),
-            &[
-                memory(x)?,
-                &x.columns,
-                memory(beside)?,
-                &beside.columns,
-                &*picks,
-                memory(&out)?,
-                &rows,
-                &out.columns,
-            ],
+            &[x, &x.columns, beside, &beside.columns, &*picks, &out, &x.rows, &out.columns],
         )?;
         Ok(out)
     }
 
     fn pick_rows(&self, x: &Matrix, rows: &[u32]) -> Result<Matrix> {
-        let (out, picks) = (self.matrix(rows.len(), x.columns)?, self.gpu.transfers.upload_slice(rows)?);
+        let out = self.matrix(rows.len(), x.columns)?;
+        let picks = Table::of_indices(&self.gpu.transfers, rows)?;
         self.rows.launch(
             "pick_rows",
             LaunchShape::by_eights(out.rows, out.columns),
-            &[memory(x)?, &picks, memory(&out)?, &(out.rows as u64), &out.columns],
+            &[x, &picks, &out, &out.rows, &out.columns],
         )?;
         Ok(out)
     }
 
     fn mix_rows(&self, x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix> {
         let out = self.matrix(rows.len() / each.max(1), x.columns)?;
-        let (picks, weights) =
-            (self.gpu.transfers.upload_slice(rows)?, self.gpu.transfers.upload_slice(weights)?);
+        let picks = Table::of_indices(&self.gpu.transfers, rows)?;
+        let weights = self.gpu.transfers.upload_slice(weights)?;
         self.rows.launch(
             "mix_rows",
             LaunchShape::by_eights(out.rows, out.columns),
-            &[memory(x)?, &picks, &weights, &each, memory(&out)?, &(out.rows as u64), &out.columns],
+            &[x, &picks, &weights, &each, &out, &out.rows, &out.columns],
         )?;
         Ok(out)
     }
@@ -283,30 +264,22 @@ impl Device for Cuda {
         self.elements.launch(
             "convolve",
             LaunchShape::covering(x.rows * x.columns),
-            &[memory(x)?, memory(&out)?, &(x.rows as u64), &x.columns, &*self.floats(taps)?, &width, &length],
+            &[x, &out, &x.rows, &x.columns, &self.floats(taps)?, &width, &length],
         )?;
         Ok(out)
     }
 
     fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix> {
-        let out = self.matrix(qkv.rows, rule.value_heads * rule.value_size)?;
+        let DeltaRule { key_heads, value_heads, key_size, value_size, .. } = *rule;
+        let out = self.matrix(qkv.rows, value_heads * value_size)?;
+        let (a_log, dt_bias) = (self.floats(&rule.a_log)?, self.floats(&rule.dt_bias)?);
         // A block has 16 columns of a head's state, and room for 16 of the kernel's `Token`s.
-        let blocks = [qkv.rows / length * rule.value_heads, rule.value_size.div_ceil(16)];
-        let shared_bytes = 16 * 4 * (2 * rule.key_size.next_multiple_of(8) + 18);
-        self.module(DELTA_RULE, [("KEY_SIZE", rule.key_size)])?.launch(
+        let blocks = [qkv.rows / length * value_heads, value_size.div_ceil(16)];
+        let shared_bytes = 16 * 4 * (2 * key_size.next_multiple_of(8) + 18);
+        self.module(Source::DELTA_RULE, [("KEY_SIZE", key_size)])?.launch(
             "delta_rule",
             LaunchShape { blocks, threads: 128, shared_bytes },
-            &[
-                memory(qkv)?,
-                memory(gates)?,
-                memory(&out)?,
-                &rule.key_heads,
-                &rule.value_heads,
-                &rule.value_size,
-                &length,
-                &*self.floats(&rule.a_log)?,
-                &*self.floats(&rule.dt_bias)?,
-            ],
+            &[qkv, gates, &out, &key_heads, &value_heads, &value_size, &length, &a_log, &dt_bias],
         )?;
         Ok(out)
     }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use super::compiler::{Source, source};
-use super::driver::{LaunchShape, Memory, Module};
+use super::compiler::Source;
+use super::driver::Memory;
 use super::gpu::{Gpu, both, lanes};
+use super::kernel::{LaunchShape, Module};
 use crate::error::{Result, bail, ensure};
 use crate::tensor::DType;
-
-pub const ENCODERS: Source = source!("quantize.cu");
 
 /// How a group's scale is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +40,7 @@ pub struct Quantizer {
 impl Quantizer {
     pub fn open() -> Result<Self> {
         let gpu = Gpu::get()?;
-        let module = |bf16, f16| gpu.module(ENCODERS, vec![("BF16", bf16), ("F16", f16)]);
+        let module = |bf16, f16| gpu.module(Source::QUANTIZE, vec![("BF16", bf16), ("F16", f16)]);
         let (bf16, (f16, f32)) = both(|| module(1, 0), || both(|| module(0, 1), || module(0, 0)))?;
         Ok(Self { gpu, modules: [bf16, f16, f32] })
     }
@@ -65,24 +64,16 @@ impl Quantizer {
                 && [weights.len(), 2 * codes.len(), zeros.len()] == [count * dtype.size(), count, groups],
             "the buffers do not fit {groups} groups of {group} weights"
         );
-        let results = self.allocate([codes.len(), 4 * groups, groups])?;
-        let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
-        self.module(dtype)?.launch(
-            "encode_int4",
-            LaunchShape::covering(groups * lanes(group)),
-            &[
-                &self.gpu.transfers.upload_slice(weights)?,
-                &(groups as u64),
-                &group,
-                &lanes(group),
-                &(grid as usize),
-                &results[0],
-                &results[1],
-                &results[2],
-                &not_finite,
-            ],
-        )?;
-        self.collect(&results, [codes, bytemuck::cast_slice_mut(scales), zeros], &not_finite)
+        let outs = [codes, bytemuck::cast_slice_mut(scales), zeros];
+        let (sizes, lanes) = (outs.each_ref().map(|out| out.len()), lanes(group));
+        self.encode(weights, &sizes, outs, |weights, results, flag| {
+            let (codes, scales, zeros) = (&results[0], &results[1], &results[2]);
+            self.module(dtype)?.launch(
+                "encode_int4",
+                LaunchShape::covering(groups * lanes),
+                &[weights, &groups, &group, &lanes, &(grid as usize), codes, scales, zeros, flag],
+            )
+        })
     }
 
     /// Encodes whole rows in blocks, ragged at the edges, and says whether all weights were finite.
@@ -114,26 +105,15 @@ impl Quantizer {
                 == [codes.len() * dtype.size(), rows * columns, scale_count],
             "the buffers do not fit {rows} rows of {columns} weights"
         );
-        let results = self.allocate([codes.len(), 4 * blocks])?;
-        let not_finite = self.gpu.transfers.upload_slice(&[0u32])?;
-        self.module(dtype)?.launch(
-            "encode_fp8",
-            LaunchShape::of([blocks, 1], 256),
-            &[
-                &self.gpu.transfers.upload_slice(weights)?,
-                &(rows as u64),
-                &(columns as u64),
-                &(block[0] as u64),
-                &(block[1] as u64),
-                &kind,
-                &given,
-                &rounded,
-                &results[0],
-                &results[1],
-                &not_finite,
-            ],
-        )?;
-        self.collect(&results, [codes, bytemuck::cast_slice_mut(scales)], &not_finite)
+        let ([height, width], sizes) = (block, [codes.len(), 4 * blocks]);
+        self.encode(weights, &sizes, [codes, bytemuck::cast_slice_mut(scales)], |weights, results, flag| {
+            let (codes, scales) = (&results[0], &results[1]);
+            self.module(dtype)?.launch(
+                "encode_fp8",
+                LaunchShape::of([blocks, 1], 256),
+                &[weights, &rows, &columns, &height, &width, &kind, &given, &rounded, codes, scales, flag],
+            )
+        })
     }
 
     fn module(&self, dtype: DType) -> Result<&Module> {
@@ -145,21 +125,22 @@ impl Quantizer {
         }
     }
 
-    fn allocate<const N: usize>(&self, sizes: [usize; N]) -> Result<Vec<Memory>> {
-        sizes.into_iter().map(|bytes| self.gpu.allocate(bytes)).collect()
-    }
-
-    fn collect<const N: usize>(
+    /// Sends the weights, has `launch` fill results of these sizes, and fetches those into `outs`.
+    /// The kernel sets its last argument, a flag, if a weight is not finite.
+    fn encode<const N: usize>(
         &self,
-        results: &[Memory],
+        weights: &[u8],
+        sizes: &[usize; N],
         outs: [&mut [u8]; N],
-        not_finite: &Memory,
+        launch: impl FnOnce(&Memory, &[Memory], &Memory) -> Result<()>,
     ) -> Result<bool> {
+        let Gpu { driver, transfers, .. } = self.gpu;
+        let results = sizes.iter().map(|&bytes| driver.allocate(bytes)).collect::<Result<Vec<_>>>()?;
+        let flag = transfers.upload_slice(&[0u32])?;
+        launch(&transfers.upload_slice(weights)?, &results, &flag)?;
         for (memory, out) in results.iter().zip(outs) {
-            self.gpu.transfers.download_slice(memory, out)?;
+            transfers.download_slice(memory, out)?;
         }
-        let mut flag = [0u32];
-        self.gpu.transfers.download_slice(not_finite, &mut flag)?;
-        Ok(flag == [0])
+        transfers.is_zero(&flag)
     }
 }

@@ -1,20 +1,18 @@
 //! Chooses experts on the GPU, which would otherwise stand idle while the host did.
 
-use super::compiler::{Source, source};
-use super::driver::LaunchShape;
-use super::{Cuda, memory};
+use super::Cuda;
+use super::compiler::Source;
+use super::kernel::{LaunchShape, Tail};
 use crate::device::{Groups, Matrix, Router, Score};
 use crate::error::Result;
-
-pub const ROUTER: Source = source!("router.cu");
 
 impl Cuda {
     pub(super) fn route(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
         let Groups { count, kept, best } = router.groups.unwrap_or(Groups { count: 0, kept: 0, best: 0 });
         let pairs = logits.rows * router.top_k;
         // The experts and then their weights, for one download.
-        let results = self.gpu.allocate(2 * 4 * pairs)?;
-        self.module(ROUTER, [])?.launch(
+        let results = self.gpu.driver.allocate(2 * 4 * pairs)?;
+        self.module(Source::ROUTER, [])?.launch(
             "choose_experts",
             LaunchShape {
                 blocks: [logits.rows, 1],
@@ -22,10 +20,10 @@ impl Cuda {
                 shared_bytes: 4 * (3 * router.experts + count),
             },
             &[
-                memory(logits)?,
+                logits,
                 &router.experts,
                 &(router.score == Score::Softmax),
-                &self.optional_floats(router.bias.as_ref())?.as_deref(),
+                &self.optional_floats(router.bias.as_ref())?,
                 &count,
                 &kept,
                 &best,
@@ -33,7 +31,7 @@ impl Cuda {
                 &router.normalise,
                 &router.scale,
                 &results,
-                &(results.address() + 4 * pairs as u64),
+                &Tail(&results, 4 * pairs),
             ],
         )?;
         let mut chosen = vec![0u32; 2 * pairs];

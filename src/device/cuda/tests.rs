@@ -5,9 +5,10 @@ use std::io::Write;
 use fastrand::Rng;
 use half::bf16;
 
-use super::compiler::Compiler;
-use super::heads::FUSED;
+use super::compiler::{Compiler, Nvrtc};
+use super::signature::{Signature, Value};
 use super::*;
+use crate::context::{Context, check_cancelled, on_pool};
 use crate::device::{Cpu, Groups, Score};
 use crate::error::Error;
 
@@ -159,6 +160,92 @@ fn a_weight_that_cannot_be_read_fails_only_when_it_is_used() {
         assert!(cuda.linear(&x, &good).is_ok());
         assert_eq!(cuda.linear(&x, &bad).err().unwrap().to_string(), "unreadable");
     }
+}
+
+#[test]
+fn readers_work_in_the_context_of_a_job_with_one_thread() {
+    let Some(_) = available(Gpu::get()) else { return };
+    let (context, weight) = (Context::default().threads(1), tensor(1, &[16, 24]));
+    let read_on_pool = move |region: &_, out: &mut [u8]| {
+        check_cancelled()?;
+        on_pool(|| weight.fill(region, out))
+    };
+    let layer =
+        Linear { weight: Tensor::computed(DType::F32, vec![16, 24], Vec::new(), read_on_pool), bias: None };
+    let outcome = context.enter(|| {
+        let cuda = Cuda::open(Precision::F32)?;
+        let x = matrix(&cuda, 2, 3, 24)?;
+        cuda.linear(&x, &layer).unwrap();
+        context.cancel();
+        cuda.linear(&x, &layer).map(drop)
+    });
+    assert_eq!(outcome.unwrap_err().to_string(), "interrupted");
+}
+
+/// The two routers share one kernel, and need different amounts of shared memory.
+#[test]
+fn two_jobs_use_the_gpu_at_once() {
+    let Some(_) = available(Gpu::get()) else { return };
+    let job = |experts: usize| {
+        let (cuda, layer) = (Cuda::open(Precision::F32)?, linear(experts, [experts, 8], DType::BF16, true));
+        let (score, bias, groups) = (Score::Sigmoid, None, None);
+        let router = Router { experts, score, bias, groups, top_k: 2, normalise: false, scale: 1.0 };
+        let choose = |device: &dyn Device| {
+            device.choose_experts(&device.linear(&matrix(device, 1, 3, 8)?, &layer)?, &router)
+        };
+        let expected = choose(&Cpu)?.0;
+        (0..300).try_for_each(|_| choose(&cuda).map(|found| assert_eq!(found.0, expected)))
+    };
+    let in_context = |experts| Context::default().threads(2).enter(|| job(experts));
+    both(|| in_context(4), || in_context(200)).unwrap();
+}
+
+#[test]
+fn a_launch_that_would_leave_its_buffers_is_refused_and_harms_nothing() {
+    for cuda in devices() {
+        let [mut large, small] = [5, 4].map(|rows| matrix(&cuda, 1, rows, 8).unwrap());
+        for (outcome, cause) in [
+            (cuda.add(&mut large, &small), "the kernel add: the argument for `const Element* y`"),
+            (cuda.pick_rows(&small, &[0, 4]).map(drop), "`const Element* x`"),
+            (cuda.pick_columns(&small, None, &[16]).map(drop), "requires picks.max <"),
+            (cuda.mix_rows(&small, &[0, 1], &[1.0], 2).map(drop), "`const float* weights`"),
+        ] {
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+        assert_eq!(read(&cuda, cuda.pick_rows(&small, &[3])), values(1, 32)[24..]);
+    }
+}
+
+/// This needs no GPU.
+#[test]
+fn arguments_are_checked_against_the_declaration() {
+    let source = "
+KERNEL __launch_bounds__(32)
+    pick(Element* __restrict__ x COUNT((picks.max + 1) * size), const unsigned* picks COUNT(gridDim.x),
+         const float* bias COUNT_OR_NULL(2 + size / 2 * 3), int size) REQUIRES(size % 2 == 0, 0 < size) {}";
+    let signature = Signature::all_in(source).unwrap().remove(0);
+    let (buffer, int) = (|bytes| Value::Buffer { bytes }, Value::Integer);
+    let picks = |count, max| Value::Table { kind: "const unsigned*", count, max };
+    let fitting = [buffer(80), picks(3, 9), buffer(32), int(4)];
+    let check = |values: &[Value], bf16| signature.check(values, &[("gridDim.x", 3), ("BF16", bf16)]);
+    let with = |index: usize, value| {
+        let mut values = fitting;
+        values[index] = value;
+        check(&values, 1).is_ok()
+    };
+    assert!(check(&fitting, 1).is_ok() && with(2, Value::Null));
+    assert!(check(&fitting, 0).is_err() && check(&fitting[..3], 1).is_err());
+    let wrong = [
+        &[buffer(79), Value::Null, int(80), picks(99, 0)][..],
+        &[picks(2, 9), picks(3, 10), buffer(12)],
+        &[buffer(31)],
+        &[int(3), int(0), Value::Float, buffer(4)],
+    ];
+    for (index, values) in wrong.into_iter().enumerate() {
+        assert!(!values.iter().any(|&value| with(index, value)), "argument {index}");
+    }
+    assert!(Signature::all_in("\nKERNEL unbounded(float* x) {}").is_err());
 }
 
 #[test]
@@ -322,9 +409,9 @@ fn attention_across_tiles_and_bands_with_windows_and_sinks() {
 #[test]
 fn a_fused_kernel_that_is_one_rounding_off_is_dropped_for_good() {
     for cuda in devices() {
-        let text =
-            FUSED.text.replace("as_stored(values[i] * factor * scales[i])", "factor * scales[i] * values[i]");
-        cuda.fusion.borrow_mut().source = Some(Source { name: "altered.cu", text: text.leak() });
+        let altered = Source::HEADS
+            .altered("as_stored(values[i] * factor * scales[i])", "factor * scales[i] * values[i]");
+        cuda.fusion.borrow_mut().source = Some(altered);
         let found = read(&cuda, PLAIN.attend(&cuda, None, None));
         assert_close("after the drop", &cuda, &found, &read(&Cpu, PLAIN.attend(&Cpu, None, None)));
         let notes = cuda.take_notes();
@@ -400,12 +487,15 @@ fn fp8_codes_of_all_bfloat16_values_are_the_nearest() {
 /// This needs NVRTC but no GPU.
 #[test]
 fn every_kernel_compiles() {
-    let Some(compiler) = available(Compiler::new(90, 13)) else { return };
+    let Some(nvrtc) = available(Nvrtc::load(13)) else { return };
+    let compiler = Compiler::new(nvrtc, 90).unwrap();
     let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16)];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
-    let plain = [ELEMENTS, ROWS, SCORES, DELTA_RULE, linear::EXPERTS, router::ROUTER, quantize::ENCODERS];
-    let shaped = [(FUSED, &fused[..]), (attention::TILED, &[("STRIPS", 1)])];
-    for (source, own) in plain.into_iter().map(|source| (source, &[][..])).chain(shaped) {
+    let shaped = [(Source::HEADS, &fused[..]), (Source::ATTENTION, &[("STRIPS", 1)])];
+    let plain = [Source::ELEMENTS, Source::ROWS, Source::SCORES, Source::DELTA_RULE, Source::EXPERTS];
+    let plain = plain.into_iter().chain([Source::ROUTER, Source::QUANTIZE]);
+    for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
         assert!(!compiler.image(source, &[&sizes, own].concat()).unwrap().is_empty());
+        assert_eq!(Signature::all_in(source.text()).unwrap().len(), source.text().matches("KERNEL").count());
     }
 }

@@ -6,17 +6,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use bytemuck::Pod;
 use rayon::prelude::*;
 
-use super::driver::{Context, Memory, Pinned, Stream};
+use super::driver::{Driver, Incoming, Memory, Pinned};
 use crate::context::on_pool;
 use crate::error::Result;
 
 /// What one thread reads and sends at a time. Pinning costs half a millisecond a MiB.
 pub const PIECE: usize = 2 << 20;
-/// So many buffers stay idle, lest a thread wait for the copy that it has just started.
+/// So many buffers stay idle, so that a thread need not wait for the copy that it has just started.
 const IDLE: usize = 4;
 
 pub struct Transfers {
-    context: &'static Context,
+    driver: &'static Driver,
     /// The least recently used first.
     spare: Mutex<VecDeque<Pinned>>,
 }
@@ -26,14 +26,14 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Transfers {
-    pub fn new(context: &'static Context) -> Self {
-        Self { context, spare: Mutex::default() }
+    pub fn new(driver: &'static Driver) -> Self {
+        Self { driver, spare: Mutex::default() }
     }
 
     /// Starts to send one piece of `memory`, which `read` gives from a byte offset.
     pub fn send(
         &self,
-        memory: &Memory,
+        memory: &Incoming,
         piece: usize,
         read: impl FnOnce(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
@@ -44,22 +44,16 @@ impl Transfers {
         })
     }
 
-    /// Makes later arithmetic wait for all that was sent. Even memory whose upload failed needs this
-    /// before it is dropped, since it is released in the order of the arithmetic.
-    pub fn deliver(&self) -> Result<()> {
-        self.context.mark(Stream::Upload)?.hold_back(Stream::Compute)
-    }
-
     /// Device memory whose bytes `read` gives, piece by piece.
     pub fn upload(
         &self,
         bytes: usize,
         read: impl Fn(usize, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<Memory> {
-        let memory = self.context.allocate(bytes, Stream::Upload)?;
+        let memory = self.driver.allocate_incoming(bytes)?;
         let pieces = (0..bytes.div_ceil(PIECE)).into_par_iter();
-        let sent = on_pool(|| pieces.try_for_each(|piece| self.send(&memory, piece, &read)));
-        self.deliver().and(sent).map(|()| memory)
+        each_piece(pieces, |piece| self.send(&memory, piece, &read))?;
+        self.driver.deliver(memory)
     }
 
     pub fn upload_slice<T: Pod>(&self, values: &[T]) -> Result<Memory> {
@@ -79,7 +73,7 @@ impl Transfers {
         out: &mut [T],
         take: impl Fn(&[u8], &mut [T]) -> Result<()> + Sync,
     ) -> Result<()> {
-        out.par_chunks_mut(PIECE / size).enumerate().try_for_each(|(piece, out)| {
+        each_piece(out.par_chunks_mut(PIECE / size).enumerate(), |(piece, out)| {
             self.with_buffer(|buffer| take(buffer.fetch(out.len() * size, memory, piece * PIECE)?, out))
         })
     }
@@ -91,14 +85,28 @@ impl Transfers {
         })
     }
 
+    /// Whether the queued kernels leave a 32-bit flag unset.
+    pub fn is_zero(&self, flag: &Memory) -> Result<bool> {
+        let mut found = [0u32];
+        self.download_slice(flag, &mut found).map(|()| found == [0])
+    }
+
     /// Never waits for a buffer to come back: its holder could be this thread, further up the stack.
     fn with_buffer(&self, work: impl FnOnce(&mut Pinned) -> Result<()>) -> Result<()> {
         let mut spare = lock(&self.spare);
         let oldest = if spare.len() > IDLE { spare.pop_front() } else { None };
         drop(spare);
-        let mut buffer = oldest.map_or_else(|| self.context.pin(PIECE), Ok)?;
+        let mut buffer = oldest.map_or_else(|| self.driver.pin(PIECE), Ok)?;
         let result = work(&mut buffer);
         lock(&self.spare).push_back(buffer);
         result
     }
+}
+
+/// Moves pieces on the job's threads. A single piece is not worth the change of thread.
+fn each_piece<I: IndexedParallelIterator>(
+    pieces: I,
+    work: impl Fn(I::Item) -> Result<()> + Send + Sync,
+) -> Result<()> {
+    if pieces.len() > 1 { on_pool(|| pieces.try_for_each(work)) } else { pieces.try_for_each(work) }
 }

@@ -1,15 +1,22 @@
 //! Brings weights to the GPU ahead of their use, within a fixed budget.
+//!
+//! A weight is announced by [`Weights::schedule`], arriving while the reader threads send its pieces,
+//! and then taken for a product, or skipped.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
+use cudarc::driver::CudaEvent;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::driver::{Event, Memory, Stream};
+use super::driver::{Driver, Incoming, Memory};
 use super::gpu::Gpu;
 use super::transfer::PIECE;
-use crate::error::{Error, Result};
+use crate::context;
+use crate::error::{AddContext, Error, Result};
 use crate::tensor::{DType, Tensor};
 
 /// A weight on the GPU, in bfloat16, float16 or float32 as it is stored.
@@ -21,19 +28,38 @@ pub struct GpuWeight {
 
 /// A weight whose pieces the readers are sending. Dropping it skips those that are left.
 pub struct Arrival {
-    gpu: &'static Gpu,
     tensor: Tensor,
-    weight: GpuWeight,
-    pieces: mpsc::Receiver<Result<()>>,
+    memory: Arc<Incoming>,
+    dtype: DType,
+    reports: mpsc::Receiver<Result<()>>,
     unwanted: Arc<AtomicBool>,
+}
+
+impl Arrival {
+    /// The next piece's result, or nothing once all readers have let go.
+    fn next_report(&self) -> Option<Result<()>> {
+        loop {
+            match self.reports.recv_timeout(Duration::from_millis(5)) {
+                // A reader may be waiting in `context::on_pool`, and this may be the pool's only thread.
+                Err(RecvTimeoutError::Timeout) => _ = rayon::yield_now(),
+                report => return report.ok(),
+            }
+        }
+    }
+
+    fn finish(self, driver: &Driver) -> Result<GpuWeight> {
+        while self.next_report().transpose()?.is_some() {}
+        let (memory, dtype) = (self.memory.clone(), self.dtype);
+        drop(self);
+        let memory = Arc::into_inner(memory).context("a weight is still being sent")?;
+        Ok(GpuWeight { memory: Arc::new(driver.deliver(memory)?), dtype })
+    }
 }
 
 impl Drop for Arrival {
     fn drop(&mut self) {
         self.unwanted.store(true, Relaxed);
-        self.pieces.iter().for_each(drop);
-        // A failure here has broken the context, and the next call reports it.
-        let _ = self.gpu.transfers.deliver();
+        while self.next_report().is_some() {}
     }
 }
 
@@ -46,20 +72,19 @@ pub struct Weights {
     pub arriving: VecDeque<Arrival>,
     announced: VecDeque<Tensor>,
     /// Where the arithmetic stood when each recent weight was handed out, and the weight's size.
-    recent: VecDeque<(Event, usize)>,
+    recent: VecDeque<(CudaEvent, usize)>,
     /// By [`Tensor::id`], which the clone keeps from being reused.
     kept: Option<HashMap<usize, (Tensor, GpuWeight)>>,
 }
 
 impl Weights {
     pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let current = context::current();
+        let readers = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads());
         Ok(Self {
             gpu,
-            readers: ThreadPoolBuilder::new()
-                .num_threads(rayon::current_num_threads())
-                .build()
-                .map_err(Error::new)?,
-            budget: (gpu.context.card.memory_bytes / 16).min(512 << 20),
+            readers: readers.start_handler(move |_| current.adopt()).build().map_err(Error::new)?,
+            budget: (gpu.driver.memory_bytes / 16).min(512 << 20),
             arriving: VecDeque::new(),
             announced: VecDeque::new(),
             recent: VecDeque::new(),
@@ -69,7 +94,7 @@ impl Weights {
 
     pub fn schedule(&mut self, mut tensors: Vec<Tensor>) {
         self.skip(self.arriving.len());
-        // What the first pass did not keep are experts that no token reaches.
+        // After a pass that kept its weights, the only others are experts that no token reached.
         if self.kept.as_ref().is_some_and(|kept| !kept.is_empty()) {
             tensors.clear();
         }
@@ -104,8 +129,8 @@ impl Weights {
         let arrival = arrival.map_or_else(|| self.start(tensor), Ok)?;
         self.keep_pace(tensor.bytes())?;
         self.read_ahead();
-        arrival.pieces.iter().collect::<Result<()>>()?;
-        Ok(self.remember(tensor, arrival.weight.clone()))
+        let weight = arrival.finish(self.gpu.driver)?;
+        Ok(self.remember(tensor, weight))
     }
 
     /// A small tensor as f32.
@@ -151,8 +176,8 @@ impl Weights {
         let as_stored = matches!(tensor.dtype(), DType::BF16 | DType::F16);
         let sent = if as_stored { tensor.clone() } else { tensor.cast(DType::F32)? };
         let (gpu, dtype) = (self.gpu, sent.dtype());
-        let memory = Arc::new(gpu.context.allocate(sent.bytes(), Stream::Upload)?);
-        let (report, pieces) = mpsc::channel();
+        let memory = Arc::new(gpu.driver.allocate_incoming(sent.bytes())?);
+        let (report, reports) = mpsc::channel();
         let unwanted = Arc::new(AtomicBool::new(false));
         for piece in 0..sent.bytes().div_ceil(PIECE) {
             let (sent, memory, report, unwanted) =
@@ -166,7 +191,7 @@ impl Weights {
                 drop((memory, report));
             });
         }
-        Ok(Arrival { gpu, tensor: tensor.clone(), weight: GpuWeight { memory, dtype }, pieces, unwanted })
+        Ok(Arrival { tensor: tensor.clone(), memory, dtype, reports, unwanted })
     }
 
     /// Waits for a GPU that has fallen behind. A weight's memory is free only once its product is
@@ -176,10 +201,10 @@ impl Weights {
         while behind > self.budget
             && let Some((event, bytes)) = self.recent.pop_front()
         {
-            event.wait()?;
+            event.synchronize()?;
             behind -= bytes;
         }
-        self.recent.push_back((self.gpu.context.mark(Stream::Compute)?, bytes));
+        self.recent.push_back((self.gpu.driver.compute.record_event(None)?, bytes));
         Ok(())
     }
 }
