@@ -26,7 +26,6 @@ pub struct Context {
     max_memory: Option<u64>,
     cancelled: Arc<AtomicBool>,
     listener: Option<Arc<Listener>>,
-    on_command_line: bool,
 }
 
 type Listener = dyn Fn(Event) + Send + Sync;
@@ -35,6 +34,8 @@ type Listener = dyn Fn(Event) + Send + Sync;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
+    /// A task begins. Not all say so before their first progress.
+    Started(Task),
     /// A task has come this far. Several threads report, so `done` may arrive out of order.
     Progress {
         /// What is being done.
@@ -89,9 +90,10 @@ impl Context {
         self.cancelled.store(true, Relaxed);
     }
 
-    /// Messages then spell options as flags.
-    pub(crate) fn on_command_line(self) -> Self {
-        Self { on_command_line: true, ..self }
+    pub(crate) fn tell(&self, event: Event) {
+        if let Some(listener) = &self.listener {
+            listener(event);
+        }
     }
 
     /// Runs `work` in this context, on a pool of its own.
@@ -158,19 +160,13 @@ pub fn budget() -> usize {
     CURRENT.with_borrow(|current| current.context.max_memory).unwrap_or(USUAL_BUDGET) as usize
 }
 
-pub fn is_on_command_line() -> bool {
-    CURRENT.with_borrow(|current| current.context.on_command_line)
-}
-
 pub fn report(event: Event) {
-    // A listener may itself use the library, so the borrow ends first.
-    if let Some(listener) = CURRENT.with_borrow(|current| current.context.listener.clone()) {
-        listener(event);
-    }
+    current().context.tell(event);
 }
 
 /// Runs a task, which says how far it is through the function that it is given.
 pub fn during<T>(task: Task, work: impl FnOnce(&Progress) -> T) -> T {
+    report(Event::Started(task));
     let result = work(&|done, total| report(Event::Progress { task, done, total }));
     report(Event::Ended(task));
     result

@@ -1,5 +1,4 @@
-//! Opens and converts large language model checkpoints. Start with [`Model`].
-
+#![doc = include_str!("../docs/library.md")]
 #![warn(missing_docs)]
 
 mod api;
@@ -13,7 +12,6 @@ mod device;
 mod digest;
 mod engine;
 mod error;
-mod file_names;
 mod format;
 mod forward;
 #[cfg(any(test, fuzzing))]
@@ -21,11 +19,13 @@ pub mod fuzz;
 mod glob;
 mod gptq;
 mod hub;
+pub mod job;
 mod lora;
 mod mapping;
 mod megatron;
 mod model;
 mod open;
+mod option;
 mod quant;
 mod ranks;
 mod settings;
@@ -33,10 +33,8 @@ mod steps;
 mod tensor;
 mod verify;
 
-pub use api::{MegatronOptions, Model, Trainer, Written};
+pub use api::{Digest, DigestCheck, DigestList, MegatronOptions, Model, Verification, Verify, Written};
 pub use context::{Context, Event, Task};
+pub use device::Precision;
 pub use error::{Error, Result};
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/library.md")]
-struct ManualExample;
+pub use job::{Account, Job, Trainer};

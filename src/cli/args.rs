@@ -6,7 +6,8 @@ use super::source::{AcceptArgs, MappingArgs};
 use super::{Output, Status, values};
 use crate::describe::args::{Choices, Subject};
 use crate::error::Result;
-use crate::mapping::Target;
+use crate::job::Trainer;
+use crate::megatron::accept::Accepted;
 use crate::megatron::check::{Checked, check};
 
 #[derive(clap::Args)]
@@ -18,7 +19,7 @@ pub struct Args {
     model: PathBuf,
     /// Whose flags they are [default: megatron; with --check, as the flags show]
     #[arg(long, value_parser = values::trainer())]
-    trainer: Option<Target>,
+    trainer: Option<Trainer>,
     /// Name each of the flags after `--` that disagrees with the config, and exit with 1 if any does
     #[arg(long, conflicts_with_all = ["no_mtp", "vision", "text_only"])]
     check: bool,
@@ -45,14 +46,15 @@ pub struct Args {
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     let subject = Subject::find(&args.model, args.origin.as_deref(), args.mappings.library()?)?;
+    let trainer = args.trainer.map(Trainer::framework);
     if args.check {
-        let accepted = args.accept.accepted();
-        let mut checked = check(&subject.family, &subject.config, args.trainer, &args.flags, &accepted)?;
+        let accepted = Accepted(args.accept.accept);
+        let mut checked = check(&subject.family, &subject.config, trainer, &args.flags, &accepted)?;
         checked.warnings.extend(subject.warnings);
         return report(&checked, output);
     }
     let launch = subject.launch(&Choices {
-        trainer: args.trainer,
+        trainer,
         no_mtp: args.no_mtp,
         vision: (args.vision || args.text_only).then_some(args.vision),
     })?;

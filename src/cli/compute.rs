@@ -1,26 +1,18 @@
 //! The options that say where a command works, and with how much of the machine.
 
-use super::{Output, values};
-use crate::device::{self, Choice, Device, Precision};
-use crate::error::Result;
+use super::{Output, bar, values};
+use crate::context::Context;
+use crate::device::{DeviceChoice, Precision};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Computing")]
 pub struct DeviceArgs {
     /// Where to compute; auto takes a GPU if there is one
     #[arg(long, default_value = "auto", value_parser = values::device())]
-    pub device: Choice,
+    pub device: DeviceChoice,
     /// The type of activations and products; bf16 is faster, less exact, and needs a GPU
     #[arg(long, default_value = "f32", value_parser = values::precision())]
     pub precision: Precision,
-}
-
-impl DeviceArgs {
-    pub fn open(&self, output: &Output) -> Result<Box<dyn Device>> {
-        let (device, note) = device::open(self.device, self.precision)?;
-        output.notes(note);
-        Ok(device)
-    }
 }
 
 #[derive(clap::Args)]
@@ -32,4 +24,14 @@ pub struct ResourceArgs {
     /// Memory for buffers, such as 64MiB or 1GB [default: 384MiB at most]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     max_memory: Option<u64>,
+}
+
+impl ResourceArgs {
+    pub fn context(&self, output: &Output) -> Context {
+        let context = bar::showing(output).threads(self.threads.map_or(0, usize::from));
+        match self.max_memory {
+            Some(bytes) => context.max_memory(bytes),
+            None => context,
+        }
+    }
 }

@@ -1,18 +1,17 @@
 //! `zoo digest`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::ArgGroup;
 
-use super::bar::Bar;
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
-use crate::device::Precision;
-use crate::digest::{self, Change, Comparison, DigestOptions, Digests, List, TOLERANCE};
-use crate::engine::Part;
-use crate::error::{Result, counted, ensure};
+use crate::api::{Digest, DigestCheck, DigestList};
+use crate::digest::{Change, Comparison, TOLERANCE};
+use crate::error::{Result, counted};
+use crate::job::Part;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["checkpoint", "join"])))]
@@ -43,51 +42,25 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    let saved = args.check.as_deref().map(|path| read_saved(path, &args)).transpose()?;
-    let digests = match &args.checkpoint {
-        Some(source) => compute(source, saved.as_ref(), &args, output),
-        None => digest::join(&args.join),
+    let context = args.resources.context(output);
+    let Args { logits, stored, part, device: DeviceArgs { device, precision }, .. } = args;
+    let digest = args.checkpoint.map(|path| Digest {
+        source: args.source.of(&path),
+        logits,
+        stored,
+        part,
+        device,
+        precision,
+    });
+    let Some(file) = args.check else {
+        let list = digest.map_or_else(|| DigestList::join(&args.join), |digest| digest.run(&context))?;
+        return output.result(&list, || list.to_string());
     };
-    output.warnings(digests.iter().flat_map(|digests| &digests.warnings));
-    output.notes(digests.iter().flat_map(|digests| &digests.notes));
-    let Some(saved) = saved else { return print_list(digests?, output) };
-    if saved.logits.is_some() && (args.part.is_some() || args.checkpoint.is_none()) {
-        output.note("the list's logits are not compared when the work is split");
-    }
-    let comparison = match digests {
-        Err(error) if error.is_damage() => Comparison { problems: vec![error], ..Comparison::default() },
-        digests => digests?.check(&saved),
+    let DigestCheck(comparison) = match digest {
+        Some(digest) => digest.check(file, &context)?,
+        None => DigestList::join(&args.join)?.check(file, &context)?,
     };
     output.verdict(comparison.matches, &comparison, || text(&comparison))
-}
-
-fn print_list(Digests { list, damage, .. }: Digests, output: &Output) -> Result<Status> {
-    match damage.into_iter().next() {
-        Some(error) => Err(error),
-        None => output.result(&list, || list.to_string()),
-    }
-}
-
-fn read_saved(path: &Path, args: &Args) -> Result<List> {
-    let (saved, path) = (List::read(path)?, path.display());
-    ensure!(saved.part.is_none(), "{path} lists only a part of a model"; "put the parts together with --join");
-    ensure!(!args.logits || saved.logits.is_some(), "{path} has no logits"; "write it again with --logits");
-    ensure!(!args.stored || saved.stored, "{path} was not written with --stored"; "leave --stored out");
-    Ok(saved)
-}
-
-fn compute(source: &Path, saved: Option<&List>, args: &Args, output: &Output) -> Result<Digests> {
-    let logits = args.logits || (args.part.is_none() && saved.is_some_and(|saved| saved.logits.is_some()));
-    ensure!(!logits || args.device.precision == Precision::F32, "a fingerprint needs f32"; "leave --precision out");
-    let device = logits.then(|| args.device.open(output)).transpose()?;
-    let options = DigestOptions {
-        open: args.source.options()?,
-        stored: args.stored || saved.is_some_and(|saved| saved.stored),
-        part: args.part,
-        device: device.as_deref(),
-    };
-    let bar = Bar::new(output, "reading");
-    digest::digest(source, &options, &|done, total| bar.update(done, total))
 }
 
 fn text(comparison: &Comparison) -> String {

@@ -7,7 +7,8 @@ use clap::ArgGroup;
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::output::quoted;
 use super::source::SourceArgs;
-use super::{Output, Status};
+use super::{Output, Status, signals};
+use crate::device;
 use crate::error::{Result, counted};
 use crate::format::hf::ADAPTER_CONFIG;
 use crate::forward::{self, Account, ForwardOptions};
@@ -58,8 +59,14 @@ fn parse_ids(text: &str) -> Result<Ids, String> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
+    let context = args.resources.context(output);
+    signals::listen(&context)?;
+    context.enter(|| run_pass(args, output))
+}
+
+fn run_pass(args: Args, output: &Output) -> Result<Status> {
     forward::check_destination(&args.out, args.force)?;
-    let model = open(&args.model, &args.source.options()?)?;
+    let model = open(&args.model, &args.source.of(&args.model).options()?)?;
     output.warnings(&model.warnings);
     if model.checkpoint.side_files.contains_key(ADAPTER_CONFIG) {
         output.warning("the model runs without the adapter in its folder, which transformers would apply");
@@ -68,8 +75,8 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         Some(Ids(ids)) => ids,
         None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,
     };
-    let device = args.device.open(output)?;
-    super::signals::writing_starts();
+    let device = device::open(args.device.device, args.device.precision)?;
+    signals::writing_starts();
     let options = ForwardOptions { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
     let account = forward::forward(&model, ids, device.as_ref(), &options)?;
     output.notes(&account.notes);

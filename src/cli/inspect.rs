@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use indicatif::HumanCount;
 use serde::Serialize;
 
-use super::convert::ParallelArgs;
+use super::layout::ParallelArgs;
 use super::output::{bytes, printable};
 use super::source::SourceArgs;
 use super::{Output, Status};
@@ -37,7 +37,8 @@ struct Json<'a> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    let description = inspect(&args.checkpoint, &args.source.options()?, args.parallel.asked())?;
+    let description =
+        inspect(&args.checkpoint, &args.source.of(&args.checkpoint).options()?, args.parallel.asked())?;
     output.warnings(&description.warnings);
     let forms =
         || description.stored.iter().map(|(name, tensor)| (name.as_str(), Form::of(tensor))).collect();

@@ -6,12 +6,10 @@ use clap::Subcommand;
 
 use super::output::quoted;
 use super::source::SourceArgs;
-use super::write::{Account, ExportArgs, WriteArgs};
-use super::{Output, Status, values};
-use crate::error::{Result, bail};
-use crate::format::{Format, hf};
-use crate::open::{self, OpenOptions};
-use crate::steps::merge::{Keep, Merged, Request};
+use super::write::{ExportArgs, WriteArgs};
+use super::{Output, Status, account, values};
+use crate::error::{Result, bail, counted};
+use crate::job::{Input, Job, Lora, Step};
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo merge <lora|mtp> <BASE> <ADAPTER|DONOR> <DST> [OPTIONS]")]
@@ -77,7 +75,7 @@ struct CommonArgs {
     write: WriteArgs,
 }
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Merging")]
 pub struct MergeArgs {
     /// Merge a LoRA adapter on the way; may be repeated
@@ -92,24 +90,32 @@ pub struct MergeArgs {
     mtp: Option<PathBuf>,
 }
 
+/// Adapters with their scales, of which there are none, one for all, or one for each.
+pub fn adapters(paths: &[PathBuf], scales: &[f32]) -> Result<Vec<Lora>> {
+    let scales = match scales {
+        [] => vec![1.0; paths.len()],
+        [scale] => vec![*scale; paths.len()],
+        _ if scales.len() == paths.len() => scales.to_vec(),
+        _ => bail!(
+            "there are {} scales for {}", scales.len(), counted(paths.len(), "adapter");
+            "give one for all, or one for each"
+        ),
+    };
+    Ok(paths.iter().zip(scales).map(|(path, scale)| Lora { path: path.clone(), scale }).collect())
+}
+
 impl MergeArgs {
-    /// The adapters and the donor, for [`WriteArgs::start`].
-    pub fn inputs(&self) -> Vec<PathBuf> {
-        self.lora.iter().chain(&self.mtp).cloned().collect()
-    }
-
-    pub fn is_given(&self) -> bool {
-        !self.lora.is_empty() || self.mtp.is_some()
-    }
-
-    pub fn request<'a>(&'a self, base: &'a Path, options: &'a OpenOptions) -> Request<'a> {
-        Request { base, options, donor: self.mtp.as_deref(), adapters: &self.lora, scales: &self.lora_scale }
+    pub fn steps(&self) -> Result<Vec<Step>> {
+        let adapters = adapters(&self.lora, &self.lora_scale)?;
+        let adapt = (!adapters.is_empty()).then_some(Step::Adapt(adapters));
+        Ok(self.mtp.clone().map(Step::GraftMtp).into_iter().chain(adapt).collect())
     }
 
     /// The command that checks what was written from `base` with these merges, if any.
     pub fn verify_command(&self, reading: &SourceArgs, base: &Path, written: &Path) -> String {
         // With something merged in, the two are meant to differ.
-        if self.is_given() { reading.verify_alone(written) } else { reading.verify_pair(base, written) }
+        let merges = !self.lora.is_empty() || self.mtp.is_some();
+        if merges { reading.verify_alone(written) } else { reading.verify_pair(base, written) }
     }
 }
 
@@ -128,20 +134,15 @@ fn lora(
     let mut next = common.source.verify_pair(&base, &dst);
     next.extend(lora.iter().map(|adapter| format!(" --lora {}", quoted(adapter))));
     next.extend(scale.iter().map(|scale| format!(" --scale={scale}")));
-    common.merge(&base, &MergeArgs { lora, lora_scale: scale, mtp: None }, Keep::All, &dst, next, output)
+    common.run(&common.job(&base, &dst, vec![Step::Adapt(adapters(&lora, &scale)?)]), next, output)
 }
 
 fn mtp(MtpArgs { base, donor, dst, strip, extract, common }: MtpArgs, output: &Output) -> Result<Status> {
-    let keep = match (strip, extract) {
-        (true, _) => Keep::AllButMtp,
-        (_, true) => Keep::OnlyMtp,
-        _ => Keep::All,
-    };
     // Without a donor, the second path is the destination.
     let (donor, dst) = match (donor, dst) {
         (Some(_), Some(_)) if strip => bail!("--strip takes no donor"; "give BASE DST"),
         (Some(donor), Some(dst)) => (Some(donor), dst),
-        (Some(dst), None) if keep != Keep::All => (None, dst),
+        (Some(dst), None) if strip || extract => (None, dst),
         _ => bail!("a path is missing"; "give BASE DONOR DST, or BASE DST with --strip or --extract"),
     };
     let next = match extract {
@@ -151,35 +152,20 @@ fn mtp(MtpArgs { base, donor, dst, strip, extract, common }: MtpArgs, output: &O
         ),
         false => common.source.verify_alone(&dst),
     };
-    common.merge(&base, &MergeArgs { mtp: donor, ..MergeArgs::default() }, keep, &dst, next, output)
+    let first = donor.map(Step::GraftMtp).or(strip.then_some(Step::StripMtp));
+    let mut job = common.job(&base, &dst, Vec::from_iter(first));
+    job.steps.extend(extract.then_some(Step::ExtractMtp));
+    common.run(&job, next, output)
 }
 
 impl CommonArgs {
-    fn merge(
-        &self,
-        base: &Path,
-        merges: &MergeArgs,
-        keep: Keep,
-        destination: &Path,
-        next: String,
-        output: &Output,
-    ) -> Result<Status> {
-        let job = self.write.start(destination, &[self.source.inputs(base)?, merges.inputs()].concat())?;
-        let options = self.source.options_for(&self.write)?;
-        let model = open::open(base, &options)?;
-        let mut account = Account::new(&model, Format::HuggingFace, output);
-        // Comparing needs a mapping, and merging an adapter does not.
-        account.next = model.mapped.is_ok().then_some(next);
+    fn job(&self, base: &Path, folder: &Path, steps: Vec<Step>) -> Job {
+        self.export.job(&self.write, self.source.of(base), folder, steps)
+    }
 
-        let Merged { checkpoint, tensors, report, changes, requantization } =
-            merges.request(base, &options).run(model, self.export.add_missing, keep)?;
-        account.converted = if options.dtype.is_some() { tensors } else { report.changed.len() };
-        account.copied = tensors.saturating_sub(account.converted);
-        account.left_out = report.left_out.clone();
-        account.announce(report, output);
-        account.notes.extend(requantization.as_ref().map(ToString::to_string));
-        account.requantization = requantization;
-        account.add_changes(changes);
-        job.finish(&hf::plan(&checkpoint, self.export.shards.max_shard_size), account, output)
+    fn run(&self, job: &Job, next: String, output: &Output) -> Result<Status> {
+        let account = self.write.run(job, output, Input::locate)?;
+        // Comparing needs a mapping, and merging an adapter does not.
+        account::print(&account, account.is_mapped.then_some(next), output)
     }
 }

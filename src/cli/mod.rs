@@ -1,5 +1,6 @@
 //! The command line: the only part of zoo that prints.
 
+mod account;
 mod args;
 mod bar;
 mod compute;
@@ -8,6 +9,7 @@ mod dequantize;
 mod digest;
 mod forward;
 mod inspect;
+mod layout;
 mod mapping;
 mod megatron_words;
 mod merge;
@@ -28,6 +30,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::error::Result;
+use crate::option;
 
 /// Convert, quantize, merge and verify large language model checkpoints.
 #[derive(Parser)]
@@ -94,10 +97,10 @@ fn run(command: Command, output: &Output) -> Result<Status> {
         Command::Verify(args) => verify::run(args, output),
         Command::Forward(args) => forward::run(args, output),
         Command::Digest(args) => digest::run(args, output),
-        Command::Inspect(args) => inspect::run(args, output),
-        Command::Args(args) => args::run(args, output),
+        Command::Inspect(args) => bar::showing(output).enter(|| inspect::run(args, output)),
+        Command::Args(args) => bar::showing(output).enter(|| args::run(args, output)),
         Command::Models(args) => models::run(args, output),
-        Command::Mapping(args) => mapping::run(args, output),
+        Command::Mapping(args) => bar::showing(output).enter(|| mapping::run(args, output)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "zoo", &mut script);
@@ -110,19 +113,9 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let words = megatron_words::sort(std::env::args_os().collect(), &Cli::command());
-    let matches = Cli::command().get_matches_from(&words);
     let Cli { command, output } = Cli::parse_from(words);
-    let leaf =
-        std::iter::successors(Some(&matches), |it| Some(it.subcommand()?.1)).last().unwrap_or(&matches);
-    let threads = leaf.try_get_one::<u16>("threads").ok().flatten().map_or(0, |&threads| threads.into());
-    let mut context = bar::showing(&output).threads(threads);
-    if let Ok(Some(&bytes)) = leaf.try_get_one::<u64>("max_memory") {
-        context = context.max_memory(bytes);
-    }
-    let writes = leaf.try_contains_id("force").is_ok_and(|has| has);
-    let listening = if writes { signals::listen(&context) } else { Ok(()) };
-    let status = listening.and_then(|()| context.enter(|| run(command, &output)));
-    let status = status.unwrap_or_else(|error| output.error(&error));
+    option::spell_as_flags();
+    let status = run(command, &output).unwrap_or_else(|error| output.error(&error));
     ExitCode::from(status as u8)
 }
 

@@ -3,13 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::output::quoted;
-use super::write::WriteArgs;
+use super::values::one_of;
 use crate::error::Result;
-use crate::hub::Download;
+use crate::job::{GluRows, Source};
 use crate::mapping::Library;
-use crate::megatron::accept::Accepted;
 use crate::open::mappings;
-use crate::open::{GluRows, OpenOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading")]
@@ -30,13 +28,7 @@ impl MappingArgs {
 pub struct AcceptArgs {
     /// Go on with config.json's value where a run's differs in these settings, such as rotary_base
     #[arg(long, value_name = "SETTING,…", value_delimiter = ',', allow_hyphen_values = true)]
-    accept: Vec<String>,
-}
-
-impl AcceptArgs {
-    pub fn accepted(&self) -> Accepted {
-        Accepted(self.accept.clone())
-    }
+    pub accept: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -52,8 +44,8 @@ pub struct SourceArgs {
     #[command(flatten)]
     accept: AcceptArgs,
     /// How a run with moe_mlp_glu_interleave_size saved its experts [default: by its Megatron's version]
-    #[arg(long, value_name = "ORDER", value_parser = ["plain", "interleaved"])]
-    glu_rows: Option<String>,
+    #[arg(long, value_name = "ORDER", value_parser = one_of([("plain", GluRows::Plain), ("interleaved", GluRows::Interleaved)]))]
+    glu_rows: Option<GluRows>,
     /// Read a Hub model over the network, and never store it
     #[arg(long)]
     stream: bool,
@@ -62,31 +54,16 @@ pub struct SourceArgs {
 }
 
 impl SourceArgs {
-    pub fn options(&self) -> Result<OpenOptions> {
-        Ok(OpenOptions {
+    pub fn of(&self, path: &Path) -> Source {
+        Source {
+            path: path.into(),
             origin: self.origin.clone(),
-            library: self.mappings.library()?,
-            download: if self.stream { Download::Stream } else { Download::Whole },
+            mappings: self.mappings.mapping.clone(),
             vocab_size: self.vocab_size,
-            accepted: self.accept.accepted(),
-            glu_rows: self
-                .glu_rows
-                .as_ref()
-                .map(|order| if order == "plain" { GluRows::Plain } else { GluRows::Interleaved }),
-            ..OpenOptions::default()
-        })
-    }
-
-    /// The options for a command that writes.
-    pub fn options_for(&self, write: &WriteArgs) -> Result<OpenOptions> {
-        let options = OpenOptions { dtype: write.dtype, ..self.options()? };
-        Ok(if write.dry_run { OpenOptions { download: Download::Headers, ..options } } else { options })
-    }
-
-    /// A source, its origin and the mapping files, for [`WriteArgs::start`].
-    pub fn inputs(&self, source: &Path) -> Result<Vec<PathBuf>> {
-        let (_, mapping_files) = mappings::load(&self.mappings.mapping)?;
-        Ok([source.to_owned()].into_iter().chain(self.origin.clone()).chain(mapping_files).collect())
+            accept: self.accept.accept.clone(),
+            glu_rows: self.glu_rows,
+            stream: self.stream,
+        }
     }
 
     /// The command that checks a checkpoint which zoo wrote.
@@ -106,7 +83,7 @@ impl SourceArgs {
         let stream = self.stream.then(|| " --stream".to_owned());
         let accept = self.accept.accept.join(",");
         let accept = (!accept.is_empty()).then(|| format!(" --accept {}", quoted(Path::new(&accept))));
-        let glu_rows = self.glu_rows.as_ref().map(|order| format!(" --glu-rows {order}"));
+        let glu_rows = self.glu_rows.map(|order| format!(" --glu-rows {order:?}").to_lowercase());
         [origin, vocab_size, accept, glu_rows, stream, Some(self.mapping_options())]
             .into_iter()
             .flatten()

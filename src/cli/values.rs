@@ -2,10 +2,8 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::device::{Choice, Precision};
-use crate::engine::{MOST_PARTS, Part};
-use crate::mapping::Target;
-use crate::tensor::DType;
+use crate::device::{DeviceChoice, Precision};
+use crate::job::{FloatType, Part, Trainer};
 
 /// The variables that hold a process's number and the number of processes. torchrun comes first,
 /// as it runs inside a Slurm task.
@@ -28,12 +26,17 @@ pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     })
 }
 
-pub fn trainer() -> impl TypedValueParser<Value = Target> {
-    one_of([("megatron", Target::Megatron), ("slime", Target::Slime)])
+/// The name of the first of these options that the user gave.
+pub fn first_given<const N: usize>(options: [(&'static str, bool); N]) -> Option<&'static str> {
+    options.into_iter().find_map(|(name, given)| given.then_some(name))
 }
 
-pub fn device() -> impl TypedValueParser<Value = Choice> {
-    one_of([("auto", Choice::Auto), ("cpu", Choice::Cpu), ("cuda", Choice::Cuda)])
+pub fn trainer() -> impl TypedValueParser<Value = Trainer> {
+    one_of([("megatron", Trainer::Megatron), ("slime", Trainer::Slime)])
+}
+
+pub fn device() -> impl TypedValueParser<Value = DeviceChoice> {
+    one_of([("auto", DeviceChoice::Auto), ("cpu", DeviceChoice::Cpu), ("cuda", DeviceChoice::Cuda)])
 }
 
 pub fn precision() -> impl TypedValueParser<Value = Precision> {
@@ -60,11 +63,11 @@ pub fn size(text: &str) -> Result<u64, String> {
     }
 }
 
-pub fn dtype(text: &str) -> Result<DType, String> {
+pub fn dtype(text: &str) -> Result<FloatType, String> {
     match text.to_lowercase().trim_start_matches("torch.") {
-        "bf16" | "bfloat16" => Ok(DType::BF16),
-        "f16" | "fp16" | "float16" | "half" => Ok(DType::F16),
-        "f32" | "fp32" | "float32" | "float" => Ok(DType::F32),
+        "bf16" | "bfloat16" => Ok(FloatType::Bf16),
+        "f16" | "fp16" | "float16" | "half" => Ok(FloatType::F16),
+        "f32" | "fp32" | "float32" | "float" => Ok(FloatType::F32),
         _ => Err("expected bf16, f16 or f32".into()),
     }
 }
@@ -81,13 +84,8 @@ pub fn part(text: &str) -> Result<Part, String> {
 }
 
 fn checked_part(index: usize, count: usize) -> Result<Part, String> {
-    if !(1..=MOST_PARTS).contains(&count) {
-        return Err(format!("the number of parts must be from 1 to {MOST_PARTS}"));
-    }
-    if index >= count {
-        return Err(format!("there is no part {index} of {count}: they count from 0 to {}", count - 1));
-    }
-    Ok(Part { index, count })
+    let part = Part { index, count };
+    part.check().map(|()| part).map_err(|error| error.to_string())
 }
 
 fn launched_part(variable: impl Fn(&str) -> Option<usize>) -> Result<Part, String> {

@@ -12,43 +12,58 @@ mod router;
 use std::any::Any;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::cpu::Cpu;
 pub use self::router::{Groups, Router, Score};
+use crate::context::{Event, report};
 use crate::error::{AddContext, Result, bail};
 use crate::tensor::Tensor;
 
 /// The type of activations and of the operands of matrix products. Sums are always f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Precision {
+    /// `float32`.
     #[default]
     F32,
+    /// `bfloat16`, which is faster, less exact, and needs a GPU.
     Bf16,
 }
 
 /// Which device the user asked for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Choice {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceChoice {
+    /// A GPU if there is one, and else the CPU.
     #[default]
     Auto,
+    /// The CPU.
     Cpu,
+    /// An NVIDIA GPU.
     Cuda,
 }
 
-/// The device, and a note where it is not the one that might have been expected.
-pub fn open(choice: Choice, precision: Precision) -> Result<(Box<dyn Device>, Option<String>)> {
+/// Opens a device. An event tells if it is not the one that might have been expected.
+pub fn open(choice: DeviceChoice, precision: Precision) -> Result<Box<dyn Device>> {
     let only_f32 = if precision == Precision::F32 { "" } else { ", in f32" };
     match choice {
-        Choice::Cpu if precision != Precision::F32 => {
+        DeviceChoice::Cpu if precision != Precision::F32 => {
             bail!("the CPU computes in f32 only"; "drop --precision, or use --device cuda")
         }
-        Choice::Cpu => Ok((Box::new(Cpu), None)),
-        Choice::Cuda => match cuda::open(precision) {
-            Ok(device) => Ok((device, None)),
+        DeviceChoice::Cpu => Ok(Box::new(Cpu)),
+        DeviceChoice::Cuda => match cuda::open(precision) {
+            Ok(device) => Ok(device),
             Err(why) => Err(why.context("--device cuda needs a GPU").hint("use --device cpu")),
         },
-        Choice::Auto => Ok(match cuda::open(precision) {
-            Ok(device) => (device, None),
-            Err(why) => (Box::new(Cpu), Some(format!("running on the CPU{only_f32}: {why}"))),
+        DeviceChoice::Auto => Ok(match cuda::open(precision) {
+            Ok(device) => device,
+            Err(why) => {
+                report(Event::Note(&format!("running on the CPU{only_f32}: {why}")));
+                Box::new(Cpu)
+            }
         }),
     }
 }

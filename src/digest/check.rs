@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::hash::Digest;
+use super::hash::Hash;
 use super::list::{Entry, List};
 use super::{Digests, TOLERANCE};
 use crate::error::Error;
@@ -14,8 +14,8 @@ use crate::error::Error;
 pub struct Comparison {
     #[serde(skip)]
     pub matches: bool,
-    pub digest: Option<Digest>,
-    pub saved_digest: Option<Digest>,
+    pub digest: Option<Hash>,
+    pub saved_digest: Option<Hash>,
     pub unchanged: usize,
     pub changed: Vec<Change>,
     pub missing: Vec<String>,
@@ -40,7 +40,7 @@ pub struct Change {
 impl Digests {
     pub fn check(&self, saved: &List) -> Comparison {
         let now = &self.list;
-        let by_digest: HashMap<Digest, &String> =
+        let by_digest: HashMap<Hash, &String> =
             saved.tensors.iter().map(|(name, entry)| (entry.digest, name)).collect();
         let change = |(name, entry): (&String, &Entry)| {
             let before = saved.tensors.get(name).filter(|before| *before != entry)?;

@@ -19,22 +19,20 @@ const BLOCK: usize = 1 << 18;
 /// 256 bits of BLAKE3, written in hex.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Digest(blake3::Hash);
+pub struct Hash(blake3::Hash);
 
 /// The digest of each tensor.
-pub fn tensors(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Digest>> {
+pub fn tensors(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Hash>> {
     let tilings: Vec<Tiling> =
         tensors.iter().map(|&tensor| Tiling::of(std::slice::from_ref(tensor), BLOCK)).collect();
-    let blocks = |index: usize, elements| -> Result<Vec<Digest>> {
+    let blocks = |index: usize, elements| -> Result<Vec<Hash>> {
         let (dtype, tile) = (tensors[index].dtype(), read(tensors[index], &elements)?);
-        Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Digest::of_block(dtype, block)).collect())
+        Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Hash::of_block(dtype, block)).collect())
     };
-    reduce(&tilings, progress, blocks, |index, tiles| {
-        Digest::of_tensor(tensors[index].shape(), tiles.concat())
-    })
+    reduce(&tilings, progress, blocks, |index, tiles| Hash::of_tensor(tensors[index].shape(), tiles.concat()))
 }
 
-impl Digest {
+impl Hash {
     pub fn of_text(text: &str) -> Self {
         Self(blake3::hash(text.as_bytes()))
     }
@@ -101,13 +99,13 @@ fn convert<const FROM: usize, const TO: usize>(
     })
 }
 
-impl fmt::Display for Digest {
+impl fmt::Display for Hash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl FromStr for Digest {
+impl FromStr for Hash {
     type Err = Error;
 
     fn from_str(hex: &str) -> Result<Self> {
@@ -115,13 +113,13 @@ impl FromStr for Digest {
     }
 }
 
-impl From<Digest> for String {
-    fn from(digest: Digest) -> Self {
+impl From<Hash> for String {
+    fn from(digest: Hash) -> Self {
         digest.to_string()
     }
 }
 
-impl TryFrom<String> for Digest {
+impl TryFrom<String> for Hash {
     type Error = Error;
 
     fn try_from(hex: String) -> Result<Self> {
@@ -150,7 +148,7 @@ mod tests {
             (&[1.5, 0.1], &[F32, F64]),
         ];
         for (values, dtypes) in cases {
-            let digest = |dtype| Digest::of_block(dtype, &stored(dtype, values));
+            let digest = |dtype| Hash::of_block(dtype, &stored(dtype, values));
             for dtype in [BF16, F16, F32, F64] {
                 assert_eq!(digest(dtype) == digest(F64), dtypes.contains(&dtype), "{values:?} in {dtype}");
             }
@@ -164,19 +162,15 @@ mod tests {
             for bit in 0..bytes.len() * 8 {
                 let mut flipped = bytes.clone();
                 flipped[bit / 8] ^= 1 << (bit % 8);
-                assert_ne!(
-                    Digest::of_block(dtype, &flipped),
-                    Digest::of_block(dtype, &bytes),
-                    "{dtype} {bit}"
-                );
+                assert_ne!(Hash::of_block(dtype, &flipped), Hash::of_block(dtype, &bytes), "{dtype} {bit}");
             }
         }
     }
 
     #[test]
     fn the_same_bytes_in_another_type_or_shape_differ() {
-        let block = Digest::of_block(DType::BF16, &[1, 2, 3, 4]);
-        assert_ne!(block, Digest::of_block(DType::F16, &[1, 2, 3, 4]));
-        assert_ne!(Digest::of_tensor(&[1, 2], [block]), Digest::of_tensor(&[2, 1], [block]));
+        let block = Hash::of_block(DType::BF16, &[1, 2, 3, 4]);
+        assert_ne!(block, Hash::of_block(DType::F16, &[1, 2, 3, 4]));
+        assert_ne!(Hash::of_tensor(&[1, 2], [block]), Hash::of_tensor(&[2, 1], [block]));
     }
 }

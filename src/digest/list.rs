@@ -9,9 +9,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::fingerprint::Fingerprint;
-use super::hash::Digest;
+use super::hash::Hash;
 use crate::config::parse_json;
-use crate::engine::MOST_PARTS;
+use crate::engine::Part;
 use crate::error::{AddContext, Error, Result, bail, ensure, some_of};
 
 const MAGIC: &str = "zoo-digest";
@@ -24,7 +24,7 @@ const LARGEST: u64 = 128 << 20;
 pub struct List {
     version: u64,
     /// Of all the tensors. A part has none.
-    pub digest: Option<Digest>,
+    pub digest: Option<Hash>,
     /// Whether the tensors are those of the files rather than those of the model.
     pub stored: bool,
     pub part: Option<Share>,
@@ -34,7 +34,7 @@ pub struct List {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    pub digest: Digest,
+    pub digest: Hash,
     pub shape: Vec<usize>,
 }
 
@@ -44,7 +44,7 @@ pub struct Share {
     pub index: usize,
     pub count: usize,
     /// Of the names and shapes that were shared out, and of a sample of the values.
-    pub plan: Digest,
+    pub plan: Hash,
 }
 
 impl Share {
@@ -63,8 +63,8 @@ impl List {
         list
     }
 
-    pub fn digest_of_lines(&self) -> Digest {
-        Digest::of_text(&self.lines())
+    pub fn digest_of_lines(&self) -> Hash {
+        Hash::of_text(&self.lines())
     }
 
     fn lines(&self) -> String {
@@ -121,7 +121,7 @@ impl List {
         match (list.digest, list.part) {
             (None, None) => bail!("the list has no digest of the model"; "write it again"),
             (Some(_), Some(_)) => bail!("the list is both of a part and of a whole model"; "write it again"),
-            (_, Some(Share { index, count, .. })) if index >= count || count > MOST_PARTS => {
+            (_, Some(Share { index, count, .. })) if (Part { index, count }).check().is_err() => {
                 bail!("there is no part {index} of {count}")
             }
             _ => Ok(list),
@@ -208,8 +208,8 @@ mod tests {
 
     fn list(names: &[&str], part: Option<(usize, usize)>) -> List {
         let entry =
-            |name: &&str| (name.to_string(), Entry { digest: Digest::of_text(name), shape: vec![2, 3] });
-        let share = part.map(|(index, count)| Share { index, count, plan: Digest::of_text("plan") });
+            |name: &&str| (name.to_string(), Entry { digest: Hash::of_text(name), shape: vec![2, 3] });
+        let share = part.map(|(index, count)| Share { index, count, plan: Hash::of_text("plan") });
         List::new(names.iter().map(entry).collect(), false, share)
     }
 

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 pub use self::check::{Change, Comparison};
 use self::fingerprint::Fingerprint;
 pub use self::fingerprint::TOLERANCE;
-use self::hash::Digest;
+use self::hash::Hash;
 pub use self::list::List;
 use self::list::{Entry, Share};
 use crate::context::Progress;
@@ -21,6 +21,7 @@ use crate::engine::Part;
 use crate::error::{Error, Result, ensure};
 use crate::forward;
 use crate::open::{self, Model, OpenOptions};
+use crate::option::{JOIN, PART};
 use crate::tensor::Tensor;
 use crate::verify::tiles::{defer_checks, failed_checks};
 use crate::verify::view::{self, ComparedWeight, Weights};
@@ -78,33 +79,31 @@ pub fn digest(source: &Path, options: &DigestOptions, progress: &Progress) -> Re
 }
 
 /// The whole list, from the files that the parts wrote.
-pub fn join(files: &[PathBuf]) -> Result<Digests> {
+pub fn join(files: &[PathBuf]) -> Result<List> {
     let read = |file: &PathBuf| {
         let list = List::read(file)?;
         ensure!(
             list.part.is_some(),
             "{} lists a whole model, and not a part", file.display();
-            "give --join the lists that `zoo digest --part I/N` printed"
+            "give {JOIN} the lists that `zoo digest {PART} I/N` printed"
         );
         Ok(list)
     };
-    let list = List::join(files.iter().map(read).collect::<Result<_>>()?)?;
-    Ok(Digests {
-        list,
-        elsewhere: BTreeSet::new(),
-        damage: Vec::new(),
-        notes: Vec::new(),
-        warnings: Vec::new(),
-    })
+    List::join(files.iter().map(read).collect::<Result<_>>()?)
 }
 
-/// Some formats store a tied head or MTP's copies and others do not, so a true copy gets no entry.
+impl Digests {
+    pub fn of(list: List) -> Self {
+        Self { list, elsewhere: BTreeSet::new(), damage: Vec::new(), notes: Vec::new(), warnings: Vec::new() }
+    }
+}
+
 fn entries(weights: &Weights, names: &[&str], progress: &Progress) -> Result<BTreeMap<String, Entry>> {
     let original = |name: &str| weights[name].copy_of.as_ref().and_then(|of| weights.get_key_value(of));
     let is_clone = |name: &str| original(name).is_some_and(|(_, of)| of.tensor.is(&weights[name].tensor));
     let read: Vec<&str> = names.iter().copied().filter(|name| !is_clone(name)).collect();
     let tensors: Vec<&Tensor> = read.iter().map(|&name| &weights[name].tensor).collect();
-    let digests: BTreeMap<&str, Digest> = read.into_iter().zip(hash::tensors(&tensors, progress)?).collect();
+    let digests: BTreeMap<&str, Hash> = read.into_iter().zip(hash::tensors(&tensors, progress)?).collect();
 
     let mut entries = BTreeMap::new();
     for (&name, &digest) in &digests {
@@ -118,7 +117,7 @@ fn entries(weights: &Weights, names: &[&str], progress: &Progress) -> Result<BTr
 fn share(weights: &Weights, options: &DigestOptions) -> Result<Option<Share>> {
     let Some(Part { index, count }) = options.part.filter(|part| part.count > 1) else { return Ok(None) };
     let shapes: Vec<_> = weights.iter().map(|(name, weight)| (name, weight.tensor.shape())).collect();
-    let plan = Digest::of_text(&format!("{} {shapes:?} {}", options.stored, sample::sample(weights)?));
+    let plan = Hash::of_text(&format!("{} {shapes:?} {}", options.stored, sample::sample(weights)?));
     Ok(Some(Share { index, count, plan }))
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::hash::Digest;
+use super::hash::Hash;
 use crate::error::{AddContext, Result};
 use crate::tensor::Tensor;
 use crate::verify::read;
@@ -21,16 +21,16 @@ const OF_EACH_KIND: usize = 8;
 const WINDOW: usize = 1 << 16;
 
 /// The same for the same model in any format, as its digests are.
-pub fn sample(weights: &Weights) -> Result<Digest> {
+pub fn sample(weights: &Weights) -> Result<Hash> {
     let originals = weights.iter().filter(|(_, weight)| weight.copy_of.is_none());
     let tensors: Vec<(&String, &Tensor)> = originals.map(|(name, weight)| (name, &weight.tensor)).collect();
     // Damage is for the part that digests the tensor to report.
     defer_checks(tensors.iter().map(|(_, tensor)| *tensor));
     let digest = |(name, tensor, elements): &Window| {
-        Ok(Digest::of_block(tensor.dtype(), &read(tensor, elements).context(name)?).to_string())
+        Ok(Hash::of_block(tensor.dtype(), &read(tensor, elements).context(name)?).to_string())
     };
     let digests: Vec<String> = windows(tensors).par_iter().map(digest).collect::<Result<_>>()?;
-    Ok(Digest::of_text(&digests.concat()))
+    Ok(Hash::of_text(&digests.concat()))
 }
 
 /// Some elements of a named tensor.

@@ -7,28 +7,35 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::disk::entries;
-use super::replace::{Replacement, check_replaceable};
+use super::replace::{Replaceable, Replacement};
 use super::{Plan, work};
 use crate::error::{AddContext, Result, bail, ensure};
+use crate::option::FORCE;
 
 /// The folder that a run will put in place.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Destination {
     given: PathBuf,
     /// Absolute and without links.
     pub(super) path: PathBuf,
     force: bool,
+    replaceable: &'static dyn Replaceable,
     /// How many of the folders above it did not exist.
     new_parents: usize,
 }
 
 impl Destination {
     /// Checks at once that the output may go there, so that no work is wasted.
-    pub fn new(path: &Path, force: bool, inputs: &[PathBuf]) -> Result<Self> {
+    pub fn new(
+        path: &Path,
+        force: bool,
+        inputs: &[PathBuf],
+        replaceable: &'static dyn Replaceable,
+    ) -> Result<Self> {
         check_local(path)?;
         let (given, path) = (path.to_owned(), resolve(path)?);
         let new_parents = path.ancestors().skip(1).take_while(|above| !above.exists()).count();
-        let destination = Self { given, path, force, new_parents };
+        let destination = Self { given, path, force, replaceable, new_parents };
         ensure!(destination.path.parent().is_some(), "cannot write over {destination}");
         for input in inputs {
             destination.check_apart(input)?;
@@ -72,7 +79,7 @@ impl Destination {
         };
         let is_empty = existing.is_dir() && entries(&self.path)?.is_empty();
         if !is_empty {
-            check_replaceable(&self.path, &self.to_string())?;
+            self.replaceable.check(&self.path, &self.to_string())?;
         }
         ensure!(
             self.path.join("..").metadata().context(self)?.dev() == existing.dev(),
@@ -80,14 +87,14 @@ impl Destination {
         );
         ensure!(
             self.force || is_empty,
-            "{self} already exists"; "choose another folder, or replace its model with --force"
+            "{self} already exists"; "choose another folder, or replace its model with {FORCE}"
         );
         Ok(())
     }
 
     /// What writing `plan` would do to the files that are there now.
     pub fn replacement(&self, plan: &Plan) -> Result<Replacement> {
-        Replacement::of(&self.path, plan, &self.to_string())
+        self.replaceable.sort(&self.path, plan, &self.to_string())
     }
 
     /// Whether it is this process's working folder. A shell that stands there will be left in the old one.

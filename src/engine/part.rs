@@ -3,23 +3,34 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Result, ensure};
 
 /// No job is shared out among more processes.
-pub const MOST_PARTS: usize = 1 << 20;
+const MOST_PARTS: usize = 1 << 20;
 
-/// Share number `index`, from 0, of `count`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+/// One of the equal shares of a job, for several processes or machines to do together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
+    /// Which share, from 0.
     pub index: usize,
+    /// How many there are.
     pub count: usize,
 }
 
 impl Part {
-    pub const WHOLE: Self = Self { index: 0, count: 1 };
+    pub(crate) const WHOLE: Self = Self { index: 0, count: 1 };
+
+    pub(crate) fn check(self) -> Result<()> {
+        let Self { index, count } = self;
+        ensure!((1..=MOST_PARTS).contains(&count), "the number of parts must be from 1 to {MOST_PARTS}");
+        ensure!(index < count, "there is no part {index} of {count}: they count from 0 to {}", count - 1);
+        Ok(())
+    }
 
     /// This part's items, such that all parts get about the same size.
-    pub fn share(self, sizes: &[u64]) -> Range<usize> {
+    pub(crate) fn share(self, sizes: &[u64]) -> Range<usize> {
         let total = sizes.iter().map(|&size| u128::from(size)).sum::<u128>();
         let mut before = 0;
         let owner = |&size: &u64| {

@@ -19,15 +19,16 @@ use super::writer::{Writer, shared_pages};
 use super::{Destination, Part, Plan};
 use crate::context::{Progress, check_cancelled};
 use crate::error::{Result, bail, ensure};
+use crate::option::PART;
 use crate::tensor::sources;
 
 #[derive(Clone, Debug)]
 pub struct RunOptions {
     pub sync: bool,
     pub part: Part,
-    /// All that the output depends on beyond the plan's own structure and sources: the options,
-    /// and a [`super::stamp`] of each input. Work is reused only where this is the same.
-    pub settings: String,
+    /// All that the output depends on beyond the plan's own structure and sources. Work is reused only
+    /// where this is the same.
+    pub job: String,
 }
 
 /// What a run did.
@@ -67,7 +68,7 @@ pub(super) fn run_with(
     for file in files.filter(|_| destination.path.exists()).collect::<BTreeSet<_>>() {
         destination.check_apart(file)?;
     }
-    let mut work = Work::new(destination, &identify(plan, &options.settings), options.part, options.sync);
+    let mut work = Work::new(destination, &identify(plan, &options.job), options.part, options.sync);
     attempt(workers, plan, &mut work, options, progress).map_err(|error| {
         let kept = work.abandon(error.is_damage() && options.part.count == 1);
         if check_cancelled().is_err() || (kept && !error.is_damage()) {
@@ -140,7 +141,7 @@ fn attempt(
             bail!(
                 "{file} does not hold what the parts wrote: this file system does not merge the writes of \
                  several machines, as a mounted object store does not";
-                "run the command without --part, or write to NFS or Lustre and copy the result"
+                "run the command without {PART}, or write to NFS or Lustre and copy the result"
             );
         }
         work.stage()

@@ -89,8 +89,14 @@ impl Place {
     }
 
     fn run_part(&self, plan: &Plan, part: Part, workers: Workers, progress: &Progress) -> Result<Outcome> {
-        let options = RunOptions { sync: false, part, settings: String::new() };
-        run_with(workers, plan, &Destination::new(&self.out(), true, &[])?, &options, progress)
+        let options = RunOptions { sync: false, part, job: String::new() };
+        run_with(
+            workers,
+            plan,
+            &Destination::new(&self.out(), true, &[], &crate::format::replace::ModelFiles)?,
+            &options,
+            progress,
+        )
     }
 
     fn part(&self, plan: &Plan, index: usize, count: usize) -> Result<Outcome> {

@@ -2,6 +2,7 @@
 
 pub mod dcp;
 mod detect;
+pub mod file_names;
 pub mod files;
 pub mod hf;
 pub mod legacy;
@@ -9,6 +10,7 @@ mod megatron;
 mod output_file;
 pub mod paddle;
 pub mod pickle;
+pub mod replace;
 pub mod safetensors;
 #[cfg(test)]
 mod tests;

@@ -6,7 +6,8 @@ use super::detect::{Format, format_of};
 use super::files::names_in;
 use super::hf::{self, Folder};
 use super::megatron::TRACKER;
-use crate::engine::{check_local, is_loaded};
+use super::replace::is_loaded;
+use crate::engine::check_local;
 use crate::error::{Result, ensure};
 
 /// Fails if a file at `path` would replace a part of a checkpoint, or be read in place of one.

@@ -182,10 +182,13 @@ impl Segment {
 }
 
 /// Whether Megatron's keys have the layer's number, or their tensors an axis for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum LayerKeys {
+    /// One key for all layers.
     Stacked,
+    /// A key for each layer.
     PerLayer,
 }
 

@@ -6,6 +6,8 @@
 
 use serde_json::Value;
 
+use serde::{Deserialize, Serialize};
+
 use crate::checkpoint::Tensors;
 use crate::config::{Object, as_integer};
 use crate::error::{AddContext, Result, bail, ensure};
@@ -27,9 +29,13 @@ const SINCE_0_21: &str = "mtp_ce_loss_weight mtp_kl_loss_weight mtp_kd_loss_scal
     fine_grained_offloading_buffer_size_gib gtp_remat_nccl_ub max_seq_length_per_sample";
 
 /// How a run that interleaves gate and up in memory has saved them.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum GluRows {
+    /// All gate rows, then all up rows.
     Plain,
+    /// Blocks of gate and up rows in turns.
     Interleaved,
 }
 

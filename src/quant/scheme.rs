@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Tensors;
 use crate::error::{Result, ensure};
@@ -31,8 +31,9 @@ pub struct Int4 {
 }
 
 /// How an INT4 group gets its grid.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Method {
     /// slime's: the largest magnitude becomes 7. Symmetric only.
     Rtn,
@@ -56,11 +57,15 @@ pub struct Fp8 {
 }
 
 /// What shares an FP8 scale.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "strategy", content = "block_size", rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Strategy {
+    /// A block of these rows and columns.
     Block([usize; 2]),
+    /// A row.
     Channel,
+    /// The whole tensor.
     Tensor,
 }
 

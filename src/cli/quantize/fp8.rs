@@ -1,11 +1,8 @@
 //! The options of `--fp8`.
 
-use super::options::first_given;
+use crate::cli::values::first_given;
 use crate::error::{Result, bail};
-use crate::quant::{Fp8, Strategy};
-use crate::tensor::DType;
-
-const USUAL_BLOCK: [usize; 2] = [128, 128];
+use crate::job::{Fp8Options, Strategy};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "FP8")]
@@ -22,7 +19,7 @@ pub struct Fp8Args {
     scale_fmt: Option<String>,
     /// Per tensor: give each part of a fused module its own scale, as slime does
     #[arg(long)]
-    pub no_share_scales: bool,
+    no_share_scales: bool,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy)]
@@ -42,9 +39,9 @@ impl Fp8Args {
         ])
     }
 
-    pub fn scheme(&self) -> Result<Fp8> {
+    pub fn options(&self) -> Result<Fp8Options> {
         let strategy = match (self.strategy.unwrap_or(StrategyName::Block), self.block_size.as_slice()) {
-            (StrategyName::Block, []) => Strategy::Block(USUAL_BLOCK),
+            (StrategyName::Block, []) => Fp8Options::default().strategy,
             (StrategyName::Block, &[side]) => Strategy::Block([side.into(); 2]),
             (StrategyName::Block, &[rows, columns]) => Strategy::Block([rows.into(), columns.into()]),
             (StrategyName::Block, _) => {
@@ -54,6 +51,6 @@ impl Fp8Args {
             (StrategyName::Tensor, []) => Strategy::Tensor,
             _ => bail!("--block-size belongs to --strategy block"; "leave one of them out"),
         };
-        Ok(Fp8 { strategy, power_of_two: self.scale_fmt.is_some(), scale_dtype: DType::F32 })
+        Ok(Fp8Options { strategy, ue8m0: self.scale_fmt.is_some(), share_scales: !self.no_share_scales })
     }
 }

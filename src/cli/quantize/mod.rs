@@ -9,11 +9,10 @@ use std::path::PathBuf;
 pub use self::options::QuantArgs;
 use super::merge::MergeArgs;
 use super::source::SourceArgs;
-use super::write::{Account, ExportArgs, WriteArgs, source_and_destination};
-use super::{Output, Status};
+use super::write::{ExportArgs, WriteArgs, source_and_destination};
+use super::{Output, Status, account};
 use crate::error::{Result, bail};
-use crate::format::{Format, hf};
-use crate::open::open;
+use crate::job::Input;
 
 #[derive(clap::Args)]
 #[command(override_usage = "zoo quantize <SRC> <DST> <--int4|--fp8|--mxfp4|--qat> [OPTIONS]")]
@@ -51,22 +50,14 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let positional = [first.as_deref(), second.as_deref()];
     let (source, destination) =
         source_and_destination(model_dir.as_deref(), save_dir.as_deref(), positional)?;
-    let Some(request) = quant.request(model_dir.is_some() || save_dir.is_some(), write)? else {
+    let Some((quantize, note)) = quant.step(model_dir.is_some() || save_dir.is_some())? else {
         bail!("no format was chosen"; "add --int4, --fp8 or --mxfp4");
     };
-    let job =
-        write.start(destination, &[reading.inputs(source)?, merge.inputs(), quant.inputs()].concat())?;
-    let options = reading.options_for(write)?;
-    let mut model = open(source, &options)?;
-    let mut account = Account::new(&model, Format::HuggingFace, output);
-
-    let (changes, merged) = merge.request(source, &options).export(&mut model, export.add_missing)?;
-    account.announce(merged, output);
-    account.add_changes(changes);
+    let job = export.job(write, reading.of(source), destination, merge.steps()?).then(quantize);
+    let mut account = write.run(&job, output, Input::locate)?;
+    account.notes.extend(note);
     if max_workers.is_some() {
         account.notes.push("--max-workers has no effect: zoo uses every core, or --threads".into());
     }
-    let checkpoint = request.quantize(&model, destination, &mut account, output)?;
-    account.next = Some(merge.verify_command(reading, source, destination));
-    job.finish(&hf::plan(&checkpoint, export.shards.max_shard_size), account, output)
+    account::print(&account, Some(merge.verify_command(reading, source, destination)), output)
 }

@@ -1,19 +1,10 @@
 //! The options that ask for quantization, for `quantize` and the conversions to Hugging Face.
 
-use std::path::{Path, PathBuf};
-
 use super::fp8::Fp8Args;
 use super::int4::Int4Args;
-use crate::checkpoint::Checkpoint;
-use crate::cli::bar::Bar;
-use crate::cli::compute::DeviceArgs;
-use crate::cli::write::{Account, WriteArgs};
-use crate::cli::{Output, values};
-use crate::device::{Choice, Precision};
-use crate::error::{Result, bail, ensure};
-use crate::open::Model;
-use crate::quant::Scheme;
-use crate::steps::quantize::{self, Backend, QuantizeOptions, Quantized};
+use crate::cli::values::{self, first_given};
+use crate::error::{Result, bail};
+use crate::job::{DeviceChoice, NumberFormat, Quantize, Step};
 
 pub(super) const SLIME: &str = "slime's spellings (for INT4 they mean routed experts only, in groups of 32)";
 
@@ -43,7 +34,7 @@ pub struct QuantArgs {
     requantize: bool,
     /// Where to compute; auto is the CPU, and for gptq a GPU if there is one [default: auto]
     #[arg(long, value_parser = values::device())]
-    device: Option<Choice>,
+    device: Option<DeviceChoice>,
     #[command(flatten)]
     for_int4: Int4Args,
     #[command(flatten)]
@@ -56,51 +47,28 @@ pub struct QuantArgs {
     is_symmetric: bool,
 }
 
-/// Options that were found to fit together.
-pub struct Request<'a> {
-    args: &'a QuantArgs,
-    options: QuantizeOptions,
-    dry_run: bool,
-    note: Option<&'static str>,
-}
-
-/// The name of the first of these options that the user gave.
-pub(super) fn first_given<const N: usize>(options: [(&'static str, bool); N]) -> Option<&'static str> {
-    options.into_iter().find_map(|(name, given)| given.then_some(name))
-}
-
 impl QuantArgs {
-    /// The files that will be read, for [`WriteArgs::start`].
-    pub fn inputs(&self) -> Vec<PathBuf> {
-        Vec::from_iter(self.for_int4.calibration.clone())
-    }
-
-    /// `None` if no quantization is asked for. `slime_paths` is whether SRC or DST has the spelling of
-    /// slime's quantizers.
-    pub fn request(&self, slime_paths: bool, write: &WriteArgs) -> Result<Option<Request<'_>>> {
+    /// The step, if one is asked for, and a note on it. `slime_paths` is whether SRC or DST has the
+    /// spelling of slime's quantizers.
+    pub fn step(&self, slime_paths: bool) -> Result<Option<(Step, Option<String>)>> {
         let from_slime = slime_paths || self.ignore_rules.is_some() || self.is_symmetric;
-        let Some(scheme) = self.scheme(from_slime)? else { return Ok(None) };
-        ensure!(
-            self.for_int4.calibration.is_none() || write.part.is_none(),
-            "--method gptq goes layer by layer, and cannot be split with --part";
-            "leave --part out, or use --method mse"
-        );
-        let slime_int4 = from_slime && matches!(scheme, Scheme::Int4(_));
-        let options = QuantizeOptions {
-            scheme,
-            choose_group: !self.for_int4.has_group() && !from_slime,
+        let Some(format) = self.format(from_slime)? else { return Ok(None) };
+        let slime_int4 = from_slime && matches!(format, NumberFormat::Int4(_));
+        let quantize = Quantize {
+            format,
             experts_only: self.experts_only || self.qat || (slime_int4 && self.ignore_rules.is_none()),
             ignore: self.ignored(),
-            share_scales: !self.for_fp8.no_share_scales,
             requantize: self.requantize,
+            device: self.device.unwrap_or_default(),
         };
-        let note = (slime_int4 && !self.is_symmetric && !self.for_int4.asymmetric)
-            .then_some("the grid is symmetric: slime's default, its asymmetric mode, writes faulty files");
-        Ok(Some(Request { args: self, options, dry_run: write.dry_run, note }))
+        let note = (slime_int4 && !self.is_symmetric && !self.for_int4.asymmetric).then(|| {
+            "the grid is symmetric: slime's default, its asymmetric mode, writes faulty files".into()
+        });
+        Ok(Some((Step::Quantize(quantize), note)))
     }
 
-    /// The scheme that was chosen, unless an option belongs to another.
-    fn scheme(&self, from_slime: bool) -> Result<Option<Scheme>> {
+    /// The format that was chosen, unless an option belongs to another.
+    fn format(&self, from_slime: bool) -> Result<Option<NumberFormat>> {
         let int4_option = self.for_int4.first_given().or(self.is_symmetric.then_some("--is-symmetric"));
         let fp8_option = self.for_fp8.first_given();
         let (mut int4, mut fp8) = (self.int4 || self.qat, self.fp8);
@@ -115,19 +83,19 @@ impl QuantArgs {
             }
         }
         if int4 {
-            Ok(Some(Scheme::Int4(self.for_int4.scheme(self.qat)?)))
+            Ok(Some(NumberFormat::Int4(self.for_int4.options(self.qat, from_slime)?)))
         } else if fp8 {
-            Ok(Some(Scheme::Fp8(self.for_fp8.scheme()?)))
+            Ok(Some(NumberFormat::Fp8(self.for_fp8.options()?)))
         } else if self.mxfp4 {
-            Ok(Some(Scheme::Mxfp4))
-        } else if let Some(option) = self.first_for_any_scheme() {
+            Ok(Some(NumberFormat::Mxfp4))
+        } else if let Some(option) = self.first_for_any_format() {
             bail!("{option} needs a format"; "add --int4, --fp8 or --mxfp4")
         } else {
             Ok(None)
         }
     }
 
-    fn first_for_any_scheme(&self) -> Option<&'static str> {
+    fn first_for_any_format(&self) -> Option<&'static str> {
         first_given([
             ("--experts-only", self.experts_only),
             ("--ignore", !self.ignore.is_empty()),
@@ -141,40 +109,5 @@ impl QuantArgs {
         let entries = self.ignore.iter().chain(self.ignore_rules.iter().flatten());
         let names = entries.flat_map(|entry| entry.split(|c| c == ',' && !entry.starts_with("re:")));
         names.filter(|name| !name.is_empty()).map(str::to_owned).collect()
-    }
-}
-
-impl Request<'_> {
-    /// The quantized checkpoint of a model that is ready for export. It is entered in the account.
-    pub fn quantize(
-        &self,
-        model: &Model,
-        destination: &Path,
-        account: &mut Account,
-        output: &Output,
-    ) -> Result<Checkpoint> {
-        let Quantized { checkpoint, report, calibrated } = self.run(model, destination, output)?;
-        (account.converted, account.copied) = (report.quantized, report.kept);
-        account.notes.extend(report.notes.iter().cloned().chain(self.note.map(str::to_owned)));
-        (account.quantization, account.calibration) = (Some(report), calibrated);
-        Ok(checkpoint)
-    }
-
-    fn run(&self, model: &Model, destination: &Path, output: &Output) -> Result<Quantized> {
-        let (int4, choice) = (&self.args.for_int4, self.args.device.unwrap_or_default());
-        let quantize = |backend: Backend| quantize::quantize(model, &self.options, backend);
-        let Some(file) = &int4.calibration else {
-            return quantize(if choice == Choice::Cuda { Backend::Gpu } else { Backend::Cpu });
-        };
-        let device = DeviceArgs { device: choice, precision: Precision::F32 }.open(output)?;
-        if self.dry_run {
-            return quantize(Backend::Cpu);
-        }
-        let bar = Bar::new(output, "calibrating");
-        quantize(Backend::Calibration {
-            text: int4.text(file, destination)?,
-            device: device.as_ref(),
-            progress: &|done, total| bar.update(done, total),
-        })
     }
 }

@@ -7,21 +7,18 @@ mod plot;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-
 use self::outline::{Section, not_proved, sections};
-use super::bar::Bar;
 use super::compute::{DeviceArgs, ResourceArgs};
+use super::merge::adapters;
 use super::output::printable;
 use super::source::SourceArgs;
 use super::{Output, Status, values};
-use crate::engine::{Part, write_whole};
+use crate::api::Verify;
+use crate::engine::write_whole;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::check_output_file;
-use crate::mapping::Target;
-use crate::open::Model;
-use crate::steps::merge::read_adapters;
-use crate::verify::{self, Passes, Report, Verdict, VerifyOptions, WeightTolerance};
+use crate::job::{Part, Trainer};
+use crate::verify::Report;
 
 /// The terminal shows this many lines of a section.
 const MOST_LINES: usize = 40;
@@ -40,7 +37,7 @@ pub struct Args {
     strict: bool,
     /// Check that this trainer can load the Megatron checkpoint
     #[arg(long, value_parser = values::trainer())]
-    trainer: Option<Target>,
+    trainer: Option<Trainer>,
     /// B is A merged with this LoRA adapter; repeat it for more
     #[arg(long, value_name = "ADAPTER", requires = "b")]
     lora: Vec<PathBuf>,
@@ -57,7 +54,7 @@ pub struct Args {
 
     /// How many tokens to run, or the most of --text [default: 128 seeded ones, or the whole text]
     #[arg(long, value_name = "N", help_heading = "Tokens")]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(Verify::MOST_TOKENS)))]
     seq_len: Option<u32>,
     /// Run the tokens of this seed, even where the weights differ [default: 0]
     #[arg(long, value_name = "N", help_heading = "Tokens")]
@@ -102,61 +99,32 @@ fn bound(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0 up, such as 1e-3")
 }
 
-#[derive(Serialize)]
-struct Json<'a> {
-    summary: String,
-    #[serde(flatten)]
-    report: &'a Report,
-}
-
 pub fn run(args: Args, output: &Output) -> Result<Status> {
     args.report.as_deref().map_or(Ok(()), check_report)?;
-    let report = examine(&args, output)?;
-    let json = Json { summary: report.summary(), report: &report };
-    let status = output.verdict(report.verdict() == Verdict::Pass, &json, || text(&report))?;
-    if let Some(path) = &args.report {
-        write_report(path, &html::Page(&report).to_string())?;
-    }
-    Ok(status)
-}
-
-fn examine(args: &Args, output: &Output) -> Result<Report> {
-    let runs_passes = args.b.is_some() && !args.weights_only;
-    ensure!(!runs_passes || args.part.is_none(), "a forward pass cannot be split by --part"; "add --weights-only");
-    let device = runs_passes.then(|| args.device.open(output)).transpose()?;
-    let (reading, running) = (Bar::new(output, "reading"), Bar::new(output, "running"));
-    let show_running = |done, total| {
-        reading.clear();
-        running.update(done, total);
-    };
-    let open = args.source.options()?;
-    let adapters = |base: &Model| read_adapters(&args.lora, &args.scale, base, &open);
-    let options = VerifyOptions {
-        open: open.clone(),
-        trainer: args.trainer,
+    let verify = Verify {
+        a: args.source.of(&args.a),
+        b: args.b,
+        adapters: adapters(&args.lora, &args.scale)?,
+        weights_only: args.weights_only,
         strict: args.strict,
+        trainer: args.trainer,
         part: args.part,
-        weight_tolerance: match args.weight_tolerance {
-            _ if args.exact => WeightTolerance::Exact,
-            Some(most) => WeightTolerance::Relative(most),
-            None => WeightTolerance::Usual,
-        },
-        adapters: (!args.lora.is_empty()).then_some(&adapters),
-        passes: device.as_deref().map(|device| Passes {
-            device,
-            text: args.text.as_deref(),
-            length: args.seq_len.map(|length| length as usize),
-            seed: args.seed,
-            tolerance: args.tolerance,
-            max_kl: args.max_kl,
-            progress: &show_running,
-        }),
-        progress: &|done, total| reading.update(done, total),
+        seq_len: args.seq_len,
+        seed: args.seed,
+        text: args.text,
+        tolerance: args.tolerance,
+        max_kl: args.max_kl,
+        weight_tolerance: args.weight_tolerance,
+        exact: args.exact,
+        device: args.device.device,
+        precision: args.device.precision,
     };
-    match &args.b {
-        Some(b) => verify::compare([&args.a, b], &options),
-        None => verify::examine(&args.a, &options),
+    let found = verify.run(&args.resources.context(output))?;
+    output.result(&found, || text(&found.report))?;
+    if let Some(path) = &args.report {
+        write_report(path, &html::Page(&found.report).to_string())?;
     }
+    Ok(if found.passed() { Status::Success } else { Status::Differs })
 }
 
 /// Fails, before the work, if the page could not be written or would replace something else.

@@ -5,7 +5,7 @@
 
 use super::CONFIG;
 use crate::engine::is_work_folder;
-use crate::file_names::Names;
+use crate::format::file_names::Names;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {

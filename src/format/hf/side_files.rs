@@ -17,6 +17,7 @@ use crate::format::dcp::METADATA;
 use crate::format::files::{all_names_in, refuse_pointer};
 use crate::format::megatron::TRACKER;
 use crate::format::safetensors;
+use crate::option::ADAPTER;
 use crate::tensor::Tensor;
 
 const MOST_FILES: usize = 10_000;
@@ -135,9 +136,11 @@ pub fn note_on_other_weights(side_files: &Tensors) -> Option<String> {
     let paths: Vec<&String> = side_files.keys().filter(|path| is_other_weights(path)).collect();
     let adapter = match side_files.contains_key(ADAPTER_CONFIG) {
         true => {
-            ". transformers applies the adapter as it loads the folder, and trainers do not; --lora merges it"
+            format!(
+                ". transformers applies the adapter as it loads the folder, and trainers do not; {ADAPTER} merges it"
+            )
         }
-        false => "",
+        false => String::new(),
     };
     (!paths.is_empty()).then(|| {
         format!(

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::{Result, ensure, some_of};
-use crate::file_names::Names;
+use crate::format::file_names::Names;
 use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Folder, PICKLED_ADAPTER_WEIGHTS};
 use crate::format::{safetensors, torch_save};
 use crate::lora::Adapter;

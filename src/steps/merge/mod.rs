@@ -8,18 +8,25 @@ mod draft;
 mod lora;
 mod mtp;
 mod requantization;
-mod run;
 mod run_config;
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
+use self::adapter::read_adapter;
 pub use self::bridge::{export_adapter, is_bridge_adapter};
+use self::donor::open_donor;
+pub use self::draft::extract_mtp;
 pub use self::lora::{merge_adapters, unmerged};
-pub use self::requantization::Requantization;
-pub use self::run::{Keep, Merged, Request, read_adapters};
+use self::mtp::graft_mtp;
+pub use self::mtp::strip_mtp;
+pub use self::requantization::{Requantization, requantization};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::error::Result;
-use crate::open::Model;
+use crate::error::{AddContext, Result, ensure};
+use crate::format::hf;
+use crate::hub;
+use crate::lora::Adapter;
+use crate::open::{Model, OpenOptions};
 
 /// What a merge did to a model.
 #[derive(Debug, Default)]
@@ -31,6 +38,60 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// The changed weights of a quantized model, before any rounding.
     pub exact: Tensors,
+}
+
+impl Report {
+    pub fn extend(&mut self, later: Self) {
+        self.changed.extend(later.changed);
+        self.left_out.extend(later.left_out);
+        self.notes.extend(later.notes);
+        self.warnings.extend(later.warnings);
+        self.exact.extend(later.exact);
+    }
+
+    /// After a graft into a model that stays quantized.
+    pub fn note_plain_mtp(&mut self, model: &Model) {
+        let is_quantized = |name| model.quantization.as_ref().is_some_and(|it| it.weights.contains_key(name));
+        if !self.changed.iter().any(is_quantized) {
+            self.notes.push("the MTP layers are stored unquantized, and are on the skip list".into());
+        }
+    }
+}
+
+/// Gives a model, which was opened from `base`, the MTP layers of a donor.
+pub fn graft(model: &mut Model, base: &Path, donor: &Path, options: &OpenOptions) -> Result<Report> {
+    model.mapped().context(base.display())?;
+    let opened = open_donor(donor, model, base, options)?;
+    graft_mtp(model, &opened).with_context(|| format!("the donor {}", donor.display()))
+}
+
+/// Reads the adapters at some paths, each with its scale.
+pub fn read_adapters(
+    scaled: &[(PathBuf, f32)],
+    base: &Model,
+    options: &OpenOptions,
+) -> Result<Vec<(Adapter, f32)>> {
+    let paths: Vec<PathBuf> = scaled.iter().map(|(path, _)| path.clone()).collect();
+    let read = |(path, scale): &(PathBuf, f32)| {
+        ensure!(scale.is_finite(), "the scale of {} is {scale}", path.display());
+        Ok((read_adapter(path, &paths, base, options)?, *scale))
+    };
+    scaled.iter().map(read).collect()
+}
+
+/// An adapter that lies beside the base's weights travels with them, unless it is merged into them.
+pub fn drop_merged_adapters(
+    model: &mut Model,
+    scaled: &[(PathBuf, f32)],
+    options: &OpenOptions,
+) -> Result<()> {
+    for (adapter, _) in scaled {
+        if model.checkpoint.side_files.contains_key(hf::ADAPTER_CONFIG) {
+            let folder = hub::find(adapter, options.download)?;
+            hf::remove_merged_adapter(&mut model.checkpoint.side_files, &folder)?;
+        }
+    }
+    Ok(())
 }
 
 /// The model in the form that it came in. A quantized weight that was not changed keeps its bytes.

@@ -133,7 +133,7 @@ fn leading_rows(shape: &[usize], values: usize) -> Region {
 }
 
 impl Requantization {
-    pub(super) fn warning(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<String> {
         (self.survived < ENOUGH_SURVIVED || self.relative_error > TOLERATED_ERROR).then(|| {
             "the adapter's change is small beside the base's quantization steps; to keep it, run \
              `zoo dequantize` on the base first, or serve the adapter unmerged"

@@ -36,7 +36,7 @@ pub struct Quantized {
 }
 
 /// What GPTQ did.
-#[derive(Serialize)]
+#[derive(Debug, Serialize)]
 pub struct Calibrated {
     pub tokens: usize,
     pub weights: usize,

@@ -1,0 +1,212 @@
+//! `zoo convert`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+
+use super::layout::{LayoutArgs, ranks};
+use super::merge::MergeArgs;
+use super::output::quoted;
+use super::quantize::QuantArgs;
+use super::source::SourceArgs;
+use super::write::{ExportArgs, WriteArgs, source_and_destination};
+use super::{Output, Status, account};
+use crate::error::{Result, bail};
+use crate::format::{Format, hf};
+use crate::hub::Download;
+use crate::job::{self, Account, Input, Job};
+use crate::open::{self, Located};
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
+)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Hugging Face to Megatron
+    #[command(override_usage = "zoo convert hf-to-dist <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
+    HfToDist(ToMegatron),
+    /// Megatron (torch_dist or per-rank) or FSDP to Hugging Face
+    #[command(override_usage = "zoo convert dist-to-hf <SRC> <DST> [OPTIONS]")]
+    DistToHf(ToHf),
+    /// Any checkpoint to another Megatron layout, trainer or parallelism
+    #[command(override_usage = "zoo convert reshard <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
+    Reshard(ToMegatron),
+    /// Hugging Face to Paddle's FlexCheckpoint
+    #[command(override_usage = "zoo convert hf-to-paddle <SRC> <DST> [OPTIONS]")]
+    HfToPaddle(ToPaddle),
+    /// Paddle's FlexCheckpoint to Hugging Face
+    #[command(override_usage = "zoo convert paddle-to-hf <SRC> <DST> [OPTIONS]")]
+    PaddleToHf(ToHf),
+}
+
+/// What every conversion takes.
+#[derive(clap::Args)]
+struct Common {
+    /// A folder, or a Hub id such as org/name[@revision]
+    #[arg(index = 1, value_name = "SRC", help_heading = None)]
+    first: Option<PathBuf>,
+    /// The folder to write
+    #[arg(index = 2, value_name = "DST", help_heading = None)]
+    second: Option<PathBuf>,
+    #[arg(long, alias = "hf-checkpoint", hide = true)]
+    input_dir: Option<PathBuf>,
+    #[arg(long, alias = "save", hide = true)]
+    output_dir: Option<PathBuf>,
+    #[command(flatten)]
+    reading: SourceArgs,
+    #[command(flatten)]
+    merge: MergeArgs,
+    #[command(flatten)]
+    write: WriteArgs,
+}
+
+#[derive(clap::Args)]
+struct ToMegatron {
+    #[command(flatten)]
+    layout: LayoutArgs,
+    #[command(flatten)]
+    common: Common,
+    /// The flags of the run that will load it. They are checked against the config, and settle the layout
+    #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
+    flags: Vec<String>,
+}
+
+#[derive(clap::Args)]
+struct ToPaddle {
+    /// Tensor parallel size
+    #[arg(long, value_name = "N", default_value = "1", value_parser = ranks())]
+    tp: usize,
+    /// Use the names of PaddleFleet's models
+    #[arg(long)]
+    fleet: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+struct ToHf {
+    /// slime's exporter takes it; zoo finds the family in the config.
+    #[arg(long, hide = true)]
+    model_name: Option<String>,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    export: ExportArgs,
+    #[command(flatten)]
+    quant: QuantArgs,
+}
+
+/// The sources that a command reads. With another, the user meant another command.
+#[derive(Clone, Copy)]
+enum Reads {
+    Any,
+    Only(Format),
+    /// Pickled Hugging Face weights count: they become safetensors.
+    AllButSafetensors,
+}
+
+impl Common {
+    fn paths(&self) -> Result<(&Path, &Path)> {
+        let positional = [self.first.as_deref(), self.second.as_deref()];
+        source_and_destination(self.input_dir.as_deref(), self.output_dir.as_deref(), positional)
+    }
+
+    fn run(&self, job: &Job, reads: Reads, output: &Output) -> Result<Account> {
+        self.write.run(job, output, |source, download| reads.locate(source, download))
+    }
+
+    fn verify_command(&self, job: &Job) -> String {
+        self.merge.verify_command(&self.reading, &job.source.path, &job.target.folder)
+    }
+}
+
+impl Reads {
+    fn check(self, found: &Located) -> Result<()> {
+        let is_read = match self {
+            Self::Any => true,
+            Self::Only(format) => found.format == format,
+            Self::AllButSafetensors => found.format != Format::HuggingFace || !hf::has_weights(&found.folder),
+        };
+        if !is_read {
+            let (kind, commands) = match found.format {
+                Format::HuggingFace => ("Hugging Face", "hf-to-dist or hf-to-paddle"),
+                Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
+                Format::TorchDist | Format::Legacy => ("Megatron", "dist-to-hf or reshard"),
+                Format::Dcp => ("PyTorch distributed", "dist-to-hf or reshard"),
+            };
+            bail!(
+                "{} is a {kind} checkpoint, which this command does not read", found.source.display();
+                "use `zoo convert` with {commands}"
+            );
+        }
+        Ok(())
+    }
+
+    fn locate(self, source: &Path, download: Download) -> Result<Input> {
+        // Most Hub ids are Hugging Face models: refuse one before it is downloaded.
+        if !matches!(self, Self::Any | Self::Only(Format::HuggingFace))
+            && !source.exists()
+            && let Ok(listed) = open::locate(source, Download::Headers)
+            && listed.format == Format::HuggingFace
+        {
+            self.check(&listed)?;
+        }
+        let found = open::locate(source, download)?;
+        self.check(&found)?;
+        Ok(Input::Located(found))
+    }
+}
+
+pub fn run(args: Args, output: &Output) -> Result<Status> {
+    match args.command {
+        Command::HfToDist(args) => to_megatron(args, Reads::Only(Format::HuggingFace), output),
+        Command::Reshard(args) => to_megatron(args, Reads::Any, output),
+        Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
+            to_sharded(&common, job::Output::Paddle { tp, fleet }, Reads::Any, output)
+        }
+        Command::DistToHf(args) => to_hf(args, Reads::AllButSafetensors, output),
+        Command::PaddleToHf(args) => to_hf(args, Reads::Only(Format::Paddle), output),
+    }
+}
+
+fn to_megatron(
+    ToMegatron { layout, common, flags }: ToMegatron,
+    reads: Reads,
+    output: &Output,
+) -> Result<Status> {
+    to_sharded(&common, job::Output::Megatron(layout.sharding(flags)), reads, output)
+}
+
+fn to_sharded(common: &Common, kind: job::Output, reads: Reads, output: &Output) -> Result<Status> {
+    let (source, folder) = common.paths()?;
+    let job = common.write.job(common.reading.of(source), folder, common.merge.steps()?).to(kind);
+    let account = common.run(&job, reads, output)?;
+    let next = match account.layout.as_ref().and_then(|layout| layout.load.as_ref()) {
+        Some(root) => {
+            let by_rank =
+                if account.format == Format::Legacy.to_string() { " --ckpt-format torch" } else { "" };
+            format!("start training with --load {}{by_rank}", quoted(Path::new(root)))
+        }
+        None => common.verify_command(&job),
+    };
+    account::print(&account, Some(next), output)
+}
+
+fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output) -> Result<Status> {
+    let (quantize, note) = quant.step(false)?.unzip();
+    let (source, folder) = common.paths()?;
+    let mut job = export.job(&common.write, common.reading.of(source), folder, common.merge.steps()?);
+    job.steps.extend(quantize);
+    job.target.keep_quantization = false;
+    let mut account = common.run(&job, reads, output)?;
+    account.notes.extend(note.flatten());
+    // An adapter is no model to verify.
+    let next = (account.format != job::PEFT).then(|| common.verify_command(&job));
+    account::print(&account, next, output)
+}

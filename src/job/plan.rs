@@ -1,0 +1,220 @@
+//! The one pipeline: from a job to a plan and an account of it.
+
+use std::path::Path;
+
+use super::account::{Account, ShardedLayout};
+use super::{Job, Lora, Output, Step};
+use crate::checkpoint::Checkpoint;
+use crate::engine::Plan;
+use crate::error::{AddContext, Result, bail, ensure};
+use crate::format::{Format, hf};
+use crate::hub::Download;
+use crate::mapping::Setting;
+use crate::open::{self, Changes, Located, Model, OpenOptions};
+use crate::option::ADAPTER;
+use crate::steps::convert::{self, Conversion, Request};
+use crate::steps::dequantize::stack_experts;
+use crate::steps::merge::{self, Report};
+
+/// The format of an exported adapter.
+pub const PEFT: &str = "peft";
+
+/// A job's source, as far as the caller has it already.
+pub enum Input {
+    Located(Located),
+    Opened(Box<Model>),
+}
+
+impl Input {
+    pub fn locate(source: &Path, download: Download) -> Result<Self> {
+        open::locate(source, download).map(Self::Located)
+    }
+}
+
+/// A model on its way through a job.
+struct Planner<'a> {
+    job: &'a Job,
+    options: &'a OpenOptions,
+    account: &'a mut Account,
+    model: Model,
+    changes: Changes,
+    merged: Report,
+}
+
+/// Takes a source through a job's steps, which have been checked, and lays the result out in files.
+pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
+    let is_export = job.target.output == Output::HuggingFace;
+    let model = match input {
+        Input::Located(found) if is_export && merge::is_bridge_adapter(&found.folder.path) => {
+            return plan_adapter(job, &found, options, account);
+        }
+        Input::Located(found) => found.open(options)?,
+        Input::Opened(model) => *model,
+    };
+    account.describe_source(&model);
+    let mut planner =
+        Planner { job, options, account, model, changes: Changes::default(), merged: Report::default() };
+    planner.prepare(is_export)?;
+    job.steps.iter().try_for_each(|step| planner.take(step))?;
+    match job.target.output.request(&planner.model, &options.accepted)? {
+        Some(request) => planner.shard(request),
+        None => Ok(hf::plan(&planner.store()?, job.target.max_shard_size)),
+    }
+}
+
+/// A LoRA checkpoint of Megatron-Bridge holds no model, and becomes a PEFT adapter.
+fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
+    ensure!(
+        job.steps.iter().all(|step| matches!(step, Step::AddMissing | Step::Cast(_))),
+        "{} holds only an adapter, which cannot be quantized or merged into", found.source.display();
+        "give its base as the source, and it as {ADAPTER}"
+    );
+    let (plan, tensors, warnings) = merge::export_adapter(&found.folder.path, options)?;
+    account.source_format = Format::TorchDist.to_string();
+    account.format = PEFT.into();
+    account.tensor_counts.converted = tensors;
+    account.notes.push("the checkpoint holds only adapters, so this is a PEFT adapter for the origin".into());
+    account.warn(warnings);
+    Ok(plan)
+}
+
+impl Planner<'_> {
+    fn has(&self, is_it: impl Fn(&Step) -> bool) -> bool {
+        self.job.steps.iter().any(is_it)
+    }
+
+    /// Before any step, an export makes a trainer's checkpoint what its origin was.
+    fn prepare(&mut self, is_export: bool) -> Result<()> {
+        for step in &self.job.steps {
+            if let Step::Adapt(adapters) = step {
+                merge::drop_merged_adapters(&mut self.model, &Lora::pairs(adapters), self.options)?;
+            }
+        }
+        if is_export {
+            // An adapter is merged into a trainer's checkpoint as into its export, so that is cast first.
+            let dtype = self.options.dtype.filter(|_| self.model.origin.is_some());
+            let add_missing = self.has(|step| *step == Step::AddMissing);
+            self.changes = self.model.export(add_missing, dtype).context(self.job.source.path.display())?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, step: &Step) -> Result<()> {
+        let Self { model, options, changes, merged, .. } = self;
+        let source = &self.job.source.path;
+        match step {
+            Step::GraftMtp(donor) => {
+                changes.mtp_notes.clear();
+                merged.extend(merge::graft(model, source, donor, options)?);
+            }
+            Step::StripMtp => merged.extend(merge::strip_mtp(model).context(source.display())?),
+            Step::Adapt(adapters) => {
+                let adapters = merge::read_adapters(&Lora::pairs(adapters), model, options)?;
+                merged.extend(merge::merge_adapters(model, &adapters, options.dtype)?);
+            }
+            Step::Cast(_) => model.cast(options.dtype, changes)?,
+            // The first is part of `prepare`, and the others of `store`.
+            Step::AddMissing | Step::ExtractMtp | Step::Dequantize | Step::Quantize(_) => {}
+        }
+        Ok(())
+    }
+
+    fn shard(self, request: Request) -> Result<Plan> {
+        let Self { job, options, account, model, changes, mut merged } = self;
+        account.format = request.format.to_string();
+        account.warn(request.warnings.clone());
+        account.announce(&mut merged);
+        account.add_changes(changes);
+
+        let Conversion { plan, setting, converted, left_out, changes } =
+            convert::shard(model, &request, options.dtype)?;
+        account.tensor_counts.converted = converted;
+        account.left_out = left_out;
+        account.add_changes(changes);
+        // Given the folder within this one, Megatron loads nothing and trains on random weights.
+        let root: std::path::PathBuf = std::path::absolute(&job.target.folder)?.components().collect();
+        let load = (request.format != Format::Paddle).then(|| root.display().to_string());
+        let Setting { target: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
+        account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
+        Ok(plan)
+    }
+
+    /// The model as a Hugging Face folder will hold it.
+    fn store(mut self) -> Result<Checkpoint> {
+        let last = self.job.steps.last();
+        let stays_quantized = self.job.target.keep_quantization
+            && self.model.quantization.is_some()
+            && !matches!(last, Some(Step::Dequantize | Step::Quantize(_)));
+        if stays_quantized && self.has(|step| matches!(step, Step::GraftMtp(_))) {
+            self.merged.note_plain_mtp(&self.model);
+        }
+        if !stays_quantized || last == Some(&Step::ExtractMtp) {
+            self.model.forget_quantization(&mut self.changes);
+        }
+        self.account.format = Format::HuggingFace.to_string();
+        let added = self.changes.added.len();
+        self.account.add_changes(std::mem::take(&mut self.changes));
+        match last {
+            Some(Step::ExtractMtp) => return self.extract(),
+            _ => self.account.announce(&mut self.merged),
+        }
+        let tensors = self.model.checkpoint.tensors.len();
+        let is_merge = self.has(|step| matches!(step, Step::GraftMtp(_) | Step::StripMtp | Step::Adapt(_)));
+        match last {
+            Some(Step::Quantize(quantize)) => {
+                let quantized = quantize.apply(&self.model, &self.job.target.folder, self.account.dry_run)?;
+                self.account.add_quantization(quantized.report, quantized.calibrated);
+                Ok(quantized.checkpoint)
+            }
+            Some(Step::Dequantize) => self.dequantize(),
+            _ if stays_quantized || (is_merge && self.job.target.keep_quantization) => self.keep_as_stored(),
+            _ => {
+                self.account.count(tensors.saturating_sub(added), tensors);
+                Ok(self.model.checkpoint)
+            }
+        }
+    }
+
+    /// A weight that no step changed keeps its bytes, and a quantized one that did is quantized again.
+    fn keep_as_stored(self) -> Result<Checkpoint> {
+        let Self { options, account, model, merged, .. } = self;
+        let checkpoint = merge::as_stored(&model)?;
+        if let Some(requantization) = merge::requantization(&model, &merged, &checkpoint)? {
+            account.warn(requantization.warning());
+            account.notes.push(requantization.to_string());
+            account.requantization = Some(requantization);
+        }
+        let tensors = model.checkpoint.tensors.len();
+        account.count(if options.dtype.is_some() { tensors } else { merged.changed.len() }, tensors);
+        account.left_out = merged.left_out;
+        Ok(checkpoint)
+    }
+
+    fn extract(self) -> Result<Checkpoint> {
+        let Self { job, options, account, model, merged, .. } = self;
+        let before = model.checkpoint.tensors.len();
+        let (checkpoint, mut extracted) = merge::extract_mtp(model).context(job.source.path.display())?;
+        extracted.warnings = merged.warnings;
+        account.announce(&mut extracted);
+        let tensors = before - extracted.left_out.len();
+        account.count(if options.dtype.is_some() { tensors } else { extracted.changed.len() }, tensors);
+        account.left_out = extracted.left_out;
+        Ok(checkpoint)
+    }
+
+    /// Opening the model has decoded its weights already.
+    fn dequantize(self) -> Result<Checkpoint> {
+        let Self { job, account, mut model, .. } = self;
+        let Some(quantization) = &model.quantization else {
+            bail!("{} is not quantized", job.source.path.display(); "it can be used as it is");
+        };
+        let converted = quantization.weights.len();
+        account.count(converted, model.checkpoint.tensors.len());
+        account.left_out = quantization.extras.keys().cloned().collect();
+        account.notes.push(format!("{converted} weights were {}", quantization.describe()));
+        if stack_experts(&mut model)? {
+            account.notes.push("the experts are stacked, as transformers needs them".into());
+        }
+        Ok(model.checkpoint)
+    }
+}

@@ -1,0 +1,65 @@
+//! A job from its checks to its commit.
+
+use std::path::Path;
+use std::time::Instant;
+
+use super::account::Account;
+use super::identity::{identity, stamp};
+use super::plan::{Input, plan};
+use super::{Job, Step, VERSION, step};
+use crate::context::{self, Context, Task};
+use crate::engine::{self, Destination, Part, RunOptions};
+use crate::error::{Result, ensure};
+use crate::format::replace::ModelFiles;
+use crate::hub::Download;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Write,
+    DryRun,
+}
+
+impl Job {
+    /// Runs the job. `find` is given the source's path once the destination is known to be free.
+    pub(crate) fn execute(
+        &self,
+        context: &Context,
+        mode: Mode,
+        find: impl FnOnce(&Path, Download) -> Result<Input> + Send,
+    ) -> Result<Account> {
+        let Self { version, source, steps, target } = self;
+        ensure!(*version == VERSION, "the job has version {version}, and this zoo reads {VERSION}"; "upgrade zoo");
+        target.check()?;
+        step::check(steps, target)?;
+        context.enter(|| {
+            let started = Instant::now();
+            let (mut options, mut inputs) = source.resolve()?;
+            options.dtype = step::dtype(steps);
+            if mode == Mode::DryRun {
+                options.download = Download::Headers;
+            }
+            inputs.extend(steps.clone().iter_mut().flat_map(Step::inputs).map(|path| path.clone()));
+            let destination = Destination::new(&target.folder, target.force, &inputs, &ModelFiles)?;
+            // Before opening, so that an input which changes meanwhile is not taken for the one that was read.
+            let stamps = inputs.iter().map(|input| stamp(input)).collect::<Result<Vec<_>>>()?;
+
+            let mut account = Account::new(target, mode == Mode::DryRun);
+            let plan = plan(self, find(&source.path, options.download)?, &options, &mut account)?;
+            account.add_plan(&plan, &destination)?;
+            let part = target.part.unwrap_or(Part::WHOLE);
+            if mode == Mode::DryRun {
+                account
+                    .warn(engine::check_room(&plan, &destination, part).err().map(|error| error.to_string()));
+            } else {
+                let run = RunOptions { sync: target.sync, part, job: identity(self, &account, &stamps)? };
+                let outcome = context::during(Task::Writing, |progress| {
+                    engine::run(&plan, &destination, &run, progress)
+                })?;
+                account.add_outcome(outcome, started.elapsed());
+            }
+            // Freeing a million spans one by one would only delay the answer.
+            rayon::spawn(move || drop(plan));
+            Ok(account)
+        })
+    }
+}

@@ -1,0 +1,136 @@
+//! The steps of a job, and the one place that says in which order they may come.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::quantize::Quantize;
+use super::target::{Output, Target};
+use crate::error::{Result, ensure};
+use crate::tensor::DType;
+
+/// A change to a model. A job takes its steps in the order of this list.
+///
+/// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last three. A Megatron or
+/// Paddle output takes only `GraftMtp`, `Adapt` and `Cast`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Step {
+    /// Take from the origin the sections that a trainer's checkpoint lacks, such as a vision tower.
+    AddMissing,
+    /// Take the multi-token prediction layers of this model.
+    GraftMtp(PathBuf),
+    /// Leave the MTP layers out.
+    StripMtp,
+    /// Add these adapters to the weights, in their order. The sum is rounded once.
+    Adapt(Vec<Lora>),
+    /// Store floats in this type.
+    Cast(FloatType),
+    /// Keep the MTP layers alone, as the draft model that SGLang loads.
+    ExtractMtp,
+    /// Store a quantized model in plain floats. It is an error if the source is not quantized.
+    Dequantize,
+    /// Store the weights in fewer bits.
+    Quantize(Quantize),
+}
+
+/// A PEFT adapter, or a LoRA checkpoint of Megatron-Bridge.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Lora {
+    /// A folder or a Hub id.
+    pub path: PathBuf,
+    /// Multiplies its low-rank change.
+    pub scale: f32,
+}
+
+impl Lora {
+    /// The adapter at `path`, with scale 1.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), scale: 1.0 }
+    }
+
+    pub(crate) fn pairs(adapters: &[Self]) -> Vec<(PathBuf, f32)> {
+        adapters.iter().map(|lora| (lora.path.clone(), lora.scale)).collect()
+    }
+}
+
+/// A type in which floats are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FloatType {
+    /// `bfloat16`.
+    Bf16,
+    /// `float16`.
+    F16,
+    /// `float32`.
+    F32,
+}
+
+impl Step {
+    /// Its name, and its place in the order. Steps that share a place exclude each other.
+    fn place(&self) -> (&'static str, u8) {
+        match self {
+            // The origin's MTP layers must be there before a donor's replace them.
+            Self::AddMissing => ("AddMissing", 0),
+            Self::GraftMtp(_) => ("GraftMtp", 1),
+            Self::StripMtp => ("StripMtp", 1),
+            // An adapter may have factors for the grafted layers.
+            Self::Adapt(_) => ("Adapt", 2),
+            // Casting before the sum would round twice.
+            Self::Cast(_) => ("Cast", 3),
+            // These three settle how the result is stored, so nothing can follow them.
+            Self::ExtractMtp => ("ExtractMtp", 4),
+            Self::Dequantize => ("Dequantize", 4),
+            Self::Quantize(_) => ("Quantize", 4),
+        }
+    }
+
+    /// The files, folders and Hub ids that it reads.
+    pub(super) fn inputs(&mut self) -> Vec<&mut PathBuf> {
+        match self {
+            Self::GraftMtp(donor) => vec![donor],
+            Self::Adapt(adapters) => adapters.iter_mut().map(|lora| &mut lora.path).collect(),
+            Self::Quantize(quantize) => Vec::from_iter(quantize.calibration()),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// Fails unless the steps can be taken in this order, on the way to this target.
+pub fn check(steps: &[Step], target: &Target) -> Result<()> {
+    for pair in steps.windows(2) {
+        let ((first, first_place), (second, second_place)) = (pair[0].place(), pair[1].place());
+        ensure!(first_place != second_place, "a job cannot have both the steps {first} and {second}");
+        ensure!(first_place < second_place, "the step {second} must come before {first}");
+    }
+    for step in steps {
+        ensure!(
+            matches!(target.output, Output::HuggingFace)
+                || matches!(step, Step::GraftMtp(_) | Step::Adapt(_) | Step::Cast(_)),
+            "the step {} needs a Hugging Face folder as its output",
+            step.place().0
+        );
+        match step {
+            Step::Adapt(adapters) => {
+                ensure!(!adapters.is_empty(), "the step Adapt has no adapter");
+            }
+            Step::Quantize(quantize) => quantize.check(target.part)?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The type that the steps cast to, if they do.
+pub fn dtype(steps: &[Step]) -> Option<DType> {
+    steps.iter().find_map(|step| match step {
+        Step::Cast(FloatType::Bf16) => Some(DType::BF16),
+        Step::Cast(FloatType::F16) => Some(DType::F16),
+        Step::Cast(FloatType::F32) => Some(DType::F32),
+        _ => None,
+    })
+}

@@ -1,0 +1,83 @@
+//! What messages call the options of a job.
+//!
+//! A hint such as "replace its model with {FORCE}" reads `--force` on the command line and
+//! `Target::force` in the library. No other code outside `cli` spells a flag.
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Which of the two a program is does not change from job to job.
+static IS_COMMAND_LINE: AtomicBool = AtomicBool::new(false);
+
+pub fn spell_as_flags() {
+    IS_COMMAND_LINE.store(true, Relaxed);
+}
+
+/// Its spelling on the command line, and in the library.
+#[derive(Clone, Copy)]
+pub struct OptionName(&'static str, &'static str);
+
+impl fmt::Display for OptionName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if IS_COMMAND_LINE.load(Relaxed) { self.0 } else { self.1 })
+    }
+}
+
+// Reading
+pub const ORIGIN: OptionName = OptionName("--origin", "`Source::origin`");
+pub const MAPPING: OptionName = OptionName("--mapping", "`Source::mappings`");
+pub const VOCAB_SIZE: OptionName = OptionName("--vocab-size", "`Source::vocab_size`");
+pub const ACCEPT: OptionName = OptionName("--accept", "`Source::accept`");
+pub const GLU_ROWS: OptionName = OptionName("--glu-rows", "`Source::glu_rows`");
+pub const STREAM: OptionName = OptionName("--stream", "`Source::stream`");
+
+// Steps
+pub const ADD_MISSING: OptionName = OptionName("--add-missing", "`Step::AddMissing`");
+pub const GRAFT_MTP: OptionName = OptionName("--mtp", "`Step::GraftMtp`");
+pub const ADAPTER: OptionName = OptionName("--lora", "`Step::Adapt`");
+pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
+
+// Quantizing
+pub const INT4: OptionName = OptionName("--int4", "INT4");
+pub const FP8: OptionName = OptionName("--fp8", "FP8");
+pub const MXFP4: OptionName = OptionName("--mxfp4", "MXFP4");
+pub const IGNORE: OptionName = OptionName("--ignore", "`Quantize::ignore`");
+pub const REQUANTIZE: OptionName = OptionName("--requantize", "`Quantize::requantize`");
+pub const METHOD: OptionName = OptionName("--method", "the method");
+pub const GPTQ: OptionName = OptionName("--method gptq", "GPTQ");
+pub const GROUP_SIZE: OptionName = OptionName("--group-size", "group");
+pub const ASYMMETRIC: OptionName = OptionName("--asymmetric", "`Int4Options::asymmetric`");
+pub const CALIBRATION: OptionName = OptionName("--calibration", "`Int4Options::calibration`");
+pub const STRATEGY: OptionName = OptionName("--strategy", "the strategy");
+
+// Writing
+pub const FORCE: OptionName = OptionName("--force", "`Target::force`");
+pub const PART: OptionName = OptionName("--part", "`part`");
+pub const DRY_RUN: OptionName = OptionName("--dry-run", "a dry run");
+pub const TRAINER: OptionName = OptionName("--trainer", "`trainer`");
+pub const LAYER_KEYS: OptionName = OptionName("--layer-keys", "`Sharding::layer_keys`");
+pub const NO_MTP: OptionName = OptionName("--no-mtp", "`Sharding::no_mtp`");
+pub const VISION: OptionName = OptionName("--vision", "`vision: Some(true)`");
+pub const TEXT_ONLY: OptionName = OptionName("--text-only", "`vision: Some(false)`");
+pub const TP: OptionName = OptionName("--tp", "`Sharding::tp`");
+pub const PP: OptionName = OptionName("--pp", "`Sharding::pp`");
+pub const EP: OptionName = OptionName("--ep", "`Sharding::ep`");
+pub const ETP: OptionName = OptionName("--etp", "`Sharding::etp`");
+pub const FIRST_STAGE: OptionName =
+    OptionName("--decoder-first-pipeline-num-layers", "`Sharding::first_stage_layers`");
+pub const LAST_STAGE: OptionName =
+    OptionName("--decoder-last-pipeline-num-layers", "`Sharding::last_stage_layers`");
+pub const VOCAB_MULTIPLE: OptionName =
+    OptionName("--make-vocab-size-divisible-by", "`Sharding::vocab_multiple`");
+pub const MEGATRON_FLAGS: OptionName = OptionName("the flags after `--`", "`Sharding::flags`");
+pub const FLEET: OptionName = OptionName("--fleet", "`fleet`");
+
+// Checking
+pub const WEIGHTS_ONLY: OptionName = OptionName("--weights-only", "`Verify::weights_only`");
+pub const STRICT: OptionName = OptionName("--strict", "`Verify::strict`");
+pub const SEED: OptionName = OptionName("--seed", "`Verify::seed`");
+pub const LOGITS: OptionName = OptionName("--logits", "`Digest::logits`");
+pub const STORED: OptionName = OptionName("--stored", "`Digest::stored`");
+pub const JOIN: OptionName = OptionName("--join", "`DigestList::join`");
+pub const DEVICE: OptionName = OptionName("--device", "the device");
+pub const PRECISION: OptionName = OptionName("--precision", "`precision`");
