@@ -248,3 +248,50 @@ def test_threads_budget_and_parts_change_no_byte(small, out, tmp_path):
         together = [start(*command, out, "--force", "--json", f"--part={index}/5") for index in range(5)]
         assert sum(json.loads(process.communicate()[0])["committed"] for process in together) == 1
         assert same_files(clean, out) and alone(out)
+
+
+RESPELLED = {
+    "order": (
+        "quantize {src} {out} --int4 --group-size 32 --ignore o_proj q_proj",
+        "quantize --ignore=q_proj,o_proj --group-size=32 --int4 {src}/ {out}",
+    ),
+    "defaults": (
+        "quantize {src} {out} --int4",
+        "quantize {src} {out} --int4 --method rtn --group-size 128 --device cpu --max-shard-size 5000000000",
+    ),
+    "pattern": (
+        "quantize {src} {out} --fp8 --ignore layers.0",
+        r"quantize {src} {out} --fp8 --ignore re:.*layers\.0\..*",
+    ),
+    "aliases": (
+        "convert hf-to-dist {src} {out} --tp 2 --dtype f16",
+        "convert hf-to-dist --save {out} --dtype float16 --hf-checkpoint {src} --tensor-model-parallel-size 2 --pp 1",
+    ),
+    "flags": (
+        "convert hf-to-dist {src} {out} --tp 2 --pp 2 --format torch_dist",
+        "convert reshard {src} {out} -- --pipeline-model-parallel-size 2 --tensor-model-parallel-size 2",
+    ),
+    "commands": (
+        "merge lora {src} {lora} {out} --scale 0.5 --max-shard-size 1MB",
+        "merge lora --chunk-size 1000000 --lora-scale=5e-1 {src} {lora}/../lora {out}",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RESPELLED)
+def test_parts_meet_however_their_options_are_spelled(small, out, tmp_path, case):
+    paths = dict(src=small, lora=lora_for(small, tmp_path / "lora"))
+    first, second = (line.format(out=out, **paths).split() for line in RESPELLED[case])
+    assert not zoo_json(*first, "--part=0/2")["committed"]
+    end = second.index("--") if "--" in second else len(second)
+    account = zoo_json(*second[:end], "--part=1/2", *second[end:])
+    assert account["committed"] and not any("discarded" in warning for warning in account["warnings"])
+    zoo(*RESPELLED[case][0].format(out=tmp_path / "clean", **paths).split())
+    assert same_files(tmp_path / "clean", out) and alone(out)
+
+
+@pytest.mark.parametrize("other", ["--method=minmax", "--method=mse", "--dtype=f16", "--ignore=o_proj"])
+def test_parts_that_would_write_other_bytes_do_not_meet(small, out, other):
+    zoo("quantize", small, out, "--int4", "--no-sync", "--part=0/2")
+    account = zoo_json("quantize", small, out, "--int4", "--no-sync", "--part=1/2", other)
+    assert not account["committed"] and "discarded" in account["warnings"][0]

@@ -214,8 +214,9 @@ impl Quantize {
 
     /// Takes out how it was spelled. `scheme` is what it came to for a model.
     pub(super) fn normalize(&mut self, scheme: Scheme) {
-        self.ignore.sort();
-        self.ignore.dedup();
+        // The plan shows which weights were chosen.
+        self.ignore.clear();
+        self.experts_only = false;
         self.requantize = true;
         // Only GPTQ's bytes depend on the device.
         if self.calibration().is_none() {
