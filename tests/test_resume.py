@@ -252,8 +252,8 @@ def test_threads_budget_and_parts_change_no_byte(small, out, tmp_path):
 
 RESPELLED = {
     "order": (
-        "quantize {src} {out} --int4 --group-size 32 --ignore o_proj q_proj",
-        "quantize --ignore=q_proj,o_proj --group-size=32 --int4 {src}/ {out}",
+        "quantize {src} {out} --int4 --group-size 32 --ignore o_proj down_proj",
+        "quantize --ignore=down_proj,o_proj --group-size=32 --int4 {src}/ {out}",
     ),
     "defaults": (
         "quantize {src} {out} --int4",
