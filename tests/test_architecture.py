@@ -91,7 +91,7 @@ def test_the_mapping_language_has_no_import_circle():
 
 def test_no_family_is_named_outside_the_help():
     mappings = "".join(path.read_text() for path in ROOT.glob("mappings/**/*.zoo"))
-    model_types = re.findall(r"\w+", " ".join(re.findall(r"^family ([^#\n]*)", mappings, re.M)))
+    model_types = re.findall(r"\w+", " ".join(re.findall(r"^family (.*?)(?: for .*)?$", mappings, re.M)))
     makers = {re.match(r"[a-z]+(_oss)?", name)[0] for name in model_types}
     assert {"qwen", "deepseek", "gpt_oss"} <= makers
     named = re.compile(r"(?<![a-z])(" + "|".join(makers).replace("_", ".?") + r")(?![a-z])", re.I)
