@@ -195,3 +195,12 @@ def test_a_named_section_is_whole_or_absent_and_a_runs_flags_keep_it(tmp_path, a
     write_hf(hf, {name: t for name, t in read_hf(hf).items() if name != "audio.out.weight"})
     out = tmp_path / "out"
     refused("convert", "hf-to-dist", hf, out, *mapping, output=out, saying="missing: audio.out.weight")
+
+
+def test_a_named_section_is_not_quantized(tmp_path, audio):
+    (hf, mapping), out = audio, tmp_path / "out"
+    zoo("quantize", hf, out, "--fp8", *mapping)
+    tensors = read_hf(out)
+    assert tensors["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
+    assert_same(*({name: each[name] for name in AUDIO_TENSORS} for each in (tensors, read_hf(hf))))
+    zoo("verify", out, *mapping)
