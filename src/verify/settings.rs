@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::SIDES;
 use super::report::{Report, Setting};
-use crate::config::{Config, Object};
+use crate::config::{Config, Object, as_flag};
 use crate::error::some_of;
 use crate::forward;
 use crate::open::Model;
@@ -201,10 +201,11 @@ fn flattened<'a>(prefix: &str, object: &'a Object) -> BTreeMap<String, &'a Value
     flat
 }
 
-/// Equality, with `10000` the same as `10000.0`.
+/// Equality, with `10000` the same as `10000.0`, and `0` as `false`.
 fn same(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Number(a), Value::Number(b)) => a.as_f64() == b.as_f64(),
+        (Value::Bool(_), _) | (_, Value::Bool(_)) => as_flag(a) == as_flag(b),
         (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(a, b)),
         _ => a == b,
     }
