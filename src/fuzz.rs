@@ -1,4 +1,4 @@
-//! What the targets in `fuzz/` run. An error is a fine outcome; a panic, a hang or a large
+//! What the frameworks in `fuzz/` run. An error is a fine outcome; a panic, a hang or a large
 //! allocation is a finding.
 
 use std::fs;
@@ -70,8 +70,8 @@ pub fn mapping(input: &[u8]) -> Result<()> {
     let family = library.load("fuzzed")?;
     let config = family.complete(&Config::parse(CONFIG.as_bytes())?)?;
     let parallelism = Parallelism { tp: 2, pp: 2, ep: 2, ..Parallelism::default() };
-    for &target in family.targets() {
-        let setting = Setting { target, parallelism, mtp_layers: 1, ..Setting::default() };
+    for &framework in family.frameworks() {
+        let setting = Setting { framework, parallelism, mtp_layers: 1, ..Setting::default() };
         family.flags(&config, &setting).ok();
         let layout = family.expand(&config, &setting)?;
         let slots = layout.rules.iter().flat_map(|rule| &rule.hf[0].slots);

@@ -8,3 +8,8 @@ pub fn matches(pattern: &str, name: &str) -> bool {
         .and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1)))
         .is_some()
 }
+
+/// Whether one of several patterns, which white space separates, matches.
+pub fn any_matches(patterns: &str, name: &str) -> bool {
+    patterns.split_whitespace().any(|pattern| matches(pattern, name))
+}

@@ -29,6 +29,7 @@ pub const MAPPING: OptionName = OptionName("--mapping", "`Source::mappings`");
 pub const VOCAB_SIZE: OptionName = OptionName("--vocab-size", "`Source::vocab_size`");
 pub const ACCEPT: OptionName = OptionName("--accept", "`Source::accept`");
 pub const GLU_ROWS: OptionName = OptionName("--glu-rows", "`Source::glu_rows`");
+#[cfg(feature = "hub")]
 pub const STREAM: OptionName = OptionName("--stream", "`Source::stream`");
 
 // Steps
@@ -41,6 +42,8 @@ pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
 pub const INT4: OptionName = OptionName("--int4", "INT4");
 pub const FP8: OptionName = OptionName("--fp8", "FP8");
 pub const MXFP4: OptionName = OptionName("--mxfp4", "MXFP4");
+pub const EXPERTS_ONLY: OptionName =
+    OptionName("--experts-only, --qat and slime's options", "`Quantize::experts_only`");
 pub const IGNORE: OptionName = OptionName("--ignore", "`Quantize::ignore`");
 pub const REQUANTIZE: OptionName = OptionName("--requantize", "`Quantize::requantize`");
 pub const METHOD: OptionName = OptionName("--method", "the method");
@@ -53,6 +56,7 @@ pub const STRATEGY: OptionName = OptionName("--strategy", "the strategy");
 // Writing
 pub const FORCE: OptionName = OptionName("--force", "`Target::force`");
 pub const PART: OptionName = OptionName("--part", "`part`");
+#[cfg(feature = "hub")]
 pub const DRY_RUN: OptionName = OptionName("--dry-run", "a dry run");
 pub const TRAINER: OptionName = OptionName("--trainer", "`trainer`");
 pub const LAYER_KEYS: OptionName = OptionName("--layer-keys", "`Sharding::layer_keys`");
@@ -69,11 +73,12 @@ pub const LAST_STAGE: OptionName =
     OptionName("--decoder-last-pipeline-num-layers", "`Sharding::last_stage_layers`");
 pub const VOCAB_MULTIPLE: OptionName =
     OptionName("--make-vocab-size-divisible-by", "`Sharding::vocab_multiple`");
-pub const MEGATRON_FLAGS: OptionName = OptionName("the flags after `--`", "`Sharding::flags`");
+pub const MEGATRON_FLAGS: OptionName = OptionName("the flags of your run after `--`", "`Sharding::flags`");
 pub const FLEET: OptionName = OptionName("--fleet", "`fleet`");
 
 // Checking
 pub const WEIGHTS_ONLY: OptionName = OptionName("--weights-only", "`Verify::weights_only`");
+pub const VERIFY_WEIGHTS: OptionName = OptionName("`zoo verify --weights-only`", "`Verify::weights_only`");
 pub const STRICT: OptionName = OptionName("--strict", "`Verify::strict`");
 pub const SEED: OptionName = OptionName("--seed", "`Verify::seed`");
 pub const LOGITS: OptionName = OptionName("--logits", "`Digest::logits`");

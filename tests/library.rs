@@ -7,8 +7,8 @@ use std::sync::{Arc, Barrier};
 
 use tempfile::TempDir;
 use zoo::job::{
-    FloatType, Fp8Options, Group, Int4Options, Lora, Method, NumberFormat, Output, Part, Quantize, Sharding,
-    Source, Step, Strategy,
+    FloatType, Fp8Options, Group, Int4Options, Lora, Method, NumberFormat, OutputFormat, Part, Quantize,
+    Sharding, Source, Step, Strategy,
 };
 use zoo::{Context, Digest, Error, Event, Job, MegatronOptions, Model, Task, Trainer, Verify, Written};
 
@@ -22,10 +22,10 @@ fn int4(change: impl FnOnce(&mut Int4Options)) -> Step {
     Step::Quantize(Quantize::new(NumberFormat::Int4(options)))
 }
 
-fn megatron(change: impl FnOnce(&mut Sharding)) -> Output {
+fn megatron(change: impl FnOnce(&mut Sharding)) -> OutputFormat {
     let mut sharding = Sharding::default();
     change(&mut sharding);
-    Output::Megatron(sharding)
+    OutputFormat::Megatron(sharding)
 }
 
 fn weights(folder: &Path) -> Vec<u8> {
@@ -144,7 +144,7 @@ fn a_bad_job_is_an_error_that_names_no_flag() {
         (job().then(int4(|it| it.asymmetric = true)), "symmetric"),
         (job().then(Step::Quantize(Quantize::new(NumberFormat::Fp8(no_block)))), "side of 0"),
         (job().to(megatron(|it| it.pp = Some(0))), "from 1 to"),
-        (job().to(Output::Paddle { tp: 0, fleet: false }), "from 1 to"),
+        (job().to(OutputFormat::Paddle { tp: 0, fleet: false }), "from 1 to"),
         (changed(|job| job.target.part = Some(Part { index: 2, count: 2 })), "no part 2 of 2"),
         (changed(|job| job.target.max_shard_size = 0), "0 bytes"),
         (changed(|job| job.target.folder = "".into()), "no name"),

@@ -171,6 +171,16 @@ def test_some_of_the_built_in_parts_must_come_in_their_order(tmp_path, hf, names
     assert torch.equal(held, torch.cat([read_hf(hf)[f"audio.blocks.1.{part}.weight"] for part in "kv"]))
 
 
+def test_some_parts_of_an_in_proj_keep_the_released_order(tmp_path, hf):
+    text = MAPPING.replace("kv.weight.k", "in_proj.weight.alpha").replace(
+        "kv.weight.v", "in_proj.weight.beta"
+    )
+    mapping, out = mapped(tmp_path, text + DECLARATIONS.replace("parts kv", "# ")), tmp_path / "out"
+    zoo("convert", "hf-to-dist", hf, out, *mapping, "--format=legacy")
+    held = models(out)["mp_rank_00", "model"]["audio_model.encoder.1.in_proj.weight"]
+    assert torch.equal(held, torch.cat([read_hf(hf)[f"audio.blocks.1.{part}.weight"] for part in "vk"]))
+
+
 def test_names_of_the_mappings_own_are_numbered_by_stage_and_rank(tmp_path, hf):
     names = "memory decoder.layers = trunk\nmemory experts.experts = experts.local_experts.[E]\n"
     mapping, ranks = mapped(tmp_path, MAPPING + DECLARATIONS + names), tmp_path / "ranks"

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::context::Context;
 use crate::error::{AddContext, Result, ensure};
-use crate::job::{Input, Job, Mode, Output, Sharding, Source, Trainer};
+use crate::job::{Input, Job, Mode, OutputFormat, Sharding, Source, Trainer};
 use crate::open;
 use crate::tensor::{Region, Tensor, settle};
 
@@ -121,7 +121,7 @@ impl Model {
 
     /// Writes a Hugging Face folder in plain floats. `destination` must be new or empty.
     pub fn write_hf(&self, destination: impl AsRef<Path>) -> Result<Written> {
-        self.write(destination.as_ref(), Output::HuggingFace)
+        self.write(destination.as_ref(), OutputFormat::HuggingFace)
     }
 
     /// Writes a `torch_dist` checkpoint. `destination` must be new or empty.
@@ -132,10 +132,10 @@ impl Model {
     ) -> Result<Written> {
         let MegatronOptions { trainer, tp, pp, ep } = *options;
         let sharding = Sharding { trainer, tp: Some(tp), pp: Some(pp), ep: Some(ep), ..Sharding::default() };
-        self.write(destination.as_ref(), Output::Megatron(sharding))
+        self.write(destination.as_ref(), OutputFormat::Megatron(sharding))
     }
 
-    fn write(&self, destination: &Path, output: Output) -> Result<Written> {
+    fn write(&self, destination: &Path, output: OutputFormat) -> Result<Written> {
         let mut job = Job::new(self.source.clone(), destination).to(output);
         job.target.keep_quantization = false;
         let opened = Input::Opened(Box::new(self.inner.clone()));

@@ -14,7 +14,7 @@ use super::{Output, Status, account};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
 use crate::hub::Download;
-use crate::job::{self, Account, Input, Job};
+use crate::job::{Account, Input, Job, OutputFormat, PEFT};
 use crate::open::{self, Located};
 
 #[derive(clap::Args)]
@@ -168,7 +168,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         Command::HfToDist(args) => to_megatron(args, Reads::Only(Format::HuggingFace), output),
         Command::Reshard(args) => to_megatron(args, Reads::Any, output),
         Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
-            to_sharded(&common, job::Output::Paddle { tp, fleet }, Reads::Any, output)
+            to_sharded(&common, OutputFormat::Paddle { tp, fleet }, Reads::Any, output)
         }
         Command::DistToHf(args) => to_hf(args, Reads::AllButSafetensors, output),
         Command::PaddleToHf(args) => to_hf(args, Reads::Only(Format::Paddle), output),
@@ -180,10 +180,10 @@ fn to_megatron(
     reads: Reads,
     output: &Output,
 ) -> Result<Status> {
-    to_sharded(&common, job::Output::Megatron(layout.sharding(flags)), reads, output)
+    to_sharded(&common, OutputFormat::Megatron(layout.sharding(flags)), reads, output)
 }
 
-fn to_sharded(common: &Common, kind: job::Output, reads: Reads, output: &Output) -> Result<Status> {
+fn to_sharded(common: &Common, kind: OutputFormat, reads: Reads, output: &Output) -> Result<Status> {
     let (source, folder) = common.paths()?;
     let job = common.write.job(common.reading.of(source), folder, common.merge.steps()?).to(kind);
     let account = common.run(&job, reads, output)?;
@@ -207,6 +207,6 @@ fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output
     let mut account = common.run(&job, reads, output)?;
     account.notes.extend(note.flatten());
     // An adapter is no model to verify.
-    let next = (account.format != job::PEFT).then(|| common.verify_command(&job));
+    let next = (account.format != PEFT).then(|| common.verify_command(&job));
     account::print(&account, next, output)
 }

@@ -11,7 +11,7 @@ use super::{Output, Status, signals};
 use crate::device;
 use crate::error::{Result, counted};
 use crate::format::hf::ADAPTER_CONFIG;
-use crate::forward::{self, Account, ForwardOptions};
+use crate::forward::{self, ForwardOptions, ForwardReport};
 use crate::open::open;
 
 #[derive(clap::Args)]
@@ -90,8 +90,8 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
     output.result(&account, || describe(&account))
 }
 
-fn describe(account: &Account) -> String {
-    let Account { pass, device, tensors, seconds, .. } = account;
+fn describe(account: &ForwardReport) -> String {
+    let ForwardReport { pass, device, tensors, seconds, .. } = account;
     let logits = tensors.iter().filter(|(name, _)| name.contains("logits"));
     let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {

@@ -13,7 +13,7 @@ use super::source::SourceArgs;
 use super::{Output, Status};
 use crate::describe::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 use crate::error::Result;
-use crate::forward::Form;
+use crate::forward::TensorType;
 use crate::mapping::LayerKeys;
 
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub struct Args {
 struct Json<'a> {
     #[serde(flatten)]
     description: &'a Description,
-    tensors: Option<BTreeMap<&'a str, Form>>,
+    tensors: Option<BTreeMap<&'a str, TensorType>>,
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
@@ -41,7 +41,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         inspect(&args.checkpoint, &args.source.of(&args.checkpoint).options()?, args.parallel.asked())?;
     output.warnings(&description.warnings);
     let forms =
-        || description.stored.iter().map(|(name, tensor)| (name.as_str(), Form::of(tensor))).collect();
+        || description.stored.iter().map(|(name, tensor)| (name.as_str(), TensorType::of(tensor))).collect();
     let json = Json { description: &description, tensors: args.tensors.then(forms) };
     output.result(&json, || {
         let mut lines = summary(&description);
@@ -51,10 +51,10 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     })
 }
 
-fn listing(tensors: &BTreeMap<&str, Form>) -> Vec<String> {
+fn listing(tensors: &BTreeMap<&str, TensorType>) -> Vec<String> {
     let width = tensors.keys().map(|name| name.len()).max().unwrap_or(0).min(100);
     let lines =
-        tensors.iter().map(|(name, Form { dtype, shape })| format!("{name:width$}  {dtype} {shape:?}"));
+        tensors.iter().map(|(name, TensorType { dtype, shape })| format!("{name:width$}  {dtype} {shape:?}"));
     [String::new()].into_iter().chain(lines).collect()
 }
 

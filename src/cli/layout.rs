@@ -86,7 +86,7 @@ pub struct LayoutArgs {
     /// Write the vision tower, as --trainer megatron does
     #[arg(long, conflicts_with = "text_only")]
     vision: bool,
-    /// Leave the vision tower out, as --trainer slime does
+    /// Leave the vision tower and any other out, as --trainer slime does
     #[arg(long)]
     text_only: bool,
     #[command(flatten)]

@@ -34,14 +34,14 @@ pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Out
     output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))
 }
 
-fn contents(Checked { model_types, targets, rules }: &Checked) -> String {
+fn contents(Checked { model_types, frameworks, rules }: &Checked) -> String {
     if model_types.is_empty() {
         return "definitions for other files to include".into();
     }
-    let describe = |target| match rules {
-        Some(rules) => format!("{target} ({})", counted(rules[target], "rule")),
-        None => format!("{target}"),
+    let describe = |framework| match rules {
+        Some(rules) => format!("{framework} ({})", counted(rules[framework], "rule")),
+        None => format!("{framework}"),
     };
-    let targets: Vec<String> = targets.iter().map(describe).collect();
-    format!("{} for {}", model_types.join(", "), targets.join(", "))
+    let frameworks: Vec<String> = frameworks.iter().map(describe).collect();
+    format!("{} for {}", model_types.join(", "), frameworks.join(", "))
 }

@@ -14,12 +14,12 @@ and it differs or is damaged\", and 2 for \"could not do it\". [From slime](from
 
 /// The arguments of a command under one heading, as rows of a table.
 #[derive(Clone, PartialEq)]
-struct Group<'a> {
+struct Heading<'a> {
     heading: &'a str,
     rows: Vec<String>,
 }
 
-impl Group<'_> {
+impl Heading<'_> {
     fn title(&self) -> &str {
         self.heading.split(" (").next().unwrap_or(self.heading)
     }
@@ -28,7 +28,7 @@ impl Group<'_> {
         format!("[{}](#{})", self.title(), self.title().to_lowercase().replace(' ', "-").replace('\'', ""))
     }
 
-    fn holds(&self, other: &Group) -> bool {
+    fn holds(&self, other: &Heading) -> bool {
         self.heading == other.heading && other.rows.iter().all(|row| self.rows.contains(row))
     }
 }
@@ -62,26 +62,26 @@ fn table(rows: &[String]) -> String {
     }
 }
 
-fn groups(command: &Command) -> Vec<Group<'_>> {
+fn groups(command: &Command) -> Vec<Heading<'_>> {
     let options = command.get_arguments().filter(|arg| !arg.is_positional());
     let is_shown = |arg: &&Arg| !arg.is_hide_set() && !arg.is_global_set() && arg.get_id() != "help";
-    let mut groups: Vec<Group> = Vec::new();
+    let mut groups: Vec<Heading> = Vec::new();
     for arg in command.get_positionals().chain(options).filter(is_shown) {
         let heading = arg.get_help_heading().unwrap_or_default();
         match groups.iter_mut().find(|group| group.heading == heading) {
             Some(group) => group.rows.push(row(arg)),
-            None => groups.push(Group { heading, rows: vec![row(arg)] }),
+            None => groups.push(Heading { heading, rows: vec![row(arg)] }),
         }
     }
     groups
 }
 
 /// For each heading, the group that the most commands hold, if that is more than one. It is printed once.
-fn shared_groups<'a>(commands: &[&'a Command]) -> Vec<Group<'a>> {
-    let all: Vec<Group> = commands.iter().flat_map(|command| groups(command)).collect();
-    let holders = |group: &Group| all.iter().filter(|other| other.holds(group)).count();
+fn shared_groups<'a>(commands: &[&'a Command]) -> Vec<Heading<'a>> {
+    let all: Vec<Heading> = commands.iter().flat_map(|command| groups(command)).collect();
+    let holders = |group: &Heading| all.iter().filter(|other| other.holds(group)).count();
     let mut shared = Vec::new();
-    for Group { heading, .. } in all.iter().filter(|group| !group.heading.is_empty()) {
+    for Heading { heading, .. } in all.iter().filter(|group| !group.heading.is_empty()) {
         let candidates = all.iter().filter(|group| group.heading == *heading && holders(group) > 1);
         let best = candidates.max_by_key(|group| holders(group) * group.rows.len());
         shared.extend(best.filter(|group| !shared.contains(*group)).cloned());
@@ -89,7 +89,7 @@ fn shared_groups<'a>(commands: &[&'a Command]) -> Vec<Group<'a>> {
     shared
 }
 
-fn section(command: &Command, shared: &[Group]) -> String {
+fn section(command: &Command, shared: &[Heading]) -> String {
     let (mut rows, mut links) = (Vec::new(), Vec::new());
     for mut group in groups(command) {
         if let Some(common) = shared.iter().find(|common| group.holds(common)) {

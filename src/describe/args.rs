@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::format::Format;
 use crate::hub::Download;
-use crate::mapping::{Family, Flags, Library, Setting, Target};
+use crate::mapping::{Family, Flags, Framework, Library, Setting};
 use crate::megatron::table::{self, KNOWN, SPEC};
 use crate::megatron::trainer::{layout_of, taken_by, usual_trainer};
 use crate::megatron::words;
@@ -29,7 +29,7 @@ pub struct Subject {
 /// What the user asked for. What is absent follows a Megatron checkpoint, or else Megatron-LM's custom.
 #[derive(Default)]
 pub struct Choices {
-    pub trainer: Option<Target>,
+    pub trainer: Option<Framework>,
     pub no_mtp: bool,
     pub vision: Option<bool>,
 }
@@ -37,7 +37,7 @@ pub struct Choices {
 #[derive(Serialize)]
 pub struct Launch {
     pub model_type: String,
-    pub trainer: Target,
+    pub trainer: Framework,
     pub flags: Flags,
     /// The same, as a program receives them.
     pub words: Vec<String>,
@@ -79,12 +79,12 @@ impl Subject {
 
     pub fn launch(&self, choices: &Choices) -> Result<Launch> {
         let Self { family, config, setting: stored, is_megatron, warnings } = self;
-        let usual = if *is_megatron { stored.target } else { usual_trainer(family)? };
-        let target = choices.trainer.unwrap_or(usual);
+        let usual = if *is_megatron { stored.framework } else { usual_trainer(family)? };
+        let framework = choices.trainer.unwrap_or(usual);
         let has_vision = family.has_vision(config)?;
         let setting = Setting {
-            target,
-            layer_keys: stored.layer_keys.filter(|_| target == stored.target),
+            framework,
+            layer_keys: stored.layer_keys.filter(|_| framework == stored.framework),
             mtp_layers: if choices.no_mtp { 0 } else { stored.mtp_layers },
             vision: has_vision && choices.vision.unwrap_or(stored.vision),
             ..stored.clone()
@@ -96,9 +96,9 @@ impl Subject {
 
         let mut notes = layout.notes;
         if choices.trainer.is_none() && !is_megatron {
-            for other in family.trainers().into_iter().filter(|other| *other != target) {
-                if self.accepted_flags(&Setting { target: other, ..setting.clone() })? != flags {
-                    notes.push(format!("these are {target}'s flags; --trainer {other} gives others"));
+            for other in family.trainers().into_iter().filter(|other| *other != framework) {
+                if self.accepted_flags(&Setting { framework: other, ..setting.clone() })? != flags {
+                    notes.push(format!("these are {framework}'s flags; --trainer {other} gives others"));
                 }
             }
         }
@@ -114,7 +114,7 @@ impl Subject {
         let words = flags.iter().flat_map(|(flag, value)| words::write(flag, value)).collect();
         Ok(Launch {
             model_type: config.model_type()?.to_owned(),
-            trainer: target,
+            trainer: framework,
             flags,
             words,
             notes,
@@ -127,7 +127,7 @@ impl Subject {
         let mut flags = self.family.flags(&self.config, setting)?;
         table::ask_for(setting.layer_keys, &mut flags);
         let place = |flag: &String| KNOWN.iter().position(|known| known.flag == *flag).unwrap_or(KNOWN.len());
-        let mut ordered = Vec::from_iter(taken_by(setting.target, flags));
+        let mut ordered = Vec::from_iter(taken_by(setting.framework, flags));
         ordered.sort_by_key(|(flag, _)| place(flag));
         Ok(ordered.into_iter().collect())
     }

@@ -7,15 +7,16 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::error::Result;
-use crate::mapping::{Setting, Target};
+use crate::mapping::{Framework, Setting};
 use crate::open::mappings::{load, name_of};
 
 #[derive(Serialize)]
 pub struct Checked {
     pub model_types: Vec<String>,
-    pub targets: Vec<Target>,
-    /// How many rules each target expands to, where there was a config to expand with.
-    pub rules: Option<BTreeMap<Target, usize>>,
+    #[serde(rename = "targets")]
+    pub frameworks: Vec<Framework>,
+    /// How many rules each framework expands to, where there was a config to expand with.
+    pub rules: Option<BTreeMap<Framework, usize>>,
 }
 
 /// Checks a file's syntax, names and algebra, and with a config, all that it expands to.
@@ -24,18 +25,18 @@ pub fn check(path: &Path, config: Option<&Config>) -> Result<Checked> {
     let expand = |config: &Config| {
         let config = family.complete(config)?;
         let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
-        let count = |&target: &Target| -> Result<(Target, usize)> {
-            let setting = Setting { target, mtp_layers, vision, ..Setting::default() };
+        let count = |&framework: &Framework| -> Result<(Framework, usize)> {
+            let setting = Setting { framework, mtp_layers, vision, ..Setting::default() };
             let layout = family.expand(&config, &setting)?;
             family.flags(&config, &setting)?;
             layout.stored()?;
-            Ok((target, layout.rules.len()))
+            Ok((framework, layout.rules.len()))
         };
-        family.targets().iter().map(count).collect()
+        family.frameworks().iter().map(count).collect()
     };
     Ok(Checked {
         model_types: family.model_types().map(str::to_owned).collect(),
-        targets: family.targets().to_vec(),
+        frameworks: family.frameworks().to_vec(),
         rules: config.map(expand).transpose()?,
     })
 }

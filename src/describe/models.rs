@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::config::Config;
 use crate::error::Result;
-use crate::mapping::{Family, Library, Setting, Target};
+use crate::mapping::{Family, Framework, Library, Setting};
 
 /// A `model_type` that has a mapping.
 #[derive(Serialize)]
@@ -13,7 +13,7 @@ pub struct Entry {
     pub model_type: String,
     /// The first model type of its mapping.
     pub family: String,
-    pub trainers: Vec<Target>,
+    pub trainers: Vec<Framework>,
     pub paddle: bool,
     /// Whether its MTP layers have a place in Megatron.
     pub mtp: bool,
@@ -47,7 +47,7 @@ fn entry(family: &Family, model_type: &str) -> Result<Entry> {
         model_type: model_type.to_owned(),
         family: family.name().to_owned(),
         trainers: family.trainers(),
-        paddle: family.targets().contains(&Target::Paddle),
+        paddle: family.frameworks().contains(&Framework::Paddle),
         mtp: constant("has_mtp").as_bool().unwrap_or(constant("mtp_key").is_string()),
         vision: family.has_vision(&config).unwrap_or(false),
         checked_against: checked_against.iter().filter_map(Value::as_str).map(str::to_owned).collect(),

@@ -18,6 +18,7 @@ pub use self::cpu::Cpu;
 pub use self::router::{Groups, Router, Score};
 use crate::context::{Event, report};
 use crate::error::{AddContext, Result, bail};
+use crate::option::{DEVICE, PRECISION};
 use crate::tensor::Tensor;
 
 /// The type of activations and of the operands of matrix products. Sums are always f32.
@@ -51,12 +52,14 @@ pub fn open(choice: DeviceChoice, precision: Precision) -> Result<Box<dyn Device
     let only_f32 = if precision == Precision::F32 { "" } else { ", in f32" };
     match choice {
         DeviceChoice::Cpu if precision != Precision::F32 => {
-            bail!("the CPU computes in f32 only"; "drop --precision, or use --device cuda")
+            bail!("the CPU computes in f32 only"; "drop {PRECISION}, or use {DEVICE} cuda")
         }
         DeviceChoice::Cpu => Ok(Box::new(Cpu)),
         DeviceChoice::Cuda => match cuda::open(precision) {
             Ok(device) => Ok(device),
-            Err(why) => Err(why.context("--device cuda needs a GPU").hint("use --device cpu")),
+            Err(why) => {
+                Err(why.context(format!("{DEVICE} cuda needs a GPU")).hint(format!("use {DEVICE} cpu")))
+            }
         },
         DeviceChoice::Auto => Ok(match cuda::open(precision) {
             Ok(device) => device,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Device;
 use crate::error::{AddContext, Error, Result, ensure};
-use crate::model::{self, Event, Network, Tokens, Wanted, split_mix};
+use crate::model::{self, Network, Observation, Tokens, Wanted, split_mix};
 use crate::verify::largest;
 
 /// The seed and the length of the fixed sequence.
@@ -29,7 +29,7 @@ impl Fingerprint {
         let tokens = Tokens::seeded(SEED, TOKENS, network.vocab());
         let (mut rows, mut fingerprint) = (vec![Vec::new(); TOKENS], Self::default());
         model::run(device, &[network], &tokens, Wanted { hidden: false, logits: true }, &mut |event| {
-            let Event::Logits { mtp, columns, values } = event else { return Ok(()) };
+            let Observation::Logits { mtp, columns, values } = event else { return Ok(()) };
             for (row, piece) in rows.iter_mut().zip(values[0].chunks(columns.len())) {
                 row.extend_from_slice(piece);
                 if columns.end == network.vocab() {

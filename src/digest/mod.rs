@@ -85,7 +85,7 @@ pub fn join(files: &[PathBuf]) -> Result<List> {
         ensure!(
             list.part.is_some(),
             "{} lists a whole model, and not a part", file.display();
-            "give {JOIN} the lists that `zoo digest {PART} I/N` printed"
+            "give {JOIN} the lists that were made with {PART}"
         );
         Ok(list)
     };

@@ -28,7 +28,7 @@ pub use self::destination::{Destination, check_local};
 pub use self::disk::{unique_name, write_whole};
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
-pub use self::replace::{Entry, Replaceable, Replacement, Role, list, shown};
+pub use self::replace::{Belonging, Entry, Replaceable, Replacement, list, shown};
 pub use self::run::{Outcome, RunOptions, check_room, run};
 pub use self::visit::{Tiling, visit_ranges};
 pub use self::work::is_work_folder;

@@ -12,7 +12,7 @@ use crate::tensor::{Joint, Tensor};
 const PIECE: usize = 8 << 20;
 
 /// A tensor and its place in the output.
-pub(super) struct Target<'a> {
+pub(super) struct Placed<'a> {
     pub name: &'a str,
     pub tensor: &'a Tensor,
     pub crc_at: &'a [u64],
@@ -22,7 +22,7 @@ pub(super) struct Target<'a> {
 
 /// What is computed in one go: a tensor, counted in elements, or the outputs of a joint, in bands.
 pub(super) struct Task<'a> {
-    pub targets: Vec<Target<'a>>,
+    pub targets: Vec<Placed<'a>>,
     joint: Option<&'a Joint>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Pieces<'a> {
                     tasks.push(Task { targets: Vec::with_capacity(1), joint: joint.map(Arc::as_ref) });
                 }
                 let crc_at = crc_at.as_slice().as_flattened();
-                tasks[task].targets.push(Target { name, tensor, crc_at, file, offset });
+                tasks[task].targets.push(Placed { name, tensor, crc_at, file, offset });
             }
         }
         let cut = |(task, whole): (usize, &Task)| {
@@ -63,7 +63,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// Each target of a piece, and the bytes of its file that the piece fills.
-    pub fn extents(&self, piece: usize) -> impl Iterator<Item = (&Target<'a>, Range<u64>)> {
+    pub fn extents(&self, piece: usize) -> impl Iterator<Item = (&Placed<'a>, Range<u64>)> {
         let Piece { task, units } = &self.all[piece];
         let task = &self.tasks[*task];
         task.targets.iter().map(move |target| (target, task.extent(target, units.clone())))
@@ -104,7 +104,7 @@ impl Task<'_> {
     }
 
     /// Where some units of a target lie in its file.
-    pub fn extent(&self, target: &Target, units: Range<usize>) -> Range<u64> {
+    pub fn extent(&self, target: &Placed, units: Range<usize>) -> Range<u64> {
         let size = target.tensor.dtype().size();
         let bytes = match target.tensor.joint() {
             Some((joint, output)) => joint.byte_range(output, units),
@@ -131,7 +131,7 @@ impl Task<'_> {
     }
 }
 
-impl Target<'_> {
+impl Placed<'_> {
     /// Which of its task's buffers holds this target.
     pub fn buffer(&self) -> usize {
         self.tensor.joint().map_or(0, |(_, output)| output)

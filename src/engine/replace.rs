@@ -22,7 +22,7 @@ pub trait Replaceable: Sync {
 
 /// What an entry is to the model.
 #[derive(PartialEq)]
-pub enum Role {
+pub enum Belonging {
     Model,
     /// A folder that holds some of the model, and may hold more.
     Mixed,
@@ -77,7 +77,7 @@ impl<'a> Taken<'a> {
 }
 
 impl Replacement {
-    pub fn of(folder: &Path, plan: &Plan, role: &dyn Fn(&Entry) -> Role) -> Result<Self> {
+    pub fn of(folder: &Path, plan: &Plan, role: &dyn Fn(&Entry) -> Belonging) -> Result<Self> {
         let mut sorted = Self::default();
         sorted.sort(folder, Path::new(""), &Taken::by(plan), role)?;
         Ok(sorted)
@@ -88,15 +88,15 @@ impl Replacement {
         root: &Path,
         below: &Path,
         taken: &Taken,
-        role: &dyn Fn(&Entry) -> Role,
+        role: &dyn Fn(&Entry) -> Belonging,
     ) -> Result<()> {
         for entry in list(root, below)? {
-            if role(&entry) == Role::Model || (!entry.is_folder && taken.has(&entry.path)) {
+            if role(&entry) == Belonging::Model || (!entry.is_folder && taken.has(&entry.path)) {
                 self.goes.push(entry);
             } else if entry.is_folder && taken.files.contains(entry.path.as_path()) {
                 let path = root.join(&entry.path);
                 bail!("{} is a folder, and the output has a file of that name", path.display(); "move it away");
-            } else if entry.is_folder && (role(&entry) == Role::Mixed || taken.has(&entry.path)) {
+            } else if entry.is_folder && (role(&entry) == Belonging::Mixed || taken.has(&entry.path)) {
                 self.sort(root, &entry.path, taken, role)?;
             } else {
                 self.stays.push(entry);

@@ -15,7 +15,7 @@ use super::pieces::{Piece, Pieces};
 use super::workers::{Buffers, Workers};
 use crate::context::check_cancelled;
 use crate::error::{AddContext, Error, Result};
-use crate::tensor::Source;
+use crate::tensor::ByteSource;
 
 /// Finished pieces are synced and journaled once they hold this many bytes.
 const BATCH: u64 = 128 << 20;
@@ -29,7 +29,7 @@ const PAGE: u64 = 64 << 10;
 pub(super) struct Writer<'a> {
     pub plan: &'a Plan,
     pub pieces: &'a Pieces<'a>,
-    pub sources: &'a [&'a Arc<dyn Source>],
+    pub sources: &'a [&'a Arc<dyn ByteSource>],
     pub out: PathBuf,
     pub journal: &'a Journal,
     pub workers: Workers,

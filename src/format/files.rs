@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use crate::engine::{PlannedFile, Span};
 use crate::error::{AddContext, Error, Result};
-use crate::tensor::{FileSource, Source, Tensor};
+use crate::tensor::{ByteSource, FileSource, Tensor};
 
 const LONGEST_SHORT_TEXT: u64 = 1 << 20;
 /// git-lfs's own limit.
@@ -19,12 +19,12 @@ const LONGEST_POINTER: u64 = 1024;
 /// A range of a source.
 #[derive(Clone)]
 pub struct Place {
-    pub source: Arc<dyn Source>,
+    pub source: Arc<dyn ByteSource>,
     pub range: Range<u64>,
 }
 
 impl Place {
-    pub fn whole(source: Arc<dyn Source>) -> Self {
+    pub fn whole(source: Arc<dyn ByteSource>) -> Self {
         Self { range: 0..source.size(), source }
     }
 
@@ -43,7 +43,7 @@ pub fn check_inside(name: &str) -> Result<()> {
 }
 
 /// Fails if git-lfs has left a pointer in place of the content.
-pub fn refuse_pointer(source: &dyn Source) -> Result<()> {
+pub fn refuse_pointer(source: &dyn ByteSource) -> Result<()> {
     const POINTER: &[u8] = b"version https://git-lfs";
     let mut start = [0; POINTER.len()];
     if source.size() < LONGEST_POINTER && source.read_at(0, &mut start).is_ok() && start == POINTER {
@@ -54,7 +54,7 @@ pub fn refuse_pointer(source: &dyn Source) -> Result<()> {
 }
 
 /// Fails unless the source has `needed` bytes.
-pub fn check_length(source: &dyn Source, needed: u64) -> Result<()> {
+pub fn check_length(source: &dyn ByteSource, needed: u64) -> Result<()> {
     if source.size() >= needed {
         return Ok(());
     }
@@ -65,7 +65,7 @@ pub fn check_length(source: &dyn Source, needed: u64) -> Result<()> {
 }
 
 /// All of a file of at most `most` bytes.
-pub fn read_whole(source: &dyn Source, most: u64) -> Result<Vec<u8>> {
+pub fn read_whole(source: &dyn ByteSource, most: u64) -> Result<Vec<u8>> {
     refuse_pointer(source)?;
     if source.size() > most {
         return Err(Error::damaged(format!("{} is larger than the limit of {most} bytes", source.name())));
@@ -112,7 +112,7 @@ fn entries_in(dir: &Path) -> Result<Vec<OsString>> {
 /// The data files of one checkpoint, each opened once.
 pub struct DataFiles<'a> {
     dir: &'a Path,
-    opened: HashMap<&'a str, Arc<dyn Source>>,
+    opened: HashMap<&'a str, Arc<dyn ByteSource>>,
 }
 
 impl<'a> DataFiles<'a> {
@@ -120,12 +120,12 @@ impl<'a> DataFiles<'a> {
         Self { dir, opened: HashMap::new() }
     }
 
-    pub fn open(&mut self, name: &'a str) -> Result<Arc<dyn Source>> {
+    pub fn open(&mut self, name: &'a str) -> Result<Arc<dyn ByteSource>> {
         if let Some(file) = self.opened.get(name) {
             return Ok(file.clone());
         }
         check_inside(name)?;
-        let file: Arc<dyn Source> = FileSource::open(&self.dir.join(name))
+        let file: Arc<dyn ByteSource> = FileSource::open(&self.dir.join(name))
             .map_err(|error| error.hint("the checkpoint is incomplete; copy all of its files"))?;
         self.opened.insert(name, file.clone());
         Ok(file)

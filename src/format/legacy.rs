@@ -12,7 +12,7 @@ use crate::checkpoint::{MAX_RANKS, Tensors};
 use crate::config::{Object, as_integer};
 use crate::engine::Plan;
 use crate::error::{AddContext, Error, Result, bail, ensure};
-use crate::tensor::{DType, FileSource, Source, Tensor};
+use crate::tensor::{ByteSource, DType, FileSource, Tensor};
 
 const FILE: &str = "model_optim_rng.pt";
 /// The entries of a rank's file that only a resumed run needs.

@@ -9,7 +9,7 @@ use std::{fs, io};
 use serde::Deserialize;
 
 use super::file_names::Names;
-use crate::engine::{Entry, Plan, Replaceable, Replacement, Role, list, shown};
+use crate::engine::{Belonging, Entry, Plan, Replaceable, Replacement, list, shown};
 use crate::error::{Result, ensure};
 use crate::option::FORCE;
 
@@ -100,9 +100,9 @@ impl Replaceable for ModelFiles {
                 false => above == Some(Path::new(RELEASE)) && IN_SAVE.is_match(name),
             };
             match is_model {
-                true => Role::Model,
-                false if has_tracker && entry.path == Path::new(RELEASE) => Role::Mixed,
-                false => Role::Other,
+                true => Belonging::Model,
+                false if has_tracker && entry.path == Path::new(RELEASE) => Belonging::Mixed,
+                false => Belonging::Other,
             }
         };
         let sorted = Replacement::of(folder, plan, &role)?;

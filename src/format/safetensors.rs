@@ -14,7 +14,7 @@ use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
 use crate::error::{AddContext, Error, Result};
-use crate::tensor::{DType, FileSource, Source, Tensor, checked_bytes};
+use crate::tensor::{ByteSource, DType, FileSource, Tensor, checked_bytes};
 
 /// The header follows its length, which takes this many bytes.
 pub const HEADER_START: u64 = 8;
@@ -24,7 +24,7 @@ const MOST_TENSORS: usize = 400_000;
 const MOST_AXES: usize = 16;
 
 /// The tensors of a file. The header is checked against the file's size; no value is read.
-pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
+pub fn read(source: Arc<dyn ByteSource>) -> Result<Tensors> {
     let (header, file) = (header_bytes(source.as_ref())?, source.name());
     let start = HEADER_START + header.len() as u64;
     let damaged = |cause: String| Error::damaged(cause).context(&file);
@@ -58,7 +58,7 @@ pub fn read_file(path: &Path) -> Result<Tensors> {
     read(FileSource::open(path)?)
 }
 
-fn header_bytes(source: &dyn Source) -> Result<Vec<u8>> {
+fn header_bytes(source: &dyn ByteSource) -> Result<Vec<u8>> {
     refuse_pointer(source)?;
     let damaged = |cause: String| {
         Error::damaged(format!("{} {cause}", source.name())).hint("copy or download it again")

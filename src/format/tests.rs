@@ -13,7 +13,7 @@ use super::{Format, dcp, detect, legacy, torch_dist, torch_save};
 use crate::checkpoint::Tensors;
 use crate::engine::{Plan, PlannedFile, Span};
 use crate::error::Result;
-use crate::tensor::{DType, Region, Source, Tensor};
+use crate::tensor::{ByteSource, DType, Region, Tensor};
 
 pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
@@ -151,7 +151,7 @@ fn a_name_cannot_leave_the_folder() {
 /// A planned file as a source, with zeros for its tensors, so that it can be huge.
 struct Hollow(PlannedFile, u64);
 
-impl Source for Hollow {
+impl ByteSource for Hollow {
     fn name(&self) -> String {
         self.0.path.clone()
     }

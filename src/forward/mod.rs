@@ -12,14 +12,14 @@ use serde::Serialize;
 
 pub use self::calibration::{Calibration, calibrate};
 pub use self::file::check_destination;
-pub use self::result::{Account, ForwardOptions, forward};
+pub use self::result::{ForwardOptions, ForwardReport, forward};
 pub use self::text::{has_tokenizer, tokenize};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::error::{AddContext, Result, some_of};
 use crate::format::{Format, Saved, hf};
 use crate::mapping::{Section, Side, unnumbered};
-use crate::model::megatron::{Run, Source};
+use crate::model::megatron::{Run, RunArguments};
 use crate::model::{self, Network};
 use crate::open::{Mapped, Model, origin};
 use crate::ranks::legacy;
@@ -27,12 +27,12 @@ use crate::tensor::Tensor;
 
 /// A tensor's type and shape, as reports give them.
 #[derive(Debug, Serialize)]
-pub struct Form {
+pub struct TensorType {
     pub dtype: &'static str,
     pub shape: Vec<usize>,
 }
 
-impl Form {
+impl TensorType {
     pub fn of(tensor: &Tensor) -> Self {
         Self { dtype: tensor.dtype().torch_name(), shape: tensor.shape().to_vec() }
     }
@@ -52,11 +52,11 @@ pub fn network(model: &Model) -> Result<Network> {
 }
 
 /// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.
-pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> Source<'a> {
+pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> RunArguments<'a> {
     let (config, is_own) = (&model.checkpoint.config, is_written_by_zoo(model));
     // zoo saves every flag that is set. Under another config, the user may have overruled some.
     let carried = || hf::read_config(&(&model.stored.dir.join(origin::FOLDER)).into());
-    Source {
+    RunArguments {
         saved: model.stored.args.as_ref(),
         saved_all: is_own && carried().is_ok_and(|carried| carried.json() == config.json()),
         flags,
@@ -73,7 +73,7 @@ pub fn is_written_by_zoo(model: &Model) -> bool {
 }
 
 /// The Megatron pass. It joins per-rank files again, since the mapping joined the stored tensors.
-pub fn megatron_network(model: &Model, source: Source) -> Result<Network> {
+pub fn megatron_network(model: &Model, source: RunArguments) -> Result<Network> {
     let run = Run::new(source);
     let stored = without_named_sections(model);
     let Some(ranks) = &stored.ranks else { return run.read(&text_model(model, &stored.tensors)) };

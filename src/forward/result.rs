@@ -8,12 +8,12 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::file::{INPUT_IDS, LOGITS, ResultFile};
-use super::{Form, is_megatron, network};
+use super::{TensorType, is_megatron, network};
 use crate::checkpoint::Tensors;
 use crate::context::check_cancelled;
 use crate::device::Device;
 use crate::error::Result;
-use crate::model::{self, Event, Network, Stage, Tokens, Wanted};
+use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 use crate::open::Model;
 use crate::tensor::{DType, Tensor, settle};
 
@@ -27,7 +27,7 @@ pub struct ForwardOptions<'a> {
 
 /// What `zoo forward` did.
 #[derive(Serialize)]
-pub struct Account {
+pub struct ForwardReport {
     #[serde(serialize_with = "lossy")]
     pub destination: PathBuf,
     /// `hf` or `megatron`.
@@ -35,7 +35,7 @@ pub struct Account {
     pub device: String,
     pub tokens: usize,
     /// Those in the file.
-    pub tensors: BTreeMap<String, Form>,
+    pub tensors: BTreeMap<String, TensorType>,
     /// The token with the largest logit at the last position.
     pub next_token: usize,
     /// The first of the tensors to hold NaN or infinity.
@@ -56,7 +56,7 @@ pub fn forward(
     ids: Vec<u32>,
     device: &dyn Device,
     options: &ForwardOptions,
-) -> Result<Account> {
+) -> Result<ForwardReport> {
     let (network, tokens) = (network(model)?, Tokens::sequence(ids));
     tokens.check(network.vocab())?;
     let results = blank_results(&network, tokens.length, options.hidden);
@@ -67,7 +67,7 @@ pub fn forward(
         device.keep_weights();
     }
 
-    let timed = |wanted, observe: &mut dyn FnMut(Event) -> Result<()>| -> Result<f64> {
+    let timed = |wanted, observe: &mut dyn FnMut(Observation) -> Result<()>| -> Result<f64> {
         let start = Instant::now();
         model::run(device, &[&network], &tokens, wanted, observe)?;
         Ok(start.elapsed().as_secs_f64())
@@ -80,12 +80,12 @@ pub fn forward(
     check_cancelled()?;
     recorder.file.commit()?;
 
-    Ok(Account {
+    Ok(ForwardReport {
         destination: options.out.into(),
         pass: if is_megatron(model) { "megatron" } else { "hf" },
         device: device.name(),
         tokens: tokens.length,
-        tensors: results.into_iter().map(|(name, tensor)| (name, Form::of(&tensor))).collect(),
+        tensors: results.into_iter().map(|(name, tensor)| (name, TensorType::of(&tensor))).collect(),
         next_token: recorder.next_token,
         first_not_finite: recorder.first_not_finite,
         seconds,
@@ -133,10 +133,10 @@ impl Recorder {
         Self { file, hidden_size, next_token: 0, next_logit: f32::NEG_INFINITY, first_not_finite: None }
     }
 
-    fn take(&mut self, event: Event) -> Result<()> {
+    fn take(&mut self, event: Observation) -> Result<()> {
         let (name, columns, values) = match event {
-            Event::Hidden { stage, values } => (hidden_name(stage), 0..self.hidden_size, &values[0]),
-            Event::Logits { mtp, columns, values } => (logits_name(mtp), columns, &values[0]),
+            Observation::Hidden { stage, values } => (hidden_name(stage), 0..self.hidden_size, &values[0]),
+            Observation::Logits { mtp, columns, values } => (logits_name(mtp), columns, &values[0]),
         };
         if name == LOGITS {
             for (token, &logit) in columns.clone().zip(&values[values.len() - columns.len()..]) {

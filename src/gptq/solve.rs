@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::cholesky;
 use crate::device::cpu::product::{View, multiply};
 use crate::error::{Result, bail, ensure};
+use crate::option::METHOD;
 use crate::quant::{Grid, Int4};
 use crate::tensor::{Region, Tensor};
 
@@ -61,7 +62,7 @@ impl Solver {
                 return Ok(Self { order, factor, importance });
             }
         }
-        bail!("the Gram matrix of its inputs cannot be factored"; "use --method mse")
+        bail!("the Gram matrix of its inputs cannot be factored"; "use {METHOD} mse")
     }
 
     /// The codes and grids of a weight, both row-major.

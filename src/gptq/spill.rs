@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::engine::unique_name;
 use crate::error::{AddContext, Result};
-use crate::tensor::{Source, Tensor, crc_join};
+use crate::tensor::{ByteSource, Tensor, crc_join};
 
 /// A file that has no name, and so is gone however the process ends.
 pub struct Spill {
@@ -49,7 +49,7 @@ impl Spill {
     }
 }
 
-impl Source for Spill {
+impl ByteSource for Spill {
     fn name(&self) -> String {
         self.name.clone()
     }

@@ -62,7 +62,7 @@ impl fmt::Display for Id {
 }
 
 #[cfg(not(feature = "hub"))]
-fn fetch(id: &Id, _: Download) -> crate::Result<crate::format::hf::Folder> {
+fn fetch(id: &Id, _: Download) -> crate::error::Result<crate::format::hf::Folder> {
     crate::error::bail!(
         "{id} does not exist as a folder, and this zoo was built without Hub support";
         "download the model and give its folder, or build zoo with the feature `hub`"

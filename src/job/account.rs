@@ -8,7 +8,7 @@ use super::target::Target;
 use crate::context::{self, Event};
 use crate::engine::{Destination, Outcome, Part, Plan, PlannedFile, Span};
 use crate::error::Result;
-use crate::mapping::{self, LayerKeys, Parallelism};
+use crate::mapping::{Framework, LayerKeys, Parallelism};
 use crate::open::{Changes, Model};
 use crate::steps::merge::{self, Requantization};
 use crate::steps::quantize::{self, Calibrated};
@@ -69,7 +69,7 @@ pub struct TensorCounts {
 /// How a Megatron or Paddle checkpoint is laid out.
 #[derive(Clone, Debug, Serialize)]
 pub struct ShardedLayout {
-    pub trainer: mapping::Target,
+    pub trainer: Framework,
     pub layer_keys: Option<LayerKeys>,
     pub mtp_layers: usize,
     pub vision: bool,

@@ -10,7 +10,7 @@ use super::account::{Account, ShardedLayout};
 use super::{Job, Source, Step};
 use crate::error::{AddContext, Result};
 use crate::format::files::names_in;
-use crate::tensor::{FileSource, Source as _};
+use crate::tensor::{ByteSource, FileSource};
 
 /// A file up to this size is known by its content, and a larger one by its size and time.
 const SMALL_FILE: u64 = 1 << 20;

@@ -24,7 +24,7 @@ pub use self::quantize::{Fp8Options, Group, Int4Options, NumberFormat, Quantize}
 pub(crate) use self::run::Mode;
 pub use self::source::Source;
 pub use self::step::{FloatType, Lora, Step};
-pub use self::target::{Output, Sharding, Target, Trainer};
+pub use self::target::{OutputFormat, Sharding, Target, Trainer};
 use crate::context::Context;
 pub use crate::device::DeviceChoice;
 pub use crate::engine::Part;
@@ -67,8 +67,8 @@ impl Job {
     }
 
     /// The same job with another kind of output.
-    pub fn to(mut self, output: Output) -> Self {
-        self.target.output = output;
+    pub fn to(mut self, output: OutputFormat) -> Self {
+        self.target.format = output;
         self
     }
 

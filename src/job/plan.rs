@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::account::{Account, ShardedLayout};
-use super::{Job, Lora, Output, Step};
+use super::{Job, Lora, OutputFormat, Step};
 use crate::checkpoint::Checkpoint;
 use crate::engine::Plan;
 use crate::error::{AddContext, Result, bail, ensure};
@@ -43,7 +43,7 @@ struct Planner<'a> {
 
 /// Takes a source through a job's steps, which have been checked, and lays the result out in files.
 pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
-    let is_export = job.target.output == Output::HuggingFace;
+    let is_export = job.target.format == OutputFormat::HuggingFace;
     let model = match input {
         Input::Located(found) if is_export && merge::is_bridge_adapter(&found.folder.path) => {
             return plan_adapter(job, &found, options, account);
@@ -56,7 +56,7 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
         Planner { job, options, account, model, changes: Changes::default(), merged: Report::default() };
     planner.prepare(is_export)?;
     job.steps.iter().try_for_each(|step| planner.take(step))?;
-    match job.target.output.request(&planner.model, &options.accepted)? {
+    match job.target.format.request(&planner.model, &options.accepted)? {
         Some(request) => planner.shard(request),
         None => Ok(hf::plan(&planner.store()?, job.target.max_shard_size)),
     }
@@ -134,7 +134,7 @@ impl Planner<'_> {
         // Given the folder within this one, Megatron loads nothing and trains on random weights.
         let root: std::path::PathBuf = std::path::absolute(&job.target.folder)?.components().collect();
         let load = (request.format != Format::Paddle).then(|| root.display().to_string());
-        let Setting { target: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
+        let Setting { framework: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
         account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
         Ok(plan)
     }

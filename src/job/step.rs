@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::quantize::Quantize;
-use super::target::{Output, Target};
+use super::target::{OutputFormat, Target};
 use crate::error::{Result, ensure};
 use crate::tensor::DType;
 
@@ -109,7 +109,7 @@ pub fn check(steps: &[Step], target: &Target) -> Result<()> {
     }
     for step in steps {
         ensure!(
-            matches!(target.output, Output::HuggingFace)
+            matches!(target.format, OutputFormat::HuggingFace)
                 || matches!(step, Step::GraftMtp(_) | Step::Adapt(_) | Step::Cast(_)),
             "the step {} needs a Hugging Face folder as its output",
             step.place().0

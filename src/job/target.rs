@@ -8,7 +8,7 @@ use crate::checkpoint::MAX_RANKS;
 use crate::engine::Part;
 use crate::error::{Result, ensure};
 use crate::format::Format;
-use crate::mapping::{self, LayerKeys, Parallelism};
+use crate::mapping::{Framework, LayerKeys, Parallelism};
 use crate::megatron::accept::Accepted;
 use crate::megatron::check::{Run, check};
 use crate::open::{Mapped, Model};
@@ -23,7 +23,7 @@ pub struct Target {
     /// The folder to write.
     pub folder: PathBuf,
     /// The kind of checkpoint.
-    pub output: Output,
+    pub format: OutputFormat,
     /// The bytes of the largest file of a Hugging Face output. The default is 5 GB.
     pub max_shard_size: u64,
     /// Whether a quantized source stays so in a Hugging Face output, where no step says otherwise.
@@ -41,7 +41,7 @@ impl Default for Target {
     fn default() -> Self {
         Self {
             folder: PathBuf::new(),
-            output: Output::HuggingFace,
+            format: OutputFormat::HuggingFace,
             max_shard_size: 5_000_000_000,
             keep_quantization: true,
             force: false,
@@ -55,7 +55,7 @@ impl Default for Target {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[non_exhaustive]
-pub enum Output {
+pub enum OutputFormat {
     /// A config and safetensors files. From a LoRA checkpoint of Megatron-Bridge, a PEFT adapter.
     HuggingFace,
     /// A Megatron checkpoint.
@@ -81,10 +81,10 @@ pub enum Trainer {
 }
 
 impl Trainer {
-    pub(crate) fn framework(self) -> mapping::Target {
+    pub(crate) fn framework(self) -> Framework {
         match self {
-            Self::Megatron => mapping::Target::Megatron,
-            Self::Slime => mapping::Target::Slime,
+            Self::Megatron => Framework::Megatron,
+            Self::Slime => Framework::Slime,
         }
     }
 }
@@ -127,10 +127,10 @@ impl Target {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(!self.folder.as_os_str().is_empty(), "the folder to write has no name");
         ensure!(self.max_shard_size > 0, "the largest shard cannot have 0 bytes");
-        let sizes = match &self.output {
-            Output::HuggingFace => Vec::new(),
-            Output::Paddle { tp, .. } => vec![Some(*tp)],
-            Output::Megatron(it) => {
+        let sizes = match &self.format {
+            OutputFormat::HuggingFace => Vec::new(),
+            OutputFormat::Paddle { tp, .. } => vec![Some(*tp)],
+            OutputFormat::Megatron(it) => {
                 vec![
                     it.tp,
                     it.pp,
@@ -152,7 +152,7 @@ impl Target {
     }
 }
 
-impl Output {
+impl OutputFormat {
     /// The sharded checkpoint that this is for a model. `None` for a Hugging Face folder.
     pub(super) fn request(&self, model: &Model, accepted: &Accepted) -> Result<Option<Request>> {
         match *self {
@@ -226,7 +226,7 @@ impl Sharding {
             ..Self::default()
         };
         // Only slime's flags say outright whether there is a tower.
-        let is_certain = run.trainer == Some(mapping::Target::Slime)
+        let is_certain = run.trainer == Some(Framework::Slime)
             && model.mapped()?.family.has_vision(&model.checkpoint.config)?;
         let name = if self.vision == Some(true) { option::VISION } else { option::TEXT_ONLY };
         Ok(Request {

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::config::{self, AdapterConfig};
 use super::delta::{Deltas, TensorDeltas, as_matrix};
 use super::experts::Experts;
-use super::keys::{self, Target};
+use super::keys::{self, AdaptedModule};
 use super::paths::Paths;
 use super::renames::renames;
 use super::vocabulary::{self, Vocabulary, same_values};
@@ -87,13 +87,15 @@ impl Adapted {
         let targets = self.all_targets(adapter)?;
         if let Some(head) = vocabulary::lone_head(&self.base)? {
             ensure!(
-                Target::of_weight(&targets, &head).is_none(),
+                AdaptedModule::of_weight(&targets, &head).is_none(),
                 "it changes {head}, which the base also uses as its embedding, under a name that zoo does not know";
                 "load the base with transformers and save it again, so that it stores the embedding"
             );
         }
         let is_touched = |names: &Vocabulary| {
-            [&names.embedding, &names.head].iter().any(|weight| Target::of_weight(&targets, weight).is_some())
+            [&names.embedding, &names.head]
+                .iter()
+                .any(|weight| AdaptedModule::of_weight(&targets, weight).is_some())
         };
         let touched = self.vocabulary.clone().filter(is_touched);
         if let Some(names) = &touched {
@@ -130,7 +132,7 @@ impl Adapted {
     }
 
     /// The modules of an adapter's own file, and of the files beside it.
-    fn all_targets(&mut self, adapter: &Adapter) -> Result<Vec<Target>> {
+    fn all_targets(&mut self, adapter: &Adapter) -> Result<Vec<AdaptedModule>> {
         let mut targets = self.targets_of(&adapter.name, &adapter.tensors)?;
         for (file, tensors) in adapter.beside.iter().filter(|(_, tensors)| !tensors.is_empty()) {
             let whole = self.targets_of(&adapter.name, tensors).context(file)?;
@@ -141,7 +143,7 @@ impl Adapted {
     }
 
     /// Finds each module of an adapter's file in the base.
-    fn targets_of(&mut self, adapter: &str, tensors: &Tensors) -> Result<Vec<Target>> {
+    fn targets_of(&mut self, adapter: &str, tensors: &Tensors) -> Result<Vec<AdaptedModule>> {
         let modules = keys::modules(tensors)?;
         let head = self.vocabulary.as_ref().map(|vocabulary| &vocabulary.head);
         let paths = Paths::new(self.checkpoint.tensors.keys().chain(head), &self.experts, &self.renames);
@@ -154,7 +156,7 @@ impl Adapted {
         for (path, module) in modules {
             let name = resolved.names.remove(&path);
             let name = name.with_context(|| format!("nothing in the base matches {}", module.key))?;
-            targets.push(Target { path: module.path.clone(), name, module });
+            targets.push(AdaptedModule { path: module.path.clone(), name, module });
         }
         Ok(targets)
     }
@@ -298,7 +300,7 @@ impl Adapted {
 }
 
 /// Whether there are pairs of factors, and all multiply to zero.
-fn is_untrained(targets: &[Target]) -> Result<bool> {
+fn is_untrained(targets: &[AdaptedModule]) -> Result<bool> {
     let mut pairs = targets.iter().flat_map(|target| &target.module.pairs).peekable();
     let has_pairs = pairs.peek().is_some();
     for pair in pairs {

@@ -11,14 +11,14 @@ use serde_json::Value;
 use super::Adapted;
 use super::config::{AdapterConfig, endings, lineage};
 use super::experts::holds_experts;
-use super::keys::Target;
+use super::keys::AdaptedModule;
 use super::patterns::{is_match, whole};
 use crate::checkpoint::module_of;
 use crate::config::as_integer;
 use crate::error::{AddContext, Result, bail, ensure, some_of};
 
 /// The warnings about an adapter that has been laid over `model`.
-pub fn check(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<Vec<String>> {
+pub fn check(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<Vec<String>> {
     let selection = Selection::parse(settings).context("adapter_config.json")?;
     let adapted = || targets.iter().filter(|target| !target.module.pairs.is_empty());
     for target in adapted().filter(|target| is_chosen_by_name(model, settings, target)) {
@@ -63,7 +63,7 @@ fn is_among_experts(model: &Adapted, path: &str) -> bool {
 }
 
 /// Whether a module can have got its factors only from `target_modules`.
-fn is_chosen_by_name(model: &Adapted, settings: &AdapterConfig, target: &Target) -> bool {
+fn is_chosen_by_name(model: &Adapted, settings: &AdapterConfig, target: &AdaptedModule) -> bool {
     let is_tied = settings.is_on("ensure_weight_tying") && model.has_row_for_each_token(&target.name);
     let is_by_parameter = model
         .parameters_of(&target.name)
@@ -152,7 +152,7 @@ impl<'a> Selection<'a> {
         Ok(false)
     }
 
-    fn require(&self, target: &Target) -> Result<()> {
+    fn require(&self, target: &AdaptedModule) -> Result<()> {
         let Some(key) = self.against(&target.path)? else { return Ok(()) };
         // The config may name modules as they were before or after a wrapper came around them.
         for other in [&target.module.compiled_path, &target.name] {
@@ -169,7 +169,7 @@ impl<'a> Selection<'a> {
 
     /// The matrices that are selected and have no factors. Only the lists of layers that the adapter reaches
     /// are searched, since training may not have loaded a vision tower or MTP layers.
-    fn without_factors(&self, model: &Adapted, targets: &[Target]) -> Result<Vec<String>> {
+    fn without_factors(&self, model: &Adapted, targets: &[AdaptedModule]) -> Result<Vec<String>> {
         if self.targeted.is_none() {
             return Ok(Vec::new());
         }
@@ -219,7 +219,7 @@ impl Adapted {
 }
 
 /// Each entry of `modules_to_save` that names something in the base must have been saved.
-fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
+fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<()> {
     let head = model.vocabulary.as_ref().map(|names| &names.head);
     let mut unsaved: HashSet<&str> = settings.names("modules_to_save").collect();
     for target in targets.iter().filter(|target| !target.module.whole.is_empty()) {
@@ -242,7 +242,7 @@ fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[Tar
 }
 
 /// Under `bias`, the biases of the adapted modules were trained, and must have been saved.
-fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
+fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<()> {
     for target in targets.iter().filter(|target| settings.trains_biases() && !target.module.pairs.is_empty())
     {
         let name = format!("{}.bias", target.name);
@@ -255,7 +255,7 @@ fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -
 }
 
 /// The tensors that the adapter's own file replaces, and of which its config says nothing.
-fn unannounced(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> Vec<String> {
+fn unannounced(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Vec<String> {
     let mut names = Vec::new();
     for target in targets.iter().filter(|target| !model.has_row_for_each_token(&target.name)) {
         for (parameter, saved) in &target.module.whole {

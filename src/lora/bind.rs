@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::config::{AdapterConfig, FILE, endings};
 use super::delta::{Delta, Placed, as_matrix};
-use super::keys::{Pair, Target};
+use super::keys::{AdaptedModule, Pair};
 use super::scaling::{Scaler, Scaling};
 use super::{Adapted, kernel};
 use crate::error::{AddContext, Result, bail, ensure, some_of};
@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 pub fn bind(
     model: &mut Adapted,
     settings: &AdapterConfig,
-    targets: &[Target],
+    targets: &[AdaptedModule],
     scale: f32,
 ) -> Result<Vec<String>> {
     let mut binder = Binder {
@@ -33,7 +33,7 @@ pub fn bind(
         binder.add(target).context(&target.path)?;
     }
     // Of two stacked tensors, the shapes tell which pair is whose. Gate and up apart have one shape.
-    let is_unsure = |target: &&Target| {
+    let is_unsure = |target: &&AdaptedModule| {
         target.module.pairs.len() > 1 && binder.model.experts.parameters(&target.name).len() > 2
     };
     let order = with_pairs().find(is_unsure).map(|target| binder.parameters(target)).transpose()?;
@@ -51,8 +51,8 @@ pub fn bind(
 }
 
 /// PEFT ignores `fan_in_fan_out` on a linear layer, so the flag counts only where some shape bears it out.
-fn has_conv1d(model: &Adapted, settings: &AdapterConfig, targets: &[Target]) -> bool {
-    let shows_it = |target: &Target| {
+fn has_conv1d(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> bool {
+    let shows_it = |target: &AdaptedModule| {
         let weight = model.checkpoint.tensors.get(&format!("{}.weight", target.name));
         let Some(&[rows, columns]) = weight.map(Tensor::shape) else { return false };
         let fits = |pair: &Pair| !pair.is_embedding && pair.b.shape().first() == Some(&columns);
@@ -78,7 +78,7 @@ struct Binder<'a> {
 impl Binder<'_> {
     /// Notes whether factors of stacked experts are swapped. A square `down_proj` does not show it, but
     /// the same adapter's `gate_up_proj` then does.
-    fn learn_expert_layout(&mut self, target: &Target) -> Result<()> {
+    fn learn_expert_layout(&mut self, target: &AdaptedModule) -> Result<()> {
         if self.model.experts.parameters(&target.name).is_empty() {
             return Ok(());
         }
@@ -91,7 +91,7 @@ impl Binder<'_> {
 
     /// The parameter that each pair of a module changes. The keys do not say: PEFT nests its wrappers in
     /// the module's own order, in which each bias follows its matrix.
-    fn parameters(&self, target: &Target) -> Result<Vec<String>> {
+    fn parameters(&self, target: &AdaptedModule) -> Result<Vec<String>> {
         let stacked = self.model.experts.parameters(&target.name);
         let (pairs, is_experts) = (target.module.pairs.len(), !stacked.is_empty());
         let mut names: Vec<String> = if is_experts {
@@ -111,7 +111,7 @@ impl Binder<'_> {
         })
     }
 
-    fn add(&mut self, target: &Target) -> Result<()> {
+    fn add(&mut self, target: &AdaptedModule) -> Result<()> {
         for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
             let path = format!("{}.{parameter}", target.path);
             let is_parameter = parameter != "weight" || self.settings.targets_parameter(&path);

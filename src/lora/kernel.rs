@@ -98,7 +98,7 @@ impl Sum {
         let subject = || format!("the adapter of {}", self.name);
         let pack_all = || self.deltas.iter().map(|delta| pack(&delta.right)).collect();
         let panels = self.panels.get(pack_all).with_context(subject)?;
-        let steps = self.deltas.iter().map(|delta| Step::read(delta, &rows, columns));
+        let steps = self.deltas.iter().map(|delta| DeltaRows::read(delta, &rows, columns));
         let steps = steps.collect::<Result<Vec<_>>>().with_context(subject)?;
 
         let row_bytes = columns.len() * self.base.dtype().size();
@@ -133,7 +133,7 @@ impl Sum {
 }
 
 /// What one delta needs for some rows.
-struct Step {
+struct DeltaRows {
     rank: usize,
     scale: f32,
     /// For each block of rows and each index of the rank, the rows' values.
@@ -149,7 +149,7 @@ enum Rescaling {
     Columns(Vec<f32>),
 }
 
-impl Step {
+impl DeltaRows {
     fn read(delta: &Delta, rows: &Range<usize>, columns: &Range<usize>) -> Result<Self> {
         let rank = delta.rank();
         let read = |tensor: &Tensor, range: &Range<usize>| finite(tensor.slice(0, range.clone())?.to_f32()?);

@@ -48,7 +48,7 @@ pub struct Module {
 }
 
 /// A module of the adapter, with its place in the base.
-pub struct Target {
+pub struct AdaptedModule {
     /// In transformers' model, which is what the config's patterns match.
     pub path: String,
     /// In the checkpoint.
@@ -56,7 +56,7 @@ pub struct Target {
     pub module: Module,
 }
 
-impl Target {
+impl AdaptedModule {
     /// The one whose weight has this name in the checkpoint.
     pub fn of_weight<'a>(targets: &'a [Self], weight: &str) -> Option<&'a Self> {
         targets.iter().find(|target| weight.strip_suffix(".weight") == Some(&target.name))
@@ -157,7 +157,7 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
 }
 
 /// Adds the modules of a file that lies beside an adapter's own.
-pub fn add_whole(targets: &mut Vec<Target>, beside: Vec<Target>) -> Result<()> {
+pub fn add_whole(targets: &mut Vec<AdaptedModule>, beside: Vec<AdaptedModule>) -> Result<()> {
     let places: BTreeMap<String, usize> = targets.iter().map(|target| target.name.clone()).zip(0..).collect();
     for mut target in beside {
         let module = &mut target.module;
@@ -171,7 +171,7 @@ pub fn add_whole(targets: &mut Vec<Target>, beside: Vec<Target>) -> Result<()> {
             targets.push(target);
             targets.len() - 1
         });
-        let Target { name, module, .. } = &mut targets[place];
+        let AdaptedModule { name, module, .. } = &mut targets[place];
         for (parameter, saved) in whole {
             // `modules_to_save` may leave both a trained copy and the untrained original. The copy wins.
             match module.whole.get(&parameter) {

@@ -17,7 +17,7 @@ const ANCHORED: usize = 0;
 const FLOATING: usize = 1;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Step {
+enum Piece {
     Character(char),
     Any,
     Gap,
@@ -41,7 +41,7 @@ struct Pattern {
 pub struct Patterns {
     patterns: Vec<Pattern>,
     nodes: Vec<Node>,
-    edges: AHashMap<(usize, Step), usize>,
+    edges: AHashMap<(usize, Piece), usize>,
 }
 
 impl Patterns {
@@ -67,7 +67,7 @@ impl Patterns {
         for part in parts {
             let steps = exact_steps(part);
             is_exact &= steps.is_some();
-            for step in steps.unwrap_or(vec![Step::Gap]) {
+            for step in steps.unwrap_or(vec![Piece::Gap]) {
                 node = self.child(node, step);
             }
         }
@@ -76,13 +76,13 @@ impl Patterns {
         Ok(())
     }
 
-    fn child(&mut self, node: usize, step: Step) -> usize {
+    fn child(&mut self, node: usize, step: Piece) -> usize {
         // Two gaps in a row are one.
-        if step == Step::Gap && self.nodes[node].repeats {
+        if step == Piece::Gap && self.nodes[node].repeats {
             return node;
         }
         *self.edges.entry((node, step)).or_insert_with(|| {
-            self.nodes.push(Node { repeats: step == Step::Gap, ends: Vec::new() });
+            self.nodes.push(Node { repeats: step == Piece::Gap, ends: Vec::new() });
             self.nodes.len() - 1
         })
     }
@@ -115,8 +115,8 @@ impl Patterns {
         for character in path.chars() {
             let mut next = Vec::from_iter((character == '.').then_some(FLOATING));
             for node in active {
-                next.extend(self.edges.get(&(node, Step::Character(character))));
-                next.extend(self.edges.get(&(node, Step::Any)));
+                next.extend(self.edges.get(&(node, Piece::Character(character))));
+                next.extend(self.edges.get(&(node, Piece::Any)));
                 next.extend(self.nodes[node].repeats.then_some(node));
             }
             active = self.with_gaps(next);
@@ -129,7 +129,7 @@ impl Patterns {
     /// The nodes, and those that an empty gap leads to, each once.
     fn with_gaps(&self, mut nodes: Vec<usize>) -> Vec<usize> {
         for at in 0..nodes.len() {
-            nodes.extend(self.edges.get(&(nodes[at], Step::Gap)));
+            nodes.extend(self.edges.get(&(nodes[at], Piece::Gap)));
         }
         nodes.sort_unstable();
         nodes.dedup();
@@ -146,12 +146,12 @@ fn flatten<'a>(expr: &'a Expr, parts: &mut Vec<&'a Expr>) {
     }
 }
 
-fn exact_steps(part: &Expr) -> Option<Vec<Step>> {
+fn exact_steps(part: &Expr) -> Option<Vec<Piece>> {
     match part {
-        Expr::Literal { val, casei: false } => Some(val.chars().map(Step::Character).collect()),
-        Expr::Any { .. } => Some(vec![Step::Any]),
+        Expr::Literal { val, casei: false } => Some(val.chars().map(Piece::Character).collect()),
+        Expr::Any { .. } => Some(vec![Piece::Any]),
         Expr::Repeat { child, lo: 0, hi: usize::MAX, .. } if matches!(**child, Expr::Any { .. }) => {
-            Some(vec![Step::Gap])
+            Some(vec![Piece::Gap])
         }
         _ => None,
     }

@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Adapted;
 use super::config::AdapterConfig;
-use super::keys::{Target, Whole};
+use super::keys::{AdaptedModule, Whole};
 use super::vocabulary::{Vocabulary, same_values};
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, bail, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Puts in place all that an adapter holds whole.
-pub fn replace(model: &mut Adapted, settings: &AdapterConfig, targets: &[Target]) -> Result<()> {
+pub fn replace(model: &mut Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<()> {
     let tie = model.vocabulary.clone().filter(|_| model.split_head).map(|names| Tie {
-        embedding: Target::of_weight(targets, &names.embedding),
-        head: Target::of_weight(targets, &names.head),
+        embedding: AdaptedModule::of_weight(targets, &names.embedding),
+        head: AdaptedModule::of_weight(targets, &names.head),
         names,
     });
     let replaced_earlier = model.replaced.clone();
@@ -33,8 +33,8 @@ pub fn replace(model: &mut Adapted, settings: &AdapterConfig, targets: &[Target]
 /// An embedding and a head that were one tensor in training, and what the adapter holds for each.
 struct Tie<'a> {
     names: Vocabulary,
-    embedding: Option<&'a Target>,
-    head: Option<&'a Target>,
+    embedding: Option<&'a AdaptedModule>,
+    head: Option<&'a AdaptedModule>,
 }
 
 struct Replacer<'a> {
@@ -46,7 +46,7 @@ struct Replacer<'a> {
 
 impl Replacer<'_> {
     /// The saved parameters, under the names of the base.
-    fn whole_tensors(&self, targets: &[Target]) -> Result<Tensors> {
+    fn whole_tensors(&self, targets: &[AdaptedModule]) -> Result<Tensors> {
         let mut whole = Tensors::new();
         for target in targets {
             let named = |(parameter, saved): (_, &Whole)| {
@@ -75,7 +75,7 @@ impl Replacer<'_> {
 
     /// The saved embedding or head, if it is also the other's weight. `modules_to_save = ["lm_head"]` trains
     /// a copy, which leaves the embedding alone unless PEFT tied the two again (`ties_copy`).
-    fn shared_weight<'t>(&self, side: &'t Target, ties_copy: bool) -> Option<&'t Tensor> {
+    fn shared_weight<'t>(&self, side: &'t AdaptedModule, ties_copy: bool) -> Option<&'t Tensor> {
         let saved = side.module.whole.get("weight")?;
         let is_copy = self.settings.saves_module(&side.path) && !saved.is_original;
         (!is_copy || ties_copy).then_some(&saved.tensor)
@@ -102,7 +102,7 @@ impl Replacer<'_> {
     }
 
     /// Puts the trained `rows` in a module's weight, and in the head if that followed it.
-    fn replace_rows(&mut self, target: &Target, rows: &Tensor) -> Result<()> {
+    fn replace_rows(&mut self, target: &AdaptedModule, rows: &Tensor) -> Result<()> {
         let name = format!("{}.weight", target.name);
         let (mut tokens, mut follower) = (self.settings.trained_tokens(&target.path)?, None);
         if let Some(Tie { names, embedding: Some(embedding), head }) = &self.tie {

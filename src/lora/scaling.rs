@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::config::AdapterConfig;
-use super::keys::Target;
+use super::keys::AdaptedModule;
 use super::patterns::Patterns;
 use crate::error::{AddContext, Result, ensure, some_of};
 use crate::settings::shown;
@@ -56,7 +56,7 @@ impl Scaler {
     }
 
     /// Of a module if `suffix` is empty, or else of its parameter, such as `.down_proj`.
-    pub fn scaling(&mut self, target: &Target, suffix: &str) -> Result<Scaling> {
+    pub fn scaling(&mut self, target: &AdaptedModule, suffix: &str) -> Result<Scaling> {
         let rank = self.rank.at(target, suffix)?;
         let alpha = self.alpha.at(target, suffix)?;
         ensure!(rank >= 1.0 && rank.fract() == 0.0, "adapter_config.json gives the rank {rank}");
@@ -124,7 +124,7 @@ impl Patterned {
     }
 
     /// The value of the first pattern that matches.
-    fn at(&mut self, target: &Target, suffix: &str) -> Result<f64> {
+    fn at(&mut self, target: &AdaptedModule, suffix: &str) -> Result<f64> {
         let matching = |path: &str| self.patterns.matching(&format!("{path}{suffix}")).context(self.key);
         let plain = matching(&target.path)?;
         let also = |path: &str| if path == target.path { Ok(plain.clone()) } else { matching(path) };

@@ -7,7 +7,7 @@ use super::eval::is_predefined;
 use super::family::Family;
 use super::span::Span;
 use super::syntax::{Axis, Body, DefinitionKind, Expr, ExprKind, Factor, Name, NamePart, Statement};
-use super::terms::Target;
+use super::terms::Framework;
 use super::value::FUNCTIONS;
 use crate::error::Result;
 
@@ -37,7 +37,7 @@ pub fn check(family: &Family) -> Result<()> {
         let is_read = match kind {
             DefinitionKind::Value => READ_BY_ZOO.contains(&name),
             DefinitionKind::Block => {
-                name == "model" || Target::ALL.iter().any(|target| target.name() == name)
+                name == "model" || Framework::ALL.iter().any(|framework| framework.name() == name)
             }
             _ => true,
         };
@@ -55,7 +55,7 @@ pub fn check(family: &Family) -> Result<()> {
         };
         return Err(definition.name.error(format!("`{name}` {problem}")));
     }
-    file.targets.iter().try_for_each(|target| family.root(*target).map(drop))
+    file.frameworks.iter().try_for_each(|framework| family.root(*framework).map(drop))
 }
 
 impl<'a> Checker<'a> {

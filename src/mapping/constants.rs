@@ -5,7 +5,6 @@ use serde_json::Value as Json;
 use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
-use super::syntax::Body;
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
 use crate::error::{Result, bail};
@@ -44,23 +43,6 @@ impl Family {
             Ok(texts) => Ok(texts.unwrap_or_default()),
             Err(_) => bail!("the mapping of {}: {name} must be a list of texts, not {value}", self.name()),
         }
-    }
-
-    /// The setting with every other combination of the variants' values. Detecting it has limited their number.
-    pub fn other_variants(&self, setting: &Setting) -> Vec<Setting> {
-        let mut all = vec![setting.clone()];
-        for definition in self.definitions() {
-            let Body::Variant(values) = &definition.body else { continue };
-            let name = definition.name.as_str();
-            let chosen = setting.variants.get(name).copied().unwrap_or(0);
-            for mut other in all.clone() {
-                for index in (0..values.len()).filter(|&index| index != chosen) {
-                    other.variants.insert(name.to_owned(), index);
-                    all.push(other.clone());
-                }
-            }
-        }
-        all.split_off(1)
     }
 
     fn holds(&self, name: &str, config: &Config) -> Result<bool> {

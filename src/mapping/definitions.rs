@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::memory::Memory;
 use super::syntax::{Body, Definition, DefinitionKind, Expr, File};
-use super::terms::Target;
+use super::terms::Framework;
 use crate::error::{AddContext, Result, ensure};
 
 pub struct Definitions {
@@ -62,10 +62,10 @@ impl Definitions {
         })
     }
 
-    /// The block that a target's layout starts from: the one of its name, or else `model`.
-    pub(super) fn root(&self, target: Target) -> Result<&Definition> {
+    /// The block that a framework's layout starts from: the one of its name, or else `model`.
+    pub(super) fn root(&self, framework: Framework) -> Result<&Definition> {
         let block = |name| self.definition(DefinitionKind::Block, name);
-        let root = block(target.name()).or_else(|| block("model"));
+        let root = block(framework.name()).or_else(|| block("model"));
         root.with_context(|| format!("the mapping of {} has no `block model`", self.name()))
     }
 
@@ -78,21 +78,21 @@ impl Definitions {
         self.own_file().model_types.iter().map(|name| name.as_str())
     }
 
-    pub fn targets(&self) -> &[Target] {
-        &self.own_file().targets
+    pub fn frameworks(&self) -> &[Framework] {
+        &self.own_file().frameworks
     }
 
-    /// Its targets that are Megatron layouts.
-    pub fn trainers(&self) -> Vec<Target> {
-        let is_trainer = |target: &Target| matches!(target, Target::Megatron | Target::Slime);
-        self.targets().iter().copied().filter(is_trainer).collect()
+    /// Its frameworks that are Megatron layouts.
+    pub fn trainers(&self) -> Vec<Framework> {
+        let is_trainer = |framework: &Framework| matches!(framework, Framework::Megatron | Framework::Slime);
+        self.frameworks().iter().copied().filter(is_trainer).collect()
     }
 
-    pub fn check_target(&self, target: Target) -> Result<()> {
-        let known: Vec<&str> = self.targets().iter().map(|target| target.name()).collect();
+    pub fn check_framework(&self, framework: Framework) -> Result<()> {
+        let known: Vec<&str> = self.frameworks().iter().map(|framework| framework.name()).collect();
         ensure!(
-            self.targets().contains(&target),
-            "{} has no layout for {target}", self.name();
+            self.frameworks().contains(&framework),
+            "{} has no layout for {framework}", self.name();
             "it has one for {}", known.join(" and ")
         );
         Ok(())

@@ -6,7 +6,7 @@ use super::family::Family;
 use super::layout::{Layout, Rule};
 use super::setting::Setting;
 use super::syntax::Body;
-use super::terms::{LayerKeys, Section, Side, Target};
+use super::terms::{Framework, LayerKeys, Section, Side};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::error::{Error, Result};
@@ -22,7 +22,7 @@ pub enum Evidence<'a> {
     /// A sharded checkpoint in one of these layouts. The origin's tensors say only how they are named.
     Sharded {
         tensors: &'a Tensors,
-        targets: &'a [Target],
+        frameworks: &'a [Framework],
         origin: &'a Tensors,
     },
     /// The names in a Megatron run's memory: each as it is, and [`unnumbered`](super::unnumbered).
@@ -78,9 +78,9 @@ fn vary<T: Copy>(settings: Vec<Setting>, values: &[T], set: impl Fn(&mut Setting
 }
 
 impl Family {
-    /// Every setting to try at first: each with its trainer's own kind of layer keys, and no MTP.
-    fn settings(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Vec<Setting>> {
-        let mut all = vec![Setting { mtp_layers: 0, ..base.clone() }];
+    /// A setting with every combination of the variants' values.
+    pub fn variants_of(&self, setting: Setting) -> Result<Vec<Setting>> {
+        let mut all = vec![setting];
         for definition in self.definitions() {
             let Body::Variant(values) = &definition.body else { continue };
             if all.len() * values.len() > MAX_VARIANTS {
@@ -91,15 +91,24 @@ impl Family {
                 setting.variants.insert(definition.name.as_str().to_owned(), index);
             });
         }
-        let (targets, layer_keys) = match evidence {
+        Ok(all)
+    }
+
+    /// Every setting to try at first: each with its trainer's own kind of layer keys, and no MTP.
+    fn settings(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Vec<Setting>> {
+        let all = self.variants_of(Setting { mtp_layers: 0, ..base.clone() })?;
+        let (frameworks, layer_keys) = match evidence {
             Evidence::Hf(_) => {
-                return Ok(vary(all, &self.targets()[..1], |setting, target| setting.target = target));
+                return Ok(vary(all, &self.frameworks()[..1], |setting, framework| {
+                    setting.framework = framework
+                }));
             }
-            Evidence::Sharded { targets, .. } => (targets, None),
+            Evidence::Sharded { frameworks, .. } => (frameworks, None),
             Evidence::Ranks(_) => (&self.trainers()[..], Some(LayerKeys::PerLayer)),
         };
-        let all =
-            vary(all, targets, |setting, target| (setting.target, setting.layer_keys) = (target, layer_keys));
+        let all = vary(all, frameworks, |setting, framework| {
+            (setting.framework, setting.layer_keys) = (framework, layer_keys)
+        });
         let towers: &[bool] = if self.has_vision(config)? { &[false, true] } else { &[false] };
         Ok(vary(all, towers, |setting, vision| setting.vision = vision))
     }

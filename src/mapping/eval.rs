@@ -7,7 +7,7 @@ use super::definitions::Definitions;
 use super::setting::Setting;
 use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
-use super::terms::Target;
+use super::terms::Framework;
 use super::value::{Outcome, Value};
 use crate::config::{Config, as_flag};
 use crate::error::{Error, Result};
@@ -21,10 +21,10 @@ const MAX_DEPTH: usize = 128;
 type Predefined = (&'static str, fn(&Config, &Setting) -> Value);
 
 const PREDEFINED: [Predefined; 11] = [
-    ("megatron", |_, setting| Value::Bool(setting.target == Target::Megatron)),
-    ("slime", |_, setting| Value::Bool(setting.target == Target::Slime)),
-    ("paddle", |_, setting| Value::Bool(setting.target == Target::Paddle)),
-    ("torchtitan", |_, setting| Value::Bool(setting.target == Target::Torchtitan)),
+    ("megatron", |_, setting| Value::Bool(setting.framework == Framework::Megatron)),
+    ("slime", |_, setting| Value::Bool(setting.framework == Framework::Slime)),
+    ("paddle", |_, setting| Value::Bool(setting.framework == Framework::Paddle)),
+    ("torchtitan", |_, setting| Value::Bool(setting.framework == Framework::Torchtitan)),
     ("model_type", |config, _| Value::Text(config.model_type().unwrap_or_default().into())),
     ("vision", |_, setting| Value::Bool(setting.vision)),
     ("mtp_layers", |_, setting| Value::Number(setting.mtp_layers as f64)),

@@ -51,15 +51,15 @@ struct Expansion<'a> {
 }
 
 pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
-    let target = evaluator.setting.target;
-    let root = evaluator.family.root(target)?;
+    let framework = evaluator.setting.framework;
+    let root = evaluator.family.root(framework)?;
     let mut expansion = Expansion {
         stacks_layers: match evaluator.setting.layer_keys {
             Some(keys) => keys == LayerKeys::Stacked,
             None => !evaluator.constant("per_layer_keys")?.is_true(),
         },
         preferred_form: evaluator.constant("preferred_form")?.to_string(),
-        layout: Layout { target, memory: evaluator.family.memory.clone(), ..Layout::default() },
+        layout: Layout { framework, memory: evaluator.family.memory.clone(), ..Layout::default() },
         evaluator,
         tensors: 0,
         owners: HashMap::new(),

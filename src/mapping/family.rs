@@ -73,7 +73,7 @@ impl Family {
     }
 
     pub fn expand(&self, config: &Config, setting: &Setting) -> Result<Layout> {
-        self.check_target(setting.target)?;
+        self.check_framework(setting.framework)?;
         expand(Evaluator::new(self, config, setting))
     }
 }

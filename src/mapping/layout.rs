@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::algebra::Piece;
 use super::memory::Memory;
-use super::terms::{Layer, LayerKeys, Role, Section, Segment, Side, Target};
+use super::terms::{Framework, Layer, LayerKeys, Role, Section, Segment, Side};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
 use crate::glob::matches;
@@ -136,7 +136,7 @@ pub fn is_router_bias(name: &str, kind: Option<&Kind>) -> bool {
 
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
-    pub target: Target,
+    pub framework: Framework,
     pub rules: Vec<Rule>,
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.

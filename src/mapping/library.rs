@@ -10,6 +10,7 @@ use super::parse::parse;
 use super::syntax::File;
 use crate::config::Config;
 use crate::error::{Error, Result, bail};
+use crate::option::MAPPING;
 
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/mappings.rs"));
 /// The built-in file that every family includes first, without saying so.
@@ -101,7 +102,7 @@ impl Library {
         let Some((_, file)) = self.files()?.find(|(_, file)| maps(file)) else {
             bail!(
                 "unknown family: no mapping has the model_type {wanted}";
-                "`zoo models` lists the families, and --mapping FILE adds one of your own"
+                "`zoo models` lists the families, and {MAPPING} FILE adds one of your own"
             );
         };
         let family = self.assemble(file)?;
@@ -111,7 +112,7 @@ impl Library {
             let types: BTreeSet<&str> = types.map(|name| name.as_str()).collect();
             bail!(
                 "the given mapping is for {types:?}, but the model_type is {wanted}";
-                "add {wanted} to its `family` line, or leave --mapping out"
+                "add {wanted} to its `family` line, or leave {MAPPING} out"
             );
         }
         Ok(family)

@@ -133,13 +133,15 @@ impl Memory {
     pub fn in_order(&self, parameter: &str, keys: &[&str]) -> Result<Vec<usize>> {
         let dotted = format!(".{parameter}.");
         let parts: Vec<&str> = keys.iter().map(|key| key.strip_prefix(&dotted[1..]).unwrap_or(key)).collect();
-        for Line { words, .. } in
+        for Line { pattern, words, .. } in
             self.lines(DefinitionKind::Parts).filter(|line| dotted.ends_with(&line.pattern))
         {
             let order = words.iter().filter_map(|word| parts.iter().position(|part| part == word));
             let order: Vec<usize> = order.collect();
-            // A line that lists further parts may be meant for another module, so the rules must bear it out.
-            if order.len() == parts.len() && (words.len() == parts.len() || order.is_sorted()) {
+            // A line for every `weight` may be meant for another module, so the rules must bear it out.
+            let names_the_module = pattern.trim_matches('.').contains('.');
+            let is_certain = names_the_module || words.len() == parts.len() || order.is_sorted();
+            if order.len() == parts.len() && is_certain {
                 return Ok(order);
             }
         }

@@ -42,4 +42,4 @@ pub use self::parameter::{Parameter, Piece, Share};
 pub use self::parse::MAX_FILE_BYTES;
 pub use self::setting::Setting;
 pub use self::stored::Stored;
-pub use self::terms::{LayerKeys, Mark, Role, Section, Segment, Side, Target};
+pub use self::terms::{Framework, LayerKeys, Mark, Role, Section, Segment, Side};

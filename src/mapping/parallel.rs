@@ -8,8 +8,7 @@ use serde::Serialize;
 use super::terms::{Mark, Segment};
 use crate::config::{Object, as_integer};
 use crate::error::{Result, bail, ensure};
-
-const CHANGE_ENDS: &str = "change --decoder-first-pipeline-num-layers or --decoder-last-pipeline-num-layers";
+use crate::option::{FIRST_STAGE, LAST_STAGE};
 
 /// How a run spreads a model over ranks. Every size is at least 1.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -95,7 +94,7 @@ impl Parallelism {
         let Some((left, others)) = rest.filter(|&(left, others)| others > 0 || left == 0) else {
             bail!(
                 "the first and last stages that are given do not fit {layers} layers at PP {pp}";
-                "{CHANGE_ENDS}"
+                "change {FIRST_STAGE} or {LAST_STAGE}"
             );
         };
         ensure!(left >= others, "PP {pp} leaves a stage without any of the {layers} layers"; "{}", Self::SIZES_THAT_FIT);
@@ -107,7 +106,7 @@ impl Parallelism {
         ensure!(
             left.is_multiple_of(others),
             "the {left} layers outside the first and last stages do not divide among {others} stages";
-            "{CHANGE_ENDS}"
+            "change {FIRST_STAGE} or {LAST_STAGE}"
         );
         Ok(first.into_iter().chain(vec![left / others.max(1); others]).chain(last).collect())
     }

@@ -12,7 +12,7 @@ use super::layout::{ExtraState, Layout, Rule, Slot};
 use super::memory::{MemoryName, unnumbered};
 use super::parallel::{Depth, Parallelism, Position};
 use super::stored::Stored;
-use super::terms::{Layer, Mark, Role, Section, Segment, Side, Target};
+use super::terms::{Framework, Layer, Mark, Role, Section, Segment, Side};
 use crate::error::{AddContext, Result, ensure};
 use crate::tensor::Region;
 
@@ -192,7 +192,7 @@ fn keys_of<'a>(rule: &'a Rule, slot: &'a Slot) -> impl Iterator<Item = Key<'a>> 
 impl Layout {
     /// Every parameter of the sharded side.
     pub fn parameters(&self) -> Result<Vec<Parameter>> {
-        let all: Vec<Parameter> = if self.target == Target::Paddle {
+        let all: Vec<Parameter> = if self.framework == Framework::Paddle {
             self.stored()?.into_iter().map(|(key, stored)| Parameter::of_paddle(key, stored)).collect()
         } else {
             let mut by_parameter = BTreeMap::<_, Vec<Key>>::new();

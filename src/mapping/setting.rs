@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::parallel::Parallelism;
-use super::terms::{LayerKeys, Target};
+use super::terms::{Framework, LayerKeys};
 
 /// What a layout depends on besides the config.
 #[derive(Clone, Debug, Default)]
 pub struct Setting {
-    pub target: Target,
+    pub framework: Framework,
     /// If absent, as the mapping's `per_layer_keys` says.
     pub layer_keys: Option<LayerKeys>,
     pub mtp_layers: usize,

@@ -1,12 +1,12 @@
 //! A mapping file as it is written. A word is the [`Span`] that holds it.
 
 use super::span::Span;
-use super::terms::{Mark, Role, Section, Side, Target};
+use super::terms::{Framework, Mark, Role, Section, Side};
 
 #[derive(Default)]
 pub struct File {
     pub model_types: Vec<Span>,
-    pub targets: Vec<Target>,
+    pub frameworks: Vec<Framework>,
     pub includes: Vec<Span>,
     pub definitions: Vec<Definition>,
 }

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// Whose layout the sharded side is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Target {
+pub enum Framework {
     #[default]
     Megatron,
     Slime,
@@ -16,7 +16,7 @@ pub enum Target {
     Torchtitan,
 }
 
-impl Target {
+impl Framework {
     pub const ALL: [Self; 4] = [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan];
 
     pub fn name(self) -> &'static str {
@@ -29,7 +29,7 @@ impl Target {
     }
 }
 
-impl fmt::Display for Target {
+impl fmt::Display for Framework {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
     }

@@ -1,6 +1,7 @@
 //! The settings in which the user means a run to differ from the config.
 
 use super::table::{Known, field};
+use crate::option::ACCEPT;
 
 /// Names of settings, as flags or as fields.
 #[derive(Clone, Debug, Default)]
@@ -20,5 +21,5 @@ pub fn setting_name(flag: &str) -> String {
 
 /// The option that accepts these settings.
 pub fn option_for<'a>(flags: impl IntoIterator<Item = &'a str>) -> String {
-    format!("--accept {}", flags.into_iter().map(setting_name).collect::<Vec<_>>().join(","))
+    format!("{ACCEPT} {}", flags.into_iter().map(setting_name).collect::<Vec<_>>().join(","))
 }

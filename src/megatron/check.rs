@@ -12,7 +12,7 @@ use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object, as_integer};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::mapping::{Family, Flags, LayerKeys, Layout, Parallelism, Setting, Target};
+use crate::mapping::{Family, Flags, Framework, LayerKeys, Layout, Parallelism, Setting};
 use crate::settings;
 
 const MTP_LAYERS: &str = "--mtp-num-layers";
@@ -35,7 +35,7 @@ const AS_LAYERS: [&str; 2] =
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Run {
     /// Absent where both trainers take the same flags.
-    pub trainer: Option<Target>,
+    pub trainer: Option<Framework>,
     pub layer_keys: Option<LayerKeys>,
     pub mtp_layers: Option<usize>,
     pub vision: Option<bool>,
@@ -128,7 +128,7 @@ impl Run {
 pub fn check(
     family: &Family,
     config: &Config,
-    trainer: Option<Target>,
+    trainer: Option<Framework>,
     words: &[String],
     accepted: &Accepted,
 ) -> Result<Checked> {
@@ -140,12 +140,12 @@ pub fn check(
     run.trainer = trainer.or(run.trainer);
     run.mtp_layers = size(&given, MTP_LAYERS, 0)?.or(whole.then_some(0));
 
-    let target = run.trainer.map_or_else(|| usual_trainer(family), Ok)?;
-    family.check_target(target)?;
-    let most_mtp = most_mtp_layers(family, config, target)?;
+    let framework = run.trainer.map_or_else(|| usual_trainer(family), Ok)?;
+    family.check_framework(framework)?;
+    let most_mtp = most_mtp_layers(family, config, framework)?;
     let (tp, ep) = (run.tp.unwrap_or(1), run.ep.unwrap_or(1));
     let setting = Setting {
-        target,
+        framework,
         mtp_layers: run.mtp_layers.unwrap_or(0).min(most_mtp),
         vision: run.vision == Some(true),
         parallelism: Parallelism { tp, ep, etp: run.etp.unwrap_or(tp), ..Parallelism::default() },
@@ -165,7 +165,7 @@ pub fn check(
     let optional = expected.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone()));
     let optional: Flags =
         optional.filter(|(flag, _)| given.contains_key(flag) && !expected.contains_key(flag)).collect();
-    let mut expected = taken_by(target, expected);
+    let mut expected = taken_by(framework, expected);
     expected.extend(optional);
     let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
 
@@ -273,17 +273,18 @@ fn by_spec(
     config: &Config,
     given: &Flags,
     whole: bool,
-) -> Result<(Option<Target>, Option<bool>)> {
+) -> Result<(Option<Framework>, Option<bool>)> {
     let (trainers, has_vision) = (family.trainers(), family.has_vision(config)?);
     let slime_spec = |vision| -> Result<Option<Value>> {
-        let flags = family.flags(config, &Setting { target: Target::Slime, vision, ..Setting::default() })?;
-        Ok(spec_function(&flags).filter(|_| trainers.contains(&Target::Slime)).cloned())
+        let flags =
+            family.flags(config, &Setting { framework: Framework::Slime, vision, ..Setting::default() })?;
+        Ok(spec_function(&flags).filter(|_| trainers.contains(&Framework::Slime)).cloned())
     };
     let (text, multimodal) = (slime_spec(false)?, slime_spec(has_vision)?);
     if let Some(function) = spec_function(given).filter(|_| text.is_some()) {
         let is = |spec: &Option<Value>| spec.as_ref() == Some(function);
         if is(&text) || is(&multimodal) || has_slime_spec(given) {
-            return Ok((Some(Target::Slime), Some(is(&multimodal) && !is(&text))));
+            return Ok((Some(Framework::Slime), Some(is(&multimodal) && !is(&text))));
         }
     }
     let trainer = (whole && text.is_some()).then(|| usual_trainer(family)).transpose()?;
@@ -302,8 +303,8 @@ fn other_spec(given: &Flags, expected: &Flags) -> Option<Disagreement> {
 }
 
 /// How many MTP layers a run may ask for: one, where the config is silent.
-fn most_mtp_layers(family: &Family, config: &Config, target: Target) -> Result<usize> {
-    let with_one = family.flags(config, &Setting { target, mtp_layers: 1, ..Setting::default() })?;
+fn most_mtp_layers(family: &Family, config: &Config, framework: Framework) -> Result<usize> {
+    let with_one = family.flags(config, &Setting { framework, mtp_layers: 1, ..Setting::default() })?;
     let announced = family.mtp_key(config)?.map(|key| config.size(&key)).transpose()?.flatten();
     Ok(if with_one.contains_key(MTP_LAYERS) { announced.unwrap_or(1) } else { 0 })
 }

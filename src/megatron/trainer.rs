@@ -3,9 +3,9 @@
 use super::table::{SPEC, is_read_by_slime_spec, is_zoos_own};
 use crate::config::Config;
 use crate::error::{AddContext, Result};
-use crate::mapping::{Family, Flags, Layout, Section, Setting, Target};
+use crate::mapping::{Family, Flags, Framework, Layout, Section, Setting};
 
-pub fn usual_trainer(family: &Family) -> Result<Target> {
+pub fn usual_trainer(family: &Family) -> Result<Framework> {
     family.trainers().first().copied().with_context(|| format!("{} has no Megatron layout", family.name()))
 }
 
@@ -17,8 +17,8 @@ pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<
 }
 
 /// Those of a mapping's flags that a trainer takes on its command line.
-pub fn taken_by(trainer: Target, mut flags: Flags) -> Flags {
-    let by_spec = trainer == Target::Slime && flags.contains_key(SPEC);
+pub fn taken_by(trainer: Framework, mut flags: Flags) -> Flags {
+    let by_spec = trainer == Framework::Slime && flags.contains_key(SPEC);
     flags.retain(|flag, _| !(is_zoos_own(flag) || by_spec && is_read_by_slime_spec(flag)));
     flags
 }

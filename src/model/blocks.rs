@@ -62,7 +62,7 @@ impl Embedding {
 pub struct Projection {
     pub linear: Linear,
     /// Where its rows come from, in order.
-    pub parts: Vec<Part>,
+    pub parts: Vec<WeightRows>,
     pub bypass: Option<Bypass>,
 }
 
@@ -75,7 +75,7 @@ pub struct Bypass {
 
 /// Some rows of a named weight.
 #[derive(Clone)]
-pub struct Part {
+pub struct WeightRows {
     pub name: String,
     pub rows: Range<usize>,
     /// Those rows, in their own type.
@@ -84,7 +84,7 @@ pub struct Part {
 
 impl Projection {
     pub fn new(name: String, weight: Tensor, bias: Option<Tensor>) -> Self {
-        let parts = vec![Part { name, rows: 0..weight.shape()[0], weight: weight.clone() }];
+        let parts = vec![WeightRows { name, rows: 0..weight.shape()[0], weight: weight.clone() }];
         Self { linear: Linear { weight, bias }, parts, bypass: None }
     }
 

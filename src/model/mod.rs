@@ -20,7 +20,7 @@ mod weights;
 
 pub use self::adapter::LowRank;
 use self::blocks::{Embedding, Layer, Projection};
-pub use self::run::{Event, Stage, Wanted, run};
+pub use self::run::{Observation, Stage, Wanted, run};
 pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;
 

@@ -28,7 +28,7 @@ pub enum Stage {
 }
 
 /// A result of each network, with a row for each token.
-pub enum Event<'a> {
+pub enum Observation<'a> {
     /// The output of a stage, before any final norm.
     Hidden { stage: Stage, values: &'a [Vec<f32>] },
     /// Some columns of the logits of the decoder or of an MTP layer. They come in order.
@@ -51,7 +51,7 @@ pub fn run(
     networks: &[&Network],
     tokens: &Tokens,
     wanted: Wanted,
-    observe: &mut dyn FnMut(Event) -> Result<()>,
+    observe: &mut dyn FnMut(Observation) -> Result<()>,
 ) -> Result<()> {
     let first = networks.first().context("there is no model to run")?;
     let shape = |network: &Network| {
@@ -98,7 +98,7 @@ struct Run<'a> {
     pass: Pass<'a>,
     networks: &'a [&'a Network],
     wanted: Wanted,
-    observe: &'a mut dyn FnMut(Event) -> Result<()>,
+    observe: &'a mut dyn FnMut(Observation) -> Result<()>,
     /// The latest result of each network, on the host.
     values: Vec<Vec<f32>>,
 }
@@ -153,7 +153,7 @@ impl Run<'_> {
             return Ok(());
         }
         states.iter().enumerate().try_for_each(|(index, state)| self.fetch(index, &state.hidden))?;
-        (self.observe)(Event::Hidden { stage, values: &self.values })
+        (self.observe)(Observation::Hidden { stage, values: &self.values })
     }
 
     /// Applies the final norm, which the next MTP layer sees too, and the output layer.
@@ -177,7 +177,7 @@ impl Run<'_> {
             }
             if self.wanted.logits {
                 let columns = first.parts[0].rows.clone();
-                (self.observe)(Event::Logits { mtp, columns, values: &self.values })?;
+                (self.observe)(Observation::Logits { mtp, columns, values: &self.values })?;
             }
         }
         Ok(())

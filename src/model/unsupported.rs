@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::config::Settings;
 use crate::error::{Result, bail};
+use crate::option::VERIFY_WEIGHTS;
 
 impl Settings<'_> {
     /// Refuses a setting that is there and is none of the values that the pass computes.
@@ -21,7 +22,7 @@ impl Settings<'_> {
         let (name, value) = (self.spelling(key), self.get(key).unwrap_or_default());
         bail!(
             "{}: the forward pass cannot compute {name} = {value}", self.subject;
-            "`zoo verify --weights-only` compares checkpoints without it"
+            "{VERIFY_WEIGHTS} compares checkpoints without it"
         )
     }
 }

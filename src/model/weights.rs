@@ -11,6 +11,7 @@ use super::blocks::Projection;
 use crate::checkpoint::Tensors;
 use crate::device::Norm;
 use crate::error::{Error, Result, bail, ensure, some_of};
+use crate::option::VERIFY_WEIGHTS;
 use crate::tensor::{DType, Tensor, checked_bytes};
 
 pub struct WeightLoader<'a> {
@@ -63,7 +64,7 @@ impl<'a> WeightLoader<'a> {
         ensure!(
             left.is_empty(),
             "the forward pass has no use for {}", some_of(left);
-            "the model has a block that zoo cannot compute; `zoo verify --weights-only` compares without it"
+            "the model has a block that zoo cannot compute; {VERIFY_WEIGHTS} compares without it"
         );
         Ok(())
     }

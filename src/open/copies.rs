@@ -3,6 +3,7 @@
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
 use crate::mapping::{Alias, Layout, Section, Side};
+use crate::option::NO_MTP;
 use crate::tensor::{Region, Scratch, Tensor};
 
 /// A copy that differs at all mostly does so at once. This much is compared before any writing.
@@ -36,7 +37,7 @@ pub fn guard_copies(layout: &Layout, side: Side, tensors: &Tensors) -> Result<Te
 
 fn difference(Alias { name, of, section, .. }: &Alias) -> Error {
     Error::damaged(format!("{name} should be a copy of {of}, but differs from it")).hint(match section {
-        Section::Mtp => "Megatron's MTP layers use the model's own: refresh the copy with `zoo merge mtp`, or give --no-mtp",
-        _ => "if the model is not tied, set tie_word_embeddings to false in config.json; if it is, delete the copy",
+        Section::Mtp => format!("Megatron's MTP layers use the model's own: refresh the copy with `zoo merge mtp`, or give {NO_MTP}"),
+        _ => "if the model is not tied, set tie_word_embeddings to false in config.json; if it is, delete the copy".into(),
     })
 }

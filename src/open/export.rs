@@ -10,6 +10,7 @@ use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{Result, ensure, some_of};
 use crate::format::{Format, hf};
 use crate::mapping::{Section, Side, is_router_bias};
+use crate::option::{ADD_MISSING, ORIGIN, VOCAB_SIZE};
 use crate::tensor::{DType, Tensor};
 
 /// What was done to a model that its user should hear of.
@@ -69,7 +70,7 @@ impl Model {
         match trained.cmp(&kept) {
             Ordering::Equal => None,
             Ordering::Greater => Some(format!(
-                "the run had {trained} tokens, and only the config's {kept} are kept; --vocab-size {trained} keeps all"
+                "the run had {trained} tokens, and only the config's {kept} are kept; {VOCAB_SIZE} {trained} keeps all"
             )),
             Ordering::Less => Some(format!(
                 "the run had {trained} tokens, and the config has {kept}: the other rows were the run's padding"
@@ -130,12 +131,11 @@ impl Model {
             ensure!(
                 !section.is_tower(),
                 "the checkpoint has no {}, and its origin has one", section.describe();
-                "take it from the origin with --origin HF --add-missing"
+                "take it from the origin with {ORIGIN} HF {ADD_MISSING}"
             );
-            changes.mtp_notes.push(
-                "the origin's MTP layers are not in the checkpoint; --add-missing takes them from the origin"
-                    .into(),
-            );
+            changes.mtp_notes.push(format!(
+                "the origin's MTP layers are not in the checkpoint; {ADD_MISSING} takes them from the origin"
+            ));
         }
         if !changes.added.is_empty() {
             mapped = Mapped::of_hf(mapped.family, &self.checkpoint)?;
@@ -176,8 +176,8 @@ impl Model {
         let (readable, what) = (&origin.checkpoint.tensors, section.describe());
         ensure!(
             !names.is_empty() && names.iter().all(|name| readable.contains_key(name)),
-            "--add-missing needs the weights of the origin's {what}";
-            "give --origin, a model that has them"
+            "{ADD_MISSING} needs the weights of the origin's {what}";
+            "give {ORIGIN}, a model that has them"
         );
         self.checkpoint.tensors.extend(names.iter().map(|name| (name.clone(), readable[name].clone())));
         let notes = if section == Section::Mtp { &mut changes.mtp_notes } else { &mut changes.notes };

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, as_integer};
 use crate::error::{AddContext, Result, bail, ensure};
+use crate::option::GLU_ROWS;
 use crate::tensor::Tensor;
 
 const ROUTED: &str = "moe_mlp_glu_interleave_size";
@@ -65,8 +66,8 @@ impl Interleaved {
             Some(GluRows::Interleaved) => Ok(Self(in_memory)),
             None => bail!(
                 "the run has {setting} {block}, and its args do not show which Megatron saved it";
-                "0.18 to 0.20 save gate and up rows in turns: give --glu-rows interleaved. \
-                 From 0.21, give --glu-rows plain"
+                "0.18 to 0.20 save gate and up rows in turns: give {GLU_ROWS} interleaved. \
+                 From 0.21, give {GLU_ROWS} plain"
             ),
         }
     }

@@ -27,6 +27,7 @@ use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
 use crate::hub::{self, Download};
 use crate::mapping::Library;
 use crate::megatron::accept::Accepted;
+use crate::option::VOCAB_SIZE;
 use crate::ranks::{legacy, paddle};
 use crate::tensor::DType;
 
@@ -156,7 +157,7 @@ fn check_vocabulary(config: &Config, given: Option<usize>) -> Result<()> {
     let Some(given) = given else { return Ok(()) };
     ensure!(
         config.size("vocab_size")?.is_none_or(|known| known == given),
-        "--vocab-size {given} is not the vocab_size in config.json";
+        "{VOCAB_SIZE} {given} is not the vocab_size in config.json";
         "leave it out: it is for a trainer's checkpoint"
     );
     Ok(())

@@ -11,6 +11,7 @@ use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::format::hf::{self, CONFIG, Folder};
 use crate::format::{self, Format};
 use crate::hub::{self, Download};
+use crate::option::ORIGIN;
 use crate::quant;
 use crate::tensor::{DType, Tensor, checked_bytes};
 
@@ -55,7 +56,7 @@ impl Origin {
             let Some(carried) = carried_by(dir) else {
                 bail!(
                     "{} carries no config.json", dir.display();
-                    "give --origin, the Hugging Face folder or Hub id of the model that it was made from"
+                    "give {ORIGIN}, the Hugging Face folder or Hub id of the model that it was made from"
                 );
             };
             return Self::read(&Folder::from(&carried));
@@ -101,7 +102,7 @@ fn parse(file: &Tensor) -> Result<Tensors> {
     ensure!(
         json["version"] == VERSION,
         "it has version {}, and this zoo reads version {VERSION}", json["version"];
-        "upgrade zoo, or give --origin"
+        "upgrade zoo, or give {ORIGIN}"
     );
     let inventory: Inventory = serde_json::from_value(json).map_err(Error::damaged)?;
     let blank = |(name, (dtype, shape)): (String, (DType, Vec<usize>))| {

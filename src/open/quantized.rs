@@ -13,6 +13,9 @@ const HEAD: &str = "lm_head.weight";
 impl Model {
     /// zoo reads the tensors as they are, so a fault is only a warning. Who opens `leniently` judges it.
     pub(super) fn audit_quantization(&mut self, declaration: Declaration, leniently: bool) -> Result<()> {
+        if let (Some(quantization), Ok(mapped)) = (&mut self.quantization, &self.mapped) {
+            quantization.loaders = quant::Loaders::new(Some(&mapped.family), &self.checkpoint.config)?;
+        }
         let modules = if self.quantization.is_some() { self.modules() } else { Modules::new() };
         self.quantization_faults = quant::disagreements(&declaration, self.quantization.as_ref(), &modules)?;
         self.warnings.extend(declaration.warnings);

@@ -10,7 +10,8 @@ use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::format::{Format, Saved};
-use crate::mapping::{Evidence, Family, FormChoice, Library, Setting, Side, Target};
+use crate::mapping::{Evidence, Family, FormChoice, Framework, Library, Setting, Side};
+use crate::option::VOCAB_SIZE;
 use crate::quant;
 
 /// A checkpoint that has those names already. It may be quantized, and of no known family.
@@ -69,7 +70,7 @@ pub fn from_state_dict(stored: Saved, origin: Origin, options: &OpenOptions) -> 
 }
 
 fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
-    let setting = Setting { target: Target::Torchtitan, ..Setting::default() };
+    let setting = Setting { framework: Framework::Torchtitan, ..Setting::default() };
     let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
     layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
 }
@@ -94,13 +95,13 @@ pub fn from_sharded(
         "it holds a LoRA adapter";
         "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
     );
-    let targets = match format {
-        Format::Paddle => vec![Target::Paddle],
-        Format::Dcp => vec![Target::Torchtitan],
+    let frameworks = match format {
+        Format::Paddle => vec![Framework::Paddle],
+        Format::Dcp => vec![Framework::Torchtitan],
         _ => family.trainers(),
     };
     let evidence =
-        Evidence::Sharded { tensors: &stored.tensors, targets: &targets, origin: &origin.inventory };
+        Evidence::Sharded { tensors: &stored.tensors, frameworks: &frameworks, origin: &origin.inventory };
     let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
     let mapped = Mapped { family, setting, layout };
 
@@ -136,7 +137,7 @@ pub fn from_sharded(
 fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
     match rows.zip(config.size("vocab_size")?) {
         Some((rows, known)) if rows < known => {
-            bail!("--vocab-size {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")
+            bail!("{VOCAB_SIZE} {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")
         }
         Some((rows, known)) if rows > known => Ok(config.set("vocab_size", rows)),
         _ => Ok(config),

@@ -13,10 +13,11 @@ use crate::config::{Config, Object, as_integer};
 use crate::error::{AddContext, Error, Result};
 use crate::format::Saved;
 use crate::format::hf::{self, Folder};
-use crate::mapping::{Flags, Target};
+use crate::mapping::{Flags, Framework};
 use crate::megatron::stated::{self, Disagreement, Expected};
 use crate::megatron::table::SPEC;
 use crate::megatron::{accept, run_config};
+use crate::option::VOCAB_SIZE;
 use crate::settings::shown;
 
 /// The words by which `verify` knows a difference that the user accepted, and one that nothing can rule out.
@@ -48,7 +49,7 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
     }
     let flags = mapped.family.flags(config, &mapped.setting)?;
     let expected = Expected {
-        by_slime_spec: mapped.setting.target == Target::Slime && flags.contains_key(SPEC),
+        by_slime_spec: mapped.setting.framework == Framework::Slime && flags.contains_key(SPEC),
         written_from: flags_written_from(&stored.dir, mapped),
         flags,
     };
@@ -122,7 +123,7 @@ impl Review {
         let list: Vec<String> = self.disagreements.iter().map(ToString::to_string).collect();
         let mut cause = format!("the origin disagrees with the checkpoint's args: {}", list.join("; "));
         let mut ways_out =
-            Vec::from_iter(self.more_tokens.map(|rows| format!("--vocab-size {rows} keeps all tokens")));
+            Vec::from_iter(self.more_tokens.map(|rows| format!("{VOCAB_SIZE} {rows} keeps all tokens")));
         ways_out
             .push("give the origin that the run started from, or a copy with config.json corrected".into());
         if let Some(misfit) = misfit {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Tensors;
 use crate::error::{Result, ensure};
+use crate::option::{GROUP_SIZE, IGNORE};
 use crate::tensor::{DType, Tensor};
 
 /// Weights that share one MXFP4 scale.
@@ -108,18 +109,18 @@ impl Scheme {
         ensure!(
             shape.len() == rank && !shape.contains(&0),
             "{name}: {self} cannot hold a tensor of the shape {shape:?}";
-            "leave it out with --ignore"
+            "leave it out with {IGNORE}"
         );
         let group = match self {
             Self::Int4(int4) => int4.group_of(shape[1]),
             Self::Fp8(_) => return Ok(()),
             Self::Mxfp4 => MX_GROUP,
         };
-        let way_out = if rank == 2 { "choose a --group-size that does, or " } else { "" };
+        let way_out = if rank == 2 { format!("choose a {GROUP_SIZE} that does, or ") } else { String::new() };
         ensure!(
             group > 0 && shape[1].is_multiple_of(group),
             "{name}: groups of {group} do not divide its {} input columns", shape[1];
-            "{way_out}leave it out with --ignore"
+            "{way_out}leave it out with {IGNORE}"
         );
         Ok(())
     }

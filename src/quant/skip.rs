@@ -131,9 +131,9 @@ impl SkipList {
 }
 
 /// The modules that compressed-tensors' groups aim at; for the other methods, all.
-pub(super) struct Targets(Option<Vec<Target>>);
+pub(super) struct Targets(Option<Vec<Selector>>);
 
-struct Target {
+struct Selector {
     /// A module's name, a class, or `re:` and an expression.
     entry: String,
     matcher: SkipList,
@@ -152,7 +152,7 @@ impl Targets {
             // A preset is only its list of targets.
             let entries = group.as_array().or(group["targets"].as_array());
             for entry in entries.into_iter().flatten().filter_map(Value::as_str) {
-                let target = Target {
+                let target = Selector {
                     entry: entry.into(),
                     matcher: SkipList::of(&json!({"quant_method": "compressed-tensors", "ignore": [entry]}))?,
                     group: name.clone(),
@@ -165,7 +165,7 @@ impl Targets {
     }
 
     /// As compressed-tensors chooses: by the module's name, then by an expression, then by its class.
-    fn find(&self, module: &str, class: &str) -> Option<&Target> {
+    fn find(&self, module: &str, class: &str) -> Option<&Selector> {
         let targets = self.0.as_ref()?;
         let named = |name: &str| {
             targets

@@ -11,14 +11,17 @@ use crate::engine::Plan;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::Saved;
 use crate::format::paddle::{self, Flex, Sharded};
-use crate::mapping::{Evidence, Family, Parallelism, Parameter, Position, Role, Segment, Setting, Target};
+use crate::mapping::{Evidence, Family, Framework, Parallelism, Parameter, Position, Role, Segment, Setting};
 use crate::tensor::{DType, Tensor};
 
 /// The checkpoint as one rank would have saved it.
 pub fn join(Flex { mut saved, cuts }: Flex, family: &Family, config: &Config) -> Result<Saved> {
-    family.check_target(Target::Paddle)?;
-    let evidence =
-        Evidence::Sharded { tensors: &saved.tensors, targets: &[Target::Paddle], origin: &Tensors::new() };
+    family.check_framework(Framework::Paddle)?;
+    let evidence = Evidence::Sharded {
+        tensors: &saved.tensors,
+        frameworks: &[Framework::Paddle],
+        origin: &Tensors::new(),
+    };
     let (_, layout) = family.detect(config, &Setting::default(), evidence)?;
     let mut joiner = Joiner::default();
     for parameter in layout.parameters()? {

@@ -6,7 +6,7 @@ use super::join::tiled;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, ensure};
 use crate::mapping::{
-    Depth, Layout, MemoryName, Parallelism, Parameter, Piece, Placement, Position, Share, Target,
+    Depth, Framework, Layout, MemoryName, Parallelism, Parameter, Piece, Placement, Position, Share,
 };
 use crate::tensor::Tensor;
 
@@ -34,7 +34,7 @@ impl Spread {
     pub fn new(layout: &Layout, sizes: Parallelism, virtual_stages: usize) -> Result<Self> {
         let (mut parameters, mut states) = (layout.parameters()?, Vec::new());
         let place = |name: &MemoryName| sizes.place(name.depth, virtual_stages);
-        if layout.target != Target::Paddle {
+        if layout.framework != Framework::Paddle {
             layout.check_indexed_keys(&sizes)?;
             states = layout.states_in_memory();
             add_output_layer(&mut parameters, &mut states, sizes.pp * virtual_stages > 1);

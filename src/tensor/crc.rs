@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crc32fast::Hasher;
 
-use super::{Scratch, Source};
+use super::{ByteSource, Scratch};
 use crate::error::{Error, Result};
 
 /// A range of a source, with offsets counted from its start. The read that completes it fails if
-/// the CRC is wrong; [`Source::settle`] reads what is left of one that was read in part.
+/// the CRC is wrong; [`ByteSource::settle`] reads what is left of one that was read in part.
 pub struct CrcChecked {
-    inner: Arc<dyn Source>,
+    inner: Arc<dyn ByteSource>,
     range: Range<u64>,
     expected: u32,
     subject: String,
@@ -26,7 +26,7 @@ pub struct CrcChecked {
 impl CrcChecked {
     /// `subject` names the content in messages.
     pub fn new(
-        inner: Arc<dyn Source>,
+        inner: Arc<dyn ByteSource>,
         range: Range<u64>,
         expected: u32,
         subject: impl Into<String>,
@@ -108,7 +108,7 @@ pub fn crc_join(first: u32, second: u32, second_len: u64) -> u32 {
     hasher.finalize()
 }
 
-impl Source for CrcChecked {
+impl ByteSource for CrcChecked {
     fn name(&self) -> String {
         self.inner.name()
     }

@@ -1,7 +1,7 @@
 //! Lazy tensors.
 //!
 //! A [`Tensor`] is a dtype, a shape and a recipe that can produce any [`Region`] of it. Leaves are
-//! byte ranges of a [`Source`]. Layout steps only compose; arithmetic works on the region asked
+//! byte ranges of a [`ByteSource`]. Layout steps only compose; arithmetic works on the region asked
 //! for. Nothing is read until [`Tensor::fill`], and no step holds a whole tensor.
 
 mod cast;
@@ -36,7 +36,7 @@ pub use self::gather::{Factor, Lattice, Step};
 pub use self::joint::{Joint, JointOutput};
 pub use self::region::{Region, strides};
 pub use self::scratch::Scratch;
-pub use self::source::{FileSource, Source};
+pub use self::source::{ByteSource, FileSource};
 use crate::context::on_pool;
 use crate::error::{Error, Result, ensure};
 
@@ -59,7 +59,7 @@ type Fill = dyn Fn(&Region, &mut [u8]) -> Result<()> + Send + Sync;
 
 enum Recipe {
     Stored {
-        source: Arc<dyn Source>,
+        source: Arc<dyn ByteSource>,
         offset: u64,
     },
     Slice {
@@ -227,7 +227,7 @@ pub fn checked_bytes(dtype: DType, shape: &[usize]) -> Result<usize> {
 }
 
 /// Every source that the tensors read, once each, in an order that only the recipes decide.
-pub fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<&'a Arc<dyn Source>> {
+pub fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<&'a Arc<dyn ByteSource>> {
     let mut waiting: Vec<&Tensor> = tensors.into_iter().collect();
     let (mut seen, mut found) = (HashSet::new(), Vec::new());
     while let Some(Tensor(node)) = waiting.pop() {

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use crate::error::{AddContext, Error, Result, ensure};
 
 /// Bytes that many threads can read at any offset.
-pub trait Source: Send + Sync {
+pub trait ByteSource: Send + Sync {
     /// What messages call it.
     fn name(&self) -> String;
 
@@ -30,12 +30,12 @@ pub trait Source: Send + Sync {
         None
     }
 
-    /// Whether bytes were handed out that only [`Source::settle`] or later reads will vouch for.
+    /// Whether bytes were handed out that only [`ByteSource::settle`] or later reads will vouch for.
     fn is_partly_checked(&self) -> bool {
         false
     }
 
-    /// Lets reads hand out bytes that are known to be bad. Only [`Source::settle`] fails then.
+    /// Lets reads hand out bytes that are known to be bad. Only [`ByteSource::settle`] fails then.
     fn defer_checks(&self) {}
 
     /// Finishes the checks on what was read so far.
@@ -44,7 +44,7 @@ pub trait Source: Send + Sync {
     }
 }
 
-impl Source for Vec<u8> {
+impl ByteSource for Vec<u8> {
     fn name(&self) -> String {
         "bytes in memory".into()
     }
@@ -128,7 +128,7 @@ impl FileSource {
     }
 }
 
-impl Source for FileSource {
+impl ByteSource for FileSource {
     fn name(&self) -> String {
         self.path.display().to_string()
     }
@@ -168,7 +168,7 @@ impl Source for FileSource {
     }
 }
 
-pub(super) fn truncated(source: &dyn Source, needed: u64) -> Error {
+pub(super) fn truncated(source: &dyn ByteSource, needed: u64) -> Error {
     Error::damaged(format!("{} is truncated: it ends before byte {needed}", source.name()))
         .hint("copy or download it again")
 }

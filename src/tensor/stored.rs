@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::source::truncated;
-use super::{DType, Factor, Lattice, Recipe, Region, Scratch, Source, Step, Tensor, checked_bytes, strides};
+use super::{
+    ByteSource, DType, Factor, Lattice, Recipe, Region, Scratch, Step, Tensor, checked_bytes, strides,
+};
 use crate::error::{Error, Result, ensure};
 
 /// Reading through a gap of this many bytes costs about as much as another system call.
@@ -13,7 +15,7 @@ const WINDOW: usize = 256 << 10;
 
 impl Tensor {
     /// Row-major elements from byte `offset` of a source, which must hold them all.
-    pub fn stored(source: Arc<dyn Source>, offset: u64, dtype: DType, shape: Vec<usize>) -> Result<Self> {
+    pub fn stored(source: Arc<dyn ByteSource>, offset: u64, dtype: DType, shape: Vec<usize>) -> Result<Self> {
         let end = offset.saturating_add(checked_bytes(dtype, &shape)? as u64);
         if end > source.size() {
             return Err(truncated(source.as_ref(), end));
@@ -23,7 +25,7 @@ impl Tensor {
 
     /// As [`Tensor::stored`], for a view with any strides, counted in elements.
     pub fn strided(
-        source: Arc<dyn Source>,
+        source: Arc<dyn ByteSource>,
         offset: u64,
         dtype: DType,
         shape: Vec<usize>,
@@ -50,7 +52,7 @@ impl Tensor {
     }
 
     /// All of a source, as bytes.
-    pub fn from_source(source: Arc<dyn Source>) -> Self {
+    pub fn from_source(source: Arc<dyn ByteSource>) -> Self {
         Self::new(DType::U8, vec![source.size() as usize], Vec::new(), Recipe::Stored { source, offset: 0 })
     }
 
@@ -65,7 +67,7 @@ impl Tensor {
 
     pub(super) fn fill_stored(
         &self,
-        source: &dyn Source,
+        source: &dyn ByteSource,
         offset: u64,
         region: &Region,
         out: &mut [u8],

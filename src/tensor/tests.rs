@@ -201,7 +201,7 @@ fn an_output_of_a_joint_gives_any_region() {
 /// Zeros, counting the reads.
 struct Counted(usize, AtomicUsize);
 
-impl Source for Counted {
+impl ByteSource for Counted {
     fn name(&self) -> String {
         "zeros".into()
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::causes::Cause;
-use crate::forward::Form;
+use crate::forward::TensorType;
 use crate::mapping::Section;
 
 #[derive(Debug, Default, Serialize)]
@@ -27,8 +27,8 @@ pub struct Comparison {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub name: String,
-    pub a: Option<Form>,
-    pub b: Option<Form>,
+    pub a: Option<TensorType>,
+    pub b: Option<TensorType>,
     /// Absent unless both sides have the tensor in one shape.
     pub errors: Option<Errors>,
     pub cause: Option<Cause>,

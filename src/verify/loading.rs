@@ -7,9 +7,10 @@ use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, counted, some_of};
 use crate::format::{Format, torch_dist};
 use crate::forward::{is_megatron, is_written_by_zoo, without_named_sections};
-use crate::mapping::{LayerKeys, Layout, Setting, Side, Target};
+use crate::mapping::{Framework, LayerKeys, Layout, Setting, Side};
 use crate::model::megatron;
 use crate::open::{Mapped, Model};
+use crate::option::TRAINER;
 
 impl Report {
     /// For the given trainer, or else for the one whose keys the checkpoint has.
@@ -17,7 +18,7 @@ impl Report {
         &mut self,
         side: &'static str,
         model: &Model,
-        trainer: Option<Target>,
+        trainer: Option<Framework>,
     ) -> Result<()> {
         let is_torch_dist = model.format == Format::TorchDist;
         if is_torch_dist {
@@ -63,13 +64,13 @@ impl Report {
         self.lacks_states(side, missing.iter().collect());
     }
 
-    fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Target) {
+    fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Framework) {
         if model.stored.dir.join(torch_dist::COMMON).exists() {
             return;
         }
         let lack = format!("there is no {}, which Megatron before 0.19 needs", torch_dist::COMMON);
         match trainer {
-            Target::Slime => {
+            Framework::Slime => {
                 self.damage(side, &Error::damaged(lack).hint("rewrite it with `zoo convert reshard`"));
             }
             _ => self.note(lack),
@@ -102,17 +103,17 @@ impl Report {
 }
 
 /// The layout that a trainer asks for with its usual flags. It is damage if the model has another.
-fn layout_for(trainer: Target, model: &Model) -> Result<(Setting, Layout)> {
+fn layout_for(trainer: Framework, model: &Model) -> Result<(Setting, Layout)> {
     if !is_megatron(model) {
         let cause =
             format!("{trainer} loads Megatron checkpoints, and this one's format is {}", model.format);
-        return Err(Error::damaged(cause).hint(format!("convert it with --trainer {trainer}")));
+        return Err(Error::damaged(cause).hint(format!("convert it with {TRAINER} {trainer}")));
     }
     let Mapped { family, setting, .. } = model.mapped()?;
-    family.check_target(trainer).map_err(Error::into_damaged)?;
+    family.check_framework(trainer).map_err(Error::into_damaged)?;
     // Per-rank files have a key for each layer, whatever the run.
     let layer_keys = (model.format == Format::Legacy).then_some(LayerKeys::PerLayer);
-    let setting = Setting { target: trainer, layer_keys, ..setting.clone() };
+    let setting = Setting { framework: trainer, layer_keys, ..setting.clone() };
     let layout = without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?;
     check_keys(trainer, &layout, &model.stored.tensors)?;
     Ok((setting, layout))
@@ -123,7 +124,7 @@ fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {
     Ok(layout.without(|section| !present.contains(&section)))
 }
 
-fn check_keys(trainer: Target, layout: &Layout, tensors: &Tensors) -> Result<()> {
+fn check_keys(trainer: Framework, layout: &Layout, tensors: &Tensors) -> Result<()> {
     let wanted = layout.stored()?;
     let missing: Vec<&String> = wanted.keys().filter(|key| !tensors.contains_key(*key)).collect();
     let unread: Vec<&String> = tensors.keys().filter(|key| !wanted.contains_key(*key)).collect();
@@ -134,5 +135,5 @@ fn check_keys(trainer: Target, layout: &Layout, tensors: &Tensors) -> Result<()>
         _ => format!("it asks for {}, and finds {}", some_of(missing), some_of(unread)),
     };
     let error = Error::damaged(format!("{trainer} cannot load it with its usual flags: {cause}"));
-    Err(error.hint(format!("rewrite it with `zoo convert reshard --trainer {trainer}`")))
+    Err(error.hint(format!("rewrite it with `zoo convert reshard` and {TRAINER} {trainer}")))
 }

@@ -43,7 +43,7 @@ use crate::context::Progress;
 use crate::engine::Part;
 use crate::error::Result;
 use crate::lora::Adapter;
-use crate::mapping::Target;
+use crate::mapping::Framework;
 use crate::open::{Model, OpenOptions};
 
 /// What reports call the first checkpoint and the second.
@@ -55,7 +55,7 @@ pub type ReadAdapters<'a> = dyn Fn(&Model) -> Result<Vec<(Adapter, f32)>> + 'a;
 pub struct VerifyOptions<'a> {
     pub open: OpenOptions,
     /// Who must be able to load the Megatron checkpoints.
-    pub trainer: Option<Target>,
+    pub trainer: Option<Framework>,
     /// Fails on what was not proved, unless another option left it out.
     pub strict: bool,
     pub part: Option<Part>,

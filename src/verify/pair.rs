@@ -17,6 +17,7 @@ use crate::error::{Error, Result, counted, some_of};
 use crate::forward::is_megatron;
 use crate::mapping::Library;
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
+use crate::option::{SEED, WEIGHTS_ONLY};
 use crate::quant::Method;
 use crate::tensor::{DType, Tensor};
 
@@ -26,7 +27,7 @@ const MOST_BLAMED: usize = 6;
 const RARE_TOKENS: usize = 20;
 
 /// A checkpoint, and the options that open it.
-struct Source {
+struct Opening {
     located: Located,
     options: OpenOptions,
 }
@@ -46,10 +47,10 @@ fn locate_both(
     paths: [&Path; 2],
     options: &VerifyOptions,
     report: &mut Report,
-) -> Result<[Option<Source>; 2]> {
-    let mut locate = |index: usize| -> Result<Option<Source>> {
+) -> Result<[Option<Opening>; 2]> {
+    let mut locate = |index: usize| -> Result<Option<Opening>> {
         let located = report.found(SIDES[index], open::locate(paths[index], options.open.download))?;
-        Ok(located.map(|located| Source { located, options: options.open.clone() }))
+        Ok(located.map(|located| Opening { located, options: options.open.clone() }))
     };
     let mut sources = [locate(0)?, locate(1)?];
     if let [Some(a), Some(b)] = &mut sources {
@@ -63,11 +64,11 @@ fn locate_both(
 }
 
 /// An origin is opened first, so that its damage is not laid to the other side.
-fn open_both(sources: &[Option<Source>; 2], report: &mut Report) -> Result<[Option<Model>; 2]> {
+fn open_both(sources: &[Option<Opening>; 2], report: &mut Report) -> Result<[Option<Model>; 2]> {
     let is_bare = |index: usize| sources[index].as_ref().is_some_and(|source| needs_origin(&source.located));
     let mut models = [None, None];
     for index in if is_bare(0) { [1, 0] } else { [0, 1] } {
-        if let Some(Source { located, options }) = &sources[index]
+        if let Some(Opening { located, options }) = &sources[index]
             && (!is_bare(index) || report.problems.is_empty())
         {
             models[index] = report.open(index, located, options)?;
@@ -77,7 +78,7 @@ fn open_both(sources: &[Option<Source>; 2], report: &mut Report) -> Result<[Opti
 }
 
 fn compare_models(
-    sources: &[Source; 2],
+    sources: &[Opening; 2],
     mut models: [Model; 2],
     options: &VerifyOptions,
     report: &mut Report,
@@ -120,7 +121,7 @@ fn compare_models(
         diagnose(sources, &models, options, report);
         report.list_unrun(&models);
     } else {
-        report.skipped("the forward pass", "--weights-only runs no forward pass".into());
+        report.skipped("the forward pass", format!("{WEIGHTS_ONLY} runs no forward pass"));
     }
     for (side, model) in SIDES.into_iter().zip(&models) {
         report.all_found(side, failed_checks(model.stored.tensors.values()))?;
@@ -128,7 +129,7 @@ fn compare_models(
     Ok(())
 }
 
-fn compare_side_files(sources: &[Source; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {
+fn compare_side_files(sources: &[Opening; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {
     // A side that was read with the other's files would only compare them with themselves.
     for (ours, theirs) in [(0, 1), (1, 0)] {
         let is_borrowed = sources[ours].options.origin.as_ref() == Some(&sources[theirs].located.source);
@@ -145,7 +146,7 @@ fn compare_side_files(sources: &[Source; 2], models: &[Model; 2], report: &mut R
 }
 
 /// A plain side may be the other one dequantized, to any type. The other is then read in that type.
-fn dequantize_alike(sources: &[Source; 2], models: &mut [Model; 2]) -> Result<()> {
+fn dequantize_alike(sources: &[Opening; 2], models: &mut [Model; 2]) -> Result<()> {
     let main_dtype = |model: &Model| -> Option<DType> {
         model.checkpoint.tensors.values().max_by_key(|tensor| tensor.elements()).map(Tensor::dtype)
     };
@@ -153,7 +154,7 @@ fn dequantize_alike(sources: &[Source; 2], models: &mut [Model; 2]) -> Result<()
         let dtype = main_dtype(&models[theirs]).filter(|dtype| dtype.is_float());
         let only_ours = models[ours].quantization.is_some() && models[theirs].quantization.is_none();
         if only_ours && dtype != main_dtype(&models[ours]) {
-            let Source { located, options } = &sources[ours];
+            let Opening { located, options } = &sources[ours];
             models[ours] = located.open(&OpenOptions { dtype, ..options.clone() })?;
         }
     }
@@ -218,7 +219,7 @@ fn lay_blame(error: Error, models: &[Model; 2], options: &VerifyOptions, report:
 }
 
 /// Explains passes that diverge although nothing else was found wrong.
-fn diagnose(sources: &[Source; 2], models: &[Model; 2], options: &VerifyOptions, report: &mut Report) {
+fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &VerifyOptions, report: &mut Report) {
     let unexplained = report.problems.is_empty()
         && report.settings.as_ref().is_none_or(Vec::is_empty)
         && report.weights.as_ref().is_some_and(|weights| weights.differing.is_empty());
@@ -227,7 +228,7 @@ fn diagnose(sources: &[Source; 2], models: &[Model; 2], options: &VerifyOptions,
     let mut lines = Vec::new();
     if stage.tokens_over * RARE_TOKENS <= forward.tokens {
         lines.push(format!(
-            "only {} of {} tokens diverge there, as a near tie in a router can cause: try another --seed",
+            "only {} of {} tokens diverge there, as a near tie in a router can cause: try another {SEED}",
             stage.tokens_over, forward.tokens
         ));
     }
@@ -246,7 +247,7 @@ fn diagnose(sources: &[Source; 2], models: &[Model; 2], options: &VerifyOptions,
 }
 
 /// How the built-in mapping reads a checkpoint otherwise than the user's own.
-fn against_built_in(source: &Source, model: &Model, options: &VerifyOptions) -> Result<Vec<String>> {
+fn against_built_in(source: &Opening, model: &Model, options: &VerifyOptions) -> Result<Vec<String>> {
     let built_in = OpenOptions { library: Library::default(), ..source.options.clone() };
     let readings = [model.clone(), source.located.open(&built_in)?];
     let aligned = Aligned::new(readings.each_ref().map(view::weights), &readings, None);

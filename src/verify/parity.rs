@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::difference::{largest, sum_pairs};
 use crate::device::Device;
 use crate::error::Result;
-use crate::model::{self, Event, Network, Stage, Tokens, Wanted};
+use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 
 /// Two of the networks, and the error that they may reach if it is bounded.
 pub struct Question {
@@ -126,11 +126,11 @@ pub fn measure(
         questions.iter().map(|question| Meter::new(question, tokens.ids.len())).collect();
     model::run(device, networks, tokens, Wanted { hidden: true, logits: true }, &mut |event| {
         match event {
-            Event::Hidden { stage, values } => {
+            Observation::Hidden { stage, values } => {
                 meters.iter_mut().for_each(|meter| meter.take_hidden(stage, values));
                 stage_done();
             }
-            Event::Logits { mtp, columns, values } => {
+            Observation::Logits { mtp, columns, values } => {
                 meters.iter_mut().for_each(|meter| meter.take_logits(&columns, values));
                 if columns.end == networks[0].vocab() {
                     meters.iter_mut().for_each(|meter| meter.end_logits(mtp));

@@ -16,6 +16,7 @@ use crate::forward::{self, is_megatron};
 use crate::mapping::Section;
 use crate::model::{Network, Tokens, hf};
 use crate::open::Model;
+use crate::option::WEIGHTS_ONLY;
 
 pub struct Passes<'a> {
     pub device: &'a dyn Device,
@@ -31,7 +32,7 @@ pub struct Passes<'a> {
     pub progress: &'a Progress<'a>,
 }
 
-struct Plan {
+struct PassPlan {
     /// A's and B's first.
     networks: Vec<Network>,
     /// A against B first.
@@ -44,14 +45,14 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
     let unrounded =
         merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
     let failed = report.verdict() == Verdict::Fail;
-    let plan = match Plan::new(models, merge, unrounded, passes.tolerance()) {
+    let plan = match PassPlan::new(models, merge, unrounded, passes.tolerance()) {
         Ok(plan) => plan,
         // One pass on the same values and settings could show nothing more.
         Err(error) if failed || (unrounded && !models.iter().any(is_megatron)) => {
             report.unproved("the forward pass", format!("no forward pass was run: {error}"));
             return Ok(());
         }
-        Err(error) => return Err(error.hint("--weights-only compares them without a forward pass")),
+        Err(error) => return Err(error.hint(format!("{WEIGHTS_ONLY} compares them without a forward pass"))),
     };
     let (input, tokens) = input::choose(passes, models, plan.networks[0].vocab(), report)?;
     match passes.measure(&plan, models, input, &tokens) {
@@ -72,7 +73,7 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
     Ok(())
 }
 
-impl Plan {
+impl PassPlan {
     /// Where the weights are `unrounded`, A and B must agree and need no controls.
     fn new(models: &[Model; 2], merge: Option<&Merge>, unrounded: bool, tolerance: f64) -> Result<Self> {
         let a = merge.map_or_else(|| forward::network(&models[0]), Merge::unmerged).context(SIDES[0])?;
@@ -140,7 +141,13 @@ impl Passes<'_> {
         })
     }
 
-    fn measure(&self, plan: &Plan, models: &[Model; 2], input: Input, tokens: &Tokens) -> Result<Forward> {
+    fn measure(
+        &self,
+        plan: &PassPlan,
+        models: &[Model; 2],
+        input: Input,
+        tokens: &Tokens,
+    ) -> Result<Forward> {
         let networks: Vec<&Network> = plan.networks.iter().collect();
         // Progress counts bytes, so each stage stands for an equal share of the weights.
         let tensors = models.iter().flat_map(|model| model.checkpoint.tensors.values());

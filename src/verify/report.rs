@@ -13,7 +13,8 @@ use super::unproved::Unproved;
 use super::{SIDES, VerifyOptions};
 use crate::engine::Part;
 use crate::error::{Error, Result, counted, some_of};
-use crate::mapping::{Section, Target};
+use crate::mapping::{Framework, Section};
+use crate::option::STRICT;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -64,7 +65,7 @@ pub enum Check {
     SkipList,
     Quantization,
     ExtraStates,
-    Keys(Target),
+    Keys(Framework),
 }
 
 /// A setting that has two values.
@@ -239,7 +240,7 @@ impl Report {
         if self.verdict() == Verdict::Pass {
             clauses = self.successes();
         } else if clauses.is_empty() {
-            clauses.push("nothing was found wrong, but --strict needs everything proved".into());
+            clauses.push(format!("nothing was found wrong, but {STRICT} needs everything proved"));
         }
         if !self.strict {
             let left_out =

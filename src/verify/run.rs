@@ -8,8 +8,8 @@ use super::settings::compare_computed;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::forward::{self, is_megatron};
-use crate::mapping::{self, Target};
-use crate::model::megatron::{Run, Source, has_stacks};
+use crate::mapping::{self, Framework};
+use crate::model::megatron::{Run, RunArguments, has_stacks};
 use crate::model::{Network, hf};
 use crate::open::Model;
 
@@ -54,13 +54,18 @@ impl Report {
         setting: &mapping::Setting,
     ) -> Result<()> {
         let flags = model.args_under(setting)?;
-        let source =
-            Source { saved: None, saved_all: false, usual_names: true, ..forward::source_of(model, &flags) };
-        let failure = format!("{} cannot load it with its usual flags", setting.target);
+        let source = RunArguments {
+            saved: None,
+            saved_all: false,
+            usual_names: true,
+            ..forward::source_of(model, &flags)
+        };
+        let failure = format!("{} cannot load it with its usual flags", setting.framework);
         if self.build(side, model, source, &failure).is_none() {
             return Ok(());
         }
-        let foreign_spec = Run::new(source).listed_spec()?.filter(|_| setting.target == Target::Megatron);
+        let foreign_spec =
+            Run::new(source).listed_spec()?.filter(|_| setting.framework == Framework::Megatron);
         let fault = match foreign_spec {
             Some(spec) => Some(format!("name the spec `{spec}`, which is another trainer's")),
             None => other_layer_keys(model, source)?,
@@ -76,7 +81,7 @@ impl Report {
         &mut self,
         side: &'static str,
         model: &Model,
-        source: Source,
+        source: RunArguments,
         failure: &str,
     ) -> Option<[Network; 2]> {
         let error = match (forward::hf_network(model), forward::megatron_network(model, source)) {
@@ -96,7 +101,7 @@ impl Report {
 }
 
 /// What the arguments ask for, if that is not how the checkpoint has its layers.
-fn other_layer_keys(model: &Model, source: Source) -> Result<Option<String>> {
+fn other_layer_keys(model: &Model, source: RunArguments) -> Result<Option<String>> {
     let stacks = Run::new(source).stacks_layers()?.filter(|_| model.format == Format::TorchDist);
     Ok(stacks.filter(|stacks| *stacks != has_stacks(&model.stored.tensors)).map(|stacks| match stacks {
         true => "ask for stacked layers, and it has keys for each layer".into(),

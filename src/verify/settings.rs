@@ -12,19 +12,20 @@ use super::report::{Report, Setting};
 use crate::config::{Config, Object, as_flag};
 use crate::error::some_of;
 use crate::forward;
+use crate::glob::any_matches;
 use crate::open::Model;
 use crate::settings;
 
-/// Parts of keys that get no note: how a model was saved, and the stop tokens, which have their own check.
-const STAMPS: [&str; 4] = ["dtype", "_version", "_name_or_path", "eos_token"];
-/// Parts of keys that say how a model was trained or tokenized, and not what it computes.
-const UNUSED_KEYS: &str = "dropout _pdrop initializer architectures auto_map use_cache quantization_config \
-    pretraining_tp _loss output_attentions output_hidden_states output_router_logits output_scores \
-    output_past tokenizer_class _implementation bos_token pad_token model_type \
-    num_nextn_predict_layers mtp_num_hidden_layers";
-/// Starts of keys that matter although a pass over text may not show it.
-const UNSEEN_ON_TEXT: [&str; 6] =
-    ["tie_word_embeddings", "vision_", "image_token", "video_token", "mm_", "rope_parameters.mrope"];
+/// Keys that get no note: how a model was saved, and the stop tokens, which have their own check.
+const UNREMARKED: &str = "*dtype* *_version* *_name_or_path* *eos_token*";
+/// Keys that say how a model was trained or tokenized, and not what it computes.
+const UNUSED_KEYS: &str = "*dropout* *_pdrop* *initializer* *architectures* *auto_map* *use_cache* *_loss* \
+    *quantization_config* *pretraining_tp* *output_attentions* *output_hidden_states* *output_router_logits* \
+    *output_scores* *output_past* *tokenizer_class* *_implementation* *bos_token* *pad_token* *model_type* \
+    *num_nextn_predict_layers* *mtp_num_hidden_layers*";
+/// Keys that matter although a pass over text may not show it.
+const UNSEEN_ON_TEXT: &str =
+    "tie_word_embeddings* vision_* image_token* video_token* mm_* rope_parameters.mrope*";
 /// Keys that `Config` has gathered elsewhere.
 const GATHERED: [&str; 4] = ["text_config", "rope_scaling", "rope_theta", "partial_rotary_factor"];
 
@@ -154,19 +155,19 @@ fn compare_keys(configs: [&Config; 2], computable: Computable, known: &[Setting]
     for name in all_keys(&a, &b) {
         let [ours, theirs] = [&a, &b].map(|side| side.get(name).copied().unwrap_or(&Value::Null));
         let is_known = known.iter().any(|known| name.rsplit('.').next() == Some(&known.name));
-        if same(ours, theirs) || is_known || STAMPS.iter().any(|part| name.contains(part)) {
+        if same(ours, theirs) || is_known || any_matches(UNREMARKED, name) {
             continue;
         }
         // Context lengths count only where RoPE is stretched by them.
-        let is_bystander = UNUSED_KEYS.split_whitespace().any(|part| name.contains(part))
-            || (name.ends_with("max_position_embeddings") && !stretched);
-        let is_unseen = UNSEEN_ON_TEXT.iter().any(|start| name.starts_with(start));
-        let may_matter = !is_bystander && (computable != Computable::Both || is_unseen);
+        let is_unused =
+            any_matches(UNUSED_KEYS, name) || (name.ends_with("max_position_embeddings") && !stretched);
+        let is_unseen = any_matches(UNSEEN_ON_TEXT, name);
+        let may_matter = !is_unused && (computable != Computable::Both || is_unseen);
         // A key on one side only may be a default that the other does not spell out.
         let in_both = !ours.is_null() && !theirs.is_null();
         // An unknown key that is false gets no warning, but the other side's default may be true.
         let is_off = [ours, theirs].contains(&&Value::Bool(false));
-        let is_unknown_switch = is_off && !is_bystander && !settings::config::is_listed(name);
+        let is_unknown_switch = is_off && !is_unused && !settings::config::is_listed(name);
         let is_no_default = match computable {
             Computable::Both => false,
             Computable::OnlyOne => true,

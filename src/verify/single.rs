@@ -10,6 +10,7 @@ use crate::error::{Error, Result, counted, ensure};
 use crate::format::Format;
 use crate::mapping::{Section, Side};
 use crate::open::{self, Located, Mapped, Model};
+use crate::option::{ORIGIN, TRAINER};
 
 const SIDE: &str = SIDES[0];
 
@@ -21,8 +22,8 @@ pub fn examine(source: &Path, options: &VerifyOptions) -> Result<Report> {
     if options.open.origin.is_none() && needs_origin(&located) {
         ensure!(
             options.trainer.is_none(),
-            "{} carries no config.json, which --trainer needs", source.display();
-            "give --origin, the Hugging Face model that it was made from"
+            "{} carries no config.json, which {TRAINER} needs", source.display();
+            "give {ORIGIN}, the Hugging Face model that it was made from"
         );
         examine_files(&located, options, &mut report)?;
     } else if let Some(model) = report.open(0, &located, &options.open)? {
@@ -36,7 +37,7 @@ fn examine_files(located: &Located, options: &VerifyOptions, report: &mut Report
     let Some(tensors) = report.found(SIDE, view::stored(located))? else { return Ok(()) };
     let description = format!("{}, {}", located.format, counted(tensors.len(), "tensor"));
     report.checkpoints[0].description = Some(description);
-    let why = "it carries no config, so names and shapes were not checked: give --origin";
+    let why = format!("it carries no config, so names and shapes were not checked: give {ORIGIN}");
     report.unproved("names and shapes", why.into());
     report.check_values(SIDE, &tensors, options)
 }

@@ -12,7 +12,7 @@ use crate::engine::Part;
 use crate::error::some_of;
 use crate::format::Format;
 use crate::format::hf::is_other_weights;
-use crate::mapping::{Section, Target};
+use crate::mapping::{Framework, Section};
 use crate::open::{ACCEPTED, Model, UNCONFIRMED};
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -135,9 +135,9 @@ fn has_hf_layout(model: &Model) -> bool {
 
 /// Whose layout a model is in, if only the mapping knows how to read it.
 fn layout_without_pass(model: &Model) -> Option<&'static str> {
-    match model.mapped.as_ref().ok()?.setting.target {
-        Target::Paddle => Some("Paddle"),
-        Target::Torchtitan => Some("torchtitan"),
+    match model.mapped.as_ref().ok()?.setting.framework {
+        Framework::Paddle => Some("Paddle"),
+        Framework::Torchtitan => Some("torchtitan"),
         _ => None,
     }
 }

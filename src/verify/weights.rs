@@ -10,7 +10,7 @@ use super::view::{ComparedWeight, Weights, index_of};
 use crate::checkpoint::Tensors;
 use crate::context::Progress;
 use crate::error::Result;
-use crate::forward::Form;
+use crate::forward::TensorType;
 
 /// Causes are sought for this many tensors, as each may cost another read of it.
 const MOST_DIAGNOSED: usize = 256;
@@ -166,7 +166,7 @@ impl<'a> WeightCheck<'a> {
     }
 
     fn finding(&self, name: &str, measured: Option<&Measured>) -> Finding {
-        let [a, b] = self.sides.map(|side| side.get(name).map(|weight| Form::of(&weight.tensor)));
+        let [a, b] = self.sides.map(|side| side.get(name).map(|weight| TensorType::of(&weight.tensor)));
         let errors = measured.map(|Measured { pair, reversed, difference, .. }| {
             let example = |Element { index, original, derived }| {
                 let [a, b] = if *reversed { [derived, original] } else { [original, derived] };

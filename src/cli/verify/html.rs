@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::outline::{Section, figure, not_proved, sections};
+use super::outline::{Paragraph, figure, not_proved, sections};
 use super::plot::Plot;
 use crate::verify::{Finding, Forward, Report, Verdict};
 
@@ -78,7 +78,7 @@ fn plots(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
 fn checks(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
     writeln!(f, "<h2>Checks</h2>")?;
     for section in sections(report) {
-        let Section { title, passed, headline, details } = &section;
+        let Paragraph { title, passed, headline, details } = &section;
         writeln!(
             f,
             r#"<section class="{}"><h3>{title} <span>{}</span></h3>"#,

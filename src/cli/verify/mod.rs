@@ -7,7 +7,7 @@ mod plot;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use self::outline::{Section, not_proved, sections};
+use self::outline::{Paragraph, not_proved, sections};
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::merge::adapters;
 use super::output::printable;
@@ -162,7 +162,7 @@ fn text(report: &Report) -> String {
     }
     lines.push(String::new());
     for section in sections(report) {
-        let Section { title, headline, details, .. } = &section;
+        let Paragraph { title, headline, details, .. } = &section;
         lines.push(format!("{title:<10} {:<7} {headline}", section.state()));
         lines.extend(details.iter().take(MOST_LINES).map(|line| format!("    {line}")));
         if details.len() > MOST_LINES {

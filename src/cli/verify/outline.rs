@@ -1,20 +1,20 @@
 //! A report in words, as sections that the terminal and the HTML page both show.
 
 use crate::error::counted;
-use crate::forward::Form;
+use crate::forward::TensorType;
 use crate::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
 
-pub struct Section {
+pub struct Paragraph {
     pub title: &'static str,
     pub passed: bool,
     pub headline: String,
     pub details: Vec<String>,
 }
 
-impl Section {
+impl Paragraph {
     pub fn state(&self) -> &'static str {
         if self.passed { "ok" } else { "failed" }
     }
@@ -25,7 +25,7 @@ pub fn figure(error: f64) -> String {
     if error == 0.0 { "0".into() } else { format!("{error:.2e}") }
 }
 
-pub fn sections(report: &Report) -> Vec<Section> {
+pub fn sections(report: &Report) -> Vec<Paragraph> {
     let mut sections = vec![soundness(report)];
     sections.extend(report.settings.as_deref().map(settings));
     sections.extend(report.side_files.as_ref().map(side_files));
@@ -33,7 +33,7 @@ pub fn sections(report: &Report) -> Vec<Section> {
         let lines = report.absent_sections.iter().map(|out| out.sentence());
         let outcome = if report.strict { "which --strict refuses" } else { "so the rest was checked" };
         let headline = format!("{}, {outcome}", lines.collect::<Vec<_>>().join(" and "));
-        sections.push(Section { title: "sections", passed: !report.strict, headline, details: Vec::new() });
+        sections.push(Paragraph { title: "sections", passed: !report.strict, headline, details: Vec::new() });
     }
     sections.extend(report.weights.as_ref().map(weights));
     if let Some(all) = &report.forward {
@@ -51,7 +51,7 @@ pub fn not_proved(report: &Report) -> impl Iterator<Item = String> {
     report.not_proved.iter().map(|entry| format!("{} ({})", entry.what, entry.why))
 }
 
-fn soundness(report: &Report) -> Section {
+fn soundness(report: &Report) -> Paragraph {
     let details: Vec<String> = (report.problems.iter())
         .map(|problem| {
             let side =
@@ -65,10 +65,10 @@ fn soundness(report: &Report) -> Section {
     } else {
         counted(details.len(), "problem")
     };
-    Section { title: "soundness", passed: details.is_empty(), headline, details }
+    Paragraph { title: "soundness", passed: details.is_empty(), headline, details }
 }
 
-fn settings(settings: &[Setting]) -> Section {
+fn settings(settings: &[Setting]) -> Paragraph {
     let line = |Setting { name, a, b, between }: &Setting| match between {
         Some([first, second]) => format!("{name}: {a} in {first}, {b} in {second}"),
         None => format!("{name}: {a} in A, {b} in B"),
@@ -77,7 +77,7 @@ fn settings(settings: &[Setting]) -> Section {
         0 => "those that affect the result agree".into(),
         count => counted(count, "difference"),
     };
-    Section {
+    Paragraph {
         title: "settings",
         passed: settings.is_empty(),
         headline,
@@ -85,16 +85,16 @@ fn settings(settings: &[Setting]) -> Section {
     }
 }
 
-fn side_files(SideFiles { compared, differences }: &SideFiles) -> Section {
+fn side_files(SideFiles { compared, differences }: &SideFiles) -> Paragraph {
     let headline = match differences.len() {
         0 => format!("the same {}", compared.join(", ")),
         count => counted(count, "difference"),
     };
     let details = differences.iter().map(|one| format!("{}: {}", one.subject, one.message)).collect();
-    Section { title: "files", passed: differences.is_empty(), headline, details }
+    Paragraph { title: "files", passed: differences.is_empty(), headline, details }
 }
 
-fn weights(weights: &Comparison) -> Section {
+fn weights(weights: &Comparison) -> Paragraph {
     let Comparison { compared, equal, tolerances, differing, tolerated, .. } = weights;
     let counts = [(*equal, "equal"), (tolerated.len(), "within tolerance"), (differing.len(), "different")];
     let counts =
@@ -109,7 +109,7 @@ fn weights(weights: &Comparison) -> Section {
     }
     details.extend(differing.iter().map(|finding| format!("{}: {}", finding.name, describe(finding))));
     let headline = format!("{}{}", counted(*compared, "tensor"), counts.collect::<String>());
-    Section { title: "weights", passed: differing.is_empty(), headline, details }
+    Paragraph { title: "weights", passed: differing.is_empty(), headline, details }
 }
 
 fn describe(Finding { a, b, errors, cause, .. }: &Finding) -> String {
@@ -121,7 +121,7 @@ fn describe(Finding { a, b, errors, cause, .. }: &Finding) -> String {
             let (differing, all, error) = (errors.differing_elements, errors.elements, errors.relative_error);
             format!("{differing} of {all} values, relative error {error:.2e}{example}")
         }
-        (Some(Form { shape: a, .. }), Some(Form { shape: b, .. }), _) => {
+        (Some(TensorType { shape: a, .. }), Some(TensorType { shape: b, .. }), _) => {
             format!("shape {a:?} in A, {b:?} in B")
         }
         (Some(_), ..) => "missing from B".into(),
@@ -130,7 +130,7 @@ fn describe(Finding { a, b, errors, cause, .. }: &Finding) -> String {
     cause.as_ref().map_or(facts.clone(), |cause| format!("{} ({facts})", cause.message))
 }
 
-fn forward(forward: &Forward) -> Section {
+fn forward(forward: &Forward) -> Paragraph {
     let mut section = passes("forward", &forward.main);
     let tokens = match forward.input {
         Input::Random => counted(forward.tokens, "token"),
@@ -147,7 +147,7 @@ fn forward(forward: &Forward) -> Section {
     section
 }
 
-fn passes(title: &'static str, parity: &Parity) -> Section {
+fn passes(title: &'static str, parity: &Parity) -> Paragraph {
     let largest = parity.stages.iter().map(|stage| stage.error).fold(0.0, f64::max);
     let outcome = match (parity.divergent(), parity.tolerance) {
         (Some(stage), Some(tolerance)) => {
@@ -157,7 +157,7 @@ fn passes(title: &'static str, parity: &Parity) -> Section {
         (None, Some(tolerance)) => format!("largest error {}, tolerance {tolerance:e}", figure(largest)),
         (None, None) => "measured, as the weights are not identical".into(),
     };
-    Section {
+    Paragraph {
         title,
         passed: parity.divergent().is_none(),
         headline: format!("{}: {outcome}", parity.title),

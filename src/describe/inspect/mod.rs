@@ -14,7 +14,7 @@ use crate::error::{AddContext, Error, Result};
 use crate::format::hf::{self};
 use crate::format::{Format, Saved, dcp, legacy, paddle, torch_dist};
 use crate::hub::Download;
-use crate::mapping::{LayerKeys, Library, Role, Section, Setting, Side, Target};
+use crate::mapping::{Framework, LayerKeys, Library, Role, Section, Setting, Side};
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::tensor::{DType, Tensor};
 
@@ -34,7 +34,7 @@ pub struct Description {
     pub bytes_by_dtype: BTreeMap<&'static str, usize>,
     pub quantized_as: Option<String>,
     pub mtp_layers: Option<usize>,
-    pub trainer: Option<Target>,
+    pub trainer: Option<Framework>,
     pub layer_keys: Option<LayerKeys>,
     pub iteration: Option<u64>,
     pub saved_parallelism: Option<SavedParallelism>,
@@ -93,7 +93,7 @@ fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
     let present = mapped.layout.sections_in(Side::Hf, &checkpoint.tensors);
     mapped.layout = mapped.layout.without(|section| section.is_tower() && !present.contains(&section));
     if !matches!(format, Format::HuggingFace | Format::Dcp) {
-        description.trainer = Some(mapped.setting.target);
+        description.trainer = Some(mapped.setting.framework);
         description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
     }
     let largest = checkpoint.tensors.values().max_by_key(|tensor| tensor.bytes());
@@ -155,7 +155,7 @@ fn of_config(config: &Config, library: &Library, asked: Option<Asked>) -> Result
     let family = library.find(config)?;
     let config = family.complete(config)?;
     let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
-    let setting = Setting { target: family.targets()[0], mtp_layers, vision, ..Setting::default() };
+    let setting = Setting { framework: family.frameworks()[0], mtp_layers, vision, ..Setting::default() };
     let layout = family.expand(&config, &setting)?;
     let named = config.text("dtype")?.or(config.text("torch_dtype")?);
     let dtype = named.and_then(DType::from_torch_name).unwrap_or(DType::BF16);

@@ -68,10 +68,11 @@ impl Sizing {
     pub fn of(mapped: &Mapped, config: &Config, dtype: DType, asked: Option<Asked>) -> Result<Option<Self>> {
         let Mapped { family, setting, .. } = mapped;
         let trainers = family.trainers();
-        let Some(&target) = trainers.iter().find(|it| **it == setting.target).or(trainers.first()) else {
+        let Some(&framework) = trainers.iter().find(|it| **it == setting.framework).or(trainers.first())
+        else {
             return Ok(None);
         };
-        let setting = Setting { target, layer_keys: None, ..setting.clone() };
+        let setting = Setting { framework, layer_keys: None, ..setting.clone() };
         let present = mapped.layout.optional_sections();
         let layout = family.expand(config, &setting)?.without(|section| match section {
             Section::Vision => !setting.vision,

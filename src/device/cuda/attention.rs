@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::blas::{Operand, Product};
-use super::compiler::Source;
+use super::compiler::KernelFile;
 use super::driver::Memory;
 use super::heads::Packed;
 use super::kernel::LaunchShape;
@@ -81,7 +81,7 @@ impl Cuda {
         }
         let blocks = [rows / length * query_heads, length.div_ceil(64 * strips)];
         let macros = [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips)];
-        self.module(Source::ATTENTION, macros)?.launch(
+        self.module(KernelFile::ATTENTION, macros)?.launch(
             "attend",
             LaunchShape { blocks, threads: 128, shared_bytes },
             &[queries, keys_values, &out, &query_heads, &key_heads, &length, &scale, &window, &sinks],

@@ -17,20 +17,23 @@ pub type Macros = Vec<(&'static str, usize)>;
 
 /// A file of `kernels/`, built into the binary. No other text reaches the GPU.
 #[derive(Clone, Copy)]
-pub struct Source {
+pub struct KernelFile {
     pub name: &'static str,
     text: &'static str,
 }
 
 macro_rules! source {
     ($name:literal) => {
-        Source { name: $name, text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)) }
+        KernelFile {
+            name: $name,
+            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)),
+        }
     };
 }
 
-const HEADERS: [Source; 3] = [source!("matrix.cuh"), source!("ptx.cuh"), source!("tiles.cuh")];
+const HEADERS: [KernelFile; 3] = [source!("matrix.cuh"), source!("ptx.cuh"), source!("tiles.cuh")];
 
-impl Source {
+impl KernelFile {
     pub const ATTENTION: Self = source!("attention.cu");
     pub const DELTA_RULE: Self = source!("delta_rule.cu");
     pub const ELEMENTS: Self = source!("elements.cu");
@@ -108,7 +111,7 @@ impl Compiler {
     }
 
     /// The code of a source under some macro definitions. The cache only ever saves time.
-    pub fn image(&self, source: Source, macros: &[(&str, usize)]) -> Result<Vec<u8>> {
+    pub fn image(&self, source: KernelFile, macros: &[(&str, usize)]) -> Result<Vec<u8>> {
         let target = format!("-arch={}_{}", if self.native { "sm" } else { "compute" }, self.architecture);
         // With no contraction, arithmetic is what the source says, and the same in any two kernels.
         let mut options = vec![target, "-fmad=false".into(), "-std=c++17".into(), "-default-device".into()];
@@ -126,7 +129,7 @@ impl Compiler {
         Ok(image)
     }
 
-    fn compile(&self, source: Source, options: &[String]) -> Result<Vec<u8>> {
+    fn compile(&self, source: KernelFile, options: &[String]) -> Result<Vec<u8>> {
         let c_strings = |texts: [&str; 3]| texts.map(|text| CString::new(text).unwrap_or_default());
         let texts = c_strings(HEADERS.map(|header| header.text));
         let names = c_strings(HEADERS.map(|header| header.name));

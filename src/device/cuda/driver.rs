@@ -16,15 +16,16 @@ use cudarc::driver::{
 
 use super::libraries;
 use crate::error::{AddContext, Error, Result, ensure};
+use crate::option::DEVICE;
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         let cause = error.error_string().map(|text| text.to_string_lossy());
         let failure = Self::new(format!("CUDA: {} ({:?})", cause.unwrap_or("failure".into()), error.0));
         match error.0 {
-            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                failure.hint("free the GPU, choose another with CUDA_VISIBLE_DEVICES, or pass --device cpu")
-            }
+            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => failure.hint(format!(
+                "free the GPU, choose another with CUDA_VISIBLE_DEVICES, or pass {DEVICE} cpu"
+            )),
             _ => failure,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::compiler::Source;
+use super::compiler::KernelFile;
 use super::driver::Memory;
 use super::gpu::Gpu;
 use super::kernel::{LaunchShape, Table};
@@ -54,7 +54,7 @@ pub fn multiply(gpu: &Gpu, experts: &[Expert], shape: [usize; 2], x: &Memory, ou
     // SAFETY: each weight and bias has the size that the launch below gives, and is borrowed beyond it.
     let table = unsafe { Table::new(&gpu.transfers, "const Band*", &bands, last_row as usize) }?;
     let blocks = [bands.len() * outputs.div_ceil(SIDE), 1];
-    gpu.module(Source::EXPERTS, vec![("BF16", 1)])?.launch(
+    gpu.module(KernelFile::EXPERTS, vec![("BF16", 1)])?.launch(
         "multiply_experts",
         LaunchShape { blocks, threads: 128, shared_bytes: SHARED_BYTES },
         &[x, out, &table, &inputs, &outputs],

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::compiler::{Compiler, Macros, Nvrtc, Source};
+use super::compiler::{Compiler, KernelFile, Macros, Nvrtc};
 use super::driver::{self, Driver};
 use super::kernel::Module;
 use super::transfer::{Transfers, lock};
@@ -36,7 +36,7 @@ impl Gpu {
     }
 
     /// The kernels of a source, compiled on first use.
-    pub fn module(&self, source: Source, macros: Macros) -> Result<Arc<Module>> {
+    pub fn module(&self, source: KernelFile, macros: Macros) -> Result<Arc<Module>> {
         let key = (source.name, macros);
         if let Some(module) = lock(&self.modules).get(&key) {
             return Ok(module.clone());

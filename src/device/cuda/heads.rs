@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Cuda;
-use super::compiler::{Macros, Source};
+use super::compiler::{KernelFile, Macros};
 use super::gpu::lanes;
 use super::kernel::LaunchShape;
 use crate::device::{Device, HeadLayout, Heads, Matrix, Rope, Storage};
@@ -22,14 +22,14 @@ pub struct Packed {
 /// What is known of the fused kernel.
 pub struct Fusion {
     /// Nothing once it has failed its check.
-    pub source: Option<Source>,
+    pub source: Option<KernelFile>,
     /// The forms in which it has passed, with the numbers of query heads, key heads and positions.
     pub proven: HashSet<(Macros, [usize; 3])>,
 }
 
 impl Default for Fusion {
     fn default() -> Self {
-        Self { source: Some(Source::HEADS), proven: HashSet::new() }
+        Self { source: Some(KernelFile::HEADS), proven: HashSet::new() }
     }
 }
 
@@ -124,7 +124,7 @@ impl Cuda {
         self.gpu.transfers.is_zero(&differs)
     }
 
-    fn fused(&self, call: &HeadsCall, source: Source, macros: &Macros) -> Result<Packed> {
+    fn fused(&self, call: &HeadsCall, source: KernelFile, macros: &Macros) -> Result<Packed> {
         let HeadsCall { x, layout, rope, length } = *call;
         let (query_heads, key_heads) = (layout.queries.len(), layout.keys.len());
         let queries = self.matrix(x.rows, query_heads * layout.key_size)?;

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHA
 use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
-use super::compiler::{Compiler, Macros, Source};
+use super::compiler::{Compiler, KernelFile, Macros};
 use super::driver::{Driver, Memory};
 use super::signature::{Signature, Value};
 use super::transfer::{Transfers, lock};
@@ -126,7 +126,7 @@ impl Module {
     pub fn load(
         driver: &'static Driver,
         compiler: &Compiler,
-        source: Source,
+        source: KernelFile,
         macros: Macros,
     ) -> Result<Self> {
         let image = Ptx::from_binary(compiler.image(source, &macros)?);

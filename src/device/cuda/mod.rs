@@ -29,7 +29,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use self::blas::Blas;
-use self::compiler::Source;
+use self::compiler::KernelFile;
 use self::driver::Memory;
 use self::gpu::{Gpu, both, lanes};
 use self::heads::Fusion;
@@ -71,8 +71,12 @@ impl Cuda {
     fn open(precision: Precision) -> Result<Self> {
         let (gpu, bf16) = (Gpu::get()?, precision == Precision::Bf16);
         let module = |source| gpu.module(source, vec![("BF16", bf16.into())]);
-        let modules =
-            || both(|| module(Source::ELEMENTS), || both(|| module(Source::ROWS), || module(Source::SCORES)));
+        let modules = || {
+            both(
+                || module(KernelFile::ELEMENTS),
+                || both(|| module(KernelFile::ROWS), || module(KernelFile::SCORES)),
+            )
+        };
         let ((elements, (rows, scores)), blas) = both(modules, || Blas::new(gpu.driver))?;
         Ok(Self {
             gpu,
@@ -90,7 +94,7 @@ impl Cuda {
 
     fn module(
         &self,
-        source: Source,
+        source: KernelFile,
         macros: impl IntoIterator<Item = (&'static str, usize)>,
     ) -> Result<Arc<Module>> {
         self.gpu.module(
@@ -276,7 +280,7 @@ impl Device for Cuda {
         // A block has 16 columns of a head's state, and room for 16 of the kernel's `Token`s.
         let blocks = [qkv.rows / length * value_heads, value_size.div_ceil(16)];
         let shared_bytes = 16 * 4 * (2 * key_size.next_multiple_of(8) + 18);
-        self.module(Source::DELTA_RULE, [("KEY_SIZE", key_size)])?.launch(
+        self.module(KernelFile::DELTA_RULE, [("KEY_SIZE", key_size)])?.launch(
             "delta_rule",
             LaunchShape { blocks, threads: 128, shared_bytes },
             &[qkv, gates, &out, &key_heads, &value_heads, &value_size, &length, &a_log, &dt_bias],

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use super::compiler::Source;
+use super::compiler::KernelFile;
 use super::driver::Memory;
 use super::gpu::{Gpu, both, lanes};
 use super::kernel::{LaunchShape, Module};
 use crate::error::{Result, bail, ensure};
+use crate::option::DEVICE;
 use crate::tensor::DType;
 
 /// How a group's scale is chosen.
@@ -40,7 +41,7 @@ pub struct Quantizer {
 impl Quantizer {
     pub fn open() -> Result<Self> {
         let gpu = Gpu::get()?;
-        let module = |bf16, f16| gpu.module(Source::QUANTIZE, vec![("BF16", bf16), ("F16", f16)]);
+        let module = |bf16, f16| gpu.module(KernelFile::QUANTIZE, vec![("BF16", bf16), ("F16", f16)]);
         let (bf16, (f16, f32)) = both(|| module(1, 0), || both(|| module(0, 1), || module(0, 0)))?;
         Ok(Self { gpu, modules: [bf16, f16, f32] })
     }
@@ -121,7 +122,7 @@ impl Quantizer {
             DType::BF16 => Ok(&self.modules[0]),
             DType::F16 => Ok(&self.modules[1]),
             DType::F32 => Ok(&self.modules[2]),
-            _ => bail!("the GPU does not quantize {dtype}"; "pass --device cpu"),
+            _ => bail!("the GPU does not quantize {dtype}"; "pass {DEVICE} cpu"),
         }
     }
 

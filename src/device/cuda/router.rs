@@ -1,7 +1,7 @@
 //! Chooses experts on the GPU, which would otherwise stand idle while the host did.
 
 use super::Cuda;
-use super::compiler::Source;
+use super::compiler::KernelFile;
 use super::kernel::{LaunchShape, Tail};
 use crate::device::{Groups, Matrix, Router, Score};
 use crate::error::Result;
@@ -12,7 +12,7 @@ impl Cuda {
         let pairs = logits.rows * router.top_k;
         // The experts and then their weights, for one download.
         let results = self.gpu.driver.allocate(2 * 4 * pairs)?;
-        self.module(Source::ROUTER, [])?.launch(
+        self.module(KernelFile::ROUTER, [])?.launch(
             "choose_experts",
             LaunchShape {
                 blocks: [logits.rows, 1],

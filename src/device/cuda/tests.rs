@@ -409,7 +409,7 @@ fn attention_across_tiles_and_bands_with_windows_and_sinks() {
 #[test]
 fn a_fused_kernel_that_is_one_rounding_off_is_dropped_for_good() {
     for cuda in devices() {
-        let altered = Source::HEADS
+        let altered = KernelFile::HEADS
             .altered("as_stored(values[i] * factor * scales[i])", "factor * scales[i] * values[i]");
         cuda.fusion.borrow_mut().source = Some(altered);
         let found = read(&cuda, PLAIN.attend(&cuda, None, None));
@@ -491,9 +491,15 @@ fn every_kernel_compiles() {
     let compiler = Compiler::new(nvrtc, 90).unwrap();
     let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16)];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
-    let shaped = [(Source::HEADS, &fused[..]), (Source::ATTENTION, &[("STRIPS", 1)])];
-    let plain = [Source::ELEMENTS, Source::ROWS, Source::SCORES, Source::DELTA_RULE, Source::EXPERTS];
-    let plain = plain.into_iter().chain([Source::ROUTER, Source::QUANTIZE]);
+    let shaped = [(KernelFile::HEADS, &fused[..]), (KernelFile::ATTENTION, &[("STRIPS", 1)])];
+    let plain = [
+        KernelFile::ELEMENTS,
+        KernelFile::ROWS,
+        KernelFile::SCORES,
+        KernelFile::DELTA_RULE,
+        KernelFile::EXPERTS,
+    ];
+    let plain = plain.into_iter().chain([KernelFile::ROUTER, KernelFile::QUANTIZE]);
     for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
         assert!(!compiler.image(source, &[&sizes, own].concat()).unwrap().is_empty());
         assert_eq!(Signature::all_in(source.text()).unwrap().len(), source.text().matches("KERNEL").count());

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use crate::error::{AddContext, Error, Result};
 use crate::format::files::Place;
 use crate::format::torch_save::{Loaded, View};
-use crate::tensor::{DType, Scratch, Source, Tensor, checked_bytes};
+use crate::tensor::{ByteSource, DType, Scratch, Tensor, checked_bytes};
 
 /// The elements of a chunk, row-major.
 struct Chunk {
@@ -45,12 +45,12 @@ impl Chunk {
         Ok(Box::new(view))
     }
 
-    fn opened(&self) -> Option<&dyn Source> {
+    fn opened(&self) -> Option<&dyn ByteSource> {
         Some(self.view.get()?.as_ref().ok()?.source.as_ref())
     }
 }
 
-impl Source for Chunk {
+impl ByteSource for Chunk {
     fn name(&self) -> String {
         self.place.source.name()
     }
@@ -83,7 +83,7 @@ impl Source for Chunk {
     }
 
     fn is_partly_checked(&self) -> bool {
-        self.opened().is_some_and(Source::is_partly_checked)
+        self.opened().is_some_and(ByteSource::is_partly_checked)
     }
 
     fn defer_checks(&self) {
@@ -92,6 +92,6 @@ impl Source for Chunk {
     }
 
     fn settle(&self) -> Result<()> {
-        self.opened().map_or(Ok(()), Source::settle)
+        self.opened().map_or(Ok(()), ByteSource::settle)
     }
 }

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use crate::config::LONGEST_JSON;
 use crate::error::Result;
 use crate::format::files::{names_in, read_whole};
-use crate::tensor::{FileSource, Source};
+use crate::tensor::{ByteSource, FileSource};
 
 /// A local folder, and those of its files that stay on the Hub.
 #[derive(Clone)]
 pub struct Folder {
     pub path: PathBuf,
-    pub remote: BTreeMap<String, Arc<dyn Source>>,
+    pub remote: BTreeMap<String, Arc<dyn ByteSource>>,
 }
 
 impl Folder {
@@ -23,7 +23,7 @@ impl Folder {
         self.remote.contains_key(name) || self.path.join(name).symlink_metadata().is_ok()
     }
 
-    pub fn open(&self, name: &str) -> Result<Arc<dyn Source>> {
+    pub fn open(&self, name: &str) -> Result<Arc<dyn ByteSource>> {
         match self.remote.get(name) {
             Some(source) => Ok(source.clone()),
             None => Ok(FileSource::open(&self.path.join(name))?),

@@ -9,7 +9,7 @@ use super::{Folder, INDEX, PICKLED_INDEX, PICKLED_SINGLE_FILE, SINGLE_FILE};
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result, ensure, some_of};
 use crate::format::{files, safetensors, torch_save};
-use crate::tensor::Source;
+use crate::tensor::ByteSource;
 
 #[derive(Default, Deserialize)]
 struct Index {
@@ -27,7 +27,7 @@ struct Listing {
 struct WeightFiles {
     single_file: &'static str,
     index: &'static str,
-    read: fn(Arc<dyn Source>) -> Result<Tensors>,
+    read: fn(Arc<dyn ByteSource>) -> Result<Tensors>,
 }
 
 /// In order of preference.

@@ -7,7 +7,7 @@ use crate::engine::PlannedFile;
 use crate::error::{AddContext, Error, Result};
 use crate::format::files::{FileBuilder, refuse_pointer};
 use crate::format::pickle::{Item, Pickle, Writer};
-use crate::tensor::{DType, Source, Tensor, checked_bytes, strides};
+use crate::tensor::{ByteSource, DType, Tensor, checked_bytes, strides};
 
 /// Paddle's table of the names that the tensors had at run time.
 const NAME_TABLE: &str = "StructuredToParameterName@@";
@@ -26,12 +26,12 @@ const NUMPY_CODES: [(DType, &str); 10] = [
     (DType::F64, "f8"),
 ];
 
-pub fn read(source: Arc<dyn Source>) -> Result<Tensors> {
+pub fn read(source: Arc<dyn ByteSource>) -> Result<Tensors> {
     refuse_pointer(source.as_ref())?;
     arrays(&source).with_context(|| source.name())
 }
 
-fn arrays(source: &Arc<dyn Source>) -> Result<Tensors> {
+fn arrays(source: &Arc<dyn ByteSource>) -> Result<Tensors> {
     let pickle = Pickle::read(source.as_ref(), 0..source.size())?;
     let entries = pickle.root().entries().ok_or_else(|| Error::damaged("it holds no dict of arrays"))?;
     let mut tensors = Tensors::new();
@@ -45,7 +45,7 @@ fn arrays(source: &Arc<dyn Source>) -> Result<Tensors> {
     Ok(tensors)
 }
 
-fn array(source: &Arc<dyn Source>, item: Item) -> Result<Tensor> {
+fn array(source: &Arc<dyn ByteSource>, item: Item) -> Result<Tensor> {
     let parts = || match item.call()? {
         ("_reconstruct", _) => {
             let [shape, dtype, by_column, bytes] = [1, 2, 3, 4].map(|index| item.state()?.element(index));

@@ -11,7 +11,7 @@ use crate::error::{AddContext, Error, Result};
 use crate::format::files::{DataFiles, names_in};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::{Saved, safetensors};
-use crate::tensor::{DType, FileSource, Region, Source, Tensor, checked_bytes};
+use crate::tensor::{ByteSource, DType, FileSource, Region, Tensor, checked_bytes};
 
 /// Global tensors, each with its shards laid side by side.
 pub struct Flex {

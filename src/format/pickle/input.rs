@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use super::{malformed, past_limit};
 use crate::error::{Error, Result};
-use crate::tensor::Source;
+use crate::tensor::ByteSource;
 
 /// Bytes of opcodes and strings. Byte strings are skipped and do not count.
 pub const MOST_BYTES: u64 = 1 << 30;
 const LONGEST_LINE: usize = 1024;
 
 pub struct Input<'a> {
-    source: &'a dyn Source,
+    source: &'a dyn ByteSource,
     buffer: Vec<u8>,
     used: usize,
     /// What follows the buffer.
@@ -20,7 +20,7 @@ pub struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    pub fn new(source: &'a dyn Source, range: Range<u64>) -> Self {
+    pub fn new(source: &'a dyn ByteSource, range: Range<u64>) -> Self {
         Self { source, buffer: Vec::new(), used: 0, rest: range, taken: 0 }
     }
 

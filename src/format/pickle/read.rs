@@ -6,7 +6,7 @@ use super::input::{Input, MOST_BYTES};
 use super::{Node, Pickle, Value, malformed, op, past_limit};
 use crate::error::{AddContext, Error, Result};
 use crate::format::files::refuse_pointer;
-use crate::tensor::Source;
+use crate::tensor::ByteSource;
 
 const MOST_STRING: u64 = 16 << 20;
 const MOST_DEPTH: usize = 1000;
@@ -22,7 +22,7 @@ const SPARE_MEMO: u64 = 1 << 16;
 
 impl Pickle {
     /// Parses the pickle that starts `range` of the source.
-    pub fn read(source: &dyn Source, range: Range<u64>) -> Result<Self> {
+    pub fn read(source: &dyn ByteSource, range: Range<u64>) -> Result<Self> {
         let mut machine = Machine {
             input: Input::new(source, range),
             pickle: Self::default(),
@@ -44,7 +44,7 @@ impl Pickle {
     }
 
     /// Parses a file of metadata, which has no arrays in it. Errors name the file.
-    pub fn read_metadata(file: &dyn Source) -> Result<Self> {
+    pub fn read_metadata(file: &dyn ByteSource) -> Result<Self> {
         refuse_pointer(file)?;
         let read = match file.size() {
             size @ ..=MOST_BYTES => Self::read(file, 0..size),

@@ -10,7 +10,7 @@ use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::files::{Place, check_length, refuse_pointer};
 use crate::format::pickle::{Item, Pickle};
 use crate::format::zip::{self, Archive};
-use crate::tensor::{DType, Source, Tensor, checked_bytes, strides};
+use crate::tensor::{ByteSource, DType, Tensor, checked_bytes, strides};
 
 /// The pickle of an archive is read whole, for its CRC.
 const MOST_PICKLE: u64 = 128 << 20;
@@ -29,7 +29,7 @@ pub struct Loaded {
 
 /// A tensor as a view of a storage.
 pub struct View {
-    pub source: Arc<dyn Source>,
+    pub source: Arc<dyn ByteSource>,
     pub offset: u64,
     pub tensor: Tensor,
     /// Whether the elements lie row-major from `offset` on.
@@ -37,13 +37,13 @@ pub struct View {
 }
 
 /// The tensors of a file that holds a state dict, such as `pytorch_model.bin`.
-pub fn read_state_dict(source: Arc<dyn Source>) -> Result<Tensors> {
+pub fn read_state_dict(source: Arc<dyn ByteSource>) -> Result<Tensors> {
     Loaded::open(source.clone())?.state_dict().with_context(|| source.name())
 }
 
 impl Loaded {
     /// A whole file. Errors name it.
-    pub fn open(source: Arc<dyn Source>) -> Result<Self> {
+    pub fn open(source: Arc<dyn ByteSource>) -> Result<Self> {
         refuse_pointer(source.as_ref())?;
         let mut start = [0; 32];
         check_length(source.as_ref(), start.len() as u64)?;
@@ -67,7 +67,7 @@ impl Loaded {
     }
 
     /// Five pickles, then each storage as its element count and its elements.
-    fn open_old(source: &Arc<dyn Source>) -> Result<Self> {
+    fn open_old(source: &Arc<dyn ByteSource>) -> Result<Self> {
         let mut at = 0;
         let mut next = || Pickle::read(source.as_ref(), at..source.size()).inspect(|read| at = read.end());
         let (_magic, _version, machine, pickle, keys) = (next()?, next()?, next()?, next()?, next()?);

@@ -18,6 +18,7 @@ use crate::context::check_cancelled;
 use crate::engine::{unique_name, write_whole};
 use crate::error::{AddContext, Error, Result};
 use crate::hub::Id;
+use crate::option::STREAM;
 
 /// Within a repository's folder: each run's own folder, and the partial files that stopped runs handed on.
 const PARTIALS: &str = ".zoo-partial";
@@ -147,5 +148,5 @@ fn make_parent(path: &Path) -> Result<()> {
 
 pub fn cannot_write(path: &Path, error: io::Error) -> Error {
     let error = Error::from(error).context(format!("cannot write {}", path.display()));
-    error.hint("set HF_HOME to a folder with room, or keep the weights off the disk with --stream")
+    error.hint(format!("set HF_HOME to a folder with room, or keep the weights off the disk with {STREAM}"))
 }

@@ -14,6 +14,7 @@ use super::http::{self, MOST_REDIRECTS, Runtime, root_cause};
 use super::retry::{self, Failure};
 use crate::error::{AddContext, Error, Result};
 use crate::hub::Id;
+use crate::option::STREAM;
 
 const LONGEST_ANSWER: usize = 64 << 20;
 
@@ -161,7 +162,7 @@ impl Client {
             .ok_or_else(|| Failure::passing("the server sent the wrong range"))?;
         if skipped > most_skipped {
             let error = Error::new("the server ignores requests for a range of a file")
-                .hint("download the model instead: run without --stream");
+                .hint(format!("download the model instead: run without {STREAM}"));
             return Err(Failure::Passing(error, None));
         }
         Ok((answer, skipped))

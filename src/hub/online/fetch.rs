@@ -18,7 +18,8 @@ use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::format::files::names_in;
 use crate::format::hf::{self, Folder};
 use crate::hub::{Download, Id};
-use crate::tensor::Source;
+use crate::option::{DRY_RUN, STREAM};
+use crate::tensor::ByteSource;
 
 const PARALLEL_DOWNLOADS: usize = 8;
 /// The files that say what a repository is, and which others hold its weights.
@@ -93,7 +94,7 @@ impl Snapshot {
     fn folder(&self) -> Folder {
         let blocks = Arc::new(Blocks::default());
         let remote = |file: &Listed| {
-            let source: Arc<dyn Source> =
+            let source: Arc<dyn ByteSource> =
                 Arc::new(RemoteFile::new(self.client.clone(), blocks.clone(), &self.commit, file.clone()));
             (file.path.clone(), source)
         };
@@ -117,7 +118,7 @@ impl Snapshot {
             ensure!(
                 self.absent().next().is_none() || described && (download == Download::Headers || streamable),
                 "only a model in safetensors can be read without downloading it";
-                "download it first, with `hf download` or by converting it without --stream or --dry-run"
+                "download it first, with `hf download` or by converting it without {STREAM} or {DRY_RUN}"
             );
         }
         if download == Download::Whole || !self.revision_is_in_use() {

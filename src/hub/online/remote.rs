@@ -10,7 +10,7 @@ use super::listing::Listed;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::hf;
 use crate::format::safetensors::HEADER_START;
-use crate::tensor::Source;
+use crate::tensor::ByteSource;
 
 /// Weights are fetched in blocks, since a tile or a row is too little for a request.
 const BLOCK: u64 = 4 << 20;
@@ -81,7 +81,7 @@ impl RemoteFile {
     }
 }
 
-impl Source for RemoteFile {
+impl ByteSource for RemoteFile {
     fn name(&self) -> String {
         format!("{}/{}", self.client.id, self.file.path)
     }

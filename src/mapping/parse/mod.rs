@@ -10,7 +10,7 @@ use self::cursor::{Cursor, is_word};
 use super::memory::EXPERT;
 use super::span::{Span, Text};
 use super::syntax::{Body, Definition, DefinitionKind, File, Statement};
-use super::terms::{Role, Section, Side, Target};
+use super::terms::{Framework, Role, Section, Side};
 use crate::error::{Result, ensure};
 
 /// The version of the language, which every file states.
@@ -37,8 +37,8 @@ pub fn parse(path: &str, content: &str, built_in: bool) -> Result<File> {
             }
             file.model_types = cursor.commas(Cursor::model_type)?;
             cursor.expect("for")?;
-            let targets = Target::ALL.map(|target| (target.name(), target));
-            file.targets = cursor.commas(|this| this.one_of(&targets))?;
+            let frameworks = Framework::ALL.map(|framework| (framework.name(), framework));
+            file.frameworks = cursor.commas(|this| this.one_of(&frameworks))?;
         } else if cursor.eat("include") {
             file.includes.extend(cursor.commas(|this| this.word("the name of a mapping file"))?);
         } else {

@@ -78,7 +78,7 @@ const UNSTATED: [(&str, &str); 10] = [
 
 /// Where a run's arguments come from. Both kinds are spelled like `num_layers`.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct RunArguments<'a> {
     pub saved: Option<&'a Object>,
     /// Whether an argument that was not saved has Megatron's default, whatever the mapping says.
     pub saved_all: bool,
@@ -94,12 +94,12 @@ pub struct Source<'a> {
 
 /// The model that Megatron builds from its arguments.
 pub struct Run<'a> {
-    source: Source<'a>,
+    source: RunArguments<'a>,
     args: Settings<'a>,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(source: Source<'a>) -> Self {
+    pub fn new(source: RunArguments<'a>) -> Self {
         let args = Settings::new(SUBJECT, source.saved.into_iter().chain([source.flags]));
         Self { source, args: if source.saved_all { args.falling_back_only_for("zoo_") } else { args } }
     }
@@ -141,7 +141,7 @@ impl<'a> Run<'a> {
 
 struct Reader<'a> {
     args: &'a Settings<'a>,
-    source: Source<'a>,
+    source: RunArguments<'a>,
     spec: Spec,
     config: hf::ConfigView<'a>,
     /// Whether the stored keys have no layer numbers.

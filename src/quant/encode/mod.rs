@@ -12,6 +12,7 @@ use super::kernels::{Float, with_float};
 use super::{Int4, Method, Packed, Scheme, SharedAmax, Strategy};
 use crate::device::cuda::Quantizer;
 use crate::error::{Result, ensure};
+use crate::option::DTYPE;
 use crate::tensor::{DType, Scratch, Tensor, from_f32};
 
 /// Smaller tiles do not repay the trip to a GPU.
@@ -66,7 +67,7 @@ fn packed(outputs: &[Tensor]) -> Packed {
 /// A type that is no float takes the exponent of each scale.
 fn store_scales(dtype: DType, scales: &[f32], out: &mut [u8]) -> Result<()> {
     let finite = scales.iter().fold(true, |finite, scale| finite & scale.is_finite());
-    ensure!(finite, "its range is too wide for a {dtype} scale"; "use --dtype float32");
+    ensure!(finite, "its range is too wide for a {dtype} scale"; "use {DTYPE} float32");
     if dtype.is_float() {
         return from_f32(dtype, scales, out);
     }

@@ -3,14 +3,15 @@
 use crate::config::{Config, Object};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::mapping::{LayerKeys, Layout, Parallelism, Role, Section, Setting, Side, Target};
+use crate::mapping::{Framework, LayerKeys, Layout, Parallelism, Role, Section, Setting, Side};
 use crate::open::{Mapped, Model};
+use crate::option::{EP, FLEET, GRAFT_MTP, MEGATRON_FLAGS, TEXT_ONLY, TRAINER};
 
 /// What the user asked for. What is absent follows the source, or else the trainer's custom.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub format: Format,
-    pub trainer: Option<Target>,
+    pub trainer: Option<Framework>,
     pub layer_keys: Option<LayerKeys>,
     pub mtp_layers: Option<usize>,
     pub vision: Option<bool>,
@@ -46,14 +47,14 @@ impl Request {
 /// The setting to write in, and its layout without the sections that are left out.
 pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     let mapped @ Mapped { family, setting: source, .. } = model.mapped()?;
-    let targets = match request.trainer {
-        _ if request.format == Format::Paddle => vec![Target::Paddle],
+    let frameworks = match request.trainer {
+        _ if request.format == Format::Paddle => vec![Framework::Paddle],
         Some(trainer) => vec![trainer],
-        None if model.format == Format::TorchDist => vec![source.target],
+        None if model.format == Format::TorchDist => vec![source.framework],
         None if model.format == Format::Legacy => possible_writers(mapped, &model.checkpoint.config),
         None => family.trainers(),
     };
-    let mut layouts = targets.iter().map(|&target| for_target(model, request, target));
+    let mut layouts = frameworks.iter().map(|&framework| for_framework(model, request, framework));
     let Some(first) = layouts.next() else { bail!("{} has no Megatron layout", family.name()) };
     for other in layouts {
         let agree = match (&first, other) {
@@ -64,7 +65,7 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
             agree,
             "slime and Megatron-Core want different keys for {}, and slime would start from random weights on the wrong ones",
             model.checkpoint.config.model_type()?;
-            "give --trainer slime or --trainer megatron, or the flags of your run after `--`"
+            "give {TRAINER} slime or {TRAINER} megatron, or {MEGATRON_FLAGS}"
         );
     }
     let (setting, layout) = first?;
@@ -73,22 +74,26 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
 }
 
 /// The trainers that could have saved these per-rank files. Such files do not show who stacks layers.
-fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config) -> Vec<Target> {
-    let saves_alike = |&target: &Target| {
-        let setting = Setting { target, layer_keys: Some(LayerKeys::PerLayer), ..setting.clone() };
+fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config) -> Vec<Framework> {
+    let saves_alike = |&framework: &Framework| {
+        let setting = Setting { framework, layer_keys: Some(LayerKeys::PerLayer), ..setting.clone() };
         family.expand(config, &setting).is_ok_and(|theirs| theirs.writes_as(layout))
     };
-    family.trainers().into_iter().filter(|target| *target == setting.target || saves_alike(target)).collect()
+    family
+        .trainers()
+        .into_iter()
+        .filter(|framework| *framework == setting.framework || saves_alike(framework))
+        .collect()
 }
 
-fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setting, Layout)> {
-    let setting = setting_for(model, request, target)?;
+fn for_framework(model: &Model, request: &Request, framework: Framework) -> Result<(Setting, Layout)> {
+    let setting = setting_for(model, request, framework)?;
     let layout = model.mapped()?.family.expand(&model.checkpoint.config, &setting)?;
     let ep = setting.parallelism.ep;
     ensure!(
         ep == 1 || layout.rules.iter().any(|rule| rule.role == Role::Expert),
         "EP {ep} needs experts, and this model has none";
-        "leave --ep out"
+        "leave {EP} out"
     );
     // A mapping may have a section's rules whatever the setting says.
     let present = layout.sections_in(Side::Hf, &model.checkpoint.tensors);
@@ -98,21 +103,22 @@ fn for_target(model: &Model, request: &Request, target: Target) -> Result<(Setti
     Ok((setting, layout))
 }
 
-fn setting_for(model: &Model, request: &Request, target: Target) -> Result<Setting> {
+fn setting_for(model: &Model, request: &Request, framework: Framework) -> Result<Setting> {
     let Mapped { family, setting: source, layout: stored } = model.mapped()?;
     let config = &model.checkpoint.config;
-    let as_source = matches!(model.format, Format::TorchDist | Format::Legacy) && target == source.target;
+    let as_source =
+        matches!(model.format, Format::TorchDist | Format::Legacy) && framework == source.framework;
 
     let mtp_layers = request.mtp_layers.unwrap_or(source.mtp_layers);
     ensure!(
         mtp_layers <= source.mtp_layers,
         "the flags ask for {mtp_layers} MTP layer(s), and the model has {}", source.mtp_layers;
-        "take --mtp-num-layers out, or add the layers with --mtp DONOR"
+        "take --mtp-num-layers out, or add the layers with {GRAFT_MTP} DONOR"
     );
     let has_tower = model.has(Section::Vision);
-    let wanted = request.vision.unwrap_or(has_tower && (as_source || target == Target::Megatron));
+    let wanted = request.vision.unwrap_or(has_tower && (as_source || framework == Framework::Megatron));
     let vision = wanted && family.has_vision(config)?;
-    ensure!(has_tower || !vision, "the source has no vision tower to write"; "give --text-only");
+    ensure!(has_tower || !vision, "the source has no vision tower to write"; "give {TEXT_ONLY}");
     let layer_keys = match request.format {
         // A rank's file has its modules' own names.
         Format::Legacy | Format::Paddle => Some(LayerKeys::PerLayer),
@@ -122,12 +128,12 @@ fn setting_for(model: &Model, request: &Request, target: Target) -> Result<Setti
         _ => request.layer_keys,
     };
     let (parallelism, variants) = (request.parallelism, source.variants.clone());
-    let mut setting = Setting { target, layer_keys, mtp_layers, vision, parallelism, variants };
+    let mut setting = Setting { framework, layer_keys, mtp_layers, vision, parallelism, variants };
     setting.parallelism.etp = request.etp.map_or_else(|| family.default_etp(config, &setting), Ok)?;
-    if target == Target::Paddle {
+    if framework == Framework::Paddle {
         setting.variants.insert("fleet".into(), request.fleet.into());
         let is_fleet = family.constant("fleet", config, &setting)? == true;
-        ensure!(is_fleet || !request.fleet, "{} has no PaddleFleet layout", family.name(); "leave --fleet out");
+        ensure!(is_fleet || !request.fleet, "{} has no PaddleFleet layout", family.name(); "leave {FLEET} out");
     }
     Ok(setting)
 }

@@ -15,6 +15,7 @@ use crate::format::{Format, torch_dist};
 use crate::mapping::{Layout, Parallelism, Section, Setting, Side, Stored};
 use crate::megatron::{saved, table};
 use crate::open::{Changes, Model, guard_copies, origin};
+use crate::option::{ADD_MISSING, LAST_STAGE, ORIGIN};
 use crate::ranks::{Spread, legacy, paddle};
 use crate::tensor::{DType, Tensor};
 
@@ -118,7 +119,7 @@ fn sections_left_out(whole: &Layout, left_out: &Tensors, kept_mtp_layers: usize)
         Section::Mtp if kept_mtp_layers > 0 => {
             format!("left out the MTP layers after the first {kept_mtp_layers}")
         }
-        _ => format!("left out the {}; --origin with --add-missing completes an export", section.describe()),
+        _ => format!("left out the {}; {ORIGIN} with {ADD_MISSING} completes an export", section.describe()),
     };
     whole.optional_sections().into_iter().filter(is_left_out).map(note).collect()
 }
@@ -128,7 +129,6 @@ fn uneven_stages(layout: &Layout, sizes: &Parallelism) -> Result<Option<String>>
     let stages = sizes.stages(layout.pipeline_layers())?;
     let last = stages[stages.len() - 1];
     let by_zoo = sizes.first_stage_layers.or(sizes.last_stage_layers).is_none();
-    Ok((by_zoo && stages[0] != last).then(|| {
-        format!("the stages have {stages:?} layers, as with --decoder-last-pipeline-num-layers {last}")
-    }))
+    Ok((by_zoo && stages[0] != last)
+        .then(|| format!("the stages have {stages:?} layers, as with {LAST_STAGE} {last}")))
 }

@@ -13,6 +13,7 @@ use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Folder, P
 use crate::format::{safetensors, torch_save};
 use crate::lora::Adapter;
 use crate::open::Model;
+use crate::option::ADAPTER;
 use crate::settings::config::is_harmless;
 use crate::settings::{Stated, same};
 
@@ -68,7 +69,7 @@ pub fn read(folder: &Folder, base: &Model, merged: &[PathBuf], adapter: &mut Ada
     others.retain(|other| !is_given(&folder.path.join(other)));
     if !others.is_empty() {
         adapter.warnings.push(format!(
-            "the adapters or models in its folders {} are not merged; --lora merges a further adapter",
+            "the adapters or models in its folders {} are not merged; {ADAPTER} merges a further adapter",
             some_of(others)
         ));
     }

@@ -12,7 +12,7 @@ use crate::format::hf::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder};
 use crate::format::{self, Format, Found, dcp, safetensors, torch_dist};
 use crate::lora::Adapter;
 use crate::lora::bridge::{self, MARK};
-use crate::mapping::{LayerKeys, Layout, Setting, Target};
+use crate::mapping::{Framework, LayerKeys, Layout, Setting};
 use crate::open::origin::Origin;
 use crate::open::{Mapped, OpenOptions, check_adapters_run};
 
@@ -47,7 +47,7 @@ fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result
     let mut layouts = Vec::new();
     for layer_keys in [None, Some(LayerKeys::Stacked), Some(LayerKeys::PerLayer)] {
         for &vision in towers {
-            let setting = Setting { target: Target::Megatron, layer_keys, vision, ..setting.clone() };
+            let setting = Setting { framework: Framework::Megatron, layer_keys, vision, ..setting.clone() };
             layouts.push(family.expand(&base.config, &setting));
         }
     }

@@ -62,7 +62,8 @@ fn adapt(model: &Model, base: &Checkpoint, adapters: &[(Adapter, f32)]) -> Resul
     let Ok(Mapped { family, setting, layout }) = &model.mapped else {
         return Adapted::new(base, None, &[], adapters);
     };
-    let others = family.other_variants(setting);
+    let mut others = family.variants_of(setting.clone())?;
+    others.retain(|other| other.variants != setting.variants);
     let variants: Vec<_> =
         others.iter().filter_map(|other| family.expand(&base.config, other).ok()).collect();
     Adapted::new(base, Some(layout), &variants, adapters)

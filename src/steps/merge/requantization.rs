@@ -9,6 +9,7 @@ use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::Result;
 use crate::lora::Adapted;
 use crate::open::Model;
+use crate::option::DTYPE;
 use crate::quant;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -75,7 +76,7 @@ pub fn lost_in_rounding<'a>(
     Ok(survived.filter(|&share| share < ENOUGH_AFTER_ROUNDING).map(|share| {
         format!(
             "in a sample, only {:.0}% of the adapter's change survives rounding to {}; to keep it, give \
-             --dtype f32, or serve the adapter unmerged",
+             {DTYPE} f32, or serve the adapter unmerged",
             100.0 * share,
             changes[0].written[1].dtype()
         )

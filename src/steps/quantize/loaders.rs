@@ -7,6 +7,7 @@ use crate::checkpoint::module_of;
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
+use crate::option::{FP8, IGNORE, INT4, MXFP4};
 use crate::quant::{Fp8, Int4, Scheme, SkipList, Strategy, quantization_config};
 
 /// The groups that engines have kernels for, in the order of preference.
@@ -22,14 +23,14 @@ pub fn check(
     let (model_type, only_mxfp4) = (config.model_type()?, family.loads_mxfp4(config)?);
     if *scheme == Scheme::Mxfp4 {
         let owners = selection.loaders.mxfp4_owners.join(" and ");
-        ensure!(only_mxfp4, "--mxfp4 writes {owners}'s form, which nothing loads for {model_type}"; "use --int4 or --fp8");
+        ensure!(only_mxfp4, "{MXFP4} writes {owners}'s form, which nothing loads for {model_type}"; "use {INT4} or {FP8}");
         return Ok(Vec::new());
     }
     let expert = selection.chosen.iter().find(|name| selection.is_expert(name));
     if let Some(name) = expert.filter(|_| only_mxfp4) {
         bail!(
             "{name}: loaders of {model_type} take its experts quantized only as MXFP4";
-            "use --mxfp4, or quantize the rest with --ignore experts"
+            "use {MXFP4}, or quantize the rest with {IGNORE} experts"
         );
     }
 

@@ -19,6 +19,7 @@ use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::open::Model;
+use crate::option::{EXPERTS_ONLY, IGNORE, INT4, REQUANTIZE};
 use crate::quant::{
     Encoding, Fp8, Loaders, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
 };
@@ -64,7 +65,7 @@ impl Recipe {
         if let Some(quantization) = model.quantization.as_ref().filter(|_| !options.requantize) {
             bail!(
                 "the source is already quantized, as {}", quantization.describe();
-                "start from the unquantized model, or add --requantize to accept the errors of both roundings"
+                "start from the unquantized model, or add {REQUANTIZE} to accept the errors of both roundings"
             );
         }
         let (mapped, source) = (model.mapped()?, model.checkpoint.clone());
@@ -90,7 +91,7 @@ impl Recipe {
         if !unknown.is_empty() {
             notes.push(format!("copied, as the mapping does not know them: {}", some_of(&unknown)));
         }
-        notes.extend(selection.unmatched.iter().map(|entry| format!("--ignore {entry} matches no tensor")));
+        notes.extend(selection.unmatched.iter().map(|entry| format!("{IGNORE} {entry} matches no tensor")));
         let report = Report {
             scheme,
             quantized,
@@ -155,12 +156,12 @@ fn check_not_empty(selection: &Selection, options: &QuantizeOptions, model_type:
     ensure!(
         has_experts || !options.experts_only,
         "nothing would be quantized: {model_type} has no routed experts";
-        "--experts-only, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`"
+        "they alone are chosen by {EXPERTS_ONLY}; try {INT4} without that"
     );
     ensure!(
         !selection.chosen.is_empty(),
         "nothing would be quantized: every linear layer that was chosen is ignored";
-        "make --ignore match fewer tensors"
+        "make {IGNORE} match fewer tensors"
     );
     Ok(())
 }

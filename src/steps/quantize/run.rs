@@ -15,6 +15,7 @@ use crate::error::{AddContext, Result, some_of};
 use crate::forward::{Calibration, calibrate};
 use crate::gptq::Outcome;
 use crate::open::Model;
+use crate::option::DEVICE;
 use crate::quant::Scheme;
 
 /// What finds the codes.
@@ -57,8 +58,8 @@ pub fn quantize(model: &Model, options: &QuantizeOptions, backend: Backend) -> R
             (known_codes, calibrated) = (weights, Some(done));
         }
         (Backend::Gpu, scheme) => {
-            let opened = Quantizer::open().context("--device cuda needs a GPU");
-            gpu = Some(Arc::new(opened.map_err(|error| error.hint("use --device cpu"))?));
+            let opened = Quantizer::open().context(format!("{DEVICE} cuda needs a GPU"));
+            gpu = Some(Arc::new(opened.map_err(|error| error.hint(format!("use {DEVICE} cpu")))?));
             if !scheme.has_gpu_kernel() {
                 notes.push(
                     "the CPU did the work: the GPU has kernels for FP8, and for rtn and minmax in groups \

@@ -9,6 +9,7 @@ use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Error, Result, bail, some_of};
 use crate::glob;
 use crate::mapping::{FormChoice, Kind, Layout, Role};
+use crate::option::IGNORE;
 use crate::quant::{Loaders, Scheme};
 
 /// The tensors of a model as they will be written, and which of them to quantize.
@@ -88,7 +89,7 @@ impl Selection {
                 bail!(
                     "{} would stay unquantized while {} would not, but serving engines load them as one fused module",
                     some_of(kept), some_of(quantized);
-                    "--ignore all of them, or none"
+                    "{IGNORE} all of them, or none"
                 );
             }
         }
@@ -128,7 +129,7 @@ enum Matcher {
 
 impl Pattern {
     fn new(entry: &str) -> Result<Self> {
-        let invalid = |error| Error::new(format!("--ignore {entry} is no regular expression: {error}"));
+        let invalid = |error| Error::new(format!("{IGNORE} {entry} is no regular expression: {error}"));
         let matcher = match entry.strip_prefix("re:") {
             Some(pattern) => Matcher::Regex(Regex::new(&format!("^(?:{pattern})")).map_err(invalid)?),
             None => Matcher::Glob(format!("*.{}.*", entry.trim_matches('.'))),

@@ -4,6 +4,7 @@ use super::select::Selection;
 use crate::config::Config;
 use crate::error::Result;
 use crate::mapping::{Layout, Mark};
+use crate::option::{GROUP_SIZE, STRATEGY};
 use crate::quant::{Fp8, Int4, Scheme, Strategy};
 
 const TP_SIZES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
@@ -50,7 +51,7 @@ impl TpSizes {
             text += &format!(" (at TP {tp}, {name} does not split into whole groups or blocks)");
         }
         if self.sizes.is_empty() {
-            text += "; try a smaller --group-size, or FP8 with --strategy channel";
+            text += &format!("; try a smaller {GROUP_SIZE}, or FP8 with {STRATEGY} channel");
         }
         if let Some(sizes) = self.with_expert_parallelism.as_ref().filter(|sizes| **sizes != self.sizes) {
             text += &format!("; with expert parallelism, at TP {}", list(sizes));

@@ -2,7 +2,7 @@
 
 /// What a SentencePiece model knows.
 #[derive(Default)]
-pub struct Model {
+pub struct Pieces {
     /// In the order of their ids.
     pub pieces: Vec<String>,
     pub scores: Vec<f32>,
@@ -26,8 +26,8 @@ const NORMALIZER_RULES: [(u64, u8); 3] = [(3, 1), (4, 1), (5, 1)];
 const NORMAL_PIECE: u8 = 1;
 
 /// `None` if the bytes are no such model.
-pub fn parse(bytes: &[u8]) -> Option<Model> {
-    let mut model = Model::default();
+pub fn parse(bytes: &[u8]) -> Option<Pieces> {
+    let mut model = Pieces::default();
     let top = fields(bytes)?;
     for (_, piece) in top.iter().filter(|(number, _)| *number == PIECES) {
         let piece = fields(piece)?;
