@@ -95,13 +95,13 @@ def test_no_family_is_named_outside_the_help():
     makers = {re.match(r"[a-z]+(_oss)?", name)[0] for name in model_types}
     assert {"qwen", "deepseek", "gpt_oss"} <= makers
     named = re.compile(r"(?<![a-z])(" + "|".join(makers).replace("_", ".?") + r")(?![a-z])", re.I)
-    # A kind of RoPE in config.json, which any family may have.
-    rope_type = re.compile("llama3", re.I)
+    # Values of config.json, which any family may have: a kind of RoPE, and one of layer.
+    values = re.compile("llama3|deepseek_sparse_attention", re.I)
     found = [
         f"{path}: {line.strip()}"
         for path, text in sources().items()
         for line in text.splitlines()
-        if named.search(rope_type.sub("", line))
+        if named.search(values.sub("", line))
         and not (path.parts[0] == "cli" and re.match(r"\s*(///|zoo |MODEL_ARGS)", line))
     ]
     assert found == []

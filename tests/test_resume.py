@@ -265,7 +265,8 @@ RESPELLED = {
     ),
     "aliases": (
         "convert hf-to-dist {src} {out} --tp 2 --dtype f16",
-        "convert hf-to-dist --save {out} --dtype float16 --hf-checkpoint {src} --tensor-model-parallel-size 2 --pp 1",
+        "convert hf-to-dist --save {out} --dtype float16 --hf-checkpoint {src} "
+        "--tensor-model-parallel-size 2 --pp 1",
     ),
     "flags": (
         "convert hf-to-dist {src} {out} --tp 2 --pp 2 --format torch_dist",

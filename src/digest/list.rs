@@ -16,7 +16,7 @@ use crate::error::{AddContext, Error, Result, bail, ensure, some_of};
 
 const MAGIC: &str = "zoo-digest";
 const VERSION: u64 = 1;
-/// Kimi-K2 in FP8, with 140,000 stored tensors, takes 30 MB as JSON.
+/// A trillion parameters in FP8, with 140,000 stored tensors, take 30 MB as JSON.
 const LARGEST: u64 = 128 << 20;
 
 /// The digests of a model, or of one part of it.
