@@ -107,7 +107,8 @@ def remove(path: Path) -> None:
 class Bench:
     """What a case is given. Commands write to `out`, which is removed around each run."""
 
-    def __init__(self, zoo: Path, work: Path, size: str, repeats: int) -> None:
+    def __init__(self, zoo: Path, work: Path, size: str, repeats: int, before: Path | None) -> None:
+        self.before = before
         self.zoo, self.work, self.size, self.repeats = zoo, work, size, repeats
         self.out = work / f"out-{os.getpid()}"
         self.cores = len(os.sched_getaffinity(0))
@@ -187,9 +188,28 @@ class Bench:
         memory_limit_mib: float | None = None,
     ) -> Row:
         """Run a command and a baseline in turn, after one run of the command that fills the page cache."""
+        if row := self.against_before(name, command):
+            return row
         self.run(command)
         pairs = [(self.run(baseline), self.run(command)) for _ in range(self.repeats)]
         return self.record(compared(name, label, pairs, limit, memory_limit_mib))
+
+    def against_before(self, name: str, command: Command) -> Row | None:
+        """Under --before, the baseline of a zoo command is the same command of that build."""
+        if self.before is None or command[0] != self.zoo:
+            return None
+        earlier = [self.before, *command[1:]]
+        self.run(command)
+        # Going second is an advantage or a handicap, so the two take turns at it.
+        pairs = []
+        for turn in range(self.repeats):
+            if turn % 2:
+                ours = self.run(command)
+                pairs.append((self.run(earlier), ours))
+            else:
+                pairs.append((self.run(earlier), self.run(command)))
+        memory = f"{max(theirs.peak_mib for theirs, _ in pairs):.0f} MiB before"
+        return self.record(compared(name, "before", pairs, None, None, memory))
 
     def within(
         self,
@@ -200,6 +220,8 @@ class Bench:
         note: str = "",
     ) -> Row:
         """Hold a command against a time allowed."""
+        if row := self.against_before(name, command):
+            return row
         pairs = [(Timing(seconds), self.run(command)) for _ in range(self.repeats)]
         return self.record(compared(name, "allowed", pairs, 1.0, memory_limit_mib, note))
 
