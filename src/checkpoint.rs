@@ -24,3 +24,13 @@ pub struct Checkpoint {
 pub fn module_of(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(module, _)| module)
 }
+
+/// The last part of a dotted name: `q_proj` of `layers.0.q_proj`.
+pub fn leaf_of(name: &str) -> &str {
+    name.rsplit('.').next().unwrap_or(name)
+}
+
+/// The modules above a name, outermost first: `a` and `a.b` for `a.b.c`.
+pub fn parents_of(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(dot, _)| &name[..dot])
+}

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from support import copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
+import test_merge_bridge as bridge
+from support import copy_of, read_dist, read_hf, refused, tiny, write_hf, zoo, zoo_json
 
 E, RANK, SCALE = 4, 2, 1.5
 HEAD = "zoo 1\nfamily okapi for megatron\ninclude qwen3_moe\n"
@@ -145,6 +146,34 @@ def test_three_stacked_tensors_go_by_the_mappings_order(weights, tmp_path):
     mapping = save_mapping(tmp_path, OKAPI.replace(STACKED, apart))
     done = assert_merged(save_base(tmp_path / "base", weights), adapter, expected, *mapping)
     assert "the mapping's order counts: u, g, d" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("form", "parameters"),
+    [
+        (STACKED, ["w_in", "w_out"]),
+        ("down: bank.d [E, H, Turns*4], bank.gu [E, gate:Turns*4 + up:Turns*4, H]", ["d", "gu"]),
+        ("up: bank.u [E, Turns*4, H], gate: bank.g [E, Turns*4, H], down: bank.d [E, H, Turns*4]", "ugd"),
+    ],
+)
+def test_a_bridge_adapter_keeps_every_pair_of_stacked_experts(form, parameters, weights, tmp_path):
+    mapping = save_mapping(tmp_path, OKAPI.replace(STACKED, form))
+    tensors = dict(weights)
+    for bank in {name.removesuffix(".0.wg.weight") for name in weights if name.endswith(".0.wg.weight")}:
+        g, u, d = (
+            torch.stack([tensors.pop(f"{bank}.{expert}.{part}.weight") for expert in range(E)])
+            for part in ["wg", "wu", "wd"]
+        )
+        forms = dict(w_in=in_turns(g, u).mT, w_out=d.mT, gu=torch.cat([g, u], 1), g=g, u=u, d=d)
+        tensors |= {f"{bank}.{name}": forms[name] for name in parameters}
+    base, merged, export = save_base(tmp_path / "base", tensors), tmp_path / "merged", tmp_path / "peft"
+    pairs, sums = bridge.factors(read_dist(bridge.to_dist(base, tmp_path / "dist", *mapping))[0])
+    zoo("convert", "dist-to-hf", bridge.save(tmp_path / "run", pairs), export, "--origin", base, *mapping)
+    config = json.loads((export / "adapter_config.json").read_text())
+    assert {f"bank.{name}" for name in parameters} <= set(config["target_parameters"])
+    zoo("merge", "lora", base, export, merged, "--dtype", "f32", *mapping)
+    actual = read_dist(bridge.to_dist(merged, tmp_path / "result", *mapping))[0]
+    torch.testing.assert_close(actual, sums, atol=1e-5, rtol=0)
 
 
 def test_a_mapping_with_one_form_takes_the_usual_others(tmp_path):

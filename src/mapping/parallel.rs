@@ -72,7 +72,7 @@ pub enum Depth {
 pub struct Placement {
     pub pp: usize,
     pub virtual_stage: usize,
-    /// The number of its layer there, if stages share its like out: each counts from 0.
+    /// The layer's number within the stage: of 8 layers at PP 2, layer 5 is the second stage's layer 1.
     pub layer: Option<usize>,
 }
 
@@ -181,7 +181,7 @@ impl Parallelism {
     }
 
     /// What one rank holds of a part of an axis. A vocabulary's range may reach into its padding.
-    pub(super) fn cut(&self, segment: &Segment, rank: usize, key: &str) -> Result<Range<usize>> {
+    pub fn cut(&self, segment: &Segment, rank: usize, key: &str) -> Result<Range<usize>> {
         let (whole, ways) = self.divide(segment, key)?;
         let edge = |rank: usize| (whole as u128 * rank as u128 / ways as u128) as usize;
         Ok(edge(rank)..edge(rank + 1))

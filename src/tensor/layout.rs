@@ -22,14 +22,9 @@ impl Tensor {
         match &self.0.recipe {
             Recipe::Slice { start } => return inputs[0].crop(&shifted(region, start)),
             Recipe::Stored { source, offset } if region.runs(self.shape()).1 == region.elements() => {
-                let skipped = dot(&region.start, &strides(self.shape())) * self.dtype().size();
+                let at = offset + (dot(&region.start, &strides(self.shape())) * self.dtype().size()) as u64;
                 if region.elements() > 0 {
-                    return Self::stored(
-                        source.clone(),
-                        offset + skipped as u64,
-                        self.dtype(),
-                        region.shape.clone(),
-                    );
+                    return Self::stored(source.clone(), at, self.dtype(), region.shape.clone());
                 }
             }
             Recipe::Concat { axis, ends } => {
@@ -125,6 +120,14 @@ impl Tensor {
             next[axis] += part.shape()[axis];
         }
         Some(whole.crop(&Region { start: start.clone(), shape: shape.to_vec() }))
+    }
+
+    /// With zeros at the end of an axis that is shorter than `len`.
+    pub fn padded(&self, axis: usize, len: usize) -> Result<Self> {
+        let mut padding = self.shape().to_vec();
+        padding[axis] = len.saturating_sub(padding[axis]);
+        let zeros = (padding[axis] > 0).then(|| Self::zeros(self.dtype(), padding));
+        Self::concat([self.clone()].into_iter().chain(zeros).collect(), axis)
     }
 
     /// Joins tensors of one shape along a new first axis.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Result, ensure};
-use crate::mapping::Slot;
+use crate::mapping::{Mark, Parallelism, Segment, Slot};
 use crate::tensor::{Factor, Lattice, Step, Tensor};
 
 /// One adapter, with an axis for the experts first if its module has them.
@@ -36,14 +36,16 @@ pub fn parts_by_rank(b: &Tensor, axis: usize, rows: &[usize], tp: usize) -> Resu
         return Ok(vec![b.clone()]);
     }
     ensure!(rows.iter().all(|len| len % tp == 0), "{rows:?} rows cannot be shared by {tp} ranks");
-    let per_rank = rows.iter().sum::<usize>() / tp;
-    let part = |index: usize| {
-        let start = rows[..index].iter().sum::<usize>() / tp;
-        let of_rank =
-            |rank| b.slice(axis, rank * per_rank + start..rank * per_rank + start + rows[index] / tp);
-        Tensor::concat((0..tp).map(of_rank).collect::<Result<_>>()?, axis)
-    };
-    (0..rows.len()).map(part).collect()
+    let sizes = Parallelism { tp, ..Parallelism::default() };
+    let (mut parts, mut start) = (vec![Vec::new(); rows.len()], 0);
+    for rank in 0..tp {
+        for (pieces, &len) in parts.iter_mut().zip(rows) {
+            let held = sizes.cut(&Segment { len, mark: Some(Mark::Tp), grouped: false }, rank, "B")?;
+            pieces.push(b.slice(axis, start..start + held.len())?);
+            start += held.len();
+        }
+    }
+    parts.into_iter().map(|pieces| Tensor::concat(pieces, axis)).collect()
 }
 
 /// Bridge saves every `B` on `linear_fc1` as if each rank held a gate half and an up half, even the `B`

@@ -1,7 +1,8 @@
 //! Megatron-Bridge's adapters, restated as PEFT's by the family's mapping.
 //!
 //! A rule moves a weight's rows and its columns apart from each other. So the rows of `B` go where
-//! the weight's rows go, and the columns of `A` where its columns go.
+//! the weight's rows go, and the columns of `A` where its columns go. The [`Reader`] takes one module's
+//! factors out of the checkpoint, a [`FusedWeight`] moves them, and [`peft`] gives them PEFT's keys.
 
 mod factors;
 mod peft;
@@ -10,13 +11,15 @@ mod weight;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use indexmap::IndexSet;
+
 pub use self::peft::complete_experts;
 use self::reader::Reader;
 use self::weight::FusedWeight;
 use super::Adapter;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result};
-use crate::mapping::{Layout, Role};
+use crate::mapping::{FormChoice, Layout, Role};
 
 /// Stands between the wrapped module's key and the adapter's own.
 pub const MARK: &str = ".adapter.";
@@ -49,14 +52,19 @@ pub fn fit(tensors: &Tensors, layout: &Layout) -> usize {
 /// The adapter for the Hugging Face model whose experts are stored as in `base`.
 pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: &Tensors) -> Result<Adapter> {
     let mut reader = Reader::new(tensors, run);
-    let (mut factors, mut routers) = (BTreeMap::new(), BTreeSet::new());
+    let (mut factors, mut routers, mut stacked) = (BTreeMap::new(), BTreeSet::new(), IndexSet::new());
     for weight in FusedWeight::all(layout) {
         let named = weight.restate(&mut reader, base).context(&weight.module)?;
         if weight.rule.role == Role::Router {
             routers.extend(named.keys().cloned());
         }
+        if named.values().any(|factors| factors.a.shape().len() == 3) {
+            let forms = [weight.rule.hf_form(FormChoice::Like(base))].into_iter().chain(&weight.rule.hf);
+            stacked.extend(forms.flat_map(|form| &form.slots).map(|slot| slot.name(0)));
+        }
         factors.extend(named);
     }
     reader.finish()?;
-    Ok(Adapter { warnings: run.warnings.clone(), ..peft::adapter(name, &factors, &routers)? })
+    let adapter = peft::adapter(name, &factors, &routers, Vec::from_iter(stacked))?;
+    Ok(Adapter { warnings: run.warnings.clone(), ..adapter })
 }

@@ -5,45 +5,46 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::factors::{Factors, Named};
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, leaf_of, module_of};
 use crate::config::Object;
 use crate::error::{AddContext, Result};
 use crate::lora::Adapter;
 use crate::lora::delta::times;
-use crate::lora::experts::{DOWN, ExpertPath, GATE_UP, settled_version};
+use crate::lora::experts::{DOWN, ExpertPath, settled_version};
 use crate::lora::keys::ROOT;
 use crate::tensor::Tensor;
 
-/// What the config says is adapted, each by the end of its path.
-#[derive(Default)]
-struct Targets {
-    modules: BTreeSet<String>,
-    parameters: BTreeSet<String>,
-}
-
 /// PEFT's keys and config. Serving engines read one rank and one alpha, so a smaller rank is padded
-/// with zeros, and another scale goes into `B`.
-pub fn adapter(name: &str, weights: &Named, routers: &BTreeSet<String>) -> Result<Adapter> {
+/// with zeros, and another scale goes into `B`. `stacked` names the experts' tensors in the mapping's order.
+pub fn adapter(
+    name: &str,
+    weights: &Named,
+    routers: &BTreeSet<String>,
+    mut stacked: Vec<String>,
+) -> Result<Adapter> {
+    // The order in which `Experts` reads the wrappers back.
+    stacked.retain(|weight| weights.contains_key(weight));
+    stacked.sort_by_key(|weight| leaf_of(weight) == DOWN);
     let widest = weights.values().max_by_key(|factors| factors.rank()).context("it holds no adapter")?;
     let rank = widest.rank();
-    let (mut tensors, mut targets) = (Tensors::new(), Targets::default());
+    let (mut tensors, mut modules, mut parameters) = (Tensors::new(), BTreeSet::new(), BTreeSet::new());
     for (weight, factors) in weights {
         let (mut a, mut b) = like(factors, widest)?;
         let (module, parameter) = weight.rsplit_once('.').unwrap_or_default();
-        let leaf = module.rsplit('.').next().unwrap_or(module);
+        let leaf = leaf_of(module);
         let mut key = format!("{ROOT}{module}");
         if let (&[experts, _, inputs], &[_, outputs, _]) = (a.shape(), b.shape()) {
             a = a.reshape(vec![experts * rank, inputs])?;
             b = b.permute(&[1, 2, 0])?.reshape(vec![outputs, rank * experts])?;
-            if parameter == GATE_UP && weights.contains_key(&format!("{module}.{DOWN}")) {
-                key.push_str(".base_layer");
-            }
-            targets.parameters.insert(format!("experts.{parameter}"));
+            // PEFT wraps a module once for each adapted tensor, so earlier ones lie deeper.
+            let later = stacked.iter().skip_while(|other| *other != weight).skip(1);
+            key += &".base_layer".repeat(later.filter(|other| module_of(other) == module).count());
+            parameters.insert(format!("{leaf}.{parameter}"));
         } else if routers.contains(weight) {
             // transformers' routers are not linear layers.
-            targets.parameters.insert(format!("{leaf}.{parameter}"));
+            parameters.insert(format!("{leaf}.{parameter}"));
         } else {
-            targets.modules.insert(leaf.into());
+            modules.insert(leaf);
         }
         tensors.extend([(format!("{key}.lora_A.weight"), a), (format!("{key}.lora_B.weight"), b)]);
         if let Some(magnitude) = &factors.magnitude {
@@ -51,26 +52,21 @@ pub fn adapter(name: &str, weights: &Named, routers: &BTreeSet<String>) -> Resul
             tensors.insert(format!("{key}.lora_magnitude_vector"), flat);
         }
     }
-    Ok(Adapter { name: name.into(), config: config(widest, &targets), tensors, ..Adapter::default() })
+    let config = config(widest, &modules, &parameters);
+    Ok(Adapter { name: name.into(), config, tensors, ..Adapter::default() })
 }
 
 /// `A` and `B` for the same change at the rank and the scale of `widest`.
 fn like(factors: &Factors, widest: &Factors) -> Result<(Tensor, Tensor)> {
-    let padded = |factor: Tensor, axis: usize| {
-        let mut padding = factor.shape().to_vec();
-        padding[axis] = widest.rank() - factors.rank();
-        let zeros = (padding[axis] > 0).then(|| Tensor::zeros(factor.dtype(), padding));
-        Tensor::concat([factor].into_iter().chain(zeros).collect(), axis)
-    };
     let b = match factors.scale == widest.scale {
         true => factors.b.clone(),
         false => times(&factors.b, (factors.scale / widest.scale) as f32)?,
     };
     let last = b.shape().len() - 1;
-    Ok((padded(factors.a.clone(), last - 1)?, padded(b, last)?))
+    Ok((factors.a.padded(last - 1, widest.rank())?, b.padded(last, widest.rank())?))
 }
 
-fn config(widest: &Factors, Targets { modules, parameters }: &Targets) -> Object {
+fn config(widest: &Factors, modules: &BTreeSet<&str>, parameters: &BTreeSet<String>) -> Object {
     // The run's alpha again, without the error of dividing it by the rank.
     let alpha = (widest.scale * widest.rank() as f64 * 1e9).round() / 1e9;
     let mut config = json!({

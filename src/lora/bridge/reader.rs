@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::factors::Factors;
 use super::{MARK, Run};
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, leaf_of};
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Rule, Side};
 use crate::tensor::Tensor;
@@ -13,7 +13,7 @@ const A: &str = "linear_in.weight";
 const B: &str = "linear_out.weight";
 const MAGNITUDE: &str = "weight_magnitude";
 
-/// What the base's weight asks of an adapter.
+/// The shape that an adapter must have to fit a weight of the base.
 pub struct Expected<'a> {
     /// It says which layer is meant, if they are stacked.
     pub rule: &'a Rule,
@@ -60,7 +60,7 @@ impl<'a> Reader<'a> {
         Ok(Some(Factors { a, b, magnitude, scale: self.run.alpha / rank as f64 }))
     }
 
-    /// The scale comes from the run's configuration, so that must be the one of these factors.
+    /// Alpha comes from `run_config.yaml`. One with `dim: 16` beside factors of rank 8 is another run's.
     fn check_settings(&self, prefix: &str, rank: usize, has_magnitude: bool, is_expert: bool) -> Result<()> {
         const WAY_OUT: &str = "give it the run_config.yaml of the run that trained it";
         let Run { class, targets, shrinks_experts, .. } = self.run;
@@ -77,7 +77,7 @@ impl<'a> Reader<'a> {
                 "peft._target_ is {class} in run_config.yaml, and the adapter {has} {MAGNITUDE}"; "{WAY_OUT}"
             );
         }
-        let module = prefix.split(MARK).next().and_then(|path| path.rsplit('.').next()).unwrap_or(prefix);
+        let module = leaf_of(prefix.split(MARK).next().unwrap_or(prefix));
         // CanonicalLoRA names the parts of a fused module: linear_q of linear_qkv, linear_fc1_up of linear_fc1.
         let is_part = |target: &str| match module {
             "linear_qkv" => ["linear_q", "linear_k", "linear_v"].contains(&target),

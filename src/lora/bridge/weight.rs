@@ -42,9 +42,8 @@ fn module_of(slot: &Slot) -> Option<String> {
 impl<'a> FusedWeight<'a> {
     pub fn all(layout: &'a Layout) -> Vec<Self> {
         let (mut weights, mut parts) = (Vec::new(), BTreeMap::<String, Vec<&Slot>>::new());
-        for (rule, form) in
-            layout.rules.iter().flat_map(|rule| rule.sharded.iter().map(move |form| (rule, form)))
-        {
+        let forms = layout.rules.iter().flat_map(|rule| rule.sharded.iter().map(move |form| (rule, form)));
+        for (rule, form) in forms {
             let mut modules = BTreeMap::new();
             for slot in &form.slots {
                 let Some(module) = module_of(slot) else { continue };
@@ -140,12 +139,8 @@ impl<'a> FusedWeight<'a> {
         let mut named = Named::new();
         for (Destination { slot, .. }, factors) in destinations.into_iter().zip(adapters) {
             let Some(factors) = factors else { continue };
-            ensure!(
-                factors.b.shape()[axis] == slot.shape()[0],
-                "{:?} does not fit {}",
-                factors.b,
-                slot.name(0)
-            );
+            let fits = factors.b.shape()[axis] == slot.shape()[0];
+            ensure!(fits, "{:?} does not fit {}", factors.b, slot.name(0));
             named.extend(by_name(slot, factors)?);
         }
         Ok(named)
