@@ -3,24 +3,20 @@
 use blake3::Hasher;
 
 use super::{Plan, Span};
-use crate::tensor::{Tensor, describe};
+use crate::tensor::describe;
 
-/// Text that changes with the tensors' recipes and with the files that they read.
-fn fingerprint<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> String {
-    let mut hasher = Hasher::new();
-    describe(tensors, &mut hasher);
-    hasher.finalize().to_string()
-}
-
-/// The name of a work folder's content. `job` must tell apart whatever the recipes' arithmetic depends on.
+/// A hash of the plan and of its sources' versions. A plan does not show arithmetic, such as an adapter's
+/// scale, so `job` must hold the options that decide it.
 pub(super) fn identify(plan: &Plan, job: &str) -> String {
+    let mut recipes = Hasher::new();
+    describe(plan.tensors(), &mut recipes);
     let mut hasher = Hasher::new();
     let mut add = |bytes: &[u8]| {
         hasher.update(&(bytes.len() as u64).to_le_bytes()).update(bytes);
     };
     add(concat!("work 1, zoo ", env!("CARGO_PKG_VERSION")).as_bytes());
     add(job.as_bytes());
-    add(fingerprint(plan.tensors()).as_bytes());
+    add(recipes.finalize().to_hex().as_bytes());
     for file in &plan.files {
         add(file.path.as_bytes());
         for span in &file.spans {

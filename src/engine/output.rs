@@ -34,11 +34,9 @@ impl OutputFile {
         let mut reserved = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
         for window in range.start / WINDOW..range.end.div_ceil(WINDOW) {
             if reserved.insert(window) {
+                let blocks = ours.start.max(window * WINDOW)..ours.end.min((window + 1) * WINDOW);
                 // The write reports a full disk.
-                let _ = allocate(
-                    &self.file,
-                    ours.start.max(window * WINDOW)..ours.end.min((window + 1) * WINDOW),
-                );
+                let _ = allocate(&self.file, blocks);
             }
         }
     }
@@ -54,11 +52,8 @@ impl OutputFile {
     fn failure(&self, error: io::Error) -> Error {
         let full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
         let error = Error::from(error).context(format!("cannot write {}", self.path.display()));
-        if full {
-            error.hint("the disk is full: free some space and run the same command again")
-        } else {
-            error
-        }
+        let way_out = "the disk is full: free some space and run the same command again";
+        if full { error.hint(way_out) } else { error }
     }
 }
 

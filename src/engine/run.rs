@@ -100,12 +100,12 @@ fn attempt(
     let history = History::read(&work.journals, share.clone())?;
     let todo: Vec<usize> = share.clone().filter(|piece| !history.finished.contains_key(piece)).collect();
     let written: u64 = todo.iter().map(|&piece| sizes[piece]).sum();
-    // What a killed run wrote and did not journal takes its room already.
+    // A killed run may have written pieces that it did not journal. Writing them again needs no more space.
     let spare =
         if part.count == 1 { allocated(&work.out(), plan).saturating_sub(total - written) } else { 0 };
     ensure_room(&work.root, written.saturating_sub(spare))?;
 
-    // A byte of each source that an earlier run left half checked makes this run finish the check.
+    // An earlier run may have read half of a zip member. Reading one byte of it makes `settle` check its CRC.
     let sources = sources(plan.tensors());
     for source in history.unchecked.iter().filter_map(|&index| sources.get(index)) {
         source.read_at(0, &mut [0])?;

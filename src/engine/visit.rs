@@ -1,5 +1,6 @@
 //! Reads tensors in parallel, for the jobs that write nothing.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -47,24 +48,22 @@ pub fn visit_ranges<R: Send>(
             (0..elements).step_by(tile).map(move |first| (index, first..elements.min(first + tile)))
         },
     ));
-    let results: Vec<Mutex<Vec<(usize, R)>>> = tilings.iter().map(|_| Mutex::default()).collect();
-    let (done, total) =
-        (AtomicU64::new(0), tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum());
+    let (results, done) = (Mutex::new(BTreeMap::new()), AtomicU64::new(0));
+    let total = tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum();
     workers.run(|(): &mut ()| {
         let Some((index, range)) = tiles.lock().unwrap_or_else(PoisonError::into_inner).next() else {
             return Ok(false);
         };
         let (first, read) = (range.start, (range.len() * tilings[index].width) as u64);
         let result = look(index, range)?;
-        results[index].lock().unwrap_or_else(PoisonError::into_inner).push((first, result));
+        results.lock().unwrap_or_else(PoisonError::into_inner).insert((index, first), result);
         progress(done.fetch_add(read, Relaxed) + read, total);
         Ok(true)
     })?;
 
-    let in_order = |results: Mutex<Vec<(usize, R)>>| {
-        let mut results = results.into_inner().unwrap_or_else(PoisonError::into_inner);
-        results.sort_unstable_by_key(|(first, _)| *first);
-        results.into_iter().map(|(_, result)| result).collect()
-    };
-    Ok(results.into_iter().map(in_order).collect())
+    let mut in_order: Vec<Vec<R>> = tilings.iter().map(|_| Vec::new()).collect();
+    for ((index, _), result) in results.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        in_order[index].push(result);
+    }
+    Ok(in_order)
 }

@@ -82,7 +82,7 @@ pub(super) struct Work<'a> {
     part: Part,
     sync: bool,
     claim: Option<File>,
-    /// Fixed at the start, so that a run whose files were removed cannot vouch for their successors.
+    /// Chosen at the start. If another run recreates `out`, our pieces must not enter its new journals.
     pub journals: PathBuf,
     /// Set when the files do not hold what the journals say.
     pub is_spoilt: bool,
@@ -93,10 +93,9 @@ pub(super) struct Gate(File);
 
 impl<'a> Work<'a> {
     pub fn new(destination: &'a Destination, identity: &str, part: Part, sync: bool) -> Self {
-        let root = root_of(&destination.path);
         Self {
             destination,
-            root,
+            root: root_of(&destination.path),
             job: format!("job-{identity}"),
             part,
             sync,
@@ -116,10 +115,8 @@ impl<'a> Work<'a> {
 
     fn journals_of(&self, job: &str) -> Result<Option<PathBuf>> {
         let folder = self.root.join(job);
-        Ok(names(&folder)?
-            .into_iter()
-            .find(|name| name.starts_with("journal-"))
-            .map(|name| folder.join(name)))
+        let found = names(&folder)?.into_iter().find(|name| name.starts_with("journal-"));
+        Ok(found.map(|name| folder.join(name)))
     }
 
     /// True also where that cannot be told, so that no work is removed on a guess.

@@ -264,9 +264,6 @@ pub(super) fn shared_pages(pieces: &Pieces, share: Range<usize>) -> BTreeSet<(us
         extents.flat_map(|(target, extent)| [extent.start, extent.end - 1].map(|at| (target.file, at / PAGE)))
     };
     let ours: BTreeSet<_> = share.clone().flat_map(edges).collect();
-    (0..share.start)
-        .chain(share.end..pieces.all.len())
-        .flat_map(edges)
-        .filter(|page| ours.contains(page))
-        .collect()
+    let others = (0..share.start).chain(share.end..pieces.all.len());
+    others.flat_map(edges).filter(|page| ours.contains(page)).collect()
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use crate::checkpoint::Tensors;
 use crate::engine::{PlannedFile, Span};
 use crate::error::{AddContext, Error, Result};
 use crate::tensor::{ByteSource, FileSource, Tensor};
@@ -102,9 +103,8 @@ pub fn all_names_in(dir: &Path) -> Result<Vec<String>> {
 }
 
 fn entries_in(dir: &Path) -> Result<Vec<OsString>> {
-    let entries = dir.read_dir().context(dir.display())?;
-    let names = entries.map(|entry| Ok(entry.context(dir.display())?.file_name()));
-    let mut names = names.collect::<Result<Vec<_>>>()?;
+    let names = dir.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
+    let mut names: Vec<OsString> = names.context(dir.display())?;
     names.sort();
     Ok(names)
 }
@@ -171,11 +171,8 @@ impl FileBuilder {
 }
 
 /// Copies of side files, under `folder`, which is empty or ends in a slash.
-pub fn copies<'a>(
-    folder: &str,
-    files: impl IntoIterator<Item = (&'a String, &'a Tensor)>,
-) -> impl Iterator<Item = PlannedFile> {
-    files.into_iter().map(move |(name, bytes)| {
+pub fn copies(folder: &str, files: &Tensors) -> impl Iterator<Item = PlannedFile> {
+    files.iter().map(move |(name, bytes)| {
         let mut file = FileBuilder::new(format!("{folder}{name}"));
         file.tensor(name.as_str().into(), bytes.clone(), None);
         file.finish()

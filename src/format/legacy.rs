@@ -4,8 +4,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use super::Saved;
 use super::files::{FileBuilder, copies, names_in, read_each};
-use super::megatron::{Common, RELEASE, iteration_of, read_common, release_tracker, write_common};
+use super::megatron::{RELEASE, iteration_of, read_common, release_tracker, write_common};
 use super::pickle::Item;
 use super::torch_save::{Loaded, save};
 use crate::checkpoint::{MAX_RANKS, Tensors};
@@ -127,7 +128,8 @@ pub fn read(dir: &Path) -> Result<Ranks> {
     folders.retain(|name| numbers_of(name).is_some());
     let first = folders.first().with_context(|| format!("{} has no mp_rank folder", dir.display()))?;
     let file = FileSource::open(&dir.join(first).join(FILE))?;
-    let Common { args, iteration } = read_common(Loaded::open(file.clone())?.root()).context(file.name())?;
+    let Saved { args, iteration, .. } =
+        read_common(Loaded::open(file.clone())?.root()).context(file.name())?;
     let grid = ParallelSizes::from_args(args.as_ref()).context(file.name())?;
 
     let read = read_each(&folders, |folder| {
@@ -160,9 +162,8 @@ fn check_complete(dir: &Path, grid: ParallelSizes, ranks: &[Rank]) -> Result<()>
     for at in grid.positions() {
         if !dense.contains(&dense_share(at)) || !experts.contains(&expert_share(at)) {
             let cause = format!("{} is missing", dir.join(grid.folder(at)).join(FILE).display());
-            return Err(
-                Error::damaged(cause).hint("the checkpoint is incomplete; a rank may have failed to save")
-            );
+            let way_out = "the checkpoint is incomplete; a rank may have failed to save";
+            return Err(Error::damaged(cause).hint(way_out));
         }
     }
     Ok(())
@@ -196,7 +197,7 @@ fn read_chunk(loaded: &Loaded, model: Item) -> Result<StateDict> {
     Ok(chunk)
 }
 
-/// All of a file but its weights, if it has any training state.
+/// The bytes of optimizer and RNG state: the file's size less its weights, or 0 if it has no such entry.
 fn training_state_in(loaded: &Loaded, file_size: u64, chunks: &[StateDict]) -> u64 {
     if TRAINING_STATE.iter().all(|key| loaded.root().get(key).is_none()) {
         return 0;

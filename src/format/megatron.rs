@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::Saved;
 use super::files::read_short_text;
 use super::pickle::{Item, Writer};
 use crate::config::Object;
@@ -36,14 +37,8 @@ pub fn release_tracker() -> PlannedFile {
     PlannedFile::bytes(TRACKER, b"release".into())
 }
 
-/// What the saved dict says of the run.
-#[derive(Default)]
-pub struct Common {
-    pub args: Option<Object>,
-    pub iteration: Option<u64>,
-}
-
-pub fn read_common(dict: Item) -> Result<Common> {
+/// The `args` and the iteration in the saved dict.
+pub fn read_common(dict: Item) -> Result<Saved> {
     if dict.entries().is_none() {
         return Err(Error::damaged("it does not hold the dict that Megatron saves; nothing was executed"));
     }
@@ -51,7 +46,7 @@ pub fn read_common(dict: Item) -> Result<Common> {
         Some(Value::Object(args)) => Some(args),
         _ => None,
     };
-    Ok(Common { args, iteration: iteration_of(dict) })
+    Ok(Saved { args, iteration: iteration_of(dict), ..Saved::default() })
 }
 
 pub fn iteration_of(dict: Item) -> Option<u64> {

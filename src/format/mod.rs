@@ -1,4 +1,8 @@
 //! Checkpoint formats: files to tensors, and tensors to plans. They know no model.
+//!
+//! [`detect()`] tells a folder's [`Format`]. Each format has a reader, which gives lazy tensors (a
+//! trainer's as [`Saved`]), and most have a `plan` of the files to write. [`pickle`], [`torch_save`] and
+//! `zip` are the containers that several formats share.
 
 pub mod dcp;
 mod detect;

@@ -26,9 +26,8 @@ fn check_place(path: &Path) -> Result<()> {
     // A folder that may be written and not listed holds no checkpoint that could be read.
     let mut others = names_in(folder).unwrap_or_default();
     others.retain(|other| other != name);
-    let is_run = others
-        .iter()
-        .any(|other| other == TRACKER || (other.starts_with("iter_") && folder.join(other).is_dir()));
+    let is_save = |other: &String| other.starts_with("iter_") && folder.join(other).is_dir();
+    let is_run = others.iter().any(|other| other == TRACKER || is_save(other));
     let is_sharded = is_run || format_of(&others).is_some_and(|format| format != Format::HuggingFace);
     let is_checkpoint = is_sharded || others.iter().any(|other| is_loaded(other));
     let is_listed = hf::weight_files(&Folder::from(folder))

@@ -4,16 +4,16 @@
 //! stayed would pass for the new model's. A folder that a training run needs as it is, is refused.
 
 use std::path::Path;
-use std::{fs, io};
 
 use serde::Deserialize;
 
 use super::file_names::Names;
+use super::hf::Folder;
+use super::megatron::TRACKER;
 use crate::engine::{Belonging, Entry, Plan, Replaceable, Replacement, list, shown};
 use crate::error::{Result, ensure};
 use crate::option::FORCE;
 
-const TRACKER: &str = "latest_checkpointed_iteration.txt";
 const RELEASE: &str = "release";
 
 // The name of a folder ends in a slash.
@@ -53,10 +53,8 @@ fn listed_modules(root: &Path) -> Vec<String> {
     struct Module {
         path: String,
     }
-    let path = root.join("modules.json");
-    let file = Some(&path).filter(|path| path.is_file()).and_then(|path| fs::File::open(path).ok());
-    let modules: Option<Vec<Module>> =
-        file.and_then(|file| serde_json::from_reader(io::BufReader::new(file)).ok());
+    let text = Folder::from(root).read("modules.json").unwrap_or_default();
+    let modules: Option<Vec<Module>> = serde_json::from_slice(&text).ok();
     modules.into_iter().flatten().map(|module| module.path).collect()
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Saved;
 use super::dcp::{self, Chunked, Index, Metadata};
 use super::files::{FileBuilder, copies, read_short_text};
-use super::megatron::{Common, RELEASE, read_common, release_tracker, write_common};
+use super::megatron::{RELEASE, read_common, release_tracker, write_common};
 use super::torch_save::{Loaded, save};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
@@ -23,8 +23,7 @@ pub fn read(dir: &Path) -> Result<Saved> {
     check_backend(&dir.join(BACKENDS))?;
     let metadata = Metadata::read(dir)?;
     let mut index = metadata.index()?;
-    let Common { args, iteration } = common_state(dir, &mut index)?;
-    let mut saved = Saved { args, iteration, ..Saved::default() };
+    let mut saved = common_state(dir, &mut index)?;
     for key in index.keys() {
         if is_training_state(key) {
             continue;
@@ -59,13 +58,13 @@ fn check_backend(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn common_state(dir: &Path, index: &mut Index) -> Result<Common> {
+fn common_state(dir: &Path, index: &mut Index) -> Result<Saved> {
     let path = dir.join(COMMON);
     if path.exists() {
         return read_common(Loaded::open(FileSource::open(&path)?)?.root()).context(path.display());
     }
     if !index.has(COMMON_OBJECT) {
-        return Ok(Common::default());
+        return Ok(Saved::default());
     }
     let object = index.take_object(COMMON_OBJECT)?;
     let dict = object.root().element(0).unwrap_or(object.root());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::config::{self, AdapterConfig};
-use super::delta::{Deltas, TensorDeltas, as_matrix};
+use super::delta::{Deltas, as_matrix};
 use super::experts::Experts;
 use super::keys::{self, AdaptedModule};
 use super::paths::Paths;
@@ -21,9 +21,9 @@ pub struct Adapted {
     pub(super) checkpoint: Checkpoint,
     /// What is still to be added to it.
     pub(super) deltas: Deltas,
-    /// What was decided for the user.
+    /// Choices that zoo made, such as moving the adapter's prefix `model.` to `language_model.`.
     pub notes: Vec<String>,
-    /// What may not be as the user meant it.
+    /// Likely mistakes, such as a `rank_pattern` that matches no module.
     pub warnings: Vec<String>,
     /// A warning already says that an adapter's factors change nothing.
     is_idle: bool,
@@ -119,16 +119,12 @@ impl Adapted {
         self.is_idle |= is_untrained || scale == 0.0;
         let warnings = adapter.warnings.iter().chain(&warnings);
         self.warnings.extend(warnings.map(|warning| format!("{}: {warning}", adapter.name)));
-        self.carry(adapter);
-        Ok(())
-    }
-
-    fn carry(&mut self, Adapter { name, carried, .. }: &Adapter) {
-        if !carried.is_empty() {
-            self.checkpoint.side_files.extend(carried.clone());
-            self.notes
-                .push(format!("{name}: these files are carried unchanged: {}", some_of(carried.keys())));
+        if !adapter.carried.is_empty() {
+            self.checkpoint.side_files.extend(adapter.carried.clone());
+            let files = some_of(adapter.carried.keys());
+            self.notes.push(format!("{}: these files are carried unchanged: {files}", adapter.name));
         }
+        Ok(())
     }
 
     /// The modules of an adapter's own file, and of the files beside it.
@@ -153,10 +149,10 @@ impl Adapted {
             self.notes.push(format!("{adapter}: its prefix {ours:?} is {theirs:?} in the base"));
         }
         let mut targets = Vec::new();
-        for (path, module) in modules {
+        for (path, mut module) in modules {
             let name = resolved.names.remove(&path);
-            let name = name.with_context(|| format!("nothing in the base matches {}", module.key))?;
-            targets.push(AdaptedModule { path: module.path.clone(), name, module });
+            module.name = name.with_context(|| format!("nothing in the base matches {}", module.key))?;
+            targets.push(module);
         }
         Ok(targets)
     }
@@ -243,7 +239,7 @@ impl Adapted {
     /// The sum, lazily. A changed tensor is rounded once: to the dtype that `dtype` gives for its name,
     /// or else to the base's.
     pub fn merged(&self, dtype: impl Fn(&str) -> Option<DType>) -> Result<Merged> {
-        let changed = self.replaced.iter().chain(self.deltas.iter().map(|(name, _)| name)).cloned().collect();
+        let changed = self.replaced.iter().chain(self.deltas.names()).cloned().collect();
         let mut merged = Merged { checkpoint: self.checkpoint.clone(), changed, untied: None };
         if let Some(names) = self.vocabulary.as_ref().filter(|_| self.split_head) {
             self.settle_head(names, &mut merged)?;
@@ -259,11 +255,8 @@ impl Adapted {
     }
 
     /// Ties a split head again if it still equals the embedding.
-    fn settle_head(
-        &self,
-        Vocabulary { embedding, head, .. }: &Vocabulary,
-        merged: &mut Merged,
-    ) -> Result<()> {
+    fn settle_head(&self, names: &Vocabulary, merged: &mut Merged) -> Result<()> {
+        let Vocabulary { embedding, head, .. } = names;
         if !self.sum(embedding, DType::F32)?.same_bytes(&self.sum(head, DType::F32)?)? {
             merged.changed.insert(head.clone());
             merged.untied = Some(head.clone());
@@ -284,24 +277,22 @@ impl Adapted {
     /// One tensor of the sum.
     pub fn sum(&self, name: &str, dtype: DType) -> Result<Tensor> {
         let tensor = self.tensor(name)?;
-        match self.deltas.get(name) {
-            None => tensor.cast(dtype),
-            Some(TensorDeltas::Matrix(deltas)) => {
-                kernel::merged(name, &as_matrix(tensor)?, deltas, dtype)?.reshape(tensor.shape().to_vec())
-            }
-            Some(TensorDeltas::Experts(_)) => {
-                let expert = |index| {
-                    kernel::merged(name, &tensor.select(0, index)?, self.deltas.of(name, Some(index)), dtype)
-                };
-                Tensor::stack((0..tensor.shape()[0]).map(expert).collect::<Result<Vec<_>>>()?)
-            }
+        if !self.deltas.has(name) {
+            return tensor.cast(dtype);
         }
+        if let deltas @ [_, ..] = self.deltas.of(name, None) {
+            return kernel::merged(name, &as_matrix(tensor)?, deltas, dtype)?
+                .reshape(tensor.shape().to_vec());
+        }
+        let expert =
+            |index| kernel::merged(name, &tensor.select(0, index)?, self.deltas.of(name, Some(index)), dtype);
+        Tensor::stack((0..tensor.shape()[0]).map(expert).collect::<Result<Vec<_>>>()?)
     }
 }
 
 /// Whether there are pairs of factors, and all multiply to zero.
 fn is_untrained(targets: &[AdaptedModule]) -> Result<bool> {
-    let mut pairs = targets.iter().flat_map(|target| &target.module.pairs).peekable();
+    let mut pairs = targets.iter().flat_map(|target| &target.pairs).peekable();
     let has_pairs = pairs.peek().is_some();
     for pair in pairs {
         if !pair.is_zero()? {

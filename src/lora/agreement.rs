@@ -20,14 +20,14 @@ use crate::error::{AddContext, Result, bail, ensure, some_of};
 /// The warnings about an adapter that has been laid over `model`.
 pub fn check(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<Vec<String>> {
     let selection = Selection::parse(settings).context("adapter_config.json")?;
-    let adapted = || targets.iter().filter(|target| !target.module.pairs.is_empty());
+    let adapted = || targets.iter().filter(|target| !target.pairs.is_empty());
     for target in adapted().filter(|target| is_chosen_by_name(model, settings, target)) {
         selection.require(target)?;
     }
     check_saved_modules(model, settings, targets)?;
     check_biases(model, settings, targets)?;
     ensure!(
-        !settings.is_on("trainable_token_indices") || targets.iter().any(|target| target.module.tokens.is_some()),
+        !settings.is_on("trainable_token_indices") || targets.iter().any(|target| target.tokens.is_some()),
         "adapter_config.json has {}, and the adapter has no trainable_tokens_delta",
         settings.stated("trainable_token_indices");
         "{LOST}"
@@ -109,16 +109,13 @@ struct Selection<'a> {
 impl<'a> Selection<'a> {
     fn parse(settings: &'a AdapterConfig<'a>) -> Result<Self> {
         let list = |name: &str| whole(&format!(r"(?:.*\.)?{name}")).context("layers_pattern");
+        let patterns = settings.names("layers_pattern").filter(|name| !name.is_empty());
         Ok(Self {
             settings,
             targeted: Modules::parse(settings, "target_modules")?,
             excluded: Modules::parse(settings, "exclude_modules")?,
             layers: settings.items("layers_to_transform").iter().filter_map(as_integer).collect(),
-            lists_of_layers: settings
-                .names("layers_pattern")
-                .filter(|name| !name.is_empty())
-                .map(list)
-                .collect::<Result<_>>()?,
+            lists_of_layers: patterns.map(list).collect::<Result<_>>()?,
         })
     }
 
@@ -155,7 +152,7 @@ impl<'a> Selection<'a> {
     fn require(&self, target: &AdaptedModule) -> Result<()> {
         let Some(key) = self.against(&target.path)? else { return Ok(()) };
         // The config may name modules as they were before or after a wrapper came around them.
-        for other in [&target.module.compiled_path, &target.name] {
+        for other in [&target.compiled_path, &target.name] {
             if key != "exclude_modules" && self.against(other)?.is_none() {
                 return Ok(());
             }
@@ -176,7 +173,7 @@ impl<'a> Selection<'a> {
         let list_of = |path| numbers_in(path).next().map(|(list, _)| list);
         let lists: BTreeSet<_> = targets
             .iter()
-            .filter(|target| !target.module.pairs.is_empty())
+            .filter(|target| !target.pairs.is_empty())
             .filter_map(|target| list_of(&target.name).zip(list_of(&target.path)))
             .collect();
         let present: HashSet<&str> = targets.iter().map(|target| target.name.as_str()).collect();
@@ -222,7 +219,7 @@ impl Adapted {
 fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<()> {
     let head = model.vocabulary.as_ref().map(|names| &names.head);
     let mut unsaved: HashSet<&str> = settings.names("modules_to_save").collect();
-    for target in targets.iter().filter(|target| !target.module.whole.is_empty()) {
+    for target in targets.iter().filter(|target| !target.whole.is_empty()) {
         let is_tied = settings.is_on("ensure_weight_tying") && model.has_row_for_each_token(&target.name);
         let tied_head = head.filter(|_| is_tied).map(|head| module_of(head));
         for module in [target.path.as_str(), &target.name].into_iter().chain(tied_head) {
@@ -243,11 +240,10 @@ fn check_saved_modules(model: &Adapted, settings: &AdapterConfig, targets: &[Ada
 
 /// Under `bias`, the biases of the adapted modules were trained, and must have been saved.
 fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Result<()> {
-    for target in targets.iter().filter(|target| settings.trains_biases() && !target.module.pairs.is_empty())
-    {
+    for target in targets.iter().filter(|target| settings.trains_biases() && !target.pairs.is_empty()) {
         let name = format!("{}.bias", target.name);
         ensure!(
-            target.module.whole.contains_key("bias") || !model.checkpoint.tensors.contains_key(&name),
+            target.whole.contains_key("bias") || !model.checkpoint.tensors.contains_key(&name),
             "adapter_config.json has {}, and the adapter has no {name}", settings.stated("bias"); "{LOST}"
         );
     }
@@ -258,7 +254,7 @@ fn check_biases(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedMod
 fn unannounced(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModule]) -> Vec<String> {
     let mut names = Vec::new();
     for target in targets.iter().filter(|target| !model.has_row_for_each_token(&target.name)) {
-        for (parameter, saved) in &target.module.whole {
+        for (parameter, saved) in &target.whole {
             let name = format!("{}.{parameter}", target.name);
             let is_trained_bias = settings.trains_biases() && parameter.contains("bias");
             if model.replaced.contains(&name)

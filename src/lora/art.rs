@@ -58,9 +58,8 @@ pub fn restate(adapter: &mut Adapter, base: &Config) -> Result<()> {
     );
     if is_gated {
         adapter.tensors = in_peft_order(&adapter.tensors, base)?;
-        adapter
-            .notes
-            .push("it is in the layout of ART's trainer, and its rows are put in PEFT's order".into());
+        let note = "it is in the layout of ART's trainer, and its rows are put in PEFT's order";
+        adapter.notes.push(note.into());
     }
     Ok(())
 }

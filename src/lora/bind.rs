@@ -25,7 +25,7 @@ pub fn bind(
         settings,
         swapped: None,
     };
-    let with_pairs = || targets.iter().filter(|target| !target.module.pairs.is_empty());
+    let with_pairs = || targets.iter().filter(|target| !target.pairs.is_empty());
     for target in with_pairs() {
         binder.learn_expert_layout(target).context(&target.path)?;
     }
@@ -34,7 +34,7 @@ pub fn bind(
     }
     // Of two stacked tensors, the shapes tell which pair is whose. Gate and up apart have one shape.
     let is_unsure = |target: &&AdaptedModule| {
-        target.module.pairs.len() > 1 && binder.model.experts.parameters(&target.name).len() > 2
+        target.pairs.len() > 1 && binder.model.experts.parameters(&target.name).len() > 2
     };
     let order = with_pairs().find(is_unsure).map(|target| binder.parameters(target)).transpose()?;
     let mut warnings = binder.scaler.finish()?;
@@ -56,7 +56,7 @@ fn has_conv1d(model: &Adapted, settings: &AdapterConfig, targets: &[AdaptedModul
         let weight = model.checkpoint.tensors.get(&format!("{}.weight", target.name));
         let Some(&[rows, columns]) = weight.map(Tensor::shape) else { return false };
         let fits = |pair: &Pair| !pair.is_embedding && pair.b.shape().first() == Some(&columns);
-        rows != columns && target.module.pairs.iter().any(fits)
+        rows != columns && target.pairs.iter().any(fits)
     };
     let model_type = model.checkpoint.config.model_type().unwrap_or_default();
     let listed: Vec<String> = serde_saphyr::from_str(include_str!("conv1d.yaml")).expect("a valid list");
@@ -82,7 +82,7 @@ impl Binder<'_> {
         if self.model.experts.parameters(&target.name).is_empty() {
             return Ok(());
         }
-        for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
+        for (parameter, pair) in self.parameters(target)?.iter().zip(&target.pairs) {
             let weight = self.model.experts.get(&format!("{}.{parameter}", target.name));
             self.swapped = self.swapped.or(weight.and_then(|weight| weight.swapped_by_shape(pair)));
         }
@@ -93,7 +93,7 @@ impl Binder<'_> {
     /// the module's own order, in which each bias follows its matrix.
     fn parameters(&self, target: &AdaptedModule) -> Result<Vec<String>> {
         let stacked = self.model.experts.parameters(&target.name);
-        let (pairs, is_experts) = (target.module.pairs.len(), !stacked.is_empty());
+        let (pairs, is_experts) = (target.pairs.len(), !stacked.is_empty());
         let mut names: Vec<String> = if is_experts {
             stacked.iter().flat_map(|name| [name.clone(), format!("{name}_bias")]).collect()
         } else {
@@ -112,7 +112,7 @@ impl Binder<'_> {
     }
 
     fn add(&mut self, target: &AdaptedModule) -> Result<()> {
-        for (parameter, pair) in self.parameters(target)?.iter().zip(&target.module.pairs) {
+        for (parameter, pair) in self.parameters(target)?.iter().zip(&target.pairs) {
             let path = format!("{}.{parameter}", target.path);
             let is_parameter = parameter != "weight" || self.settings.targets_parameter(&path);
             let suffix = if is_parameter { &path[target.path.len()..] } else { "" };

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
+use crate::checkpoint::parents_of;
 use crate::config::{Object, as_integer};
 use crate::error::{AddContext, Result, bail, ensure};
 use crate::settings::{Catalog, shown};
@@ -44,7 +45,7 @@ pub fn endings(path: &str) -> impl Iterator<Item = &str> {
 
 /// The modules that hold a module, and then itself: `a`, `a.b`, `a.b.c`.
 pub fn lineage(path: &str) -> impl Iterator<Item = &str> {
-    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path])
+    parents_of(path).chain([path])
 }
 
 impl<'a> AdapterConfig<'a> {

@@ -63,46 +63,25 @@ pub struct Placed {
     pub delta: Delta,
 }
 
-/// The deltas of one tensor, in the order in which they apply.
-#[derive(Clone, Debug)]
-pub enum TensorDeltas {
-    /// Any axes after the first count as the columns, as in a convolution.
-    Matrix(Vec<Delta>),
-    /// One list for each index of the first of three axes.
-    Experts(Vec<Vec<Delta>>),
-}
-
-/// The deltas of a model, by the name of the stored tensor.
-#[derive(Clone, Debug, Default)]
-pub struct Deltas(BTreeMap<String, TensorDeltas>);
+/// The deltas of a model: by the stored tensor, then by the expert if that tensor stacks them.
+#[derive(Default)]
+pub struct Deltas(BTreeMap<String, BTreeMap<Option<usize>, Vec<Delta>>>);
 
 impl Deltas {
-    pub fn get(&self, name: &str) -> Option<&TensorDeltas> {
-        self.0.get(name)
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&String, &TensorDeltas)> {
-        self.0.iter()
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
     }
 
-    /// The deltas of a matrix, or of one expert of a fused tensor, in order.
+    /// The deltas of a matrix, or of one expert of a stacked tensor, in the order in which they apply.
     pub fn of(&self, name: &str, expert: Option<usize>) -> &[Delta] {
-        match (self.get(name), expert) {
-            (Some(TensorDeltas::Matrix(deltas)), None) => deltas,
-            (Some(TensorDeltas::Experts(each)), Some(expert)) => each.get(expert).map_or(&[], Vec::as_slice),
-            _ => &[],
-        }
+        self.0.get(name).and_then(|each| each.get(&expert)).map_or(&[], Vec::as_slice)
     }
 
     pub fn push(&mut self, Placed { name, expert, delta }: Placed) {
-        let empty = expert.map_or(TensorDeltas::Matrix(Vec::new()), |_| TensorDeltas::Experts(Vec::new()));
-        match self.0.entry(name).or_insert(empty) {
-            TensorDeltas::Matrix(deltas) => deltas.push(delta),
-            TensorDeltas::Experts(each) => {
-                let expert = expert.unwrap_or(0);
-                each.resize(each.len().max(expert + 1), Vec::new());
-                each[expert].push(delta);
-            }
-        }
+        self.0.entry(name).or_default().entry(expert).or_default().push(delta);
     }
 }

@@ -32,10 +32,12 @@ const TRAINING_STATE: [&str; 2] = ["lora_velora_", "lora_monteclora_"];
 
 /// What an adapter holds for one module.
 #[derive(Default)]
-pub struct Module {
+pub struct AdaptedModule {
     /// One of its keys, for messages.
     pub key: String,
-    /// Its path within the model that PEFT wrapped.
+    /// Its name in the base's checkpoint. Empty until the base has been searched.
+    pub name: String,
+    /// Its path within the model that PEFT wrapped, which is what the config's patterns match.
     pub path: String,
     /// The same with `_orig_mod` kept, as PEFT saw it if torch.compile wrapped the base first.
     pub compiled_path: String,
@@ -45,15 +47,6 @@ pub struct Module {
     pub whole: BTreeMap<String, Whole>,
     /// Trained rows of the weight.
     pub tokens: Option<Tensor>,
-}
-
-/// A module of the adapter, with its place in the base.
-pub struct AdaptedModule {
-    /// In transformers' model, which is what the config's patterns match.
-    pub path: String,
-    /// In the checkpoint.
-    pub name: String,
-    pub module: Module,
 }
 
 impl AdaptedModule {
@@ -104,8 +97,8 @@ pub struct Whole {
 type Parts<'a> = BTreeMap<&'a str, (&'a str, Tensor)>;
 
 /// The modules by their path in the model that was trained.
-pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
-    let mut modules = BTreeMap::<String, Module>::new();
+pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, AdaptedModule>> {
+    let mut modules = BTreeMap::<String, AdaptedModule>::new();
     // By the module's path, and by how many other wrappers lie around this one.
     let mut wrappers = BTreeMap::<(String, usize), Parts>::new();
     for (key, tensor) in tensors {
@@ -118,11 +111,11 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
         }
         let (around, within) = around_and_within_peft(outer);
         let path = module_path(if around.iter().all(is_outer_wrapper) { within } else { outer }, false);
-        let module = modules.entry(path.clone()).or_insert_with(|| Module {
+        let module = modules.entry(path.clone()).or_insert_with(|| AdaptedModule {
             key: key.clone(),
             path: module_path(within, false),
             compiled_path: module_path(within, true),
-            ..Module::default()
+            ..AdaptedModule::default()
         });
         if word == TRAINED_ROWS {
             ensure!(module.tokens.replace(tensor.clone()).is_none(), "{key} is there twice");
@@ -160,21 +153,20 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, Module>> {
 pub fn add_whole(targets: &mut Vec<AdaptedModule>, beside: Vec<AdaptedModule>) -> Result<()> {
     let places: BTreeMap<String, usize> = targets.iter().map(|target| target.name.clone()).zip(0..).collect();
     for mut target in beside {
-        let module = &mut target.module;
         ensure!(
-            module.pairs.is_empty() && module.tokens.is_none(),
+            target.pairs.is_empty() && target.tokens.is_none(),
             "{} is a part of an adapter, and only whole tensors are read from this file",
-            module.key
+            target.key
         );
-        let whole = std::mem::take(&mut module.whole);
+        let whole = std::mem::take(&mut target.whole);
         let place = places.get(&target.name).copied().unwrap_or_else(|| {
             targets.push(target);
             targets.len() - 1
         });
-        let AdaptedModule { name, module, .. } = &mut targets[place];
+        let AdaptedModule { name, whole: known, .. } = &mut targets[place];
         for (parameter, saved) in whole {
             // `modules_to_save` may leave both a trained copy and the untrained original. The copy wins.
-            match module.whole.get(&parameter) {
+            match known.get(&parameter) {
                 Some(_) if saved.is_original => {}
                 Some(other) if !other.is_original => {
                     ensure!(
@@ -183,7 +175,7 @@ pub fn add_whole(targets: &mut Vec<AdaptedModule>, beside: Vec<AdaptedModule>) -
                         "remove the one that is out of date"
                     );
                 }
-                _ => drop(module.whole.insert(parameter, Whole { is_beside: true, ..saved })),
+                _ => drop(known.insert(parameter, Whole { is_beside: true, ..saved })),
             }
         }
     }

@@ -23,7 +23,7 @@ pub fn replace(model: &mut Adapted, settings: &AdapterConfig, targets: &[Adapted
         replacer.replace_whole(&name, tensor)?;
     }
     for target in targets {
-        if let Some(rows) = &target.module.tokens {
+        if let Some(rows) = &target.tokens {
             replacer.replace_rows(target, rows).context(&target.path)?;
         }
     }
@@ -52,7 +52,7 @@ impl Replacer<'_> {
             let named = |(parameter, saved): (_, &Whole)| {
                 (format!("{}.{parameter}", target.name), saved.tensor.clone())
             };
-            let saved: Tensors = target.module.whole.iter().map(named).collect();
+            let saved: Tensors = target.whole.iter().map(named).collect();
             for (name, tensor) in &saved {
                 match self.model.experts.get(name).filter(|weight| weight.is_stacked()) {
                     Some(weight) => whole.extend(weight.as_stored(tensor, &saved).context(&target.path)?),
@@ -76,7 +76,7 @@ impl Replacer<'_> {
     /// The saved embedding or head, if it is also the other's weight. `modules_to_save = ["lm_head"]` trains
     /// a copy, which leaves the embedding alone unless PEFT tied the two again (`ties_copy`).
     fn shared_weight<'t>(&self, side: &'t AdaptedModule, ties_copy: bool) -> Option<&'t Tensor> {
-        let saved = side.module.whole.get("weight")?;
+        let saved = side.whole.get("weight")?;
         let is_copy = self.settings.saves_module(&side.path) && !saved.is_original;
         (!is_copy || ties_copy).then_some(&saved.tensor)
     }
@@ -108,7 +108,7 @@ impl Replacer<'_> {
         if let Some(Tie { names, embedding: Some(embedding), head }) = &self.tie {
             if name == names.head && tokens.is_none() {
                 tokens = self.settings.trained_tokens(&embedding.path)?;
-            } else if name == names.embedding && head.is_none_or(|head| head.module.tokens.is_none()) {
+            } else if name == names.embedding && head.is_none_or(|head| head.tokens.is_none()) {
                 follower = Some(names.head.clone());
             }
         }
@@ -122,7 +122,7 @@ impl Replacer<'_> {
     /// Replaces a tensor, unless that would drop an earlier adapter's change.
     fn set(&mut self, name: &str, tensor: Tensor) -> Result<()> {
         ensure!(
-            self.model.deltas.get(name).is_none() && !self.replaced_earlier.contains(name),
+            !self.model.deltas.has(name) && !self.replaced_earlier.contains(name),
             "it replaces {name}, which an earlier adapter has changed";
             "give the adapter that replaces it first; two that both replace it cannot be combined"
         );

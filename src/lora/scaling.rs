@@ -17,7 +17,7 @@ pub struct Scaling {
     pub scale: f32,
 }
 
-/// Gives one adapter's modules their scalings, and keeps track of what came to nothing.
+/// Gives one adapter's modules their scalings, and notes each unused pattern and each alpha of 0.
 pub struct Scaler {
     rank: Patterned,
     alpha: Patterned,
@@ -55,7 +55,7 @@ impl Scaler {
         })
     }
 
-    /// Of a module if `suffix` is empty, or else of its parameter, such as `.down_proj`.
+    /// The scaling of a module, or with a `suffix` such as `.down_proj`, of that parameter of it.
     pub fn scaling(&mut self, target: &AdaptedModule, suffix: &str) -> Result<Scaling> {
         let rank = self.rank.at(target, suffix)?;
         let alpha = self.alpha.at(target, suffix)?;
@@ -78,7 +78,7 @@ impl Scaler {
             "{alpha} is 0 in adapter_config.json, so its factors would change nothing";
             "set it to the value that training used"
         );
-        // A wrong rank shows in the shapes, and a wrong alpha nowhere.
+        // A wrong rank shows in the shapes. A wrong alpha would pass unnoticed, so doubt is an error.
         let doubtful = self.alpha.misplaced.intersection(&self.alpha.unmatched);
         ensure!(
             doubtful.clone().next().is_none(),
@@ -128,7 +128,7 @@ impl Patterned {
         let matching = |path: &str| self.patterns.matching(&format!("{path}{suffix}")).context(self.key);
         let plain = matching(&target.path)?;
         let also = |path: &str| if path == target.path { Ok(plain.clone()) } else { matching(path) };
-        let compiled = also(&target.module.compiled_path)?;
+        let compiled = also(&target.compiled_path)?;
         self.misplaced.extend(also(&target.name)?);
         for index in plain.iter().chain(&compiled) {
             self.unmatched.remove(index);

@@ -32,7 +32,7 @@ pub fn is_in(files: &Tensors) -> bool {
 /// Puts a tokenizer in the place of that among `side_files`, and its chat template if it has one.
 pub fn replace(side_files: &mut Tensors, tokenizer: &Tensors) -> Result<()> {
     let has_template = has_template(tokenizer).context(CONFIG)?;
-    // A processor reads no template from the tokenizer's config, so its own yields only to a file.
+    // A processor ignores `tokenizer_config.json`, so only another file replaces its `chat_template.json`.
     let has_template_file = tokenizer.keys().any(|path| path.starts_with("chat_template."));
     let is_replaced = |path: &str| match path {
         PROCESSORS_TEMPLATE => has_template_file,
@@ -43,7 +43,7 @@ pub fn replace(side_files: &mut Tensors, tokenizer: &Tensors) -> Result<()> {
     Ok(())
 }
 
-/// Older versions of transformers keep it in the config, over which any file of the base's would win.
+/// A template in `tokenizer_config.json` counts too: the base's `chat_template.jinja` would override it.
 fn has_template(tokenizer: &Tensors) -> Result<bool> {
     if tokenizer.keys().any(|path| is_template(path)) {
         return Ok(true);

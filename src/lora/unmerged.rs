@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Adapted;
-use super::delta::{Delta, Gain, TensorDeltas, times};
+use super::delta::{Delta, Gain, times};
 use crate::checkpoint::Checkpoint;
 use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Region, Scratch, Tensor};
@@ -19,24 +19,24 @@ impl Adapted {
     /// No product of two factors is formed here, except for DoRA's norms.
     pub fn unmerged(&self) -> Result<Unmerged> {
         let mut unmerged = Unmerged { checkpoint: self.checkpoint.clone(), deltas: BTreeMap::new() };
-        for (name, deltas) in self.deltas.iter() {
+        for name in self.deltas.names() {
             let mut weight = self.tensor(name)?.clone();
-            match deltas {
-                TensorDeltas::Matrix(deltas) if weight.shape().len() == 2 && name.ends_with(".weight") => {
-                    for gain in deltas.iter().filter_map(|delta| delta.gain.as_ref()) {
-                        weight = rescaled(&weight, gain);
-                    }
-                    unmerged.deltas.insert(name.clone(), joined(deltas)?);
+            let deltas = self.deltas.of(name, None);
+            if deltas.is_empty() {
+                let split = self.experts.splitter(name).context(name)?;
+                let each = (0..weight.shape()[0]).map(|expert| (expert, self.deltas.of(name, Some(expert))));
+                for (expert, deltas) in each.filter(|(_, deltas)| !deltas.is_empty()) {
+                    let parts = split(expert, &joined(deltas)?)?;
+                    unmerged.deltas.extend(parts.into_iter().map(|part| (part.name, part.delta)));
                 }
+            } else if weight.shape().len() == 2 && name.ends_with(".weight") {
+                for gain in deltas.iter().filter_map(|delta| delta.gain.as_ref()) {
+                    weight = rescaled(&weight, gain);
+                }
+                unmerged.deltas.insert(name.clone(), joined(deltas)?);
+            } else {
                 // A convolution or a table of biases is no linear layer.
-                TensorDeltas::Matrix(_) => weight = self.sum(name, DType::F32)?,
-                TensorDeltas::Experts(each) => {
-                    let split = self.experts.splitter(name).context(name)?;
-                    for (expert, deltas) in each.iter().enumerate().filter(|(_, deltas)| !deltas.is_empty()) {
-                        let parts = split(expert, &joined(deltas)?)?;
-                        unmerged.deltas.extend(parts.into_iter().map(|part| (part.name, part.delta)));
-                    }
-                }
+                weight = self.sum(name, DType::F32)?;
             }
             unmerged.checkpoint.tensors.insert(name.clone(), weight);
         }
@@ -63,8 +63,8 @@ fn rescaled(matrix: &Tensor, gain: &Gain) -> Tensor {
     let (input, Gain { axis, values: gains, .. }) = (matrix.clone(), gain.clone());
     let inputs = vec![input.clone(), gains.clone()];
     Tensor::computed(DType::F32, matrix.shape().to_vec(), inputs, move |region: &Region, out| {
-        let (gains, mut values) =
-            (gains.slice(0, region.range(axis))?.to_f32()?, Scratch::new(region.elements()));
+        let gains = gains.slice(0, region.range(axis))?.to_f32()?;
+        let mut values = Scratch::new(region.elements());
         input.read_f32(region, &mut values)?;
         for (row, values) in values.chunks_mut(region.shape[1]).enumerate() {
             values.iter_mut().enumerate().for_each(|(column, value)| *value *= gains[[row, column][axis]]);

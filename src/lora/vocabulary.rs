@@ -1,6 +1,6 @@
 //! The embedding and the head, which may be one tensor.
 
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::{Checkpoint, Tensors, leaf_of};
 use crate::config::Config;
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
@@ -77,10 +77,8 @@ fn may_be_tied(base: &Checkpoint) -> Result<bool> {
 
 /// The shortest name of a weight of one of these modules.
 fn shortest(base: &Checkpoint, modules: &[&str]) -> Option<String> {
-    let is_one = |name: &&String| {
-        let module = name.strip_suffix(".weight").and_then(|path| path.rsplit('.').next());
-        module.is_some_and(|module| modules.contains(&module))
-    };
+    let is_one =
+        |name: &&String| name.strip_suffix(".weight").is_some_and(|it| modules.contains(&leaf_of(it)));
     base.tensors.keys().filter(is_one).min_by_key(|name| name.len()).cloned()
 }
 

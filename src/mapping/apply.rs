@@ -14,9 +14,9 @@ use crate::tensor::{DType, Factor, Lattice, Tensor};
 pub enum FormChoice<'a> {
     /// Experts one by one.
     Split,
-    /// That of these tensors, of which only names and shapes are read; else the mapping's choice.
+    /// The form that these tensors have, by their names and shapes; else the mapping's first.
     Like(&'a Tensors),
-    /// That of these tensors, unless they hold experts one by one; else the mapping's choice.
+    /// The form that these tensors have, unless it has experts one by one; else the mapping's first.
     Unsplit(&'a Tensors),
 }
 
@@ -115,8 +115,8 @@ impl Layout {
         Ok(hf)
     }
 
-    /// Sets each copy to its original: those that `origin` has, and where it has nothing of their
-    /// section, those that are not optional.
+    /// Writes the copies that `origin` has, such as a tied `lm_head.weight`, from their originals. For a
+    /// section that `origin` lacks altogether, it writes those that are not optional.
     pub fn restore_copies(&self, hf: &mut Tensors, origin: &Tensors) {
         let (ours, theirs) = (self.sections_in(Side::Hf, hf), self.sections_in(Side::Hf, origin));
         for alias in self.aliases_on(Side::Hf).filter(|alias| ours.contains(&alias.section)) {

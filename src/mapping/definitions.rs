@@ -10,7 +10,7 @@ use crate::error::{AddContext, Result, ensure};
 
 pub struct Definitions {
     /// Included files first, the family's own last.
-    files: Vec<Arc<File>>,
+    pub(super) files: Vec<Arc<File>>,
     /// For each kind of definition, the file and the place in it of the one that counts.
     index: [HashMap<String, (usize, usize)>; 7],
     pub(super) memory: Arc<Memory>,
@@ -31,10 +31,6 @@ impl Definitions {
 
     pub(super) fn own_file(&self) -> &File {
         &self.files[self.files.len() - 1]
-    }
-
-    pub(super) fn includes(&self, file: &Arc<File>) -> bool {
-        self.files.iter().any(|other| Arc::ptr_eq(other, file))
     }
 
     pub(super) fn definition(&self, kind: DefinitionKind, name: &str) -> Option<&Definition> {

@@ -278,9 +278,8 @@ impl<'a> Expansion<'a> {
             }
         }
         if self.tensors > MAX_TENSORS {
-            return Err(self
-                .evaluator
-                .error(span, format!("this expands beyond the limit of {MAX_TENSORS} tensors")));
+            let message = format!("this expands beyond the limit of {MAX_TENSORS} tensors");
+            return Err(self.evaluator.error(span, message));
         }
         Ok(())
     }

@@ -71,7 +71,6 @@ impl Library {
 
     /// Lists a file after those that it includes, each once.
     fn gather(&self, file: &Arc<File>, open: &mut Vec<Arc<File>>, done: &mut Vec<Arc<File>>) -> Result<()> {
-        let among = |files: &[Arc<File>], file| files.iter().any(|other| Arc::ptr_eq(other, file));
         open.push(file.clone());
         for include in &file.includes {
             // So a user's `decoder.zoo` can include the built-in `decoder`.
@@ -106,7 +105,7 @@ impl Library {
             );
         };
         let family = self.assemble(file)?;
-        let is_used = |file: &Arc<File>| family.includes(file);
+        let is_used = |file: &Arc<File>| among(&family.files, file);
         if !self.own.is_empty() && !self.own.values().any(is_used) {
             let types = self.own.values().flat_map(|file| &file.model_types);
             let types: BTreeSet<&str> = types.map(|name| name.as_str()).collect();
@@ -117,4 +116,8 @@ impl Library {
         }
         Ok(family)
     }
+}
+
+fn among(files: &[Arc<File>], file: &Arc<File>) -> bool {
+    files.iter().any(|other| Arc::ptr_eq(other, file))
 }

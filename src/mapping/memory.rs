@@ -63,10 +63,9 @@ impl MemoryName {
 
     /// An expert's tensor has the number at its end, unless the name has another place for it.
     pub(super) fn number_experts(&mut self) {
-        self.spellings
-            .iter_mut()
-            .filter(|name| !name.contains(EXPERT))
-            .for_each(|name| name.push_str(EXPERT));
+        for name in self.spellings.iter_mut().filter(|name| !name.contains(EXPERT)) {
+            name.push_str(EXPERT);
+        }
     }
 }
 
@@ -138,7 +137,7 @@ impl Memory {
         {
             let order = words.iter().filter_map(|word| parts.iter().position(|part| part == word));
             let order: Vec<usize> = order.collect();
-            // A line for every `weight` may be meant for another module, so the rules must bear it out.
+            // `parts weight = …` names no module and may be meant for another, so it must fit these parts.
             let names_the_module = pattern.trim_matches('.').contains('.');
             let is_certain = names_the_module || words.len() == parts.len() || order.is_sorted();
             if order.len() == parts.len() && is_certain {

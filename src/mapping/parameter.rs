@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::layout::{ExtraState, Layout, Rule, Slot};
+use super::layout::{Alias, ExtraState, Layout, Rule, Slot};
 use super::memory::{MemoryName, unnumbered};
 use super::parallel::{Depth, Parallelism, Position};
 use super::stored::Stored;
@@ -177,11 +177,8 @@ impl Key<'_> {
 
     fn stored_part(&self) -> StoredPart {
         let leading = usize::from(self.slot.is_indexed()) + usize::from(self.experts().is_some());
-        StoredPart {
-            key: self.text.clone(),
-            layer: self.place_in_stack(),
-            axes: self.slot.axes[leading..].into(),
-        }
+        let axes = self.slot.axes[leading..].into();
+        StoredPart { key: self.text.clone(), layer: self.place_in_stack(), axes }
     }
 }
 
@@ -197,10 +194,8 @@ impl Layout {
         } else {
             let mut by_parameter = BTreeMap::<_, Vec<Key>>::new();
             for key in self.written_keys()? {
-                by_parameter
-                    .entry((self.parameter_of(&key).to_owned(), key.place_in_stack()))
-                    .or_default()
-                    .push(key);
+                let parameter = (self.parameter_of(&key).to_owned(), key.place_in_stack());
+                by_parameter.entry(parameter).or_default().push(key);
             }
             by_parameter.iter().map(|((name, _), keys)| self.parameter(name, keys)).collect::<Result<_>>()?
         };
@@ -216,17 +211,11 @@ impl Layout {
         let originals: BTreeMap<_, _> =
             keys.iter().map(|key| ((&key.text, key.place_in_stack()), key)).collect();
         let mut copies = Vec::new();
-        for alias in self.aliases_on(Side::Sharded) {
-            let place = alias.layer.filter(|layer| layer.stacked).map(|layer| layer.index);
-            let original = originals.get(&(&alias.of, place));
-            let original = original
-                .with_context(|| format!("{} copies {}, which no rank holds", alias.name, alias.of))?;
-            copies.push(Key {
-                text: alias.name.clone(),
-                section: alias.section,
-                layer: alias.layer,
-                ..**original
-            });
+        for &Alias { ref name, ref of, section, layer, .. } in self.aliases_on(Side::Sharded) {
+            let place = layer.filter(|layer| layer.stacked).map(|layer| layer.index);
+            let original = originals.get(&(of, place));
+            let original = original.with_context(|| format!("{name} copies {of}, which no rank holds"))?;
+            copies.push(Key { text: name.clone(), section, layer, ..**original });
         }
         keys.append(&mut copies);
         Ok(keys)
@@ -257,12 +246,8 @@ impl Layout {
             "the parts of {name} are not of the same layer and experts"
         );
         let parts = order.into_iter().map(|index| keys[index].stored_part()).collect();
-        Ok(Parameter {
-            name: self.memory_name(first),
-            role: first.rule.role,
-            experts: first.experts(),
-            parts,
-        })
+        let name = self.memory_name(first);
+        Ok(Parameter { name, role: first.rule.role, experts: first.experts(), parts })
     }
 
     /// Puts the slots that hold the parts of one parameter in the order of memory, if the mapping gives it.

@@ -131,12 +131,8 @@ impl Layout {
                 let Some((module, _)) = key.rsplit_once(".weight.") else { continue };
                 let experts = slot.axes.iter().flatten().find(|segment| segment.mark == Some(Mark::Ep));
                 let experts = experts.map(|segment| segment.len);
-                all.push(ExtraState {
-                    module: module.into(),
-                    section: rule.section,
-                    layer: rule.layer,
-                    experts,
-                });
+                let Rule { section, layer, .. } = *rule;
+                all.push(ExtraState { module: module.into(), section, layer, experts });
             }
         }
         all

@@ -54,28 +54,6 @@ pub enum Role {
     Param,
 }
 
-impl Role {
-    pub const ALL: [Self; 10] = {
-        use Role::*;
-        [Embedding, Head, Norm, Linear, Precise, Expert, Router, RouterBias, Bias, Param]
-    };
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Embedding => "embedding",
-            Self::Head => "head",
-            Self::Norm => "norm",
-            Self::Linear => "linear",
-            Self::Precise => "precise",
-            Self::Expert => "expert",
-            Self::Router => "router",
-            Self::RouterBias => "router_bias",
-            Self::Bias => "bias",
-            Self::Param => "param",
-        }
-    }
-}
-
 /// A part of a model. Apart from the language model, a checkpoint has all of a section or none of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Section {
@@ -192,7 +170,7 @@ pub enum LayerKeys {
     PerLayer,
 }
 
-/// A layer's place among its like.
+/// A layer's place in its list, such as 7 of the 48 `decoder.layers`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layer {
     pub index: usize,

@@ -4,9 +4,9 @@ use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
 use crate::mapping::{Alias, Layout, Section, Side};
 use crate::option::NO_MTP;
-use crate::tensor::{Region, Scratch, Tensor};
+use crate::tensor::Tensor;
 
-/// A copy that differs at all mostly does so at once. This much is compared before any writing.
+/// So many elements are compared before any writing: an untied head mostly differs in its first row.
 const SAMPLED_ELEMENTS: usize = 1 << 16;
 
 /// The tensors without their copies. Reading an original then fails where its copy differs.
@@ -17,15 +17,9 @@ pub fn guard_copies(layout: &Layout, side: Side, tensors: &Tensors) -> Result<Te
         if copy.shape() != original.shape() {
             return Err(differs);
         }
-        let original = guarded[&alias.of].clone();
-        let (copy, inputs) = (copy.cast(original.dtype())?, vec![original.clone(), copy.clone()]);
-        let (dtype, shape) = (original.dtype(), original.shape().to_vec());
-        let compared = Tensor::computed(dtype, shape, inputs, move |region: &Region, out| {
-            let mut other = Scratch::new(out.len());
-            original.fill(region, out)?;
-            copy.fill(region, &mut other)?;
-            if *out == *other { Ok(()) } else { Err(differs.clone()) }
-        });
+        let dtype = original.dtype();
+        let both = vec![guarded[&alias.of].clone(), copy.cast(dtype)?];
+        let compared = Tensor::first_of_equal(both, move |_| differs.clone());
         compared.fill_flat(0, &mut vec![0; compared.elements().min(SAMPLED_ELEMENTS) * dtype.size()])?;
         guarded.insert(alias.of.clone(), compared);
     }

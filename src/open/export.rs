@@ -25,9 +25,9 @@ pub struct Changes {
 }
 
 impl Model {
-    /// Makes a model from a sharded source what its origin was: the same dtypes (or `dtype`), and each
-    /// section there, taken from the origin, or accounted for. Comes before any change
-    /// to the values of a model that will be written as a Hugging Face folder.
+    /// Readies a trainer's checkpoint for a Hugging Face folder. Tensors get the origin's dtypes, or `dtype`.
+    /// A section that training left out, such as a vision tower, is taken from the origin or reported.
+    /// Call it before any step that changes values.
     pub fn export(&mut self, add_missing: bool, dtype: Option<DType>) -> Result<Changes> {
         let mut changes = Changes::default();
         if let Some(origin) = self.origin.clone() {
@@ -52,7 +52,7 @@ impl Model {
         changes.notes.extend(hf::remove_quantization_files(&mut self.checkpoint.side_files, was_quantized));
     }
 
-    /// What the source holds and the model does not. Fails where that is more of its weights.
+    /// Notes on what is left behind, such as `optimizer.pt`. Fails on a shard that the index does not list.
     pub fn notes_on_source(&self) -> Result<Vec<String>> {
         self.stored.left_behind.check_nothing_is_lost()?;
         let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
@@ -63,7 +63,7 @@ impl Model {
         Ok(notes)
     }
 
-    /// Rows that one of the run and the config takes for tokens, and the other for padding.
+    /// A note if the run's `vocab_size` is not the config's, since rows beyond that count as padding.
     fn other_vocabulary(&self) -> Option<String> {
         let trained = self.stored.args.as_ref()?.get("vocab_size")?.as_u64()?;
         let kept = self.checkpoint.config.get("vocab_size")?.as_u64()?;

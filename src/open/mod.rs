@@ -1,4 +1,7 @@
 //! Opens a source of any format as a [`Model`].
+//!
+//! A source is first [`Located`], and then opened under Hugging Face names with plain floats. [`Mapped`] is
+//! its family and layout. A trainer's checkpoint takes its config and tokenizer from an [`Origin`].
 
 mod copies;
 mod export;
@@ -18,8 +21,7 @@ pub use self::glu_rows::GluRows;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
 use self::rename::{from_sharded, from_state_dict, named_as_hf};
-pub use self::run::check_adapters_run;
-pub use self::run::{ACCEPTED, UNCONFIRMED};
+pub use self::run::{ACCEPTED, RUN_CONFIG, UNCONFIRMED, check_adapters_run, parse_run_config};
 use crate::config::Config;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::hf::{self, Folder};
@@ -43,7 +45,7 @@ pub struct OpenOptions {
     pub vocab_size: Option<usize>,
     /// Whether a run that disagrees with its config still opens, with [`Model::disagreements`].
     pub lenient: bool,
-    /// The settings in which the config holds, whatever the run says.
+    /// Settings, such as `rotary_base`, in which the config may differ from the run.
     pub accepted: Accepted,
     pub glu_rows: Option<GluRows>,
 }

@@ -33,7 +33,7 @@ pub struct Model {
     pub disagreements: Vec<Disagreement>,
     /// What its user must hear of, whatever the command: settings that zoo does not know, for one.
     pub warnings: Vec<String>,
-    /// On how it was read.
+    /// How it was read: that interleaved rows were put in order, for example.
     pub notes: Vec<String>,
     /// How the files order gate and up rows. `stored` has them in the usual order.
     pub interleaved: Interleaved,

@@ -11,7 +11,7 @@ use crate::quant::{self, Declaration, Module, Modules};
 const HEAD: &str = "lm_head.weight";
 
 impl Model {
-    /// zoo reads the tensors as they are, so a fault is only a warning. Who opens `leniently` judges it.
+    /// zoo goes by the tensors, so a wrong declaration is a warning. A lenient caller reports it itself.
     pub(super) fn audit_quantization(&mut self, declaration: Declaration, leniently: bool) -> Result<()> {
         if let (Some(quantization), Ok(mapped)) = (&mut self.quantization, &self.mapped) {
             quantization.loaders = quant::Loaders::new(Some(&mapped.family), &self.checkpoint.config)?;
@@ -28,7 +28,7 @@ impl Model {
     fn modules(&self) -> Modules {
         let kinds = self.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
         let tensors = &self.checkpoint.tensors;
-        // A tensor that no rule knows is a linear layer's if its like in another layer is quantized.
+        // If no rule knows `layers.2.x.weight` and `layers.1.x.weight` is quantized, both are linear layers.
         let quantized = self.quantization.iter().flat_map(|quantization| quantization.weights.keys());
         let known_linear: BTreeSet<String> =
             quantized.filter(|name| !kinds.contains_key(*name)).map(|name| unnumbered(name)).collect();

@@ -5,6 +5,7 @@
 use std::path::Path;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_saphyr::options::NonFiniteFloatPolicy;
 
 use super::model::Mapped;
@@ -20,11 +21,11 @@ use crate::megatron::{accept, run_config};
 use crate::option::VOCAB_SIZE;
 use crate::settings::shown;
 
-/// The words by which `verify` knows a difference that the user accepted, and one that nothing can rule out.
+/// `verify` finds an accepted difference, and a setting left unchecked, by these words in a message.
 pub const ACCEPTED: &str = "accepted: ";
 pub const UNCONFIRMED: &str = "cannot confirm these settings of config.json";
 
-const RUN_CONFIG: &str = "run_config.yaml";
+pub const RUN_CONFIG: &str = "run_config.yaml";
 
 /// What the comparison found.
 #[derive(Default)]
@@ -37,7 +38,7 @@ pub struct Review {
     more_tokens: Option<i64>,
 }
 
-/// Compares, and leaves in `stored.args` all that the run stated and the user did not overrule.
+/// Compares the run with the config. `stored.args` gains `run_config.yaml`, and loses the accepted settings.
 pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &OpenOptions) -> Result<Review> {
     let from_bridge = read_run_config(&stored.dir).context(RUN_CONFIG)?;
     let mut review = Review::default();
@@ -151,14 +152,17 @@ fn read_run_config(dir: &Path) -> Result<Option<Object>> {
     if !folder.has(RUN_CONFIG) {
         return Ok(None);
     }
-    let options = serde_saphyr::options! {
-        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
-        with_snippet: false,
-    };
-    let file: File =
-        serde_saphyr::from_slice_with_options(&folder.read(RUN_CONFIG)?, options).map_err(Error::damaged)?;
+    let file: File = parse_run_config(&folder.read(RUN_CONFIG)?).map_err(Error::into_damaged)?;
     let mut args = run_config::as_args(file.model.unwrap_or_default());
     // Bridge saves the usual order of rows, however it keeps them in memory.
     args.retain(|field, _| !glu_rows::SETTINGS.contains(&field.as_str()));
     Ok(Some(args))
+}
+
+pub fn parse_run_config<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
+    let options = serde_saphyr::options! {
+        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
+        with_snippet: false,
+    };
+    serde_saphyr::from_slice_with_options(text, options).map_err(Error::new)
 }

@@ -13,10 +13,8 @@ pub(super) const KEY: &str = "quantization_config";
 const OLD_KEY: &str = "compression_config";
 
 pub(super) fn quantization_of(config: &Config) -> Option<&Value> {
-    [config.json().get(KEY), config.get(KEY), config.get(OLD_KEY)]
-        .into_iter()
-        .flatten()
-        .find(|block| !block.is_null())
+    let places = [config.json().get(KEY), config.get(KEY), config.get(OLD_KEY)];
+    places.into_iter().flatten().find(|block| !block.is_null())
 }
 
 /// The config with this `quantization_config`, or with none.
@@ -127,11 +125,7 @@ fn block_size(value: &Value) -> Result<Option<[usize; 2]>> {
         [rows, columns] => Some([positive(rows)?, positive(columns)?]),
         _ => None,
     };
-    if value.is_null() {
-        Ok(None)
-    } else {
-        sizes().map(Some).with_context(|| format!("{value} is no block size"))
-    }
+    (!value.is_null()).then(|| sizes().with_context(|| format!("{value} is no block size"))).transpose()
 }
 
 /// The `quantization_config` of a checkpoint written in `scheme`, with nothing skipped yet.

@@ -11,19 +11,19 @@ use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
 /// One quantized matrix.
 #[derive(Clone, Debug)]
 pub(super) struct Decoder {
-    pub(super) name: String,
-    pub(super) code: Code,
-    pub(super) shape: [usize; 2],
+    pub name: String,
+    pub code: Code,
+    pub shape: [usize; 2],
     /// The rows and columns that share a scale.
-    pub(super) block: [usize; 2],
+    pub block: [usize; 2],
     /// Every part is a matrix.
-    pub(super) packed: Packed,
+    pub packed: Packed,
     /// One number that divides every scale.
-    pub(super) global_scale: Option<Tensor>,
+    pub global_scale: Option<Tensor>,
     /// Each column's group, where groups are not runs of columns.
-    pub(super) group_index: Option<Tensor>,
+    pub group_index: Option<Tensor>,
     /// The shape as the checkpoint states it, which is checked when the first row is read.
-    pub(super) stored_shape: Option<Tensor>,
+    pub stored_shape: Option<Tensor>,
 }
 
 impl Int4 {
@@ -35,13 +35,7 @@ impl Int4 {
 
 impl Decoder {
     /// Checks that the parts fit the shape.
-    pub(super) fn new(
-        name: &str,
-        code: Code,
-        shape: [usize; 2],
-        block: [usize; 2],
-        packed: Packed,
-    ) -> Result<Self> {
+    pub fn new(name: &str, code: Code, shape: [usize; 2], block: [usize; 2], packed: Packed) -> Result<Self> {
         let ([rows, columns], Packed { codes, scales, zero_points }) = (shape, &packed);
         let expect = |part: &str, tensor: &Tensor, fits: bool, shape: [usize; 2]| {
             if fits && tensor.shape() == shape {
@@ -75,7 +69,7 @@ impl Decoder {
         })
     }
 
-    pub(super) fn values(&self, dtype: DType) -> Result<Tensor> {
+    pub fn values(&self, dtype: DType) -> Result<Tensor> {
         ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
         let Packed { codes, scales, zero_points } = self.packed.clone();
         let optional =
@@ -105,10 +99,8 @@ impl Decoder {
         if index_of.iter().any(|&group| group as usize >= groups) {
             return Err(Error::damaged("weight_g_idx names a group that has no scale"));
         }
-        Ok((
-            0..groups,
-            index_of.iter().enumerate().map(|(at, &group)| (at..at + 1, group as usize)).collect(),
-        ))
+        let runs = index_of.iter().enumerate().map(|(at, &group)| (at..at + 1, group as usize));
+        Ok((0..groups, runs.collect()))
     }
 
     fn read_scales(&self, bands: Range<usize>, groups: Range<usize>) -> Result<Scratch<f32>> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::config::{Declared, quantization_of, with_quantization};
 use super::parts::{Form, Found, take_weight};
 use super::{Declaration, Loaders, Quantization, QuantizedWeight};
-use crate::checkpoint::{Checkpoint, Tensors, module_of};
+use crate::checkpoint::{Checkpoint, Tensors, leaf_of, module_of};
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
@@ -58,16 +58,11 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
     refuse_leftovers(&tensors)?;
     let config = with_quantization(&config, None);
     if found.is_empty() {
-        return Ok(Dequantized {
-            checkpoint: Checkpoint { tensors, config, side_files },
-            quantization: None,
-        });
+        let checkpoint = Checkpoint { tensors, config, side_files };
+        return Ok(Dequantized { checkpoint, quantization: None });
     }
 
-    let is_extra = |name: &String, _: &mut Tensor| {
-        name.rsplit('.').next().is_some_and(|last| ACTIVATION_SCALES.contains(&last))
-    };
-    let extras = tensors.extract_if(.., is_extra).collect();
+    let extras = tensors.extract_if(.., |name, _| ACTIVATION_SCALES.contains(&leaf_of(name))).collect();
     let largest =
         tensors.values().filter(|tensor| tensor.dtype().is_float()).max_by_key(|tensor| tensor.elements());
     let dtype = dtype.or(largest.map(Tensor::dtype)).unwrap_or(DType::BF16);
@@ -85,7 +80,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
 /// Whatever is left of a quantized weight would be taken for plain values.
 fn refuse_leftovers(tensors: &Tensors) -> Result<()> {
     for (name, tensor) in tensors {
-        let last = name.rsplit('.').next().unwrap_or(name);
+        let last = leaf_of(name);
         ensure!(
             !FOREIGN_PARTS.contains(&last) && tensor.dtype() != DType::F8E5M2,
             "{name} belongs to a form of quantization that zoo does not read";

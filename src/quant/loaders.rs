@@ -1,6 +1,6 @@
 //! What the programs that load a quantized model do with its modules, as its mapping states it.
 
-use crate::checkpoint::module_of;
+use crate::checkpoint::{leaf_of, module_of, parents_of};
 use crate::config::Config;
 use crate::error::{Result, bail};
 use crate::mapping::{Family, Library};
@@ -56,8 +56,7 @@ impl Loaders {
 
     /// The module of experts that a tensor lies in: `mlp.experts` for `mlp.experts.3.up_proj.weight`.
     pub fn experts_of<'a>(&self, name: &'a str) -> Option<&'a str> {
-        let mut parents = name.match_indices('.').skip(1).map(|(dot, _)| &name[..dot]);
-        parents.find(|parent| self.experts.iter().any(|module| module == leaf_of(parent)))
+        parents_of(name).skip(1).find(|parent| self.experts.iter().any(|module| module == leaf_of(parent)))
     }
 
     /// What transformers calls a module that is stored under an older name.
@@ -81,8 +80,4 @@ impl FusedModule<'_> {
         let later = self.parts.iter().skip_while(move |part| *part != leaf_of(module_of(name))).skip(1);
         later.map(|part| format!("{}.{part}.weight", self.parent))
     }
-}
-
-fn leaf_of(module: &str) -> &str {
-    module.rsplit('.').next().unwrap_or(module)
 }

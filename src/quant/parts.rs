@@ -185,10 +185,8 @@ impl Parts<'_> {
             method => method.unwrap_or(Method::Rtn),
         };
         let writable = code == Code::Int4 && decoder.group_index.is_none();
-        Ok((
-            writable.then_some(Scheme::Int4(Int4 { group, method, asymmetric })),
-            Matrices::One(decoder.into()),
-        ))
+        let scheme = writable.then_some(Scheme::Int4(Int4 { group, method, asymmetric }));
+        Ok((scheme, Matrices::One(decoder.into())))
     }
 
     fn blocks(&mut self) -> Result<(Option<Scheme>, Matrices)> {

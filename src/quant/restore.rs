@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::skip::Targets;
+use super::skip::{LINEAR, Targets};
 use super::{Packed, Quantization, QuantizedWeight, Scheme, SkipList, with_quantization};
-use crate::checkpoint::{Checkpoint, Tensors, module_of};
+use crate::checkpoint::{Checkpoint, Tensors, module_of, parents_of};
 use crate::error::{AddContext, Result, bail};
 use crate::tensor::Tensor;
 
@@ -17,14 +17,14 @@ impl Quantization {
     pub fn restore(&self, checkpoint: Checkpoint, add: &BTreeSet<String>) -> Result<Checkpoint> {
         let Checkpoint { tensors: plain, config, side_files } = checkpoint;
         let (mut tensors, mut list) = (Tensors::new(), SkipList::of(&self.config)?);
-        let (targets, listed) = (Targets::of(&self.config)?, list.entries().len());
+        let (targets, listed) = (Targets::of(&self.config)?, list.entries.len());
         let mut skipped = Vec::new();
         for (name, tensor) in &plain {
             let module = module_of(name);
             match self.weights.get(name) {
                 Some(weight) if weight.values.is(tensor) => tensors.extend(weight.parts.clone()),
                 Some(weight) => tensors.extend(weight.encode_like(name, name, tensor)?),
-                None if add.contains(name) && !list.skips(module) && targets.include(module) => {
+                None if add.contains(name) && !list.skips(module) && targets.include(module, LINEAR) => {
                     let (like, weight) = self.nearest(name)?;
                     tensors.extend(weight.encode_like(like, name, tensor)?);
                 }
@@ -37,7 +37,7 @@ impl Quantization {
                 }
             }
         }
-        let modules: BTreeSet<&str> = plain.keys().flat_map(|name| parents(name)).collect();
+        let modules: BTreeSet<&str> = plain.keys().flat_map(|name| parents_of(name)).collect();
         let extras = self.extras.iter().filter(|(name, _)| modules.contains(module_of(name)));
         tensors.extend(extras.map(|(name, tensor)| (name.clone(), tensor.clone())));
         if self.config.is_null() {
@@ -45,11 +45,11 @@ impl Quantization {
         }
 
         skipped.into_iter().try_for_each(|name| list.add_tensor(name, &self.loaders))?;
-        let former = self.plain.iter().chain(self.weights.keys()).flat_map(|name| parents(name));
+        let former = self.plain.iter().chain(self.weights.keys()).flat_map(|name| parents_of(name));
         let gone: BTreeSet<&str> = former.filter(|module| !modules.contains(module)).collect();
         let keep = |entry: &str| !gone.contains(entry) || self.loaders.skipped.iter().any(|it| it == entry);
-        let unchanged = list.entries().len() == listed && list.entries().iter().all(|entry| keep(entry));
-        let block = if unchanged { self.config.clone() } else { list.write_only(&self.config, keep) };
+        let unchanged = list.entries.len() == listed && list.entries.iter().all(|entry| keep(entry));
+        let block = if unchanged { self.config.clone() } else { list.write(&self.config, keep) };
         Ok(Checkpoint { tensors, config: with_quantization(&config, Some(block)), side_files })
     }
 
@@ -59,10 +59,6 @@ impl Quantization {
             |other: &str| other.rsplit('.').zip(name.rsplit('.')).take_while(|(a, b)| a == b).count();
         self.weights.iter().max_by_key(|(other, _)| shared(other)).context("no weight is quantized")
     }
-}
-
-fn parents(name: &str) -> impl Iterator<Item = &str> {
-    name.match_indices('.').map(|(dot, _)| &name[..dot])
 }
 
 impl QuantizedWeight {

@@ -171,11 +171,6 @@ impl fmt::Display for Scheme {
 
 impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Rtn => "rtn",
-            Self::Minmax => "minmax",
-            Self::Mse => "mse",
-            Self::Gptq => "gptq",
-        })
+        self.serialize(f)
     }
 }

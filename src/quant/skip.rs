@@ -1,8 +1,10 @@
 //! Which modules a `quantization_config` tells a loader to quantize.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Bound;
 
 use fancy_regex::Regex;
+use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use super::Loaders;
@@ -23,9 +25,7 @@ pub(super) fn is_compressed_tensors(block: &Value) -> bool {
 /// The modules that a `quantization_config` tells a loader to leave unquantized.
 pub struct SkipList {
     keys: Vec<&'static str>,
-    entries: Vec<String>,
-    /// The same entries, to look up.
-    names: BTreeSet<String>,
+    pub(super) entries: IndexSet<String, ahash::RandomState>,
     /// Those that start with `re:`, which are Python's expressions.
     patterns: Vec<Regex>,
     /// Those with a `*`, each also for the modules below it.
@@ -41,29 +41,20 @@ impl SkipList {
         Self::of_keys(block, keys)
     }
 
-    /// The entries under one key alone.
-    pub(super) fn under(block: &Value, key: &'static str) -> Result<Self> {
-        Self::of_keys(block, vec![key])
-    }
-
-    fn of_keys(block: &Value, keys: Vec<&'static str>) -> Result<Self> {
+    /// The entries under these keys alone.
+    pub(super) fn of_keys(block: &Value, keys: Vec<&'static str>) -> Result<Self> {
         let compressed_tensors = is_compressed_tensors(block);
         let lists = keys.iter().filter_map(|key| block[key].as_array());
         let entries: Vec<&str> = lists.flatten().filter_map(Value::as_str).collect();
         let mut list = Self {
             keys,
-            entries: Vec::new(),
-            names: BTreeSet::new(),
+            entries: IndexSet::default(),
             patterns: Vec::new(),
             globs: Vec::new(),
             compressed_tensors,
         };
         entries.into_iter().try_for_each(|entry| list.add(entry))?;
         Ok(list)
-    }
-
-    pub fn entries(&self) -> &[String] {
-        &self.entries
     }
 
     /// Skips the module that holds an unquantized tensor.
@@ -79,7 +70,7 @@ impl SkipList {
     }
 
     pub fn add(&mut self, entry: &str) -> Result<()> {
-        if !self.names.insert(entry.to_owned()) {
+        if !self.entries.insert(entry.to_owned()) {
             return Ok(());
         }
         if let Some(pattern) = entry.strip_prefix("re:") {
@@ -90,37 +81,29 @@ impl SkipList {
         } else if entry.contains('*') && !self.compressed_tensors {
             self.globs.extend([entry.to_owned(), format!("{entry}.*")]);
         }
-        self.entries.push(entry.to_owned());
         Ok(())
     }
 
     /// Whether a module is skipped. compressed-tensors wants its whole name; the other methods also
     /// take a parent's name, or the name's last parts.
     pub fn skips(&self, module: &str) -> bool {
-        let named = |(dot, _)| self.names.contains(&module[..dot]) || self.names.contains(&module[dot + 1..]);
-        self.names.contains(module)
+        let named =
+            |(dot, _)| self.entries.contains(&module[..dot]) || self.entries.contains(&module[dot + 1..]);
+        self.entries.contains(module)
             || self.patterns.iter().any(|pattern| pattern.is_match(module).unwrap_or(false))
             || self.globs.iter().any(|pattern| glob::matches(pattern, module))
             || (!self.compressed_tensors && module.match_indices('.').any(named))
     }
 
-    pub(super) fn has(&self, entry: &str) -> bool {
-        self.names.contains(entry)
-    }
-
     /// Whether transformers skips a module because an entry starts or ends its name, be it within a word.
     /// So `layers.0.mlp.gate` also catches `layers.0.mlp.gate_proj`.
     pub(super) fn skips_loosely(&self, module: &str) -> bool {
-        let is_entry = |(at, _)| self.names.contains(&module[..at]) || self.names.contains(&module[at..]);
+        let is_entry = |(at, _)| self.entries.contains(&module[..at]) || self.entries.contains(&module[at..]);
         !self.compressed_tensors && module.char_indices().any(is_entry)
     }
 
-    /// The `quantization_config` with this list in it.
-    pub fn write(&self, block: &Value) -> Value {
-        self.write_only(block, |_| true)
-    }
-
-    pub(super) fn write_only(&self, block: &Value, keep: impl Fn(&str) -> bool) -> Value {
+    /// The `quantization_config` with those entries of this list that `keep` picks.
+    pub fn write(&self, block: &Value, keep: impl Fn(&str) -> bool) -> Value {
         let entries: Vec<&String> = self.entries.iter().filter(|entry| keep(entry)).collect();
         let mut block = block.clone();
         for key in &self.keys {
@@ -130,12 +113,10 @@ impl SkipList {
     }
 }
 
-/// The modules that compressed-tensors' groups aim at; for the other methods, all.
-pub(super) struct Targets(Option<Vec<Selector>>);
+/// The `targets` of compressed-tensors' groups: names, classes or `re:` patterns. Other methods target all.
+pub(super) struct Targets(Option<BTreeMap<String, Selector>>);
 
 struct Selector {
-    /// A module's name, a class, or `re:` and an expression.
-    entry: String,
     matcher: SkipList,
     group: String,
     has_weights: bool,
@@ -153,44 +134,31 @@ impl Targets {
             let entries = group.as_array().or(group["targets"].as_array());
             for entry in entries.into_iter().flatten().filter_map(Value::as_str) {
                 let target = Selector {
-                    entry: entry.into(),
                     matcher: SkipList::of(&json!({"quant_method": "compressed-tensors", "ignore": [entry]}))?,
                     group: name.clone(),
                     has_weights: group.is_array() || group["weights"].is_object(),
                 };
-                targets.insert(entry, target);
+                targets.insert(entry.to_owned(), target);
             }
         }
-        Ok(Self(Some(targets.into_values().collect())))
+        Ok(Self(Some(targets)))
     }
 
     /// As compressed-tensors chooses: by the module's name, then by an expression, then by its class.
     fn find(&self, module: &str, class: &str) -> Option<&Selector> {
         let targets = self.0.as_ref()?;
-        let named = |name: &str| {
-            targets
-                .binary_search_by(|target| target.entry.as_str().cmp(name))
-                .ok()
-                .map(|index| &targets[index])
-        };
-        let first_pattern = targets.partition_point(|target| target.entry.as_str() < "re:");
-        let mut patterns =
-            targets[first_pattern..].iter().take_while(|target| target.entry.starts_with("re:"));
-        named(module)
-            .or_else(|| patterns.find(|target| target.matcher.skips(module)))
-            .or_else(|| named(class))
+        let from_patterns = targets.range::<str, _>((Bound::Included("re:"), Bound::Unbounded));
+        let patterns = from_patterns.take_while(|(entry, _)| entry.starts_with("re:"));
+        let by_pattern = || patterns.map(|(_, target)| target).find(|target| target.matcher.skips(module));
+        targets.get(module).or_else(by_pattern).or_else(|| targets.get(class))
     }
 
     pub fn group_of(&self, module: &str, class: &str) -> Option<&str> {
         self.find(module, class).map(|target| target.group.as_str())
     }
 
-    /// Whether the weight of a linear layer is to be quantized.
-    pub fn include(&self, module: &str) -> bool {
-        self.include_as(module, LINEAR)
-    }
-
-    pub fn include_as(&self, module: &str, class: &str) -> bool {
+    /// Whether the weight of a module of this class is to be quantized.
+    pub fn include(&self, module: &str, class: &str) -> bool {
         self.0.is_none() || self.find(module, class).is_some_and(|target| target.has_weights)
     }
 }

@@ -48,13 +48,6 @@ pub(super) enum Matrices {
 }
 
 impl Matrices {
-    fn first(&self) -> &Decoder {
-        match self {
-            Self::One(decoder) => decoder,
-            Self::Stacked(decoders) | Self::Transposed(decoders) => &decoders[0],
-        }
-    }
-
     pub fn values(&self, dtype: DType) -> Result<Tensor> {
         let matrix = |decoder: &Decoder| decoder.values(dtype);
         let stack = |parts: Result<Vec<Tensor>>| Tensor::stack(parts?);
@@ -70,17 +63,20 @@ impl Matrices {
 
 impl QuantizedWeight {
     pub fn code(&self) -> Code {
-        self.matrices.first().code
+        self.decoder().code
     }
 
     /// The rows and columns of a stored matrix that share a scale.
     pub fn block(&self) -> [usize; 2] {
-        self.matrices.first().block
+        self.decoder().block
     }
 
     /// The decoder of its first matrix. Any others have the same form.
     pub(super) fn decoder(&self) -> &Decoder {
-        self.matrices.first()
+        match &self.matrices {
+            Matrices::One(decoder) => decoder,
+            Matrices::Stacked(decoders) | Matrices::Transposed(decoders) => &decoders[0],
+        }
     }
 
     /// The rows and columns of a stored matrix.
@@ -109,7 +105,7 @@ impl QuantizedWeight {
             (None, Code::Int4) => "INT4 with reordered groups".into(),
             (None, Code::Int8 | Code::PackedInt8) => "INT8".into(),
             (None, Code::E4M3) => "FP8".into(),
-            (None, Code::E2M1) if self.matrices.first().global_scale.is_some() => "NVFP4".into(),
+            (None, Code::E2M1) if self.decoder().global_scale.is_some() => "NVFP4".into(),
             (None, Code::E2M1) => "compressed-tensors' MXFP4".into(),
         }
     }
@@ -118,10 +114,8 @@ impl QuantizedWeight {
 impl Quantization {
     /// The weights' forms, in words.
     pub fn describe(&self) -> String {
-        let mut forms: Vec<String> = self.weights.values().map(QuantizedWeight::describe).collect();
-        forms.sort();
-        forms.dedup();
-        forms.join(" and ")
+        let forms: BTreeSet<String> = self.weights.values().map(QuantizedWeight::describe).collect();
+        Vec::from_iter(forms).join(" and ")
     }
 
     /// Whether the two configs say the same, but for their skip lists.

@@ -6,7 +6,7 @@ use std::mem::take;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result};
 use crate::mapping::{Piece, Share};
-use crate::tensor::{Scratch, Tensor};
+use crate::tensor::Tensor;
 
 /// Tensors that should be equal, each with the name of its holder.
 pub type Copies = Vec<(String, Tensor)>;
@@ -71,7 +71,7 @@ pub fn agreed(key: &str, copies: Copies) -> Result<Tensor> {
         return Ok(only.clone());
     }
     let (holders, copies): (Vec<String>, Vec<Tensor>) = copies.into_iter().unzip();
-    let first = copies.first().context("no rank holds it")?.clone();
+    let first = copies.first().context("no rank holds it")?;
     let key = key.to_owned();
     let differs = move |index: usize| {
         Error::damaged(format!(
@@ -80,20 +80,9 @@ pub fn agreed(key: &str, copies: Copies) -> Result<Tensor> {
         ))
         .hint("the ranks drifted apart in training, or the files come from different saves")
     };
-    if let Some(index) =
-        copies.iter().position(|it| (it.dtype(), it.shape()) != (first.dtype(), first.shape()))
-    {
+    let is_unlike = |copy: &Tensor| (copy.dtype(), copy.shape()) != (first.dtype(), first.shape());
+    if let Some(index) = copies.iter().position(is_unlike) {
         return Err(differs(index));
     }
-    Ok(Tensor::computed(first.dtype(), first.shape().into(), copies.clone(), move |region, out| {
-        first.fill(region, out)?;
-        let mut theirs = Scratch::new(out.len());
-        for (index, copy) in copies.iter().enumerate().skip(1) {
-            copy.fill(region, &mut theirs)?;
-            if *theirs != *out {
-                return Err(differs(index));
-            }
-        }
-        Ok(())
-    }))
+    Ok(Tensor::first_of_equal(copies, differs))
 }

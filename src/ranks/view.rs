@@ -100,10 +100,8 @@ fn add_output_layer(
 impl RankView {
     /// The rank's tensors, lazily, out of those of the layout's sharded side.
     pub fn load(&self, stored: &Tensors) -> Result<Tensors> {
-        self.shares
-            .iter()
-            .map(|(name, share)| Ok((name.clone(), load(share, stored).context(name)?)))
-            .collect()
+        let named = |(name, share): (&String, _)| Ok((name.clone(), load(share, stored).context(name)?));
+        self.shares.iter().map(named).collect()
     }
 }
 
@@ -114,9 +112,7 @@ fn load(share: &Share, stored: &Tensors) -> Result<Tensor> {
         let is_short =
             |&axis: &usize| tensor.shape().get(axis).is_some_and(|len| *len < of_stored.range(axis).end);
         if let Some(axis) = (0..of_stored.shape.len()).find(is_short).filter(|_| share.is_padded) {
-            let mut padding = tensor.shape().to_vec();
-            padding[axis] = of_stored.range(axis).end - padding[axis];
-            tensor = Tensor::concat(vec![tensor.clone(), Tensor::zeros(tensor.dtype(), padding)], axis)?;
+            tensor = tensor.padded(axis, of_stored.range(axis).end)?;
         }
         tiles.push((&of_share.start[..], tensor.crop(of_stored)?.reshape(of_share.shape.clone())?));
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use blake3::Hasher;
 
-use super::{Lattice, Node, Recipe, Tensor};
+use super::{Factor, Lattice, Node, Recipe, Tensor};
 
 /// Feeds `hasher` the recipes of the tensors and the versions of their sources. The arithmetic of
 /// a computed step is opaque: only its inputs, type and shape count.
@@ -65,14 +65,8 @@ impl Description<'_> {
                 for Lattice { from, to, factors } in lattices {
                     self.list(from);
                     self.list(to);
-                    for factor in factors {
-                        self.list(&[
-                            factor.len,
-                            factor.from.axis,
-                            factor.from.by,
-                            factor.to.axis,
-                            factor.to.by,
-                        ]);
+                    for &Factor { len, from, to } in factors {
+                        self.list(&[len, from.axis, from.by, to.axis, to.by]);
                     }
                 }
             }

@@ -35,12 +35,8 @@ impl Joint {
         let input_bytes = inputs.iter().map(Tensor::bytes).sum();
         let joint = Arc::new(Self { outputs, input_bytes, fill: Box::new(fill) });
         let tensor = |(index, output): (usize, &JointOutput)| {
-            Tensor::new(
-                output.dtype,
-                output.shape.clone(),
-                inputs.clone(),
-                Recipe::Joint(joint.clone(), index),
-            )
+            let recipe = Recipe::Joint(joint.clone(), index);
+            Tensor::new(output.dtype, output.shape.clone(), inputs.clone(), recipe)
         };
         joint.outputs.iter().enumerate().map(tensor).collect()
     }
@@ -82,21 +78,15 @@ impl Joint {
             let bands = first..end.min(first + batch);
             let buffer = |index| Scratch::new(self.byte_range(index, bands.clone()).len());
             let mut buffers: Vec<Scratch<u8>> = (0..self.outputs()).map(buffer).collect();
-            self.fill(
-                bands.clone(),
-                &mut buffers.iter_mut().map(|buffer| &mut **buffer).collect::<Vec<_>>(),
-            )?;
+            let mut outs: Vec<&mut [u8]> = buffers.iter_mut().map(|buffer| &mut **buffer).collect();
+            self.fill(bands.clone(), &mut outs)?;
             let made = (first * band_rows).max(rows.start)..(bands.end * band_rows).min(rows.end);
             let part = region.clone().with(0, made);
             let skipped = dot(&part.start, &from) - first * band_rows * from[0];
             let loops =
                 (0..shape.len()).map(|axis| Loop { len: part.shape[axis], to: to[axis], from: from[axis] });
-            copy(
-                &mut out[(part.start[0] - rows.start) * to[0] * size..],
-                &buffers[output][skipped * size..],
-                size,
-                loops,
-            );
+            let out = &mut out[(part.start[0] - rows.start) * to[0] * size..];
+            copy(out, &buffers[output][skipped * size..], size, loops);
         }
         Ok(())
     }

@@ -101,6 +101,24 @@ impl Tensor {
         })
     }
 
+    /// The first of some copies. Reading it fails with `differs(index)` where another has other bytes.
+    pub fn first_of_equal(
+        copies: Vec<Self>,
+        differs: impl Fn(usize) -> Error + Send + Sync + 'static,
+    ) -> Self {
+        Self::computed(copies[0].dtype(), copies[0].shape().into(), copies.clone(), move |region, out| {
+            copies[0].fill(region, out)?;
+            let mut theirs = Scratch::new(out.len());
+            for (index, copy) in copies.iter().enumerate().skip(1) {
+                copy.fill(region, &mut theirs)?;
+                if *theirs != *out {
+                    return Err(differs(index));
+                }
+            }
+            Ok(())
+        })
+    }
+
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }

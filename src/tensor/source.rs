@@ -149,13 +149,10 @@ impl ByteSource for FileSource {
         // The Hub's cache names a file by its content, so each machine may have its own copy.
         let target = self.path.read_link().ok();
         let blob = target.filter(|target| target.parent().is_some_and(|folder| folder.ends_with("../blobs")));
+        let name = blob.as_ref().unwrap_or(&self.path).file_name().unwrap_or_default().display();
         match blob {
-            Some(blob) => format!("{} {size}", blob.file_name().unwrap_or_default().display()),
-            None => format!(
-                "{} {size} {modified:?} {:?}",
-                self.path.file_name().unwrap_or_default().display(),
-                self.changed
-            ),
+            Some(_) => format!("{name} {size}"),
+            None => format!("{name} {size} {modified:?} {:?}", self.changed),
         }
     }
 

@@ -56,9 +56,3 @@ impl fmt::Display for Folder {
         self.path.display().fmt(f)
     }
 }
-
-impl fmt::Debug for Folder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.path.fmt(f)
-    }
-}

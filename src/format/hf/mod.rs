@@ -1,4 +1,7 @@
 //! Hugging Face folders: a config, safetensors shards, and the files that travel with them.
+//!
+//! A [`Folder`] is local or on the Hub. It holds the *weights*, the *side files* that every output gets,
+//! such as the tokenizer, and files that are [`LeftBehind`], such as an optimizer's state.
 
 mod file_kinds;
 mod folder;

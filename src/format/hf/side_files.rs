@@ -59,7 +59,7 @@ impl LeftBehind {
         )
     }
 
-    /// Without weights and a run's state, which nobody expects from the origin of a trainer's checkpoint.
+    /// For an origin, which lends only its side files: its `optimizer.pt` or `model.gguf` needs no mention.
     pub fn of_an_origin(mut self) -> Self {
         self.0.retain(|reason, _| ![Reason::CopyOfWeights, Reason::TrainingState].contains(reason));
         self
@@ -74,8 +74,9 @@ pub(super) fn survey(folder: &Folder, is_models: impl Fn(&str) -> bool) -> Resul
     }
     let has_adapter = has_adapter(folder);
     // The shards of an earlier save share names with the model. Any others hold more of it.
-    let is_foreign =
-        |path: &String| names_in(folder, path).is_some_and(|names| !names.iter().any(|name| is_models(name)));
+    let is_foreign = |path: &String| {
+        tensor_names(folder, path).is_some_and(|names| !names.iter().any(|name| is_models(name)))
+    };
     let are_shards_foreign = kinds.keys().filter(|path| is_shard(path)).all(is_foreign);
     let (mut side_files, mut left) = (Tensors::new(), LeftBehind::default());
     for (path, kind) in kinds {
@@ -122,11 +123,11 @@ fn has_adapter(folder: &Folder) -> bool {
 /// Whether a file beside the model's weights holds only tensors that the model has too.
 fn repeats_model(folder: &Folder, path: &str, is_models: impl Fn(&str) -> bool) -> bool {
     let is_beside = !path.contains('/') && path.ends_with(".safetensors");
-    is_beside && names_in(folder, path).is_some_and(|names| names.iter().all(|name| is_models(name)))
+    is_beside && tensor_names(folder, path).is_some_and(|names| names.iter().all(|name| is_models(name)))
 }
 
 /// The tensors of a safetensors file, if it can be read and has any.
-fn names_in(folder: &Folder, path: &str) -> Option<Vec<String>> {
+fn tensor_names(folder: &Folder, path: &str) -> Option<Vec<String>> {
     let tensors = folder.open(path).and_then(safetensors::read).ok()?;
     (!tensors.is_empty()).then(|| tensors.into_keys().collect())
 }
@@ -134,20 +135,17 @@ fn names_in(folder: &Folder, path: &str) -> Option<Vec<String>> {
 /// What to say of the weights among the side files, which are copied and not converted.
 pub fn note_on_other_weights(side_files: &Tensors) -> Option<String> {
     let paths: Vec<&String> = side_files.keys().filter(|path| is_other_weights(path)).collect();
-    let adapter = match side_files.contains_key(ADAPTER_CONFIG) {
-        true => {
-            format!(
-                ". transformers applies the adapter as it loads the folder, and trainers do not; {ADAPTER} merges it"
-            )
-        }
-        false => String::new(),
-    };
-    (!paths.is_empty()).then(|| {
-        format!(
-            "files of weights that are not listed as the model's are carried unchanged: {}{adapter}",
-            many_of(paths)
-        )
-    })
+    if paths.is_empty() {
+        return None;
+    }
+    let paths = many_of(paths);
+    let mut note =
+        format!("files of weights that are not listed as the model's are carried unchanged: {paths}");
+    if side_files.contains_key(ADAPTER_CONFIG) {
+        note += ". transformers applies the adapter as it loads the folder, and trainers do not; ";
+        note += &format!("{ADAPTER} merges it");
+    }
+    Some(note)
 }
 
 /// Takes out the adapter among the side files if it is the one in `merged`, so that it is not applied twice.

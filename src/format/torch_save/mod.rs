@@ -1,4 +1,6 @@
 //! What `torch.save` writes: a pickle whose tensors are views of storages kept beside it.
+//!
+//! [`Loaded`] is an opened file, and a [`View`] says where one of its tensors lies. [`save`] writes one.
 
 mod read;
 mod rebuild;

@@ -192,11 +192,8 @@ fn end_records(entries: u64, at: u64, len: u64) -> Vec<u8> {
             (end64::DIRECTORY_AT, at),
         ];
         records.extend(record(END64, end64::LEN, &fields));
-        records.extend(record(
-            END64_LOCATOR,
-            locator::LEN,
-            &[(locator::END64_AT, at + len), (locator::DISKS, 1)],
-        ));
+        let fields = [(locator::END64_AT, at + len), (locator::DISKS, 1)];
+        records.extend(record(END64_LOCATOR, locator::LEN, &fields));
     }
     let fields = [
         (end::ENTRIES_ON_DISK, entries.min(most_entries)),

@@ -48,11 +48,8 @@ impl Experts {
             let lacks_stacked =
                 stacked.all(|matrix| experts.parameters(module_of(&matrix.name())).is_empty());
             let is_stacked = !guess.stored().is_split();
-            experts.add(
-                &guess,
-                tensors,
-                |matrix| if matrix.is_stacked() { lacks_stacked } else { is_stacked },
-            );
+            let wanted = |matrix: &Matrix| if matrix.is_stacked() { lacks_stacked } else { is_stacked };
+            experts.add(&guess, tensors, wanted);
         }
         for forms in stated.iter().filter(|forms| forms.split().is_none()) {
             experts.add(forms, tensors, |_| true);

@@ -134,9 +134,8 @@ impl Cursor {
     pub fn deepen(&mut self) -> Result<()> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
-            return Err(self
-                .since(self.at)
-                .error(format!("this nests deeper than the limit of {MAX_DEPTH}")));
+            let message = format!("this nests deeper than the limit of {MAX_DEPTH}");
+            return Err(self.since(self.at).error(message));
         }
         Ok(())
     }

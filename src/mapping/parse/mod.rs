@@ -1,4 +1,6 @@
 //! From a file's text to its syntax: definitions and statements.
+//!
+//! A [`Cursor`] walks the text once. [`rule`] reads names and shapes with it, and [`expr`] expressions.
 
 mod cursor;
 mod expr;
@@ -17,6 +19,19 @@ use crate::error::{Result, ensure};
 const VERSION: &str = "1";
 pub const MAX_FILE_BYTES: usize = 256 << 10;
 const MAX_WORDS: usize = 64;
+/// The words with which a rule starts.
+const ROLES: [(&str, Role); 10] = [
+    ("embedding", Role::Embedding),
+    ("head", Role::Head),
+    ("norm", Role::Norm),
+    ("linear", Role::Linear),
+    ("precise", Role::Precise),
+    ("expert", Role::Expert),
+    ("router", Role::Router),
+    ("router_bias", Role::RouterBias),
+    ("bias", Role::Bias),
+    ("param", Role::Param),
+];
 
 pub fn parse(path: &str, content: &str, built_in: bool) -> Result<File> {
     ensure!(content.len() <= MAX_FILE_BYTES, "{path} is larger than the limit of {MAX_FILE_BYTES} bytes");
@@ -237,10 +252,10 @@ impl Cursor {
             }
             "ignore" => Statement::Ignore(self.name()?),
             "extra_state" => Statement::ExtraState(self.name()?),
-            other => match Role::ALL.into_iter().find(|role| role.name() == other) {
-                Some(role) => Statement::Rule(self.rule(role)?),
+            other => match ROLES.into_iter().find(|(word, _)| *word == other) {
+                Some((_, role)) => Statement::Rule(self.rule(role)?),
                 None => {
-                    let roles = Role::ALL.map(Role::name).join(", ");
+                    let roles = ROLES.map(|(word, _)| word).join(", ");
                     let error = word.error(format!("`{other}` starts no statement"));
                     return Err(error.hint(format!("a rule starts with its tensors' role: {roles}")));
                 }

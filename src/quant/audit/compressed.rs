@@ -29,10 +29,8 @@ impl Fields<'_> {
         let stated = if key.is_empty() { self.object } else { &self.object[key] };
         let path = format!("{}{key}", self.path);
         let path = path.trim_end_matches('.').escape_debug();
-        self.faults.add(
-            self.weight,
-            format!("stored {stored}, but quantization_config has {path} = {}", shown(stated)),
-        );
+        let fault = format!("stored {stored}, but quantization_config has {path} = {}", shown(stated));
+        self.faults.add(self.weight, fault);
     }
 
     fn size(&self, key: &str) -> Option<usize> {
@@ -90,15 +88,11 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
         if !group["weights"].is_object() {
             continue;
         }
-        check_format(
-            &mut Fields { weight: name, path: format!("{group_name}."), object: group, faults },
-            weight,
-        );
+        let mut fields = Fields { weight: name, path: format!("{group_name}."), object: group, faults };
+        check_format(&mut fields, weight);
         let path = |key: &str| format!("{group_name}.{key}.");
-        check_weight(
-            &mut Fields { weight: name, path: path("weights"), object: &group["weights"], faults },
-            weight,
-        )?;
+        let mut fields = Fields { weight: name, path: path("weights"), object: &group["weights"], faults };
+        check_weight(&mut fields, weight)?;
         for (key, side) in [("input_activations", "input"), ("output_activations", "output")] {
             // Older versions kept the cache's scales as those of the outputs of K and V.
             if side == "output" && has_cache && group[key].is_null() {
@@ -191,15 +185,12 @@ fn check_scales(fields: &mut Fields, weight: &QuantizedWeight) {
     }
     let has_global_scale = weight.decoder().global_scale.is_some();
     if has_global_scale != (fields.strategy() == "tensor_group") {
-        fields.differs(
-            if has_global_scale { "with a global scale" } else { "without a global scale" },
-            "strategy",
-        );
+        let stored = if has_global_scale { "with a global scale" } else { "without a global scale" };
+        fields.differs(stored, "strategy");
     }
     if weight.parts.contains_key(&format!("{}_scale_inv", fields.weight)) {
-        fields
-            .faults
-            .add(fields.weight, "stored with a weight_scale_inv, but compressed-tensors reads weight_scale");
+        let fault = "stored with a weight_scale_inv, but compressed-tensors reads weight_scale";
+        fields.faults.add(fields.weight, fault);
     }
     // Loaders cast between the wider floats, but not to or from a byte.
     let stored = weight.scale_dtype();

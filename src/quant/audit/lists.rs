@@ -50,22 +50,17 @@ struct Reader {
 /// transformers reads `modules_to_not_convert` first, and vLLM `ignored_layers`. Each falls back on the other.
 fn readers(block: &Value, subject: &str) -> Result<Vec<Reader>> {
     let [ignore, usual, older] = KEYS;
-    let reader = |key, takes_all| Ok(Reader { key, list: SkipList::under(block, key)?, takes_all });
-    if is_compressed_tensors(block) {
-        return [reader(ignore, true)].into_iter().collect();
-    }
+    let reader =
+        |key, takes_all| SkipList::of_keys(block, vec![key]).map(|list| Reader { key, list, takes_all });
     let has_older = block[older].as_array().is_some_and(|entries| !entries.is_empty());
-    match (block[usual].is_array(), has_older) {
-        _ if subject == MODELOPT_FILE => {
-            vec![reader(older, false).map(|it| Reader { key: "exclude_modules", ..it })]
-        }
-        (true, true) if block[usual] != block[older] => vec![reader(usual, true), reader(older, false)],
-        (true, _) => vec![reader(usual, true)],
+    Ok(match (block[usual].is_array(), has_older) {
+        _ if is_compressed_tensors(block) => vec![reader(ignore, true)?],
+        _ if subject == MODELOPT_FILE => vec![Reader { key: "exclude_modules", ..reader(older, false)? }],
+        (true, true) if block[usual] != block[older] => vec![reader(usual, true)?, reader(older, false)?],
+        (true, _) => vec![reader(usual, true)?],
         // With no list at all, transformers skips the head by itself.
-        (false, _) => vec![reader(older, block[older].is_array())],
-    }
-    .into_iter()
-    .collect()
+        (false, _) => vec![reader(older, block[older].is_array())?],
+    })
 }
 
 pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults) -> Result<()> {
@@ -77,20 +72,18 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
             let is_listed =
                 |module: String| list.skips(&module) || (takes_all && list.skips_loosely(&module));
             names_of(module_of(name), loaders).any(is_listed)
-                || (compressed_tensors && list.has(class_of(name, modules)))
+                || (compressed_tensors && list.entries.contains(class_of(name, modules)))
         };
         let is_target = |name: &str| {
-            names_of(module_of(name), loaders)
-                .any(|module| targets.include_as(&module, class_of(name, modules)))
+            names_of(module_of(name), loaders).any(|module| targets.include(&module, class_of(name, modules)))
         };
         for name in quantization.weights.keys() {
             if is_skipped(name) {
                 faults.add(name, format!("stored quantized, but {subject} skips them in {key}"));
             } else if !is_target(name) {
-                faults.add(
-                    name,
-                    format!("stored quantized, but no group of {subject} has weights and targets for them"),
-                );
+                let fault =
+                    format!("stored quantized, but no group of {subject} has weights and targets for them");
+                faults.add(name, fault);
             }
         }
         for (name, module) in modules.iter().filter(|(name, _)| !quantization.weights.contains_key(*name)) {

@@ -92,12 +92,8 @@ impl Packed {
         for (codes, words) in codes.chunks(columns).zip(buffers[0].chunks_mut(columns.div_ceil(8) * 4)) {
             pack_nibbles(codes, words);
         }
-        store_grids(
-            grids,
-            groups,
-            dtype,
-            &mut buffers[1..].iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
-        )?;
+        let mut rest: Vec<&mut [u8]> = buffers[1..].iter_mut().map(Vec::as_mut_slice).collect();
+        store_grids(grids, groups, dtype, &mut rest)?;
         let tensor =
             |(output, bytes): (JointOutput, _)| Tensor::from_bytes(output.dtype, output.shape, bytes);
         Ok(packed(&outputs.into_iter().zip(buffers).map(tensor).collect::<Result<Vec<_>>>()?))

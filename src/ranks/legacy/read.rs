@@ -95,11 +95,8 @@ fn add_shares(
     Ok(())
 }
 
-pub fn position_of(
-    grid: ParallelSizes,
-    FilePosition { pp, ep, tp }: FilePosition,
-    virtual_stage: usize,
-) -> Position {
+pub fn position_of(grid: ParallelSizes, file: FilePosition, virtual_stage: usize) -> Position {
+    let FilePosition { pp, ep, tp } = file;
     Position { tp, pp, virtual_stage, ep, etp: tp % grid.etp }
 }
 

@@ -1,7 +1,7 @@
 //! Joins the shares of all ranks as Megatron cuts them, for the forward pass.
 //!
-//! [`join`](super::join) does the same by the mapping's marks. Where those are wrong, what zoo wrote comes
-//! back unharmed from there, and not from here.
+//! [`join`](super::join) does the same by the mapping's marks. A wrong `@tp` would survive a round trip
+//! through that, since writing made the same mistake. Here it gives wrong weights, which the pass shows.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -100,13 +100,8 @@ fn join_parameter(grid: ParallelSizes, name: &str, cut: &Cut, held: &ByExpert) -
     // Expert rank 0 holds the first experts, and every rank as many.
     let join = |expert: usize| {
         let files = held.get(&Some(expert % (last + 1))).into_iter().flatten();
-        join_shares(
-            grid,
-            grid.etp,
-            name,
-            cut,
-            &Vec::from_iter(files.filter(|held| held.at.ep == expert / (last + 1))),
-        )
+        let of_rank = Vec::from_iter(files.filter(|held| held.at.ep == expert / (last + 1)));
+        join_shares(grid, grid.etp, name, cut, &of_rank)
     };
     Tensor::stack((0..(last + 1) * grid.ep).map(join).collect::<Result<Vec<_>>>()?)
 }

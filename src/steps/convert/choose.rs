@@ -23,7 +23,7 @@ pub struct Request {
     pub fleet: bool,
     /// Virtual stages and the like, as fields of the saved `args`.
     pub pipeline: Object,
-    /// On the flags of the run that this is for.
+    /// Warnings about the given Megatron flags.
     pub warnings: Vec<String>,
 }
 
@@ -73,17 +73,15 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     Ok((setting, layout))
 }
 
-/// The trainers that could have saved these per-rank files. Such files do not show who stacks layers.
+/// The trainers that could have saved these per-rank files. slime's and Megatron's often look the same.
 fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config) -> Vec<Framework> {
     let saves_alike = |&framework: &Framework| {
         let setting = Setting { framework, layer_keys: Some(LayerKeys::PerLayer), ..setting.clone() };
         family.expand(config, &setting).is_ok_and(|theirs| theirs.writes_as(layout))
     };
-    family
-        .trainers()
-        .into_iter()
-        .filter(|framework| *framework == setting.framework || saves_alike(framework))
-        .collect()
+    let mut trainers = family.trainers();
+    trainers.retain(|framework| *framework == setting.framework || saves_alike(framework));
+    trainers
 }
 
 fn for_framework(model: &Model, request: &Request, framework: Framework) -> Result<(Setting, Layout)> {

@@ -1,8 +1,11 @@
 //! `zoo convert`: a model, as a plan for a sharded checkpoint.
+//!
+//! A [`Request`] names the format, the trainer and the parallel sizes. [`shard`] makes a [`Conversion`] of
+//! it.
 
 mod choose;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 pub use self::choose::Request;
 use self::choose::choose;
@@ -29,14 +32,6 @@ pub struct Conversion {
     pub changes: Changes,
 }
 
-/// How a format lays the sharded side out in files.
-enum Files {
-    /// With the keys of its `_extra_state` objects.
-    TorchDist(BTreeMap<String, Stored>, BTreeSet<String>),
-    Legacy(Spread),
-    Paddle(Spread),
-}
-
 /// Plans a model as a Megatron or Paddle checkpoint.
 pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Result<Conversion> {
     let mut changes = Changes::default();
@@ -47,9 +42,9 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
     changes.notes.extend(model.notes_on_source()?);
-    changes
-        .notes
-        .extend((model.format != Format::HuggingFace).then(|| model.stored.note_on_training_state()));
+    if model.format != Format::HuggingFace {
+        changes.notes.push(model.stored.note_on_training_state());
+    }
     changes.notes.extend(layout.notes.iter().cloned());
     changes.notes.extend(uneven_stages(&layout, &setting.parallelism)?);
 
@@ -66,23 +61,26 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
         args = saved::to_save(flags, &sizes);
         args.extend(request.pipeline.clone());
     }
-    let files = match request.format {
-        Format::Paddle => Files::Paddle(Spread::new(&layout, sizes, 1)?),
-        Format::Legacy => {
-            Files::Legacy(Spread::new(&layout, sizes, legacy::virtual_stages(&layout, &sizes, &args)?)?)
-        }
-        _ => Files::TorchDist(stored, layout.extra_states()),
-    };
     let (converted, setting) = (kept.len(), Setting { layer_keys: Some(layout.layer_keys()), ..setting });
-    // The plan of a large model needs the memory that these take.
-    drop((model, layout, kept));
-    let plan = match files {
-        Files::Paddle(spread) => paddle::plan(&spread, &tensors, &carried),
-        Files::Legacy(spread) => legacy::plan(&spread, &tensors, args, &carried),
-        Files::TorchDist(stored, states) => {
-            torch_dist::plan(chunked(stored, &tensors, &sizes)?, &Vec::from_iter(states), &args, &carried)
+    // The plan of a large model needs the memory that these take, and that of the layout.
+    drop((model, kept));
+    let plan = match request.format {
+        Format::Paddle => {
+            let spread = Spread::new(&layout, sizes, 1)?;
+            drop(layout);
+            paddle::plan(&spread, &tensors, &carried)?
         }
-    }?;
+        Format::Legacy => {
+            let spread = Spread::new(&layout, sizes, legacy::virtual_stages(&layout, &sizes, &args)?)?;
+            drop(layout);
+            legacy::plan(&spread, &tensors, args, &carried)?
+        }
+        _ => {
+            let states = Vec::from_iter(layout.extra_states());
+            drop(layout);
+            torch_dist::plan(chunked(stored, &tensors, &sizes)?, &states, &args, &carried)?
+        }
+    };
     Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
 }
 
@@ -99,8 +97,8 @@ fn chunked(stored: BTreeMap<String, Stored>, sharded: &Tensors, sizes: &Parallel
     stored.into_iter().map(cut).collect()
 }
 
-/// The tensors that a later export should give: those of the first origin, not what a trainer made
-/// of them, unless `dtype` was asked for.
+/// The names and dtypes that a later export restores. They are the origin's: a norm that Megatron widened
+/// to f32 returns as bf16. Only a `dtype` that was asked for overrules them.
 fn inventory(model: &Model, dtype: Option<DType>) -> Tensors {
     let ours = &model.checkpoint.tensors;
     let Some(origin) = model.origin.as_ref().filter(|origin| !origin.inventory.is_empty()) else {

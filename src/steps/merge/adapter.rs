@@ -50,12 +50,10 @@ fn read_config(folder: &Folder) -> Result<Object> {
 }
 
 fn read_tensors(folder: &Folder) -> Result<Tensors> {
-    if folder.has(ADAPTER_WEIGHTS) {
-        return beside::read_tensors(folder, ADAPTER_WEIGHTS);
-    }
+    let name = if folder.has(ADAPTER_WEIGHTS) { ADAPTER_WEIGHTS } else { PICKLED_ADAPTER_WEIGHTS };
     ensure!(
-        folder.has(PICKLED_ADAPTER_WEIGHTS),
+        folder.has(name),
         "{folder} has neither {ADAPTER_WEIGHTS} nor {PICKLED_ADAPTER_WEIGHTS}"; "copy or download the adapter again"
     );
-    beside::read_tensors(folder, PICKLED_ADAPTER_WEIGHTS)
+    beside::read_tensors(folder, name)
 }

@@ -95,25 +95,20 @@ fn other_settings(folder: &Folder, base: &Model) -> Vec<String> {
         let Some(theirs) = parse(folder.read(file)) else { continue };
         let differs = |(key, value): &(&String, &Value)| {
             let ours = bases.and_then(|config| config.get(key));
-            match file {
-                _ if key.ends_with("eos_token_id") => !ours.is_some_and(|ours| same(ours, value)),
-                CONFIG => {
-                    !is_harmless(key) && *key != "text_config" && ours.is_some_and(|ours| !same(ours, value))
-                }
-                _ => {
-                    !key.starts_with('_')
-                        && !key.ends_with("_version")
-                        && ours.is_some_and(|ours| !same(ours, value))
-                }
+            if key.ends_with("eos_token_id") {
+                return !ours.is_some_and(|ours| same(ours, value));
             }
+            let matters = match file {
+                CONFIG => !is_harmless(key) && *key != "text_config",
+                _ => !key.starts_with('_') && !key.ends_with("_version"),
+            };
+            matters && ours.is_some_and(|ours| !same(ours, value))
         };
         let stated = theirs.settings().iter().filter(|(_, value)| !value.is_null());
         let others: Vec<Stated> = stated.filter(differs).map(Stated::from).collect();
         if !others.is_empty() {
-            warnings.push(format!(
-                "the output keeps the base's {file}, and the adapter's has {}",
-                some_of(others)
-            ));
+            let others = some_of(others);
+            warnings.push(format!("the output keeps the base's {file}, and the adapter's has {others}"));
         }
     }
     warnings

@@ -33,7 +33,7 @@ pub(super) fn read(
     let tensors = torch_dist::read(&dir)?.tensors;
     let run = run_config::read(&Folder::from(&dir))?;
     let fit = |layout: &Result<Layout>| layout.as_ref().ok().map(|layout| bridge::fit(&tensors, layout));
-    // Of equals the last is taken, which after the reversal is the usual one.
+    // `max_by_key` takes the last of equals, so reverse the list to let the usual layout win a tie.
     let best = layouts(mapped, base)?.into_iter().rev().max_by_key(fit);
     let layout = best.context("the family has no layout")??;
     let mut adapter = bridge::to_peft(&path.display().to_string(), &tensors, &run, &layout, &base.tensors)?;
@@ -75,9 +75,6 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     let base_name = options.origin.as_ref().map(|path| path.display().to_string());
     config.insert("base_model_name_or_path".into(), base_name.into());
     let config = PlannedFile::bytes(ADAPTER_CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes());
-    Ok((
-        Plan { files: vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)] },
-        tensors.len(),
-        warnings,
-    ))
+    let files = vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)];
+    Ok((Plan { files }, tensors.len(), warnings))
 }

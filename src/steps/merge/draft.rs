@@ -42,7 +42,7 @@ pub fn extract_mtp(mut model: Model) -> Result<(Checkpoint, Report)> {
     Ok((draft, Report { left_out, ..Report::default() }))
 }
 
-/// A model of `class` whose one layer is that which followed a decoder of `depth` layers.
+/// A one-layer model of `class`: with a `depth` of 61, `layers.61` becomes `layers.0`.
 fn as_only_layer(layer: Checkpoint, depth: usize, class: &str) -> Result<Checkpoint> {
     let mut draft = renumbered(layer, depth, 0);
     draft.config = draft.config.edit(|json| {
@@ -66,16 +66,11 @@ pub(super) fn is_renumbered(model: &Model) -> Result<bool> {
     Ok(model.mapped.is_ok() && class.is_some() && class == draft_class(model)?.as_deref())
 }
 
-/// Makes the layer of such a draft the one that follows the decoder of `base`.
+/// The way back: for a base of 61 layers, the draft's `layers.0` becomes `layers.61`.
 pub(super) fn renumber_for(draft: &mut Model, base: &Model, dtype: Option<DType>) -> Result<()> {
     let mut stored = renumbered(as_stored(draft)?, 0, depth(base)?);
-    let of_layers = base
-        .checkpoint
-        .config
-        .json()
-        .clone()
-        .into_iter()
-        .filter(|(key, _)| key == DEPTH || is_per_layer(key));
+    let mut of_layers = base.checkpoint.config.json().clone();
+    of_layers.retain(|key, _| key == DEPTH || is_per_layer(key));
     stored.config = stored.config.edit(|json| json.extend(of_layers));
     let plain = quant::dequantize(stored, dtype)?;
     (draft.checkpoint, draft.quantization) = (plain.checkpoint, plain.quantization);

@@ -1,4 +1,7 @@
 //! Merges LoRA adapters and MTP layers into an opened model.
+//!
+//! An [`Adapter`] is added to the *base*. MTP layers are *grafted* on from a *donor*, stripped off, or
+//! extracted as a *draft* model. Each gives a [`Report`] of what changed.
 
 mod adapter;
 mod beside;

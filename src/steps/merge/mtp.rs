@@ -106,7 +106,7 @@ fn insert_layers(model: &mut Model, donor: &Model, layers: &Tensors) -> Result<b
     Ok(has_copies)
 }
 
-/// Lets the donor's weights keep their codes where the base's config describes them too.
+/// If both are quantized alike, say FP8 in 128 x 128 blocks, the donor's weights keep their stored bytes.
 fn adopt(ours: &mut Quantization, theirs: &Quantization, tensors: &Tensors) -> Result<usize> {
     if !ours.has_scheme_of(theirs) {
         return Ok(0);

@@ -5,15 +5,15 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 use serde_json::Value;
-use serde_saphyr::options::NonFiniteFloatPolicy;
 
+use crate::checkpoint::leaf_of;
 use crate::config::{Object, as_integer};
-use crate::error::{AddContext, Error, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure};
 use crate::format::hf::Folder;
 use crate::lora::bridge::Run;
+use crate::open::{RUN_CONFIG, parse_run_config};
 use crate::settings::Catalog;
 
-const FILE: &str = "run_config.yaml";
 /// The classes whose adapters only add to a weight.
 const PLAIN_KINDS: [&str; 4] = ["LoRA", "VLMLoRA", "CanonicalLoRA", "DoRA"];
 
@@ -33,26 +33,21 @@ struct Sizes {
 
 pub fn read(folder: &Folder) -> Result<Run> {
     let read = || {
-        ensure!(folder.has(FILE), "it is missing, and only it has the adapter's alpha");
-        parse(&folder.read(FILE)?)
+        ensure!(folder.has(RUN_CONFIG), "it is missing, and only it has the adapter's alpha");
+        parse(&folder.read(RUN_CONFIG)?)
     };
-    read().context(FILE).map_err(|error| {
+    read().context(RUN_CONFIG).map_err(|error| {
         error.hint(format!(
-            "write the run's values to {folder}/{FILE}, as the lines `peft: {{alpha: 32}}` and \
+            "write the run's values to {folder}/{RUN_CONFIG}, as the lines `peft: {{alpha: 32}}` and \
              `model: {{tensor_model_parallel_size: 1}}`"
         ))
     })
 }
 
 fn parse(text: &[u8]) -> Result<Run> {
-    let options = serde_saphyr::options! {
-        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
-        with_snippet: false,
-    };
-    let RunConfig { peft, model } =
-        serde_saphyr::from_slice_with_options(text, options).map_err(Error::new)?;
+    let RunConfig { peft, model } = parse_run_config(text)?;
     let (peft, sizes) = (peft.unwrap_or_default(), model.unwrap_or_default());
-    let class = peft.get("_target_").and_then(Value::as_str).map(last_level);
+    let class = peft.get("_target_").and_then(Value::as_str).map(leaf_of).map(String::from);
     if let Some(class) = &class {
         ensure!(PLAIN_KINDS.contains(&class.as_str()), "{class:?} is not a plain merge"; "merge it with Megatron-Bridge");
     }
@@ -62,7 +57,7 @@ fn parse(text: &[u8]) -> Result<Run> {
     };
     ensure!(alpha != 0.0, "peft.alpha is 0, so the adapter would change nothing");
     let targets = peft.get("target_modules").and_then(Value::as_array).into_iter().flatten();
-    let mut targets: Vec<String> = targets.filter_map(Value::as_str).map(last_level).collect();
+    let mut targets: Vec<String> = targets.filter_map(Value::as_str).map(leaf_of).map(String::from).collect();
     if targets.iter().any(|target| target.contains('*')) {
         targets.clear();
     }
@@ -76,12 +71,8 @@ fn parse(text: &[u8]) -> Result<Run> {
         shrinks_experts: peft.get("normalize_moe_lora") == Some(&Value::Bool(true)),
         class,
         targets,
-        warnings: Vec::from_iter(warning.map(|warning| format!("{FILE}: {warning}"))),
+        warnings: Vec::from_iter(warning.map(|warning| format!("{RUN_CONFIG}: {warning}"))),
     })
-}
-
-fn last_level(path: &str) -> String {
-    path.rsplit('.').next().unwrap_or(path).into()
 }
 
 #[cfg(test)]

@@ -81,5 +81,5 @@ pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
             loaders.loaded_names(module_of(name)).try_for_each(|module| list.add(&module))?;
         }
     }
-    Ok(list.write(&block))
+    Ok(list.write(&block, |_| true))
 }

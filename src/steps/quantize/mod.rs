@@ -1,11 +1,14 @@
 //! `zoo quantize`: from a model to a quantized checkpoint, and an account of it.
+//!
+//! The [`Selection`] is the tensors to quantize. A [`Recipe`] checks it against the scheme, and a
+//! [`Backend`] finds the codes.
 
 mod loaders;
 mod run;
 mod select;
 mod tp_sizes;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -37,8 +40,7 @@ pub struct QuantizeOptions {
 }
 
 /// What is quantized and how, checked before any weight is read.
-pub struct Recipe {
-    pub scheme: Scheme,
+struct Recipe {
     share_scales: bool,
     selection: Selection,
     source: Checkpoint,
@@ -61,7 +63,7 @@ pub struct Report {
 }
 
 impl Recipe {
-    pub fn new(model: &Model, options: &QuantizeOptions) -> Result<Self> {
+    fn new(model: &Model, options: &QuantizeOptions) -> Result<Self> {
         if let Some(quantization) = model.quantization.as_ref().filter(|_| !options.requantize) {
             bail!(
                 "the source is already quantized, as {}", quantization.describe();
@@ -101,21 +103,16 @@ impl Recipe {
             tp_sizes_with_expert_parallelism: tp.with_expert_parallelism,
             notes,
         };
-        Ok(Self { scheme, share_scales: options.share_scales, selection, source, report })
-    }
-
-    /// The weights to quantize, with experts one by one.
-    pub fn chosen(&self) -> &BTreeSet<String> {
-        &self.selection.chosen
+        Ok(Self { share_scales: options.share_scales, selection, source, report })
     }
 
     /// The lazy quantized checkpoint. `calibrated` holds weights whose codes are known already.
-    pub fn apply(
+    fn apply(
         self,
         mut calibrated: BTreeMap<String, Packed>,
         gpu: Option<Arc<Quantizer>>,
     ) -> Result<(Checkpoint, Report)> {
-        let Self { scheme, selection, .. } = &self;
+        let (scheme, selection) = (&self.report.scheme, &self.selection);
         let mut tensors = Tensors::new();
         for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
             // An unknown tensor may be a mask, with infinities on purpose.

@@ -49,12 +49,12 @@ pub struct Calibrated {
 pub fn quantize(model: &Model, options: &QuantizeOptions, backend: Backend) -> Result<Quantized> {
     let recipe = Recipe::new(model, options)?;
     let (mut known_codes, mut gpu, mut calibrated, mut notes) = (BTreeMap::new(), None, None, Vec::new());
-    match (backend, recipe.scheme) {
+    match (backend, recipe.report.scheme) {
         (Backend::Calibration { text, device, progress }, Scheme::Int4(int4)) => {
             let Outcome { weights, fallbacks, tokens } =
-                calibrate(model, recipe.chosen(), int4, &text, device, progress)?;
+                calibrate(model, &recipe.selection.chosen, int4, &text, device, progress)?;
             let done = Calibrated { tokens, weights: weights.len(), fallbacks };
-            notes = [done.notes(recipe.chosen().len()), device.take_notes()].concat();
+            notes = [done.notes(recipe.selection.chosen.len()), device.take_notes()].concat();
             (known_codes, calibrated) = (weights, Some(done));
         }
         (Backend::Gpu, scheme) => {

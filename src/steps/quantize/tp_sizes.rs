@@ -27,10 +27,8 @@ impl TpSizes {
             heads.is_multiple_of(tp) && (kv_heads.is_multiple_of(tp) || tp.is_multiple_of(kv_heads))
         });
         let misfit = |tp: usize, expert_tp: usize| {
-            selection
-                .chosen
-                .iter()
-                .find(|name| !slicing.fits(name, if selection.is_expert(name) { expert_tp } else { tp }))
+            let ways = |name: &str| if selection.is_expert(name) { expert_tp } else { tp };
+            selection.chosen.iter().find(|name| !slicing.fits(name, ways(name)))
         };
         let has_experts = selection.chosen.iter().any(|name| selection.is_expert(name));
         Ok(Self {
