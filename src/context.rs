@@ -167,9 +167,14 @@ pub fn report(event: Event) {
 /// Runs a task, which says how far it is through the function that it is given.
 pub fn during<T>(task: Task, work: impl FnOnce(&Progress) -> T) -> T {
     report(Event::Started(task));
-    let result = work(&|done, total| report(Event::Progress { task, done, total }));
+    let result = work(&progress(task));
     report(Event::Ended(task));
     result
+}
+
+/// Reports how far a task is.
+pub fn progress(task: Task) -> impl Fn(u64, u64) {
+    move |done, total| report(Event::Progress { task, done, total })
 }
 
 /// Hears how much is done, of how much.

@@ -123,7 +123,7 @@ pub(crate) fn many_of<S: Display>(names: impl IntoIterator<Item = S>) -> String 
     first_of(32, names)
 }
 
-fn first_of<S: Display>(most: usize, names: impl IntoIterator<Item = S>) -> String {
+pub(crate) fn first_of<S: Display>(most: usize, names: impl IntoIterator<Item = S>) -> String {
     let mut names = names.into_iter();
     let shown: Vec<String> = names.by_ref().take(most).map(|name| name.to_string()).collect();
     match names.count() {

@@ -1,9 +1,7 @@
-//! The operations of the library that write nothing: reading, verifying and digesting.
+//! The library beside its jobs: a [`Model`] to read tensors from, [`Verify`] and [`Digest`].
 
-mod digest;
 mod model;
-mod verify;
 
-pub use self::digest::{Digest, DigestCheck, DigestList};
 pub use self::model::{MegatronOptions, Model, Written};
-pub use self::verify::{Verification, Verify};
+pub use crate::digest::{Digest, DigestCheck, DigestList};
+pub use crate::verify::{Verification, Verify};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::source::{AcceptArgs, MappingArgs};
 use super::{Output, Status, values};
-use crate::describe::args::{Choices, Subject};
+use crate::describe::args::Subject;
 use crate::error::Result;
 use crate::job::Trainer;
 use crate::megatron::accept::Accepted;
@@ -53,11 +53,8 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         checked.warnings.extend(subject.warnings);
         return report(&checked, output);
     }
-    let launch = subject.launch(&Choices {
-        trainer,
-        no_mtp: args.no_mtp,
-        vision: (args.vision || args.text_only).then_some(args.vision),
-    })?;
+    let vision = (args.vision || args.text_only).then_some(args.vision);
+    let launch = subject.launch(trainer, args.no_mtp, vision)?;
     output.warnings(&launch.warnings);
     output.notes(&launch.notes);
     output.result(&launch, || launch.text())

@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Subcommand;
-
 use super::layout::{LayoutArgs, ranks};
 use super::merge::MergeArgs;
 use super::output::quoted;
@@ -17,17 +15,11 @@ use crate::hub::Download;
 use crate::job::{Account, Input, Job, OutputFormat, PEFT};
 use crate::open::{self, Located};
 
-#[derive(clap::Args)]
+#[derive(clap::Subcommand)]
 #[command(
     override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
 )]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
+pub enum Command {
     /// Hugging Face to Megatron
     #[command(override_usage = "zoo convert hf-to-dist <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
     HfToDist(ToMegatron),
@@ -67,7 +59,7 @@ struct Common {
 }
 
 #[derive(clap::Args)]
-struct ToMegatron {
+pub struct ToMegatron {
     #[command(flatten)]
     layout: LayoutArgs,
     #[command(flatten)]
@@ -78,7 +70,7 @@ struct ToMegatron {
 }
 
 #[derive(clap::Args)]
-struct ToPaddle {
+pub struct ToPaddle {
     /// Tensor parallel size
     #[arg(long, value_name = "N", default_value = "1", value_parser = ranks())]
     tp: usize,
@@ -90,7 +82,7 @@ struct ToPaddle {
 }
 
 #[derive(clap::Args)]
-struct ToHf {
+pub struct ToHf {
     /// slime's exporter takes it; zoo finds the family in the config.
     #[arg(long, hide = true)]
     model_name: Option<String>,
@@ -102,7 +94,7 @@ struct ToHf {
     quant: QuantArgs,
 }
 
-/// The sources that a command reads. With another, the user meant another command.
+/// The sources that a command reads. `hf-to-dist` on a Megatron checkpoint is refused with a hint.
 #[derive(Clone, Copy)]
 enum Reads {
     Any,
@@ -163,8 +155,8 @@ impl Reads {
     }
 }
 
-pub fn run(args: Args, output: &Output) -> Result<Status> {
-    match args.command {
+pub fn run(command: Command, output: &Output) -> Result<Status> {
+    match command {
         Command::HfToDist(args) => to_megatron(args, Reads::Only(Format::HuggingFace), output),
         Command::Reshard(args) => to_megatron(args, Reads::Any, output),
         Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
@@ -175,12 +167,8 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     }
 }
 
-fn to_megatron(
-    ToMegatron { layout, common, flags }: ToMegatron,
-    reads: Reads,
-    output: &Output,
-) -> Result<Status> {
-    to_sharded(&common, OutputFormat::Megatron(layout.sharding(flags)), reads, output)
+fn to_megatron(args: ToMegatron, reads: Reads, output: &Output) -> Result<Status> {
+    to_sharded(&args.common, OutputFormat::Megatron(args.layout.sharding(args.flags)), reads, output)
 }
 
 fn to_sharded(common: &Common, kind: OutputFormat, reads: Reads, output: &Output) -> Result<Status> {

@@ -11,7 +11,7 @@ use super::{Output, Status, signals};
 use crate::device;
 use crate::error::{Result, counted};
 use crate::format::hf::ADAPTER_CONFIG;
-use crate::forward::{self, ForwardOptions, ForwardReport};
+use crate::forward::{self, ForwardReport};
 use crate::open::open;
 
 #[derive(clap::Args)]
@@ -77,8 +77,7 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
     };
     let device = device::open(args.device.device, args.device.precision)?;
     signals::writing_starts();
-    let options = ForwardOptions { out: &args.out, hidden: args.hidden, repeat: args.repeat.into() };
-    let account = forward::forward(&model, ids, device.as_ref(), &options)?;
+    let account = forward::forward(&model, ids, device.as_ref(), &args.out, args.hidden, args.repeat)?;
     output.notes(&account.notes);
     if let Some(name) = &account.first_not_finite {
         output.warning(format_args!(
@@ -100,7 +99,7 @@ fn describe(account: &ForwardReport) -> String {
     let tokens = counted(account.tokens, "token");
     let mut lines = vec![
         format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s"),
-        format!("Wrote {} to {}", written.join(", "), account.destination.display()),
+        format!("Wrote {} to {}", written.join(", "), account.destination),
         format!("Most likely next token: {}", account.next_token),
     ];
     if let Some(fastest) = account.repeat_seconds.iter().copied().reduce(f64::min) {

@@ -37,8 +37,8 @@ struct Json<'a> {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    let description =
-        inspect(&args.checkpoint, &args.source.of(&args.checkpoint).options()?, args.parallel.asked())?;
+    let options = args.source.of(&args.checkpoint).options()?;
+    let description = inspect(&args.checkpoint, &options, args.parallel.asked().as_ref())?;
     output.warnings(&description.warnings);
     let forms =
         || description.stored.iter().map(|(name, tensor)| (name.as_str(), TensorType::of(tensor))).collect();

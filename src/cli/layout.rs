@@ -4,7 +4,6 @@ use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, T
 
 use super::values::{one_of, trainer};
 use crate::checkpoint::MAX_RANKS;
-use crate::describe::inspect::Asked;
 use crate::job::{LayerKeys, Sharding, Trainer};
 
 pub fn ranks() -> RangedU64ValueParser<usize> {
@@ -49,9 +48,8 @@ pub struct ParallelArgs {
 
 impl ParallelArgs {
     /// None if no size was given.
-    pub fn asked(&self) -> Option<Asked> {
-        (*self != Self::default())
-            .then(|| Asked { parallelism: self.sizes().parallelism(), has_etp: self.etp.is_some() })
+    pub fn asked(&self) -> Option<Sharding> {
+        (*self != Self::default()).then(|| self.sizes())
     }
 
     fn sizes(&self) -> Sharding {

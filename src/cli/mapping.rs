@@ -2,22 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
-
 use super::{Output, Status};
 use crate::describe::mapping::{self, Checked};
 use crate::error::{Result, counted};
 use crate::open;
 
-#[derive(clap::Args)]
+#[derive(clap::Subcommand)]
 #[command(override_usage = "zoo mapping check <FILE> [OPTIONS]")]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
+pub enum Command {
     /// Check a mapping file: its syntax, its names, and that each rule lists every element once
     Check {
         /// The .zoo file
@@ -28,7 +20,7 @@ enum Command {
     },
 }
 
-pub fn run(Args { command: Command::Check { file, config } }: Args, output: &Output) -> Result<Status> {
+pub fn run(Command::Check { file, config }: Command, output: &Output) -> Result<Status> {
     let config = config.map(|model| open::config(&model, None)).transpose()?;
     let checked = mapping::check(&file, config.as_ref())?;
     output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))

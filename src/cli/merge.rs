@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Subcommand;
-
 use super::output::quoted;
 use super::source::SourceArgs;
 use super::write::{ExportArgs, WriteArgs};
@@ -11,15 +9,9 @@ use super::{Output, Status, account, values};
 use crate::error::{Result, bail, counted};
 use crate::job::{Input, Job, Lora, Step};
 
-#[derive(clap::Args)]
+#[derive(clap::Subcommand)]
 #[command(override_usage = "zoo merge <lora|mtp> <BASE> <ADAPTER|DONOR> <DST> [OPTIONS]")]
-pub struct Args {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
+pub enum Command {
     /// Add LoRA adapters to a model's weights
     Lora(LoraArgs),
     /// Graft a donor's multi-token prediction layers into a model, or strip or extract a model's own
@@ -29,7 +21,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct LoraArgs {
+pub struct LoraArgs {
     /// The model, in any format; a quantized one stays quantized
     base: PathBuf,
     /// A PEFT adapter, or a LoRA checkpoint of Megatron-Bridge
@@ -48,7 +40,7 @@ struct LoraArgs {
 }
 
 #[derive(clap::Args)]
-struct MtpArgs {
+pub struct MtpArgs {
     /// The model, in any format; a quantized one stays quantized
     base: PathBuf,
     /// The model to take the layers from, or a draft. Not needed with --strip or --extract
@@ -119,8 +111,8 @@ impl MergeArgs {
     }
 }
 
-pub fn run(args: Args, output: &Output) -> Result<Status> {
-    match args.command {
+pub fn run(command: Command, output: &Output) -> Result<Status> {
+    match command {
         Command::Lora(args) => lora(args, output),
         Command::Mtp(args) => mtp(args, output),
     }

@@ -1,4 +1,7 @@
 //! The command line: the only part of zoo that prints.
+//!
+//! Each command turns its `Args` into a value of the library, such as a `Job`, runs it, and gives the
+//! result to [`Output`].
 
 mod account;
 mod args;
@@ -51,13 +54,15 @@ struct Cli {
 #[allow(clippy::large_enum_variant, reason = "there is one per process")]
 enum Command {
     /// Convert between Hugging Face, Megatron and Paddle checkpoints
-    Convert(convert::Args),
+    #[command(subcommand)]
+    Convert(convert::Command),
     /// Write a model in INT4, FP8 or MXFP4
     Quantize(quantize::Args),
     /// Write a quantized model in plain floating point
     Dequantize(dequantize::Args),
     /// Merge a LoRA adapter or MTP layers into a model
-    Merge(merge::Args),
+    #[command(subcommand)]
+    Merge(merge::Command),
     /// Check that a checkpoint is sound, or that two are the same model
     Verify(verify::Args),
     /// Run a model on some tokens and write its logits
@@ -71,7 +76,8 @@ enum Command {
     /// List the model families
     Models(models::Args),
     /// Work with mapping files
-    Mapping(mapping::Args),
+    #[command(subcommand)]
+    Mapping(mapping::Command),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read the script

@@ -26,14 +26,6 @@ pub struct Subject {
     pub warnings: Vec<String>,
 }
 
-/// What the user asked for. What is absent follows a Megatron checkpoint, or else Megatron-LM's custom.
-#[derive(Default)]
-pub struct Choices {
-    pub trainer: Option<Framework>,
-    pub no_mtp: bool,
-    pub vision: Option<bool>,
-}
-
 #[derive(Serialize)]
 pub struct Launch {
     pub model_type: String,
@@ -77,16 +69,17 @@ impl Subject {
         Ok(Self { warnings: family.warnings(&config)?, family, config, setting, is_megatron })
     }
 
-    pub fn launch(&self, choices: &Choices) -> Result<Launch> {
+    /// An option that is absent follows a Megatron checkpoint, or else Megatron-LM's custom.
+    pub fn launch(&self, trainer: Option<Framework>, no_mtp: bool, vision: Option<bool>) -> Result<Launch> {
         let Self { family, config, setting: stored, is_megatron, warnings } = self;
         let usual = if *is_megatron { stored.framework } else { usual_trainer(family)? };
-        let framework = choices.trainer.unwrap_or(usual);
+        let framework = trainer.unwrap_or(usual);
         let has_vision = family.has_vision(config)?;
         let setting = Setting {
             framework,
             layer_keys: stored.layer_keys.filter(|_| framework == stored.framework),
-            mtp_layers: if choices.no_mtp { 0 } else { stored.mtp_layers },
-            vision: has_vision && choices.vision.unwrap_or(stored.vision),
+            mtp_layers: if no_mtp { 0 } else { stored.mtp_layers },
+            vision: has_vision && vision.unwrap_or(stored.vision),
             ..stored.clone()
         };
         let layout = layout_of(family, config, &setting)?;
@@ -95,7 +88,7 @@ impl Subject {
         let flags = self.accepted_flags(&setting)?;
 
         let mut notes = layout.notes;
-        if choices.trainer.is_none() && !is_megatron {
+        if trainer.is_none() && !is_megatron {
             for other in family.trainers().into_iter().filter(|other| *other != framework) {
                 if self.accepted_flags(&Setting { framework: other, ..setting.clone() })? != flags {
                     notes.push(format!("these are {framework}'s flags; --trainer {other} gives others"));

@@ -1,4 +1,5 @@
-//! What can be said of a model without reading its weights.
+//! What can be said of a model without reading its weights: what a checkpoint holds ([`inspect`]),
+//! the flags that train it ([`args`]), the families ([`models`]), and whether a [`mapping`] file is valid.
 
 pub mod args;
 pub mod inspect;

@@ -1,4 +1,4 @@
-//! Holds a checkpoint's digests against a saved list.
+//! Compares a checkpoint's digests with a saved list.
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use crate::context::Progress;
+use crate::context::{Task, progress};
 use crate::engine::Tiling;
 use crate::error::{AddContext, Error, Result};
 use crate::tensor::{DType, Tensor};
@@ -22,14 +22,16 @@ const BLOCK: usize = 1 << 18;
 pub struct Hash(blake3::Hash);
 
 /// The digest of each tensor.
-pub fn tensors(tensors: &[&Tensor], progress: &Progress) -> Result<Vec<Hash>> {
+pub fn tensors(tensors: &[&Tensor]) -> Result<Vec<Hash>> {
     let tilings: Vec<Tiling> =
         tensors.iter().map(|&tensor| Tiling::of(std::slice::from_ref(tensor), BLOCK)).collect();
     let blocks = |index: usize, elements| -> Result<Vec<Hash>> {
         let (dtype, tile) = (tensors[index].dtype(), read(tensors[index], &elements)?);
         Ok(tile.chunks(BLOCK * dtype.size()).map(|block| Hash::of_block(dtype, block)).collect())
     };
-    reduce(&tilings, progress, blocks, |index, tiles| Hash::of_tensor(tensors[index].shape(), tiles.concat()))
+    reduce(&tilings, &progress(Task::Reading), blocks, |index, tiles| {
+        Hash::of_tensor(tensors[index].shape(), tiles.concat())
+    })
 }
 
 impl Hash {

@@ -20,7 +20,7 @@ const VERSION: u64 = 1;
 const LARGEST: u64 = 128 << 20;
 
 /// The digests of a model, or of one part of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct List {
     version: u64,
     /// Of all the tensors. A part has none.
@@ -132,7 +132,7 @@ impl List {
         let numbered = (1..).zip(text.lines().map(str::trim));
         let mut lines = numbered.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
         check_version(lines.next().and_then(|(_, line)| line.strip_prefix(MAGIC)?.trim().parse().ok()))?;
-        let mut list = Self { digest: None, ..Self::new(BTreeMap::new(), false, None) };
+        let mut list = Self { version: VERSION, ..Self::default() };
         let mut ended = false;
         for (number, line) in lines {
             ended = line == "end";

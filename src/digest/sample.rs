@@ -1,5 +1,5 @@
-//! A mark of a model's values that every part can afford to take, so that parts of different models
-//! with the same shapes do not join. Only a small model is read whole for it.
+//! A hash of a sample of a model's values, which every part computes. It keeps the parts of two
+//! fine-tunes of one model, whose shapes are the same, from being joined.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

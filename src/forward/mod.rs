@@ -1,4 +1,7 @@
 //! `zoo forward`, and the way from an opened model to its forward pass.
+//!
+//! [`network`] picks the pass for a model's layout, [`text`] makes tokens, [`result`] writes the logits to
+//! a [`file`], and [`calibration`] feeds GPTQ.
 
 mod calibration;
 mod file;
@@ -12,7 +15,7 @@ use serde::Serialize;
 
 pub use self::calibration::{Calibration, calibrate};
 pub use self::file::check_destination;
-pub use self::result::{ForwardOptions, ForwardReport, forward};
+pub use self::result::{ForwardReport, forward};
 pub use self::text::{has_tokenizer, tokenize};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
@@ -99,7 +102,7 @@ pub fn without_named_sections(model: &Model) -> Cow<'_, Saved> {
     Cow::Owned(stored)
 }
 
-/// The pass expects `language_model.` before the keys only beside a vision tower. Beside another, it goes.
+/// Strips `language_model.` from the keys of a model with, say, an audio tower and no vision tower.
 fn text_model<'a>(model: &Model, tensors: &'a Tensors) -> Cow<'a, Tensors> {
     if !model.mapped.as_ref().is_ok_and(|mapped| mapped.layout.has_named_section() && !mapped.setting.vision)
     {
@@ -125,7 +128,7 @@ pub fn hf_network(model: &Model) -> Result<Network> {
     let mut network = model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?)?;
     if !apart.is_empty() {
         let why = format!("the forward pass leaves out {}, as the mapping does", some_of(&apart));
-        network.add_unproved("the tensors that the mapping ignores", why);
+        network.unproved.push(("the tensors that the mapping ignores", why));
     }
     Ok(network)
 }

@@ -1,7 +1,7 @@
 //! Runs one sequence and writes its results.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use rayon::prelude::*;
@@ -17,19 +17,10 @@ use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 use crate::open::Model;
 use crate::tensor::{DType, Tensor, settle};
 
-pub struct ForwardOptions<'a> {
-    pub out: &'a Path,
-    /// Whether each layer's output is written too.
-    pub hidden: bool,
-    /// How many more passes to time.
-    pub repeat: usize,
-}
-
 /// What `zoo forward` did.
 #[derive(Serialize)]
 pub struct ForwardReport {
-    #[serde(serialize_with = "lossy")]
-    pub destination: PathBuf,
+    pub destination: String,
     /// `hf` or `megatron`.
     pub pass: &'static str,
     pub device: String,
@@ -46,24 +37,22 @@ pub struct ForwardReport {
     pub notes: Vec<String>,
 }
 
-/// serde refuses a path that is not UTF-8.
-fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&path.display())
-}
-
+/// Writes the logits to `out`, and with `hidden` each layer's output too. Then times `repeat` more passes.
 pub fn forward(
     model: &Model,
     ids: Vec<u32>,
     device: &dyn Device,
-    options: &ForwardOptions,
+    out: &Path,
+    hidden: bool,
+    repeat: u16,
 ) -> Result<ForwardReport> {
     let (network, tokens) = (network(model)?, Tokens::sequence(ids));
     tokens.check(network.vocab())?;
-    let results = blank_results(&network, tokens.length, options.hidden);
-    let file = ResultFile::create(options.out, &results)?;
+    let results = blank_results(&network, tokens.length, hidden);
+    let file = ResultFile::create(out, &results)?;
     let ids: Vec<i64> = tokens.ids.iter().map(|&id| id.into()).collect();
     file.write(INPUT_IDS, bytemuck::cast_slice(&ids))?;
-    if options.repeat > 0 {
+    if repeat > 0 {
         device.keep_weights();
     }
 
@@ -72,16 +61,18 @@ pub fn forward(
         model::run(device, &[&network], &tokens, wanted, observe)?;
         Ok(start.elapsed().as_secs_f64())
     };
-    let mut recorder = Recorder::new(file, network.hidden_size());
-    let seconds = timed(Wanted { hidden: options.hidden, logits: true }, &mut |event| recorder.take(event))?;
-    let repeat = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
-    let repeat_seconds = (0..options.repeat).map(repeat).collect::<Result<_>>()?;
+    let mut recorder =
+        Recorder { file, next_token: 0, next_logit: f32::NEG_INFINITY, first_not_finite: None };
+    let seconds =
+        timed(Wanted { hidden, logits: true }, &mut |event| recorder.take(event, network.hidden_size()))?;
+    let again = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
+    let repeat_seconds = (0..repeat).map(again).collect::<Result<_>>()?;
     settle(model.stored.tensors.values())?;
     check_cancelled()?;
     recorder.file.commit()?;
 
     Ok(ForwardReport {
-        destination: options.out.into(),
+        destination: out.display().to_string(),
         pass: if is_megatron(model) { "megatron" } else { "hf" },
         device: device.name(),
         tokens: tokens.length,
@@ -121,7 +112,6 @@ fn blank_results(network: &Network, tokens: usize, hidden: bool) -> Tensors {
 /// Writes the results as they come, and keeps what the account says of them.
 struct Recorder {
     file: ResultFile,
-    hidden_size: usize,
     /// The best at the last position so far, and its logit.
     next_token: usize,
     next_logit: f32,
@@ -129,13 +119,9 @@ struct Recorder {
 }
 
 impl Recorder {
-    fn new(file: ResultFile, hidden_size: usize) -> Self {
-        Self { file, hidden_size, next_token: 0, next_logit: f32::NEG_INFINITY, first_not_finite: None }
-    }
-
-    fn take(&mut self, event: Observation) -> Result<()> {
+    fn take(&mut self, event: Observation, hidden_size: usize) -> Result<()> {
         let (name, columns, values) = match event {
-            Observation::Hidden { stage, values } => (hidden_name(stage), 0..self.hidden_size, &values[0]),
+            Observation::Hidden { stage, values } => (hidden_name(stage), 0..hidden_size, &values[0]),
             Observation::Logits { mtp, columns, values } => (logits_name(mtp), columns, &values[0]),
         };
         if name == LOGITS {

@@ -115,8 +115,7 @@ struct Calibrator<'a> {
 }
 
 /// Gram matrices, by the name of a projection's first weight.
-#[derive(Default)]
-struct Grams(RefCell<HashMap<String, Gram>>);
+type Grams = RefCell<HashMap<String, Gram>>;
 
 impl Calibrator<'_> {
     fn load(&self, batch: &Batch) -> Result<State> {
@@ -143,7 +142,7 @@ impl Calibrator<'_> {
         if !self.is_chosen(projection) {
             return Ok(());
         }
-        let mut grams = grams.0.borrow_mut();
+        let mut grams = grams.borrow_mut();
         let empty = || Gram { sum: vec![0.0; x.columns * x.columns], tokens: 0 };
         let gram = grams.entry(projection.parts[0].name.clone()).or_insert_with(empty);
         gram.tokens += x.rows;
@@ -154,11 +153,8 @@ impl Calibrator<'_> {
     fn record_mlp(&self, grams: &Grams, mlp: &Mlp, x: &Matrix) -> Result<()> {
         self.record(grams, &mlp.up, x)?;
         if self.is_chosen(&mlp.down) {
-            self.record(
-                grams,
-                &mlp.down,
-                &self.device.glu(&self.device.linear(x, &mlp.up.linear)?, mlp.glu)?,
-            )?;
+            let inner = self.device.glu(&self.device.linear(x, &mlp.up.linear)?, mlp.glu)?;
+            self.record(grams, &mlp.down, &inner)?;
         }
         Ok(())
     }
@@ -186,10 +182,9 @@ impl Calibrator<'_> {
         }
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
         if let FeedForward::Sparse(moe) = &mut layer.mlp {
-            tokens_of
-                .iter()
-                .enumerate()
-                .try_for_each(|(expert, tokens)| self.calibrate_expert(moe, expert, tokens))?;
+            for (expert, tokens) in tokens_of.iter().enumerate() {
+                self.calibrate_expert(moe, expert, tokens)?;
+            }
         }
         Ok(())
     }
@@ -218,7 +213,7 @@ impl Calibrator<'_> {
     /// Quantizes the chosen parts of a projection that has a Gram matrix, and makes it use them.
     fn round(&mut self, grams: &Grams, projection: &mut Projection) -> Result<()> {
         let subject = &projection.parts[0].name;
-        let Some(gram) = grams.0.borrow_mut().remove(subject) else { return Ok(()) };
+        let Some(gram) = grams.borrow_mut().remove(subject) else { return Ok(()) };
         let solver = Solver::new(&gram).context(subject)?;
         drop(gram);
         let mut weights = Vec::new();

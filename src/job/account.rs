@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::target::Target;
 use crate::context::{self, Event};
 use crate::engine::{Destination, Outcome, Part, Plan, PlannedFile, Span};
 use crate::error::Result;
@@ -88,15 +87,6 @@ pub struct WrittenFile {
 }
 
 impl Account {
-    pub(super) fn new(target: &Target, dry_run: bool) -> Self {
-        Self {
-            destination: target.folder.display().to_string(),
-            dry_run,
-            part: target.part,
-            ..Self::default()
-        }
-    }
-
     pub(super) fn describe_source(&mut self, source: &Model) {
         self.model_type = source.checkpoint.config.model_type().ok().map(str::to_owned);
         self.source_format = source.format.to_string();

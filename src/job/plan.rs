@@ -83,7 +83,7 @@ impl Planner<'_> {
         self.job.steps.iter().any(is_it)
     }
 
-    /// Before any step, an export makes a trainer's checkpoint what its origin was.
+    /// Before any step, an export restores the origin's form: a norm widened to f32 returns as bf16.
     fn prepare(&mut self, is_export: bool) -> Result<()> {
         for step in &self.job.steps {
             if let Step::Adapt(adapters) = step {

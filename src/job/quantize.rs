@@ -212,7 +212,7 @@ impl Quantize {
         })
     }
 
-    /// Takes out how it was spelled. `scheme` is what it came to for a model.
+    /// Makes equal what gives equal output, such as `Group::Auto` and the 128 columns in the model's `scheme`.
     pub(super) fn normalize(&mut self, scheme: Scheme) {
         // The plan shows which weights were chosen.
         self.ignore.clear();

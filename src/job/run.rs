@@ -43,7 +43,12 @@ impl Job {
             // Before opening, so that an input which changes meanwhile is not taken for the one that was read.
             let stamps = inputs.iter().map(|input| stamp(input)).collect::<Result<Vec<_>>>()?;
 
-            let mut account = Account::new(target, mode == Mode::DryRun);
+            let mut account = Account {
+                destination: target.folder.display().to_string(),
+                dry_run: mode == Mode::DryRun,
+                part: target.part,
+                ..Account::default()
+            };
             let plan = plan(self, find(&source.path, options.download)?, &options, &mut account)?;
             account.add_plan(&plan, &destination)?;
             let part = target.part.unwrap_or(Part::WHOLE);

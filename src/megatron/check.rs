@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::accept::{self, Accepted};
 use super::compare::{self, Disagreement};
-use super::table::{self, Known, SPEC, spec_function};
+use super::table::{self, SPEC, spec_function};
 use super::trainer::{layout_of, taken_by, usual_trainer};
 use super::words;
 use crate::checkpoint::MAX_RANKS;
@@ -51,8 +51,9 @@ pub struct Run {
     pub format: Option<Format>,
     /// Virtual stages and the like, as fields of the saved `args`.
     pub pipeline: Object,
+    /// The formats in which the run, having no Transformer Engine, asks for other keys than zoo writes.
     #[serde(skip)]
-    local_layers: LocalLayers,
+    other_keys_in: &'static [Format],
     #[serde(skip)]
     ungrouped_experts: bool,
     #[serde(skip)]
@@ -61,15 +62,6 @@ pub struct Run {
 
 fn by_name<S: Serializer>(format: &Option<Format>, serializer: S) -> Result<S::Ok, S::Error> {
     format.map(|format| format.to_string()).serialize(serializer)
-}
-
-/// Where Megatron's layers without Transformer Engine, if the run has them, ask for other keys.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-enum LocalLayers {
-    #[default]
-    Nowhere,
-    InRankFiles,
-    Everywhere,
 }
 
 #[derive(Debug, Serialize)]
@@ -109,14 +101,13 @@ impl Run {
         if let Some(other) = &self.other_format {
             bail!("zoo does not write --ckpt-format {other}"; "use torch_dist or torch");
         }
-        let by_rank = format == Format::Legacy;
         ensure!(
-            self.local_layers == LocalLayers::Nowhere || self.local_layers == LocalLayers::InRankFiles && !by_rank,
+            !self.other_keys_in.contains(&format),
             "with Megatron's local layers this model has other keys than Transformer Engine's, which zoo writes";
             "train with --transformer-impl transformer_engine"
         );
         ensure!(
-            !(by_rank && self.ungrouped_experts),
+            !(format == Format::Legacy && self.ungrouped_experts),
             "per-rank files name their experts as --moe-grouped-gemm does, and the flags lack it";
             "add that flag, or write torch_dist"
         );
@@ -161,10 +152,9 @@ pub fn check(
     run.layer_keys = layer_keys(&given, &expected, whole);
     let mut unknown = compare::unknown_flags(&given, &expected);
     let unknown_spec = compare::unknown_spec(&given, &expected);
-    // A mapping marks the flags that not every trainer has. They count where this one does.
-    let optional = expected.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone()));
-    let optional: Flags =
-        optional.filter(|(flag, _)| given.contains_key(flag) && !expected.contains_key(flag)).collect();
+    // A mapping's `--zoo-NAME` is compared as `--NAME` if this trainer has that flag, and the run gives it.
+    let mut optional = table::respelled(&expected);
+    optional.retain(|flag, _| given.contains_key(flag) && !expected.contains_key(flag));
     let mut expected = taken_by(framework, expected);
     expected.extend(optional);
     let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
@@ -172,7 +162,11 @@ pub fn check(
     let mut disagreements = Vec::from_iter(other_spec(&all, &expected));
     disagreements.extend(compare::disagreements(&all, &expected));
     if run.mtp_layers.is_some_and(|layers| layers > most_mtp) {
-        disagreements.push(disagreement(MTP_LAYERS, &given, Some(most_mtp).filter(|most| *most > 0).into()));
+        disagreements.push(Disagreement::new(
+            MTP_LAYERS,
+            &given,
+            Some(most_mtp).filter(|most| *most > 0).into(),
+        ));
     }
     if !disagreements.iter().any(|one| one.flag == SPEC) {
         unknown.extend(unknown_spec);
@@ -185,7 +179,7 @@ pub fn check(
     run.ungrouped_experts = experts && !all.contains_key("--moe-grouped-gemm");
     if given.get("--transformer-impl").is_some_and(|kind| kind == "local") {
         let is_plain = !experts && !expected.contains_key("--multi-latent-attention");
-        run.local_layers = if is_plain { LocalLayers::InRankFiles } else { LocalLayers::Everywhere };
+        run.other_keys_in = if is_plain { &[Format::Legacy] } else { &[Format::Legacy, Format::TorchDist] };
     }
     let layout = layout_of(family, config, &setting)?;
     let fits = check_sizes(&layout, &setting.parallelism, experts).and_then(|()| check_pipeline(&run, &all));
@@ -299,7 +293,7 @@ fn other_spec(given: &Flags, expected: &Flags) -> Option<Disagreement> {
         Some(function) => spec_function(given) != Some(function),
         None => has_slime_spec(given),
     };
-    differs.then(|| disagreement(SPEC, given, expected.get(SPEC).cloned().unwrap_or_default()))
+    differs.then(|| Disagreement::new(SPEC, given, expected.get(SPEC).cloned().unwrap_or_default()))
 }
 
 /// How many MTP layers a run may ask for: one, where the config is silent.
@@ -307,14 +301,4 @@ fn most_mtp_layers(family: &Family, config: &Config, framework: Framework) -> Re
     let with_one = family.flags(config, &Setting { framework, mtp_layers: 1, ..Setting::default() })?;
     let announced = family.mtp_key(config)?.map(|key| config.size(&key)).transpose()?.flatten();
     Ok(if with_one.contains_key(MTP_LAYERS) { announced.unwrap_or(1) } else { 0 })
-}
-
-fn disagreement(flag: &str, given: &Flags, expected: Value) -> Disagreement {
-    Disagreement {
-        flag: flag.to_owned(),
-        meaning: Known::meaning(flag),
-        given: given.get(flag).cloned().unwrap_or_default(),
-        absent: !given.contains_key(flag),
-        expected,
-    }
 }

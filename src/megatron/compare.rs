@@ -23,6 +23,18 @@ pub struct Disagreement {
     pub expected: Value,
 }
 
+impl Disagreement {
+    pub fn new(flag: &str, given: &Flags, expected: Value) -> Self {
+        Self {
+            flag: flag.to_owned(),
+            meaning: Known::find(flag).map_or("a flag of the mapping", |known| &known.entry.meaning),
+            given: given.get(flag).cloned().unwrap_or_default(),
+            absent: !given.contains_key(flag),
+            expected,
+        }
+    }
+}
+
 impl fmt::Display for Disagreement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { flag, meaning, given, absent, expected } = self;
@@ -188,18 +200,14 @@ impl Resolved {
 pub fn disagreements(given: &Flags, expected: &Flags) -> Vec<Disagreement> {
     let (run, model) = (Resolved::new(given), Resolved::new(expected));
     let compare = |(flag, wanted): (&String, &Value)| {
-        let known = Known::find(flag);
-        let absent = !given.contains_key(flag);
-        // Without its flag, the vocabulary is the tokenizer's. A flag that only a mapping knows always counts.
-        let counts = known.is_none_or(|known| model.is_affected(known.when, &run))
-            && !(absent && flag == "--vocab-size");
-        (counts && !same(run.get(flag), wanted)).then(|| Disagreement {
-            flag: flag.clone(),
-            meaning: Known::meaning(flag),
+        // A flag that only a mapping knows always counts. Without its flag, the vocabulary is the tokenizer's.
+        let counts = Known::find(flag).is_none_or(|known| model.is_affected(known.when, &run))
+            && (flag != "--vocab-size" || given.contains_key(flag));
+        let disagreement = || Disagreement {
             given: run.get(flag).clone(),
-            absent,
-            expected: wanted.clone(),
-        })
+            ..Disagreement::new(flag, given, wanted.clone())
+        };
+        (counts && !same(run.get(flag), wanted)).then(disagreement)
     };
     model.0.iter().filter_map(compare).collect()
 }

@@ -1,4 +1,5 @@
-//! Megatron's flags: read from a command line, written to one, saved as `args`, and compared with a config's.
+//! Megatron's flags, which [`table`] lists. [`words`] reads and writes them as a command line, and [`saved`]
+//! as a checkpoint's `args`. [`check`] compares a command line with a config, and [`stated`] a run's `args`.
 
 pub mod accept;
 pub mod check;

@@ -1,4 +1,4 @@
-//! Holds the settings that a run saved against the model that a config describes.
+//! Compares the settings that a run saved with the model that a config describes.
 //!
 //! Saved `args` come in three kinds. A trainer's are whole: a field that they lack is a feature that its
 //! Megatron did not have. zoo's own stand beside the config that they were made from. Those of a converter
@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::accept::setting_name;
-use super::table::{self, CATALOG, KNOWN, Known, field, is_read_by_slime_spec, is_zoos_own};
+use super::table::{self, CATALOG, KNOWN, Known, field, is_read_by_slime_spec, is_zoos_own, respelled};
 use super::{compare, words};
 use crate::config::{Object, as_integer};
 use crate::mapping::Flags;
@@ -113,18 +113,14 @@ pub fn compare(subject: &str, args: &Object, expected: &Expected) -> Compared {
     Compared { disagreements, unconfirmed, warning: unknown(subject, args, &run, &model) }
 }
 
-/// Whether a run's silence on a mapping's flag leaves open what the run did. It does not where Megatron is
-/// known to compute one thing only.
+/// Whether a run may have had a setting although its `args` lack it, as where Megatron has no flag for it
+/// and the model's code sets it. Not so where Megatron is known to compute one thing only.
 fn may_be_unstated(flag: &str) -> bool {
     match Known::find(flag) {
         Some(known) if is_zoos_own(&known.flag) => known.entry.default.is_null(),
         Some(_) => is_zoos_own(flag),
         None => true,
     }
-}
-
-fn respelled(flags: &Flags) -> Flags {
-    flags.iter().map(|(flag, value)| (table::usual(flag).to_owned(), value.clone())).collect()
 }
 
 /// The fields that zoo or the mapping understands, as flags. Null and false stay, to say that one is off.

@@ -92,10 +92,6 @@ impl Known {
         KNOWN.get(CATALOG.understood.get_index_of(usual)?)
     }
 
-    pub fn meaning(flag: &str) -> &'static str {
-        Self::find(flag).map_or("a flag of the mapping", |known| &known.entry.meaning)
-    }
-
     pub fn is_switch(&self) -> bool {
         self.entry.default == false
     }
@@ -117,6 +113,10 @@ pub fn flag(field: &str) -> String {
 /// The spelling of a flag under which zoo compares it.
 pub fn usual(flag: &str) -> &str {
     Known::find(flag).map_or(flag, |known| &known.flag)
+}
+
+pub fn respelled(flags: &Flags) -> Flags {
+    flags.iter().map(|(flag, value)| (usual(flag).to_owned(), value.clone())).collect()
 }
 
 /// Whether Megatron's parser has this flag, or zoo understands it.

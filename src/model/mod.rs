@@ -36,7 +36,7 @@ pub struct Network {
     pub mtp: Vec<MtpLayer>,
     notes: Vec<String>,
     /// What its agreement with another network would not show: in a few words, and why.
-    unproved: Vec<(&'static str, String)>,
+    pub unproved: Vec<(&'static str, String)>,
 }
 
 /// A multi-token-prediction layer. It reads the next token and what went into the previous logits.
@@ -63,13 +63,5 @@ impl Network {
     pub fn notes(&self) -> Vec<String> {
         let reasons = self.unproved.iter().map(|(_, why)| why);
         self.notes.iter().chain(reasons).cloned().chain(self.epsilon_note()).collect()
-    }
-
-    pub fn unproved(&self) -> &[(&'static str, String)] {
-        &self.unproved
-    }
-
-    pub fn add_unproved(&mut self, what: &'static str, why: String) {
-        self.unproved.push((what, why));
     }
 }

@@ -27,7 +27,7 @@ use serde_json::Value;
 
 pub use self::kind::Kind;
 use crate::config::{Object, as_integer};
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, first_of};
 use crate::glob;
 
 /// A value is cut to this many characters in a message.
@@ -175,7 +175,7 @@ impl Catalog {
     }
 }
 
-/// Null is unset. Where no default is known, so is whatever is off or empty.
+/// Null always counts as the default. Where none is known, so do `false`, `""`, `[]` and `{}`.
 pub fn is_default(value: &Value, default: &Value) -> bool {
     match (value, default) {
         (Value::Null, _) | (Value::Bool(false), Value::Null) => true,
@@ -205,14 +205,9 @@ pub fn same(a: &Value, b: &Value) -> bool {
 
 /// The one line that names a file's unknown settings, if it has any.
 pub fn warning(subject: &str, unknown: &[impl Display]) -> Option<String> {
-    let named: Vec<String> = unknown.iter().take(MOST_NAMED).map(ToString::to_string).collect();
-    let rest = match unknown.len() - named.len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    let what = if named.len() == 1 { "a setting" } else { "settings" };
-    (!named.is_empty())
-        .then(|| format!("{subject}: zoo does not know, and so ignores, {what}: {}{rest}", named.join(", ")))
+    let what = if unknown.len() == 1 { "a setting" } else { "settings" };
+    let names = first_of(MOST_NAMED, unknown);
+    (!unknown.is_empty()).then(|| format!("{subject}: zoo does not know, and so ignores, {what}: {names}"))
 }
 
 /// A value for a message: as JSON, so that it cannot move the cursor, and short.

@@ -109,21 +109,16 @@ impl<'a> Detective<'a> {
         }
         let rows = *a.shape().first()?.min(b.shape().first()?);
         let padded = self.holds(name, a.slice(0, 0..rows), &b.slice(0, 0..rows).ok()?);
-        cause(
-            Kind::Padded,
-            format!("the first {rows} rows agree: the rest is padding, or a resized vocabulary"),
-        )
-        .filter(|_| padded)
+        let message = format!("the first {rows} rows agree: the rest is padding, or a resized vocabulary");
+        cause(Kind::Padded, message).filter(|_| padded)
     }
 
     pub fn explain_values(&mut self, name: &str, pair: &Pair, difference: &Difference) -> Option<Cause> {
         let (a, b) = (&self.a[name].tensor, &self.b[name].tensor);
         let first = difference.first?;
         if difference.bits == 1 {
-            return cause(
-                Kind::FlippedBit,
-                format!("one flipped bit, in element {:?}", index_of(a, first.index)),
-            );
+            let element = index_of(a, first.index);
+            return cause(Kind::FlippedBit, format!("one flipped bit, in element {element:?}"));
         }
         if difference.non_finite != [0, 0] {
             return cause(Kind::NotFinite, "NaN or infinity");
@@ -186,10 +181,8 @@ impl<'a> Detective<'a> {
         let by_rank =
             |ranks| self.either_way(name, &a, &b, |flat| interleaved(flat, &[half, half], ranks).ok());
         let ranks = [2, 4, 8, 16, half].into_iter().find(|&ranks| by_rank(ranks))?;
-        cause(
-            Kind::GateUpOrder,
-            format!("gate and up alternate in {ranks} pieces, as when ranks are joined end to end"),
-        )
+        let message = format!("gate and up alternate in {ranks} pieces, as when ranks are joined end to end");
+        cause(Kind::GateUpOrder, message)
     }
 
     fn own_order(&self, name: &str) -> Option<Cause> {
@@ -211,11 +204,8 @@ impl<'a> Detective<'a> {
             let split = x.reshape(vec![heads, 2, size / 2, x.elements().checked_div(heads * size)?]).ok()?;
             split.permute(&[0, 2, 1, 3]).ok()?.reshape(x.shape().to_vec()).ok()
         };
-        cause(
-            Kind::RopeOrder,
-            "each head's rows are permuted between RoPE's halves and its interleaved pairs",
-        )
-        .filter(|_| self.either_way(name, a, b, paired))
+        let message = "each head's rows are permuted between RoPE's halves and its interleaved pairs";
+        cause(Kind::RopeOrder, message).filter(|_| self.either_way(name, a, b, paired))
     }
 
     /// Values that went through a narrower type on one side.

@@ -9,7 +9,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Passes;
+use super::Verify;
 use super::report::Report;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -43,7 +43,7 @@ impl fmt::Display for Input {
 }
 
 pub fn choose(
-    passes: &Passes,
+    options: &Verify,
     models: &[Model; 2],
     vocab: usize,
     report: &mut Report,
@@ -51,22 +51,22 @@ pub fn choose(
     // B comes first, since a merged model may have new tokens.
     let [a, b] = models.each_ref().map(|model| &model.checkpoint);
     let reader = if forward::has_tokenizer(b) { b } else { a };
-    if let Some(text) = passes.text {
+    let length = options.seq_len.map(|length| length as usize);
+    if let Some(text) = &options.text {
         let mut ids = forward::tokenize(reader, text)?;
-        ids.truncate(passes.length.unwrap_or(usize::MAX));
+        ids.truncate(length.unwrap_or(usize::MAX));
         return Ok((Input::GivenText, Tokens::sequence(ids)));
     }
     let weights_differ = report.weights.as_ref().is_some_and(|weights| weights.equal < weights.compared);
-    if weights_differ && passes.seed.is_none() && forward::has_tokenizer(reader) {
-        match sample(reader, passes.length, vocab) {
+    if weights_differ && options.seed.is_none() && forward::has_tokenizer(reader) {
+        match sample(reader, length, vocab) {
             Ok(tokens) => return Ok((Input::BuiltInText, tokens)),
             Err(error) => {
                 report.note(format!("random tokens were run in place of the built-in text: {error}"))
             }
         }
     }
-    let length = passes.length.unwrap_or(RANDOM_LENGTH);
-    Ok((Input::Random, Tokens::seeded(passes.seed.unwrap_or(0), length, vocab)))
+    Ok((Input::Random, Tokens::seeded(options.seed.unwrap_or(0), length.unwrap_or(RANDOM_LENGTH), vocab)))
 }
 
 /// The first `length` tokens of the built-in text, or all of it.

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::report::{Check, Report};
+use super::report::Report;
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, counted, some_of};
 use crate::format::{Format, torch_dist};
 use crate::forward::{is_megatron, is_written_by_zoo, without_named_sections};
+use crate::job::Trainer;
 use crate::mapping::{Framework, LayerKeys, Layout, Setting, Side};
 use crate::model::megatron;
 use crate::open::{Mapped, Model};
 use crate::option::TRAINER;
+
+const EXTRA_STATES: &str = "_extra_state objects";
 
 impl Report {
     /// For the given trainer, or else for the one whose keys the checkpoint has.
@@ -18,30 +21,25 @@ impl Report {
         &mut self,
         side: &'static str,
         model: &Model,
-        trainer: Option<Framework>,
+        trainer: Option<Trainer>,
     ) -> Result<()> {
         let is_torch_dist = model.format == Format::TorchDist;
         if is_torch_dist {
-            self.made(Check::ExtraStates);
+            self.made(EXTRA_STATES);
         }
         self.check_own_states(side, model);
-        if let Some(trainer) = trainer {
-            self.made(Check::Keys(trainer));
-        }
-        let layout = match trainer {
-            Some(trainer) => match self.found(side, layout_for(trainer, model))? {
-                Some((setting, layout)) => {
-                    self.check_trainer(side, model, &setting).map(|()| Some(layout))?
-                }
-                None => None,
-            },
-            None if is_torch_dist => Some(without_absent_sections(model.mapped()?.layout.clone(), model)?),
-            None => None,
-        };
-        if let Some(layout) = layout.filter(|_| is_torch_dist) {
-            if let Some(trainer) = trainer {
+        if let Some(trainer) = trainer.map(Trainer::framework) {
+            self.made(&format!("keys for {trainer}"));
+            let Some((setting, layout)) = self.found(side, layout_for(trainer, model))? else {
+                return Ok(());
+            };
+            self.check_trainer(side, model, &setting)?;
+            if is_torch_dist {
                 self.check_common_file(side, model, trainer);
+                self.check_extra_states(side, model, &layout);
             }
+        } else if is_torch_dist {
+            let layout = without_absent_sections(model.mapped()?.layout.clone(), model)?;
             self.check_extra_states(side, model, &layout);
         }
         Ok(())
@@ -52,7 +50,7 @@ impl Report {
         if !is_megatron(model) || !is_written_by_zoo(model) {
             return;
         }
-        self.made(Check::ExtraStates);
+        self.made(EXTRA_STATES);
         let (stored, mut missing) = (without_named_sections(model), BTreeSet::new());
         if let Some(ranks) = &stored.ranks {
             for chunk in ranks.ranks.iter().flat_map(|rank| &rank.chunks) {

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::ReadAdapters;
 use super::report::Report;
 use super::view::{self, Weights};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::forward;
+use crate::job::Lora;
 use crate::model::{LowRank, Network};
-use crate::open::Model;
+use crate::open::{Model, OpenOptions};
 use crate::steps::merge;
 use crate::tensor::DType;
 
@@ -22,8 +22,8 @@ pub struct Merge {
 
 impl Merge {
     /// Turns `model` from the base into the merge, with the changed tensors in f32.
-    pub fn new(model: &mut Model, read: &ReadAdapters, report: &mut Report) -> Result<Self> {
-        let adapters = read(model)?;
+    pub fn new(model: &mut Model, loras: &[Lora], open: &OpenOptions, report: &mut Report) -> Result<Self> {
+        let adapters = merge::read_adapters(&Lora::pairs(loras), model, open)?;
         let (base, factors) = merge::unmerged(model, &adapters)?;
         let merge::Report { changed, warnings, .. } =
             merge::merge_adapters(model, &adapters, Some(DType::F32))?;

@@ -6,13 +6,14 @@ use super::align::Aligned;
 use super::causes::Heads;
 use super::findings::Comparison;
 use super::merged::Merge;
-use super::report::{Check, Report};
+use super::report::Report;
 use super::sound::needs_origin;
 use super::tiles::{defer_checks, failed_checks};
 use super::view;
 use super::weights::WeightCheck;
-use super::{SIDES, VerifyOptions, passes};
+use super::{SIDES, Verify, passes};
 use crate::checkpoint::Tensors;
+use crate::device::Device;
 use crate::error::{Error, Result, counted, some_of};
 use crate::forward::is_megatron;
 use crate::mapping::Library;
@@ -32,25 +33,26 @@ struct Opening {
     options: OpenOptions,
 }
 
-pub fn compare(paths: [&Path; 2], options: &VerifyOptions) -> Result<Report> {
+pub fn compare(
+    paths: [&Path; 2],
+    options: &Verify,
+    open: &OpenOptions,
+    device: Option<&dyn Device>,
+) -> Result<Report> {
     let mut report = Report::new(&paths, options);
-    let sources = locate_both(paths, options, &mut report)?;
+    let sources = locate_both(paths, open, &mut report)?;
     let models = open_both(&sources, &mut report)?;
     if let ([Some(a), Some(b)], [Some(first), Some(second)]) = (sources, models) {
-        compare_models(&[a, b], [first, second], options, &mut report)?;
+        compare_models(&[a, b], [first, second], options, open, device, &mut report)?;
     }
     Ok(report)
 }
 
 /// A side that carries no config takes the other as its origin.
-fn locate_both(
-    paths: [&Path; 2],
-    options: &VerifyOptions,
-    report: &mut Report,
-) -> Result<[Option<Opening>; 2]> {
+fn locate_both(paths: [&Path; 2], open: &OpenOptions, report: &mut Report) -> Result<[Option<Opening>; 2]> {
     let mut locate = |index: usize| -> Result<Option<Opening>> {
-        let located = report.found(SIDES[index], open::locate(paths[index], options.open.download))?;
-        Ok(located.map(|located| Opening { located, options: options.open.clone() }))
+        let located = report.found(SIDES[index], open::locate(paths[index], open.download))?;
+        Ok(located.map(|located| Opening { located, options: open.clone() }))
     };
     let mut sources = [locate(0)?, locate(1)?];
     if let [Some(a), Some(b)] = &mut sources {
@@ -63,7 +65,7 @@ fn locate_both(
     Ok(sources)
 }
 
-/// An origin is opened first, so that its damage is not laid to the other side.
+/// If A is read with B's config, B is opened first, so that a broken config counts against B alone.
 fn open_both(sources: &[Option<Opening>; 2], report: &mut Report) -> Result<[Option<Model>; 2]> {
     let is_bare = |index: usize| sources[index].as_ref().is_some_and(|source| needs_origin(&source.located));
     let mut models = [None, None];
@@ -80,7 +82,9 @@ fn open_both(sources: &[Option<Opening>; 2], report: &mut Report) -> Result<[Opt
 fn compare_models(
     sources: &[Opening; 2],
     mut models: [Model; 2],
-    options: &VerifyOptions,
+    options: &Verify,
+    open: &OpenOptions,
+    device: Option<&dyn Device>,
     report: &mut Report,
 ) -> Result<()> {
     dequantize_alike(sources, &mut models)?;
@@ -95,7 +99,8 @@ fn compare_models(
         }
         report.check_run(side, model)?;
     }
-    let merge = options.adapters.map(|read| Merge::new(&mut models[0], read, report)).transpose()?;
+    let adapters = Some(&options.adapters).filter(|adapters| !adapters.is_empty());
+    let merge = adapters.map(|loras| Merge::new(&mut models[0], loras, open, report)).transpose()?;
 
     // A tensor that no rule knows is compared like any other, but has no part in a pass.
     let sides = models.each_ref().map(view::weights);
@@ -113,11 +118,11 @@ fn compare_models(
     let bases = merge.as_ref().map(|merge| merge.bases(&aligned.sides[0])).unwrap_or_default();
     match compare_weights(aligned, &models, &bases, options) {
         Ok(comparison) => record_weights(comparison, report),
-        Err(error) if error.is_damage() => return lay_blame(error, &models, options, report),
+        Err(error) if error.is_damage() => return find_damaged_side(error, &models, report),
         Err(error) => return Err(error),
     }
-    if let Some(passes) = &options.passes {
-        passes::run(passes, &models, merge.as_ref(), report)?;
+    if let Some(device) = device {
+        passes::run(options, device, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);
         report.list_unrun(&models);
     } else {
@@ -183,7 +188,7 @@ fn compare_weights(
     aligned: Aligned,
     models: &[Model; 2],
     bases: &Tensors,
-    options: &VerifyOptions,
+    options: &Verify,
 ) -> Result<Comparison> {
     let method = models.iter().rev().find_map(|model| model.quantization.as_ref()?.method());
     let check = WeightCheck {
@@ -191,10 +196,10 @@ fn compare_weights(
         names: aligned.names.iter().map(String::as_str).collect(),
         bases,
         heads: Heads::of(&models[0].checkpoint.config),
-        weight_tolerance: options.weight_tolerance,
+        options,
         calibrated: method.map(|method| method == Method::Gptq),
     };
-    check.run(options.progress)
+    check.run()
 }
 
 fn record_weights(comparison: Comparison, report: &mut Report) {
@@ -204,22 +209,21 @@ fn record_weights(comparison: Comparison, report: &mut Report) {
             report.damage(side, &Error::damaged(message));
         }
     }
-    report.made(Check::Crcs);
-    report.made(Check::Finite);
+    report.values_were_read();
     report.weights = Some(comparison);
 }
 
-/// Reads each side alone, to show whose damage it was that ended the comparison.
-fn lay_blame(error: Error, models: &[Model; 2], options: &VerifyOptions, report: &mut Report) -> Result<()> {
+/// Damage ended the comparison. Reading each side alone shows whose it is.
+fn find_damaged_side(error: Error, models: &[Model; 2], report: &mut Report) -> Result<()> {
     let known = report.problems.len();
     for (side, model) in SIDES.into_iter().zip(models) {
-        report.check_values(side, &model.checkpoint.tensors, options)?;
+        report.check_values(side, &model.checkpoint.tensors)?;
     }
     if report.problems.len() > known { Ok(()) } else { Err(error) }
 }
 
 /// Explains passes that diverge although nothing else was found wrong.
-fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &VerifyOptions, report: &mut Report) {
+fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &Verify, report: &mut Report) {
     let unexplained = report.problems.is_empty()
         && report.settings.as_ref().is_none_or(Vec::is_empty)
         && report.weights.as_ref().is_some_and(|weights| weights.differing.is_empty());
@@ -238,7 +242,7 @@ fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &VerifyOptions
              are wrong in both directions alike, or its flags are",
             stage.name
         ));
-        if options.open.library.has_any_own() {
+        if sources[index].options.library.has_any_own() {
             // There is nothing to add where no built-in mapping reads the checkpoint.
             lines.extend(against_built_in(&sources[index], &models[index], options).unwrap_or_default());
         }
@@ -247,7 +251,7 @@ fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &VerifyOptions
 }
 
 /// How the built-in mapping reads a checkpoint otherwise than the user's own.
-fn against_built_in(source: &Opening, model: &Model, options: &VerifyOptions) -> Result<Vec<String>> {
+fn against_built_in(source: &Opening, model: &Model, options: &Verify) -> Result<Vec<String>> {
     let built_in = OpenOptions { library: Library::default(), ..source.options.clone() };
     let readings = [model.clone(), source.located.open(&built_in)?];
     let aligned = Aligned::new(readings.each_ref().map(view::weights), &readings, None);

@@ -11,15 +11,12 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 
-/// Two of the networks, and the error that they may reach if it is bounded.
-pub struct Question {
-    pub title: String,
-    pub networks: [usize; 2],
-    pub tolerance: Option<f64>,
-}
-
+/// How far two networks agree. [`measure`] fills it in.
 #[derive(Debug, Default, Serialize)]
 pub struct Parity {
+    /// Their places among those that are run.
+    #[serde(skip)]
+    networks: [usize; 2],
     pub title: String,
     pub tolerance: Option<f64>,
     /// The first stage whose error is over the tolerance, and its number if it is a decoder layer.
@@ -52,6 +49,10 @@ pub struct Logits {
 }
 
 impl Parity {
+    pub(super) fn new(title: String, networks: [usize; 2], tolerance: Option<f64>) -> Self {
+        Self { title, networks, tolerance, ..Self::default() }
+    }
+
     /// The first stage over the tolerance or, where there is none, the first that is not finite.
     pub fn divergent(&self) -> Option<&Drift> {
         self.stages.iter().find(|stage| stage.tokens_over > 0)
@@ -72,31 +73,24 @@ impl Parity {
     }
 }
 
-/// The answer to a [`Question`], while the results come in.
+/// A [`Parity`], while the results come in.
 struct Meter {
-    networks: [usize; 2],
     parity: Parity,
     /// For each token, the logits that are under way.
     positions: Vec<Position>,
 }
 
 impl Meter {
-    fn new(question: &Question, tokens: usize) -> Self {
-        let parity =
-            Parity { title: question.title.clone(), tolerance: question.tolerance, ..Parity::default() };
-        Self { networks: question.networks, parity, positions: vec![Position::START; tokens] }
-    }
-
     fn take_hidden(&mut self, stage: Stage, values: &[Vec<f32>]) {
         let width = values[0].len() / self.positions.len();
-        let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(width));
+        let [ours, theirs] = self.parity.networks.map(|network| values[network].par_chunks(width));
         let errors: Vec<f64> = ours.zip(theirs).map(|(ours, theirs)| relative_error(ours, theirs)).collect();
         let layer = if let Stage::Layer(layer) = stage { Some(layer) } else { None };
         self.parity.record(stage.to_string(), layer, errors.into_iter());
     }
 
     fn take_logits(&mut self, columns: &Range<usize>, values: &[Vec<f32>]) {
-        let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(columns.len()));
+        let [ours, theirs] = self.parity.networks.map(|network| values[network].par_chunks(columns.len()));
         let rows = ours.zip(theirs).zip(&mut self.positions);
         rows.for_each(|((ours, theirs), position)| take_piece(position, columns.start, ours, theirs));
     }
@@ -114,16 +108,16 @@ impl Meter {
     }
 }
 
-/// Answers all the questions in one run.
+/// Measures all the `pairs` in one run.
 pub fn measure(
     device: &dyn Device,
     networks: &[&Network],
     tokens: &Tokens,
-    questions: &[Question],
+    pairs: Vec<Parity>,
     stage_done: &mut dyn FnMut(),
 ) -> Result<Vec<Parity>> {
-    let mut meters: Vec<Meter> =
-        questions.iter().map(|question| Meter::new(question, tokens.ids.len())).collect();
+    let meter = |parity| Meter { parity, positions: vec![Position::START; tokens.ids.len()] };
+    let mut meters: Vec<Meter> = pairs.into_iter().map(meter).collect();
     model::run(device, networks, tokens, Wanted { hidden: true, logits: true }, &mut |event| {
         match event {
             Observation::Hidden { stage, values } => {

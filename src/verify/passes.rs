@@ -4,12 +4,11 @@
 //! give results that are only measured. Each layout and each merge is then proved by a *control*:
 //! a second pass over the very same values.
 
-use super::SIDES;
-use super::input::{self, Input};
 use super::merged::Merge;
-use super::parity::{self, Question};
+use super::parity::{self, Parity};
 use super::report::{Forward, Report, Verdict};
-use crate::context::Progress;
+use super::{SIDES, Verify, input};
+use crate::context::{Task, progress};
 use crate::device::{Device, Precision};
 use crate::error::{AddContext, Result, ensure};
 use crate::forward::{self, is_megatron};
@@ -18,34 +17,31 @@ use crate::model::{Network, Tokens, hf};
 use crate::open::Model;
 use crate::option::WEIGHTS_ONLY;
 
-pub struct Passes<'a> {
-    pub device: &'a dyn Device,
-    /// Run in place of seeded tokens.
-    pub text: Option<&'a str>,
-    /// How many seeded tokens, or the most of the text's.
-    pub length: Option<usize>,
-    /// Asks for seeded tokens, even where the weights differ.
-    pub seed: Option<u64>,
-    /// The error allowed between passes over equal weights, in place of the usual one.
-    pub tolerance: Option<f64>,
-    pub max_kl: Option<f64>,
-    pub progress: &'a Progress<'a>,
-}
-
 struct PassPlan {
     /// A's and B's first.
     networks: Vec<Network>,
     /// A against B first.
-    questions: Vec<Question>,
+    pairs: Vec<Parity>,
     /// Whether a side has more MTP layers than are run.
     drops_mtp: bool,
 }
 
-pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: &mut Report) -> Result<()> {
+pub fn run(
+    options: &Verify,
+    device: &dyn Device,
+    models: &[Model; 2],
+    merge: Option<&Merge>,
+    report: &mut Report,
+) -> Result<()> {
+    // The device's precision counts, which under `--device auto` may not be the one asked for.
+    let tolerance = options.tolerance.unwrap_or(match device.precision() {
+        Precision::F32 => 1e-4,
+        Precision::Bf16 => 3e-2,
+    });
     let unrounded =
         merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
     let failed = report.verdict() == Verdict::Fail;
-    let plan = match PassPlan::new(models, merge, unrounded, passes.tolerance()) {
+    let mut plan = match PassPlan::new(models, merge, unrounded, tolerance) {
         Ok(plan) => plan,
         // One pass on the same values and settings could show nothing more.
         Err(error) if failed || (unrounded && !models.iter().any(is_megatron)) => {
@@ -54,9 +50,19 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
         }
         Err(error) => return Err(error.hint(format!("{WEIGHTS_ONLY} compares them without a forward pass"))),
     };
-    let (input, tokens) = input::choose(passes, models, plan.networks[0].vocab(), report)?;
-    match passes.measure(&plan, models, input, &tokens) {
-        Ok(forward) => report.forward = Some(forward),
+    let (input, tokens) = input::choose(options, models, plan.networks[0].vocab(), report)?;
+    match plan.measure(device, models, &tokens) {
+        Ok(mut controls) => {
+            report.forward = Some(Forward {
+                device: device.name(),
+                input,
+                tokens: tokens.length,
+                max_kl: options.max_kl,
+                main: controls.remove(0),
+                controls,
+                diagnosis: Vec::new(),
+            });
+        }
         Err(error) if failed => {
             report.unproved("the forward pass", format!("no forward pass was run: {error}"))
         }
@@ -67,7 +73,7 @@ pub fn run(passes: &Passes, models: &[Model; 2], merge: Option<&Merge>, report: 
         },
     }
     plan.list_unproved(models, report);
-    for note in plan.networks.iter().flat_map(Network::notes).chain(passes.device.take_notes()) {
+    for note in plan.networks.iter().flat_map(Network::notes).chain(device.take_notes()) {
         report.note(note);
     }
     Ok(())
@@ -85,9 +91,8 @@ impl PassPlan {
         ensure!(ours == theirs, "A has {ours}; B has {theirs}");
 
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
-        let main =
-            Question { title: title.into(), networks: [0, 1], tolerance: unrounded.then_some(tolerance) };
-        let mut plan = Self { networks: vec![a, b], questions: vec![main], drops_mtp: false };
+        let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));
+        let mut plan = Self { networks: vec![a, b], pairs: vec![main], drops_mtp: false };
         if !unrounded {
             plan.add_controls(models, merge.is_some(), tolerance)?;
         }
@@ -102,7 +107,7 @@ impl PassPlan {
 
     /// Names what the networks' agreement does not show.
     fn list_unproved(&self, models: &[Model; 2], report: &mut Report) {
-        for (what, why) in self.networks.iter().flat_map(Network::unproved) {
+        for (what, why) in self.networks.iter().flat_map(|network| &network.unproved) {
             report.unproved(what, why.clone());
         }
         if self.drops_mtp && !report.absent_sections.iter().any(|absent| absent.section == Section::Mtp) {
@@ -124,48 +129,22 @@ impl PassPlan {
             } else {
                 continue;
             };
-            let networks = [self.networks.len(), index];
-            self.questions.push(Question { title, networks, tolerance: Some(tolerance) });
+            self.pairs.push(Parity::new(title, [self.networks.len(), index], Some(tolerance)));
             self.networks.push(forward::hf_network(model).context(SIDES[index])?);
         }
         Ok(())
     }
-}
 
-impl Passes<'_> {
-    /// The device's precision counts, which under `--device auto` may not be the one asked for.
-    fn tolerance(&self) -> f64 {
-        self.tolerance.unwrap_or(match self.device.precision() {
-            Precision::F32 => 1e-4,
-            Precision::Bf16 => 3e-2,
-        })
-    }
-
-    fn measure(
-        &self,
-        plan: &PassPlan,
-        models: &[Model; 2],
-        input: Input,
-        tokens: &Tokens,
-    ) -> Result<Forward> {
-        let networks: Vec<&Network> = plan.networks.iter().collect();
+    fn measure(&mut self, device: &dyn Device, models: &[Model; 2], tokens: &Tokens) -> Result<Vec<Parity>> {
+        let networks: Vec<&Network> = self.networks.iter().collect();
         // Progress counts bytes, so each stage stands for an equal share of the weights.
         let tensors = models.iter().flat_map(|model| model.checkpoint.tensors.values());
         let bytes: u64 = tensors.map(|tensor| tensor.bytes() as u64).sum();
         let (stages, mut done) = ((2 + networks[0].layers.len() + networks[0].mtp.len()) as u64, 0);
         let mut stage_done = || {
-            (self.progress)(bytes * done / stages, bytes);
+            progress(Task::Running)(bytes * done / stages, bytes);
             done += 1;
         };
-        let mut controls = parity::measure(self.device, &networks, tokens, &plan.questions, &mut stage_done)?;
-        Ok(Forward {
-            device: self.device.name(),
-            input,
-            tokens: tokens.length,
-            max_kl: self.max_kl,
-            main: controls.remove(0),
-            controls,
-            diagnosis: Vec::new(),
-        })
+        parity::measure(device, &networks, tokens, std::mem::take(&mut self.pairs), &mut stage_done)
     }
 }

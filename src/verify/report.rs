@@ -3,18 +3,21 @@
 use std::fmt;
 use std::path::Path;
 
-use serde::{Serialize, Serializer};
+use indexmap::IndexSet;
+use serde::Serialize;
 use serde_json::Value;
 
 use super::findings::Comparison;
 use super::input::Input;
 use super::parity::Parity;
 use super::unproved::Unproved;
-use super::{SIDES, VerifyOptions};
+use super::{SIDES, Verify};
 use crate::engine::Part;
 use crate::error::{Error, Result, counted, some_of};
-use crate::mapping::{Framework, Section};
+use crate::mapping::Section;
 use crate::option::STRICT;
+
+pub const SHAPES: &str = "names and shapes as in the config";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Report {
@@ -23,8 +26,8 @@ pub struct Report {
     pub part: Option<Part>,
     /// What is wrong with one checkpoint, whatever it is compared with.
     pub problems: Vec<Problem>,
-    /// The checks of that kind that were made.
-    pub checked: Vec<Check>,
+    /// The checks of that kind that were made, each as what it shows: `no NaN or infinity`.
+    pub checked: Vec<String>,
     /// Settings that differ and affect the result. Absent if none were compared.
     pub settings: Option<Vec<Setting>>,
     /// The tokenizer and the like. Absent if there was nothing to compare.
@@ -53,19 +56,6 @@ pub struct Problem {
     pub side: &'static str,
     pub message: String,
     pub hint: Option<String>,
-}
-
-/// A check of one checkpoint. It displays, and is serialized, as what holds if it finds no problem.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Check {
-    Files,
-    Shapes,
-    Crcs,
-    Finite,
-    SkipList,
-    Quantization,
-    ExtraStates,
-    Keys(Framework),
 }
 
 /// A setting that has two values.
@@ -125,27 +115,6 @@ impl fmt::Display for Verdict {
     }
 }
 
-impl fmt::Display for Check {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Files => f.write_str("files whole"),
-            Self::Shapes => f.write_str("names and shapes as in the config"),
-            Self::Crcs => f.write_str("CRCs where stored"),
-            Self::Finite => f.write_str("no NaN or infinity"),
-            Self::SkipList => f.write_str("skip list"),
-            Self::Quantization => f.write_str("quantization as declared"),
-            Self::ExtraStates => f.write_str("_extra_state objects"),
-            Self::Keys(trainer) => write!(f, "keys for {trainer}"),
-        }
-    }
-}
-
-impl Serialize for Check {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
 impl Setting {
     pub(super) fn of_configs(name: &str, a: Value, b: Value) -> Self {
         Self { name: name.into(), a, b, between: None }
@@ -180,7 +149,7 @@ impl AbsentSection {
 }
 
 impl Report {
-    pub(super) fn new(sources: &[&Path], options: &VerifyOptions) -> Self {
+    pub(super) fn new(sources: &[&Path], options: &Verify) -> Self {
         let subject = |(side, source): (_, &&Path)| Subject {
             side,
             source: source.display().to_string(),
@@ -189,9 +158,12 @@ impl Report {
         let mut report = Self {
             checkpoints: SIDES.into_iter().zip(sources).map(subject).collect(),
             strict: options.strict,
+            part: options.part.filter(|part| part.count > 1),
             ..Self::default()
         };
-        report.set_part(options.part);
+        if let Some(part) = report.part {
+            report.skipped("the other parts", format!("only the tensors of part {part} were read"));
+        }
         report
     }
 
@@ -210,9 +182,9 @@ impl Report {
         errors.into_iter().try_for_each(|error| self.found::<()>(side, Err(error)).map(drop))
     }
 
-    pub(super) fn made(&mut self, check: Check) {
-        if !self.checked.contains(&check) {
-            self.checked.push(check);
+    pub(super) fn made(&mut self, check: &str) {
+        if !self.checked.contains(&check.into()) {
+            self.checked.push(check.into());
         }
     }
 
@@ -248,14 +220,9 @@ impl Report {
             clauses.extend(self.absent_sections.iter().map(left_out));
         }
         clauses.extend(self.part.iter().map(|part| format!("part {part} only")));
-        let mut open: Vec<&str> = Vec::new();
-        for Unproved { what, .. } in &self.not_proved {
-            if !open.contains(&what.as_str()) {
-                open.push(what);
-            }
-        }
+        let open: IndexSet<&str> = self.not_proved.iter().map(|entry| entry.what.as_str()).collect();
         if !open.is_empty() {
-            clauses.push(format!("not proved: {}", open.join(", ")));
+            clauses.push(format!("not proved: {}", Vec::from_iter(open).join(", ")));
         }
         clauses.join("; ")
     }
@@ -307,7 +274,7 @@ impl Report {
     fn successes(&self) -> Vec<String> {
         let Some(weights) = &self.weights else {
             let mut clauses = vec!["the checkpoint is sound".into()];
-            if !self.checked.contains(&Check::Shapes) {
+            if !self.checked.contains(&SHAPES.into()) {
                 clauses.push("its names and shapes were not checked".into());
             }
             return clauses;

@@ -1,4 +1,4 @@
-//! Holds a Megatron checkpoint against the model that Megatron would build from its arguments.
+//! Checks a Megatron checkpoint against the model that Megatron would build from its arguments.
 //!
 //! A mapping states keys, cuts and flags, and may be wrong in any of them. So these checks go by the
 //! Megatron pass, which knows them on its own. They read no weights.
@@ -31,11 +31,9 @@ impl Report {
         // A window or a top-k may be too wide to show on the tokens of a pass.
         if model.disagreements.is_empty() {
             let between = Some(["the config".into(), format!("{side}'s Megatron arguments")]);
-            let differences = compare_computed(&ours.settings(), &theirs.settings());
-            for difference in differences {
-                self.settings
-                    .get_or_insert_default()
-                    .push(Setting { between: between.clone(), ..difference });
+            for difference in compare_computed(&ours.settings(), &theirs.settings()) {
+                let setting = Setting { between: between.clone(), ..difference };
+                self.settings.get_or_insert_default().push(setting);
             }
         }
         if let Some(why) = other_layer_keys(model, source)?.filter(|_| source.usual_names) {

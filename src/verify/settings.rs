@@ -98,7 +98,7 @@ impl Report {
         }
     }
 
-    /// No pass quantizes activations, so only another side that is quantized alike can vouch for them.
+    /// No pass quantizes activations, so their settings are checked only if both sides are quantized alike.
     pub(super) fn compare_activations(&mut self, models: &[Model; 2]) {
         let sides = models.each_ref().map(|model| model.quantization.as_ref());
         if let [Some(ours), Some(theirs)] = sides

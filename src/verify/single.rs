@@ -1,48 +1,48 @@
 //! Checks one checkpoint, reading all of its weights.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use super::report::{AbsentSection, Report};
 use super::sound::needs_origin;
-use super::{SIDES, VerifyOptions, view};
+use super::{SIDES, Verify, view};
 use crate::error::{Error, Result, counted, ensure};
 use crate::format::Format;
 use crate::mapping::{Section, Side};
-use crate::open::{self, Located, Mapped, Model};
+use crate::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::option::{ORIGIN, TRAINER};
 
 const SIDE: &str = SIDES[0];
 
-pub fn examine(source: &Path, options: &VerifyOptions) -> Result<Report> {
+pub fn examine(options: &Verify, open: &OpenOptions) -> Result<Report> {
+    let source = &options.a.path;
     let mut report = Report::new(&[source], options);
-    let Some(located) = report.found(SIDE, open::locate(source, options.open.download))? else {
+    let Some(located) = report.found(SIDE, open::locate(source, open.download))? else {
         return Ok(report);
     };
-    if options.open.origin.is_none() && needs_origin(&located) {
+    if open.origin.is_none() && needs_origin(&located) {
         ensure!(
             options.trainer.is_none(),
             "{} carries no config.json, which {TRAINER} needs", source.display();
             "give {ORIGIN}, the Hugging Face model that it was made from"
         );
-        examine_files(&located, options, &mut report)?;
-    } else if let Some(model) = report.open(0, &located, &options.open)? {
+        examine_files(&located, &mut report)?;
+    } else if let Some(model) = report.open(0, &located, open)? {
         examine_model(&model, options, &mut report)?;
     }
     Ok(report)
 }
 
 /// What can be checked without a config.
-fn examine_files(located: &Located, options: &VerifyOptions, report: &mut Report) -> Result<()> {
+fn examine_files(located: &Located, report: &mut Report) -> Result<()> {
     let Some(tensors) = report.found(SIDE, view::stored(located))? else { return Ok(()) };
     let description = format!("{}, {}", located.format, counted(tensors.len(), "tensor"));
     report.checkpoints[0].description = Some(description);
     let why = format!("it carries no config, so names and shapes were not checked: give {ORIGIN}");
-    report.unproved("names and shapes", why.into());
-    report.check_values(SIDE, &tensors, options)
+    report.unproved("names and shapes", why);
+    report.check_values(SIDE, &tensors)
 }
 
-fn examine_model(model: &Model, options: &VerifyOptions, report: &mut Report) -> Result<()> {
+fn examine_model(model: &Model, options: &Verify, report: &mut Report) -> Result<()> {
     if let Ok(mapped) = &model.mapped {
         report.found(SIDE, model.check())?;
         report.set_absent_sections(absent_sections(model, mapped)?);
@@ -50,7 +50,7 @@ fn examine_model(model: &Model, options: &VerifyOptions, report: &mut Report) ->
     // Only the values show whether codes and scales are finite together.
     let tensors =
         if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors };
-    report.check_values(SIDE, tensors, options)?;
+    report.check_values(SIDE, tensors)?;
     report.check_quantization(SIDE, model)?;
     report.list_unread_files(SIDE, model);
     report.check_loading(SIDE, model, options.trainer)?;

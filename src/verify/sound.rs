@@ -1,12 +1,12 @@
 //! What can be wrong with a checkpoint's files and values, whatever it is compared with.
 
+use super::SIDES;
 use super::difference::{NonFinite, non_finite};
-use super::report::{Check, Report, Setting};
+use super::report::{Report, SHAPES, Setting};
 use super::tiles::{defer_checks, failed_checks, reduce};
 use super::view::index_of;
-use super::{SIDES, VerifyOptions};
 use crate::checkpoint::Tensors;
-use crate::context::Progress;
+use crate::context::{Task, progress};
 use crate::engine::{Part, Tiling};
 use crate::error::{Error, Result, counted};
 use crate::format::Format;
@@ -29,9 +29,9 @@ impl Report {
         let (side, options) = (SIDES[index], OpenOptions { lenient: true, ..options.clone() });
         let Some(model) = self.found(side, located.open(&options))? else { return Ok(None) };
         self.checkpoints[index].description = Some(describe(&model));
-        self.made(Check::Files);
+        self.made("files whole");
         match &model.mapped {
-            Ok(_) => self.made(Check::Shapes),
+            Ok(_) => self.made(SHAPES),
             Err(error) if options.library.find(&model.checkpoint.config).is_ok() => self.damage(side, error),
             Err(error) => self.unproved(
                 "names and shapes",
@@ -51,29 +51,28 @@ impl Report {
     }
 
     /// Reads every byte of this part's tensors.
-    pub(super) fn check_values(
-        &mut self,
-        side: &'static str,
-        tensors: &Tensors,
-        options: &VerifyOptions,
-    ) -> Result<()> {
+    pub(super) fn check_values(&mut self, side: &'static str, tensors: &Tensors) -> Result<()> {
         let all: Vec<(&String, &Tensor)> = tensors.iter().collect();
         let sizes: Vec<u64> = tensors.values().map(|tensor| tensor.bytes() as u64).collect();
-        let ours = &all[options.part.unwrap_or(Part::WHOLE).share(&sizes)];
-        self.made(Check::Crcs);
-        self.made(Check::Finite);
-        self.all_found(side, scan(ours, options.progress)?)
+        let ours = &all[self.part.unwrap_or(Part::WHOLE).share(&sizes)];
+        self.values_were_read();
+        self.all_found(side, scan(ours)?)
     }
 
-    /// Holds the declared quantization against the tensors.
+    pub(super) fn values_were_read(&mut self) {
+        self.made("CRCs where stored");
+        self.made("no NaN or infinity");
+    }
+
+    /// Checks that the tensors are quantized as `quantization_config` says.
     pub(super) fn check_quantization(&mut self, side: &'static str, model: &Model) -> Result<()> {
         if model.format != Format::HuggingFace {
             return Ok(());
         }
         let mut faults = model.quantization_faults.clone();
         if let Some(quantization) = &model.quantization {
-            self.made(Check::SkipList);
-            self.made(Check::Quantization);
+            self.made("skip list");
+            self.made("quantization as declared");
             if self.part.is_none_or(|part| part.index == 0) {
                 faults.extend(self.found(side, quant::scale_faults(quantization))?.unwrap_or_default());
             }
@@ -92,12 +91,12 @@ fn describe(model: &Model) -> String {
 }
 
 /// The failed CRCs, and the tensors that cannot be read or are not finite.
-fn scan(tensors: &[(&String, &Tensor)], progress: &Progress) -> Result<Vec<Error>> {
+fn scan(tensors: &[(&String, &Tensor)]) -> Result<Vec<Error>> {
     let all = || tensors.iter().map(|(_, tensor)| *tensor);
     defer_checks(all());
     let tilings: Vec<Tiling> = all().map(|tensor| Tiling::of(std::slice::from_ref(tensor), 1)).collect();
     let look = |index: usize, elements| Ok(non_finite(tensors[index].1, elements));
-    let problems = reduce(&tilings, progress, look, |index, tiles| {
+    let problems = reduce(&tilings, &progress(Task::Reading), look, |index, tiles| {
         let (name, tensor) = tensors[index];
         let tiles: Vec<NonFinite> = match tiles.into_iter().collect() {
             Ok(tiles) => tiles,

@@ -7,6 +7,7 @@ use super::weights::WeightCheck;
 use super::*;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
+use crate::engine::Part;
 use crate::tensor::{DType, Tensor, from_f32};
 
 const COLUMNS: usize = 64;
@@ -42,15 +43,9 @@ fn compared(a: &[Tensor], b: &[Tensor], grid: Option<Codes>, bases: &Tensors) ->
     let (a, b) = (side(a, None), side(b, grid));
     let heads = Heads::of(&Config::parse(br#"{"num_attention_heads": 4, "head_dim": 16}"#).unwrap());
     let names = a.keys().map(String::as_str).collect();
-    let check = WeightCheck {
-        sides: [&a, &b],
-        names,
-        bases,
-        heads,
-        weight_tolerance: WeightTolerance::Usual,
-        calibrated: None,
-    };
-    check.run(&|_, _| {}).unwrap()
+    let check =
+        WeightCheck { sides: [&a, &b], names, bases, heads, options: &Verify::default(), calibrated: None };
+    check.run().unwrap()
 }
 
 fn differing(a: &Tensor, b: &Tensor) -> Option<Finding> {

@@ -8,7 +8,6 @@ use serde::Serialize;
 use super::report::{AbsentSection, Report};
 use super::view::Weights;
 use super::{SIDES, view};
-use crate::engine::Part;
 use crate::error::some_of;
 use crate::format::Format;
 use crate::format::hf::is_other_weights;
@@ -40,13 +39,6 @@ impl Report {
         let entry = Unproved { what: what.into(), why, asked };
         if !self.not_proved.contains(&entry) {
             self.not_proved.push(entry);
-        }
-    }
-
-    pub(super) fn set_part(&mut self, part: Option<Part>) {
-        self.part = part.filter(|part| part.count > 1);
-        if let Some(part) = self.part {
-            self.skipped("the other parts", format!("only the tensors of part {part} were read"));
         }
     }
 

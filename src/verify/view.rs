@@ -7,8 +7,8 @@ use super::allowance::Codes;
 use crate::checkpoint::Tensors;
 use crate::engine::Part;
 use crate::error::Result;
-use crate::format::legacy::{FilePosition, Rank};
-use crate::format::{Format, dcp, hf, legacy, paddle, torch_dist};
+use crate::format::legacy::{FilePosition, ParallelSizes};
+use crate::format::{Format, Saved, dcp, hf, legacy, paddle, torch_dist};
 use crate::mapping::{Layout, Section, Side, is_router_bias};
 use crate::open::{self, Located, Model};
 use crate::quant::{Code, QuantizedWeight};
@@ -148,21 +148,36 @@ pub fn share<'a>(sides: &[&'a Weights], part: Option<Part>) -> Vec<&'a str> {
     names
 }
 
-/// A checkpoint's tensors as its files hold them, which needs no config. Legacy ranks stay apart.
-pub fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Tensors> {
-    let of_rank = |Rank { position: FilePosition { tp, pp, ep }, chunks }| {
-        chunks.into_iter().enumerate().flat_map(move |(chunk, state)| {
-            let rank = format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
-            state.tensors.into_iter().map(move |(key, tensor)| (format!("{rank}/{key}"), tensor))
-        })
-    };
-    Ok(match format {
-        Format::HuggingFace => hf::read(folder)?.0.tensors,
-        Format::TorchDist => torch_dist::read(dir)?.tensors,
-        Format::Dcp => dcp::read_model(dir)?.tensors,
-        Format::Paddle => paddle::read(dir)?.saved.tensors,
-        Format::Legacy => legacy::read(dir)?.ranks.into_iter().flat_map(of_rank).collect(),
-    })
+/// A checkpoint's tensors as its files hold them, such as `tp0.pp1.ep0.chunk0/KEY` for a per-rank file.
+pub fn stored(located: &Located) -> Result<Tensors> {
+    let prefix =
+        |_: &ParallelSizes, FilePosition { tp, pp, ep }, chunk| format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
+    Ok(saved(located, prefix)?.tensors)
+}
+
+/// Reads a checkpoint without its config. Ranks stay apart: each one's keys start with its `prefix`.
+pub fn saved(
+    Located { folder, format, dir, .. }: &Located,
+    prefix: fn(&ParallelSizes, FilePosition, usize) -> String,
+) -> Result<Saved> {
+    match format {
+        Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.0.tensors, ..Saved::default() }),
+        Format::TorchDist => torch_dist::read(dir),
+        Format::Dcp => dcp::read_model(dir),
+        Format::Paddle => Ok(paddle::read(dir)?.saved),
+        Format::Legacy => {
+            let legacy::Ranks { grid, ranks, args, iteration, training_state_bytes, .. } = legacy::read(dir)?;
+            let mut tensors = Tensors::new();
+            for rank in ranks {
+                for (index, chunk) in rank.chunks.into_iter().enumerate() {
+                    let prefix = prefix(&grid, rank.position, index);
+                    tensors
+                        .extend(chunk.tensors.into_iter().map(|(key, it)| (format!("{prefix}/{key}"), it)));
+                }
+            }
+            Ok(Saved { tensors, args, iteration, training_state_bytes, ..Saved::default() })
+        }
+    }
 }
 
 /// The place of an element on each axis, from its number in row-major order.

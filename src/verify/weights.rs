@@ -2,28 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use super::Verify;
 use super::allowance::{Allowance, Fit};
 use super::causes::{Detective, Heads};
 use super::difference::{Difference, Element, Pair, measure};
 use super::findings::{Comparison, Errors, Example, Finding, Place};
 use super::view::{ComparedWeight, Weights, index_of};
 use crate::checkpoint::Tensors;
-use crate::context::Progress;
+use crate::context::{Task, progress};
 use crate::error::Result;
 use crate::forward::TensorType;
 
 /// Causes are sought for this many tensors, as each may cost another read of it.
 const MOST_DIAGNOSED: usize = 256;
-
-/// What may differ beyond what the types explain.
-#[derive(Clone, Copy)]
-pub enum WeightTolerance {
-    /// Not even rounding or quantization.
-    Exact,
-    Usual,
-    /// Also any tensor whose relative error is at most this.
-    Relative(f64),
-}
 
 pub struct WeightCheck<'a> {
     pub sides: [&'a Weights; 2],
@@ -32,7 +23,7 @@ pub struct WeightCheck<'a> {
     /// Where side A is the exact result of a merge: the tensors that it changed, as they were.
     pub bases: &'a Tensors,
     pub heads: Option<Heads>,
-    pub weight_tolerance: WeightTolerance,
+    pub options: &'a Verify,
     /// Whether integer codes were calibrated, if the checkpoint says.
     pub calibrated: Option<bool>,
 }
@@ -48,10 +39,10 @@ struct Measured<'a> {
 }
 
 impl<'a> WeightCheck<'a> {
-    pub fn run(&self, progress: &Progress) -> Result<Comparison> {
+    pub fn run(&self) -> Result<Comparison> {
         let (paired, unpaired): (Vec<&str>, Vec<&str>) =
             self.names.iter().partition(|name| self.is_paired(name));
-        let mut measured = self.measure(&paired, progress)?;
+        let mut measured = self.measure(&paired)?;
         refuse_outliers(&mut measured, self.calibrated);
         let mut comparison = Comparison {
             compared: self.names.len(),
@@ -86,9 +77,9 @@ impl<'a> WeightCheck<'a> {
         ours.is_some() && ours == theirs
     }
 
-    fn measure(&self, names: &[&'a str], progress: &Progress) -> Result<Vec<Measured<'a>>> {
+    fn measure(&self, names: &[&'a str]) -> Result<Vec<Measured<'a>>> {
         let (pairs, reversed): (Vec<Pair>, Vec<bool>) = names.iter().map(|name| self.pair(name)).unzip();
-        let mut differences = measure(&pairs, progress)?;
+        let mut differences = measure(&pairs, &progress(Task::Reading))?;
         self.share_ranges(names, &mut differences);
         let all = names.iter().zip(reversed).zip(pairs.into_iter().zip(differences));
         let measured = all.map(|((&name, reversed), (pair, difference))| {
@@ -100,9 +91,9 @@ impl<'a> WeightCheck<'a> {
 
     /// Files a pair that is not identical under the tolerated or the differing.
     fn judge(&self, one: &Measured, detective: &mut Detective, comparison: &mut Comparison) {
-        let (bound, holds) = match (one.fit, self.weight_tolerance) {
+        let (bound, holds) = match (one.fit, self.options.weight_tolerance) {
             (Fit::Calibrated, _) => (Fit::describe_calibrated(), true),
-            (Fit::Beyond, WeightTolerance::Relative(most)) => {
+            (Fit::Beyond, Some(most)) => {
                 (format!("relative error up to {most:e}"), one.difference.relative_error() <= most)
             }
             (fit, _) => (one.pair.allowance.describe(), fit != Fit::Beyond),
@@ -149,7 +140,7 @@ impl<'a> WeightCheck<'a> {
     fn pair(&self, name: &str) -> (Pair, bool) {
         let [a, b] = self.sides.map(|side| &side[name]);
         let (allowance, reversed) = match (a.grid(), b.grid(), self.bases.get(name)) {
-            _ if matches!(self.weight_tolerance, WeightTolerance::Exact) => (Allowance::Exact, false),
+            _ if self.options.exact => (Allowance::Exact, false),
             (_, Some(grid), Some(_)) => (Allowance::Quantized(grid), false),
             (_, None, Some(base)) => (Allowance::Merged(base.clone()), false),
             (Some(_), Some(_), _) if a.quantized == b.quantized => (Allowance::Exact, false),
@@ -194,7 +185,8 @@ fn non_finite_tensors(measured: &[Measured], side: usize) -> BTreeMap<String, us
     measured.iter().filter(|one| count(one) > 0).map(|one| (one.name.to_owned(), count(one))).collect()
 }
 
-/// Rounding, quantizing and calibrating touch a whole model. What only looks like them is a fault.
+/// Rounding, quantizing and calibrating touch a whole model. So where all other tensors are equal, one
+/// that is "within a step" was damaged.
 fn refuse_outliers(measured: &mut [Measured], calibrated: Option<bool>) {
     let quantized = || measured.iter().filter(|one| matches!(one.pair.allowance, Allowance::Quantized(_)));
     // Where three in four are equal, one side is the other dequantized, and all must be.

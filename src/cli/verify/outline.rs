@@ -60,11 +60,8 @@ fn soundness(report: &Report) -> Paragraph {
             format!("{side}{}{hint}", problem.message)
         })
         .collect();
-    let headline = if details.is_empty() {
-        report.checked.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
-    } else {
-        counted(details.len(), "problem")
-    };
+    let headline =
+        if details.is_empty() { report.checked.join(", ") } else { counted(details.len(), "problem") };
     Paragraph { title: "soundness", passed: details.is_empty(), headline, details }
 }
 

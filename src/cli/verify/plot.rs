@@ -18,7 +18,8 @@ const MOST_LABELS: usize = 48;
 pub struct Plot<'a> {
     /// There is at least one, and all have the same places.
     series: Vec<Series<'a>>,
-    limit: Option<Limit>,
+    /// The tolerance, and its label.
+    limit: Option<(f64, &'static str)>,
     measure: &'static str,
 }
 
@@ -32,11 +33,6 @@ struct Point<'a> {
     layer: Option<usize>,
     error: f64,
     failed: bool,
-}
-
-struct Limit {
-    error: f64,
-    label: &'static str,
 }
 
 /// From places and errors to pixels.
@@ -72,7 +68,7 @@ impl Axes {
         Ok(())
     }
 
-    fn limit(&self, f: &mut Formatter<'_>, &Limit { error, label }: &Limit) -> fmt::Result {
+    fn limit(&self, f: &mut Formatter<'_>, &(error, label): &(f64, &str)) -> fmt::Result {
         self.rule(f, "limit", error)?;
         writeln!(f, r#"<text x="{}" y="{:.1}">{label}</text>"#, WIDTH - RIGHT, self.y(error) - 6.0)
     }
@@ -118,7 +114,7 @@ impl<'a> Plot<'a> {
         };
         Self {
             series: series.collect(),
-            limit: forward.parities().find_map(|parity| parity.tolerance).map(|error| Limit { error, label }),
+            limit: forward.parities().find_map(|parity| parity.tolerance).map(|error| (error, label)),
             measure: "Layers: the largest relative L2 error of a token. Logits: the largest error over the largest logit.",
         }
     }
@@ -144,8 +140,7 @@ impl<'a> Plot<'a> {
 
     /// From 1e-5 to 1, and as far beyond as the errors go, within 1e-12 and 1e6.
     fn axes(&self) -> Axes {
-        let errors =
-            self.points().map(|point| point.error).chain(self.limit.as_ref().map(|limit| limit.error));
+        let errors = self.points().map(|point| point.error).chain(self.limit.map(|(error, _)| error));
         let powers = errors.map(f64::log10).filter(|power| power.is_finite());
         let (lowest, highest) =
             powers.fold((-5f64, 0f64), |(low, high), power| (low.min(power), high.max(power)));

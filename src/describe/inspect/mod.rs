@@ -7,16 +7,17 @@ use std::path::Path;
 
 use serde::Serialize;
 
-pub use self::sizing::{Asked, Share, Sizing};
+pub use self::sizing::{Share, Sizing};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
 use crate::error::{AddContext, Error, Result};
-use crate::format::hf::{self};
-use crate::format::{Format, Saved, dcp, legacy, paddle, torch_dist};
+use crate::format::{Format, Saved, hf};
 use crate::hub::Download;
+use crate::job::Sharding;
 use crate::mapping::{Framework, LayerKeys, Library, Role, Section, Setting, Side};
-use crate::open::{self, Located, Mapped, Model, OpenOptions};
+use crate::open::{self, Mapped, Model, OpenOptions};
 use crate::tensor::{DType, Tensor};
+use crate::verify::view;
 
 /// The format of a source that has no weights.
 pub const CONFIG_ALONE: &str = "config";
@@ -58,7 +59,7 @@ pub struct SavedParallelism {
 }
 
 /// `asked` is the parallelism to give the bytes per rank for.
-pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<Asked>) -> Result<Description> {
+pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -> Result<Description> {
     let of_config = |config: Config| of_config(&config, &options.library, asked).context(source.display());
     if source.is_file() {
         return of_config(open::config(source, None)?);
@@ -72,12 +73,13 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<Asked>) -> Re
     match located.open(&OpenOptions { download: Download::Headers, ..options.clone() }) {
         Ok(model) => of_model(&model, asked),
         Err(problem) => {
-            Ok(Description { problems: vec![problem], ..of_files(located.format, stored(&located)?) })
+            let saved = view::saved(&located, |grid, rank, chunk| format!("{}/{chunk}", grid.folder(rank)))?;
+            Ok(Description { problems: vec![problem], ..of_files(located.format, saved) })
         }
     }
 }
 
-fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
+fn of_model(model: &Model, asked: Option<&Sharding>) -> Result<Description> {
     let Model { format, checkpoint, quantization, .. } = model;
     let mut description = Description {
         model_type: checkpoint.config.model_type().ok().map(str::to_owned),
@@ -99,28 +101,6 @@ fn of_model(model: &Model, asked: Option<Asked>) -> Result<Description> {
     let largest = checkpoint.tensors.values().max_by_key(|tensor| tensor.bytes());
     description.add_layout(&mapped, &checkpoint.config, largest.map_or(DType::BF16, Tensor::dtype), asked)?;
     Ok(description)
-}
-
-/// What can be said of a checkpoint without its config.
-fn stored(Located { folder, format, dir, .. }: &Located) -> Result<Saved> {
-    match format {
-        Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.0.tensors, ..Saved::default() }),
-        Format::TorchDist => torch_dist::read(dir),
-        Format::Dcp => dcp::read_model(dir),
-        Format::Paddle => Ok(paddle::read(dir)?.saved),
-        Format::Legacy => {
-            let legacy::Ranks { grid, ranks, args, iteration, training_state_bytes, .. } = legacy::read(dir)?;
-            let mut tensors = Tensors::new();
-            for rank in ranks {
-                for (index, chunk) in rank.chunks.into_iter().enumerate() {
-                    let named =
-                        |(key, tensor)| (format!("{}/{index}/{key}", grid.folder(rank.position)), tensor);
-                    tensors.extend(chunk.tensors.into_iter().map(named));
-                }
-            }
-            Ok(Saved { tensors, args, iteration, training_state_bytes, ..Saved::default() })
-        }
-    }
 }
 
 fn of_files(
@@ -151,7 +131,7 @@ fn saved_parallelism(args: &Object) -> Option<SavedParallelism> {
     tp.or(pp).or(ep).or(etp).map(|_| SavedParallelism { tp, pp, ep, etp })
 }
 
-fn of_config(config: &Config, library: &Library, asked: Option<Asked>) -> Result<Description> {
+fn of_config(config: &Config, library: &Library, asked: Option<&Sharding>) -> Result<Description> {
     let family = library.find(config)?;
     let config = family.complete(config)?;
     let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
@@ -186,7 +166,7 @@ impl Description {
         mapped: &Mapped,
         config: &Config,
         dtype: DType,
-        asked: Option<Asked>,
+        asked: Option<&Sharding>,
     ) -> Result<()> {
         for rule in &mapped.layout.rules {
             let elements = rule.hf[0].slots.iter().map(|slot| slot.whole_shape().iter().product::<usize>());

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use crate::config::Config;
 use crate::error::{Result, ensure};
+use crate::job::Sharding;
 use crate::mapping::{Family, Parallelism, Role, Section, Setting, Stored};
 use crate::open::Mapped;
 use crate::tensor::DType;
@@ -15,14 +16,6 @@ const LARGEST_SIZE: usize = 1024;
 const MOST_TRIED: usize = 48;
 /// The GPUs of one node, beyond which TP is rarely used.
 const USUAL_TP: usize = 8;
-
-/// The sizes that the user asked about.
-#[derive(Clone, Copy)]
-pub struct Asked {
-    pub parallelism: Parallelism,
-    /// Whether its expert TP was given. If not, it is what a conversion would take.
-    pub has_etp: bool,
-}
 
 #[derive(Serialize)]
 pub struct Sizing {
@@ -65,7 +58,12 @@ struct Sizer<'a> {
 
 impl Sizing {
     /// None if the family has no Megatron layout. Unless sizes are `asked`, the usual ones are shown.
-    pub fn of(mapped: &Mapped, config: &Config, dtype: DType, asked: Option<Asked>) -> Result<Option<Self>> {
+    pub fn of(
+        mapped: &Mapped,
+        config: &Config,
+        dtype: DType,
+        asked: Option<&Sharding>,
+    ) -> Result<Option<Self>> {
         let Mapped { family, setting, .. } = mapped;
         let trainers = family.trainers();
         let Some(&framework) = trainers.iter().find(|it| **it == setting.framework).or(trainers.first())
@@ -106,12 +104,14 @@ impl ValidSizes {
 }
 
 impl Sizer<'_> {
-    fn settle(&self, Asked { parallelism, has_etp }: Asked) -> Result<Parallelism> {
+    /// An expert TP that was not given is the one that a conversion would take.
+    fn settle(&self, asked: &Sharding) -> Result<Parallelism> {
+        let parallelism = asked.parallelism();
         ensure!(
             self.has_experts || parallelism.ep == 1,
             "EP {} needs experts, and this model has none", parallelism.ep; "leave --ep out"
         );
-        if has_etp {
+        if asked.etp.is_some() {
             return Ok(parallelism);
         }
         let etp = self.family.default_etp(self.config, &Setting { parallelism, ..Setting::default() })?;

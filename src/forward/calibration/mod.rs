@@ -48,15 +48,14 @@ impl Calibration {
     /// The first `samples` windows of `seq_len` tokens, or all of the file with a shorter last window.
     fn windows(&self, checkpoint: &Checkpoint) -> Result<Vec<Tokens>> {
         let Self { ref file, samples, seq_len: length, .. } = *self;
-        let wanted = samples.saturating_mul(length);
-        let mut reader = Reader { checkpoint, tokenizer: None, ids: Vec::new(), wanted };
-        reader.read(file).context(file.display())?;
-        ensure!(!reader.ids.is_empty(), "{} has no text to calibrate on", file.display());
+        let (ids, tokenizer) =
+            read_ids(file, checkpoint, samples.saturating_mul(length)).context(file.display())?;
+        ensure!(!ids.is_empty(), "{} has no text to calibrate on", file.display());
 
         // A model that was trained with a start token behaves badly without one.
-        let mut start = reader.tokenizer.as_ref().map_or(Ok(Vec::new()), Tokenizer::start_ids)?;
+        let mut start = tokenizer.as_ref().map_or(Ok(Vec::new()), Tokenizer::start_ids)?;
         start.truncate(length - 1);
-        let windows = reader.ids.chunks(length - start.len()).take(samples);
+        let windows = ids.chunks(length - start.len()).take(samples);
         let mut ids: Vec<u32> = windows.flat_map(|window| start.iter().chain(window).copied()).collect();
         let rest = ids.split_off(ids.len() / length * length);
         let both = [Tokens { ids, length }, Tokens::sequence(rest)];
@@ -64,36 +63,24 @@ impl Calibration {
     }
 }
 
-/// Collects the first `wanted` tokens of a file, and reads no further.
-struct Reader<'a> {
-    checkpoint: &'a Checkpoint,
-    /// Loaded at the first text, since ids need none.
-    tokenizer: Option<Tokenizer>,
-    ids: Vec<u32>,
-    wanted: usize,
-}
-
-impl Reader<'_> {
-    fn read(&mut self, path: &Path) -> Result<()> {
-        let mut passages = file::open(path)?;
-        while self.ids.len() < self.wanted {
-            match passages.next().transpose()? {
-                Some(Passage::Ids(ids)) => self.ids.extend(ids),
-                Some(Passage::Text(text)) => self.add_text(&text)?,
-                None => break,
+/// The first `wanted` tokens of a file or a few more, and the tokenizer if the file had text for it.
+fn read_ids(path: &Path, checkpoint: &Checkpoint, wanted: usize) -> Result<(Vec<u32>, Option<Tokenizer>)> {
+    let (mut ids, mut loaded) = (Vec::new(), None);
+    let mut passages = file::open(path)?;
+    while ids.len() < wanted {
+        match passages.next().transpose()? {
+            Some(Passage::Ids(more)) => ids.extend(more),
+            Some(Passage::Text(text)) => {
+                for piece in pieces(&text).filter(|piece| !piece.trim().is_empty()) {
+                    if ids.len() >= wanted {
+                        break;
+                    }
+                    let tokenizer = loaded.take().map_or_else(|| Tokenizer::of(checkpoint), Ok)?;
+                    ids.extend(loaded.insert(tokenizer).plain_ids(piece)?);
+                }
             }
+            None => break,
         }
-        Ok(())
     }
-
-    fn add_text(&mut self, text: &str) -> Result<()> {
-        for piece in pieces(text).filter(|piece| !piece.trim().is_empty()) {
-            if self.ids.len() >= self.wanted {
-                break;
-            }
-            let tokenizer = self.tokenizer.take().map_or_else(|| Tokenizer::of(self.checkpoint), Ok)?;
-            self.ids.extend(self.tokenizer.insert(tokenizer).plain_ids(piece)?);
-        }
-        Ok(())
-    }
+    Ok((ids, loaded))
 }

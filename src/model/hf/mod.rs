@@ -106,7 +106,7 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Networ
         let kinds = some_of(new_kinds);
         let why =
             format!("zoo does not know the layer type {kinds}: the tensors chose the blocks of such layers");
-        network.add_unproved("the layer types", why);
+        network.unproved.push(("the layer types", why));
     }
     Ok(network)
 }
@@ -191,8 +191,7 @@ impl<'a> Reader<'a> {
             self.config.model_type
         );
         let mut unread = self.config.settings.unread();
-        let is_implied = |key| IMPLIED_KEYS.split(' ').any(|pattern| glob::matches(pattern, key));
-        unread.retain(|key| !is_harmless(key) && !is_implied(key));
+        unread.retain(|key| !is_harmless(key) && !glob::any_matches(IMPLIED_KEYS, key));
         if !unread.is_empty() {
             note += &format!(", and does not use {}", unread.join(", "));
         }

@@ -109,7 +109,8 @@ impl Reader<'_> {
             _ => return args.refuse("moe_router_score_function"),
         };
         if args.get("moe_expert_capacity_factor").is_some() {
-            self.note("the forward pass drops no tokens, whatever moe_expert_capacity_factor is");
+            let note = "the forward pass drops no tokens, whatever moe_expert_capacity_factor is";
+            self.notes.borrow_mut().insert(note);
         }
         let best = args.size("zoo_router_group_best")?;
         let router = Router {

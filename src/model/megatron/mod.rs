@@ -16,6 +16,7 @@ mod spec;
 
 use std::cell::RefCell;
 
+use indexmap::IndexSet;
 use serde_json::json;
 
 use self::attention::Place;
@@ -134,7 +135,7 @@ impl<'a> Run<'a> {
         };
         let why =
             format!("zoo does not know the spec `{name}`, and ran the known modules that have these keys");
-        network.add_unproved("the layer spec", why);
+        network.unproved.push(("the layer spec", why));
         Ok(network)
     }
 }
@@ -152,7 +153,7 @@ struct Reader<'a> {
     biased: bool,
     norms: NormStyle,
     rotaries: Rotaries,
-    notes: RefCell<Vec<String>>,
+    notes: RefCell<IndexSet<&'static str>>,
 }
 
 /// Arguments with which Megatron would not start, or would not build the config's model.
@@ -212,7 +213,7 @@ impl<'a> Reader<'a> {
             head: Projection::head(&root.name(OUTPUT_LAYER), &head, None)?,
             logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
             mtp,
-            notes: self.notes.take(),
+            notes: self.notes.take().into_iter().map(String::from).collect(),
             unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
         };
         self.check_keys(&weights.root())?;
@@ -290,13 +291,6 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn note(&self, text: &str) {
-        let mut notes = self.notes.borrow_mut();
-        if !notes.iter().any(|known| known == text) {
-            notes.push(text.into());
-        }
-    }
-
     /// The usual name of a tensor, which is the first, unless a trainer has written it under another.
     fn spelling<'n>(&self, scope: &Scope, names: &[&'n str]) -> &'n str {
         if self.source.usual_names { names[0] } else { scope.either(names) }
@@ -339,7 +333,7 @@ impl<'a> Reader<'a> {
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
         if self.spec.hidden_first {
-            self.note(
+            self.notes.borrow_mut().insert(
                 "the trainer of this layer spec stores eh_proj with its halves swapped, and the forward \
                  pass undoes that; the training run does not, so its MTP logits differ from these",
             );

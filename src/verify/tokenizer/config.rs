@@ -117,7 +117,7 @@ pub struct TokenizerConfig {
     special: Special,
     /// As `special_tokens_map.json` has them, which older programs read.
     in_map: Special,
-    added: BTreeMap<String, AddedToken>,
+    pub added: BTreeMap<String, AddedToken>,
     options: Object,
 }
 
@@ -139,10 +139,6 @@ impl TokenizerConfig {
             config.added.extend(added.filter_map(|(token, id)| AddedToken::of(id.as_u64()?, &token.into())));
         }
         Ok(config)
-    }
-
-    pub fn added_tokens(&self) -> &BTreeMap<String, AddedToken> {
-        &self.added
     }
 
     pub fn special_tokens(&self) -> impl Iterator<Item = &String> {

@@ -57,15 +57,11 @@ impl Report {
 
     pub(super) fn compare_tokenizers(&mut self, sides: Sides) -> Result<()> {
         let has = |test: fn(&str) -> bool| sides.map(|side| side.side_files.keys().any(|path| test(path)));
-        match has(vocabulary::is_file) {
-            [true, true] => self.record("tokenizer", compare_files(sides))?,
-            [false, false] if has(is_tokenizer_file) == [true; 2] => {
-                self.record("tokenizer", compare_files(sides))?
-            }
-            [false, false] => {}
-            [in_a, _] => {
-                self.unproved("the tokenizer", format!("{} has no tokenizer", SIDES[usize::from(in_a)]))
-            }
+        let [in_a, in_b] = has(vocabulary::is_file);
+        if in_a != in_b {
+            self.unproved("the tokenizer", format!("{} has no tokenizer", SIDES[usize::from(in_a)]));
+        } else if has(is_tokenizer_file) == [true; 2] {
+            self.record("tokenizer", compare_files(sides))?;
         }
         // A side with no tokenizer has not lost its template: it is only weights.
         if has(|path| is_tokenizer_file(path) || templates::is_file(path)) == [true; 2] {

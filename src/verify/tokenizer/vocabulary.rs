@@ -168,7 +168,7 @@ impl Vocabulary {
 
     /// Adds the tokens that only the config has, as transformers does on loading.
     fn complete(&mut self, config: &TokenizerConfig) {
-        for (content, token) in config.added_tokens() {
+        for (content, token) in &config.added {
             if !self.added.contains_key(content) {
                 self.add(content.clone(), token.clone());
             }

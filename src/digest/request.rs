@@ -1,16 +1,16 @@
-//! Digests of a model's values, which are the same in any format.
+//! What to digest, and the results, as the library has them.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::{Comparison, Digests, List};
 use crate::context::{self, Context, Event, Task};
 use crate::device::{self, DeviceChoice, Precision};
-use crate::digest::{self, Comparison, DigestOptions, Digests, List};
 use crate::error::{Result, ensure};
 use crate::job::{Part, Source};
-use crate::option::{JOIN, LOGITS, PRECISION, STORED};
+use crate::option::{JOIN, LOGITS, PART, PRECISION, STORED};
 
 /// Digests a checkpoint, to make a list or to check one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -69,15 +69,13 @@ impl Digest {
     }
 
     fn compute(&self, context: &Context) -> Result<Digests> {
-        let Self { logits, stored, part, .. } = *self;
+        let Self { logits, part, .. } = *self;
         part.map_or(Ok(()), Part::check)?;
         ensure!(!logits || part.is_none(), "a forward pass cannot be split into parts");
         ensure!(!logits || self.precision == Precision::F32, "a fingerprint needs f32"; "leave {PRECISION} out");
         let digests = context.enter(|| {
             let device = logits.then(|| device::open(self.device, Precision::F32)).transpose()?;
-            let options =
-                DigestOptions { open: self.source.options()?, stored, part, device: device.as_deref() };
-            context::during(Task::Reading, |progress| digest::digest(&self.source.path, &options, progress))
+            context::during(Task::Reading, |_| Digests::of(self, device.as_deref()))
         })?;
         digests.warnings.iter().for_each(|warning| context.tell(Event::Warning(warning)));
         digests.notes.iter().for_each(|note| context.tell(Event::Note(note)));
@@ -99,7 +97,16 @@ fn read_whole_list(file: &Path) -> Result<List> {
 impl DigestList {
     /// The whole list, from the files in which all the parts' lists were saved.
     pub fn join(files: &[PathBuf]) -> Result<Self> {
-        Ok(Self(digest::join(files)?))
+        let read = |file: &PathBuf| {
+            let list = List::read(file)?;
+            ensure!(
+                list.part.is_some(),
+                "{} lists a whole model, and not a part", file.display();
+                "give {JOIN} the lists that were made with {PART}"
+            );
+            Ok(list)
+        };
+        List::join(files.iter().map(read).collect::<Result<_>>()?).map(Self)
     }
 
     /// Compares it with the list in a file, which a caller that has joined it cannot do with [`Digest::check`].
@@ -108,7 +115,7 @@ impl DigestList {
         if saved.logits.is_some() && self.0.logits.is_none() {
             context.tell(Event::Note(LOGITS_NOT_COMPARED));
         }
-        Ok(DigestCheck(Digests::of(self.0.clone()).check(&saved)))
+        Ok(DigestCheck(Digests { list: self.0.clone(), ..Digests::default() }.check(&saved)))
     }
 
     /// The digest of the whole model. The list of a part has none.

@@ -1,17 +1,16 @@
-//! Whether a checkpoint is sound, and whether two are the same model.
+//! What to verify, and the answer, as the library has them.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::report::{Report, Verdict};
+use super::{pair, single};
 use crate::context::{self, Context, Event, Task};
 use crate::device::{self, DeviceChoice, Precision};
 use crate::error::{Result, ensure};
 use crate::job::{Lora, Part, Source, Trainer};
-use crate::open::Model;
 use crate::option::{PART, WEIGHTS_ONLY};
-use crate::steps::merge::read_adapters;
-use crate::verify::{self, Passes, Report, Verdict, VerifyOptions, WeightTolerance};
 
 /// A check of one checkpoint for damage, or of two for being the same model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -134,34 +133,9 @@ impl Verify {
     fn examine(&self) -> Result<Report> {
         let device = self.runs_passes().then(|| device::open(self.device, self.precision)).transpose()?;
         let open = self.a.options()?;
-        let adapters = |base: &Model| read_adapters(&Lora::pairs(&self.adapters), base, &open);
-        let options = VerifyOptions {
-            open: open.clone(),
-            trainer: self.trainer.map(Trainer::framework),
-            strict: self.strict,
-            part: self.part,
-            weight_tolerance: match self.weight_tolerance {
-                _ if self.exact => WeightTolerance::Exact,
-                Some(most) => WeightTolerance::Relative(most),
-                None => WeightTolerance::Usual,
-            },
-            adapters: (!self.adapters.is_empty()).then_some(&adapters),
-            passes: device.as_deref().map(|device| Passes {
-                device,
-                text: self.text.as_deref(),
-                length: self.seq_len.map(|length| length as usize),
-                seed: self.seed,
-                tolerance: self.tolerance,
-                max_kl: self.max_kl,
-                progress: &|done, total| {
-                    context::report(Event::Progress { task: Task::Running, done, total })
-                },
-            }),
-            progress: &|done, total| context::report(Event::Progress { task: Task::Reading, done, total }),
-        };
         match &self.b {
-            Some(b) => verify::compare([&self.a.path, b], &options),
-            None => verify::examine(&self.a.path, &options),
+            Some(b) => pair::compare([&self.a.path, b], self, &open, device.as_deref()),
+            None => single::examine(self, &open),
         }
     }
 }
