@@ -303,6 +303,8 @@ WITHOUT_EFFECT_IN = {
     "deepseek_v32": ["--kv-channels", "--add-qkv-bias", "--use-rope-scaling", "--rotary-percent"],
     "gpt_oss": ["--ffn-hidden-size", "--moe-ffn-hidden-size = null", "--add-qkv-bias", "--use-rope-scaling"],
 }
+# Latent attention builds its own RoPE, whatever this says.
+WITHOUT_EFFECT_IN["deepseek_v32"] += ['--position-embedding-type = "none"']
 # Megatron fills these in after parsing, with GPT-OSS's values.
 WITHOUT_EFFECT_IN["gpt_oss"] += [
     f"--yarn-{name} = null" for name in ("original-max-position-embeddings", "beta-fast", "beta-slow")

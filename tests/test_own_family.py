@@ -34,11 +34,11 @@ block mixture {{
 }}
 """
 LOADERS = """
-let fused_modules = ["wq wk wv", "wg wu"]
-let kv_modules = ["wk", "wv"]
-let expert_modules = ["bank"]
-let loaded_prefixes = ["model.embed_tokens core.embed_tokens"]
-let skipped_modules = ["output"]
+let loaders.fused_modules = ["wq wk wv", "wg wu"]
+let loaders.kv_modules = ["wk", "wv"]
+let loaders.expert_modules = ["bank"]
+let loaders.loaded_prefixes = ["model.embed_tokens core.embed_tokens"]
+let loaders.skipped_modules = ["output"]
 """
 NAMES = dict(q_proj="wq", k_proj="wk", v_proj="wv", gate_proj="wg", up_proj="wu", down_proj="wd")
 
@@ -293,5 +293,18 @@ def test_a_malformed_list_is_refused(line, weights, tmp_path):
 
 
 def test_a_misspelt_fused_module_is_named(weights, tmp_path):
-    *_, account = quantized(weights, tmp_path, f'{OKAPI}let fused_modules = ["wq wk wx"]\n')
+    *_, account = quantized(weights, tmp_path, f'{OKAPI}let loaders.fused_modules = ["wq wk wx"]\n')
     assert any("fused_modules has wx" in note for note in account["notes"])
+
+
+def test_a_value_of_the_mappings_own_is_not_taken_for_a_loaders_list(tmp_path):
+    def quantize(name, line):
+        mapping = tmp_path / f"{name}.zoo"
+        mapping.write_text(f"zoo 1\nfamily llama for megatron\ninclude llama\n{line}\n")
+        return "quantize", tiny("llama"), tmp_path / name, "--fp8", "--strategy=tensor", "--mapping", mapping
+
+    zoo(*quantize("plain", ""))
+    zoo(*quantize("own", 'let skipped_modules = ["o_proj"]\nflag --seed = len(skipped_modules)'))
+    assert (tmp_path / "own/config.json").read_text() == (tmp_path / "plain/config.json").read_text()
+    command = quantize("wrong", 'let loaders.skipped_modules = ["o_proj"]')
+    refused(*command, output=tmp_path / "wrong", saying="o_proj, which would be quantized")

@@ -171,14 +171,15 @@ def test_some_of_the_built_in_parts_must_come_in_their_order(tmp_path, hf, names
     assert torch.equal(held, torch.cat([read_hf(hf)[f"audio.blocks.1.{part}.weight"] for part in "kv"]))
 
 
-def test_some_parts_of_an_in_proj_keep_the_released_order(tmp_path, hf):
-    text = MAPPING.replace("kv.weight.k", "in_proj.weight.alpha").replace(
-        "kv.weight.v", "in_proj.weight.beta"
-    )
+@pytest.mark.parametrize("parameter", ["kv.weight", "kv.w", "kv.in_proj_weight"])
+def test_a_query_and_a_key_are_joined_as_the_first_release_did(tmp_path, hf, parameter):
+    text = MAPPING.replace("kv.weight.k", f"{parameter}.key").replace("kv.weight.v", f"{parameter}.query")
     mapping, out = mapped(tmp_path, text + DECLARATIONS.replace("parts kv", "# ")), tmp_path / "out"
     zoo("convert", "hf-to-dist", hf, out, *mapping, "--format=legacy")
-    held = models(out)["mp_rank_00", "model"]["audio_model.encoder.1.in_proj.weight"]
+    held = models(out)["mp_rank_00", "model"][f"audio_model.encoder.1.{parameter}"]
     assert torch.equal(held, torch.cat([read_hf(hf)[f"audio.blocks.1.{part}.weight"] for part in "vk"]))
+    zoo("convert", "dist-to-hf", out, tmp_path / "back", *mapping)
+    assert_same(read_hf(tmp_path / "back"), read_hf(hf))
 
 
 def test_names_of_the_mappings_own_are_numbered_by_stage_and_rank(tmp_path, hf):

@@ -22,12 +22,12 @@ pub(super) const READ_BY_ZOO: [&str; 17] = [
     "loads_split_experts",
     "draft_class",
     "checked_against",
-    "fused_modules",
-    "kv_modules",
-    "expert_modules",
-    "loaded_prefixes",
-    "skipped_modules",
-    "mxfp4_skipped_modules",
+    "loaders.fused_modules",
+    "loaders.kv_modules",
+    "loaders.expert_modules",
+    "loaders.loaded_prefixes",
+    "loaders.skipped_modules",
+    "loaders.mxfp4_skipped_modules",
 ];
 
 impl Family {

@@ -67,6 +67,7 @@ pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
     };
     expansion.call(&root.name, Vec::new(), &Place::default())?;
     expansion.check_originals()?;
+    expansion.layout.find_queries_and_keys();
     Ok(expansion.layout)
 }
 

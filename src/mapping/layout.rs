@@ -147,6 +147,8 @@ pub struct Layout {
     /// The message of the first `require` that failed in each section.
     pub(super) refusals: Vec<(Section, Error)>,
     pub(super) memory: Arc<Memory>,
+    /// The parameters that have the parts `query` and `key`, for which no line is needed.
+    pub(super) with_query_and_key: BTreeSet<String>,
 }
 
 impl Layout {

@@ -11,6 +11,8 @@ use crate::error::{Result, bail};
 /// These stand in a name for the numbers that a rank gives its expert and its layer.
 pub const EXPERT: &str = "[E]";
 const LAYER: char = '\0';
+/// Keys that end in `query` and `key` side by side are parts, whatever their parameter is called.
+pub const QUERY: &str = "query";
 const MAX_LINES: usize = 256;
 const MAX_NAMES: usize = 16;
 
@@ -132,14 +134,13 @@ impl Memory {
     pub fn in_order(&self, parameter: &str, keys: &[&str]) -> Result<Vec<usize>> {
         let dotted = format!(".{parameter}.");
         let parts: Vec<&str> = keys.iter().map(|key| key.strip_prefix(&dotted[1..]).unwrap_or(key)).collect();
-        for Line { pattern, words, .. } in
-            self.lines(DefinitionKind::Parts).filter(|line| dotted.ends_with(&line.pattern))
-        {
+        let has_query = parts.contains(&QUERY);
+        let applies = |line: &&Line| dotted.ends_with(&line.pattern) || (has_query && line.words[0] == QUERY);
+        for Line { words, .. } in self.lines(DefinitionKind::Parts).filter(applies) {
             let order = words.iter().filter_map(|word| parts.iter().position(|part| part == word));
             let order: Vec<usize> = order.collect();
-            // `parts weight = …` names no module and may be meant for another, so it must fit these parts.
-            let names_the_module = pattern.trim_matches('.').contains('.');
-            let is_certain = names_the_module || words.len() == parts.len() || order.is_sorted();
+            // A line with further parts may be meant for another module: `alpha, beta` need not be those two.
+            let is_certain = has_query || words.len() == parts.len() || order.is_sorted();
             if order.len() == parts.len() && is_certain {
                 return Ok(order);
             }

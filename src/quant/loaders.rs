@@ -31,13 +31,13 @@ impl Loaders {
             Err(_) => bail!("the mapping's loaded_prefixes has {entry:?}, which is not two prefixes"),
         };
         Ok(Self {
-            fused: list("fused_modules")?.iter().map(words).collect(),
-            kv: list("kv_modules")?,
-            experts: list("expert_modules")?,
-            prefixes: list("loaded_prefixes")?.iter().map(pair).collect::<Result<_>>()?,
-            skipped: list("skipped_modules")?,
-            mxfp4_skipped: list("mxfp4_skipped_modules")?,
-            mxfp4_owners: usual.texts("mxfp4_owners", config)?,
+            fused: list("loaders.fused_modules")?.iter().map(words).collect(),
+            kv: list("loaders.kv_modules")?,
+            experts: list("loaders.expert_modules")?,
+            prefixes: list("loaders.loaded_prefixes")?.iter().map(pair).collect::<Result<_>>()?,
+            skipped: list("loaders.skipped_modules")?,
+            mxfp4_skipped: list("loaders.mxfp4_skipped_modules")?,
+            mxfp4_owners: usual.texts("loaders.mxfp4_owners", config)?,
         })
     }
 

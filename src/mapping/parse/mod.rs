@@ -85,7 +85,7 @@ impl Cursor {
     fn definition(&mut self) -> Result<Definition> {
         let start = self.at;
         let (kind, name, parameters, body) = if self.eat("let") {
-            (DefinitionKind::Value, self.word("a name")?, self.parameters()?, self.assigned()?)
+            (DefinitionKind::Value, self.one_or_two_words("a name")?, self.parameters()?, self.assigned()?)
         } else if self.eat("variant") {
             (DefinitionKind::Value, self.word("a name")?, Vec::new(), self.variant_values()?)
         } else if self.eat("block") {
@@ -93,7 +93,7 @@ impl Cursor {
         } else if self.eat("flag") {
             (DefinitionKind::Flag, self.flag_name()?, Vec::new(), self.assigned()?)
         } else if self.eat("default") {
-            (DefinitionKind::Default, self.config_key()?, Vec::new(), self.assigned()?)
+            (DefinitionKind::Default, self.one_or_two_words("a key")?, Vec::new(), self.assigned()?)
         } else if self.eat("memory") {
             (DefinitionKind::Memory, self.dotted_name()?, Vec::new(), self.words("or")?)
         } else if self.eat("parts") {
@@ -123,11 +123,11 @@ impl Cursor {
         Ok(self.take_while(|c| is_word(c) || c == '-'))
     }
 
-    /// `key` or `key.inner`.
-    fn config_key(&mut self) -> Result<Span> {
-        let start = self.word("a key")?.range.start;
+    /// `key` or `key.inner`. No expression can name the second kind of value, so only zoo reads it.
+    fn one_or_two_words(&mut self, what: &str) -> Result<Span> {
+        let start = self.word(what)?.range.start;
         if self.eat_here(".") {
-            self.word("a key")?;
+            self.word(what)?;
         }
         Ok(self.since(start))
     }

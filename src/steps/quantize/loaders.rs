@@ -35,7 +35,7 @@ pub fn check(
     }
 
     let mut notes = Vec::new();
-    for part in family.texts("fused_modules", config)?.iter().flat_map(|entry| entry.split_whitespace()) {
+    for part in family.texts("loaders.fused_modules", config)?.iter().flat_map(|entry| entry.split_whitespace()) {
         let ending = format!(".{part}.weight");
         if !selection.tensors.keys().any(|name| name.ends_with(&ending)) {
             notes.push(format!("the mapping's fused_modules has {part}, which matches no module"));
@@ -70,6 +70,12 @@ pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
     let loaders = &selection.loaders;
     let of_scheme = loaders.mxfp4_skipped.iter().filter(|_| *scheme == Scheme::Mxfp4);
     of_scheme.chain(&loaders.skipped).try_for_each(|entry| list.add(entry))?;
+    if let Some(name) = selection.chosen.iter().find(|name| list.skips(module_of(name))) {
+        bail!(
+            "the mapping has loaders skip {}, which would be quantized", module_of(name);
+            "take it out of the mapping's skipped modules, or leave it out with {IGNORE}"
+        );
+    }
     for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
         let kind = selection.kinds.get(name);
         let is_expert = selection.is_expert(name) && !name.ends_with("bias");
