@@ -26,6 +26,7 @@ impl fmt::Display for OptionName {
 // Reading
 pub const ORIGIN: OptionName = OptionName("--origin", "`Source::origin`");
 pub const MAPPING: OptionName = OptionName("--mapping", "`Source::mappings`");
+pub const MAPPING_FILE: OptionName = OptionName("--mapping FILE", "a file in `Source::mappings`");
 pub const VOCAB_SIZE: OptionName = OptionName("--vocab-size", "`Source::vocab_size`");
 pub const ACCEPT: OptionName = OptionName("--accept", "`Source::accept`");
 pub const GLU_ROWS: OptionName = OptionName("--glu-rows", "`Source::glu_rows`");
@@ -34,16 +35,19 @@ pub const STREAM: OptionName = OptionName("--stream", "`Source::stream`");
 
 // Steps
 pub const ADD_MISSING: OptionName = OptionName("--add-missing", "`Step::AddMissing`");
-pub const GRAFT_MTP: OptionName = OptionName("--mtp", "`Step::GraftMtp`");
+pub const GRAFT_MTP: OptionName = OptionName("--mtp DONOR", "`Step::GraftMtp`");
 pub const ADAPTER: OptionName = OptionName("--lora", "`Step::Adapt`");
+pub const MERGE_LORA: OptionName = OptionName("`zoo merge lora` or --lora", "`Step::Adapt`");
 pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
 
 // Quantizing
 pub const INT4: OptionName = OptionName("--int4", "INT4");
 pub const FP8: OptionName = OptionName("--fp8", "FP8");
 pub const MXFP4: OptionName = OptionName("--mxfp4", "MXFP4");
-pub const EXPERTS_ONLY: OptionName =
-    OptionName("--experts-only, --qat and slime's options", "`Quantize::experts_only`");
+pub const NOT_ONLY_EXPERTS: OptionName = OptionName(
+    "--experts-only, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`",
+    "switch `Quantize::experts_only` off",
+);
 pub const IGNORE: OptionName = OptionName("--ignore", "`Quantize::ignore`");
 pub const REQUANTIZE: OptionName = OptionName("--requantize", "`Quantize::requantize`");
 pub const METHOD: OptionName = OptionName("--method", "the method");
@@ -73,7 +77,7 @@ pub const LAST_STAGE: OptionName =
     OptionName("--decoder-last-pipeline-num-layers", "`Sharding::last_stage_layers`");
 pub const VOCAB_MULTIPLE: OptionName =
     OptionName("--make-vocab-size-divisible-by", "`Sharding::vocab_multiple`");
-pub const MEGATRON_FLAGS: OptionName = OptionName("the flags of your run after `--`", "`Sharding::flags`");
+pub const MEGATRON_FLAGS: OptionName = OptionName("the flags after `--`", "`Sharding::flags`");
 pub const FLEET: OptionName = OptionName("--fleet", "`fleet`");
 
 // Checking

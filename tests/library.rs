@@ -142,7 +142,7 @@ fn a_bad_job_is_an_error_that_names_no_flag() {
         (job().then(int4(|it| it.group = Group::Columns(48))), "`Quantize::ignore`"),
         (job().then(int4(|it| it.method = Method::Gptq)), "`Int4Options::calibration`"),
         (job().then(int4(|it| it.asymmetric = true)), "symmetric"),
-        (job().then(Step::Quantize(Quantize::new(NumberFormat::Fp8(no_block)))), "side of 0"),
+        (job().then(Step::Quantize(Quantize::new(NumberFormat::Fp8(no_block)))), "sides must be from 1"),
         (job().to(megatron(|it| it.pp = Some(0))), "from 1 to"),
         (job().to(OutputFormat::Paddle { tp: 0, fleet: false }), "from 1 to"),
         (changed(|job| job.target.part = Some(Part { index: 2, count: 2 })), "no part 2 of 2"),

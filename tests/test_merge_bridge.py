@@ -64,6 +64,16 @@ def check_export(base, adapter, merged, tmp_path, peft_loads=True):
         )
 
 
+def test_parts_with_another_alpha_do_not_meet(tmp_path):
+    base, out = tiny("qwen3"), tmp_path / "out"
+    adapter = save(tmp_path / "adapter", factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0])
+    zoo("merge", "lora", base, adapter, out, "--part=0/2")
+    config = adapter / "iter_0000010" / "run_config.yaml"
+    config.write_text(config.read_text().replace("alpha: 6", "alpha: 9"))
+    assert "discarded" in zoo("merge", "lora", base, adapter, out, "--part=1/2").stderr
+    assert not out.exists()
+
+
 def test_the_run_of_an_adapter_is_held_against_the_base(tmp_path):
     base, out = tiny("qwen3"), tmp_path / "out"
     adapter = save(tmp_path / "adapter", factors(read_dist(to_dist(base, tmp_path / "dist"))[0])[0])

@@ -288,7 +288,7 @@ def test_a_fused_module_of_its_own_is_not_split(entry, weights, tmp_path):
 @pytest.mark.parametrize("line", ['fused_modules = "wq wk"', "kv_modules = [1]", 'loaded_prefixes = ["a."]'])
 def test_a_malformed_list_is_refused(line, weights, tmp_path):
     base, out = save_base(tmp_path / "base", weights), tmp_path / "out"
-    options = ["--fp8", *save_mapping(tmp_path, f"{OKAPI}let {line}\n")]
+    options = ["--fp8", *save_mapping(tmp_path, f"{OKAPI}let loaders.{line}\n")]
     refused("quantize", base, out, *options, output=out, saying=line.split()[0])
 
 

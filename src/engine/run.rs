@@ -141,7 +141,7 @@ fn attempt(
             bail!(
                 "{file} does not hold what the parts wrote: this file system does not merge the writes of \
                  several machines, as a mounted object store does not";
-                "run the command without {PART}, or write to NFS or Lustre and copy the result"
+                "run it without {PART}, or write to NFS or Lustre and copy the result"
             );
         }
         work.stage()

@@ -14,9 +14,10 @@ pub use self::find::find;
 use self::online::fetch;
 
 /// How much of a Hub repository a command needs on disk.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Download {
     /// Download the model into the cache.
+    #[default]
     Whole,
     /// Download the config and index. Anything else is read over the network if it is read at all.
     Headers,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::config::Object;
 use crate::context::{self, Event};
 use crate::engine::{Destination, Outcome, Part, Plan, PlannedFile, Span};
 use crate::error::Result;
@@ -51,6 +52,9 @@ pub struct Account {
     /// How many of the notes, from the first on, were also events.
     #[serde(skip)]
     pub(crate) announced: usize,
+    /// The adapters' configs as they were read. They decide the arithmetic, wherever their files lie.
+    #[serde(skip)]
+    pub(super) adapter_configs: Vec<Object>,
     /// Whether zoo has a mapping for the source. Merging an adapter needs none.
     #[serde(skip)]
     pub(crate) is_mapped: bool,

@@ -42,6 +42,8 @@ pub fn identity(job: &Job, account: &Account, stamps: &[String]) -> Result<Strin
     let source =
         Source { vocab_size: job.source.vocab_size, glu_rows: job.source.glu_rows, ..Source::default() };
     let mut steps = job.steps.clone();
+    // What this takes shows in the plan.
+    steps.retain(|step| *step != Step::AddMissing);
     for step in &mut steps {
         step.inputs().into_iter().for_each(PathBuf::clear);
         if let (Step::Quantize(quantize), Some(report)) = (step, &account.quantization) {
@@ -49,6 +51,7 @@ pub fn identity(job: &Job, account: &Account, stamps: &[String]) -> Result<Strin
         }
     }
     let layout = account.layout.clone().map(|layout| ShardedLayout { load: None, ..layout });
-    let normal = serde_json::to_vec(&(source, steps, &account.format, layout, stamps))?;
+    let normal =
+        serde_json::to_vec(&(source, steps, &account.adapter_configs, &account.format, layout, stamps))?;
     Ok(blake3::hash(&normal).to_string())
 }

@@ -11,7 +11,7 @@ use crate::format::{Format, hf};
 use crate::hub::Download;
 use crate::mapping::Setting;
 use crate::open::{self, Changes, Located, Model, OpenOptions};
-use crate::option::ADAPTER;
+use crate::option::MERGE_LORA;
 use crate::steps::convert::{self, Conversion, Request};
 use crate::steps::dequantize::stack_experts;
 use crate::steps::merge::{self, Report};
@@ -67,7 +67,7 @@ fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut
     ensure!(
         job.steps.iter().all(|step| matches!(step, Step::AddMissing | Step::Cast(_))),
         "{} holds only an adapter, which cannot be quantized or merged into", found.source.display();
-        "give its base as the source, and it as {ADAPTER}"
+        "give its base as the source, and merge it into that with {MERGE_LORA}"
     );
     let (plan, tensors, warnings) = merge::export_adapter(&found.folder.path, options)?;
     account.source_format = Format::TorchDist.to_string();
@@ -110,6 +110,8 @@ impl Planner<'_> {
             Step::StripMtp => merged.extend(merge::strip_mtp(model).context(source.display())?),
             Step::Adapt(adapters) => {
                 let adapters = merge::read_adapters(&Lora::pairs(adapters), model, options)?;
+                self.account.adapter_configs =
+                    adapters.iter().map(|(adapter, _)| adapter.config.clone()).collect();
                 merged.extend(merge::merge_adapters(model, &adapters, options.dtype)?);
             }
             Step::Cast(_) => model.cast(options.dtype, changes)?,

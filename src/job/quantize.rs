@@ -15,6 +15,8 @@ use crate::quant::{Fp8, Int4, Method, Scheme, Strategy};
 use crate::steps::quantize::{Backend, QuantizeOptions, Quantized, quantize, scratch_folder};
 use crate::tensor::DType;
 
+const LARGEST_BLOCK: usize = u16::MAX as usize;
+
 /// Which weights to quantize, and into what.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -123,7 +125,7 @@ impl Int4Options {
         let file = match (self.method, &self.calibration) {
             (Method::Gptq, Some(file)) => file,
             (Method::Gptq, None) => {
-                bail!("{GPTQ} needs {CALIBRATION} FILE"; "give text, JSON or CSV, or use {METHOD} mse, which needs no data")
+                bail!("{GPTQ} needs {CALIBRATION}"; "give text, JSON or CSV, or use {METHOD} mse, which needs no data")
             }
             (_, Some(_)) => bail!("{CALIBRATION} belongs to {GPTQ}"; "add that, or leave it out"),
             (_, None) => return Ok(()),
@@ -158,8 +160,13 @@ impl Quantize {
     pub(super) fn check(&self, part: Option<Part>) -> Result<()> {
         match &self.format {
             NumberFormat::Int4(int4) => int4.check(part),
-            NumberFormat::Fp8(Fp8Options { strategy: Strategy::Block([0, _] | [_, 0]), .. }) => {
-                bail!("a block cannot have a side of 0")
+            NumberFormat::Fp8(Fp8Options { strategy: Strategy::Block(sides), .. }) => {
+                let fits = |side: &usize| (1..=LARGEST_BLOCK).contains(side);
+                ensure!(
+                    sides.iter().all(fits),
+                    "a block's sides must be from 1 to {LARGEST_BLOCK}, not {sides:?}"
+                );
+                Ok(())
             }
             _ => Ok(()),
         }

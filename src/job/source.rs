@@ -39,7 +39,9 @@ impl<P: Into<PathBuf>> From<P> for Source {
 impl Source {
     /// How to open it, and all the files, folders and Hub ids that opening reads.
     pub(crate) fn resolve(&self) -> Result<(OpenOptions, Vec<PathBuf>)> {
-        let (library, mapping_files) = mappings::load(&self.mappings)?;
+        let (library, mut mapping_files) = mappings::load(&self.mappings)?;
+        // The library goes by their names, and not by their order.
+        mapping_files.sort_by_cached_key(|file| mappings::name_of(file));
         let options = OpenOptions {
             origin: self.origin.clone(),
             library,

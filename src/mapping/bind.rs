@@ -6,7 +6,7 @@ use super::layout::{Form, Layout, Rule, Slot};
 use super::terms::{Mark, Section, Segment, Side};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result, some_of};
-use crate::option::MAPPING;
+use crate::option::MAPPING_FILE;
 use crate::tensor::{DType, Region, Tensor};
 
 /// A rule's elements, in one of its forms.
@@ -156,7 +156,7 @@ impl Layout {
             return Ok(ignored.into_iter().map(str::to_owned).collect());
         }
         let way_out = format!(
-            "check that config.json is this model's; {MAPPING} FILE can map or `ignore` other tensors"
+            "check that config.json is this model's; {MAPPING_FILE} can map or `ignore` other tensors"
         );
         Err(Error::damaged(faults.join("; and ")).hint(way_out))
     }

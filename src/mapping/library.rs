@@ -10,7 +10,7 @@ use super::parse::parse;
 use super::syntax::File;
 use crate::config::Config;
 use crate::error::{Error, Result, bail};
-use crate::option::MAPPING;
+use crate::option::{MAPPING, MAPPING_FILE};
 
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/mappings.rs"));
 /// The built-in file that every family includes first, without saying so.
@@ -101,7 +101,7 @@ impl Library {
         let Some((_, file)) = self.files()?.find(|(_, file)| maps(file)) else {
             bail!(
                 "unknown family: no mapping has the model_type {wanted}";
-                "`zoo models` lists the families, and {MAPPING} FILE adds one of your own"
+                "`zoo models` lists the families, and {MAPPING_FILE} adds one of your own"
             );
         };
         let family = self.assemble(file)?;

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::layout::{Alias, ExtraState, Layout, Rule, Slot};
-use super::memory::{QUERY, MemoryName, unnumbered};
+use super::memory::{MemoryName, QUERY, unnumbered};
 use super::parallel::{Depth, Parallelism, Position};
 use super::stored::Stored;
 use super::terms::{Framework, Layer, Mark, Role, Section, Segment, Side};
@@ -232,7 +232,9 @@ impl Layout {
     pub(super) fn find_queries_and_keys(&mut self) {
         let having = |part: &str| -> BTreeSet<String> {
             let slots = self.rules.iter().flat_map(|rule| &rule.sharded).flat_map(|form| &form.slots);
-            slots.filter_map(|slot| Some(slot.pattern.strip_suffix(part)?.strip_suffix('.')?.into())).collect()
+            slots
+                .filter_map(|slot| Some(slot.pattern.strip_suffix(part)?.strip_suffix('.')?.into()))
+                .collect()
         };
         self.with_query_and_key = &having(QUERY) & &having("key");
     }

@@ -131,7 +131,7 @@ impl Model {
             ensure!(
                 !section.is_tower(),
                 "the checkpoint has no {}, and its origin has one", section.describe();
-                "take it from the origin with {ORIGIN} HF {ADD_MISSING}"
+                "take it from the origin with {ORIGIN} and {ADD_MISSING}"
             );
             changes.mtp_notes.push(format!(
                 "the origin's MTP layers are not in the checkpoint; {ADD_MISSING} takes them from the origin"

@@ -33,7 +33,7 @@ use crate::option::VOCAB_SIZE;
 use crate::ranks::{legacy, paddle};
 use crate::tensor::DType;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct OpenOptions {
     /// The Hugging Face model that a sharded source came from.
     pub origin: Option<PathBuf>,
@@ -48,21 +48,6 @@ pub struct OpenOptions {
     /// Settings, such as `rotary_base`, in which the config may differ from the run.
     pub accepted: Accepted,
     pub glu_rows: Option<GluRows>,
-}
-
-impl Default for OpenOptions {
-    fn default() -> Self {
-        Self {
-            origin: None,
-            library: Library::default(),
-            download: Download::Whole,
-            dtype: None,
-            vocab_size: None,
-            lenient: false,
-            accepted: Accepted::default(),
-            glu_rows: None,
-        }
-    }
 }
 
 /// A source that was found and not yet read. Finding one on the Hub takes requests, so do it once.

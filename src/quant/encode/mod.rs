@@ -67,7 +67,7 @@ fn packed(outputs: &[Tensor]) -> Packed {
 /// A type that is no float takes the exponent of each scale.
 fn store_scales(dtype: DType, scales: &[f32], out: &mut [u8]) -> Result<()> {
     let finite = scales.iter().fold(true, |finite, scale| finite & scale.is_finite());
-    ensure!(finite, "its range is too wide for a {dtype} scale"; "use {DTYPE} float32");
+    ensure!(finite, "its range is too wide for a {dtype} scale"; "ask for float32 with {DTYPE}");
     if dtype.is_float() {
         return from_f32(dtype, scales, out);
     }

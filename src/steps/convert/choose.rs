@@ -111,7 +111,7 @@ fn setting_for(model: &Model, request: &Request, framework: Framework) -> Result
     ensure!(
         mtp_layers <= source.mtp_layers,
         "the flags ask for {mtp_layers} MTP layer(s), and the model has {}", source.mtp_layers;
-        "take --mtp-num-layers out, or add the layers with {GRAFT_MTP} DONOR"
+        "take --mtp-num-layers out, or add the layers with {GRAFT_MTP}"
     );
     let has_tower = model.has(Section::Vision);
     let wanted = request.vision.unwrap_or(has_tower && (as_source || framework == Framework::Megatron));

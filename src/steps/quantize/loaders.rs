@@ -35,7 +35,9 @@ pub fn check(
     }
 
     let mut notes = Vec::new();
-    for part in family.texts("loaders.fused_modules", config)?.iter().flat_map(|entry| entry.split_whitespace()) {
+    for part in
+        family.texts("loaders.fused_modules", config)?.iter().flat_map(|entry| entry.split_whitespace())
+    {
         let ending = format!(".{part}.weight");
         if !selection.tensors.keys().any(|name| name.ends_with(&ending)) {
             notes.push(format!("the mapping's fused_modules has {part}, which matches no module"));

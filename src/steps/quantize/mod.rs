@@ -22,7 +22,7 @@ use crate::device::cuda::Quantizer;
 use crate::error::{Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::open::Model;
-use crate::option::{EXPERTS_ONLY, IGNORE, INT4, REQUANTIZE};
+use crate::option::{IGNORE, NOT_ONLY_EXPERTS, REQUANTIZE};
 use crate::quant::{
     Encoding, Fp8, Loaders, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
 };
@@ -153,7 +153,7 @@ fn check_not_empty(selection: &Selection, options: &QuantizeOptions, model_type:
     ensure!(
         has_experts || !options.experts_only,
         "nothing would be quantized: {model_type} has no routed experts";
-        "they alone are chosen by {EXPERTS_ONLY}; try {INT4} without that"
+        "{NOT_ONLY_EXPERTS}"
     );
     ensure!(
         !selection.chosen.is_empty(),
