@@ -11,7 +11,7 @@ import yaml
 
 from support import ROOT, weights_dir, zoo
 
-FLAGS = ROOT / "src" / "ops" / "flags"
+FLAGS = ROOT / "src" / "megatron"
 CATALOG = yaml.safe_load((FLAGS / "megatron.yaml").read_text())
 # What Megatron 0.21's parser gives when it is given nothing.
 PARSER = json.loads((FLAGS / "arguments.json").read_text())
