@@ -1,10 +1,12 @@
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import ROOT, SMOLLM2  # noqa: E402
+from support import BRIDGE_JUDGE, ROOT, SMOLLM2  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +28,24 @@ def smollm2():
         return Path(snapshot_download(SMOLLM2, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except OSError as error:
         pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def bridge_python():
+    """The Python that has Megatron-Bridge and its Megatron-Core: ZOO_BRIDGE_PYTHON, or that of tools/test."""
+    if python := os.environ.get("ZOO_BRIDGE_PYTHON"):
+        return Path(python)
+    venv = ROOT / ".venv-bridge"
+    if not (venv / "installed.txt").exists():
+        pytest.skip("Megatron-Bridge is not installed: tools/test needs Python 3.12 on PATH or in pyenv")
+    return venv / "bin" / "python"
+
+
+@pytest.fixture(scope="module")
+def bridge(bridge_python):
+    """One process of the Bridge judge, for `bridge_judge`: its imports take longer than most jobs."""
+    command = [bridge_python, BRIDGE_JUDGE / "bridge_judge.py", "batch", "-"]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        yield process
+        process.communicate()

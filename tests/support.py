@@ -1,10 +1,11 @@
-"""What the tests share: the binary, tiny models, the judge and checkpoint readers that are not zoo's."""
+"""What the tests share: the binary, tiny models, the judges and checkpoint readers that are not zoo's."""
 
 import hashlib
 import importlib
 import json
 import multiprocessing
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 JUDGE = ROOT / "tools" / "judge"
+BRIDGE_JUDGE = ROOT / "tools" / "bridge-judge"
 ZOO = os.environ.get("ZOO", str(ROOT / "target" / "debug" / "zoo"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -74,6 +76,18 @@ def judge(hf, dist, *options, passes=True):
     assert done.returncode == (0 if passes else 1), done.stdout
     assert ("PASS" if passes else "FAIL") in done.stdout, done.stdout
     return done.stdout
+
+
+def bridge_judge(process, *job, passes=True):
+    """Give a job to the `bridge` fixture's process, insist on its verdict, and return what it printed."""
+    print(shlex.join(map(str, job)), file=process.stdin, flush=True)
+    printed = ""
+    for line in process.stdout:
+        printed += line
+        if line.startswith(("PASS: ", "FAIL: ")):
+            assert line.startswith("PASS") == passes, printed
+            return printed
+    raise AssertionError(f"the judge ended with no verdict:\n{printed}")
 
 
 def tiny(family, *options, **config):

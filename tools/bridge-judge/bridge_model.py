@@ -1,0 +1,121 @@
+"""Let Megatron-Bridge build a model on CPU ranks, and fill it from either kind of checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from megatron.bridge import AutoBridge
+from megatron.bridge.training import config as training
+from megatron.bridge.training.checkpointing import load_checkpoint
+from megatron.bridge.training.state import GlobalState
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
+
+Model = list[Any]  # Bridge's form: one module for each virtual pipeline stage.
+
+# They choose kernels and communication, and change no key or shape. `run_config.yaml` records them.
+CPU_SETTINGS: dict[str, Any] = dict(
+    apply_rope_fusion=False,
+    bias_activation_fusion=False,
+    bias_dropout_fusion=False,
+    cross_entropy_loss_fusion=False,
+    deterministic_mode=True,
+    gdn_kernel_backend="torch",
+    gradient_accumulation_fusion=False,
+    masked_softmax_fusion=False,
+    moe_grouped_gemm=False,
+    moe_permute_fusion=False,
+    moe_router_fusion=False,
+    moe_router_load_balancing_type="none",
+    moe_shared_expert_overlap=False,
+    moe_token_dispatcher_type="alltoall",
+    parallel_output=False,
+    persist_layer_norm=False,
+    sequence_parallel=False,
+    use_cpu_initialization=True,
+)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Sizes of tensor, pipeline and expert parallelism. Experts are not cut by TP."""
+
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    @property
+    def world(self) -> int:
+        return self.pp * max(self.tp, self.ep)
+
+    def settings(self) -> dict[str, Any]:
+        return dict(
+            tensor_model_parallel_size=self.tp,
+            pipeline_model_parallel_size=self.pp,
+            expert_model_parallel_size=self.ep,
+            expert_tensor_parallel_size=1,
+        )
+
+    def join(self) -> None:
+        """Make Megatron's process groups. Every rank calls this first."""
+        parallel_state.initialize_model_parallel(**self.settings())
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def precision(dtype: torch.dtype) -> dict[str, Any]:
+    return dict(
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        autocast_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        fp16=False,
+    )
+
+
+def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool) -> tuple[Any, Model]:
+    """Bridge's config and model, chosen as `AutoBridge.import_ckpt` chooses them."""
+    has_builder = bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION
+    config = bridge.get_model_config() if has_builder else bridge.to_megatron_provider(load_weights=weights)
+    settings = CPU_SETTINGS | ranks.settings() | precision(dtype)
+    if ranks.tp > 1:
+        settings["should_pad_vocab"] = True
+    for name, value in settings.items():
+        if hasattr(config, name):
+            setattr(config, name, value)
+    if has_builder:
+        bare: dict[str, Any] = dict(wrap_with_ddp=False, mixed_precision_wrapper=None)
+        return config, bridge.get_model(config, load_weights=weights, **bare)
+    config.finalize()
+    return config, config.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
+
+
+def load_for_training(bridge: AutoBridge, ranks: Ranks, dist: Path) -> Model:
+    """An fp32 model, filled as a run with `checkpoint.pretrained_checkpoint=DIST` fills it."""
+    config, model = build(bridge, ranks, torch.float32, weights=False)
+    for parameter in model[0].parameters():
+        parameter.data.fill_(torch.nan)  # What the checkpoint does not cover then equals nothing.
+    state = GlobalState()
+    state._cfg = training.ConfigContainer(  # The public setter also installs signal handlers.
+        model=config,
+        checkpoint=training.CheckpointConfig(pretrained_checkpoint=str(dist)),
+        optimizer=training.OptimizerConfig(use_distributed_optimizer=False),
+        logger=training.LoggerConfig(),
+        **dict.fromkeys(("train", "scheduler", "dataset", "tokenizer", "dist")),
+    )
+    init_num_microbatches_calculator(rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1)
+    load_checkpoint(state, model, None, None)
+    return model
+
+
+def load_by_itself(dist: Path, ranks: Ranks, hf: Path | None) -> Model:
+    """An fp32 model that Bridge builds from what DIST says of itself."""
+    if hf:
+        bridge = AutoBridge.from_auto_config(str(dist), str(hf))
+    else:  # `load_megatron_model` reads nothing of its bridge's model, so any family serves.
+        bridge = AutoBridge.from_hf_config(transformers.LlamaConfig(architectures=["LlamaForCausalLM"]))
+    overrides = CPU_SETTINGS | ranks.settings() | precision(torch.float32)
+    return bridge.load_megatron_model(dist, mp_overrides=overrides, wrap_with_ddp=False)
