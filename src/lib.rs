@@ -25,6 +25,7 @@ mod mapping;
 mod megatron;
 mod model;
 mod open;
+mod optimizer;
 mod option;
 mod quant;
 mod ranks;

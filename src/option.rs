@@ -34,6 +34,8 @@ pub const GLU_ROWS: OptionName = OptionName("--glu-rows", "`Source::glu_rows`");
 pub const STREAM: OptionName = OptionName("--stream", "`Source::stream`");
 
 // Steps
+pub const MASTER_WEIGHTS: OptionName = OptionName("--master-weights", "`Step::MasterWeights`");
+pub const OPTIMIZER: OptionName = OptionName("--optimizer", "`Step::KeepOptimizer`");
 pub const ADD_MISSING: OptionName = OptionName("--add-missing", "`Step::AddMissing`");
 pub const GRAFT_MTP: OptionName = OptionName("--mtp DONOR", "`Step::GraftMtp`");
 pub const ADAPTER: OptionName = OptionName("--lora", "`Step::Adapt`");

@@ -97,8 +97,9 @@ def test_digest(tmp_path):
 
 
 def test_inspect():
+    trained = zoo_json("inspect", FIXTURES / "optimizer" / "dp_reshardable")
     assert_documented(
-        "inspect", zoo_json("inspect", SAVED / "megatron"), zoo_json("inspect", MOE, "--tensors")
+        "inspect", zoo_json("inspect", SAVED / "megatron"), zoo_json("inspect", MOE, "--tensors"), trained
     )
 
 

@@ -12,7 +12,7 @@ use super::{Output, Status, account};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
 use crate::hub::Download;
-use crate::job::{Account, Input, Job, OutputFormat, PEFT};
+use crate::job::{Account, Input, Job, OutputFormat, PEFT, Step};
 use crate::open::{self, Located};
 
 #[derive(clap::Subcommand)]
@@ -25,10 +25,10 @@ pub enum Command {
     HfToDist(ToMegatron),
     /// Megatron (torch_dist or per-rank) or FSDP to Hugging Face
     #[command(override_usage = "zoo convert dist-to-hf <SRC> <DST> [OPTIONS]")]
-    DistToHf(ToHf),
+    DistToHf(DistToHf),
     /// Any checkpoint to another Megatron layout, trainer or parallelism
     #[command(override_usage = "zoo convert reshard <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
-    Reshard(ToMegatron),
+    Reshard(Reshard),
     /// Hugging Face to Paddle's FlexCheckpoint
     #[command(override_usage = "zoo convert hf-to-paddle <SRC> <DST> [OPTIONS]")]
     HfToPaddle(ToPaddle),
@@ -67,6 +67,24 @@ pub struct ToMegatron {
     /// The flags of the run that will load it. They are checked against the config, and settle the layout
     #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
     flags: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Reshard {
+    /// Keep Megatron's optimizer, iteration and scheduler, so that the run resumes at other sizes
+    #[arg(long)]
+    optimizer: bool,
+    #[command(flatten)]
+    rest: ToMegatron,
+}
+
+#[derive(clap::Args)]
+pub struct DistToHf {
+    /// Export the master weights of Megatron's optimizer, in f32 unless --dtype is given
+    #[arg(long)]
+    master_weights: bool,
+    #[command(flatten)]
+    rest: ToHf,
 }
 
 #[derive(clap::Args)]
@@ -157,23 +175,34 @@ impl Reads {
 
 pub fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
-        Command::HfToDist(args) => to_megatron(args, Reads::Only(Format::HuggingFace), output),
-        Command::Reshard(args) => to_megatron(args, Reads::Any, output),
-        Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
-            to_sharded(&common, OutputFormat::Paddle { tp, fleet }, Reads::Any, output)
+        Command::HfToDist(args) => to_megatron(args, None, Reads::Only(Format::HuggingFace), output),
+        Command::Reshard(Reshard { optimizer, rest }) => {
+            to_megatron(rest, optimizer.then_some(Step::KeepOptimizer), Reads::Any, output)
         }
-        Command::DistToHf(args) => to_hf(args, Reads::AllButSafetensors, output),
-        Command::PaddleToHf(args) => to_hf(args, Reads::Only(Format::Paddle), output),
+        Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
+            to_sharded(&common, OutputFormat::Paddle { tp, fleet }, None, Reads::Any, output)
+        }
+        Command::DistToHf(DistToHf { master_weights, rest }) => {
+            to_hf(rest, master_weights.then_some(Step::MasterWeights), Reads::AllButSafetensors, output)
+        }
+        Command::PaddleToHf(args) => to_hf(args, None, Reads::Only(Format::Paddle), output),
     }
 }
 
-fn to_megatron(args: ToMegatron, reads: Reads, output: &Output) -> Result<Status> {
-    to_sharded(&args.common, OutputFormat::Megatron(args.layout.sharding(args.flags)), reads, output)
+fn to_megatron(args: ToMegatron, first: Option<Step>, reads: Reads, output: &Output) -> Result<Status> {
+    to_sharded(&args.common, OutputFormat::Megatron(args.layout.sharding(args.flags)), first, reads, output)
 }
 
-fn to_sharded(common: &Common, kind: OutputFormat, reads: Reads, output: &Output) -> Result<Status> {
+fn to_sharded(
+    common: &Common,
+    kind: OutputFormat,
+    first: Option<Step>,
+    reads: Reads,
+    output: &Output,
+) -> Result<Status> {
     let (source, folder) = common.paths()?;
-    let job = common.write.job(common.reading.of(source), folder, common.merge.steps()?).to(kind);
+    let steps = first.into_iter().chain(common.merge.steps()?);
+    let job = common.write.job(common.reading.of(source), folder, steps).to(kind);
     let account = common.run(&job, reads, output)?;
     let next = match account.layout.as_ref().and_then(|layout| layout.load.as_ref()) {
         Some(root) => {
@@ -186,10 +215,16 @@ fn to_sharded(common: &Common, kind: OutputFormat, reads: Reads, output: &Output
     account::print(&account, Some(next), output)
 }
 
-fn to_hf(ToHf { common, export, quant, .. }: ToHf, reads: Reads, output: &Output) -> Result<Status> {
+fn to_hf(
+    ToHf { common, export, quant, .. }: ToHf,
+    first: Option<Step>,
+    reads: Reads,
+    output: &Output,
+) -> Result<Status> {
     let (quantize, note) = quant.step(false)?.unzip();
     let (source, folder) = common.paths()?;
     let mut job = export.job(&common.write, common.reading.of(source), folder, common.merge.steps()?);
+    job.steps.splice(..0, first);
     job.steps.extend(quantize);
     job.target.keep_quantization = false;
     let mut account = common.run(&job, reads, output)?;

@@ -15,6 +15,7 @@ use crate::describe::inspect::{CONFIG_ALONE, Description, SavedParallelism, Shar
 use crate::error::Result;
 use crate::forward::TensorType;
 use crate::mapping::LayerKeys;
+use crate::optimizer::Summary;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -84,12 +85,24 @@ fn summary(it: &Description) -> Vec<String> {
         (it.training_state_bytes > 0).then(|| row("Training state", bytes(it.training_state_bytes))),
     ];
     let mut rows: Vec<String> = rows.into_iter().flatten().collect();
+    rows.extend(it.optimizer.iter().flat_map(optimizer));
     for problem in &it.problems {
         let message = problem.to_string();
         rows.extend(labelled_once("Problem", message.lines()));
         rows.extend(problem.way_out().map(|way_out| row("Hint", way_out)));
     }
     rows
+}
+
+fn optimizer(Summary { format, states, may_change, is_worth_resharding }: &Summary) -> [String; 2] {
+    let states = if states.is_empty() { String::new() } else { format!(" ({})", joined(states)) };
+    let way_out = "; `zoo convert reshard --optimizer` frees the other sizes";
+    let resuming = match may_change {
+        [] => "zoo does not know what may change".into(),
+        [only] => format!("only {only} may change{}", if *is_worth_resharding { way_out } else { "" }),
+        sizes => format!("{} may change", joined(*sizes)),
+    };
+    [row("Optimizer", format!("{format}{states}")), row("On resuming", resuming)]
 }
 
 fn labelled_once(label: &str, values: impl Iterator<Item = impl Display>) -> impl Iterator<Item = String> {

@@ -11,7 +11,8 @@ use crate::format::{Format, hf};
 use crate::hub::Download;
 use crate::mapping::Setting;
 use crate::open::{self, Changes, Located, Model, OpenOptions};
-use crate::option::MERGE_LORA;
+use crate::optimizer::{plan_resumable, take_master_weights};
+use crate::option::{MASTER_WEIGHTS, MERGE_LORA, OPTIMIZER};
 use crate::steps::convert::{self, Conversion, Request};
 use crate::steps::dequantize::stack_experts;
 use crate::steps::merge::{self, Report};
@@ -65,6 +66,11 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
 /// A LoRA checkpoint of Megatron-Bridge holds no model, and becomes a PEFT adapter.
 fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
     ensure!(
+        !job.steps.contains(&Step::MasterWeights),
+        "{} holds only an adapter, whose master weights zoo does not read", found.source.display();
+        "leave {MASTER_WEIGHTS} out"
+    );
+    ensure!(
         job.steps.iter().all(|step| matches!(step, Step::AddMissing | Step::Cast(_))),
         "{} holds only an adapter, which cannot be quantized or merged into", found.source.display();
         "give its base as the source, and merge it into that with {MERGE_LORA}"
@@ -78,6 +84,22 @@ fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut
     Ok(plan)
 }
 
+/// A Megatron checkpoint again, with all that a run needs to resume from it.
+fn with_optimizer(model: &Model, request: &Request, output: &OutputFormat) -> Result<Conversion> {
+    ensure!(
+        request.format == Format::TorchDist,
+        "{OPTIMIZER} writes only torch_dist";
+        "leave the format out: torch_dist serves any parallel sizes"
+    );
+    let (mut setting, layout) = convert::choose(model, request)?;
+    setting.layer_keys = Some(layout.layer_keys());
+    let has_sizes = matches!(output, OutputFormat::Megatron(it)
+        if it.tp.or(it.pp).or(it.ep).or(it.etp).is_some() || !it.flags.is_empty());
+    let (plan, notes) = plan_resumable(model, &layout, &setting.parallelism, has_sizes)?;
+    let changes = Changes { notes, ..Changes::default() };
+    Ok(Conversion { plan, setting, converted: model.checkpoint.tensors.len(), left_out: Vec::new(), changes })
+}
+
 impl Planner<'_> {
     fn has(&self, is_it: impl Fn(&Step) -> bool) -> bool {
         self.job.steps.iter().any(is_it)
@@ -85,6 +107,10 @@ impl Planner<'_> {
 
     /// Before any step, an export restores the origin's form: a norm widened to f32 returns as bf16.
     fn prepare(&mut self, is_export: bool) -> Result<()> {
+        if self.has(|step| *step == Step::MasterWeights) {
+            let notes = take_master_weights(&mut self.model).context(self.job.source.path.display())?;
+            self.account.notes.extend(notes);
+        }
         for step in &self.job.steps {
             if let Step::Adapt(adapters) = step {
                 merge::drop_merged_adapters(&mut self.model, &Lora::pairs(adapters), self.options)?;
@@ -115,8 +141,10 @@ impl Planner<'_> {
                 merged.extend(merge::merge_adapters(model, &adapters, options.dtype)?);
             }
             Step::Cast(_) => model.cast(options.dtype, changes)?,
-            // The first is part of `prepare`, and the others of `store`.
-            Step::AddMissing | Step::ExtractMtp | Step::Dequantize | Step::Quantize(_) => {}
+            // These are part of `prepare`, of `shard` and of `store`.
+            Step::MasterWeights | Step::AddMissing => {}
+            Step::KeepOptimizer => {}
+            Step::ExtractMtp | Step::Dequantize | Step::Quantize(_) => {}
         }
         Ok(())
     }
@@ -129,7 +157,12 @@ impl Planner<'_> {
         account.add_changes(changes);
 
         let Conversion { plan, setting, converted, left_out, changes } =
-            convert::shard(model, &request, options.dtype)?;
+            match job.steps.contains(&Step::KeepOptimizer) {
+                true => {
+                    with_optimizer(&model, &request, &job.target.format).context(job.source.path.display())?
+                }
+                false => convert::shard(model, &request, options.dtype)?,
+            };
         account.tensor_counts.converted = converted;
         account.left_out = left_out;
         account.add_changes(changes);

@@ -7,16 +7,22 @@ use serde::{Deserialize, Serialize};
 use super::quantize::Quantize;
 use super::target::{OutputFormat, Target};
 use crate::error::{Result, ensure};
+use crate::option::{MASTER_WEIGHTS, OPTIMIZER};
 use crate::tensor::DType;
 
 /// A change to a model. A job takes its steps in the order of this list.
 ///
 /// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last three. A Megatron or
-/// Paddle output takes only `GraftMtp`, `Adapt` and `Cast`.
+/// Paddle output takes only `GraftMtp`, `Adapt` and `Cast`, or a Megatron one `KeepOptimizer` alone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Step {
+    /// Keep a Megatron checkpoint's optimizer, iteration and scheduler, so that it resumes at other sizes.
+    KeepOptimizer,
+    /// Take the optimizer's master weights in place of a Megatron checkpoint's weights. Without `Cast`,
+    /// the output is in f32.
+    MasterWeights,
     /// Take from the origin the sections that a trainer's checkpoint lacks, such as a vision tower.
     AddMissing,
     /// Take the multi-token prediction layers of this model.
@@ -74,18 +80,21 @@ impl Step {
     /// Its name, and its place in the order. Steps that share a place exclude each other.
     fn place(&self) -> (&'static str, u8) {
         match self {
+            // These two choose what is read.
+            Self::KeepOptimizer => ("KeepOptimizer", 0),
+            Self::MasterWeights => ("MasterWeights", 0),
             // The origin's MTP layers must be there before a donor's replace them.
-            Self::AddMissing => ("AddMissing", 0),
-            Self::GraftMtp(_) => ("GraftMtp", 1),
-            Self::StripMtp => ("StripMtp", 1),
+            Self::AddMissing => ("AddMissing", 1),
+            Self::GraftMtp(_) => ("GraftMtp", 2),
+            Self::StripMtp => ("StripMtp", 2),
             // An adapter may have factors for the grafted layers.
-            Self::Adapt(_) => ("Adapt", 2),
+            Self::Adapt(_) => ("Adapt", 3),
             // Casting before the sum would round twice.
-            Self::Cast(_) => ("Cast", 3),
+            Self::Cast(_) => ("Cast", 4),
             // These three settle how the result is stored, so nothing can follow them.
-            Self::ExtractMtp => ("ExtractMtp", 4),
-            Self::Dequantize => ("Dequantize", 4),
-            Self::Quantize(_) => ("Quantize", 4),
+            Self::ExtractMtp => ("ExtractMtp", 5),
+            Self::Dequantize => ("Dequantize", 5),
+            Self::Quantize(_) => ("Quantize", 5),
         }
     }
 
@@ -102,6 +111,18 @@ impl Step {
 
 /// Fails unless the steps can be taken in this order, on the way to this target.
 pub fn check(steps: &[Step], target: &Target) -> Result<()> {
+    if steps.contains(&Step::KeepOptimizer) {
+        ensure!(
+            matches!(target.format, OutputFormat::Megatron(_)),
+            "{OPTIMIZER} needs a Megatron checkpoint as its output"
+        );
+        ensure!(
+            steps.len() == 1,
+            "{OPTIMIZER} cannot go with a merge, a cast or {MASTER_WEIGHTS}: the optimizer's state would no longer be that of the weights";
+            "leave one of them out"
+        );
+        return Ok(());
+    }
     for pair in steps.windows(2) {
         let ((first, first_place), (second, second_place)) = (pair[0].place(), pair[1].place());
         ensure!(first_place != second_place, "a job cannot have both the steps {first} and {second}");
@@ -125,12 +146,12 @@ pub fn check(steps: &[Step], target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// The type that the steps cast to, if they do.
+/// The type that the steps cast to, if they do. `Cast` overrules the f32 of master weights.
 pub fn dtype(steps: &[Step]) -> Option<DType> {
-    steps.iter().find_map(|step| match step {
+    steps.iter().rev().find_map(|step| match step {
         Step::Cast(FloatType::Bf16) => Some(DType::BF16),
         Step::Cast(FloatType::F16) => Some(DType::F16),
-        Step::Cast(FloatType::F32) => Some(DType::F32),
+        Step::Cast(FloatType::F32) | Step::MasterWeights => Some(DType::F32),
         _ => None,
     })
 }

@@ -12,4 +12,5 @@ pub mod legacy;
 pub mod paddle;
 mod view;
 
+pub use self::join::Joiner;
 pub use self::view::Spread;

@@ -1,9 +1,9 @@
 //! `zoo verify`: whether a checkpoint is sound, and whether two are the same model.
 //!
-//! A [`Verify`] takes a [`single`] checkpoint through the checks of [`sound`], [`loading`] and [`run`]. For a
-//! [`pair`] it then compares their [`settings`], [`tokenizer`], other [`files`], [`weights`] and [`passes`].
-//! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`]. An `Err`
-//! means that the question could not be answered.
+//! A [`Verify`] takes a [`single`] checkpoint through the checks of [`sound`], [`loading`], [`run`] and
+//! [`optimizer`]. For a [`pair`] it then compares their [`settings`], [`tokenizer`], other [`files`], [`weights`]
+//! and [`passes`]. Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`].
+//! An `Err` means that the question could not be answered.
 
 mod align;
 mod allowance;
@@ -14,6 +14,7 @@ mod findings;
 mod input;
 mod loading;
 mod merged;
+mod optimizer;
 mod pair;
 mod parity;
 mod passes;

@@ -98,6 +98,7 @@ fn compare_models(
             report.check_own_states(side, model);
         }
         report.check_run(side, model)?;
+        report.check_optimizer(side, model, false)?;
     }
     let adapters = Some(&options.adapters).filter(|adapters| !adapters.is_empty());
     let merge = adapters.map(|loras| Merge::new(&mut models[0], loras, open, report)).transpose()?;

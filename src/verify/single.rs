@@ -51,6 +51,7 @@ fn examine_model(model: &Model, options: &Verify, report: &mut Report) -> Result
     let tensors =
         if model.quantization.is_some() { &model.checkpoint.tensors } else { &model.stored.tensors };
     report.check_values(SIDE, tensors)?;
+    report.check_optimizer(SIDE, model, true)?;
     report.check_quantization(SIDE, model)?;
     report.list_unread_files(SIDE, model);
     report.check_loading(SIDE, model, options.trainer)?;

@@ -16,6 +16,7 @@ use crate::hub::Download;
 use crate::job::Sharding;
 use crate::mapping::{Framework, LayerKeys, Library, Role, Section, Setting, Side};
 use crate::open::{self, Mapped, Model, OpenOptions};
+use crate::optimizer::{Listing, Summary};
 use crate::tensor::{DType, Tensor};
 use crate::verify::view;
 
@@ -41,6 +42,7 @@ pub struct Description {
     pub saved_parallelism: Option<SavedParallelism>,
     /// Of optimizer and RNG state.
     pub training_state_bytes: u64,
+    pub optimizer: Option<Summary>,
     pub sizing: Option<Sizing>,
     /// Why it could not be converted as it is.
     pub problems: Vec<Error>,
@@ -70,13 +72,18 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -
     {
         return of_config(located.config(None)?);
     }
-    match located.open(&OpenOptions { download: Download::Headers, ..options.clone() }) {
-        Ok(model) => of_model(&model, asked),
+    let mut description = match located.open(&OpenOptions { download: Download::Headers, ..options.clone() })
+    {
+        Ok(model) => of_model(&model, asked)?,
         Err(problem) => {
             let saved = view::saved(&located, |grid, rank, chunk| format!("{}/{chunk}", grid.folder(rank)))?;
-            Ok(Description { problems: vec![problem], ..of_files(located.format, saved) })
+            Description { problems: vec![problem], ..of_files(located.format, saved) }
         }
+    };
+    if located.format == Format::TorchDist && description.training_state_bytes > 0 {
+        description.optimizer = Listing::summary(&located.dir)?;
     }
+    Ok(description)
 }
 
 fn of_model(model: &Model, asked: Option<&Sharding>) -> Result<Description> {

@@ -95,6 +95,16 @@ impl<'a> Index<'a> {
         self.entries.get(key).is_some_and(|entry| entry.made_by("TensorStorageMetadata"))
     }
 
+    /// Where each chunk of a tensor ends along its first axis.
+    pub fn chunk_ends(&self, key: &str) -> Vec<usize> {
+        let chunks = self.entries.get(key).and_then(|entry| entry.get("chunks")?.elements());
+        let end = |chunk: Item| {
+            let first = |field| chunk.get(field)?.sizes()?.first().copied();
+            first("offsets")?.checked_add(first("sizes")?)
+        };
+        chunks.into_iter().flatten().filter_map(end).collect()
+    }
+
     /// The keys of the nested dicts that led to each entry, where the saver flattened them.
     pub fn paths(&self) -> HashMap<&'a str, Item<'a>> {
         let paths = self.metadata.pickle.root().get("planner_data").and_then(Item::entries);

@@ -6,12 +6,14 @@ mod item;
 mod read;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod write;
 
 use std::ops::Range;
 
 pub use self::input::MOST_BYTES;
 pub use self::item::Item;
+pub use self::tree::Tree;
 pub use self::write::Writer;
 use crate::error::Error;
 

@@ -7,8 +7,7 @@ mod choose;
 
 use std::collections::BTreeMap;
 
-pub use self::choose::Request;
-use self::choose::choose;
+pub use self::choose::{Request, choose};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::engine::Plan;
