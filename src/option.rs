@@ -29,6 +29,7 @@ pub const MAPPING: OptionName = OptionName("--mapping", "`Source::mappings`");
 pub const MAPPING_FILE: OptionName = OptionName("--mapping FILE", "a file in `Source::mappings`");
 pub const VOCAB_SIZE: OptionName = OptionName("--vocab-size", "`Source::vocab_size`");
 pub const ACCEPT: OptionName = OptionName("--accept", "`Source::accept`");
+pub const SOURCE_TRAINER: OptionName = OptionName("--source-trainer", "`Source::trainer`");
 pub const GLU_ROWS: OptionName = OptionName("--glu-rows", "`Source::glu_rows`");
 #[cfg(feature = "hub")]
 pub const STREAM: OptionName = OptionName("--stream", "`Source::stream`");

@@ -94,7 +94,7 @@ def models():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_round_trip_keeps_every_bit(family, models, tmp_path):
     hf = tiny(family)
-    for trainer in models[family]["trainers"]:
+    for trainer in {"megatron", "slime"} & set(models[family]["trainers"]):
         dist = to_dist(hf, tmp_path / trainer, "--trainer", trainer, "--tp", 2, "--vision")
         assert_same(to_hf(dist, tmp_path / f"{trainer}-hf"), read_hf(hf))
         assert config_of(tmp_path / f"{trainer}-hf") == config_of(hf)
@@ -429,7 +429,7 @@ def test_a_published_config_plans_with_the_shapes_of_transformers(name, models, 
             transformers.AutoConfig.for_model(config["model_type"].replace("mimo", "qwen2"), **settings)
         )
     write_hollow(tmp_path / "hf", config, {name: tensor.shape for name, tensor in model.state_dict().items()})
-    for trainer in models[config["model_type"]]["trainers"]:
+    for trainer in {"megatron", "slime"} & set(models[config["model_type"]]["trainers"]):
         to_dist(tmp_path / "hf", tmp_path / "out", "--dry-run", "--trainer", trainer, "--tp=2")
 
 

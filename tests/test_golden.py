@@ -62,6 +62,8 @@ def layouts(family, has_experts):
     for target in TARGETS[family]:
         if target == "torchtitan":  # Only read.
             continue
+        if target in ("bridge", "miles"):  # Held to the trainers' own files, in tests of their own.
+            continue
         if target == "paddle":
             yield from (["hf-to-paddle", "--tp", size] for size in "12")
             continue

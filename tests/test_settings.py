@@ -359,16 +359,6 @@ def test_code_that_is_not_megatrons_is_named_and_a_hybrid_model_refused(tmp_path
     refused(*export(run, BRIDGE / "hf", out), output=out, saying="HybridModel")
 
 
-def test_a_spec_of_miles_is_named_only_where_its_layout_is_not_slimes():
-    def warnings(name):
-        folder = FIXTURES / "slime" / name
-        flags = (folder / "flags.txt").read_text().replace("slime_plugins", "miles_plugins").split()
-        return zoo_json("args", folder / "hf", "--check", "--", *flags)["warnings"]
-
-    assert warnings("qwen3_5") == []
-    assert "miles_plugins" in warnings("qwen3_next")[0]
-
-
 def test_a_run_with_fewer_tokens_or_a_fixed_indexer_gets_a_note(tmp_path):
     run, out = with_args(DENSE / "megatron", tmp_path / "run", vocab_size=190), tmp_path / "out"
     assert (

@@ -100,6 +100,7 @@ pub struct ToPaddle {
 }
 
 #[derive(clap::Args)]
+#[command(mut_arg("source_trainer", |arg| arg.alias("trainer")))]
 pub struct ToHf {
     /// slime's exporter takes it; zoo finds the family in the config.
     #[arg(long, hide = true)]

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::output::quoted;
-use super::values::one_of;
+use super::values::{one_of, trainer};
 use crate::error::Result;
-use crate::job::{GluRows, Source};
+use crate::job::{GluRows, Source, Trainer};
 use crate::mapping::Library;
 use crate::open::mappings;
 
@@ -46,6 +46,9 @@ pub struct SourceArgs {
     /// How a run with moe_mlp_glu_interleave_size saved its experts [default: by its Megatron's version]
     #[arg(long, value_name = "ORDER", value_parser = one_of([("plain", GluRows::Plain), ("interleaved", GluRows::Interleaved)]))]
     glu_rows: Option<GluRows>,
+    /// Who saved a Megatron source that fits both slime and miles [default: by its keys and its spec]
+    #[arg(long, value_name = "TRAINER", value_parser = trainer())]
+    source_trainer: Option<Trainer>,
     /// Read a Hub model over the network, and never store it
     #[arg(long)]
     stream: bool,
@@ -62,6 +65,7 @@ impl SourceArgs {
             vocab_size: self.vocab_size,
             accept: self.accept.accept.clone(),
             glu_rows: self.glu_rows,
+            trainer: self.source_trainer,
             stream: self.stream,
         }
     }
@@ -84,7 +88,8 @@ impl SourceArgs {
         let accept = self.accept.accept.join(",");
         let accept = (!accept.is_empty()).then(|| format!(" --accept {}", quoted(Path::new(&accept))));
         let glu_rows = self.glu_rows.map(|order| format!(" --glu-rows {order:?}").to_lowercase());
-        [origin, vocab_size, accept, glu_rows, stream, Some(self.mapping_options())]
+        let trainer = self.source_trainer.map(|it| format!(" --source-trainer {}", it.framework()));
+        [origin, vocab_size, accept, glu_rows, trainer, stream, Some(self.mapping_options())]
             .into_iter()
             .flatten()
             .collect()

@@ -32,7 +32,12 @@ pub fn first_given<const N: usize>(options: [(&'static str, bool); N]) -> Option
 }
 
 pub fn trainer() -> impl TypedValueParser<Value = Trainer> {
-    one_of([("megatron", Trainer::Megatron), ("slime", Trainer::Slime)])
+    one_of([
+        ("megatron", Trainer::Megatron),
+        ("slime", Trainer::Slime),
+        ("bridge", Trainer::Bridge),
+        ("miles", Trainer::Miles),
+    ])
 }
 
 pub fn device() -> impl TypedValueParser<Value = DeviceChoice> {

@@ -10,7 +10,7 @@ use crate::format::Format;
 use crate::hub::Download;
 use crate::mapping::{Family, Flags, Framework, Library, Setting};
 use crate::megatron::table::{self, KNOWN, SPEC};
-use crate::megatron::trainer::{layout_of, taken_by, usual_trainer};
+use crate::megatron::trainer::{layout_of, positions_against_mtp, taken_by, usual_trainer};
 use crate::megatron::words;
 use crate::open::{self, GluRows, Mapped, OpenOptions};
 
@@ -75,19 +75,31 @@ impl Subject {
         let usual = if *is_megatron { stored.framework } else { usual_trainer(family)? };
         let framework = trainer.unwrap_or(usual);
         let has_vision = family.has_vision(config)?;
-        let setting = Setting {
+        let as_stored = *is_megatron && framework == stored.framework;
+        let no_mtp = no_mtp || (!as_stored && family.leaves_out_mtp(config, framework)?);
+        let mut setting = Setting {
             framework,
             layer_keys: stored.layer_keys.filter(|_| framework == stored.framework),
             mtp_layers: if no_mtp { 0 } else { stored.mtp_layers },
             vision: has_vision && vision.unwrap_or(stored.vision),
             ..stored.clone()
         };
+        let mut notes = Vec::new();
+        if let Some(kind) = positions_against_mtp(&family.flags(config, &setting)?) {
+            let refusal = format!("Megatron-LM refuses MTP layers with --position-embedding-type {kind}");
+            if framework == Framework::Megatron {
+                setting.mtp_layers = 0;
+                notes.push(format!("{refusal}, so these flags leave them out; Megatron-Bridge takes both"));
+            } else if framework == Framework::Bridge {
+                notes.push(format!("{refusal}; Megatron-Bridge takes both"));
+            }
+        }
         let layout = layout_of(family, config, &setting)?;
         layout.admissible()?;
         layout.stored()?;
         let flags = self.accepted_flags(&setting)?;
 
-        let mut notes = layout.notes;
+        notes.extend(layout.notes);
         if trainer.is_none() && !is_megatron {
             for other in family.trainers().into_iter().filter(|other| *other != framework) {
                 if self.accepted_flags(&Setting { framework: other, ..setting.clone() })? != flags {

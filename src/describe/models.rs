@@ -46,7 +46,7 @@ fn entry(family: &Family, model_type: &str) -> Result<Entry> {
     Ok(Entry {
         model_type: model_type.to_owned(),
         family: family.name().to_owned(),
-        trainers: family.trainers(),
+        trainers: family.all_trainers(),
         paddle: family.frameworks().contains(&Framework::Paddle),
         mtp: constant("has_mtp").as_bool().unwrap_or(constant("mtp_key").is_string()),
         vision: family.has_vision(&config).unwrap_or(false),

@@ -4,6 +4,7 @@
 //! trainer's as [`Saved`]), and most have a `plan` of the files to write. [`pickle`], [`torch_save`] and
 //! `zip` are the containers that several formats share.
 
+pub mod bridge;
 pub mod dcp;
 mod detect;
 pub mod file_names;

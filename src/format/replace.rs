@@ -58,6 +58,12 @@ fn listed_modules(root: &Path) -> Vec<String> {
     modules.into_iter().flatten().map(|module| module.path).collect()
 }
 
+/// The folder in which zoo has put a Megatron checkpoint's weights. A run's saves carry no origin.
+fn own_save(root: &Path) -> &'static str {
+    let first = super::bridge::FOLDER.trim_end_matches('/');
+    if root.join(first).join("origin/zoo-origin.json").exists() { first } else { RELEASE }
+}
+
 /// What an output may replace.
 pub struct ModelFiles;
 
@@ -66,7 +72,9 @@ impl Replaceable for ModelFiles {
         let top = list(folder, Path::new(""))?;
         let has = |wanted: &str| top.iter().any(|entry| entry.name == wanted);
         let has_any = |names: &Names| top.iter().any(|entry| names.is_match(&entry.name));
-        let state: Vec<&Entry> = top.iter().filter(|entry| RUN_STATE.is_match(&entry.name)).collect();
+        let save = format!("{}/", own_save(folder));
+        let state: Vec<&Entry> =
+            top.iter().filter(|entry| RUN_STATE.is_match(&entry.name) && entry.name != save).collect();
         ensure!(
             state.is_empty(),
             "{name} already exists and holds what a training run saved ({}), so even {FORCE} will not replace it",
@@ -75,7 +83,7 @@ impl Replaceable for ModelFiles {
         );
         // Without a config, Paddle's files may be an optimizer's.
         let is_model = has_any(&WEIGHTS)
-            || (has(TRACKER) && has("release/"))
+            || (has(TRACKER) && has(&save))
             || (has_any(&PADDLE_WEIGHTS) && has("config.json"));
         ensure!(
             is_model,
@@ -88,6 +96,7 @@ impl Replaceable for ModelFiles {
     fn sort(&self, folder: &Path, plan: &Plan, name: &str) -> Result<Replacement> {
         let modules = listed_modules(folder);
         let has_tracker = folder.join(TRACKER).symlink_metadata().is_ok();
+        let save = Path::new(own_save(folder));
         let role = |entry: &Entry| {
             let (name, above) = (entry.name.as_str(), entry.path.parent());
             let is_model = match above == Some(Path::new("")) {
@@ -95,11 +104,11 @@ impl Replaceable for ModelFiles {
                     [&WEIGHTS, &PADDLE_WEIGHTS, &LOADED].iter().any(|names| names.is_match(name))
                         || modules.iter().any(|module| name.strip_suffix('/') == Some(module))
                 }
-                false => above == Some(Path::new(RELEASE)) && IN_SAVE.is_match(name),
+                false => above == Some(save) && IN_SAVE.is_match(name),
             };
             match is_model {
                 true => Belonging::Model,
-                false if has_tracker && entry.path == Path::new(RELEASE) => Belonging::Mixed,
+                false if has_tracker && entry.path == save => Belonging::Mixed,
                 false => Belonging::Other,
             }
         };

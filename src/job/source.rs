@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Trainer;
 use crate::error::Result;
 use crate::hub::Download;
 use crate::megatron::accept::Accepted;
@@ -26,6 +27,8 @@ pub struct Source {
     pub accept: Vec<String>,
     /// How a run with `moe_mlp_glu_interleave_size` saved its experts, where its version does not say.
     pub glu_rows: Option<GluRows>,
+    /// Who saved a Megatron checkpoint. Needed only where it fits both slime and miles, and names neither.
+    pub trainer: Option<Trainer>,
     /// Read a Hub model over the network, and never store it.
     pub stream: bool,
 }
@@ -49,6 +52,7 @@ impl Source {
             vocab_size: self.vocab_size,
             accepted: Accepted(self.accept.clone()),
             glu_rows: self.glu_rows,
+            trainer: self.trainer.map(Trainer::framework),
             ..OpenOptions::default()
         };
         let inputs = [self.path.clone()].into_iter().chain(self.origin.clone()).chain(mapping_files);

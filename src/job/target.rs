@@ -74,10 +74,14 @@ pub enum OutputFormat {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Trainer {
-    /// Megatron-LM or Megatron-Bridge.
+    /// Megatron-LM, or anything else that builds Megatron-Core's `GPTModel`.
     Megatron,
     /// slime.
     Slime,
+    /// Megatron-Bridge 0.8, which builds some families as `HybridModel` and reads `run_config.yaml`.
+    Bridge,
+    /// miles, which has slime's keys, and another order within a few tensors.
+    Miles,
 }
 
 impl Trainer {
@@ -85,6 +89,8 @@ impl Trainer {
         match self {
             Self::Megatron => Framework::Megatron,
             Self::Slime => Framework::Slime,
+            Self::Bridge => Framework::Bridge,
+            Self::Miles => Framework::Miles,
         }
     }
 }
@@ -226,7 +232,7 @@ impl Sharding {
             ..Self::default()
         };
         // Only slime's flags say outright whether there is a tower.
-        let is_certain = run.trainer == Some(Framework::Slime)
+        let is_certain = run.trainer.map(Framework::parent) == Some(Framework::Slime)
             && model.mapped()?.family.has_vision(&model.checkpoint.config)?;
         let name = if self.vision == Some(true) { option::VISION } else { option::TEXT_ONLY };
         Ok(Request {

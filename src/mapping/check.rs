@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::constants::READ_BY_ZOO;
-use super::eval::is_predefined;
+use super::constants::is_read_by_zoo;
+use super::eval::{fork_named, is_predefined};
 use super::family::Family;
 use super::span::Span;
 use super::syntax::{Axis, Body, DefinitionKind, Expr, ExprKind, Factor, Name, NamePart, Statement};
@@ -35,7 +35,7 @@ pub fn check(family: &Family) -> Result<()> {
     for definition in &file.definitions {
         let (kind, name) = (definition.kind, definition.name.as_str());
         let is_read = match kind {
-            DefinitionKind::Value => READ_BY_ZOO.contains(&name),
+            DefinitionKind::Value => is_read_by_zoo(name),
             DefinitionKind::Block => {
                 name == "model" || Framework::ALL.iter().any(|framework| framework.name() == name)
             }
@@ -71,6 +71,13 @@ impl<'a> Checker<'a> {
         let word = name.as_str();
         let is_value = kind == DefinitionKind::Value;
         if is_value && arguments == 0 && (self.locals.contains(&word) || is_predefined(word)) {
+            return Ok(());
+        }
+        if is_value
+            && arguments == 0
+            && fork_named(word).is_some()
+            && (name.text.built_in || self.family.definition(kind, word).is_none())
+        {
             return Ok(());
         }
         self.used.insert((kind, word));

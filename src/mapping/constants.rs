@@ -5,12 +5,14 @@ use serde_json::Value as Json;
 use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
+use super::syntax::DefinitionKind;
+use super::terms::Framework;
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-pub(super) const READ_BY_ZOO: [&str; 17] = [
+const READ_BY_ZOO: [&str; 27] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
@@ -28,7 +30,23 @@ pub(super) const READ_BY_ZOO: [&str; 17] = [
     "loaders.loaded_prefixes",
     "loaders.skipped_modules",
     "loaders.mxfp4_skipped_modules",
+    "bridge.config_class",
+    "bridge.builder_class",
+    "bridge.transformer_class",
+    "bridge.vision_class",
+    "bridge.text_class",
+    "bridge.layer_spec",
+    "bridge.block_spec",
+    "bridge.stack_spec",
+    "bridge.mtp_spec_transform",
+    "bridge.leaves_out_mtp",
 ];
+/// `let run_config.rope_type = "yarn"` sets that field of the model in Megatron-Bridge's `run_config.yaml`.
+const RUN_CONFIG: &str = "run_config.";
+
+pub(super) fn is_read_by_zoo(name: &str) -> bool {
+    READ_BY_ZOO.contains(&name) || name.starts_with(RUN_CONFIG)
+}
 
 impl Family {
     /// The value of a top-level `let`; null if there is none.
@@ -43,6 +61,24 @@ impl Family {
             Ok(texts) => Ok(texts.unwrap_or_default()),
             Err(_) => bail!("the mapping of {}: {name} must be a list of texts, not {value}", self.name()),
         }
+    }
+
+    /// The fields that its `run_config.…` values set, without that prefix.
+    pub fn run_config_fields(&self, config: &Config, setting: &Setting) -> Result<Object> {
+        let mut fields = Object::new();
+        for (name, _) in self.assignments(DefinitionKind::Value) {
+            if let Some(field) = name.strip_prefix(RUN_CONFIG) {
+                fields.insert(field.into(), self.constant(name, config, setting)?);
+            }
+        }
+        Ok(fields)
+    }
+
+    /// Whether a trainer builds no MTP layers unless its run asks for them.
+    pub fn leaves_out_mtp(&self, config: &Config, framework: Framework) -> Result<bool> {
+        // Bridge reads the file, and knows nothing of the mapping's defaults.
+        let as_written = || config.with_defaults(Object::new());
+        Ok(framework == Framework::Bridge && self.holds("bridge.leaves_out_mtp", &as_written())?)
     }
 
     fn holds(&self, name: &str, config: &Config) -> Result<bool> {

@@ -13,7 +13,7 @@ pub struct Definitions {
     pub(super) files: Vec<Arc<File>>,
     /// For each kind of definition, the file and the place in it of the one that counts.
     index: [HashMap<String, (usize, usize)>; 7],
-    pub(super) memory: Arc<Memory>,
+    pub(super) memory: Memory,
 }
 
 impl Definitions {
@@ -24,8 +24,8 @@ impl Definitions {
                 index[definition.kind as usize].insert(definition.name.as_str().to_owned(), (number, place));
             }
         }
-        let mut all = Self { files, index, memory: Arc::default() };
-        all.memory = Arc::new(Memory::new(all.definitions())?);
+        let mut all = Self { files, index, memory: Memory::default() };
+        all.memory = Memory::new(all.definitions())?;
         Ok(all)
     }
 
@@ -61,7 +61,8 @@ impl Definitions {
     /// The block that a framework's layout starts from: the one of its name, or else `model`.
     pub(super) fn root(&self, framework: Framework) -> Result<&Definition> {
         let block = |name| self.definition(DefinitionKind::Block, name);
-        let root = block(framework.name()).or_else(|| block("model"));
+        let root =
+            block(framework.name()).or_else(|| block(framework.parent().name())).or_else(|| block("model"));
         root.with_context(|| format!("the mapping of {} has no `block model`", self.name()))
     }
 
@@ -79,9 +80,21 @@ impl Definitions {
     }
 
     /// Its frameworks that are Megatron layouts.
-    pub fn trainers(&self) -> Vec<Framework> {
-        let is_trainer = |framework: &Framework| matches!(framework, Framework::Megatron | Framework::Slime);
+    pub fn all_trainers(&self) -> Vec<Framework> {
+        let is_trainer =
+            |framework: &Framework| matches!(framework.parent(), Framework::Megatron | Framework::Slime);
         self.frameworks().iter().copied().filter(is_trainer).collect()
+    }
+
+    /// The trainers to consider where none is named. Megatron stands for Bridge, and slime for miles.
+    pub fn trainers(&self) -> Vec<Framework> {
+        let mut trainers = self.all_trainers();
+        trainers.retain(|trainer| trainer.parent() == *trainer || !self.has(trainer.parent()));
+        trainers
+    }
+
+    pub fn has(&self, framework: Framework) -> bool {
+        self.frameworks().contains(&framework)
     }
 
     pub fn check_framework(&self, framework: Framework) -> Result<()> {

@@ -21,8 +21,8 @@ const MAX_DEPTH: usize = 128;
 type Predefined = (&'static str, fn(&Config, &Setting) -> Value);
 
 const PREDEFINED: [Predefined; 11] = [
-    ("megatron", |_, setting| Value::Bool(setting.framework == Framework::Megatron)),
-    ("slime", |_, setting| Value::Bool(setting.framework == Framework::Slime)),
+    ("megatron", |_, setting| Value::Bool(setting.framework.parent() == Framework::Megatron)),
+    ("slime", |_, setting| Value::Bool(setting.framework.parent() == Framework::Slime)),
     ("paddle", |_, setting| Value::Bool(setting.framework == Framework::Paddle)),
     ("torchtitan", |_, setting| Value::Bool(setting.framework == Framework::Torchtitan)),
     ("model_type", |config, _| Value::Text(config.model_type().unwrap_or_default().into())),
@@ -36,6 +36,11 @@ const PREDEFINED: [Predefined; 11] = [
 
 pub fn is_predefined(name: &str) -> bool {
     PREDEFINED.iter().any(|(known, _)| *known == name)
+}
+
+/// The framework that `bridge` or `miles` tests for. A user's file may use these names for values of its own.
+pub fn fork_named(name: &str) -> Option<Framework> {
+    [Framework::Bridge, Framework::Miles].into_iter().find(|fork| fork.name() == name)
 }
 
 /// Parameters, loop indices and a block's own values, innermost last.
@@ -101,6 +106,11 @@ impl<'a> Evaluator<'a> {
         let word = name.as_str();
         if arguments.is_empty() {
             let local = locals.iter().rfind(|(local, _)| *local == word).map(|(_, value)| value);
+            if let Some(fork) = fork_named(word).filter(|_| local.is_none())
+                && (name.text.built_in || self.family.definition(DefinitionKind::Value, word).is_none())
+            {
+                return Ok(Value::Bool(self.setting.framework == fork));
+            }
             if let Some(value) = local.or_else(|| self.known.get(word)) {
                 return Ok(value.clone());
             }

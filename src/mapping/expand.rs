@@ -59,7 +59,11 @@ pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
             None => !evaluator.constant("per_layer_keys")?.is_true(),
         },
         preferred_form: evaluator.constant("preferred_form")?.to_string(),
-        layout: Layout { framework, memory: evaluator.family.memory.clone(), ..Layout::default() },
+        layout: Layout {
+            framework,
+            memory: evaluator.family.memory.of(framework).into(),
+            ..Layout::default()
+        },
         evaluator,
         tensors: 0,
         owners: HashMap::new(),

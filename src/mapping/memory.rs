@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use super::parallel::Depth;
 use super::syntax::{Body, Definition, DefinitionKind};
-use super::terms::{Layer, Role, Section};
+use super::terms::{Framework, Layer, Role, Section};
 use crate::error::{Result, bail};
 
 /// These stand in a name for the numbers that a rank gives its expert and its layer.
@@ -22,12 +22,15 @@ pub struct Memory {
     lines: Vec<Line>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Line {
     kind: DefinitionKind,
     /// With a dot at each end, so that it matches whole words: `.in_proj.weight.`.
     pattern: String,
     words: Vec<String>,
+    /// The framework after `for`.
+    only_for: Option<Framework>,
+    built_in: bool,
 }
 
 /// What ranks call a parameter or a module.
@@ -85,10 +88,28 @@ impl Memory {
                 return Err(name.error(format!("this passes the limit of {MAX_LINES} such lines")));
             }
             let words = words.iter().map(|word| word.as_str().to_owned()).collect();
-            lines.push(Line { kind: *kind, pattern: format!(".{name:?}."), words });
+            // `NAME`, or `NAME for FRAMEWORK`.
+            let mut head = name.as_str().split_whitespace();
+            let pattern = format!(".{}.", head.next().unwrap_or_default());
+            let only_for =
+                head.last().and_then(|word| Framework::ALL.into_iter().find(|it| it.name() == word));
+            lines.push(Line { kind: *kind, pattern, words, only_for, built_in: name.text.built_in });
         }
         lines.sort_by_key(|line| Reverse(line.pattern.len()));
         Ok(Self { lines })
+    }
+
+    /// The lines that hold for a framework. Of two for the same words, a user's counts, and then the narrower.
+    pub fn of(&self, framework: Framework) -> Self {
+        let holds =
+            |line: &&Line| line.only_for.is_none_or(|only| only == framework || only == framework.parent());
+        let rank = |line: &Line| (!line.built_in, line.only_for == Some(framework), line.only_for.is_some());
+        let is_outranked = |line: &Line| {
+            let mut rivals =
+                self.lines(line.kind).filter(holds).filter(|other| other.pattern == line.pattern);
+            rivals.any(|other| rank(other) > rank(line))
+        };
+        Self { lines: self.lines.iter().filter(holds).filter(|line| !is_outranked(line)).cloned().collect() }
     }
 
     fn lines(&self, kind: DefinitionKind) -> impl Iterator<Item = &Line> {

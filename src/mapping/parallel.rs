@@ -111,6 +111,16 @@ impl Parallelism {
         Ok(first.into_iter().chain(vec![left / others.max(1); others]).chain(last).collect())
     }
 
+    /// A `HybridModel` counts attention and its MLP as two layers, and Megatron-Bridge keeps them on one stage.
+    pub fn check_whole_pairs(stages: &[usize]) -> Result<()> {
+        ensure!(
+            stages.iter().all(|layers| layers.is_multiple_of(2)),
+            "stages of {stages:?} layers would part attention from its MLP, which a HybridModel counts as two";
+            "give even numbers to {FIRST_STAGE} and {LAST_STAGE}"
+        );
+        Ok(())
+    }
+
     /// Into how many virtual stages a run's saved `args` cut each of its [`stages`](Self::stages).
     pub fn virtual_stages(stages: &[usize], args: &Object) -> Result<usize> {
         let size = |name: &str| usize::try_from(as_integer(args.get(name)?)?).ok();

@@ -14,10 +14,23 @@ pub enum Framework {
     Paddle,
     /// Only read.
     Torchtitan,
+    /// Megatron-Bridge.
+    Bridge,
+    Miles,
 }
 
 impl Framework {
-    pub const ALL: [Self; 4] = [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan];
+    pub const ALL: [Self; 6] =
+        [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan, Self::Bridge, Self::Miles];
+
+    /// The framework whose layout this one has, unless a mapping says otherwise: miles has slime's.
+    pub fn parent(self) -> Self {
+        match self {
+            Self::Bridge => Self::Megatron,
+            Self::Miles => Self::Slime,
+            other => other,
+        }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -25,6 +38,8 @@ impl Framework {
             Self::Slime => "slime",
             Self::Paddle => "paddle",
             Self::Torchtitan => "torchtitan",
+            Self::Bridge => "bridge",
+            Self::Miles => "miles",
         }
     }
 }

@@ -25,8 +25,8 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 7] =
-    [("len", 1), ("all", 1), ("any", 1), ("sum", 1), ("int", 1), ("min", 2), ("max", 2)];
+pub const FUNCTIONS: [(&str, usize); 8] =
+    [("len", 1), ("all", 1), ("any", 1), ("sum", 1), ("int", 1), ("min", 2), ("max", 2), ("join", 1)];
 
 impl Value {
     pub fn from_json(json: &Json) -> Self {
@@ -176,6 +176,9 @@ impl Value {
             ("all", [list]) => Self::Bool(list.list()?.iter().all(Self::is_true)),
             ("any", [list]) => Self::Bool(list.list()?.iter().any(Self::is_true)),
             ("sum", [list]) => Self::Number(list.list()?.iter().map(as_number).sum::<Outcome<f64>>()?),
+            ("join", [list]) => {
+                Self::Text(list.list()?.iter().map(Self::to_string).collect::<String>().into())
+            }
             ("int", [value]) => Self::Number(as_number(value)?.trunc()),
             ("min", [a, b]) => Self::Number(a.number()?.min(b.number()?)),
             ("max", [a, b]) => Self::Number(a.number()?.max(b.number()?)),

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::accept::{self, Accepted};
 use super::compare::{self, Disagreement};
-use super::table::{self, SPEC, spec_function};
-use super::trainer::{layout_of, taken_by, usual_trainer};
+use super::table::{self, HYBRID_PATTERN, SPEC, spec_function, spec_owner};
+use super::trainer::{layout_of, positions_against_mtp, taken_by, usual_trainer};
 use super::words;
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object, as_integer};
@@ -129,7 +129,8 @@ pub fn check(
     let mut run = sizes(&given)?;
     (run.trainer, run.vision) = by_spec(family, config, &given, whole)?;
     run.trainer = trainer.or(run.trainer);
-    run.mtp_layers = size(&given, MTP_LAYERS, 0)?.or(whole.then_some(0));
+    let depths = given.get(HYBRID_PATTERN).and_then(Value::as_str).map(|it| it.matches('/').count());
+    run.mtp_layers = size(&given, MTP_LAYERS, 0)?.or(depths).or(whole.then_some(0));
 
     let framework = run.trainer.map_or_else(|| usual_trainer(family), Ok)?;
     family.check_framework(framework)?;
@@ -159,7 +160,7 @@ pub fn check(
     expected.extend(optional);
     let all = if whole { given.clone() } else { expected.clone().into_iter().chain(given.clone()).collect() };
 
-    let mut disagreements = Vec::from_iter(other_spec(&all, &expected));
+    let mut disagreements = Vec::from_iter(other_spec(&all, &expected, unknown_spec.is_some()));
     disagreements.extend(compare::disagreements(&all, &expected));
     if run.mtp_layers.is_some_and(|layers| layers > most_mtp) {
         disagreements.push(Disagreement::new(
@@ -183,7 +184,10 @@ pub fn check(
     }
     let layout = layout_of(family, config, &setting)?;
     let fits = check_sizes(&layout, &setting.parallelism, experts).and_then(|()| check_pipeline(&run, &all));
-    let refusal = fits.err().map(|error| error.to_string());
+    let against_mtp = positions_against_mtp(&given).filter(|_| framework == Framework::Megatron);
+    let against_mtp = against_mtp
+        .map(|kind| format!("Megatron-LM refuses {MTP_LAYERS} with --position-embedding-type {kind}"));
+    let refusal = fits.err().map(|error| error.to_string()).or(against_mtp);
     Ok(Checked { disagreements, refusal, whole, run, notes: layout.notes, warnings })
 }
 
@@ -204,7 +208,8 @@ fn check_sizes(layout: &Layout, sizes: &Parallelism, has_experts: bool) -> Resul
 
 /// Fails where Megatron could not share the layers out. A layout of the user's own is taken on trust.
 fn check_pipeline(run: &Run, flags: &Flags) -> Result<()> {
-    let pp = run.pp.filter(|_| !flags.contains_key(PIPELINE_LAYOUT));
+    let has_stages = flags.get(HYBRID_PATTERN).and_then(Value::as_str).is_some_and(|it| it.contains('|'));
+    let pp = run.pp.filter(|_| !flags.contains_key(PIPELINE_LAYOUT) && !has_stages);
     let Some((pp, layers)) = pp.zip(size(flags, "--num-layers", 1)?) else { return Ok(()) };
     let Run { first_stage_layers, last_stage_layers, .. } = *run;
     let counted = AS_LAYERS.into_iter().filter(|flag| flags.contains_key(*flag));
@@ -219,6 +224,9 @@ fn check_pipeline(run: &Run, flags: &Flags) -> Result<()> {
     }
     let stages =
         Parallelism { pp, first_stage_layers, last_stage_layers, ..Parallelism::default() }.stages(layers)?;
+    if flags.contains_key(HYBRID_PATTERN) {
+        Parallelism::check_whole_pairs(&stages)?;
+    }
     Parallelism::virtual_stages(&stages, &run.pipeline).map(drop)
 }
 
@@ -257,10 +265,6 @@ fn sizes(given: &Flags) -> Result<Run> {
     })
 }
 
-fn has_slime_spec(flags: &Flags) -> bool {
-    flags.get(SPEC).and_then(|spec| spec[0].as_str()).is_some_and(|module| module.starts_with("slime"))
-}
-
 /// The trainer, and whether it builds the vision tower.
 fn by_spec(
     family: &Family,
@@ -275,23 +279,37 @@ fn by_spec(
         Ok(spec_function(&flags).filter(|_| trainers.contains(&Framework::Slime)).cloned())
     };
     let (text, multimodal) = (slime_spec(false)?, slime_spec(has_vision)?);
+    let owner = spec_owner(given.get(SPEC));
     if let Some(function) = spec_function(given).filter(|_| text.is_some()) {
         let is = |spec: &Option<Value>| spec.as_ref() == Some(function);
-        if is(&text) || is(&multimodal) || has_slime_spec(given) {
-            return Ok((Some(Framework::Slime), Some(is(&multimodal) && !is(&text))));
+        if is(&text) || is(&multimodal) || owner.is_some() {
+            let trainer = owner.filter(|owner| family.has(*owner)).unwrap_or(Framework::Slime);
+            return Ok((Some(trainer), Some(is(&multimodal) && !is(&text))));
         }
     }
-    let trainer = (whole && text.is_some()).then(|| usual_trainer(family)).transpose()?;
+    let bridge = Setting { framework: Framework::Bridge, ..Setting::default() };
+    let is_hybrid = given.contains_key(HYBRID_PATTERN)
+        && family.has(Framework::Bridge)
+        && family.flags(config, &bridge)?.contains_key(HYBRID_PATTERN);
+    let trainer = match is_hybrid {
+        true => Some(Framework::Bridge),
+        false => (whole && text.is_some()).then(|| usual_trainer(family)).transpose()?,
+    };
     // Only a run that places image tokens has any use for M-RoPE.
     let sees = given.get("--position-embedding-type").is_some_and(|kind| kind == "mrope");
     Ok((trainer, (whole && !sees).then_some(false)))
 }
 
 /// A spec of the user's own gets only a warning where the model needs none.
-fn other_spec(given: &Flags, expected: &Flags) -> Option<Disagreement> {
+fn other_spec(given: &Flags, expected: &Flags, is_unknown: bool) -> Option<Disagreement> {
+    let owner = spec_owner(given.get(SPEC));
     let differs = match spec_function(expected) {
-        Some(function) => spec_function(given) != Some(function),
-        None => has_slime_spec(given),
+        Some(function) => {
+            // slime's and miles's specs have the same functions, and may order a tensor differently.
+            let is_siblings = owner.zip(spec_owner(expected.get(SPEC))).is_some_and(|(a, b)| a != b);
+            spec_function(given) != Some(function) || (is_siblings && is_unknown)
+        }
+        None => owner == Some(Framework::Slime),
     };
     differs.then(|| Disagreement::new(SPEC, given, expected.get(SPEC).cloned().unwrap_or_default()))
 }

@@ -5,7 +5,9 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::table::{self, CATALOG, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS, When};
+use super::table::{
+    self, CATALOG, HYBRID_PATTERN, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS, When,
+};
 use super::words;
 use crate::config::as_integer;
 use crate::mapping::Flags;
@@ -63,6 +65,7 @@ impl Resolved {
             KNOWN.iter().map(|known| (known.flag.clone(), known.entry.default.clone())).collect();
         all.extend(flags.clone());
         let mut this = Self(all);
+        this.resolve_hybrid_pattern();
         this.resolve_sizes(flags);
         this.resolve_positions(flags);
         this.resolve_routing();
@@ -101,6 +104,24 @@ impl Resolved {
         if !self.has(flag) {
             self.set(flag, value);
         }
+    }
+
+    /// A `HybridModel` goes by its pattern, whatever other flags say. Stages (`|`) and MTP (`/`) do not count.
+    fn resolve_hybrid_pattern(&mut self) {
+        let Some(pattern) = self.get(HYBRID_PATTERN).as_str() else { return };
+        let letters = pattern.split('/').next().unwrap_or_default().replace('|', "");
+        self.set("--num-layers", letters.len());
+        for (flag, wanted) in [(MOE_LAYERS, 'E'), (LINEAR_LAYERS, 'G')] {
+            self.set(flag, letters.chars().map(|letter| u8::from(letter == wanted)).collect::<Value>());
+        }
+        if letters.contains('G') {
+            self.set("--experimental-attention-variant", "gated_delta_net");
+        }
+        if letters.contains('D') {
+            self.set("--experimental-attention-variant", "dsa");
+            self.set("--multi-latent-attention", true);
+        }
+        self.set(HYBRID_PATTERN, letters);
     }
 
     fn resolve_sizes(&mut self, given: &Flags) {
@@ -177,7 +198,10 @@ impl Resolved {
             When::Always => true,
             When::Never => false,
             When::DenseLayers => {
-                !experts || self.get(MOE_LAYERS).as_array().is_none_or(|kinds| kinds.contains(&0.into()))
+                let by_list =
+                    || self.get(MOE_LAYERS).as_array().is_none_or(|kinds| kinds.contains(&0.into()));
+                !experts
+                    || self.get(HYBRID_PATTERN).as_str().map_or_else(by_list, |letters| letters.contains('-'))
             }
             When::PlainAttention => !latent,
             When::LatentAttention => latent,
@@ -199,9 +223,13 @@ impl Resolved {
 /// Where a run with the flags `given` differs from the model that `expected` describes.
 pub fn disagreements(given: &Flags, expected: &Flags) -> Vec<Disagreement> {
     let (run, model) = (Resolved::new(given), Resolved::new(expected));
+    // These follow from a pattern, so a pattern that differs is named alone.
+    let by_pattern = ["--num-layers", MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS];
+    let pattern_differs = run.get(HYBRID_PATTERN) != model.get(HYBRID_PATTERN);
     let compare = |(flag, wanted): (&String, &Value)| {
         // A flag that only a mapping knows always counts. Without its flag, the vocabulary is the tokenizer's.
         let counts = Known::find(flag).is_none_or(|known| model.is_affected(known.when, &run))
+            && !(pattern_differs && by_pattern.contains(&flag.as_str()))
             && (flag != "--vocab-size" || given.contains_key(flag));
         let disagreement = || Disagreement {
             given: run.get(flag).clone(),

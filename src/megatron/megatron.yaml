@@ -11,6 +11,7 @@
 understood:
   spec: {meaning: layer spec, when: Never}
   num_layers: {meaning: layers, also: [encoder_num_layers]}
+  hybrid_layer_pattern: {meaning: layers of a HybridModel, also: [hybrid_override_pattern]}
   hidden_size: {meaning: hidden size}
   ffn_hidden_size: {meaning: width of the MLP, when: DenseLayers}
   num_attention_heads: {meaning: attention heads}
@@ -145,7 +146,6 @@ understood:
   use_mup: {meaning: muP scaling, default: false}
   enable_mhc_connections: {meaning: hyper-connections, default: false}
   wide_residual: {meaning: several residual streams, also: [wide_residual_num_streams]}
-  hybrid_layer_pattern: {meaning: layers of a HybridModel, also: [hybrid_override_pattern]}
   heterogeneous_layers_config_path: {meaning: layers that differ, also: [heterogeneous_layers_config_encoded_json]}
   attn_logit_softcapping: {meaning: cap on attention scores}
   attention_latent_norm_epsilon: {meaning: epsilon of the latent norms, when: LatentAttention}

@@ -30,7 +30,14 @@ pub fn as_args(mut model: Object) -> Object {
 
 /// These fields name classes and functions. Megatron's own build the model that the other fields describe.
 fn keep_foreign_code(args: &mut Object) {
-    for field in ["_target_", "_builder_", "transformer_layer_spec", "mtp_layer_spec", "hybrid_stack_spec"] {
+    for field in [
+        "_target_",
+        "_builder_",
+        "transformer_layer_spec",
+        "mtp_layer_spec",
+        "mtp_layer_spec_transform",
+        "hybrid_stack_spec",
+    ] {
         let Some(code) = args.shift_remove(field) else { continue };
         let path = code.get("_target_").unwrap_or(&code);
         if !path.as_str().is_some_and(|path| path.starts_with("megatron.") || !path.contains('.')) {

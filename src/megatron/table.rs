@@ -11,13 +11,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::config::{Object, as_integer};
-use crate::mapping::{Flags, LayerKeys};
+use crate::mapping::{Flags, Framework, LayerKeys};
 use crate::settings::{Catalog, Entry};
 
 pub const SPEC: &str = "--spec";
 pub const MOE_LAYERS: &str = "--moe-layer-freq";
 pub const LINEAR_LAYERS: &str = "--linear-attention-freq";
 pub const WINDOW_LAYERS: &str = "--window-attn-skip-freq";
+pub const HYBRID_PATTERN: &str = "--hybrid-layer-pattern";
 /// Bounds the lists that have an item for each layer.
 pub const MAX_LAYERS: usize = 1 << 16;
 
@@ -152,6 +153,12 @@ pub fn spec_function(flags: &Flags) -> Option<&Value> {
     flags.get(SPEC)?.as_array()?.last()
 }
 
+/// The trainer whose package holds a spec's module: `miles_plugins.models.…` is miles's.
+pub fn spec_owner(spec: Option<&Value>) -> Option<Framework> {
+    let module = spec?.get(0)?.as_str()?;
+    [Framework::Slime, Framework::Miles].into_iter().find(|trainer| module.starts_with(trainer.name()))
+}
+
 pub fn layers(flags: &Flags) -> usize {
     let count = flags.get("--num-layers").and_then(as_integer);
     count.and_then(|count| usize::try_from(count).ok()).unwrap_or(0).min(MAX_LAYERS)
@@ -161,7 +168,7 @@ pub fn layers(flags: &Flags) -> usize {
 pub fn layer_keys(flags: &Flags) -> LayerKeys {
     let is_mixed = |value: &Value| value.is_array() || as_integer(value).is_some_and(|period| period > 1);
     let per_layer = [MOE_LAYERS, LINEAR_LAYERS].iter().any(|flag| flags.get(*flag).is_some_and(is_mixed));
-    if per_layer { LayerKeys::PerLayer } else { LayerKeys::Stacked }
+    if per_layer || flags.contains_key(HYBRID_PATTERN) { LayerKeys::PerLayer } else { LayerKeys::Stacked }
 }
 
 /// Makes flags ask for these keys, if there is a choice, without changing the model that they describe.

@@ -18,7 +18,14 @@ pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<
 
 /// Those of a mapping's flags that a trainer takes on its command line.
 pub fn taken_by(trainer: Framework, mut flags: Flags) -> Flags {
-    let by_spec = trainer == Framework::Slime && flags.contains_key(SPEC);
+    let by_spec = trainer.parent() == Framework::Slime && flags.contains_key(SPEC);
     flags.retain(|flag, _| !(is_zoos_own(flag) || by_spec && is_read_by_slime_spec(flag)));
     flags
+}
+
+/// The kind of positions for which Megatron-LM would refuse these flags, since they also ask for MTP layers.
+pub fn positions_against_mtp(flags: &Flags) -> Option<&str> {
+    let kind = flags.get("--position-embedding-type")?.as_str()?;
+    let has_mtp = flags.get("--mtp-num-layers").is_some_and(|layers| *layers != 0);
+    (has_mtp && ["mrope", "yarn"].contains(&kind)).then_some(kind)
 }

@@ -12,6 +12,7 @@ pub mod origin;
 mod quantized;
 mod rename;
 mod run;
+mod trainer;
 
 use std::path::{Path, PathBuf};
 
@@ -27,7 +28,7 @@ use crate::error::{AddContext, Result, ensure};
 use crate::format::hf::{self, Folder};
 use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
 use crate::hub::{self, Download};
-use crate::mapping::Library;
+use crate::mapping::{Framework, Library};
 use crate::megatron::accept::Accepted;
 use crate::option::VOCAB_SIZE;
 use crate::ranks::{legacy, paddle};
@@ -48,6 +49,8 @@ pub struct OpenOptions {
     /// Settings, such as `rotary_base`, in which the config may differ from the run.
     pub accepted: Accepted,
     pub glu_rows: Option<GluRows>,
+    /// Who saved a Megatron source, where that does not say.
+    pub trainer: Option<Framework>,
 }
 
 /// A source that was found and not yet read. Finding one on the Hub takes requests, so do it once.

@@ -6,6 +6,7 @@ use super::glu_rows::Interleaved;
 use super::model::{Mapped, Model};
 use super::origin::Origin;
 use super::run::{self, Review};
+use super::trainer;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
@@ -98,7 +99,7 @@ pub fn from_sharded(
     let frameworks = match format {
         Format::Paddle => vec![Framework::Paddle],
         Format::Dcp => vec![Framework::Torchtitan],
-        _ => family.trainers(),
+        _ => trainer::candidates(&family, &stored, options.trainer)?,
     };
     let evidence =
         Evidence::Sharded { tensors: &stored.tensors, frameworks: &frameworks, origin: &origin.inventory };
@@ -116,6 +117,9 @@ pub fn from_sharded(
         return Err(review.refusal(fits.err()));
     }
     fits?;
+    if options.trainer.is_none() {
+        trainer::check_is_known(&mapped.family, &config, &mapped.setting, &stored)?;
+    }
     let whole = guard_copies(&mapped.layout, Side::Sharded, &stored.tensors)?;
     let tensors = mapped.layout.to_hf(&whole, &origin.inventory)?;
     let warnings = [mapped.family.warnings(&config)?, review.warnings].concat();

@@ -50,7 +50,7 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
     }
     let flags = mapped.family.flags(config, &mapped.setting)?;
     let expected = Expected {
-        by_slime_spec: mapped.setting.framework == Framework::Slime && flags.contains_key(SPEC),
+        by_slime_spec: mapped.setting.framework.parent() == Framework::Slime && flags.contains_key(SPEC),
         written_from: flags_written_from(&stored.dir, mapped),
         flags,
     };
@@ -81,7 +81,15 @@ pub fn check_adapters_run(
     options: &OpenOptions,
 ) -> Result<Vec<String>> {
     let mut stored = Saved { dir: dir.into(), ..Saved::default() };
-    let review = review(&mut stored, mapped, config, options)?;
+    // The base has Hugging Face's names, so only the run says whether the model was a `HybridModel`.
+    let run = read_run_config(dir).context(RUN_CONFIG)?.unwrap_or_default();
+    let mut mapped = mapped.clone();
+    if run.get("hybrid_layer_pattern").is_some_and(|it| it.is_string())
+        && mapped.family.has(Framework::Bridge)
+    {
+        mapped.setting.framework = Framework::Bridge;
+    }
+    let review = review(&mut stored, &mapped, config, options)?;
     if review.disagreements.is_empty() { Ok(review.warnings) } else { Err(review.refusal(None)) }
 }
 
@@ -114,10 +122,11 @@ impl Review {
 
     /// The error for a run that disagrees with its config. Accepting helps only where the tensors fit.
     pub fn refusal(&self, misfit: Option<Error>) -> Error {
-        if let Some(hybrid) = self.disagreements.iter().find(|one| one.setting == "hybrid_layer_pattern") {
+        let is_unmapped = |one: &&Disagreement| one.setting == "hybrid_layer_pattern" && one.config.is_null();
+        if let Some(hybrid) = self.disagreements.iter().find(is_unmapped) {
             let pattern = shown(&hybrid.checkpoint);
             let cause = format!(
-                "its run was a HybridModel (hybrid_layer_pattern {pattern}), which zoo does not read"
+                "its run was a HybridModel (hybrid_layer_pattern {pattern}), which zoo does not read for this family and format"
             );
             return Error::new(cause).hint("export it with Megatron-Bridge");
         }

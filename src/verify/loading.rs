@@ -10,7 +10,7 @@ use crate::forward::{is_megatron, is_written_by_zoo, without_named_sections};
 use crate::job::Trainer;
 use crate::mapping::{Framework, LayerKeys, Layout, Setting, Side};
 use crate::model::megatron;
-use crate::open::{Mapped, Model};
+use crate::open::{Mapped, Model, RUN_CONFIG};
 use crate::option::TRAINER;
 
 const EXTRA_STATES: &str = "_extra_state objects";
@@ -59,15 +59,29 @@ impl Report {
         } else {
             missing = &megatron::extra_states(&stored.tensors) - &stored.objects;
         }
+        // Bridge's Megatron asks for the state of `core_attention` only where that has a weight.
+        if model.mapped.as_ref().is_ok_and(|mapped| mapped.setting.framework == Framework::Bridge) {
+            let has_sinks = |state: &str| {
+                let module = state.split("._extra_state").next().unwrap_or(state);
+                stored.tensors.contains_key(&format!("{module}.softmax_offset"))
+            };
+            missing.retain(|state| !state.contains(".core_attention._extra") || has_sinks(state));
+        }
         self.lacks_states(side, missing.iter().collect());
     }
 
     fn check_common_file(&mut self, side: &'static str, model: &Model, trainer: Framework) {
+        if trainer == Framework::Bridge {
+            if !model.stored.dir.join(RUN_CONFIG).exists() {
+                self.note(format!("there is no {RUN_CONFIG}, which AutoBridge.load_megatron_model needs"));
+            }
+            return;
+        }
         if model.stored.dir.join(torch_dist::COMMON).exists() {
             return;
         }
         let lack = format!("there is no {}, which Megatron before 0.19 needs", torch_dist::COMMON);
-        match trainer {
+        match trainer.parent() {
             Framework::Slime => {
                 self.damage(side, &Error::damaged(lack).hint("rewrite it with `zoo convert reshard`"));
             }
@@ -102,9 +116,9 @@ impl Report {
 
 /// The layout that a trainer asks for with its usual flags. It is damage if the model has another.
 fn layout_for(trainer: Framework, model: &Model) -> Result<(Setting, Layout)> {
-    if !is_megatron(model) {
-        let cause =
-            format!("{trainer} loads Megatron checkpoints, and this one's format is {}", model.format);
+    if !is_megatron(model) || (trainer == Framework::Bridge && model.format == Format::Legacy) {
+        let kind = if trainer == Framework::Bridge { "torch_dist" } else { "Megatron" };
+        let cause = format!("{trainer} loads {kind} checkpoints, and this one's format is {}", model.format);
         return Err(Error::damaged(cause).hint(format!("convert it with {TRAINER} {trainer}")));
     }
     let Mapped { family, setting, .. } = model.mapped()?;
@@ -114,7 +128,24 @@ fn layout_for(trainer: Framework, model: &Model) -> Result<(Setting, Layout)> {
     let setting = Setting { framework: trainer, layer_keys, ..setting.clone() };
     let layout = without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?;
     check_keys(trainer, &layout, &model.stored.tensors)?;
+    check_order(trainer, &layout, model)?;
     Ok((setting, layout))
+}
+
+/// slime and miles have the same keys, so each would load the other's tensors in the wrong order.
+fn check_order(trainer: Framework, layout: &Layout, model: &Model) -> Result<()> {
+    let Mapped { family, setting, .. } = model.mapped()?;
+    let saver = setting.framework;
+    if saver == trainer || [saver, trainer].map(Framework::parent) != [Framework::Slime; 2] {
+        return Ok(());
+    }
+    let setting = Setting { layer_keys: Some(layout.layer_keys()), ..setting.clone() };
+    if without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?.writes_as(layout) {
+        return Ok(());
+    }
+    let error =
+        Error::damaged(format!("{trainer} would load wrong weights: some tensors have {saver}'s order"));
+    Err(error.hint(format!("rewrite it with `zoo convert reshard` and {TRAINER} {trainer}")))
 }
 
 fn without_absent_sections(layout: Layout, model: &Model) -> Result<Layout> {

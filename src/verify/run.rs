@@ -63,7 +63,7 @@ impl Report {
             return Ok(());
         }
         let foreign_spec =
-            Run::new(source).listed_spec()?.filter(|_| setting.framework == Framework::Megatron);
+            Run::new(source).listed_spec()?.filter(|_| setting.framework.parent() == Framework::Megatron);
         let fault = match foreign_spec {
             Some(spec) => Some(format!("name the spec `{spec}`, which is another trainer's")),
             None => other_layer_keys(model, source)?,

@@ -95,7 +95,7 @@ impl Cursor {
         } else if self.eat("default") {
             (DefinitionKind::Default, self.one_or_two_words("a key")?, Vec::new(), self.assigned()?)
         } else if self.eat("memory") {
-            (DefinitionKind::Memory, self.dotted_name()?, Vec::new(), self.words("or")?)
+            (DefinitionKind::Memory, self.memory_name()?, Vec::new(), self.words("or")?)
         } else if self.eat("parts") {
             (DefinitionKind::Parts, self.dotted_name()?, Vec::new(), self.words(",")?)
         } else if self.eat("stage") {
@@ -144,6 +144,16 @@ impl Cursor {
             return Err(self.expected("words with dots between them, such as in_proj.weight"));
         }
         Ok(name)
+    }
+
+    /// The words that a `memory` line renames, and `for megatron` if it holds for only one framework.
+    fn memory_name(&mut self) -> Result<Span> {
+        let name = self.dotted_name()?;
+        if !self.eat("for") {
+            return Ok(name);
+        }
+        self.one_of(&Framework::ALL.map(|framework| (framework.name(), ())))?;
+        Ok(self.since(name.range.start))
     }
 
     /// `= a, b`, or with another joint than the comma.

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::hybrid::{Attention, Pair};
 use super::positions::{Mark, head_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
@@ -28,6 +29,8 @@ pub(super) struct Place {
     /// The decoder layer whose arguments it has.
     pub index: usize,
     pub is_mtp: bool,
+    /// Its letters, in a `HybridModel`.
+    pub pair: Option<Pair>,
 }
 
 /// The sizes of Megatron-Core's Gated DeltaNet.
@@ -84,15 +87,16 @@ impl Reader<'_> {
         let norm_in = |linear: &str| {
             self.hidden_norm(layer, &[&format!("self_attention.{linear}.layer_norm_weight"), INPUT_NORM])
         };
-        if self.has_linear_attention(place.index)? {
+        let kind = self.kind_of_attention(place)?;
+        if kind == Attention::Delta {
             let Some(inputs) = self.spec.delta_net else {
                 return Ok((norm_in("in_proj")?, Mixer::Delta(self.delta_net(&scope)?)));
             };
             let block = hf::delta_net(&scope.at("linear_attn"), inputs, &self.config, self.hidden)?;
             return Ok((self.hidden_norm(&scope, &[INPUT_NORM])?, Mixer::Delta(block)));
         }
-        if self.args.is_set("multi_latent_attention")? {
-            let block = self.latent_attention(&scope, place)?;
+        if kind != Attention::Grouped {
+            let block = self.latent_attention(&scope, place, kind)?;
             return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Mixer::Latent(block)));
         }
         if self.args.text(VARIANT)? == Some("dsa") || self.spec.indexer.is_some() {
@@ -102,6 +106,16 @@ impl Reader<'_> {
         let qkv =
             self.spelling(&scope, &["linear_qkv.weight", "linear_qgkv.weight"]).trim_end_matches(".weight");
         Ok((norm_in(qkv)?, Mixer::Grouped(self.grouped_attention(&scope, qkv, place.index)?)))
+    }
+
+    fn kind_of_attention(&self, place: Place) -> Result<Attention> {
+        Ok(match place.pair {
+            Some(pair) => pair.attention,
+            None if self.has_linear_attention(place.index)? => Attention::Delta,
+            None if !self.args.is_set("multi_latent_attention")? => Attention::Grouped,
+            None if self.args.text(VARIANT)? == Some("dsa") => Attention::Sparse,
+            None => Attention::Latent,
+        })
     }
 
     fn has_linear_attention(&self, layer: usize) -> Result<bool> {
@@ -176,7 +190,7 @@ impl Reader<'_> {
         })
     }
 
-    fn latent_attention(&self, scope: &Scope, place: Place) -> Result<LatentAttention> {
+    fn latent_attention(&self, scope: &Scope, place: Place, kind: Attention) -> Result<LatentAttention> {
         let (args, hidden) = (self.args, self.hidden);
         args.allow("rotary_interleaved", &[json!(false)])?;
         args.allow("window_size", &[])?;
@@ -197,7 +211,16 @@ impl Reader<'_> {
             return args.refuse("attention_latent_norm_epsilon");
         }
         let style = NormStyle { epsilon, ..self.norms };
-        let norm = |names: &[&str], size| scope.norm(self.spelling(scope, names), size, style);
+        // Sparse attention keeps these norms apart from Megatron 0.19 on, and in the next linear layer before.
+        let is_native_sparse = kind == Attention::Sparse && self.spec.indexer.is_none();
+        let norm = |names: &[&str], size| {
+            let name = match is_native_sparse {
+                true if place.pair.is_some() => names[1],
+                true => scope.either(&[names[1], names[0]]),
+                false => self.spelling(scope, names),
+            };
+            scope.norm(name, size, style)
+        };
         let query_norm = |rank| norm(&["linear_q_up_proj.layer_norm_weight", "q_layernorm.weight"], rank);
         let query = if rank.is_some() { "linear_q_up_proj" } else { "linear_q_proj" };
         let factor = args.positive("rotary_scaling_factor")?.unwrap_or(1.0);
@@ -221,7 +244,8 @@ impl Reader<'_> {
         let (args, config) = (self.args, &self.config.settings);
         let (period, offset) = if self.spec.indexer.is_some() {
             (config.whole("index_topk_freq")?, config.whole("index_skip_topk_offset")?.unwrap_or(0))
-        } else if args.text(VARIANT)? == Some("dsa") {
+        } else if self.kind_of_attention(place)? == Attention::Sparse {
+            // Megatron-Bridge counts pairs for these two, and doubles them for its `HybridModel`.
             let offset = args.whole("dsa_indexer_skip_topk_offset")?.unwrap_or(0);
             (args.whole("dsa_indexer_topk_freq")?, offset.max(1))
         } else {

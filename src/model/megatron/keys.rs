@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::Run;
+use super::hybrid::is_hybrid;
 use super::spec::Spec;
 use crate::checkpoint::Tensors;
 use crate::config::as_integer;
@@ -103,6 +104,6 @@ impl Run<'_> {
         let mixed = ["moe_layer_freq", "linear_attention_freq"]
             .iter()
             .any(|key| self.args.get(key).is_some_and(is_mixed));
-        Ok(spec.map(|spec| !mixed && spec.delta_net.is_none()))
+        Ok(spec.map(|spec| !mixed && !is_hybrid(&self.args) && spec.delta_net.is_none()))
     }
 }

@@ -1,5 +1,6 @@
 //! The MLPs and experts of Megatron checkpoints.
 
+use super::attention::Place;
 use super::positions::Mark;
 use super::{Reader, unfit};
 use crate::device::{Activation, Glu, Groups, Router, Score};
@@ -9,12 +10,19 @@ use crate::model::hf;
 use crate::model::weights::Scope;
 
 impl Reader<'_> {
-    pub(super) fn feed_forward(&self, scope: &Scope, layer: usize) -> Result<FeedForward> {
-        let is_dense = matches!(
-            self.mark("moe_layer_freq", layer)?,
-            Some(Mark::Listed(false) | Mark::Periodic { first: false, .. })
-        );
-        Ok(match self.args.size("num_experts|num_moe_experts")?.filter(|_| !is_dense) {
+    pub(super) fn feed_forward(&self, scope: &Scope, place: Place) -> Result<FeedForward> {
+        let experts = self.args.size("num_experts|num_moe_experts")?;
+        let is_dense = match place.pair {
+            Some(pair) if pair.has_experts && experts.is_none() => {
+                return Err(unfit("the hybrid pattern has E, which needs num_experts"));
+            }
+            Some(pair) => !pair.has_experts,
+            None => matches!(
+                self.mark("moe_layer_freq", place.index)?,
+                Some(Mark::Listed(false) | Mark::Periodic { first: false, .. })
+            ),
+        };
+        Ok(match experts.filter(|_| !is_dense) {
             Some(experts) => FeedForward::Sparse(self.moe(scope, experts)?),
             None => FeedForward::Dense(self.mlp(scope, self.dense_width()?)?),
         })

@@ -9,6 +9,7 @@
 
 mod attention;
 mod cuts;
+mod hybrid;
 mod keys;
 mod mlp;
 mod positions;
@@ -21,6 +22,7 @@ use serde_json::json;
 
 use self::attention::Place;
 pub use self::cuts::Cut;
+use self::hybrid::Pattern;
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
 use super::blocks::{Embedding, FeedForward, Layer, Projection};
@@ -39,7 +41,7 @@ const OUTPUT_LAYER: &str = "output_layer.weight";
 /// Megatron has no defaults for these.
 const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"];
 /// Arguments that change the result unless they are off, and are not computed here.
-const FOREIGN: [&str; 21] = [
+const FOREIGN: [&str; 20] = [
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
     "squared_relu",
@@ -47,7 +49,6 @@ const FOREIGN: [&str; 21] = [
     "use_mup",
     "enable_mhc_connections",
     "wide_residual|wide_residual_num_streams",
-    "hybrid_layer_pattern|hybrid_override_pattern",
     "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
@@ -147,6 +148,9 @@ struct Reader<'a> {
     config: hf::ConfigView<'a>,
     /// Whether the stored keys have no layer numbers.
     stacked: bool,
+    /// Present for a `HybridModel`.
+    pattern: Option<Pattern>,
+    /// Each is attention and an MLP, also in a `HybridModel`.
     layers: usize,
     hidden: usize,
     /// Whether the linear layers of attention, the MLPs and the router have biases.
@@ -170,12 +174,21 @@ impl<'a> Reader<'a> {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
+        let pattern = Pattern::of(args)?;
+        if pattern.is_some() && stacked {
+            return Err(unfit("a HybridModel has keys for each layer, and these are stacked"));
+        }
+        let layers = match &pattern {
+            Some(pattern) => pattern.decoder.len(),
+            None => args.required_size("num_layers")?,
+        };
         Ok(Self {
             args,
             source,
             spec,
             stacked,
-            layers: args.required_size("num_layers")?,
+            pattern,
+            layers,
             hidden: args.required_size("hidden_size")?,
             biased: args.flag("add_bias_linear")?.unwrap_or(true),
             norms,
@@ -192,10 +205,15 @@ impl<'a> Reader<'a> {
         let table = self.unpadded(&root, EMBEDDING)?;
         let untied = args.is_set("untie_embeddings_and_output_weights")?;
         let head = if untied { self.unpadded(&root, OUTPUT_LAYER)? } else { table.clone() };
-        let layer = |index| {
-            let scope = root.at(format_args!("decoder.layers.{index}"));
-            let layer = self.layer(&scope, Place { index, is_mtp: false })?;
-            self.check_keys(&scope).map(|()| layer)
+        let layer = |index: usize| {
+            let pair = self.pattern.as_ref().map(|pattern| pattern.decoder[index]);
+            let numbers = if pair.is_some() { [2 * index, 2 * index + 1] } else { [index; 2] };
+            let [first, second] = numbers.map(|number| root.at(format_args!("decoder.layers.{number}")));
+            let layer = self.layer(&first, &second, Place { index, is_mtp: false, pair })?;
+            if pair.is_some() {
+                self.check_keys(&first)?;
+            }
+            self.check_keys(&second).map(|()| layer)
         };
         let layers = (0..self.layers).map(layer).collect::<Result<Vec<_>>>()?;
         hf::check_first_indexer(&layers)?;
@@ -204,12 +222,13 @@ impl<'a> Reader<'a> {
             let layer = self.mtp(&scope)?;
             self.check_keys(&scope).map(|()| layer)
         };
-        let mtp = (0..args.whole("mtp_num_layers")?.unwrap_or(0)).map(mtp).collect::<Result<_>>()?;
+        let depths = self.pattern.as_ref().map_or(0, |pattern| pattern.mtp_depths);
+        let mtp = (0..args.whole("mtp_num_layers")?.unwrap_or(depths)).map(mtp).collect::<Result<_>>()?;
         let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
         let network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
-            norm: root.norm("decoder.final_layernorm.weight", hidden, self.norms)?,
+            norm: root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms)?,
             head: Projection::head(&root.name(OUTPUT_LAYER), &head, None)?,
             logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
             mtp,
@@ -218,6 +237,10 @@ impl<'a> Reader<'a> {
         };
         self.check_keys(&weights.root())?;
         Ok(network)
+    }
+
+    fn final_norm(&self) -> &'static str {
+        if self.pattern.is_some() { "decoder.final_norm" } else { "decoder.final_layernorm" }
     }
 
     /// A multimodal model has it as a module beside the tower.
@@ -252,7 +275,7 @@ impl<'a> Reader<'a> {
             false => Err(unfit(format!("{argument} is {kind}, which needs the key {}", root.name(key)))),
         };
         if args.text("normalization")?.is_none_or(|kind| kind == "LayerNorm") {
-            check("normalization", "LayerNorm", "decoder.final_layernorm.bias")?;
+            check("normalization", "LayerNorm", &format!("{}.bias", self.final_norm()))?;
         }
         args.allow("normalization", &[json!("RMSNorm")])?;
         let is_learned = args.text("position_embedding_type")?.is_none_or(|kind| kind == "learned_absolute");
@@ -312,26 +335,37 @@ impl<'a> Reader<'a> {
         self.hidden_norm(scope, &[&name]).map(Some)
     }
 
-    fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
-        let (before_mixer, mixer) = self.mixer(scope, place)?;
-        let mlp = self.feed_forward(&scope.at("mlp"), place.index)?;
+    /// `first` holds the attention and `second` the MLP. In a `GPTModel` they are the same module.
+    fn layer(&self, first: &Scope, second: &Scope, place: Place) -> Result<Layer> {
+        let (before_mixer, mixer) = self.mixer(first, place)?;
+        let mlp = self.feed_forward(&second.at("mlp"), place)?;
         // Transformer Engine keeps a norm in the next linear layer, where only one follows.
         let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
         let names = if matches!(mlp, FeedForward::Dense(_)) { [fused, apart] } else { [apart, fused] };
         Ok(Layer {
             before_mixer,
             mixer,
-            after_mixer: self.post_norm(scope, "post_self_attn_layernorm", "self_attention.linear_proj")?,
-            before_mlp: self.hidden_norm(scope, &names)?,
+            after_mixer: self.post_norm(first, "post_self_attn_layernorm", "self_attention.linear_proj")?,
+            before_mlp: self.hidden_norm(second, &names)?,
             mlp,
-            after_mlp: self.post_norm(scope, "post_mlp_layernorm", "mlp.linear_fc2")?,
+            after_mlp: self.post_norm(second, "post_mlp_layernorm", "mlp.linear_fc2")?,
         })
     }
 
-    /// Megatron builds its layer like the last one of the decoder.
-    fn mtp(&self, scope: &Scope) -> Result<MtpLayer> {
+    /// A `GPTModel` builds it like the last layer of the decoder, and a `HybridModel` by its pattern.
+    fn layer_within_mtp(&self, scope: &Scope) -> Result<Layer> {
+        let mut place = Place { index: self.layers - 1, is_mtp: true, pair: None };
+        if let Some(pattern) = &self.pattern {
+            place.pair = Some(pattern.mtp.ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?);
+            let inner = scope.at("mtp_model_layer.layers");
+            return self.layer(&inner.at("0"), &inner.at("1"), place);
+        }
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
+        self.layer(&layer, &layer, place)
+    }
+
+    fn mtp(&self, scope: &Scope) -> Result<MtpLayer> {
         if self.spec.hidden_first {
             self.notes.borrow_mut().insert(
                 "the trainer of this layer spec stores eh_proj with its halves swapped, and the forward \
@@ -343,7 +377,7 @@ impl<'a> Reader<'a> {
             hidden_norm: self.hidden_norm(scope, &["hnorm.weight"])?,
             hidden_first: self.spec.hidden_first,
             join: scope.linear("eh_proj", self.hidden, 2 * self.hidden)?,
-            layer: self.layer(&layer, Place { index: self.layers - 1, is_mtp: true })?,
+            layer: self.layer_within_mtp(scope)?,
             norm: self.hidden_norm(scope, &["final_layernorm.weight"])?,
         })
     }

@@ -4,6 +4,7 @@ use crate::config::{Config, Object};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{Framework, LayerKeys, Layout, Parallelism, Role, Section, Setting, Side};
+use crate::megatron::table::HYBRID_PATTERN;
 use crate::open::{Mapped, Model};
 use crate::option::{EP, FLEET, GRAFT_MTP, MEGATRON_FLAGS, TEXT_ONLY, TRAINER};
 
@@ -46,11 +47,11 @@ impl Request {
 
 /// The setting to write in, and its layout without the sections that are left out.
 pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
-    let mapped @ Mapped { family, setting: source, .. } = model.mapped()?;
+    let mapped @ Mapped { family, .. } = model.mapped()?;
     let frameworks = match request.trainer {
         _ if request.format == Format::Paddle => vec![Framework::Paddle],
         Some(trainer) => vec![trainer],
-        None if model.format == Format::TorchDist => vec![source.framework],
+        None if model.format == Format::TorchDist => vec![successor(model, request)?],
         None if model.format == Format::Legacy => possible_writers(mapped, &model.checkpoint.config),
         None => family.trainers(),
     };
@@ -73,20 +74,37 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     Ok((setting, layout))
 }
 
+/// The trainer of a `torch_dist` source. Bridge has no per-rank files: those of its `GPTModel` are Megatron's.
+fn successor(model: &Model, request: &Request) -> Result<Framework> {
+    let Mapped { family, setting, .. } = model.mapped()?;
+    let is_for_megatron = setting.framework == Framework::Bridge
+        && request.format == Format::Legacy
+        && !family.flags(&model.checkpoint.config, setting)?.contains_key(HYBRID_PATTERN);
+    Ok(if is_for_megatron { Framework::Megatron } else { setting.framework })
+}
+
 /// The trainers that could have saved these per-rank files. slime's and Megatron's often look the same.
 fn possible_writers(Mapped { family, setting, layout }: &Mapped, config: &Config) -> Vec<Framework> {
     let saves_alike = |&framework: &Framework| {
         let setting = Setting { framework, layer_keys: Some(LayerKeys::PerLayer), ..setting.clone() };
         family.expand(config, &setting).is_ok_and(|theirs| theirs.writes_as(layout))
     };
+    // Only its spec makes a checkpoint miles's, and that leaves no doubt.
+    if setting.framework == Framework::Miles {
+        return vec![Framework::Miles];
+    }
     let mut trainers = family.trainers();
     trainers.retain(|framework| *framework == setting.framework || saves_alike(framework));
     trainers
 }
 
 fn for_framework(model: &Model, request: &Request, framework: Framework) -> Result<(Setting, Layout)> {
-    let setting = setting_for(model, request, framework)?;
-    let layout = model.mapped()?.family.expand(&model.checkpoint.config, &setting)?;
+    let (family, config) = (&model.mapped()?.family, &model.checkpoint.config);
+    let mut setting = setting_for(model, request, framework)?;
+    let layout = family.expand(config, &setting)?;
+    if framework == Framework::Bridge && family.flags(config, &setting)?.contains_key(HYBRID_PATTERN) {
+        keep_pairs_together(&mut setting.parallelism, layout.pipeline_layers())?;
+    }
     let ep = setting.parallelism.ep;
     ensure!(
         ep == 1 || layout.rules.iter().any(|rule| rule.role == Role::Expert),
@@ -101,20 +119,31 @@ fn for_framework(model: &Model, request: &Request, framework: Framework) -> Resu
     Ok((setting, layout))
 }
 
+/// Gives each stage of a `HybridModel` whole pairs of attention and MLP: 6 layers at PP 2 become 4 and 2.
+fn keep_pairs_together(sizes: &mut Parallelism, layers: usize) -> Result<()> {
+    let pairs = layers / 2;
+    if sizes.first_stage_layers.or(sizes.last_stage_layers).is_none() && !pairs.is_multiple_of(sizes.pp) {
+        sizes.last_stage_layers = sizes.stages(pairs)?.last().map(|pairs| 2 * pairs);
+    }
+    Parallelism::check_whole_pairs(&sizes.stages(layers)?)
+}
+
 fn setting_for(model: &Model, request: &Request, framework: Framework) -> Result<Setting> {
     let Mapped { family, setting: source, layout: stored } = model.mapped()?;
     let config = &model.checkpoint.config;
-    let as_source =
-        matches!(model.format, Format::TorchDist | Format::Legacy) && framework == source.framework;
+    let as_source = matches!(model.format, Format::TorchDist | Format::Legacy)
+        && [source.framework, source.framework.parent()].contains(&framework);
 
-    let mtp_layers = request.mtp_layers.unwrap_or(source.mtp_layers);
+    let has_mtp = as_source || !family.leaves_out_mtp(config, framework)?;
+    let mtp_layers = request.mtp_layers.unwrap_or(if has_mtp { source.mtp_layers } else { 0 });
     ensure!(
         mtp_layers <= source.mtp_layers,
         "the flags ask for {mtp_layers} MTP layer(s), and the model has {}", source.mtp_layers;
         "take --mtp-num-layers out, or add the layers with {GRAFT_MTP}"
     );
     let has_tower = model.has(Section::Vision);
-    let wanted = request.vision.unwrap_or(has_tower && (as_source || framework == Framework::Megatron));
+    let wanted =
+        request.vision.unwrap_or(has_tower && (as_source || framework.parent() == Framework::Megatron));
     let vision = wanted && family.has_vision(config)?;
     ensure!(has_tower || !vision, "the source has no vision tower to write"; "give {TEXT_ONLY}");
     let layer_keys = match request.format {

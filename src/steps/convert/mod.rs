@@ -11,13 +11,13 @@ pub use self::choose::{Request, choose};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::engine::Plan;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::format::dcp::Chunked;
-use crate::format::{Format, torch_dist};
-use crate::mapping::{Layout, Parallelism, Section, Setting, Side, Stored};
-use crate::megatron::{saved, table};
+use crate::format::{Format, bridge, torch_dist};
+use crate::mapping::{Framework, Layout, Parallelism, Section, Setting, Side, Stored};
+use crate::megatron::{bridge_model, saved, table};
 use crate::open::{Changes, Model, guard_copies, origin};
-use crate::option::{ADD_MISSING, LAST_STAGE, ORIGIN};
+use crate::option::{ADD_MISSING, LAST_STAGE, ORIGIN, TRAINER};
 use crate::ranks::{Spread, legacy, paddle};
 use crate::tensor::{DType, Tensor};
 
@@ -38,6 +38,12 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     model.cast(dtype, &mut changes)?;
     model.forget_quantization(&mut changes);
     let (setting, layout) = choose(&model, request)?;
+    let for_bridge = setting.framework == Framework::Bridge;
+    ensure!(
+        !for_bridge || request.format == Format::TorchDist,
+        "Megatron-Bridge does not load per-rank files";
+        "write torch_dist, or give {TRAINER} megatron"
+    );
     let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(sections_left_out(&model.mapped()?.layout, &left_out, setting.mtp_layers));
     changes.notes.extend(model.notes_on_source()?);
@@ -45,7 +51,14 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
         changes.notes.push(model.stored.note_on_training_state());
     }
     changes.notes.extend(layout.notes.iter().cloned());
-    changes.notes.extend(uneven_stages(&layout, &setting.parallelism)?);
+    if request.format == Format::Legacy && setting.framework == Framework::Megatron && setting.mtp_layers > 0
+    {
+        changes.notes.push(format!(
+            "the MTP layers have the names of Megatron 0.17 and later; 0.16 and slime would leave them random, \
+             and need {TRAINER} slime or torch_dist"
+        ));
+    }
+    changes.notes.extend(uneven_stages(&layout, &setting.parallelism, request)?);
 
     layout.check(Side::Hf, &kept)?;
     let for_megatron = request.format != Format::Paddle;
@@ -54,9 +67,14 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let tensors = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
     let carried = origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), prefix)?;
     let (sizes, mut args) = (setting.parallelism, Object::new());
+    let mut run_config = None;
     if for_megatron {
-        let mut flags = model.mapped()?.family.flags(&model.checkpoint.config, &setting)?;
+        let (family, config) = (&model.mapped()?.family, &model.checkpoint.config);
+        let mut flags = family.flags(config, &setting)?;
         table::ask_for(setting.layer_keys.filter(|_| request.format == Format::TorchDist), &mut flags);
+        if for_bridge {
+            run_config = Some(bridge_model::model(family, config, &setting, &flags, main_dtype(&kept))?);
+        }
         args = saved::to_save(flags, &sizes);
         args.extend(request.pipeline.clone());
     }
@@ -80,7 +98,17 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
             torch_dist::plan(chunked(stored, &tensors, &sizes)?, &states, &args, &carried)?
         }
     };
+    let plan = match run_config {
+        Some(model) => bridge::from_release(plan, model),
+        None => plan,
+    };
     Ok(Conversion { plan, setting, converted, left_out: left_out.into_keys().collect(), changes })
+}
+
+/// The dtype of a model's weights, which is that of its largest tensor.
+fn main_dtype(tensors: &Tensors) -> DType {
+    let largest = tensors.values().max_by_key(|tensor| tensor.shape().iter().product::<usize>());
+    largest.map_or(DType::BF16, Tensor::dtype)
 }
 
 /// The tensors that a layout has a place for, and the rest.
@@ -122,10 +150,10 @@ fn sections_left_out(whole: &Layout, left_out: &Tensors, kept_mtp_layers: usize)
 }
 
 /// Megatron must be told of stages that zoo made uneven by itself.
-fn uneven_stages(layout: &Layout, sizes: &Parallelism) -> Result<Option<String>> {
+fn uneven_stages(layout: &Layout, sizes: &Parallelism, request: &Request) -> Result<Option<String>> {
     let stages = sizes.stages(layout.pipeline_layers())?;
     let last = stages[stages.len() - 1];
-    let by_zoo = sizes.first_stage_layers.or(sizes.last_stage_layers).is_none();
+    let by_zoo = request.parallelism.first_stage_layers.or(request.parallelism.last_stage_layers).is_none();
     Ok((by_zoo && stages[0] != last)
         .then(|| format!("the stages have {stages:?} layers, as with {LAST_STAGE} {last}")))
 }

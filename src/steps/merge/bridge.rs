@@ -51,6 +51,11 @@ fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result
             layouts.push(family.expand(&base.config, &setting));
         }
     }
+    // Bridge builds some families as `HybridModel`, which numbers the layers otherwise.
+    for &vision in towers.iter().filter(|_| family.has(Framework::Bridge)) {
+        let setting = Setting { framework: Framework::Bridge, layer_keys: None, vision, ..setting.clone() };
+        layouts.push(family.expand(&base.config, &setting));
+    }
     Ok(layouts)
 }
 
