@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::format::files::Place;
 use crate::format::pickle::Pickle;
 use crate::format::torch_save::{self, Loaded};
-use crate::format::{self, Format, dcp, legacy, paddle, torch_dist};
+use crate::format::{self, Format, legacy, paddle, state_dict, torch_dist};
 use crate::mapping::{Evidence, Library, Parallelism, Position, Setting, Side};
 use crate::ranks::Spread;
 use crate::tensor::{self, DType, Tensor};
@@ -120,7 +120,11 @@ fn unpack(input: &[u8], dir: &Path) -> Result<()> {
 fn read_folder(dir: &Path) -> Result<()> {
     match format::detect(dir)?.format {
         Format::TorchDist => read_some(&torch_dist::read(dir)?.tensors),
-        Format::Dcp => read_some(&dcp::read_model(dir)?.tensors),
+        format @ (Format::Dcp
+        | Format::DcpSafetensors
+        | Format::Verl
+        | Format::DeepSpeed
+        | Format::FsdpDtensor) => read_some(&state_dict::read(format, dir)?.tensors),
         Format::Paddle => read_some(&paddle::read(dir)?.saved.tensors),
         Format::Legacy => {
             let ranks = legacy::read(dir)?.ranks;

@@ -61,6 +61,7 @@ pub const CALIBRATION: OptionName = OptionName("--calibration", "`Int4Options::c
 pub const STRATEGY: OptionName = OptionName("--strategy", "the strategy");
 
 // Writing
+pub const ADAPTER_ONLY: OptionName = OptionName("--adapter-only", "`Target::adapter_only`");
 pub const FORCE: OptionName = OptionName("--force", "`Target::force`");
 pub const PART: OptionName = OptionName("--part", "`part`");
 #[cfg(feature = "hub")]

@@ -1,5 +1,7 @@
 """Checkpoints under torchtitan's own names. The slow test needs torchtitan 0.2 installed."""
 
+import json
+
 import pytest
 import torch
 from torch.distributed import checkpoint as dcp
@@ -37,6 +39,35 @@ def test_llamas_rows_go_from_neighbours_to_halves(tmp_path):
             tensor = torch.cat([head[[0, 4, 1, 5, 2, 6, 3, 7]] for head in tensor.split(8)])
         state[name] = tensor
     assert_same(read_hf(export(state, tiny("llama"), tmp_path)), weights)
+
+
+def fused_as_in_version_4(weights, groups, interleaves):
+    """What the `from_hf` of torchtitan 0.4's state dict adapters gives."""
+    state = {}
+    for name, tensor in weights.items():
+        if interleaves and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = torch.cat([head[[0, 4, 1, 5, 2, 6, 3, 7]] for head in tensor.split(8)])
+        for theirs, ours in (NAMES | {"lm_head": "lm_head", "gate.weight": "router.gate.weight"}).items():
+            name = name.replace(theirs, ours)
+        state[name] = tensor
+    for at in [name.removesuffix("wq.weight") for name in state if name.endswith("wq.weight")]:
+        parts = [state.pop(f"{at}w{part}.weight").unflatten(0, (groups, -1)) for part in "qkv"]
+        state[f"{at}qkv_linear.wqkv.weight"] = torch.cat(parts, 1).flatten(0, 1)
+    for at in [name.removesuffix("w1.weight") for name in state if name.endswith("w1.weight")]:
+        state[f"{at}w13.weight"] = torch.stack([state.pop(f"{at}w{part}.weight") for part in "13"])
+    for at, end in [name.split("experts.0.") for name in state if "experts.0." in name]:
+        count = len(state[f"{at}router.gate.weight"])
+        experts = [state.pop(f"{at}experts.{expert}.{end}") for expert in range(count)]
+        state[f"{at}routed_experts.{end}"] = torch.stack(experts)
+    return {"lm_head.weight": state["tok_embeddings.weight"]} | state
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe"])
+def test_the_fused_layers_of_version_4_are_split(tmp_path, family):
+    hf, weights = tiny(family), read_hf(tiny(family))
+    groups = json.loads((hf / "config.json").read_text())["num_key_value_heads"]
+    state = fused_as_in_version_4(weights, groups, interleaves=family == "llama")
+    assert_same(read_hf(export(state, hf, tmp_path)), weights)
 
 
 def torchtitan_model(config):

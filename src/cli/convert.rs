@@ -23,7 +23,7 @@ pub enum Command {
     /// Hugging Face to Megatron
     #[command(override_usage = "zoo convert hf-to-dist <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
     HfToDist(ToMegatron),
-    /// Megatron (torch_dist or per-rank) or FSDP to Hugging Face
+    /// Megatron (torch_dist or per-rank), FSDP, verl or DeepSpeed to Hugging Face
     #[command(override_usage = "zoo convert dist-to-hf <SRC> <DST> [OPTIONS]")]
     DistToHf(DistToHf),
     /// Any checkpoint to another Megatron layout, trainer or parallelism
@@ -83,6 +83,9 @@ pub struct DistToHf {
     /// Export the master weights of Megatron's optimizer, in f32 unless --dtype is given
     #[arg(long)]
     master_weights: bool,
+    /// Write the checkpoint's LoRA adapter for PEFT, and not the model with it merged
+    #[arg(long)]
+    adapter_only: bool,
     #[command(flatten)]
     rest: ToHf,
 }
@@ -148,8 +151,12 @@ impl Reads {
             let (kind, commands) = match found.format {
                 Format::HuggingFace => ("Hugging Face", "hf-to-dist or hf-to-paddle"),
                 Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
-                Format::TorchDist | Format::Legacy => ("Megatron", "dist-to-hf or reshard"),
-                Format::Dcp => ("PyTorch distributed", "dist-to-hf or reshard"),
+                Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
+                    ("Megatron", "dist-to-hf or reshard")
+                }
+                Format::Dcp | Format::DcpSafetensors => ("PyTorch distributed", "dist-to-hf or reshard"),
+                Format::Verl => ("verl", "dist-to-hf or reshard"),
+                Format::DeepSpeed => ("DeepSpeed", "dist-to-hf or reshard"),
             };
             bail!(
                 "{} is a {kind} checkpoint, which this command does not read", found.source.display();
@@ -183,10 +190,14 @@ pub fn run(command: Command, output: &Output) -> Result<Status> {
         Command::HfToPaddle(ToPaddle { tp, fleet, common }) => {
             to_sharded(&common, OutputFormat::Paddle { tp, fleet }, None, Reads::Any, output)
         }
-        Command::DistToHf(DistToHf { master_weights, rest }) => {
-            to_hf(rest, master_weights.then_some(Step::MasterWeights), Reads::AllButSafetensors, output)
-        }
-        Command::PaddleToHf(args) => to_hf(args, None, Reads::Only(Format::Paddle), output),
+        Command::DistToHf(DistToHf { master_weights, adapter_only, rest }) => to_hf(
+            rest,
+            master_weights.then_some(Step::MasterWeights),
+            adapter_only,
+            Reads::AllButSafetensors,
+            output,
+        ),
+        Command::PaddleToHf(args) => to_hf(args, None, false, Reads::Only(Format::Paddle), output),
     }
 }
 
@@ -217,17 +228,20 @@ fn to_sharded(
 }
 
 fn to_hf(
-    ToHf { common, export, quant, .. }: ToHf,
+    args: ToHf,
     first: Option<Step>,
+    adapter_only: bool,
     reads: Reads,
     output: &Output,
 ) -> Result<Status> {
+    let ToHf { common, export, quant, .. } = args;
     let (quantize, note) = quant.step(false)?.unzip();
     let (source, folder) = common.paths()?;
     let mut job = export.job(&common.write, common.reading.of(source), folder, common.merge.steps()?);
     job.steps.splice(..0, first);
     job.steps.extend(quantize);
     job.target.keep_quantization = false;
+    job.target.adapter_only = adapter_only;
     let mut account = common.run(&job, reads, output)?;
     account.notes.extend(note.flatten());
     // An adapter is no model to verify.

@@ -1,12 +1,36 @@
 //! Tells a folder's format from the names in it.
+//!
+//! A run's *root* holds a folder for each saved *step*, and often a *tracker* file that names the latest.
+//! The weights lie in the step's folder or just below it. Any of the three may be given.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::files::names_in;
+use super::files::{check_inside, names_in, read_short_text};
 use super::megatron::{TRACKER, tracked};
-use super::{dcp, hf, torch_dist};
-use crate::error::{Error, Result, bail, ensure, some_of};
+use super::state_dict::{is_shard, is_verl_file, is_zero_file};
+use super::{dcp, hf, torch_dist, unread};
+use crate::error::{AddContext, Error, Result, bail, ensure, some_of};
+
+/// verl's steps. It shares Megatron's tracker.
+const VERL_STEP: &str = "global_step_";
+/// The trackers that hold a folder's name: DeepSpeed's, and Automodel's where links cannot be made.
+const NAMING_TRACKERS: [&str; 2] = ["latest", "LATEST.txt"];
+/// Automodel's link to its latest step.
+const LATEST_LINK: &str = "LATEST";
+/// Where trainers keep the model apart from the rest of a step.
+const MODEL_FOLDERS: [&str; 10] = [
+    "model",
+    "model_state",
+    "pytorch_model_fsdp_0",
+    "pytorch_model",
+    "sharded",
+    "actor",
+    "dist_ckpt",
+    "model/dist_ckpt",
+    "actor/dist_ckpt",
+    "actor/model/dist_ckpt",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -15,9 +39,23 @@ pub enum Format {
     TorchDist,
     /// Megatron's `mp_rank_*` folders.
     Legacy,
-    /// A PyTorch distributed checkpoint that Megatron did not write.
+    /// Megatron-FSDP's. Its files are those of [`Format::Dcp`], so only opening one tells them apart.
+    FsdpDtensor,
+    /// A plain PyTorch distributed checkpoint.
     Dcp,
+    /// The same in safetensors files, with no `.metadata`.
+    DcpSafetensors,
+    /// verl's files of FSDP ranks.
+    Verl,
+    DeepSpeed,
     Paddle,
+}
+
+impl Format {
+    /// Whether it holds a PyTorch module's own state dict, which [`super::state_dict`] reads.
+    pub fn is_state_dict(self) -> bool {
+        matches!(self, Self::Dcp | Self::DcpSafetensors | Self::Verl | Self::DeepSpeed)
+    }
 }
 
 impl fmt::Display for Format {
@@ -26,7 +64,11 @@ impl fmt::Display for Format {
             Self::HuggingFace => "hf",
             Self::TorchDist => "torch_dist",
             Self::Legacy => "legacy",
+            Self::FsdpDtensor => "fsdp_dtensor",
             Self::Dcp => "dcp",
+            Self::DcpSafetensors => "dcp_safetensors",
+            Self::Verl => "verl",
+            Self::DeepSpeed => "deepspeed",
             Self::Paddle => "paddle",
         })
     }
@@ -43,26 +85,71 @@ pub struct Found {
 /// what is missing.
 pub fn detect(path: &Path) -> Result<Found> {
     ensure!(path.exists(), "{} does not exist", path.display());
-    ensure!(path.is_dir(), "{} is not a folder", path.display(); "give the folder that holds it");
-    let names = names_in(path)?;
-    if let Some(found) = weights_in(path, &names)? {
+    if !path.is_dir() {
+        unread::refuse(path, &Vec::from_iter(path.file_name().map(|name| name.to_string_lossy().into())))?;
+        bail!("{} is not a folder", path.display(); "give the folder that holds it");
+    }
+    let mut dir = path.to_owned();
+    // transformers' Trainer keeps DeepSpeed's root within a step of its own: `checkpoint-5/global_step5`.
+    for _ in 0..2 {
+        let names = names_in(&dir)?;
+        if let Some(found) = weights_in(&dir, &names)? {
+            return Ok(found);
+        }
+        match step_in(&dir, &names)? {
+            Some(step) => dir = step,
+            None if dir == path && names.iter().any(|name| name == hf::CONFIG) => {
+                return Ok(Found { format: Format::HuggingFace, dir });
+            }
+            None => break,
+        }
+    }
+    let names = names_in(&dir)?;
+    if let Some(found) = weights_in(&dir, &names)? {
         return Ok(found);
     }
-    let steps: Vec<_> = names.iter().filter(|name| is_step(name) && path.join(name).is_dir()).collect();
-    let dir = match steps.as_slice() {
-        _ if names.iter().any(|name| name == TRACKER) => tracked(path)?,
-        [only] => path.join(only),
-        [_, ..] => bail!(
-            "{} holds several checkpoints ({}) and no {TRACKER}", path.display(), some_of(&steps);
-            "give the folder of the one to read"
-        ),
-        [] if names.iter().any(|name| name == hf::CONFIG) => {
-            return Ok(Found { format: Format::HuggingFace, dir: path.into() });
-        }
-        [] => path.into(),
-    };
-    let names = names_in(&dir)?;
-    weights_in(&dir, &names)?.ok_or_else(|| no_checkpoint(&dir, &names))
+    unread::refuse(&dir, &names)?;
+    Err(no_checkpoint(&dir, &names))
+}
+
+/// The step that a root's tracker selects, or else its only one.
+fn step_in(root: &Path, names: &[String]) -> Result<Option<PathBuf>> {
+    let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    let steps: Vec<_> = names.iter().filter(|name| is_step(name) && root.join(name).is_dir()).collect();
+    if has(TRACKER) {
+        let is_verls = !steps.is_empty() && steps.iter().all(|step| step.starts_with(VERL_STEP));
+        return if is_verls { named_by(root, TRACKER, VERL_STEP) } else { tracked(root) }.map(Some);
+    }
+    if let Some(tracker) = NAMING_TRACKERS.into_iter().find(|name| has(name) && root.join(name).is_file()) {
+        return match named_by(root, tracker, "") {
+            // A model's folder was published with its tracker, and without the step.
+            Err(_) if has(hf::CONFIG) => Ok(None),
+            step => step.map(Some),
+        };
+    }
+    if has(LATEST_LINK) {
+        let link = root.join(LATEST_LINK);
+        ensure!(link.is_dir(), "{} leads to no folder", link.display(); "give the folder of the step to read");
+        return Ok(Some(link));
+    }
+    ensure!(
+        steps.len() < 2,
+        "{} holds several checkpoints ({}) and no {TRACKER}", root.display(), some_of(&steps);
+        "give the folder of the one to read"
+    );
+    Ok(steps.first().map(|only| root.join(only)))
+}
+
+/// The folder whose name is `prefix` and the text of a tracker.
+fn named_by(root: &Path, tracker: &str, prefix: &str) -> Result<PathBuf> {
+    let tracker = root.join(tracker);
+    let name = format!("{prefix}{}", read_short_text(&tracker)?);
+    check_inside(&name).context(tracker.display())?;
+    if !root.join(&name).is_dir() {
+        let cause = format!("{} selects the folder {name:.200}, which is missing", tracker.display());
+        return Err(Error::damaged(cause).hint("give the folder of the step to read"));
+    }
+    Ok(root.join(name))
 }
 
 fn no_checkpoint(dir: &Path, names: &[String]) -> Error {
@@ -75,7 +162,7 @@ fn no_checkpoint(dir: &Path, names: &[String]) -> Error {
         return error.hint(format!("give one of its folders: {}", some_of(below)));
     }
     error.hint(
-        "give a Hugging Face folder, a Megatron root, `release` or `iter_N` folder, \
+        "give a Hugging Face folder, a Megatron root, `release` or `iter_N` folder, a save of verl or DeepSpeed, \
          or a PyTorch or Paddle distributed checkpoint",
     )
 }
@@ -87,7 +174,10 @@ fn is_number(text: &str) -> bool {
 /// Whether a trainer gives this name to the folder of one save.
 fn is_step(name: &str) -> bool {
     let numbered = |prefix: &&str| name.strip_prefix(prefix).is_some_and(is_number);
-    name == "release" || ["iter_", "step-", "checkpoint-"].iter().any(numbered)
+    let of_an_epoch = name.strip_prefix("epoch_").and_then(|rest| rest.split_once("_step_"));
+    name == "release"
+        || ["iter_", "step-", "checkpoint-", "global_step", VERL_STEP].iter().any(numbered)
+        || of_an_epoch.is_some_and(|(epoch, step)| is_number(epoch) && is_number(step))
 }
 
 /// Whether this is `0.metadata`, `1_0.distcp` or `1_0.safetensors`.
@@ -107,7 +197,8 @@ pub(super) fn format_of(names: &[String]) -> Option<Format> {
     let is_dcp = has(dcp::METADATA) || any(&|name| name.starts_with("__") && name.ends_with(".distcp"));
     let is_hf = |name: &str| {
         let name = name.strip_suffix(".index.json").unwrap_or(name);
-        name.ends_with(".safetensors") || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
+        let is_safetensors = name.ends_with(".safetensors") && !is_shard(name);
+        is_safetensors || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
     };
     Some(if has(torch_dist::COMMON) || (is_dcp && has(torch_dist::BACKENDS)) {
         Format::TorchDist
@@ -117,6 +208,12 @@ pub(super) fn format_of(names: &[String]) -> Option<Format> {
         Format::HuggingFace
     } else if is_dcp {
         Format::Dcp
+    } else if any(&is_shard) {
+        Format::DcpSafetensors
+    } else if any(&is_verl_file) {
+        Format::Verl
+    } else if any(&is_zero_file) {
+        Format::DeepSpeed
     } else if any(&|name| name.starts_with("mp_rank_")) {
         Format::Legacy
     } else {
@@ -129,11 +226,15 @@ fn weights_in(dir: &Path, names: &[String]) -> Result<Option<Found>> {
     if let Some(format) = format_of(names) {
         return Ok(Some(Found { format, dir: dir.into() }));
     }
-    for dir in ["model", "model_state", "pytorch_model_fsdp_0"].map(|name| dir.join(name)) {
-        if dir.is_dir()
-            && let Some(format @ (Format::Dcp | Format::Paddle)) = format_of(&names_in(&dir)?)
-        {
-            return Ok(Some(Found { format, dir }));
+    for below in MODEL_FOLDERS {
+        let top = below.split('/').next().unwrap_or(below);
+        let dir = dir.join(below);
+        if !names.iter().any(|name| name == top) || !dir.is_dir() {
+            continue;
+        }
+        match format_of(&names_in(&dir)?) {
+            None | Some(Format::HuggingFace | Format::Legacy) => {}
+            Some(format) => return Ok(Some(Found { format, dir })),
         }
     }
     Ok(None)

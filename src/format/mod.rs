@@ -9,6 +9,7 @@ pub mod dcp;
 mod detect;
 pub mod file_names;
 pub mod files;
+pub mod fsdp_dtensor;
 pub mod hf;
 pub mod legacy;
 mod megatron;
@@ -17,10 +18,12 @@ pub mod paddle;
 pub mod pickle;
 pub mod replace;
 pub mod safetensors;
+pub mod state_dict;
 #[cfg(test)]
 mod tests;
 pub mod torch_dist;
 pub mod torch_save;
+mod unread;
 mod zip;
 
 use std::collections::BTreeSet;
@@ -48,6 +51,10 @@ pub struct Saved {
     /// The files of a Hugging Face folder that are no part of the model.
     pub left_behind: hf::LeftBehind,
     pub dir: PathBuf,
+    /// What the reader chose for its user, such as the actor where there is also a critic.
+    pub notes: Vec<String>,
+    /// The settings of the adapter among `tensors`, once it has been merged.
+    pub adapter_config: Option<Object>,
 }
 
 impl Saved {

@@ -1,6 +1,7 @@
 //! One safetensors file: a length, a JSON header, then the tensors end to end.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -56,6 +57,18 @@ pub fn read(source: Arc<dyn ByteSource>) -> Result<Tensors> {
 
 pub fn read_file(path: &Path) -> Result<Tensors> {
     read(FileSource::open(path)?)
+}
+
+/// The text that the header's `__metadata__` has under a key.
+pub fn metadata(source: &dyn ByteSource, key: &str) -> Result<Option<String>> {
+    #[derive(Deserialize)]
+    struct Header {
+        #[serde(rename = "__metadata__")]
+        metadata: Option<BTreeMap<String, String>>,
+    }
+    let header: Header = serde_json::from_slice(&header_bytes(source)?)
+        .map_err(|error| Error::damaged(format!("{}: bad header: {error}", source.name())))?;
+    Ok(header.metadata.unwrap_or_default().remove(key))
 }
 
 fn header_bytes(source: &dyn ByteSource) -> Result<Vec<u8>> {

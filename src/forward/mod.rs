@@ -43,7 +43,7 @@ impl TensorType {
 
 /// Whether a model runs on Megatron's tensors, rather than on its Hugging Face view.
 pub fn is_megatron(model: &Model) -> bool {
-    matches!(model.format, Format::TorchDist | Format::Legacy)
+    matches!(model.format, Format::TorchDist | Format::Legacy | Format::FsdpDtensor)
 }
 
 /// The pass for the layout in which a model is stored.

@@ -12,7 +12,7 @@ use crate::hub::Download;
 use crate::mapping::Setting;
 use crate::open::{self, Changes, Located, Model, OpenOptions};
 use crate::optimizer::{plan_resumable, take_master_weights};
-use crate::option::{MASTER_WEIGHTS, MERGE_LORA, OPTIMIZER};
+use crate::option::{ADAPTER_ONLY, MASTER_WEIGHTS, MERGE_LORA, OPTIMIZER};
 use crate::steps::convert::{self, Conversion, Request};
 use crate::steps::dequantize::stack_experts;
 use crate::steps::merge::{self, Report};
@@ -46,13 +46,20 @@ struct Planner<'a> {
 pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
     let is_export = job.target.format == OutputFormat::HuggingFace;
     let model = match input {
-        Input::Located(found) if is_export && merge::is_bridge_adapter(&found.folder.path) => {
+        Input::Located(found)
+            if is_export && (job.target.adapter_only || merge::holds_only_an_adapter(&found)) =>
+        {
             return plan_adapter(job, &found, options, account);
         }
         Input::Located(found) => found.open(options)?,
         Input::Opened(model) => *model,
     };
+    ensure!(
+        !job.target.adapter_only,
+        "{ADAPTER_ONLY} needs a trainer's folder as the source, and Hugging Face as the target"
+    );
     account.describe_source(&model);
+    account.adapter_configs.extend(model.stored.adapter_config.clone());
     let mut planner =
         Planner { job, options, account, model, changes: Changes::default(), merged: Report::default() };
     planner.prepare(is_export)?;
@@ -63,7 +70,7 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
     }
 }
 
-/// A LoRA checkpoint of Megatron-Bridge holds no model, and becomes a PEFT adapter.
+/// A trainer's LoRA adapter becomes a PEFT folder.
 fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
     ensure!(
         !job.steps.contains(&Step::MasterWeights),
@@ -75,11 +82,15 @@ fn plan_adapter(job: &Job, found: &Located, options: &OpenOptions, account: &mut
         "{} holds only an adapter, which cannot be quantized or merged into", found.source.display();
         "give its base as the source, and merge it into that with {MERGE_LORA}"
     );
-    let (plan, tensors, warnings) = merge::export_adapter(&found.folder.path, options)?;
-    account.source_format = Format::TorchDist.to_string();
+    let (plan, tensors, warnings) = merge::export_adapter(found, options)?;
+    account.source_format = found.format.to_string();
     account.format = PEFT.into();
     account.tensor_counts.converted = tensors;
-    account.notes.push("the checkpoint holds only adapters, so this is a PEFT adapter for the origin".into());
+    if !job.target.adapter_only {
+        account
+            .notes
+            .push("the checkpoint holds only adapters, so this is a PEFT adapter for the origin".into());
+    }
     account.warn(warnings);
     Ok(plan)
 }
@@ -136,8 +147,9 @@ impl Planner<'_> {
             Step::StripMtp => merged.extend(merge::strip_mtp(model).context(source.display())?),
             Step::Adapt(adapters) => {
                 let adapters = merge::read_adapters(&Lora::pairs(adapters), model, options)?;
-                self.account.adapter_configs =
-                    adapters.iter().map(|(adapter, _)| adapter.config.clone()).collect();
+                self.account
+                    .adapter_configs
+                    .extend(adapters.iter().map(|(adapter, _)| adapter.config.clone()));
                 merged.extend(merge::merge_adapters(model, &adapters, options.dtype)?);
             }
             Step::Cast(_) => model.cast(options.dtype, changes)?,

@@ -29,6 +29,8 @@ pub struct Target {
     /// Whether a quantized source stays so in a Hugging Face output, where no step says otherwise.
     /// Weights that did not change then keep their bytes. The default is true.
     pub keep_quantization: bool,
+    /// Write the LoRA adapter in a trainer's checkpoint as a PEFT folder, and not the model with it merged.
+    pub adapter_only: bool,
     /// Replace the model in the folder, if it has one. Other files there are kept.
     pub force: bool,
     /// Wait for the disk, so that a power cut cannot damage the output. The default is true.
@@ -44,6 +46,7 @@ impl Default for Target {
             format: OutputFormat::HuggingFace,
             max_shard_size: 5_000_000_000,
             keep_quantization: true,
+            adapter_only: false,
             force: false,
             sync: true,
             part: None,

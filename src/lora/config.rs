@@ -126,7 +126,7 @@ impl<'a> AdapterConfig<'a> {
 }
 
 /// Python's idea of true.
-fn is_set(value: &Value) -> bool {
+pub(super) fn is_set(value: &Value) -> bool {
     match value {
         Value::Null | Value::Bool(false) => false,
         Value::Number(number) => number.as_f64() != Some(0.0),

@@ -15,6 +15,7 @@ mod experts;
 mod held;
 mod kernel;
 mod keys;
+pub mod paddle;
 mod paths;
 mod patterns;
 mod renames;

@@ -8,9 +8,9 @@ use super::model::{Mapped, Model};
 use super::origin::Origin;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{Result, ensure, some_of};
-use crate::format::{Format, hf};
+use crate::format::hf;
 use crate::mapping::{Section, Side, is_router_bias};
-use crate::option::{ADD_MISSING, ORIGIN, VOCAB_SIZE};
+use crate::option::{ADD_MISSING, DTYPE, ORIGIN, VOCAB_SIZE};
 use crate::tensor::{DType, Tensor};
 
 /// What was done to a model that its user should hear of.
@@ -39,11 +39,20 @@ impl Model {
             }
             if dtype.is_none() {
                 self.convert_dtypes(&mut changes, |name| origin.inventory.get(name).map(Tensor::dtype))?;
+                changes.notes.extend(self.note_on_master_weights(&origin));
             }
         }
         changes.notes.extend(self.notes_on_source()?);
         self.cast(dtype, &mut changes)?;
         Ok(changes)
+    }
+
+    /// FSDP and ZeRO save fp32, and an origin that is only a config has no dtypes to return to.
+    fn note_on_master_weights(&self, origin: &Origin) -> Option<String> {
+        let largest = self.checkpoint.tensors.values().max_by_key(|tensor| tensor.bytes())?;
+        (self.format.is_state_dict() && origin.inventory.is_empty() && largest.dtype() == DType::F32).then(|| {
+            format!("the weights stay in float32, as they were saved; {DTYPE} gives another type, such as bf16")
+        })
     }
 
     /// Takes out the side files that declare the source's quantization, unless an output is to keep that.
@@ -57,6 +66,7 @@ impl Model {
         self.stored.left_behind.check_nothing_is_lost()?;
         let left_behind = self.origin.as_ref().map_or(&self.stored.left_behind, |origin| &origin.left_behind);
         let mut notes = self.notes.clone();
+        notes.extend(self.origin.as_ref().and_then(|origin| origin.note.clone()));
         notes.extend(self.other_vocabulary());
         notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
         notes.extend(left_behind.notes());
@@ -118,7 +128,7 @@ impl Model {
         add_missing: bool,
         changes: &mut Changes,
     ) -> Result<()> {
-        if self.format == Format::Dcp {
+        if self.format.is_state_dict() {
             // A state dict has a tied head, whether or not the origin's files do.
             self.checkpoint.tensors = guard_copies(&mapped.layout, Side::Hf, &self.checkpoint.tensors)?;
             mapped.layout.restore_copies(&mut self.checkpoint.tensors, &origin.inventory);

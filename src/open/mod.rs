@@ -9,9 +9,11 @@ mod glu_rows;
 pub mod mappings;
 mod model;
 pub mod origin;
+mod peft;
 mod quantized;
 mod rename;
 mod run;
+mod state_dict;
 mod trainer;
 
 use std::path::{Path, PathBuf};
@@ -21,12 +23,13 @@ pub use self::export::Changes;
 pub use self::glu_rows::GluRows;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
-use self::rename::{from_sharded, from_state_dict, named_as_hf};
+pub use self::peft::{Wrapped, adapter_settings};
+use self::rename::{from_sharded, named_as_hf};
 pub use self::run::{ACCEPTED, RUN_CONFIG, UNCONFIRMED, check_adapters_run, parse_run_config};
 use crate::config::Config;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::hf::{self, Folder};
-use crate::format::{self, Format, Found, Saved, dcp, torch_dist};
+use crate::format::{self, Format, Found, Saved, fsdp_dtensor, torch_dist};
 use crate::hub::{self, Download};
 use crate::mapping::{Framework, Library};
 use crate::megatron::accept::Accepted;
@@ -124,7 +127,16 @@ impl Located {
                 };
                 named_as_hf(format, checkpoint, stored, options)
             }
-            Format::Dcp => from_state_dict(dcp::read_model(dir)?, origin()?, options),
+            Format::Dcp | Format::DcpSafetensors | Format::Verl | Format::DeepSpeed | Format::FsdpDtensor => {
+                let saved = format::state_dict::read(format, dir)?;
+                if format == Format::Dcp && fsdp_dtensor::is_megatrons(&saved.tensors) {
+                    from_sharded(Format::FsdpDtensor, origin()?, options, |family, config| {
+                        legacy::join(fsdp_dtensor::as_one_rank(saved)?, family, config)
+                    })
+                } else {
+                    state_dict::open(format, saved, origin()?, options)
+                }
+            }
             Format::TorchDist => {
                 let saved = torch_dist::read(dir)?;
                 from_sharded(format, origin()?, options, |_, _| Ok(saved))

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::run::{RUN_CONFIG, parse_run_config};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::parse_json;
 use crate::error::{AddContext, Error, Result, bail, ensure};
@@ -18,6 +19,8 @@ use crate::tensor::{DType, Tensor, checked_bytes};
 /// Where a Megatron checkpoint that zoo wrote keeps its origin.
 pub const FOLDER: &str = "origin/";
 const INVENTORY: &str = "zoo-origin.json";
+/// What Automodel leaves beside the config for its own exporter.
+const CONSOLIDATION_FILES: [&str; 2] = ["fqn_to_file_index_mapping.json", "fqn_to_dtype_mapping.json"];
 const VERSION: u64 = 1;
 const LARGEST_INVENTORY: usize = 256 << 20;
 
@@ -35,14 +38,48 @@ pub struct Origin {
     /// Every tensor that it is known to have. One of which only the name is known is empty.
     pub inventory: Tensors,
     pub left_behind: hf::LeftBehind,
+    /// Where it was found, if the user neither gave it nor can see it in the checkpoint's folder.
+    pub note: Option<String>,
 }
 
 /// The folder with a config in or beside a checkpoint's weights.
 pub fn carried_by(dir: &Path) -> Option<PathBuf> {
-    // PaddleFormers' trainer keeps the config above its weights, and verl in a folder beside them.
-    let above = dir.parent().filter(|_| dir.ends_with("model_state")).map(Path::to_owned);
-    let places = [dir.join(FOLDER), dir.to_owned(), dir.join("huggingface")].into_iter().chain(above);
-    places.into_iter().find(|dir| dir.join(CONFIG).exists())
+    // verl keeps it in `huggingface`, and Automodel in `.hf_metadata`.
+    let within = [dir.join(FOLDER), dir.to_owned(), dir.join("huggingface"), dir.join(".hf_metadata")];
+    // verl's Megatron backend has a `huggingface` beside its `dist_ckpt`.
+    let beside = dir.ends_with("dist_ckpt").then(|| dir.with_file_name("huggingface"));
+    let mut places = within.into_iter().chain(beside).chain(trainers_step(dir));
+    places.find(|dir| dir.join(CONFIG).exists())
+}
+
+/// The folder above the weights, where that is a step of a Trainer, which saves the config there:
+/// PaddleFormers' above `model_state`, and transformers' above DeepSpeed's `global_step5`.
+pub(super) fn trainers_step(dir: &Path) -> Option<PathBuf> {
+    let name = dir.file_name()?.to_str()?;
+    let above = dir.parent().filter(|_| name == "model_state" || name.starts_with("global_step"))?;
+    Some(if above.as_os_str().is_empty() { ".".into() } else { above.into() })
+}
+
+/// The origin as a run of Megatron-Bridge was given it: a path on the run's machine, or a Hub id.
+fn named_by_run(dir: &Path) -> Option<PathBuf> {
+    #[derive(Deserialize)]
+    struct RunConfig {
+        model: Named,
+    }
+    #[derive(Deserialize)]
+    struct Named {
+        hf_model_id: Option<PathBuf>,
+        extra_checkpoint_metadata: Option<Box<Named>>,
+    }
+    let RunConfig { model } = parse_run_config(&Folder::from(dir).read(RUN_CONFIG).ok()?).ok()?;
+    let named = model.hf_model_id.or_else(|| model.extra_checkpoint_metadata?.hf_model_id)?;
+    if named.as_os_str().is_empty() {
+        return None;
+    }
+    // A relative path starts where the run did, which is most likely the root or the folder above it.
+    let dir = std::path::absolute(dir).ok()?;
+    let mut nearby = dir.ancestors().skip(1).take(2).map(|start| start.join(&named));
+    Some(nearby.find(|folder| folder.join(CONFIG).exists()).unwrap_or(named))
 }
 
 fn name_only() -> Tensor {
@@ -53,13 +90,7 @@ impl Origin {
     /// `given` may be a folder, a Hub id, or a sharded checkpoint that carries its own origin.
     pub fn find(given: Option<&Path>, dir: &Path) -> Result<Self> {
         let Some(given) = given else {
-            let Some(carried) = carried_by(dir) else {
-                bail!(
-                    "{} carries no config.json", dir.display();
-                    "give {ORIGIN}, the Hugging Face folder or Hub id of the model that it was made from"
-                );
-            };
-            return Self::read(&Folder::from(&carried));
+            return Self::of_checkpoint(dir);
         };
         let folder = hub::find(given, Download::Headers)?;
         match format::detect(&folder.path) {
@@ -71,8 +102,28 @@ impl Origin {
         .context("the origin")
     }
 
+    /// The origin that a checkpoint carries, or else the one that it names.
+    fn of_checkpoint(dir: &Path) -> Result<Self> {
+        if let Some(carried) = carried_by(dir) {
+            return Self::read(&Folder::from(&carried));
+        }
+        let cause = format!("{} carries no config.json", dir.display());
+        let way_out =
+            format!("give {ORIGIN}, the Hugging Face folder or Hub id of the model that it was made from");
+        let Some(named) = named_by_run(dir) else { bail!("{cause}"; "{way_out}") };
+        let mut origin = match hub::find(&named, Download::Headers).and_then(|folder| Self::read(&folder)) {
+            Ok(origin) => origin,
+            Err(error) => {
+                bail!("{cause}, and the origin that {RUN_CONFIG} names cannot be read: {error}"; "{way_out}")
+            }
+        };
+        origin.note = Some(format!("the origin is {}, which {RUN_CONFIG} names", named.display()));
+        Ok(origin)
+    }
+
     fn read(folder: &Folder) -> Result<Self> {
         let hf::Origin { mut checkpoint, names, left_behind } = hf::read_origin(folder)?;
+        checkpoint.side_files.retain(|path, _| !CONSOLIDATION_FILES.contains(&path.as_str()));
         let listed = checkpoint.side_files.remove(INVENTORY);
         let mut inventory: Tensors = match listed {
             Some(file) if names.is_empty() => parse(&file).context(folder.path.join(INVENTORY).display())?,
@@ -92,7 +143,7 @@ impl Origin {
             inventory.clear();
         }
         inventory.extend(checkpoint.tensors.clone());
-        Ok(Self { checkpoint, inventory, left_behind })
+        Ok(Self { checkpoint, inventory, left_behind, note: None })
     }
 }
 

@@ -7,11 +7,11 @@ use super::model::{Mapped, Model};
 use super::origin::Origin;
 use super::run::{self, Review};
 use super::trainer;
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::format::{Format, Saved};
-use crate::mapping::{Evidence, Family, FormChoice, Framework, Library, Setting, Side};
+use crate::mapping::{Evidence, Family, Framework, Setting, Side};
 use crate::option::VOCAB_SIZE;
 use crate::quant;
 
@@ -52,30 +52,6 @@ pub fn named_as_hf(
     Ok(model)
 }
 
-/// FSDP saves the names that a model has in memory, which need not be those of its files.
-pub fn from_state_dict(stored: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
-    if has_torchtitan_names(&stored.tensors, &origin.checkpoint.config, &options.library) {
-        return from_sharded(Format::Dcp, origin, options, |_, _| Ok(stored));
-    }
-    let config = with_vocabulary(origin.checkpoint.config.clone(), options.vocab_size)?;
-    let checkpoint = Checkpoint { tensors: stored.tensors.clone(), config, ..origin.checkpoint.clone() };
-    let mut model = named_as_hf(Format::Dcp, checkpoint, stored, options)?;
-    if let Ok(Mapped { family, setting, layout }) = &mut model.mapped {
-        let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
-        layout.check(Side::Hf, tensors)?;
-        setting.variants = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0.variants;
-        let in_memory = std::mem::replace(layout, family.expand(config, setting)?);
-        *tensors = in_memory.restate(tensors, layout, FormChoice::Like(&origin.inventory))?;
-    }
-    Ok(Model { origin: Some(origin), ..model })
-}
-
-fn has_torchtitan_names(tensors: &Tensors, config: &Config, library: &Library) -> bool {
-    let setting = Setting { framework: Framework::Torchtitan, ..Setting::default() };
-    let layout = library.find(config).and_then(|family| family.expand(&family.complete(config)?, &setting));
-    layout.is_ok_and(|layout| !layout.sections_in(Side::Sharded, tensors).is_empty())
-}
-
 /// `read` gives whole tensors under the trainer's keys, for which it may need the family.
 pub fn from_sharded(
     format: Format,
@@ -98,7 +74,7 @@ pub fn from_sharded(
     );
     let frameworks = match format {
         Format::Paddle => vec![Framework::Paddle],
-        Format::Dcp => vec![Framework::Torchtitan],
+        _ if format.is_state_dict() => vec![Framework::Torchtitan],
         _ => trainer::candidates(&family, &stored, options.trainer)?,
     };
     let evidence =
@@ -107,7 +83,9 @@ pub fn from_sharded(
     let mapped = Mapped { family, setting, layout };
 
     let review = match format {
-        Format::TorchDist | Format::Legacy => run::review(&mut stored, &mapped, &config, options)?,
+        Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
+            run::review(&mut stored, &mapped, &config, options)?
+        }
         _ => Review::default(),
     };
     let fits = mapped.layout.check(Side::Sharded, &stored.tensors);
@@ -138,7 +116,7 @@ pub fn from_sharded(
     })
 }
 
-fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
+pub fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {
     match rows.zip(config.size("vocab_size")?) {
         Some((rows, known)) if rows < known => {
             bail!("{VOCAB_SIZE} {rows} would cut off tokens: config.json has a vocab_size of {known}"; "leave it out")

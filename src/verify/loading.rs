@@ -124,7 +124,8 @@ fn layout_for(trainer: Framework, model: &Model) -> Result<(Setting, Layout)> {
     let Mapped { family, setting, .. } = model.mapped()?;
     family.check_framework(trainer).map_err(Error::into_damaged)?;
     // Per-rank files have a key for each layer, whatever the run.
-    let layer_keys = (model.format == Format::Legacy).then_some(LayerKeys::PerLayer);
+    let layer_keys =
+        matches!(model.format, Format::Legacy | Format::FsdpDtensor).then_some(LayerKeys::PerLayer);
     let setting = Setting { framework: trainer, layer_keys, ..setting.clone() };
     let layout = without_absent_sections(family.expand(&model.checkpoint.config, &setting)?, model)?;
     check_keys(trainer, &layout, &model.stored.tensors)?;

@@ -84,7 +84,9 @@ fn absent_sections(model: &Model, Mapped { family, layout, .. }: &Mapped) -> Res
 fn check_copies(model: &Model, report: &mut Report) -> Result<()> {
     let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(()) };
     let (side, tensors) = match model.format {
-        Format::HuggingFace | Format::Dcp => (Side::Hf, &model.checkpoint.tensors),
+        format if format == Format::HuggingFace || format.is_state_dict() => {
+            (Side::Hf, &model.checkpoint.tensors)
+        }
         _ => (Side::Sharded, &model.stored.tensors),
     };
     for (alias, copy, original) in layout.copies_in(side, tensors) {

@@ -122,7 +122,8 @@ fn name_of(section: Section) -> String {
 
 /// Whether a model's files hold its tensors as transformers has them, so that no rule moved a value.
 fn has_hf_layout(model: &Model) -> bool {
-    matches!(model.format, Format::HuggingFace | Format::Dcp) && layout_without_pass(model).is_none()
+    (model.format == Format::HuggingFace || model.format.is_state_dict())
+        && layout_without_pass(model).is_none()
 }
 
 /// Whose layout a model is in, if only the mapping knows how to read it.

@@ -8,17 +8,12 @@ use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::format::Saved;
 use crate::format::pickle::Item;
 
-/// What `torch.compile`, activation checkpointing and FSDP add to the names of a module's tensors.
-const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
-/// What DDP puts before every name.
-const DDP_PREFIX: &str = "module.";
-
 /// A tensor of a state dict.
 struct Entry<'a> {
     /// In the checkpoint: the path to the dict, then the name in it.
     key: &'a str,
-    /// In the model, without wrappers.
-    name: String,
+    /// In the state dict.
+    name: &'a str,
 }
 
 /// The model's tensors, under the names that its own state dict gives them.
@@ -26,10 +21,8 @@ pub fn read_model(dir: &Path) -> Result<Saved> {
     let metadata = Metadata::read(dir)?;
     let mut index = metadata.index()?;
     let entries = choose(state_dicts(&index)).context(dir.display())?;
-    let from_ddp = entries.iter().all(|entry| entry.name.starts_with(DDP_PREFIX));
     let mut saved = Saved::default();
-    for Entry { key, name } in &entries {
-        let name = if from_ddp { &name[DDP_PREFIX.len()..] } else { name };
+    for Entry { key, name } in entries {
         let earlier = saved.tensors.insert(name.into(), index.take_tensor(key)?);
         ensure!(earlier.is_none(), "{}: two entries are both the tensor {name}", dir.display());
     }
@@ -46,7 +39,7 @@ fn state_dicts<'a>(index: &Index<'a>) -> BTreeMap<&'a str, Vec<Entry<'a>>> {
         let place = key.strip_suffix(name).unwrap_or_default().trim_end_matches('.');
         let owner = if place.is_empty() { key.split('.').next().unwrap_or(key) } else { place };
         if name.contains('.') && !name.ends_with("._extra_state") && !is_training_state(owner) {
-            dicts.entry(place).or_default().push(Entry { key, name: unwrapped(name) });
+            dicts.entry(place).or_default().push(Entry { key, name });
         }
     }
     dicts
@@ -55,10 +48,6 @@ fn state_dicts<'a>(index: &Index<'a>) -> BTreeMap<&'a str, Vec<Entry<'a>>> {
 fn is_training_state(place: &str) -> bool {
     let words = ["optim", "lr_scheduler", "scheduler", "dataloader", "train_state", "rng"];
     place.split('.').any(|part| words.iter().any(|word| part.starts_with(word)))
-}
-
-fn unwrapped(name: &str) -> String {
-    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
 }
 
 /// The only state dict, or the only one that is called the model.

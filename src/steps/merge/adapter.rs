@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{beside, bridge};
+use super::{beside, bridge, paddle, state_dict};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::error::{AddContext, Result, bail, ensure, some_of};
@@ -13,7 +13,7 @@ use crate::hub;
 use crate::lora::{Adapter, is_tokenizer_file};
 use crate::open::{Model, OpenOptions};
 
-/// A PEFT adapter, or one of Megatron-Bridge's restated for `base`. `source` may be a Hub id.
+/// A PEFT adapter, or a trainer's restated for `base`. `source` may be a Hub id.
 /// `all` are the adapters that are merged with it.
 pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &OpenOptions) -> Result<Adapter> {
     let name = source.display().to_string();
@@ -26,6 +26,9 @@ pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &Open
         beside::read(&folder, base, all, &mut adapter).context(name)?;
         return Ok(adapter);
     }
+    if folder.has(paddle::CONFIG) {
+        return paddle::read(&folder, base).context(name);
+    }
     if bridge::is_bridge_adapter(&folder.path) {
         let mut adapter =
             bridge::read(&folder.path, base.mapped()?, &base.checkpoint, options).context(name)?;
@@ -33,12 +36,15 @@ pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &Open
         adapter.config.remove("target_modules");
         return Ok(adapter);
     }
+    if let Some(wrapped) = state_dict::read(&folder.path).context(&name)? {
+        return Ok(wrapped.adapter);
+    }
     let mut below = folder.names()?;
     below.retain(|name| folder.path.join(name).join(ADAPTER_CONFIG).exists());
     ensure!(below.is_empty(), "{name} has no {ADAPTER_CONFIG}"; "give one of its folders: {}", some_of(below));
     bail!(
         "{name} has no {ADAPTER_CONFIG}";
-        "give a folder that PEFT saved, or a LoRA checkpoint of Megatron-Bridge"
+        "give a folder that PEFT saved, or a LoRA checkpoint of Megatron-Bridge, verl or PaddleFormers"
     )
 }
 

@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::Value;
-
+use super::peft_folder::plan_adapter;
 use super::run_config;
 use crate::checkpoint::Checkpoint;
-use crate::engine::{Plan, PlannedFile};
+use crate::engine::Plan;
 use crate::error::{AddContext, Result};
-use crate::format::hf::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder};
-use crate::format::{self, Format, Found, dcp, safetensors, torch_dist};
+use crate::format::hf::Folder;
+use crate::format::{self, Format, Found, dcp, torch_dist};
 use crate::lora::Adapter;
 use crate::lora::bridge::{self, MARK};
 use crate::mapping::{Framework, LayerKeys, Layout, Setting};
@@ -60,7 +59,7 @@ fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result
 }
 
 /// The plan of a PEFT adapter for the origin, the number of its tensors, and the warnings.
-pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usize, Vec<String>)> {
+pub(super) fn export(source: &Path, options: &OpenOptions) -> Result<(Plan, usize, Vec<String>)> {
     let origin = Origin::find(options.origin.as_deref(), &format::detect(source)?.dir)?;
     let family = options.library.find(&origin.checkpoint.config)?;
     let config = family.complete(&origin.checkpoint.config)?;
@@ -71,15 +70,5 @@ pub fn export_adapter(source: &Path, options: &OpenOptions) -> Result<(Plan, usi
     }
     let mut adapter = read(source, &mapped, &base, options).context(source.display())?;
     bridge::complete_experts(&mut adapter);
-    let Adapter { mut config, mut tensors, warnings, .. } = adapter;
-    if let Some(dtype) = options.dtype {
-        for tensor in tensors.values_mut() {
-            *tensor = tensor.cast(dtype)?;
-        }
-    }
-    let base_name = options.origin.as_ref().map(|path| path.display().to_string());
-    config.insert("base_model_name_or_path".into(), base_name.into());
-    let config = PlannedFile::bytes(ADAPTER_CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes());
-    let files = vec![config, safetensors::plan_file(ADAPTER_WEIGHTS, &tensors)];
-    Ok((Plan { files }, tensors.len(), warnings))
+    plan_adapter(adapter, options)
 }

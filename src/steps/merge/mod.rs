@@ -10,14 +10,16 @@ mod donor;
 mod draft;
 mod lora;
 mod mtp;
+mod paddle;
+mod peft_folder;
 mod requantization;
 mod run_config;
+mod state_dict;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use self::adapter::read_adapter;
-pub use self::bridge::{export_adapter, is_bridge_adapter};
 use self::donor::open_donor;
 pub use self::draft::extract_mtp;
 pub use self::lora::{merge_adapters, unmerged};
@@ -25,11 +27,12 @@ use self::mtp::graft_mtp;
 pub use self::mtp::strip_mtp;
 pub use self::requantization::{Requantization, requantization};
 use crate::checkpoint::{Checkpoint, Tensors};
+use crate::engine::Plan;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::hf;
 use crate::hub;
 use crate::lora::Adapter;
-use crate::open::{Model, OpenOptions};
+use crate::open::{Located, Model, OpenOptions};
 
 /// What a merge did to a model.
 #[derive(Debug, Default)]
@@ -66,6 +69,21 @@ pub fn graft(model: &mut Model, base: &Path, donor: &Path, options: &OpenOptions
     model.mapped().context(base.display())?;
     let opened = open_donor(donor, model, base, options)?;
     graft_mtp(model, &opened).with_context(|| format!("the donor {}", donor.display()))
+}
+
+/// Whether a trainer saved an adapter without its base.
+pub fn holds_only_an_adapter(found: &Located) -> bool {
+    bridge::is_bridge_adapter(&found.folder.path) || state_dict::holds_only_an_adapter(found)
+}
+
+/// The plan of a PEFT folder with a trainer's adapter, the number of its tensors, and the warnings.
+pub fn export_adapter(found: &Located, options: &OpenOptions) -> Result<(Plan, usize, Vec<String>)> {
+    let path = &found.folder.path;
+    if bridge::is_bridge_adapter(path) {
+        bridge::export(path, options)
+    } else {
+        state_dict::export(path, options)
+    }
 }
 
 /// Reads the adapters at some paths, each with its scale.
