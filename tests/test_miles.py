@@ -69,6 +69,7 @@ def test_an_export_goes_by_the_spec_and_asks_without_one(differing, tmp_path):
 
     fork = with_args(dist, tmp_path / "fork", spec=["my_plugins.model", read_args(dist)["spec"][1]])
     refused("convert", "dist-to-hf", fork, out, output=out, saying="--source-trainer miles")
+    assert zoo_json("args", fork, "--source-trainer", "miles")["trainer"] == "miles"
     zoo("convert", "dist-to-hf", fork, out, "--trainer", "miles", "--no-sync")
     assert_same(read_hf(out), read_hf(hf))
 

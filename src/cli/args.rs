@@ -35,6 +35,9 @@ pub struct Args {
     /// The Hugging Face model that a Megatron checkpoint came from, for its config
     #[arg(long, alias = "origin-hf-dir", value_name = "HF", help_heading = "Reading")]
     origin: Option<PathBuf>,
+    /// Who saved a Megatron source that fits both slime and miles [default: by its keys and its spec]
+    #[arg(long, value_name = "TRAINER", value_parser = values::trainer(), help_heading = "Reading")]
+    source_trainer: Option<Trainer>,
     /// The flags of a launch script, for --check
     #[arg(last = true, value_name = "MEGATRON FLAGS", requires = "check")]
     flags: Vec<String>,
@@ -45,7 +48,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, output: &Output) -> Result<Status> {
-    let subject = Subject::find(&args.model, args.origin.as_deref(), args.mappings.library()?)?;
+    let saved_by = args.source_trainer.map(Trainer::framework);
+    let subject = Subject::find(&args.model, args.origin.as_deref(), saved_by, args.mappings.library()?)?;
     let trainer = args.trainer.map(Trainer::framework);
     if args.check {
         let accepted = Accepted(args.accept.accept);

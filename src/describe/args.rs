@@ -39,7 +39,12 @@ pub struct Launch {
 
 impl Subject {
     /// A config is enough. Where the tensors are at hand too, they say how many MTP layers there are.
-    pub fn find(source: &Path, origin: Option<&Path>, library: Library) -> Result<Self> {
+    pub fn find(
+        source: &Path,
+        origin: Option<&Path>,
+        saved_by: Option<Framework>,
+        library: Library,
+    ) -> Result<Self> {
         let local = source.is_dir().then(|| open::locate(source, Download::Headers)).transpose()?;
         let written =
             local.as_ref().map_or_else(|| open::config(source, origin), |local| local.config(origin))?;
@@ -49,6 +54,7 @@ impl Subject {
         let options = OpenOptions {
             origin,
             library,
+            trainer: saved_by,
             lenient: true,
             glu_rows: Some(GluRows::Plain),
             ..Default::default()
