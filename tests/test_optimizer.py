@@ -205,6 +205,20 @@ def test_replicas_that_disagree_are_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_equal_shares_are_told_apart_by_another_rank_of_the_stage(tmp_path):
+    """As with a small vocabulary, of which the second rank holds only padding."""
+    keys, padding = ["embedding.word_embeddings.weight", "output_layer.weight"], set_at(slice(32, 64), 0)
+    weights = dict.fromkeys(keys, padding)
+    both_ends = set_at([*range(768), *range(6336, 7104)], 0)
+    source = edited(RUN / FORMATS[0], tmp_path / "in", weights | {BUCKET.format(1, "param"): both_ends})
+    zoo(*reshard(source, tmp_path / "out", *ORIGIN))
+    expected = tensors_of(RUN / FORMATS[1])
+    for key in keys:
+        padding(expected[key])
+        padding(expected[f"optimizer.state.param.{key}"])
+    assert_same(tensors_of(tmp_path / "out"), expected)
+
+
 def with_equal_norms(to):
     k_norm, q_norm = slice(2240, 2248), slice(2304, 2312)  # Of the second layer.
     changes = {f"decoder.layers.self_attention.{name}_layernorm.weight": set_at(1, 1) for name in "qk"}
@@ -273,6 +287,7 @@ def megatron(bridge_python):
         ("qwen3", {"tie_word_embeddings": True}, "--pp 2 --dp 2 --bucket-size 5000", "--tp 2"),
         ("qwen3_moe", {}, "--tp 2 --pp 2 --ep 2", "--tp 1"),
         ("qwen3_moe", {}, "--tp 1", "--ep 2"),
+        ("deepseek_v3", {"num_nextn_predict_layers": 1}, "--tp 2 --pp 2 --ep 2", "--ep 2"),
     ],
 )
 def test_megatron_resumes_at_other_sizes(megatron, family, config, saved_at, resumed_at, tmp_path):

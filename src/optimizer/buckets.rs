@@ -126,11 +126,15 @@ fn unpack_at(
         by_place.entry(bucket.rank % per_stage).or_default().push(bucket);
     }
     let mut joiners = BTreeMap::<&String, Joiner>::new();
+    // The ranks of a stage lay their buckets out alike. By stage and bucket: the name at each start.
+    let mut by_neighbours = BTreeMap::<(usize, String), Names>::new();
     for (place, buckets) in by_place {
         let (tp, ep, etp) = (place % sizes.tp, place / sizes.etp % sizes.ep, place % sizes.etp);
         let mut finder = Finder::new(&spread, Position { tp, ep, etp, ..Position::default() }, weights)?;
         for bucket in buckets {
-            for (index, range) in finder.walk(bucket).context(&bucket.name)? {
+            let on_any_rank = bucket.name.replace(&format!("dp_group_idx_{}.", bucket.rank), "");
+            let names = by_neighbours.entry((bucket.rank / per_stage, on_any_rank)).or_default();
+            for (index, range) in finder.walk(bucket, names).context(&bucket.name)? {
                 let share = &finder.candidates[index].share;
                 for (state, flat) in &bucket.states {
                     let tensor = flat.slice(0, range.clone())?.reshape(share.shape.clone())?;
@@ -148,6 +152,9 @@ fn vocabulary_rows(parameter: &Parameter, tensors: &Tensors) -> Option<usize> {
     let mut axes = part.axes.iter().rev().zip(tensors.get(&part.key)?.shape().iter().rev());
     axes.find(|(axis, _)| axis.iter().any(|it| it.mark == Some(Mark::Vocab))).map(|(_, rows)| *rows)
 }
+
+/// The names of the shares in a bucket, by the element at which each starts.
+type Names = BTreeMap<usize, String>;
 
 /// A share that a bucket may hold.
 struct Candidate {
@@ -189,13 +196,13 @@ impl Finder {
         Ok(finder)
     }
 
-    /// Each candidate in a bucket, with the elements that it takes.
-    fn walk(&mut self, bucket: &Bucket) -> Result<Vec<(usize, Range<usize>)>> {
+    /// Each candidate in a bucket, with the elements that it takes. `names` gains what was proved.
+    fn walk(&mut self, bucket: &Bucket, names: &mut Names) -> Result<Vec<(usize, Range<usize>)>> {
         let master =
             bucket.states.get(MASTER).context("it has no master weights to tell its parameters by")?;
         let (mut found, mut start) = (Vec::new(), 0);
         while start < master.elements() {
-            let index = self.find(bucket, master, start)?;
+            let index = self.find(bucket, master, start, names.get(&start))?;
             let candidate = &mut self.candidates[index];
             ensure!(
                 !candidate.is_found || candidate.may_repeat,
@@ -203,6 +210,7 @@ impl Finder {
                 candidate.name
             );
             candidate.is_found = true;
+            names.entry(start).or_insert_with(|| candidate.name.clone());
             let end = start + candidate.weight.elements();
             found.push((index, start..end));
             start = end.next_multiple_of(ALIGNMENT);
@@ -211,7 +219,16 @@ impl Finder {
     }
 
     /// The one candidate whose weights the master weights from `start` on round to.
-    fn find(&self, bucket: &Bucket, master: &Tensor, start: usize) -> Result<usize> {
+    ///
+    /// Among equal ones, it is that which a `neighbour` in the stage was proved to hold there: with a small
+    /// vocabulary, the last TP rank has only padding, of the embedding and of the output layer alike.
+    fn find(
+        &self,
+        bucket: &Bucket,
+        master: &Tensor,
+        start: usize,
+        neighbour: Option<&String>,
+    ) -> Result<usize> {
         let fits = |len: usize| bucket.ends.contains(&(start + len));
         let mut first = vec![0; PROBE.min(master.elements() - start) * DType::F32.size()];
         master.fill_flat(start, &mut first)?;
@@ -224,6 +241,9 @@ impl Finder {
         }
         if matches.len() > 1 {
             matches.retain(|&index| self.candidates[index].is_at(master, start));
+        }
+        if let Some(&index) = matches.iter().find(|&&index| Some(&self.candidates[index].name) == neighbour) {
+            return Ok(index);
         }
         match matches[..] {
             [only] => Ok(only),

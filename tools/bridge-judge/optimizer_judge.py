@@ -39,6 +39,17 @@ STEPS = 3
 BATCH = 8
 
 
+def pass_for_cuda() -> None:
+    """The optimizer takes only parameters whose type is named like `torch.cuda.BFloat16Tensor`."""
+    real = torch.Tensor.type
+
+    def named(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+        result = real(tensor, *args, **options)
+        return "torch.cuda." + result.split(".")[-1] if isinstance(result, str) else result
+
+    torch.Tensor.type = named
+
+
 class Run:
     """A model with its optimizer, its scheduler and Bridge's state."""
 
@@ -109,6 +120,7 @@ class Run:
 
 def on_each_rank(job: argparse.Namespace, ranks: Ranks) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
+        pass_for_cuda()
         ranks.join()
         run = Run(job, ranks)
         if job.command == "train":
@@ -116,6 +128,7 @@ def on_each_rank(job: argparse.Namespace, ranks: Ranks) -> None:
                 run.step()
             run.save(job.out, "dp_reshardable")
         else:
+            run.optimizer.step()  # PyTorch's Adam has no state to load into before its first step.
             load_checkpoint(run.state, run.model, run.optimizer, run.scheduler)
         run.save(job.out, "fully_reshardable")
 
