@@ -128,6 +128,8 @@ def test_each_direction_against_the_ranks_of_megatron_core(tmp_path, family, con
     ours, theirs = models(tmp_path / "ours"), models(theirs)
     assert ours.keys() == theirs.keys()
     for rank, model in theirs.items():
+        # The judge is Megatron 0.16, and 0.17 renamed this module.
+        model = {name.replace(".transformer_layer.", ".mtp_model_layer."): it for name, it in model.items()}
         assert_same(weights(ours[rank], torch.float32), weights(model))
         assert ours[rank].keys() == model.keys()
 
