@@ -14,7 +14,10 @@ from bridge_model import Model
 
 TOKENS = 24
 TOLERANCE = 1e-4  # Of the largest error over the largest logit.
-OTHER_ARITHMETIC = {"minimax_m3_vl": "Bridge does not run the block indexer"}
+OTHER_ARITHMETIC = {
+    "gemma3": "its causal mask is an attention bias, which only Transformer Engine takes",
+    "minimax_m3_vl": "Bridge does not run the block indexer",
+}
 
 
 def _tensors(model: Model, vocabulary: int) -> dict[str, torch.Tensor]:

@@ -1,0 +1,161 @@
+"""Every family that Megatron-Bridge builds, against the real Bridge on CPU (tools/bridge-judge)."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from support import assert_same, bridge_judge, copy_of, dist_metadata, read_hf, tiny, write_hf, zoo, zoo_json
+
+MTP = dict(num_nextn_predict_layers=1)
+# Bridge takes these from the releases, whatever the config says.
+GEMMA3 = dict(sliding_window_pattern=6, num_hidden_layers=6)
+QWEN2_5_VL = dict(
+    hidden_size=256,
+    num_attention_heads=2,
+    rope_parameters=dict(rope_type="default", rope_theta=10000, mrope_section=[16, 24, 24]),
+)
+# By `model_type`: what its tiny model has other than the usual.
+FAMILIES = {
+    "deepseek_v3": MTP,
+    "ernie4_5_moe": {},
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3,
+    "glm4_moe": MTP,
+    "glm4_moe_lite": MTP,
+    "glm_moe_dsa": dict(indexer_rope_interleave=True),
+    "gpt_oss": {},
+    "kimi_k2": dict(n_group=1, topk_group=1, scoring_func="sigmoid"),
+    "llama": {},
+    "mimo": {},
+    "minimax_m2": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen2_5_vl": QWEN2_5_VL,
+    "qwen3": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen3_5_moe_text": {},
+    "qwen3_5_text": {},
+    "qwen3_moe": {},
+    "qwen3_next": dict(mtp_num_hidden_layers=1),  # Bridge builds no MTP layer that is not announced.
+    "qwen3_vl": {},
+    "qwen3_vl_moe": {},
+}
+WITHOUT_LOGITS = {"gemma3"}
+
+
+def model(family, to):
+    """A tiny model of the family, which may be changed."""
+    if family == "kimi_k2":
+        deepseek = tiny("deepseek_v3", **FAMILIES[family])
+        return copy_of(deepseek, to, model_type=family, architectures=["KimiK2ForCausalLM"])
+    if family in ("qwen3_5_text", "qwen3_5_moe_text"):
+        return text_half(model(family.removesuffix("_text"), to))
+    return copy_of(tiny(family, **FAMILIES[family]), to)
+
+
+def text_half(hf):
+    whole = json.loads((hf / "config.json").read_text())
+    architecture = whole["architectures"][0].replace("ConditionalGeneration", "CausalLM")
+    (hf / "config.json").write_text(json.dumps(whole["text_config"] | dict(architectures=[architecture])))
+    text = {name: tensor for name, tensor in read_hf(hf).items() if ".visual." not in name}
+    return write_hf(hf, {name.replace(".language_model.", "."): tensor for name, tensor in text.items()})
+
+
+def expert_parallel(hf):
+    return ["--ep", 2] if any(".experts." in name for name in read_hf(hf)) else []
+
+
+def to_dist(hf, out, *options, trainer="bridge"):
+    zoo("convert", "hf-to-dist", hf, out, "--no-sync", "--trainer", trainer, *options)
+    return out
+
+
+def held_by_bf16(name, tensor):
+    """Bridge's import casts to bf16, and subtracts 1 from one norm. These values lose nothing by it."""
+    if name.endswith("linear_attn.norm.weight"):
+        return (tensor * 64).round() / 64
+    return tensor.bfloat16().to(tensor.dtype)
+
+
+def weight_keys(dist):
+    return {key for key, entry in dist_metadata(dist).items() if hasattr(entry, "size")}
+
+
+def assert_bridge_loads(bridge, family, folder):
+    hf = model(family, folder / "hf")
+    sizes = ["--tp", 2, "--pp", 2, *expert_parallel(hf)]
+    dist = to_dist(hf, folder / "dist", *sizes)
+    assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
+
+
+def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
+    hf = model(family, folder / "hf")
+    dist = to_dist(hf, folder / "dist")
+    printed = bridge_judge(bridge, "autoload", dist, "--hf", hf)
+    assert ("logits agree" in printed) == (family not in WITHOUT_LOGITS), printed
+
+
+def assert_zoo_reads_bridges_save(bridge, family, folder):
+    hf = model(family, folder / "hf")
+    original = {name: held_by_bf16(name, tensor) for name, tensor in read_hf(hf).items()}
+    saved = folder / "saved"
+    bridge_judge(bridge, "import", write_hf(hf, original), saved, "--tp", 2, *expert_parallel(hf))
+    # Bridge's loader passes over keys that it does not know, so `check` would not see one too many.
+    assert weight_keys(to_dist(hf, folder / "dist")) == weight_keys(saved)
+    write_hf(hf, {name: torch.zeros_like(tensor) for name, tensor in original.items()})
+    zoo("convert", "dist-to-hf", saved, folder / "back", "--no-sync", "--origin", hf)
+    assert_same(read_hf(folder / "back"), original)
+
+
+def assert_a_wrong_layout_fails(bridge, family, folder):
+    hf = model(family, folder / "hf")
+    tensors = read_hf(hf)
+    gate = min(name for name in tensors if name.endswith("gate_proj.weight"))
+    up = gate.replace("gate_proj", "up_proj")
+    swapped = write_hf(copy_of(hf, folder / "swapped"), tensors | {gate: tensors[up], up: tensors[gate]})
+    printed = bridge_judge(bridge, "check", hf, to_dist(swapped, folder / "dist"), passes=False)
+    assert re.search(r": 1 of \d+ tensors differ from Bridge's import: .*linear_fc1", printed), printed
+
+
+def test_a_sample(bridge, tmp_path_factory):
+    """One test, so that only one worker pays for the judge's imports."""
+    # A HybridModel with experts, an MTP layer and a vision tower.
+    assert_bridge_loads(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("loads"))
+    assert_zoo_reads_bridges_save(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("reads"))
+    for family in ("qwen3_5_moe", "glm_moe_dsa", "qwen3"):
+        assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path_factory.mktemp("builds"))
+    assert_a_wrong_layout_fails(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("wrong"))
+
+
+def test_the_families_here_are_those_that_name_bridge():
+    models = zoo_json("models")
+    assert {entry["model_type"] for entry in models if "bridge" in entry["trainers"]} == set(FAMILIES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "glm_moe_dsa"])
+def test_bridge_does_not_load_a_hybrid_model_in_gpt_models_numbering(family, bridge, tmp_path):
+    hf = model(family, tmp_path / "hf")
+    dist = to_dist(hf, tmp_path / "dist", trainer="megatron")
+    assert "decoder." in bridge_judge(bridge, "check", hf, dist, passes=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_zoo_reads_bridges_save_exactly(family, bridge, tmp_path):
+    assert_zoo_reads_bridges_save(bridge, family, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bridge_loads_its_own_tensors_at_tp_pp_and_ep_2(family, bridge, tmp_path):
+    assert_bridge_loads(bridge, family, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bridge_builds_the_model_from_the_run_config(family, bridge, tmp_path):
+    assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path)
