@@ -43,7 +43,8 @@ FAMILIES = {
     "qwen3_vl": {},
     "qwen3_vl_moe": {},
 }
-WITHOUT_LOGITS = {"gemma3"}
+# zoo writes no run_config.yaml for Gemma 3's tower, and points to `--trainer megatron` instead.
+WITH_RUN_CONFIG = [family for family in FAMILIES if family != "gemma3"]
 
 
 def model(family, to):
@@ -62,6 +63,10 @@ def text_half(hf):
     (hf / "config.json").write_text(json.dumps(whole["text_config"] | dict(architectures=[architecture])))
     text = {name: tensor for name, tensor in read_hf(hf).items() if ".visual." not in name}
     return write_hf(hf, {name.replace(".language_model.", "."): tensor for name, tensor in text.items()})
+
+
+def trainer_for(family):
+    return "bridge" if family in WITH_RUN_CONFIG else "megatron"
 
 
 def expert_parallel(hf):
@@ -87,7 +92,7 @@ def weight_keys(dist):
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
     sizes = ["--tp", 2, "--pp", 2, *expert_parallel(hf)]
-    dist = to_dist(hf, folder / "dist", *sizes)
+    dist = to_dist(hf, folder / "dist", *sizes, trainer=trainer_for(family))
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
 
@@ -95,7 +100,7 @@ def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
     hf = model(family, folder / "hf")
     dist = to_dist(hf, folder / "dist")
     printed = bridge_judge(bridge, "autoload", dist, "--hf", hf)
-    assert ("logits agree" in printed) == (family not in WITHOUT_LOGITS), printed
+    assert "logits agree" in printed, printed
 
 
 def assert_zoo_reads_bridges_save(bridge, family, folder):
@@ -104,7 +109,7 @@ def assert_zoo_reads_bridges_save(bridge, family, folder):
     saved = folder / "saved"
     bridge_judge(bridge, "import", write_hf(hf, original), saved, "--tp", 2, *expert_parallel(hf))
     # Bridge's loader passes over keys that it does not know, so `check` would not see one too many.
-    assert weight_keys(to_dist(hf, folder / "dist")) == weight_keys(saved)
+    assert weight_keys(to_dist(hf, folder / "dist", trainer=trainer_for(family))) == weight_keys(saved)
     write_hf(hf, {name: torch.zeros_like(tensor) for name, tensor in original.items()})
     zoo("convert", "dist-to-hf", saved, folder / "back", "--no-sync", "--origin", hf)
     assert_same(read_hf(folder / "back"), original)
@@ -156,6 +161,6 @@ def test_bridge_loads_its_own_tensors_at_tp_pp_and_ep_2(family, bridge, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", WITH_RUN_CONFIG)
 def test_bridge_builds_the_model_from_the_run_config(family, bridge, tmp_path):
     assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path)

@@ -67,13 +67,18 @@ class Ranks:
 
 
 def precision(dtype: torch.dtype) -> dict[str, Any]:
-    return dict(
+    settings: dict[str, Any] = dict(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         autocast_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         fp16=False,
     )
+    if dtype == torch.float32:
+        # Sparse attention would round its indexer's head weights to bf16, and choose other tokens near a tie.
+        settings["dsa_indexer_weights_proj_output_dtype"] = "fp32"
+        settings["dsa_indexer_weights_proj_use_quantization"] = False
+    return settings
 
 
 def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool) -> tuple[Any, Model]:
