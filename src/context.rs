@@ -26,6 +26,7 @@ pub struct Context {
     max_memory: Option<u64>,
     cancelled: Arc<AtomicBool>,
     listener: Option<Arc<Listener>>,
+    takes_caller: bool,
 }
 
 type Listener = dyn Fn(Event) + Send + Sync;
@@ -90,6 +91,12 @@ impl Context {
         self.cancelled.store(true, Relaxed);
     }
 
+    /// Makes the calling thread one of the pool, for good, which suits a process with a single job.
+    /// glibc grows any heap but the main thread's a page at a time, and a large plan then takes 4% longer.
+    pub(crate) fn take_caller(self) -> Self {
+        Self { takes_caller: true, ..self }
+    }
+
     pub(crate) fn tell(&self, event: Event) {
         if let Some(listener) = &self.listener {
             listener(event);
@@ -99,7 +106,10 @@ impl Context {
     /// Runs `work` in this context, on a pool of its own.
     pub(crate) fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let on_pool = Current { context: self.clone(), pool: Weak::new() };
-        let builder = ThreadPoolBuilder::new().num_threads(self.threads).stack_size(STACK_BYTES);
+        let mut builder = ThreadPoolBuilder::new().num_threads(self.threads).stack_size(STACK_BYTES);
+        if self.takes_caller && rayon::current_thread_index().is_none() {
+            builder = builder.use_current_thread();
+        }
         let pool = builder.start_handler(move |_| on_pool.adopt()).build();
         let pool = Arc::new(pool.map_err(Error::new).context("cannot start the threads")?);
         pool.install(|| {

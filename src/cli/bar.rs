@@ -71,7 +71,7 @@ fn pace(bytes_per_second: f64, left: Duration) -> String {
 /// A context whose events are shown.
 pub fn showing(output: &Output) -> Context {
     let (output, shown) = (*output, Mutex::new(None::<Shown>));
-    Context::default().on_event(move |event| {
+    Context::default().take_caller().on_event(move |event| {
         let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
         match event {
             Event::Started(Task::Writing) => signals::writing_starts(),
