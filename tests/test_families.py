@@ -364,9 +364,9 @@ def test_other_keys_for_the_same_tensors_are_read(name, respell, tmp_path):
     (tmp_path / "dist" / "metadata.json").write_text(
         '{"sharded_backend": "torch_dist", "sharded_backend_version": 1}'
     )
-    assert_same(
-        to_hf(tmp_path / "dist", tmp_path / "out", "--origin", fixture / "hf"), read_hf(fixture / "hf")
-    )
+    # Without saved args, nothing tells slime's order of halves from miles's.
+    options = ["--origin", fixture / "hf", *["--source-trainer=slime"] * name.startswith("slime")]
+    assert_same(to_hf(tmp_path / "dist", tmp_path / "out", *options), read_hf(fixture / "hf"))
 
 
 @pytest.mark.parametrize(
