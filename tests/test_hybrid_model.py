@@ -153,6 +153,15 @@ def test_per_rank_files_name_the_mtp_layer_as_the_trainers_megatron_does(trainer
     assert inner == {module}
 
 
+def test_without_a_trainer_per_rank_files_keep_the_released_name_and_say_so(tmp_path):
+    dist = tmp_path / "dist"
+    account = zoo_json("convert", "hf-to-dist", FIXTURES / "native/deepseek_v3/hf", dist, "--format=legacy")
+    assert any("--trainer megatron" in note for note in account["notes"])
+    names = torch.load(weights_dir(dist) / "mp_rank_00" / "model_optim_rng.pt", weights_only=False)["model"]
+    inner = {name.split(".")[3] for name in names if name.startswith("mtp.") and "self_attention" in name}
+    assert inner == {"transformer_layer"}
+
+
 def test_flags_for_megatron_never_have_mtp_layers_with_m_rope():
     hf = BRIDGE / "qwen3_5" / "hf"
     launch = zoo_json("args", hf, "--vision")

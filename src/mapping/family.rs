@@ -72,6 +72,11 @@ impl Family {
         Ok(flags)
     }
 
+    /// Gives a layout the names in memory that zoo writes where no trainer is named.
+    pub fn name_for_any_trainer(&self, layout: &mut Layout) {
+        layout.memory = self.memory.without_built_in_exceptions().of(layout.framework).into();
+    }
+
     pub fn expand(&self, config: &Config, setting: &Setting) -> Result<Layout> {
         self.check_framework(setting.framework)?;
         expand(Evaluator::new(self, config, setting))

@@ -99,6 +99,12 @@ impl Memory {
         Ok(Self { lines })
     }
 
+    /// Without the built-in lines that have a `for`.
+    pub fn without_built_in_exceptions(&self) -> Self {
+        let lines = self.lines.iter().filter(|line| !(line.built_in && line.only_for.is_some()));
+        Self { lines: lines.cloned().collect() }
+    }
+
     /// The lines that hold for a framework. Of two for the same words, a user's counts, and then the narrower.
     pub fn of(&self, framework: Framework) -> Self {
         let holds =

@@ -37,7 +37,7 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     model.check()?;
     model.cast(dtype, &mut changes)?;
     model.forget_quantization(&mut changes);
-    let (setting, layout) = choose(&model, request)?;
+    let (setting, mut layout) = choose(&model, request)?;
     let for_bridge = setting.framework == Framework::Bridge;
     ensure!(
         !for_bridge || request.format == Format::TorchDist,
@@ -53,10 +53,19 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     changes.notes.extend(layout.notes.iter().cloned());
     if request.format == Format::Legacy && setting.framework == Framework::Megatron && setting.mtp_layers > 0
     {
-        changes.notes.push(format!(
-            "the MTP layers have the names of Megatron 0.17 and later; 0.16 and slime would leave them random, \
-             and need {TRAINER} slime or torch_dist"
-        ));
+        changes.notes.push(if request.trainer.is_some() {
+            format!(
+                "the MTP layers have the names of Megatron 0.17 and later; 0.16 and slime would leave them \
+                 random, and need {TRAINER} slime or torch_dist"
+            )
+        } else {
+            // Scripts for slime have always been able to leave the trainer out.
+            model.mapped()?.family.name_for_any_trainer(&mut layout);
+            format!(
+                "the MTP layers have the names of slime and Megatron 0.16; 0.17 and later would leave them \
+                 random, and need {TRAINER} megatron or torch_dist"
+            )
+        });
     }
     changes.notes.extend(uneven_stages(&layout, &setting.parallelism, request)?);
 
