@@ -39,11 +39,14 @@ pub fn stamp(input: &Path) -> Result<String> {
 /// `account` is that of the job's plan, and `stamps` are those of its inputs. The engine adds the plan
 /// itself, which shows the files, their headers, and where each byte comes from.
 pub fn identity(job: &Job, account: &Account, stamps: &[String]) -> Result<String> {
+    // The stamps stand for the paths, and the other two change no byte. Any further option counts.
     let source = Source {
-        vocab_size: job.source.vocab_size,
-        glu_rows: job.source.glu_rows,
-        trainer: job.source.trainer,
-        ..Source::default()
+        path: PathBuf::new(),
+        origin: None,
+        mappings: Vec::new(),
+        accept: Vec::new(),
+        stream: false,
+        ..job.source.clone()
     };
     let mut steps = job.steps.clone();
     // What this takes shows in the plan.

@@ -118,7 +118,7 @@ impl Planner<'_> {
 
     /// Before any step, an export restores the origin's form: a norm widened to f32 returns as bf16.
     fn prepare(&mut self, is_export: bool) -> Result<()> {
-        if self.has(|step| *step == Step::MasterWeights) {
+        if self.job.steps.contains(&Step::MasterWeights) {
             let notes = take_master_weights(&mut self.model).context(self.job.source.path.display())?;
             self.account.notes.extend(notes);
         }
@@ -130,7 +130,7 @@ impl Planner<'_> {
         if is_export {
             // An adapter is merged into a trainer's checkpoint as into its export, so that is cast first.
             let dtype = self.options.dtype.filter(|_| self.model.origin.is_some());
-            let add_missing = self.has(|step| *step == Step::AddMissing);
+            let add_missing = self.job.steps.contains(&Step::AddMissing);
             self.changes = self.model.export(add_missing, dtype).context(self.job.source.path.display())?;
         }
         Ok(())

@@ -116,7 +116,7 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
 
 /// The dtype of a model's weights, which is that of its largest tensor.
 fn main_dtype(tensors: &Tensors) -> DType {
-    let largest = tensors.values().max_by_key(|tensor| tensor.shape().iter().product::<usize>());
+    let largest = tensors.values().max_by_key(|tensor| tensor.elements());
     largest.map_or(DType::BF16, Tensor::dtype)
 }
 
