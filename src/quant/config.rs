@@ -1,13 +1,14 @@
-//! `quantization_config`: reading and writing it.
-
-use std::collections::BTreeSet;
+//! `quantization_config`: where it stands in a config, and what zoo writes there.
 
 use serde_json::{Value, json};
 
-use super::{Code, Fp8, Method, Scheme, Strategy};
-use crate::config::{Config, as_integer};
-use crate::error::{AddContext, Error, Result, bail, ensure};
+use super::codec::MX_GROUP;
+use super::{Code, Codec, Container, Fp8, Scheme, Strategy};
+use crate::config::Config;
+use crate::tensor::DType;
 
+/// slime's live weight sync looks for this name.
+const GROUP: &str = "group_0";
 pub(super) const KEY: &str = "quantization_config";
 /// What compressed-tensors once called it.
 const OLD_KEY: &str = "compression_config";
@@ -29,150 +30,130 @@ pub fn with_quantization(config: &Config, block: Option<Value>) -> Config {
     })
 }
 
-/// What a `quantization_config` says that the tensors alone do not.
-#[derive(Default)]
-pub(super) struct Declared {
-    pub compressed_tensors: bool,
-    pub blocks: Vec<[usize; 2]>,
-    pub groups: Vec<usize>,
-    pub by_channel: bool,
-    /// Whether every weight has zero points.
-    pub asymmetric: bool,
-    pub power_of_two: bool,
-    pub method: Option<Method>,
-    integer_bits: BTreeSet<usize>,
-}
-
-impl Declared {
-    pub fn read(block: &Value) -> Result<Self> {
-        let mut declared = Self { method: Self::method(block), ..Self::default() };
-        if block.is_null() {
-            return Ok(declared);
-        }
-        ensure!(block.is_object(), "expected an object, not {block}");
-        match block["quant_method"].as_str().unwrap_or("none") {
-            "fp8" | "fbgemm_fp8" | "mxfp8" => {
-                declared.blocks.extend(block_size(&block["weight_block_size"])?);
-                declared.power_of_two = block["scale_fmt"] == "ue8m0";
-            }
-            "mxfp4" => {}
-            "compressed-tensors" | "compressed_tensors" => declared.read_groups(block)?,
-            "none" if block.as_object().is_some_and(|block| block.is_empty()) => {}
-            other => bail!(
-                "zoo does not read the quant_method {other}";
-                "it reads fp8, mxfp4 and compressed-tensors; start from the unquantized model"
-            ),
-        }
-        Ok(declared)
-    }
-
-    fn read_groups(&mut self, block: &Value) -> Result<()> {
-        let is_set = |value: &Value| value.as_object().is_some_and(|object| !object.is_empty());
-        let sparse = is_set(&block["sparsity_config"]) && block["sparsity_config"]["format"] != "dense";
-        ensure!(
-            !sparse && !is_set(&block["transform_config"]) && block["format"] != "marlin-24",
-            "zoo does not read sparse or rotated weights"; "start from the unquantized model"
-        );
-        let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
-        let all: Vec<&Value> =
-            groups.map(|group| &group["weights"]).filter(|weights| weights.is_object()).collect();
-        self.compressed_tensors = true;
-        self.asymmetric = !all.is_empty() && all.iter().all(|weights| weights["symmetric"] == false);
-        for weights in all {
-            let group = positive(&weights["group_size"]);
-            self.by_channel |= weights["strategy"] == "channel";
-            self.groups.extend(group);
-            self.blocks.extend(block_size(&weights["block_structure"])?.or(group.map(|group| [1, group])));
-            if weights["type"] != "float" {
-                self.integer_bits.insert(positive(&weights["num_bits"]).unwrap_or(8));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn method(block: &Value) -> Option<Method> {
-        let all = [Method::Rtn, Method::Minmax, Method::Mse, Method::Gptq];
-        all.into_iter().find(|method| block["zoo"]["method"] == method.to_string())
-    }
-
-    /// The columns of a matrix of 4-bit integers with so many words and scales in a row, where the
-    /// config leaves no doubt.
-    pub fn columns(&self, words: usize, scales: usize) -> Option<usize> {
-        let fits = |group: &usize| group.checked_mul(scales) == words.checked_mul(8);
-        (self.integer_bits.iter().eq([&4]) && self.groups.iter().any(fits)).then_some(words * 8)
-    }
-
-    /// The integers of which so many columns fill so many 32-bit words.
-    pub fn integer_code(&self, columns: usize, words: usize) -> Result<Code> {
-        let declared = |bits: &usize| self.integer_bits.is_empty() || self.integer_bits.contains(bits);
-        match [4, 8].into_iter().filter(declared).find(|bits| columns.div_ceil(32 / bits) == words) {
-            Some(4) => Ok(Code::Int4),
-            Some(_) => Ok(Code::PackedInt8),
-            None if !declared(&4) && !declared(&8) => bail!("zoo reads only integers of 4 and 8 bits"),
-            None => Err(Error::damaged(format!(
-                "weight_shape gives {columns} columns, which do not fill {words} words"
-            ))),
-        }
-    }
-}
-
-fn positive(value: &Value) -> Option<usize> {
-    usize::try_from(as_integer(value)?).ok().filter(|size| (1..1 << 32).contains(size))
-}
-
-fn block_size(value: &Value) -> Result<Option<[usize; 2]>> {
-    let sizes = || match value.as_array()?.as_slice() {
-        [rows, columns] => Some([positive(rows)?, positive(columns)?]),
-        _ => None,
-    };
-    (!value.is_null()).then(|| sizes().with_context(|| format!("{value} is no block size"))).transpose()
-}
-
 /// The `quantization_config` of a checkpoint written in `scheme`, with nothing skipped yet.
 pub fn quantization_config(scheme: &Scheme) -> Value {
-    let arguments = |kind: &str, bits: usize, strategy: &str, dynamic: bool| {
-        json!({
-            "type": kind, "num_bits": bits, "strategy": strategy, "group_size": null, "symmetric": true,
-            "dynamic": dynamic, "actorder": null, "block_structure": null,
-            "observer": if dynamic { None } else { Some("minmax") }, "observer_kwargs": {},
-        })
+    match (scheme.container, scheme.codec) {
+        (Container::Blocks, _) => json!({"quant_method": "mxfp4", "modules_to_not_convert": []}),
+        (Container::Fp8, Codec::Fp8(fp8)) => fp8_block(scheme, fp8),
+        _ => compressed_tensors_block(scheme),
+    }
+}
+
+/// A block of compressed-tensors with other `input_activations`.
+pub fn with_inputs(mut block: Value, inputs: Value) -> Value {
+    block["config_groups"][GROUP]["input_activations"] = inputs;
+    block
+}
+
+fn fp8_block(scheme: &Scheme, fp8: Fp8) -> Value {
+    let is_mx = fp8.strategy == Strategy::Block([1, MX_GROUP]) && fp8.scale_dtype == DType::U8;
+    let mut block = json!({
+        "quant_method": if is_mx { "mxfp8" } else { "fp8" }, "fmt": "e4m3",
+        "activation_scheme": if scheme.static_inputs { "static" } else { "dynamic" },
+    });
+    if let Strategy::Block(size) = fp8.strategy {
+        block["weight_block_size"] = json!(size);
+    }
+    if fp8.power_of_two {
+        block["scale_fmt"] = json!("ue8m0");
+    }
+    if scheme.kv_cache {
+        block["kv_cache_scheme"] = json!("static");
+    }
+    // Older engines read only the second.
+    block["modules_to_not_convert"] = json!([]);
+    block["ignored_layers"] = json!([]);
+    block
+}
+
+fn compressed_tensors_block(scheme: &Scheme) -> Value {
+    let codec = scheme.codec;
+    let format = match codec {
+        Codec::Int4(_) => "pack-quantized",
+        Codec::Int8 => "int-quantized",
+        Codec::Fp8(_) => "float-quantized",
+        Codec::Mxfp8 => "mxfp8-quantized",
+        Codec::Mxfp4 { .. } => "mxfp4-pack-quantized",
+        Codec::Nvfp4 { .. } => "nvfp4-pack-quantized",
     };
-    let compressed = |format: &str, weights: Value, inputs: Value| {
-        json!({
-            "quant_method": "compressed-tensors", "format": format, "quantization_status": "compressed",
-            "kv_cache_scheme": null,
-            "config_groups": {"group_0": {
-                "targets": ["Linear"], "weights": weights, "input_activations": inputs, "output_activations": null,
-            }},
-            "ignore": [],
-        })
+    let cache = scheme.kv_cache.then(|| arguments(Code::E4M3, "tensor", false));
+    let mut block = json!({
+        "quant_method": "compressed-tensors", "format": format, "quantization_status": "compressed",
+        "kv_cache_scheme": cache,
+        "config_groups": {GROUP: {
+            "targets": ["Linear"], "weights": weights(codec), "input_activations": inputs(scheme),
+            "output_activations": null,
+        }},
+        "ignore": [],
+    });
+    if !matches!(codec, Codec::Int4(_) | Codec::Fp8(_)) {
+        // Without it, compressed-tensors guesses the format from the group's arguments.
+        block["config_groups"][GROUP]["format"] = json!(format);
+    }
+    if let Some(method) = codec.method() {
+        block["zoo"] = json!({"version": 1, "method": method});
+    }
+    block
+}
+
+/// compressed-tensors' description of one kind of values: weights, inputs or the cache.
+fn arguments(code: Code, strategy: &str, dynamic: bool) -> Value {
+    let (kind, bits) = code.kind_and_bits();
+    json!({
+        "type": kind, "num_bits": bits, "strategy": strategy, "group_size": null, "symmetric": true,
+        "dynamic": dynamic, "actorder": null, "block_structure": null,
+        "observer": if dynamic { None } else { Some("minmax") }, "observer_kwargs": {},
+    })
+}
+
+/// The same for values in a codec's groups.
+fn grouped(codec: Codec, dynamic: bool) -> Value {
+    let strategy = if codec.has_tensor_scale() { "tensor_group" } else { "group" };
+    let mut arguments = arguments(codec.code(), strategy, dynamic);
+    arguments["group_size"] = json!(codec.group());
+    match codec {
+        Codec::Nvfp4 { .. } => arguments["scale_dtype"] = json!("torch.float8_e4m3fn"),
+        Codec::Mxfp8 | Codec::Mxfp4 { .. } => arguments["scale_dtype"] = json!("torch.uint8"),
+        _ => {}
+    }
+    arguments
+}
+
+fn weights(codec: Codec) -> Value {
+    let mut weights = match codec.strategy() {
+        _ if codec.group().is_some() => grouped(codec, false),
+        Strategy::Channel => arguments(codec.code(), "channel", false),
+        Strategy::Tensor => arguments(codec.code(), "tensor", false),
+        Strategy::Block(block) => {
+            let mut weights = arguments(codec.code(), "block", false);
+            weights["block_structure"] = json!(block);
+            weights
+        }
     };
-    match scheme {
-        Scheme::Int4(int4) => {
-            let mut weights =
-                arguments("int", 4, if int4.group.is_some() { "group" } else { "channel" }, false);
-            (weights["group_size"], weights["symmetric"]) = (json!(int4.group), json!(!int4.asymmetric));
-            let mut block = compressed("pack-quantized", weights, Value::Null);
-            block["zoo"] = json!({"version": 1, "method": int4.method});
-            block
+    if let Codec::Int4(int4) = codec {
+        weights["symmetric"] = json!(!int4.asymmetric);
+    }
+    weights
+}
+
+/// Null where the inputs stay plain.
+fn inputs(scheme: &Scheme) -> Value {
+    match scheme.codec {
+        Codec::Nvfp4 { .. } if scheme.static_inputs => {
+            // The global scale is static, and those of the groups are not.
+            let mut inputs = grouped(scheme.codec, false);
+            inputs["dynamic"] = json!("local");
+            inputs
         }
-        Scheme::Fp8(Fp8 { strategy: Strategy::Channel, .. }) => compressed(
-            "float-quantized",
-            arguments("float", 8, "channel", false),
-            arguments("float", 8, "token", true),
-        ),
-        Scheme::Fp8(Fp8 { strategy, power_of_two, .. }) => {
-            let mut block = json!({"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"});
-            if let Strategy::Block(size) = strategy {
-                block["weight_block_size"] = json!(size);
-            }
-            if *power_of_two {
-                block["scale_fmt"] = json!("ue8m0");
-            }
-            // Older engines read only the second.
-            (block["modules_to_not_convert"], block["ignored_layers"]) = (json!([]), json!([]));
-            block
+        Codec::Fp8(_) if scheme.static_inputs => arguments(Code::E4M3, "tensor", false),
+        Codec::Fp8(Fp8 { strategy: Strategy::Block([_, columns]), .. }) => {
+            let mut inputs = arguments(Code::E4M3, "group", true);
+            inputs["group_size"] = json!(columns);
+            inputs
         }
-        Scheme::Mxfp4 => json!({"quant_method": "mxfp4", "modules_to_not_convert": []}),
+        Codec::Fp8(Fp8 { strategy: Strategy::Tensor, .. }) => arguments(Code::E4M3, "tensor", true),
+        Codec::Fp8(_) | Codec::Int8 => arguments(scheme.codec.code(), "token", true),
+        Codec::Mxfp8 => grouped(scheme.codec, true),
+        Codec::Int4(_) | Codec::Mxfp4 { .. } | Codec::Nvfp4 { .. } => Value::Null,
     }
 }

@@ -1,22 +1,24 @@
 //! What a checkpoint says of its quantization, wherever it says it.
 //!
-//! Most have a `quantization_config` in `config.json`. ModelOpt's older exports have only
-//! `hf_quant_config.json`, which is restated here as such a block. A declaration is *stale* if the weights
+//! Most have a `quantization_config` in `config.json`. Older exports of ModelOpt, AutoGPTQ and AutoAWQ
+//! have only a file of their own, which is restated here as such a block. A declaration is *stale* if the weights
 //! were dequantized and it stayed behind.
 
 use std::sync::LazyLock;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::config::{KEY, quantization_of};
+use super::modelopt;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::{LONGEST_JSON, parse_json};
-use crate::error::{AddContext, Result, bail, ensure};
+use crate::error::{AddContext, Result, ensure};
 use crate::settings::{Catalog, shown};
 use crate::tensor::DType;
 
-pub(super) const MODELOPT_FILE: &str = "hf_quant_config.json";
+/// The files of AutoGPTQ and AutoAWQ, and the `quant_method` that each stands for.
+const OWN_FILES: [(&str, &str); 2] = [("quantize_config.json", "gptq"), ("quant_config.json", "awq")];
 const PLAIN_WAY_OUT: &str = "start from the unquantized model";
 /// Parts of the names of tensors that only a quantized model has.
 const QUANTIZER_WORDS: [&str; 7] =
@@ -30,6 +32,8 @@ struct Catalogs {
     group: Catalog,
     arguments: Catalog,
     modelopt: Catalog,
+    awq: Catalog,
+    gptq: Catalog,
 }
 
 static CATALOGS: LazyLock<Catalogs> =
@@ -48,10 +52,24 @@ pub struct Declaration {
 impl Declaration {
     /// Fails on a value of the wrong type.
     pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        let tensors = &checkpoint.tensors;
         match quantization_of(&checkpoint.config) {
-            Some(block) => Self::of_config(block, &checkpoint.tensors),
-            None => Self::of_modelopt(checkpoint),
+            Some(block) if modelopt::is_modelopt(block) => return Self::of_modelopt(block, KEY, tensors),
+            Some(block) => return Self::of_config(block, tensors),
+            None => {}
         }
+        if let Some(file) = side_json(&checkpoint.side_files, modelopt::FILE)? {
+            return Self::of_modelopt(&file, modelopt::FILE, tensors);
+        }
+        if tensors.keys().any(|name| name.ends_with(".qweight")) {
+            for (name, method) in OWN_FILES {
+                if let Some(Value::Object(mut block)) = side_json(&checkpoint.side_files, name)? {
+                    block.entry("quant_method").or_insert(method.into());
+                    return Ok(Self { subject: name, ..Self::of_config(&block.into(), tensors).context(name)? });
+                }
+            }
+        }
+        Ok(Self::default())
     }
 
     fn of_config(block: &Value, tensors: &Tensors) -> Result<Self> {
@@ -68,6 +86,8 @@ impl Declaration {
         match method {
             "fp8" | "fbgemm_fp8" | "mxfp8" => this.review(&CATALOGS.fp8, &subject, block)?,
             "mxfp4" => this.review(&CATALOGS.mxfp4, &subject, block)?,
+            "awq" => this.review(&CATALOGS.awq, &subject, block)?,
+            "gptq" => this.review(&CATALOGS.gptq, &subject, block)?,
             "compressed-tensors" | "compressed_tensors" => this.review_groups(&subject, block)?,
             // Reading the weights refuses the other methods.
             _ => {}
@@ -101,35 +121,25 @@ impl Declaration {
         Ok(())
     }
 
-    fn of_modelopt(checkpoint: &Checkpoint) -> Result<Self> {
-        let Some(file) = checkpoint.side_files.get(MODELOPT_FILE) else { return Ok(Self::default()) };
-        ensure!(
-            file.bytes() as u64 <= LONGEST_JSON,
-            "{MODELOPT_FILE} is larger than the limit of {LONGEST_JSON} bytes"
-        );
-        let file = parse_json(&file.to_bytes()?).context(MODELOPT_FILE)?;
-        // Newer versions write the keys at the top.
-        let settings = file.get("quantization").unwrap_or(&file);
-        let algorithm = &settings["quant_algo"];
-        if are_plain(&checkpoint.tensors) {
-            let subject = if algorithm.is_null() { "" } else { MODELOPT_FILE };
-            return Ok(Self { subject, ..Self::default() });
+    fn of_modelopt(declaration: &Value, subject: &'static str, tensors: &Tensors) -> Result<Self> {
+        let settings = modelopt::settings_of(declaration);
+        let has_algorithm = !settings["quant_algo"].is_null();
+        let has_cache = tensors.keys().any(|name| name.ends_with(".k_scale"));
+        if are_plain(tensors) && (has_algorithm || !has_cache) {
+            return Ok(Self { subject: if has_algorithm { subject } else { "" }, ..Self::default() });
         }
-        let (method, activations) = match algorithm.as_str() {
-            Some("FP8") => ("fp8", "static"),
-            Some("FP8_PER_CHANNEL_PER_TOKEN") => ("fbgemm_fp8", "dynamic"),
-            _ => {
-                bail!("{MODELOPT_FILE}: zoo does not read the quant_algo {}", shown(algorithm); "{PLAIN_WAY_OUT}")
-            }
-        };
-        // Only serving engines read this file, so its list is theirs.
-        let block = json!({"quant_method": method, "activation_scheme": activations, "ignored_layers": settings["exclude_modules"]});
-        let mut this = Self { block, subject: MODELOPT_FILE, warnings: Vec::new() };
-        let mut settings = settings.as_object().cloned().unwrap_or_default();
-        settings.retain(|key, _| key != "producer");
-        this.review(&CATALOGS.modelopt, MODELOPT_FILE, &settings.into())?;
+        let block = modelopt::restate(settings).context(subject)?;
+        let mut this = Self { block, subject, warnings: Vec::new() };
+        this.review(&CATALOGS.modelopt, subject, settings)?;
         Ok(this)
     }
+}
+
+/// The JSON of a side file, if there is one of that name.
+pub(super) fn side_json(side_files: &Tensors, name: &str) -> Result<Option<Value>> {
+    let Some(file) = side_files.get(name) else { return Ok(None) };
+    ensure!(file.bytes() as u64 <= LONGEST_JSON, "{name} is larger than the limit of {LONGEST_JSON} bytes");
+    parse_json(&file.to_bytes()?).context(name).map(Some)
 }
 
 /// Whether no tensor holds codes or belongs to a quantizer.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::kernels::row::{Row, Run};
-use super::kernels::{e4m3, power_of_two, unpack_nibbles, vectorized};
-use super::{Code, Int4, Packed};
+use super::kernels::{e4m3, power_of_two, unpack_nibbles, vectorized, with_float};
+use super::{Code, Packed, simulated};
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Region, Scratch, Tensor, from_f32};
 
@@ -16,27 +16,19 @@ pub(super) struct Decoder {
     pub shape: [usize; 2],
     /// The rows and columns that share a scale.
     pub block: [usize; 2],
-    /// Every part is a matrix.
+    /// Every part is a matrix. The codes are floats in the uncompressed form.
     pub packed: Packed,
-    /// One number that divides every scale.
-    pub global_scale: Option<Tensor>,
     /// Each column's group, where groups are not runs of columns.
     pub group_index: Option<Tensor>,
     /// The shape as the checkpoint states it, which is checked when the first row is read.
     pub stored_shape: Option<Tensor>,
 }
 
-impl Int4 {
-    /// The values that packed codes stand for.
-    pub fn decode(&self, name: &str, packed: &Packed, shape: [usize; 2], dtype: DType) -> Result<Tensor> {
-        Decoder::new(name, Code::Int4, shape, [1, self.group_of(shape[1])], packed.clone())?.values(dtype)
-    }
-}
-
 impl Decoder {
     /// Checks that the parts fit the shape.
     pub fn new(name: &str, code: Code, shape: [usize; 2], block: [usize; 2], packed: Packed) -> Result<Self> {
-        let ([rows, columns], Packed { codes, scales, zero_points }) = (shape, &packed);
+        let ([rows, columns], Packed { codes, scales, zero_points, global_scale }) = (shape, &packed);
+        let is_simulated = codes.dtype().is_float();
         let expect = |part: &str, tensor: &Tensor, fits: bool, shape: [usize; 2]| {
             if fits && tensor.shape() == shape {
                 return Ok(());
@@ -47,33 +39,41 @@ impl Decoder {
             Err(Error::damaged(found).context(name).hint("check quantization_config in config.json"))
         };
         ensure!(!shape.contains(&0) && !block.contains(&0), "{name} is quantized but empty");
-        expect("codes", codes, true, [rows, columns.div_ceil(code.per_byte() * codes.dtype().size())])?;
+        let per_word = if is_simulated { 1 } else { code.per_byte() * codes.dtype().size() };
+        expect("codes", codes, true, [rows, columns.div_ceil(per_word)])?;
         let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
         let known =
             scales.dtype().is_float() || matches!(scales.dtype(), DType::U8 | DType::F8E8M0 | DType::F8E4M3);
         expect("scales", scales, known, blocks)?;
         if let Some(zeros) = zero_points {
             let (dtype, per_word) =
-                if code == Code::Int8 { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
+                if code == Code::Int8 || is_simulated { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
             expect("zero points", zeros, zeros.dtype() == dtype, [blocks[0].div_ceil(per_word), blocks[1]])?;
         }
-        Ok(Self {
-            name: name.to_owned(),
-            code,
-            shape,
-            block,
-            packed,
-            global_scale: None,
-            group_index: None,
-            stored_shape: None,
-        })
+        if let Some(global) = global_scale.as_ref().map(|scale| scale.tensor())
+            && (global.elements() != 1 || !global.dtype().is_float())
+        {
+            return Err(Error::damaged(format!("{name}: {global:?} cannot be its global scale")));
+        }
+        Ok(Self { name: name.to_owned(), code, shape, block, packed, group_index: None, stored_shape: None })
+    }
+
+    /// Whether it holds floats, which are rounded as they are read.
+    pub fn is_simulated(&self) -> bool {
+        self.packed.codes.dtype().is_float()
+    }
+
+    /// How its zero points are stored.
+    pub fn zero_code(&self) -> Code {
+        if self.is_simulated() { Code::Int8 } else { self.code }
     }
 
     pub fn values(&self, dtype: DType) -> Result<Tensor> {
         ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
-        let Packed { codes, scales, zero_points } = self.packed.clone();
+        let Packed { codes, scales, zero_points, global_scale } = self.packed.clone();
+        let global_scale = global_scale.map(|scale| scale.tensor().clone());
         let optional =
-            [zero_points, self.global_scale.clone(), self.group_index.clone(), self.stored_shape.clone()];
+            [zero_points, global_scale, self.group_index.clone(), self.stored_shape.clone()];
         let (inputs, this) =
             ([codes, scales].into_iter().chain(optional.into_iter().flatten()), self.clone());
         Ok(Tensor::computed(dtype, self.shape.into(), inputs.collect(), move |region, out| {
@@ -97,9 +97,13 @@ impl Decoder {
         let (groups, mut index_of) = (self.packed.scales.shape()[1], Scratch::<u32>::new(columns.len()));
         index.fill_flat(columns.start, bytemuck::cast_slice_mut(&mut index_of))?;
         if index_of.iter().any(|&group| group as usize >= groups) {
-            return Err(Error::damaged("weight_g_idx names a group that has no scale"));
+            return Err(Error::damaged("its g_idx names a group that has no scale"));
         }
-        let runs = index_of.iter().enumerate().map(|(at, &group)| (at..at + 1, group as usize));
+        let mut end = 0;
+        let runs = index_of.chunk_by(|a, b| a == b).map(|run| {
+            end += run.len();
+            (end - run.len()..end, run[0] as usize)
+        });
         Ok((0..groups, runs.collect()))
     }
 
@@ -120,9 +124,8 @@ impl Decoder {
                 };
             }
         }
-        if let Some(global) = &self.global_scale {
-            let global = global.to_f32()?[0];
-            scales.iter_mut().for_each(|scale| *scale /= global);
+        if let Some(global) = &self.packed.global_scale {
+            global.apply(&mut scales)?;
         }
         if !scales.iter().fold(true, |finite, scale| finite & scale.is_finite()) {
             return Err(Error::damaged("a scale is a NaN or an infinity"));
@@ -134,7 +137,7 @@ impl Decoder {
     fn read_zeros(&self, bands: Range<usize>, groups: Range<usize>) -> Result<Scratch<i32>> {
         let mut zeros = Scratch::<i32>::new(bands.len() * groups.len());
         let Some(stored) = &self.packed.zero_points else {
-            zeros.fill(match self.code {
+            zeros.fill(match self.zero_code() {
                 Code::Int4 => 8,
                 Code::PackedInt8 => 128,
                 _ => 0,
@@ -142,7 +145,7 @@ impl Decoder {
             return Ok(zeros);
         };
         let size = stored.dtype().size();
-        let per_word = size * self.code.per_byte();
+        let per_word = size * self.zero_code().per_byte();
         let words = bands.start / per_word..bands.end.div_ceil(per_word);
         let mut bytes = Scratch::<u8>::new(words.len() * groups.len() * size);
         stored.fill(&Region::from_ranges([words.clone(), groups.clone()]), &mut bytes)?;
@@ -150,7 +153,7 @@ impl Decoder {
             let (words, place) =
                 (&bytes[(band / per_word - words.start) * groups.len() * size..], band % per_word);
             for (zero, word) in zeros.iter_mut().zip(words.chunks_exact(size)) {
-                *zero = match self.code {
+                *zero = match self.zero_code() {
                     Code::Int4 => i32::from(word[place / 2] >> (place % 2 * 4) & 15),
                     Code::Int8 => i32::from(word[0] as i8),
                     _ => i32::from(word[place]),
@@ -178,6 +181,22 @@ impl Decoder {
         let (bands, (groups, runs)) = (self.bands(&rows), self.runs(columns.clone())?);
         let scales = self.read_scales(bands.clone(), groups.clone())?;
         let zeros = self.read_zeros(bands.clone(), groups.clone())?;
+        let row_at = |row: usize| {
+            let first = (row / self.block[0] - bands.start) * groups.len();
+            Row { runs: &runs, scales: &scales[first..], zeros: &zeros[first..] }
+        };
+        if self.is_simulated() {
+            let Packed { codes: floats, scales, global_scale, .. } = &self.packed;
+            let mut values = Scratch::<f32>::new(region.elements());
+            floats.read_f32(region, &mut values)?;
+            let is_narrow = global_scale.is_none() && scales.dtype() == floats.dtype();
+            for (row, values) in rows.zip(values.chunks_exact_mut(columns.len())) {
+                with_float!(if is_narrow { floats.dtype() } else { DType::F32 }, T => {
+                    simulated::round_row::<T>(self.code, &row_at(row), values)
+                });
+            }
+            return from_f32(dtype, &values, out);
+        }
 
         let size = self.packed.codes.dtype().size();
         let per_word = size * self.code.per_byte();
@@ -201,8 +220,7 @@ impl Decoder {
                 }
                 for ((row, mut codes), out) in rows.zip(stored.chunks_exact(words.len() * size)).zip(outputs)
                 {
-                    let first = (row / self.block[0] - bands.start) * groups.len();
-                    let row = Row { runs: &runs, scales: &scales[first..], zeros: &zeros[first..] };
+                    let row = row_at(row);
                     if in_pairs {
                         let codes = &codes[columns.start % per_word / self.code.per_byte()..];
                         row.decode_pairs(self.code, codes, out);
@@ -257,6 +275,7 @@ mod tests {
                 scales: noise(DType::BF16, [rows.div_ceil(block[0]), groups], 0x30..0x40),
                 zero_points: (storage == DType::I32)
                     .then(|| noise(storage, [rows.div_ceil(per_word), groups], 0..0xff)),
+                global_scale: None,
             };
             let decoder = Decoder::new("weight", code, shape, block, packed).unwrap();
             let whole = decoder.values(DType::F32).unwrap().cast(DType::BF16).unwrap().to_bytes().unwrap();

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::config::{Declared, quantization_of, with_quantization};
+use super::config::{quantization_of, with_quantization};
+use super::declared::Declared;
 use super::parts::{Form, Found, take_weight};
 use super::{Declaration, Loaders, Quantization, QuantizedWeight};
 use crate::checkpoint::{Checkpoint, Tensors, leaf_of, module_of};
@@ -10,7 +11,7 @@ use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// Calibration of activations and caches, which means nothing once the weights are plain.
-const ACTIVATION_SCALES: [&str; 12] = [
+const ACTIVATION_SCALES: [&str; 15] = [
     "input_scale",
     "input_zero_point",
     "input_global_scale",
@@ -21,18 +22,21 @@ const ACTIVATION_SCALES: [&str; 12] = [
     "q_scale",
     "k_scale",
     "v_scale",
+    "k_bias",
+    "v_bias",
+    "q_zero_point",
     "k_zero_point",
     "v_zero_point",
 ];
 
-/// Tensors of AWQ, GPTQ, bitsandbytes and ModelOpt.
+/// Tensors of bitsandbytes, and of AWQ, GPTQ and ModelOpt in forms that nothing declares or zoo does not read.
 const FOREIGN_PARTS: [&str; 6] = ["qweight", "qzeros", "SCB", "absmax", "weight_scale_2", "pre_quant_scale"];
 
 /// A checkpoint in plain floats, and how it was stored.
 #[derive(Clone, Debug)]
 pub struct Dequantized {
     pub checkpoint: Checkpoint,
-    /// `None` if no weight was quantized.
+    /// `None` if nothing was quantized.
     pub quantization: Option<Quantization>,
 }
 
@@ -47,7 +51,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
 
     let mut found = Vec::new();
     let forms: Vec<_> =
-        tensors.iter().filter_map(|(name, tensor)| Form::of(name, tensor, &declared)).collect();
+        tensors.keys().filter_map(|name| Form::of(name, &tensors, &declared)).collect();
     for (name, form) in forms {
         let weight = take_weight(&name, form, &declared, &mut tensors)?;
         if tensors.contains_key(&name) {
@@ -57,12 +61,13 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
     }
     refuse_leftovers(&tensors)?;
     let config = with_quantization(&config, None);
-    if found.is_empty() {
+    let is_extra = |name: &String| ACTIVATION_SCALES.contains(&leaf_of(name));
+    if found.is_empty() && !(declared.allows_plain_weights && tensors.keys().any(is_extra)) {
         let checkpoint = Checkpoint { tensors, config, side_files };
         return Ok(Dequantized { checkpoint, quantization: None });
     }
 
-    let extras = tensors.extract_if(.., |name, _| ACTIVATION_SCALES.contains(&leaf_of(name))).collect();
+    let extras = tensors.extract_if(.., |name, _| is_extra(name)).collect();
     let largest =
         tensors.values().filter(|tensor| tensor.dtype().is_float()).max_by_key(|tensor| tensor.elements());
     let dtype = dtype.or(largest.map(Tensor::dtype)).unwrap_or(DType::BF16);
@@ -83,7 +88,7 @@ fn refuse_leftovers(tensors: &Tensors) -> Result<()> {
         let last = leaf_of(name);
         ensure!(
             !FOREIGN_PARTS.contains(&last) && tensor.dtype() != DType::F8E5M2,
-            "{name} belongs to a form of quantization that zoo does not read";
+            "{name} belongs to a form of quantization that zoo does not read, or that the config does not declare";
             "start from the unquantized model"
         );
         let is_part = |suffix: &&str| {

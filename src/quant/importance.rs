@@ -3,6 +3,9 @@
 //! A few inputs of a language model's layers are far larger than the rest, and training leaves the
 //! columns that read them far smaller. An error there costs the most, so small columns count more.
 
+use std::sync::OnceLock;
+
+use super::Method;
 use super::kernels::Float;
 use crate::error::Result;
 use crate::tensor::{Region, Scratch, Tensor};
@@ -13,12 +16,35 @@ const BAND_ROWS: usize = 64;
 /// A row counts for at most this many typical ones, so that a few huge rows do not decide for all.
 const LOUDEST_ROW: f32 = 16.0;
 
+/// The importance of a weight's columns, sampled when it is first needed.
+pub(super) struct Importance {
+    /// `None` under a method that does not search.
+    weight: Option<Tensor>,
+    known: OnceLock<Vec<f32>>,
+}
+
+impl Importance {
+    pub fn of(weight: &Tensor, method: Method) -> Self {
+        let searches = matches!(method, Method::Mse | Method::Gptq);
+        Self { weight: searches.then(|| weight.clone()), known: OnceLock::new() }
+    }
+
+    pub fn get<T: Float>(&self) -> Result<Option<&[f32]>> {
+        if let (Some(weight), None) = (&self.weight, self.known.get()) {
+            // Threads that come early each take the same sample, rather than wait for one another.
+            let sampled = column_importance::<T>(weight)?;
+            self.known.get_or_init(|| sampled);
+        }
+        Ok(self.known.get().map(Vec::as_slice))
+    }
+}
+
 fn median(values: &[f32]) -> f32 {
     *values.to_vec().select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
 }
 
 /// Each column's share in the cost of an error; 1 for a typical column.
-pub(super) fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
+fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
     let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
     let mut squares = vec![0.0f32; columns];
     for first in (0..rows).step_by(rows.div_ceil(BANDS).max(BAND_ROWS)) {

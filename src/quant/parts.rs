@@ -1,12 +1,12 @@
 //! Recognises the tensors that together store one quantized weight.
 
-use super::config::Declared;
+use super::codec::{GlobalScale, MX_GROUP, NV_GROUP};
+use super::declared::Declared;
 use super::decode::{Decoder, read_shape};
-use super::scheme::MX_GROUP;
 use super::stored::Matrices;
-use super::{Code, Fp8, Int4, Method, Packed, Scheme, Strategy};
-use crate::checkpoint::Tensors;
-use crate::error::{AddContext, Error, Result};
+use super::{Code, Codec, Container, Exponent, Fp8, Int4, Method, Packed, Scheme, Strategy, repack};
+use crate::checkpoint::{Tensors, module_of};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// How a weight's codes are named.
@@ -17,16 +17,31 @@ pub(super) enum Form {
     Packed,
     /// `_blocks`, of stacked experts in MXFP4.
     Blocks,
+    /// Two to a byte, under the weight's own name: ModelOpt's NVFP4.
+    Nibbles,
+    /// AWQ's and GPTQ's `qweight`.
+    Transposed,
+    /// No codes but floats, to be rounded to these.
+    Uncompressed(Result<Code>),
 }
 
 impl Form {
-    /// The weight whose codes this tensor holds, if it does.
-    pub fn of(name: &str, tensor: &Tensor, declared: &Declared) -> Option<(String, Self)> {
-        let (weight, form) = match tensor.dtype() {
+    /// The weight whose codes the tensor `name` holds, if it does.
+    pub fn of(name: &str, tensors: &Tensors, declared: &Declared) -> Option<(String, Self)> {
+        if let Some(module) = name.strip_suffix(".qweight").filter(|_| declared.container.is_transposed()) {
+            return Some((format!("{module}.weight"), Self::Transposed));
+        }
+        let is_weight = name.ends_with(".weight");
+        let (weight, form) = match tensors[name].dtype() {
             _ if name.ends_with(".weight_packed") => (name.strip_suffix("_packed")?, Self::Packed),
+            DType::U8 if declared.container == Container::Modelopt && is_weight => (name, Self::Nibbles),
             DType::U8 => (name.strip_suffix("_blocks")?, Self::Blocks),
-            DType::F8E4M3 if !name.ends_with("_scale") => (name, Self::Bytes),
-            DType::I8 if declared.compressed_tensors && name.ends_with(".weight") => (name, Self::Bytes),
+            DType::F8E4M3 if !name.ends_with("_scale") && !name.ends_with("_zero_point") => (name, Self::Bytes),
+            DType::I8 if declared.is_compressed_tensors() && is_weight => (name, Self::Bytes),
+            dtype if dtype.is_float() && is_weight && declared.is_compressed_tensors() => {
+                tensors.get(&format!("{name}_scale"))?;
+                (name, Self::Uncompressed(declared.simulated_code(module_of(name))?))
+            }
             _ => return None,
         };
         Some((weight.to_owned(), form))
@@ -47,6 +62,9 @@ pub(super) fn take_weight(name: &str, form: Form, declared: &Declared, rest: &mu
         Form::Bytes => parts.bytes()?,
         Form::Packed => parts.packed()?,
         Form::Blocks => parts.blocks()?,
+        Form::Nibbles => parts.nibbles()?,
+        Form::Transposed => parts.transposed()?,
+        Form::Uncompressed(code) => (None, parts.uncompressed(code?)?),
     };
     Ok(Found { scheme, parts: parts.taken, matrices })
 }
@@ -59,17 +77,44 @@ struct Parts<'a> {
 }
 
 impl Parts<'_> {
+    /// A suffix that starts with a dot follows the name of the weight's module.
+    fn name_of(&self, suffix: &str) -> String {
+        format!("{}{suffix}", if suffix.starts_with('.') { module_of(self.name) } else { self.name })
+    }
+
     fn take(&mut self, suffix: &str) -> Option<Tensor> {
-        let (name, tensor) = self.rest.remove_entry(&format!("{}{suffix}", self.name))?;
+        let (name, tensor) = self.rest.remove_entry(&self.name_of(suffix))?;
         self.taken.insert(name, tensor.clone());
         Some(tensor)
     }
 
     fn need(&mut self, suffix: &str) -> Result<Tensor> {
         self.take(suffix).ok_or_else(|| {
-            Error::damaged(format!("{0} is quantized, but {0}{suffix} is missing", self.name))
+            Error::damaged(format!("{} is quantized, but {} is missing", self.name, self.name_of(suffix)))
                 .hint("copy or download the model again")
         })
+    }
+
+    /// The group of each column, if that is stored.
+    fn group_index(&mut self, suffix: &str, columns: usize) -> Result<Option<Tensor>> {
+        match self.take(suffix) {
+            Some(index) if index.dtype() != DType::I32 || index.shape() != [columns] => {
+                Err(self.misfit("group index", &index))
+            }
+            index => Ok(index),
+        }
+    }
+
+    fn int4(&self, group: Option<usize>, asymmetric: bool) -> Codec {
+        let method = match self.declared.method {
+            Some(Method::Rtn) | None if asymmetric => Method::Minmax,
+            method => method.unwrap_or(Method::Rtn),
+        };
+        Codec::Int4(Int4 { group, method, asymmetric })
+    }
+
+    fn nvfp4(&self) -> Codec {
+        Codec::Nvfp4 { method: self.declared.method.unwrap_or(Method::Minmax) }
     }
 
     fn misfit(&self, part: &str, tensor: &Tensor) -> Error {
@@ -82,7 +127,7 @@ impl Parts<'_> {
         let blocks = &self.declared.blocks;
         match (blocks.iter().find(fits), scales) {
             (Some(block), _) => Strategy::Block(*block),
-            _ if !blocks.is_empty() && !self.declared.compressed_tensors => Strategy::Block(blocks[0]),
+            _ if !blocks.is_empty() && !self.declared.is_compressed_tensors() => Strategy::Block(blocks[0]),
             (_, [rows, 1] | [rows]) if *rows == shape[0] && *rows > 1 => Strategy::Channel,
             (_, [] | [1] | [1, 1]) => Strategy::Tensor,
             _ => Strategy::Block(blocks.first().copied().unwrap_or([128, 128])),
@@ -103,7 +148,7 @@ impl Parts<'_> {
 
     fn bytes(&mut self) -> Result<(Option<Scheme>, Matrices)> {
         let codes = self.need("")?;
-        let by_block = !self.declared.compressed_tensors && !self.declared.blocks.is_empty();
+        let by_block = !self.declared.is_compressed_tensors() && !self.declared.blocks.is_empty();
         let [usual, other] = if by_block { ["_scale_inv", "_scale"] } else { ["_scale", "_scale_inv"] };
         let scales = self.take(other).map_or_else(|| self.need(usual), Ok)?;
         let code = if codes.dtype() == DType::I8 { Code::Int8 } else { Code::E4M3 };
@@ -119,15 +164,19 @@ impl Parts<'_> {
         }
         let strategy = self.strategy(shape, &scales.shape()[usize::from(stack.is_some())..]);
         let matrix = |codes, scales: Tensor| {
-            let column = |part: Tensor| {
-                if part.shape().len() < 2 { part.reshape(vec![part.elements(), 1]) } else { Ok(part) }
-            };
-            let packed = Packed { codes, scales, zero_points: zero_points.clone() }.try_map(column)?;
+            let packed = Packed { zero_points: zero_points.clone(), ..Packed::new(codes, scales) };
+            let packed = packed.try_map(as_matrix)?;
             Decoder::new(self.name, code, shape, strategy.block_of(shape), packed)
         };
         let power_of_two = self.declared.power_of_two || !scales.dtype().is_float();
         let fp8 = Fp8 { strategy, power_of_two, scale_dtype: scales.dtype() };
-        let scheme = (code == Code::E4M3 && scales.dtype() != DType::F8E4M3).then_some(Scheme::Fp8(fp8));
+        let is_mx = strategy == Strategy::Block([1, MX_GROUP]) && scales.dtype() == DType::U8;
+        let codec = match code {
+            Code::Int8 => (strategy == Strategy::Channel && !self.declared.asymmetric).then_some(Codec::Int8),
+            _ if is_mx && self.declared.is_compressed_tensors() => Some(Codec::Mxfp8),
+            _ => (scales.dtype() != DType::F8E4M3).then_some(Codec::Fp8(fp8)),
+        };
+        let scheme = codec.map(|codec| Scheme::new(codec, self.declared.container));
         let Some(count) = stack else {
             return Ok((scheme, Matrices::One(matrix(codes, scales)?.into())));
         };
@@ -163,30 +212,73 @@ impl Parts<'_> {
         };
         let group = self.group(shape[1], groups);
         let asymmetric = zero_points.is_some();
-        let nvfp4 = scales.dtype() == DType::F8E4M3;
-        let packed = Packed { codes, scales, zero_points };
+        let scale_dtype = scales.dtype();
+        let global_scale = (scale_dtype == DType::F8E4M3).then(|| self.need("_global_scale")).transpose()?;
+        let packed = Packed { codes, scales, zero_points, global_scale: global_scale.map(GlobalScale::Divisor) };
         let mut decoder = Decoder::new(self.name, code, shape, [1, group.unwrap_or(shape[1])], packed)?;
         decoder.stored_shape = stored_shape;
-        if nvfp4 {
-            let global = self.need("_global_scale")?;
-            if global.elements() != 1 {
-                return Err(self.misfit("global scale", &global));
-            }
-            decoder.global_scale = Some(global);
-        }
-        if let Some(index) = self.take("_g_idx") {
-            if index.dtype() != DType::I32 || index.shape() != [shape[1]] {
-                return Err(self.misfit("group index", &index));
-            }
-            decoder.group_index = Some(index);
-        }
-        let method = match self.declared.method {
-            Some(Method::Rtn) | None if asymmetric => Method::Minmax,
-            method => method.unwrap_or(Method::Rtn),
+        decoder.group_index = self.group_index("_g_idx", shape[1])?;
+        let codec = match (code, scale_dtype, group) {
+            _ if decoder.group_index.is_some() => None,
+            (Code::Int4, ..) => Some(self.int4(group, asymmetric)),
+            (Code::E2M1, DType::F8E4M3, Some(NV_GROUP)) => Some(self.nvfp4()),
+            (Code::E2M1, DType::U8, Some(MX_GROUP)) => Some(Codec::Mxfp4 { exponent: Exponent::Nearest }),
+            _ => None,
         };
-        let writable = code == Code::Int4 && decoder.group_index.is_none();
-        let scheme = writable.then_some(Scheme::Int4(Int4 { group, method, asymmetric }));
+        let scheme = codec.map(|codec| Scheme::new(codec, Container::CompressedTensors));
         Ok((scheme, Matrices::One(decoder.into())))
+    }
+
+    fn nibbles(&mut self) -> Result<(Option<Scheme>, Matrices)> {
+        let (codes, scales) = (self.need("")?, self.need("_scale")?);
+        let &[rows, bytes] = codes.shape() else { return Err(self.misfit("codes", &codes)) };
+        ensure!(
+            scales.dtype() == DType::F8E4M3,
+            "{}: of ModelOpt's 4-bit forms, zoo reads only NVFP4", self.name; "start from the unquantized model"
+        );
+        let global_scale = Some(GlobalScale::Factor(self.need("_scale_2")?));
+        let packed = Packed { global_scale, ..Packed::new(codes, scales) };
+        let decoder = Decoder::new(self.name, Code::E2M1, [rows, bytes * 2], [1, NV_GROUP], packed)?;
+        Ok((Some(Scheme::new(self.nvfp4(), Container::Modelopt)), Matrices::One(decoder.into())))
+    }
+
+    fn transposed(&mut self) -> Result<(Option<Scheme>, Matrices)> {
+        let (codes, zeros, scales) = (self.need(".qweight")?, self.need(".qzeros")?, self.need(".scales")?);
+        let container = self.declared.container;
+        let &[groups @ 1.., rows] = scales.shape() else { return Err(self.misfit("scales", &scales)) };
+        let (&[_, words], DType::I32) = (zeros.shape(), zeros.dtype()) else {
+            return Err(self.misfit("zero points", &zeros));
+        };
+        let (code, per_word) = if rows == words * 8 { (Code::Int4, 8) } else { (Code::PackedInt8, 4) };
+        ensure!(
+            rows == words * per_word && (code == Code::Int4 || container != Container::Awq),
+            "{}: its zero points are {zeros:?} for {rows} rows, but zoo reads only AWQ of 4 bits and GPTQ of 4 or 8",
+            self.name
+        );
+        let columns = match (container, codes.shape(), codes.dtype()) {
+            (Container::Awq, &[columns, across], DType::I32) if across == words && columns % 8 == 0 => columns,
+            (Container::Gptq | Container::GptqV2, &[down, _], DType::I32) => down * per_word,
+            _ => return Err(self.misfit("codes", &codes)),
+        };
+        let group = self.group(columns, groups);
+        let packed = repack::read(container, code, [codes, zeros, scales])?;
+        let mut decoder = Decoder::new(self.name, code, [rows, columns], [1, group.unwrap_or(columns)], packed)?;
+        decoder.group_index = self.group_index(".g_idx", columns)?;
+        let is_writable = code == Code::Int4 && self.declared.has_plain_groups;
+        let scheme = is_writable.then(|| Scheme::new(self.int4(group, self.declared.asymmetric), container));
+        Ok((scheme, Matrices::One(decoder.into())))
+    }
+
+    fn uncompressed(&mut self, code: Code) -> Result<Matrices> {
+        let (floats, scales) = (self.need("")?, self.need("_scale")?);
+        let &[rows, columns] = floats.shape() else { return Err(self.misfit("values", &floats)) };
+        let block = self.strategy([rows, columns], scales.shape()).block_of([rows, columns]);
+        let zero_points = self.take("_zero_point").filter(|_| matches!(code, Code::Int4 | Code::Int8));
+        let global_scale = self.take("_global_scale").map(GlobalScale::Divisor);
+        let packed = Packed { codes: floats, scales, zero_points, global_scale }.try_map(as_matrix)?;
+        let mut decoder = Decoder::new(self.name, code, [rows, columns], block, packed)?;
+        decoder.group_index = self.group_index("_g_idx", columns)?;
+        Ok(Matrices::One(decoder.into()))
     }
 
     fn blocks(&mut self) -> Result<(Option<Scheme>, Matrices)> {
@@ -199,9 +291,15 @@ impl Parts<'_> {
         }
         let matrix = |expert| {
             let codes = codes.select(0, expert)?.reshape(vec![rows, groups * MX_GROUP / 2])?;
-            let packed = Packed { codes, scales: scales.select(0, expert)?, zero_points: None };
+            let packed = Packed::new(codes, scales.select(0, expert)?);
             Decoder::new(self.name, Code::E2M1, [rows, groups * MX_GROUP], [1, MX_GROUP], packed)
         };
-        Ok((Some(Scheme::Mxfp4), Matrices::Transposed((0..experts).map(matrix).collect::<Result<_>>()?)))
+        let scheme = Scheme::new(Codec::Mxfp4 { exponent: Exponent::Covering }, Container::Blocks);
+        Ok((Some(scheme), Matrices::Transposed((0..experts).map(matrix).collect::<Result<_>>()?)))
     }
+}
+
+/// A number, or a vector with one for each row, as a column.
+fn as_matrix(part: Tensor) -> Result<Tensor> {
+    if part.shape().len() < 2 { part.reshape(vec![part.elements(), 1]) } else { Ok(part) }
 }

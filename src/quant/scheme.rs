@@ -1,122 +1,60 @@
-//! The forms that zoo writes, and the names of their tensors.
+//! A codec in a container: all that it takes to write a quantized weight.
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::checkpoint::Tensors;
+use super::kernels::{e4m3, nvfp4, with_float};
+use super::{Codec, Container, Encoding, Packed, Strategy};
+use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Result, ensure};
 use crate::option::{GROUP_SIZE, IGNORE};
 use crate::tensor::{DType, Tensor};
 
-/// Weights that share one MXFP4 scale.
-pub(super) const MX_GROUP: usize = 32;
+/// The most rows of stacked experts that are encoded together.
+const STACKED_BAND: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(tag = "format", rename_all = "lowercase")]
-pub enum Scheme {
-    /// compressed-tensors' `pack-quantized`.
-    Int4(Int4),
-    Fp8(Fp8),
-    /// `_blocks` and `_scales`, for experts stacked as `[experts, in, out]`.
-    Mxfp4,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Int4 {
-    /// Columns that share a scale; `None` is a whole row.
-    #[serde(rename = "group_size")]
-    pub group: Option<usize>,
-    pub method: Method,
-    pub asymmetric: bool,
-}
-
-/// How an INT4 group gets its grid.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Method {
-    /// slime's: the largest magnitude becomes 7. Symmetric only.
-    Rtn,
-    /// compressed-tensors': the range spans 15 steps.
-    Minmax,
-    /// A search for the grid that disturbs the model least.
-    Mse,
-    /// Codes come from calibration. Encoding without it is [`Method::Mse`].
-    Gptq,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Fp8 {
+pub struct Scheme {
     #[serde(flatten)]
-    pub strategy: Strategy,
-    #[serde(rename = "ue8m0")]
-    pub power_of_two: bool,
-    /// F32 unless the weight joins a checkpoint that stores scales otherwise.
-    #[serde(skip)]
-    pub scale_dtype: DType,
-}
-
-/// What shares an FP8 scale.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "strategy", content = "block_size", rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Strategy {
-    /// A block of these rows and columns.
-    Block([usize; 2]),
-    /// A row.
-    Channel,
-    /// The whole tensor.
-    Tensor,
-}
-
-/// A quantized weight, in the shapes and dtypes that its scheme stores.
-#[derive(Clone, Debug)]
-pub struct Packed {
-    pub codes: Tensor,
-    pub scales: Tensor,
-    pub zero_points: Option<Tensor>,
-}
-
-impl Packed {
-    pub fn try_map(self, mut change: impl FnMut(Tensor) -> Result<Tensor>) -> Result<Self> {
-        let (codes, scales) = (change(self.codes)?, change(self.scales)?);
-        Ok(Self { codes, scales, zero_points: self.zero_points.map(change).transpose()? })
-    }
-}
-
-impl Int4 {
-    /// The size of a group in a matrix of so many columns.
-    pub fn group_of(&self, columns: usize) -> usize {
-        self.group.unwrap_or(columns)
-    }
-}
-
-impl Strategy {
-    pub(super) fn block_of(self, [rows, columns]: [usize; 2]) -> [usize; 2] {
-        match self {
-            Self::Block(block) => block,
-            Self::Channel => [1, columns],
-            Self::Tensor => [rows, columns],
-        }
-    }
+    pub codec: Codec,
+    pub container: Container,
+    /// Whether each layer's inputs have a scale from calibration.
+    pub static_inputs: bool,
+    /// Whether the KV cache is declared FP8, with scales from calibration.
+    pub kv_cache: bool,
 }
 
 impl Scheme {
+    /// With no scales from calibration.
+    pub fn new(codec: Codec, container: Container) -> Self {
+        Self { codec, container, static_inputs: false, kv_cache: false }
+    }
+
+    /// Whether it holds a layer's experts as one tensor, and nothing else.
+    pub fn is_stacked(&self) -> bool {
+        self.container == Container::Blocks
+    }
+
+    /// Whether its layers can have a static scale of their inputs. Engines take none beside blocks.
+    pub fn takes_static_inputs(&self) -> bool {
+        match self.codec {
+            Codec::Fp8(fp8) => !matches!(fp8.strategy, Strategy::Block(_)),
+            codec => matches!(codec, Codec::Nvfp4 { .. }),
+        }
+    }
+
     /// Fails unless a weight of this shape can be written so.
     pub fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
-        let rank = if *self == Self::Mxfp4 { 3 } else { 2 };
+        let rank = if self.is_stacked() { 3 } else { 2 };
         ensure!(
             shape.len() == rank && !shape.contains(&0),
             "{name}: {self} cannot hold a tensor of the shape {shape:?}";
             "leave it out with {IGNORE}"
         );
-        let group = match self {
-            Self::Int4(int4) => int4.group_of(shape[1]),
-            Self::Fp8(_) => return Ok(()),
-            Self::Mxfp4 => MX_GROUP,
-        };
-        let way_out = if rank == 2 { format!("choose a {GROUP_SIZE} that does, or ") } else { String::new() };
+        let Some(group) = self.codec.group() else { return Ok(()) };
+        let is_chosen = matches!(self.codec, Codec::Int4(_));
+        let way_out = if is_chosen { format!("choose a {GROUP_SIZE} that does, or ") } else { String::new() };
         ensure!(
             group > 0 && shape[1].is_multiple_of(group),
             "{name}: groups of {group} do not divide its {} input columns", shape[1];
@@ -125,52 +63,52 @@ impl Scheme {
         Ok(())
     }
 
+    /// The codes and scales of a weight, lazily.
+    pub fn encode(&self, name: &str, weight: &Tensor, encoding: &Encoding) -> Result<Packed> {
+        self.check(name, weight.shape())?;
+        let &[experts, columns, rows] = weight.shape() else {
+            return self.codec.encode(name, weight, encoding);
+        };
+        let matrix = weight.permute(&[0, 2, 1])?.reshape(vec![experts * rows, columns])?;
+        // The rows are columns of the source: a band must be wide to be read at any speed.
+        let band_rows = (1..=rows.min(STACKED_BAND)).rfind(|&len| rows.is_multiple_of(len));
+        self.codec.encode(name, &matrix, &Encoding { band_rows, ..encoding.clone() })
+    }
+
     /// The tensors that stand in a checkpoint for the weight `name` of the given shape.
     pub fn store(&self, name: &str, shape: &[usize], packed: Packed) -> Result<Tensors> {
-        let Packed { codes, scales, zero_points } = packed;
-        let parts = match self {
-            Self::Int4(int4) => {
-                // slime writes the shape as I32, and compressed-tensors as I64. Every loader takes both.
-                let dtype = if int4.method == Method::Rtn { DType::I32 } else { DType::I64 };
-                let bytes =
-                    shape.iter().flat_map(|len| (*len as u64).to_le_bytes().into_iter().take(dtype.size()));
-                let shape = Tensor::from_bytes(dtype, vec![shape.len()], bytes.collect())?;
-                let parts = [("_packed", codes), ("_scale", scales), ("_shape", shape)];
-                parts.into_iter().chain(zero_points.map(|zeros| ("_zero_point", zeros))).collect()
-            }
-            Self::Fp8(Fp8 { strategy: Strategy::Block(_), .. }) => vec![("", codes), ("_scale_inv", scales)],
-            Self::Fp8(_) => vec![("", codes), ("_scale", scales)],
-            Self::Mxfp4 => vec![("_blocks", codes), ("_scales", scales)],
-        };
-        Ok(parts.into_iter().map(|(suffix, tensor)| (format!("{name}{suffix}"), tensor)).collect())
+        self.container.store(self.codec, name, shape, packed)
     }
+
+    /// The static scale of the inputs to the weight `name`, from their largest magnitude.
+    pub fn input_scale(&self, name: &str, dtype: DType, amax: f32) -> Result<(String, Tensor)> {
+        let (leaf, scale) = match self.codec {
+            Codec::Nvfp4 { .. } => {
+                ("input_global_scale", with_float!(dtype, T => nvfp4::global_scale::<T>(amax, e4m3::LARGEST)))
+            }
+            _ => ("input_scale", fp8_scale(amax)),
+        };
+        Ok((format!("{}.{leaf}", module_of(name)), number(scale)?))
+    }
+
+    /// The scales of one attention's cache, from the largest magnitudes of its keys and of its values.
+    pub fn cache_scales(&self, attention: &str, [keys, values]: [f32; 2]) -> Result<Tensors> {
+        let scale = |leaf: &str, amax: f32| Ok((format!("{attention}.{leaf}"), number(fp8_scale(amax))?));
+        [scale("k_scale", keys), scale("v_scale", values)].into_iter().collect()
+    }
+}
+
+fn fp8_scale(amax: f32) -> f32 {
+    let scale = amax / e4m3::LARGEST;
+    if scale.is_normal() { scale } else { 1.0 }
+}
+
+fn number(value: f32) -> Result<Tensor> {
+    Tensor::from_bytes(DType::F32, vec![1], value.to_le_bytes().into())
 }
 
 impl fmt::Display for Scheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Int4(Int4 { group, asymmetric, .. }) => {
-                f.write_str(if *asymmetric { "asymmetric INT4" } else { "INT4" })?;
-                match group {
-                    Some(group) => write!(f, " in groups of {group}"),
-                    None => f.write_str(" per channel"),
-                }
-            }
-            Self::Fp8(Fp8 { strategy, power_of_two, .. }) => {
-                match strategy {
-                    Strategy::Block([rows, columns]) => write!(f, "FP8 in blocks of {rows} x {columns}")?,
-                    Strategy::Channel => f.write_str("FP8 per channel")?,
-                    Strategy::Tensor => f.write_str("FP8 per tensor")?,
-                }
-                f.write_str(if *power_of_two { " with ue8m0 scales" } else { "" })
-            }
-            Self::Mxfp4 => f.write_str("MXFP4"),
-        }
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
+        self.codec.fmt(f)
     }
 }

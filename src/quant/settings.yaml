@@ -58,9 +58,53 @@ arguments:
   # How the scales were found, and the type of zero points before they were packed.
   harmless: [observer, observer_kwargs, zp_dtype]
 
-# `quantization` in ModelOpt's hf_quant_config.json.
+# ModelOpt's, in config.json or under `quantization` in hf_quant_config.json.
 modelopt:
   understood:
+    quant_method: {type: text}
     quant_algo: {type: text or null}
     kv_cache_quant_algo: {type: text or null}
+    group_size: {type: size or null}
     exclude_modules: {type: list of text or null}
+    ignore: {type: list of text or null}
+  # The tensors show what the last three say.
+  harmless: [producer, quant_library, config_groups, quantized_layers, kv_cache_scheme]
+
+awq:
+  understood:
+    quant_method: {type: text}
+    bits: {type: size}
+    w_bit: {type: size}
+    group_size: {type: integer}
+    q_group_size: {type: integer}
+    zero_point: {type: flag}
+    version: {type: text}
+    format: {type: text}
+    checkpoint_format: {type: text}
+    modules_to_not_convert: {type: list of text or null}
+  # Which kernel to load, and how the codes were found.
+  harmless: [
+    backend, do_fuse, fuse_max_seq_len, modules_to_fuse, exllama_config, sym, desc_act, meta, pack_dtype,
+    amp, autoround_version, data_type, enable_quanted_input, provider, to_quant_block_names, iters, nsamples,
+    seqlen, batch_size, lr, minmax_lr, enable_minmax_tuning, gradient_accumulate_steps, scale_dtype,
+    low_gpu_mem_usage, dataset]
+
+gptq:
+  understood:
+    quant_method: {type: text}
+    bits: {type: size}
+    group_size: {type: integer}
+    sym: {type: flag}
+    desc_act: {type: flag}
+    format: {type: text or null}
+    checkpoint_format: {type: text or null}
+    is_marlin_format: {type: flag}
+    dynamic: {type: object or null}
+  # Which modules are quantized, as the tensors show; which kernel to load; and how the codes were found.
+  harmless: [
+    lm_head, modules_in_block_to_quantize, block_name_to_quantize, module_name_preceding_first_block,
+    modules_to_not_convert, pack_dtype, backend, use_exllama, disable_exllama, exllama_config, use_cuda_fp16,
+    max_input_length, model_file_base_name, model_name_or_path, meta, damp_percent, damp_auto_increment,
+    true_sequential, static_groups, act_group_aware, batch_size, dataset, tokenizer, model_seqlen, pad_token_id,
+    cache_block_outputs, amp, autoround_version, data_type, enable_quanted_input, provider, iters, nsamples,
+    seqlen, lr, minmax_lr, enable_minmax_tuning, gradient_accumulate_steps, scale_dtype, low_gpu_mem_usage]

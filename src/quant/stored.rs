@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::config::Declared;
+use super::declared::Declared;
 use super::decode::Decoder;
-use super::{Code, Declaration, Loaders, Method, Scheme, skip};
+use super::{Code, Container, Declaration, Loaders, Method, Scheme, skip};
 use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -98,22 +98,43 @@ impl QuantizedWeight {
         self.matrices.values(dtype)
     }
 
+    /// Whether its groups may be other than runs of columns.
+    pub fn is_reordered(&self) -> bool {
+        self.scheme.is_none() && self.decoder().group_index.is_some()
+    }
+
+    pub(super) fn has_global_scale(&self) -> bool {
+        self.decoder().packed.global_scale.is_some()
+    }
+
     /// The weight's form, in words.
     pub fn describe(&self) -> String {
-        match (self.scheme, self.code()) {
-            (Some(scheme), _) => scheme.to_string(),
-            (None, Code::Int4) => "INT4 with reordered groups".into(),
-            (None, Code::Int8 | Code::PackedInt8) => "INT8".into(),
-            (None, Code::E4M3) => "FP8".into(),
-            (None, Code::E2M1) if self.decoder().global_scale.is_some() => "NVFP4".into(),
-            (None, Code::E2M1) => "compressed-tensors' MXFP4".into(),
-        }
+        let form = match (self.scheme, self.code()) {
+            (Some(scheme), _) => &scheme.to_string(),
+            (None, Code::Int4) if self.is_reordered() => "INT4 with reordered groups",
+            (None, Code::Int4) => "INT4",
+            (None, Code::Int8 | Code::PackedInt8) => "INT8",
+            (None, Code::E4M3) => "FP8",
+            (None, Code::E2M1) if self.has_global_scale() => "NVFP4",
+            (None, Code::E2M1) => "MXFP4",
+        };
+        let maker = match self.scheme.map(|scheme| scheme.container) {
+            _ if self.decoder().is_simulated() => "uncompressed ",
+            Some(Container::Awq) => "AWQ's ",
+            Some(Container::Gptq | Container::GptqV2) => "GPTQ's ",
+            Some(Container::Modelopt) => "ModelOpt's ",
+            _ => "",
+        };
+        format!("{maker}{form}")
     }
 }
 
 impl Quantization {
     /// The weights' forms, in words.
     pub fn describe(&self) -> String {
+        if self.weights.is_empty() {
+            return "plain weights with scales for the cache or the activations".into();
+        }
         let forms: BTreeSet<String> = self.weights.values().map(QuantizedWeight::describe).collect();
         Vec::from_iter(forms).join(" and ")
     }
@@ -165,7 +186,14 @@ impl Quantization {
         all
     }
 
-    /// The INT4 method, where zoo wrote the checkpoint.
+    /// The `input_activations` of compressed-tensors' groups that have weights.
+    pub fn declared_inputs(&self) -> Vec<&Value> {
+        let groups = self.declaration.block["config_groups"].as_object().into_iter().flatten();
+        let with_weights = groups.filter(|(_, group)| group["weights"].is_object());
+        with_weights.map(|(_, group)| &group["input_activations"]).collect()
+    }
+
+    /// The method of its 4-bit codes, where zoo wrote the checkpoint.
     pub fn method(&self) -> Option<Method> {
         Declared::method(&self.config)
     }

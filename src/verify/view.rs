@@ -107,13 +107,14 @@ pub fn optional_sections(weights: &Weights) -> BTreeSet<Section> {
 impl Quantized {
     fn new(weight: &QuantizedWeight, seen_as: &Tensor) -> Self {
         let block @ [rows, columns] = weight.block();
+        // Only the row is known to hold a group that is reordered.
+        let group = if weight.is_reordered() { usize::MAX } else { columns };
         let grid = match weight.code() {
             Code::E4M3 => Codes::Fp8,
             // Stacked experts may be seen transposed, and their groups then run down the columns.
             Code::E2M1 => Codes::Fp4 { group: (seen_as.shape().len() == 2).then_some(columns) },
-            // Without a scheme its groups are reordered, and only the row is known to hold each.
-            Code::Int4 => Codes::Integer { bits: 4, group: weight.scheme.map_or(usize::MAX, |_| columns) },
-            Code::Int8 | Code::PackedInt8 => Codes::Integer { bits: 8, group: columns },
+            Code::Int4 => Codes::Integer { bits: 4, group },
+            Code::Int8 | Code::PackedInt8 => Codes::Integer { bits: 8, group },
         };
         let has_one_scale = rows.saturating_mul(columns) >= seen_as.elements();
         Self { grid, has_one_scale, scheme: weight.describe(), block }

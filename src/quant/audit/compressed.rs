@@ -73,7 +73,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
     let has_cache = block["kv_cache_scheme"].is_object();
     for (name, weight) in &quantization.weights {
         let mut top = Fields { weight: name, path: String::new(), object: block, faults };
-        if block["quantization_status"] != "compressed" {
+        if block["quantization_status"] != "compressed" && !weight.decoder().is_simulated() {
             top.differs("compressed", "quantization_status");
         }
         check_format(&mut top, weight);
@@ -107,12 +107,16 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
 }
 
 fn check_format(fields: &mut Fields, weight: &QuantizedWeight) {
+    // Loaders go by the status then.
+    if weight.decoder().is_simulated() {
+        return;
+    }
     let formats: &[&str] = match weight.code() {
         Code::Int4 | Code::PackedInt8 => &["pack-quantized"],
         Code::Int8 => &["int-quantized", "naive-quantized"],
         Code::E4M3 if weight.scale_dtype().is_float() => &["float-quantized", "naive-quantized"],
         Code::E4M3 => &["mxfp8-quantized"],
-        Code::E2M1 if weight.decoder().global_scale.is_some() => &["nvfp4-pack-quantized"],
+        Code::E2M1 if weight.has_global_scale() => &["nvfp4-pack-quantized"],
         Code::E2M1 => &["mxfp4-pack-quantized"],
     };
     // At the top, this word leaves the format to each group.
@@ -126,12 +130,7 @@ fn check_format(fields: &mut Fields, weight: &QuantizedWeight) {
 fn check_weight(fields: &mut Fields, weight: &QuantizedWeight) -> Result<()> {
     let (arguments, decoder) = (fields.object, weight.decoder());
     let form = format!("as {}", weight.describe());
-    let (kind, bits) = match weight.code() {
-        Code::Int4 => ("int", 4),
-        Code::Int8 | Code::PackedInt8 => ("int", 8),
-        Code::E4M3 => ("float", 8),
-        Code::E2M1 => ("float", 4),
-    };
+    let (kind, bits) = weight.code().kind_and_bits();
     if arguments["type"].as_str().unwrap_or("int") != kind {
         fields.differs(&form, "type");
     }
@@ -146,7 +145,7 @@ fn check_weight(fields: &mut Fields, weight: &QuantizedWeight) -> Result<()> {
 
     let zero_points = weight.parts.get(&format!("{}_zero_point", fields.weight));
     match zero_points {
-        Some(points) if arguments["symmetric"] != false && !are_zero(points, weight.code())? => {
+        Some(points) if arguments["symmetric"] != false && !are_zero(points, decoder.zero_code())? => {
             fields.differs("with zero points", "symmetric");
         }
         None if arguments["symmetric"] == false => fields.differs("without zero points", "symmetric"),
@@ -183,7 +182,7 @@ fn check_scales(fields: &mut Fields, weight: &QuantizedWeight) {
         let [high, wide] = weight.scale_shape();
         fields.differs(&format!("with {high} x {wide} scales for {rows} x {columns} values"), key);
     }
-    let has_global_scale = weight.decoder().global_scale.is_some();
+    let has_global_scale = weight.has_global_scale();
     if has_global_scale != (fields.strategy() == "tensor_group") {
         let stored = if has_global_scale { "with a global scale" } else { "without a global scale" };
         fields.differs(stored, "strategy");
@@ -197,7 +196,9 @@ fn check_scales(fields: &mut Fields, weight: &QuantizedWeight) {
     let stated = fields.object["scale_dtype"]
         .as_str()
         .map(|name| DType::from_torch_name(name.trim_start_matches("torch.")));
-    let fits = |stated: DType| stated == stored || (stated.is_float() && stored.is_float());
+    let fits = |stated: DType| {
+        stated == stored || (stored.is_float() && (stated.is_float() || weight.decoder().is_simulated()))
+    };
     if stated.is_some_and(|stated| !stated.is_some_and(fits)) {
         fields.differs(&format!("with scales of {}", stored.torch_name()), "scale_dtype");
     }

@@ -1,8 +1,8 @@
-//! The fields of the methods that have one scheme for all weights: `fp8`, its relatives, and `mxfp4`.
+//! The fields of the methods that have one scheme for all weights: `fp8`, its relatives, `mxfp4` and ModelOpt.
 
 use super::Faults;
 use crate::checkpoint::module_of;
-use crate::quant::{Code, Quantization, QuantizedWeight, Scheme};
+use crate::quant::{Code, Quantization, QuantizedWeight, modelopt};
 use crate::settings::shown;
 use crate::tensor::DType;
 
@@ -16,7 +16,8 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
             faults.add(name, format!("stored {stored}, but {subject} has {key} = {}", shown(&block[key])));
         };
         let fits_method = match block["quant_method"].as_str() {
-            Some("mxfp4") => weight.scheme == Some(Scheme::Mxfp4),
+            Some("mxfp4") => weight.scheme.is_some_and(|scheme| scheme.is_stacked()),
+            Some("modelopt") => weight.has_global_scale(),
             Some("fp8") => {
                 weight.code() == Code::E4M3
                     && (!is_by_channel(weight) || !block["weight_block_size"].is_null())
@@ -27,9 +28,10 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
             _ => weight.code() == Code::E4M3 && !weight.scale_dtype().is_float(),
         };
         if !fits_method {
-            differs(&format!("as {}", weight.describe()), "quant_method");
+            let key = if modelopt::is_modelopt(block) { "quant_algo" } else { "quant_method" };
+            differs(&format!("as {}", weight.describe()), key);
         }
-        if !fits_method || weight.code() != Code::E4M3 {
+        if !fits_method || block["quant_method"] == "mxfp4" {
             continue;
         }
         if block["fmt"].as_str().is_some_and(|format| !["e4m3", "e4m3fn", "float8_e4m3fn"].contains(&format))

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Faults;
 use crate::checkpoint::module_of;
 use crate::error::Result;
-use crate::quant::declaration::MODELOPT_FILE;
+use crate::quant::modelopt;
 use crate::quant::skip::{KEYS, LINEAR, Targets, is_compressed_tensors};
 use crate::quant::{Loaders, Quantization, SkipList};
 
@@ -55,7 +55,9 @@ fn readers(block: &Value, subject: &str) -> Result<Vec<Reader>> {
     let has_older = block[older].as_array().is_some_and(|entries| !entries.is_empty());
     Ok(match (block[usual].is_array(), has_older) {
         _ if is_compressed_tensors(block) => vec![reader(ignore, true)?],
-        _ if subject == MODELOPT_FILE => vec![Reader { key: "exclude_modules", ..reader(older, false)? }],
+        _ if modelopt::is_modelopt(block) => {
+            vec![Reader { key: modelopt::LISTS[usize::from(subject != modelopt::FILE)], ..reader(older, false)? }]
+        }
         (true, true) if block[usual] != block[older] => vec![reader(usual, true)?, reader(older, false)?],
         (true, _) => vec![reader(usual, true)?],
         // With no list at all, transformers skips the head by itself.

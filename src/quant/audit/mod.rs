@@ -2,20 +2,21 @@
 //!
 //! zoo reads a weight by its tensors, but loaders build their layers from the declaration alone. Where
 //! the two disagree, they fail or compute garbage. The checks are of the [`lists`] that say which
-//! modules are quantized, of each weight's form under [`fp8`] or [`compressed`]-tensors, and of the
+//! modules are quantized, of each weight's form under [`fp8`], [`compressed`]-tensors or the [`transposed`] containers, and of the
 //! values of [`scales`].
 
 mod compressed;
 mod fp8;
 mod lists;
 mod scales;
+mod transposed;
 
 use indexmap::IndexMap;
 
 pub use self::lists::{Module, Modules};
 pub use self::scales::scale_faults;
 use super::skip::is_compressed_tensors;
-use super::{Declaration, Quantization};
+use super::{Declaration, Quantization, modelopt};
 use crate::error::{Result, some_of};
 
 /// Each disagreement, with the tensors that show it.
@@ -48,10 +49,14 @@ pub fn disagreements(
         Some(quantization) => quantization,
     };
     let mut faults = Faults::default();
-    lists::check(quantization, modules, &mut faults)?;
-    if is_compressed_tensors(&declaration.block) {
+    let block = &declaration.block;
+    if is_compressed_tensors(block) {
+        lists::check(quantization, modules, &mut faults)?;
         compressed::check(quantization, modules, &mut faults)?;
-    } else {
+    } else if block["quant_method"] == "awq" || block["quant_method"] == "gptq" {
+        transposed::check(quantization, &mut faults);
+    } else if !quantization.weights.is_empty() && block["quant_algo"] != modelopt::MIXED {
+        lists::check(quantization, modules, &mut faults)?;
         fp8::check(quantization, &mut faults);
     }
     Ok(faults.into_lines())

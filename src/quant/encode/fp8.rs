@@ -77,5 +77,5 @@ pub(super) fn encode_tensor<T: Float>(
         );
         Ok(())
     });
-    Ok(Packed { codes, scales, zero_points: None })
+    Ok(Packed::new(codes, scales))
 }

@@ -1,11 +1,9 @@
 //! INT4 by groups of columns.
 
-use std::sync::OnceLock;
-
 use super::{Encoding, packed, read_bands, store_scales};
 use crate::device::cuda::{Int4Grid, Quantizer};
 use crate::error::{AddContext, Result, ensure};
-use crate::quant::importance::column_importance;
+use crate::quant::importance::Importance;
 use crate::quant::input::not_finite;
 use crate::quant::kernels::{Float, Grid, int4, pack_nibbles, vectorized};
 use crate::quant::{Int4, Method, Packed};
@@ -17,21 +15,11 @@ const ROWS_PER_WORD: usize = 8;
 pub(super) fn encode<T: Float>(int4: Int4, name: String, weight: Tensor, encoding: Encoding) -> Packed {
     let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
     let outputs = joint_outputs(int4, T::DTYPE, [rows, columns]);
-    let (group, importance) = (int4.group_of(columns), OnceLock::new());
+    let (group, importance) = (int4.group_of(columns), Importance::of(&weight, int4.method));
     packed(&Joint::tensors(vec![weight.clone()], outputs, move |bands, outs| {
         let weights = read_bands::<T>(&weight, bands, ROWS_PER_WORD)?;
         let mut grids = vec![Grid::default(); weights.len() / group];
-        let importance: &Vec<f32> = match int4.method {
-            Method::Rtn | Method::Minmax => &Vec::new(),
-            // Threads that come early each take the same sample, rather than wait for one another.
-            Method::Mse | Method::Gptq => match importance.get() {
-                Some(known) => known,
-                None => {
-                    let sampled = column_importance::<T>(&weight)?;
-                    importance.get_or_init(|| sampled)
-                }
-            },
-        };
+        let importance = importance.get::<T>()?.unwrap_or_default();
         let finite = match &encoding.gpu {
             Some(gpu) => encode_on_gpu(gpu, int4, &weights, outs[0], &mut grids)?,
             None => vectorized(
@@ -68,15 +56,14 @@ fn encode_on_gpu<T: Float>(
     Ok(finite)
 }
 
-impl Packed {
     /// Packs INT4 codes in 0..=15 and their groups' grids, both row-major, in memory.
-    pub fn from_int4(
+    pub fn pack_int4(
         int4: Int4,
         dtype: DType,
         shape: [usize; 2],
         codes: &[u8],
         grids: &[Grid],
-    ) -> Result<Self> {
+    ) -> Result<Packed> {
         let [rows, columns] = shape;
         let groups = columns / int4.group_of(columns);
         ensure!(
@@ -98,7 +85,6 @@ impl Packed {
             |(output, bytes): (JointOutput, _)| Tensor::from_bytes(output.dtype, output.shape, bytes);
         Ok(packed(&outputs.into_iter().zip(buffers).map(tensor).collect::<Result<Vec<_>>>()?))
     }
-}
 
 fn joint_outputs(int4: Int4, dtype: DType, [rows, columns]: [usize; 2]) -> Vec<JointOutput> {
     let groups = columns / int4.group_of(columns);

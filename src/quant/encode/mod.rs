@@ -1,15 +1,18 @@
 //! Weights to codes and scales, lazily, reading each weight once for both.
 
 mod fp8;
+mod groups;
 mod int4;
-mod mxfp4;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(super) use self::groups::global_scale_of;
+pub(super) use self::int4::pack_int4;
+use super::codec::GlobalScale;
 use super::input::{read, readable};
 use super::kernels::{Float, with_float};
-use super::{Int4, Method, Packed, Scheme, SharedAmax, Strategy};
+use super::{Codec, Int4, Method, Packed, SharedAmax, Strategy};
 use crate::device::cuda::Quantizer;
 use crate::error::{Result, ensure};
 use crate::option::DTYPE;
@@ -21,19 +24,19 @@ const GPU_TILE: usize = 4 << 20;
 /// What an encoding may know beyond the weight itself.
 #[derive(Clone, Default)]
 pub struct Encoding {
-    /// For FP8 per tensor: the weights that share this one's scale, itself among them.
+    /// The weights that share this one's tensor-wide scale, itself among them.
     pub shared: Option<Arc<SharedAmax>>,
-    /// Used where [`Scheme::has_gpu_kernel`].
+    /// Used where [`Codec::has_gpu_kernel`].
     pub gpu: Option<Arc<Quantizer>>,
+    /// The global scale that a changed NVFP4 weight keeps.
+    pub global_scale: Option<GlobalScale>,
+    /// Rows to read together, where single rows are slow to read.
+    pub band_rows: Option<usize>,
 }
 
-impl Scheme {
-    pub fn encode(&self, name: &str, weight: &Tensor) -> Result<Packed> {
-        self.encode_with(name, weight, &Encoding::default())
-    }
-
-    pub fn encode_with(&self, name: &str, weight: &Tensor, encoding: &Encoding) -> Result<Packed> {
-        self.check(name, weight.shape())?;
+impl Codec {
+    /// Encodes a matrix whose shape has been checked.
+    pub(super) fn encode(&self, name: &str, weight: &Tensor, encoding: &Encoding) -> Result<Packed> {
         let (mut weight, name, mut encoding) = (readable(name, weight)?, name.to_owned(), encoding.clone());
         encoding.gpu.take_if(|_| !self.has_gpu_kernel());
         if encoding.gpu.is_some() && weight.tile_bytes() < GPU_TILE {
@@ -43,7 +46,10 @@ impl Scheme {
             Self::Int4(int4) => Ok(int4::encode::<T>(int4, name, weight, encoding)),
             Self::Fp8(fp8) if fp8.strategy == Strategy::Tensor => fp8::encode_tensor::<T>(fp8, name, weight, encoding),
             Self::Fp8(fp8) => Ok(fp8::encode_blocks::<T>(fp8, name, weight, encoding)),
-            Self::Mxfp4 => mxfp4::encode::<T>(name, &weight),
+            Self::Int8 => Ok(groups::int8::<T>(name, weight, &encoding)),
+            Self::Mxfp8 => Ok(groups::mxfp8::<T>(name, weight, &encoding)),
+            Self::Mxfp4 { exponent } => Ok(groups::mxfp4::<T>(exponent, name, weight, &encoding)),
+            Self::Nvfp4 { method } => groups::nvfp4::<T>(method, name, weight, &encoding),
         })
     }
 
@@ -54,14 +60,14 @@ impl Scheme {
                     && group.is_some_and(|group| group.is_multiple_of(8))
             }
             Self::Fp8(fp8) => fp8.scale_dtype == DType::F32,
-            Self::Mxfp4 => false,
+            _ => false,
         }
     }
 }
 
 /// The codes, the scales and any zero points, which one pass over the weight computes together.
 fn packed(outputs: &[Tensor]) -> Packed {
-    Packed { codes: outputs[0].clone(), scales: outputs[1].clone(), zero_points: outputs.get(2).cloned() }
+    Packed { zero_points: outputs.get(2).cloned(), ..Packed::new(outputs[0].clone(), outputs[1].clone()) }
 }
 
 /// A type that is no float takes the exponent of each scale.

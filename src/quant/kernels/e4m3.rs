@@ -4,7 +4,7 @@ use super::{Float, ceil_power_of_two, larger, power_of_two, smaller};
 use crate::quant::Fp8;
 use crate::tensor::DType;
 
-const LARGEST: f32 = 448.0;
+pub const LARGEST: f32 = 448.0;
 
 /// The nearest code, ties to even, saturating.
 #[inline(always)]

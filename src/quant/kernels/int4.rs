@@ -1,7 +1,5 @@
 //! INT4 grids.
 
-use std::borrow::Cow;
-
 use super::{Float, ROUNDER, clamp, larger, pack_nibbles, search, vectorized, with_float};
 use crate::quant::{Int4, Method};
 use crate::tensor::{DType, Scratch};
@@ -17,9 +15,8 @@ pub struct Grid {
 impl Grid {
     /// The grid of least squared error, each value's weighed by its `importance`, with a scale
     /// that `dtype` holds.
-    pub fn search(values: &[f32], importance: Option<&[f32]>, asymmetric: bool, dtype: DType) -> Self {
-        let importance = importance.map_or_else(|| Cow::Owned(vec![1.0; values.len()]), Cow::Borrowed);
-        with_float!(dtype, T => vectorized(#[inline(always)] || search::closest::<T>(values, &importance, asymmetric)))
+    pub fn search(values: &[f32], importance: &[f32], asymmetric: bool, dtype: DType) -> Self {
+        with_float!(dtype, T => vectorized(#[inline(always)] || search::closest::<T>(values, importance, asymmetric)))
     }
 
     /// The nearest code, in 0..=15.

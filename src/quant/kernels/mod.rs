@@ -8,6 +8,9 @@
 pub mod e2m1;
 pub mod e4m3;
 pub mod int4;
+pub mod int8;
+pub mod mx;
+pub mod nvfp4;
 pub mod row;
 mod search;
 #[cfg(test)]

@@ -19,6 +19,16 @@ pub enum Code {
 }
 
 impl Code {
+    /// compressed-tensors' `type` and `num_bits`.
+    pub fn kind_and_bits(self) -> (&'static str, usize) {
+        match self {
+            Self::Int4 => ("int", 4),
+            Self::Int8 | Self::PackedInt8 => ("int", 8),
+            Self::E4M3 => ("float", 8),
+            Self::E2M1 => ("float", 4),
+        }
+    }
+
     pub fn per_byte(self) -> usize {
         if matches!(self, Self::Int4 | Self::E2M1) { 2 } else { 1 }
     }

@@ -118,7 +118,7 @@ pub fn drop_merged_adapters(
 /// The model in the form that it came in. A quantized weight that was not changed keeps its bytes.
 pub fn as_stored(model: &Model) -> Result<Checkpoint> {
     match &model.quantization {
-        Some(quantization) => quantization.restore(model.checkpoint.clone(), &BTreeSet::new()),
+        Some(quantization) => quantization.restore(model.checkpoint.clone()),
         None => Ok(model.checkpoint.clone()),
     }
 }
