@@ -2,6 +2,7 @@
 #![warn(missing_docs)]
 
 mod api;
+mod calibrate;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
@@ -17,7 +18,6 @@ mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod glob;
-mod gptq;
 mod hub;
 pub mod job;
 mod lora;

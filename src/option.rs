@@ -44,12 +44,10 @@ pub const MERGE_LORA: OptionName = OptionName("`zoo merge lora` or --lora", "`St
 pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
 
 // Quantizing
-pub const INT4: OptionName = OptionName("--int4", "INT4");
-pub const FP8: OptionName = OptionName("--fp8", "FP8");
 pub const MXFP4: OptionName = OptionName("--mxfp4", "MXFP4");
 pub const NOT_ONLY_EXPERTS: OptionName = OptionName(
-    "--experts-only, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`",
-    "switch `Quantize::experts_only` off",
+    "--experts-only, --mxfp4, --qat and slime's options all choose them alone; try `zoo quantize SRC DST --int4`",
+    "switch `Quantize::experts_only` off, and choose another format than MXFP4",
 );
 pub const IGNORE: OptionName = OptionName("--ignore", "`Quantize::ignore`");
 pub const REQUANTIZE: OptionName = OptionName("--requantize", "`Quantize::requantize`");
@@ -57,7 +55,11 @@ pub const METHOD: OptionName = OptionName("--method", "the method");
 pub const GPTQ: OptionName = OptionName("--method gptq", "GPTQ");
 pub const GROUP_SIZE: OptionName = OptionName("--group-size", "group");
 pub const ASYMMETRIC: OptionName = OptionName("--asymmetric", "`Int4Options::asymmetric`");
-pub const CALIBRATION: OptionName = OptionName("--calibration", "`Int4Options::calibration`");
+pub const CALIBRATION: OptionName = OptionName("--calibration", "`Quantize::calibration`");
+pub const KV_CACHE: OptionName = OptionName("--kv-cache", "`Quantize::kv_cache`");
+pub const NO_INPUT_SCALES: OptionName = OptionName("--no-input-scales", "`Quantize::no_input_scales`");
+pub const LIKE: OptionName = OptionName("--like", "`NumberFormat::Like`");
+pub const CONTAINER: OptionName = OptionName("--container", "`Fp8Options::container`");
 pub const STRATEGY: OptionName = OptionName("--strategy", "the strategy");
 
 // Writing

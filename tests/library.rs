@@ -118,7 +118,7 @@ fn a_bad_job_is_an_error_that_names_no_flag() {
         job
     };
     let mut no_block = Fp8Options::default();
-    no_block.strategy = Strategy::Block([0, 128]);
+    no_block.strategy = Some(Strategy::Block([0, 128]));
     let mut no_scale = Lora::new("tests/fixtures/art/checkpoint");
     no_scale.scale = f32::NAN;
     let contradicted = megatron(|it| {
@@ -140,7 +140,7 @@ fn a_bad_job_is_an_error_that_names_no_flag() {
         (job().then(Step::Adapt(vec![no_scale])), "NaN"),
         (job().then(int4(|it| it.group = Group::Columns(0))), "0 columns"),
         (job().then(int4(|it| it.group = Group::Columns(48))), "`Quantize::ignore`"),
-        (job().then(int4(|it| it.method = Method::Gptq)), "`Int4Options::calibration`"),
+        (job().then(int4(|it| it.method = Method::Gptq)), "`Quantize::calibration`"),
         (job().then(int4(|it| it.asymmetric = true)), "symmetric"),
         (job().then(Step::Quantize(Quantize::new(NumberFormat::Fp8(no_block)))), "sides must be from 1"),
         (job().to(megatron(|it| it.pp = Some(0))), "from 1 to"),

@@ -1,7 +1,7 @@
 //! `zoo forward`, and the way from an opened model to its forward pass.
 //!
 //! [`network`] picks the pass for a model's layout, [`text`] makes tokens, [`result`] writes the logits to
-//! a [`file`], and [`calibration`] feeds GPTQ.
+//! a [`file`], and [`calibration`] feeds quantizing.
 
 mod calibration;
 mod file;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-pub use self::calibration::{Calibration, calibrate};
+pub use self::calibration::{CalibrationText, calibrate};
 pub use self::file::check_destination;
 pub use self::result::{ForwardReport, forward};
 pub use self::text::{has_tokenizer, tokenize};

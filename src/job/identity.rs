@@ -53,12 +53,21 @@ pub fn identity(job: &Job, account: &Account, stamps: &[String]) -> Result<Strin
     steps.retain(|step| *step != Step::AddMissing);
     for step in &mut steps {
         step.inputs().into_iter().for_each(PathBuf::clear);
-        if let (Step::Quantize(quantize), Some(report)) = (step, &account.quantization) {
-            quantize.normalize(report.scheme);
-        }
     }
+    let quantizing = steps.pop_if(|step| matches!(step, Step::Quantize(_)));
+    let quantizing = match (quantizing, &account.quantization) {
+        (Some(Step::Quantize(quantize)), Some(report)) => Some(quantize.identity(report.scheme)),
+        _ => None,
+    };
     let layout = account.layout.clone().map(|layout| ShardedLayout { load: None, ..layout });
-    let normal =
-        serde_json::to_vec(&(source, steps, &account.adapter_configs, &account.format, layout, stamps))?;
+    let normal = serde_json::to_vec(&(
+        source,
+        steps,
+        quantizing,
+        &account.adapter_configs,
+        &account.format,
+        layout,
+        stamps,
+    ))?;
     Ok(blake3::hash(&normal).to_string())
 }

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::account::Account;
 pub(crate) use self::account::WrittenFile;
 pub(crate) use self::plan::{Input, PEFT};
-pub use self::quantize::{Fp8Options, Group, Int4Options, NumberFormat, Quantize};
+pub use self::quantize::{Calibration, Fp8Container, Fp8Options, Group, Int4Options, NumberFormat, Quantize};
 pub(crate) use self::run::Mode;
 pub use self::source::Source;
 pub use self::step::{FloatType, Lora, Step};

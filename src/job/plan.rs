@@ -209,7 +209,12 @@ impl Planner<'_> {
         let is_merge = self.has(|step| matches!(step, Step::GraftMtp(_) | Step::StripMtp | Step::Adapt(_)));
         match last {
             Some(Step::Quantize(quantize)) => {
-                let quantized = quantize.apply(&self.model, &self.job.target.folder, self.account.dry_run)?;
+                let quantized = quantize.apply(
+                    &self.model,
+                    self.options,
+                    &self.job.target.folder,
+                    self.account.dry_run,
+                )?;
                 self.account.add_quantization(quantized.report, quantized.calibrated);
                 Ok(quantized.checkpoint)
             }

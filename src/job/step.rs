@@ -103,7 +103,7 @@ impl Step {
         match self {
             Self::GraftMtp(donor) => vec![donor],
             Self::Adapt(adapters) => adapters.iter_mut().map(|lora| &mut lora.path).collect(),
-            Self::Quantize(quantize) => Vec::from_iter(quantize.calibration()),
+            Self::Quantize(quantize) => quantize.inputs(),
             _ => Vec::new(),
         }
     }

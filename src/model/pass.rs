@@ -4,17 +4,30 @@ use super::blocks::{
     Bypass, DeltaNet, FeedForward, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Layer,
     Mixer, Mlp, Moe, Projection, spans, starts,
 };
-use crate::device::{Activation, Attention, Device, HeadLayout, Linear, Matrix, Norm};
+use crate::device::{Activation, Attention, Device, HeadLayout, Heads, Linear, Matrix, Norm, Rope};
 use crate::error::Result;
 
-/// Sees the input of each linear layer but the routed experts.
-pub type Watcher<'a> = dyn Fn(&Projection, &Matrix) -> Result<()> + 'a;
+/// Sees a layer's activations as they are computed.
+pub trait Watcher {
+    /// The input of any linear layer but the routed experts.
+    fn input(&self, projection: &Projection, x: &Matrix) -> Result<()>;
+
+    /// The inputs of one projection of all routed experts, expert by expert.
+    fn expert_inputs(&self, _experts: &[Projection], _x: &Matrix) -> Result<()> {
+        Ok(())
+    }
+
+    /// What an attention's heads are made from.
+    fn heads(&self, _qkv: &Matrix, _layout: &HeadLayout, _rope: &Rope, _length: usize) -> Result<()> {
+        Ok(())
+    }
+}
 
 /// Layers as computed on one device, for sequences of one length.
 pub struct Pass<'a> {
     pub device: &'a dyn Device,
     pub length: usize,
-    pub watcher: Option<&'a Watcher<'a>>,
+    pub watcher: Option<&'a dyn Watcher>,
 }
 
 /// What one layer hands to the next.
@@ -76,7 +89,7 @@ impl Pass<'_> {
 
     pub fn project(&self, projection: &Projection, x: &Matrix) -> Result<Matrix> {
         if let Some(watcher) = self.watcher {
-            watcher(projection, x)?;
+            watcher.input(projection, x)?;
         }
         let mut y = self.device.linear(x, &projection.linear)?;
         if let Some(Bypass { down, up }) = &projection.bypass {
@@ -85,15 +98,22 @@ impl Pass<'_> {
         Ok(y)
     }
 
+    fn heads(&self, qkv: &Matrix, layout: &HeadLayout, rope: &Rope) -> Result<Heads> {
+        if let Some(watcher) = self.watcher {
+            watcher.heads(qkv, layout, rope, self.length)?;
+        }
+        self.device.pack_heads(qkv, layout, rope, self.length)
+    }
+
     fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix) -> Result<Matrix> {
         let (device, layout) = (self.device, &block.layout);
         let qkv = self.project(&block.qkv, x)?;
         let rope = block.rotary.at(self.length)?;
         let heads = match &block.wide_norms {
-            None => device.pack_heads(&qkv, layout, &rope, self.length)?,
+            None => self.heads(&qkv, layout, &rope)?,
             Some(norms) => {
                 let (normalised, layout) = self.normalise_across_heads(&qkv, layout, norms)?;
-                device.pack_heads(&normalised, &layout, &rope, self.length)?
+                self.heads(&normalised, &layout, &rope)?
             }
         };
         let attention = Attention {
@@ -142,7 +162,7 @@ impl Pass<'_> {
         let queries = self.project(&block.query, query_input)?;
         let qkv = self.beside(&queries, &self.latent_keys_and_values(block, x)?)?;
         let layout = HeadLayout::end_to_end(heads, heads, plain + rotated, value);
-        let packed = device.pack_heads(&qkv, &layout, &block.rotary.at(self.length)?, self.length)?;
+        let packed = self.heads(&qkv, &layout, &block.rotary.at(self.length)?)?;
 
         match &block.keys {
             Keys::All => *selected = None,
@@ -233,6 +253,9 @@ impl Pass<'_> {
 
     /// Each expert on its count of rows. Either all of them have a bypass or none has.
     fn experts(&self, experts: &[Projection], counts: &[usize], x: &Matrix) -> Result<Matrix> {
+        if let Some(watcher) = self.watcher {
+            watcher.expert_inputs(experts, x)?;
+        }
         let apply = |x: &Matrix, pick: fn(&Projection) -> Option<&Linear>| {
             let reached = counts.iter().zip(experts).filter(|(count, _)| **count > 0);
             let groups: Vec<_> =

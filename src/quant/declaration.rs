@@ -65,7 +65,10 @@ impl Declaration {
             for (name, method) in OWN_FILES {
                 if let Some(Value::Object(mut block)) = side_json(&checkpoint.side_files, name)? {
                     block.entry("quant_method").or_insert(method.into());
-                    return Ok(Self { subject: name, ..Self::of_config(&block.into(), tensors).context(name)? });
+                    return Ok(Self {
+                        subject: name,
+                        ..Self::of_config(&block.into(), tensors).context(name)?
+                    });
                 }
             }
         }

@@ -83,7 +83,9 @@ impl Declared {
     fn read_gptq(&mut self, block: &Value) -> Result<()> {
         let format = [&block["checkpoint_format"], &block["format"]].into_iter().find(|it| !it.is_null());
         self.container = match format {
-            _ if block["is_marlin_format"] == true => bail!("zoo does not read Marlin's packing"; "{PLAIN_WAY_OUT}"),
+            _ if block["is_marlin_format"] == true => {
+                bail!("zoo does not read Marlin's packing"; "{PLAIN_WAY_OUT}")
+            }
             Some(format) if format == "gptq_v2" => Container::GptqV2,
             Some(format) if format != "gptq" => {
                 bail!("zoo does not read GPTQ in the format {}", shown(format); "{PLAIN_WAY_OUT}")

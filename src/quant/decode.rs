@@ -46,8 +46,11 @@ impl Decoder {
             scales.dtype().is_float() || matches!(scales.dtype(), DType::U8 | DType::F8E8M0 | DType::F8E4M3);
         expect("scales", scales, known, blocks)?;
         if let Some(zeros) = zero_points {
-            let (dtype, per_word) =
-                if code == Code::Int8 || is_simulated { (DType::I8, 1) } else { (DType::I32, 4 * code.per_byte()) };
+            let (dtype, per_word) = if code == Code::Int8 || is_simulated {
+                (DType::I8, 1)
+            } else {
+                (DType::I32, 4 * code.per_byte())
+            };
             expect("zero points", zeros, zeros.dtype() == dtype, [blocks[0].div_ceil(per_word), blocks[1]])?;
         }
         if let Some(global) = global_scale.as_ref().map(|scale| scale.tensor())
@@ -72,8 +75,7 @@ impl Decoder {
         ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
         let Packed { codes, scales, zero_points, global_scale } = self.packed.clone();
         let global_scale = global_scale.map(|scale| scale.tensor().clone());
-        let optional =
-            [zero_points, global_scale, self.group_index.clone(), self.stored_shape.clone()];
+        let optional = [zero_points, global_scale, self.group_index.clone(), self.stored_shape.clone()];
         let (inputs, this) =
             ([codes, scales].into_iter().chain(optional.into_iter().flatten()), self.clone());
         Ok(Tensor::computed(dtype, self.shape.into(), inputs.collect(), move |region, out| {

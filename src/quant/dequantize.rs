@@ -50,8 +50,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
     let declared = Declared::read(&declaration.block).context("config.json: quantization_config")?;
 
     let mut found = Vec::new();
-    let forms: Vec<_> =
-        tensors.keys().filter_map(|name| Form::of(name, &tensors, &declared)).collect();
+    let forms: Vec<_> = tensors.keys().filter_map(|name| Form::of(name, &tensors, &declared)).collect();
     for (name, form) in forms {
         let weight = take_weight(&name, form, &declared, &mut tensors)?;
         if tensors.contains_key(&name) {

@@ -33,7 +33,9 @@ pub(super) fn restate(settings: &Value) -> Result<Value> {
         Some("NVFP4") => ("modelopt", "static"),
         // No algorithm at all goes with a quantized cache.
         Some("W4A16_NVFP4" | MIXED) | None => ("modelopt", "dynamic"),
-        _ => bail!("zoo does not read the quant_algo {}", shown(algorithm); "start from the unquantized model"),
+        _ => {
+            bail!("zoo does not read the quant_algo {}", shown(algorithm); "start from the unquantized model")
+        }
     };
     // Only serving engines read ModelOpt's list, so it gets their key.
     let skipped = LISTS.iter().find_map(|key| settings.get(key));

@@ -36,7 +36,9 @@ impl Form {
             _ if name.ends_with(".weight_packed") => (name.strip_suffix("_packed")?, Self::Packed),
             DType::U8 if declared.container == Container::Modelopt && is_weight => (name, Self::Nibbles),
             DType::U8 => (name.strip_suffix("_blocks")?, Self::Blocks),
-            DType::F8E4M3 if !name.ends_with("_scale") && !name.ends_with("_zero_point") => (name, Self::Bytes),
+            DType::F8E4M3 if !name.ends_with("_scale") && !name.ends_with("_zero_point") => {
+                (name, Self::Bytes)
+            }
             DType::I8 if declared.is_compressed_tensors() && is_weight => (name, Self::Bytes),
             dtype if dtype.is_float() && is_weight && declared.is_compressed_tensors() => {
                 tensors.get(&format!("{name}_scale"))?;
@@ -214,7 +216,8 @@ impl Parts<'_> {
         let asymmetric = zero_points.is_some();
         let scale_dtype = scales.dtype();
         let global_scale = (scale_dtype == DType::F8E4M3).then(|| self.need("_global_scale")).transpose()?;
-        let packed = Packed { codes, scales, zero_points, global_scale: global_scale.map(GlobalScale::Divisor) };
+        let packed =
+            Packed { codes, scales, zero_points, global_scale: global_scale.map(GlobalScale::Divisor) };
         let mut decoder = Decoder::new(self.name, code, shape, [1, group.unwrap_or(shape[1])], packed)?;
         decoder.stored_shape = stored_shape;
         decoder.group_index = self.group_index("_g_idx", shape[1])?;
@@ -245,7 +248,7 @@ impl Parts<'_> {
     fn transposed(&mut self) -> Result<(Option<Scheme>, Matrices)> {
         let (codes, zeros, scales) = (self.need(".qweight")?, self.need(".qzeros")?, self.need(".scales")?);
         let container = self.declared.container;
-        let &[groups @ 1.., rows] = scales.shape() else { return Err(self.misfit("scales", &scales)) };
+        let &[groups @ (1..), rows] = scales.shape() else { return Err(self.misfit("scales", &scales)) };
         let (&[_, words], DType::I32) = (zeros.shape(), zeros.dtype()) else {
             return Err(self.misfit("zero points", &zeros));
         };
@@ -256,13 +259,16 @@ impl Parts<'_> {
             self.name
         );
         let columns = match (container, codes.shape(), codes.dtype()) {
-            (Container::Awq, &[columns, across], DType::I32) if across == words && columns % 8 == 0 => columns,
+            (Container::Awq, &[columns, across], DType::I32) if across == words && columns % 8 == 0 => {
+                columns
+            }
             (Container::Gptq | Container::GptqV2, &[down, _], DType::I32) => down * per_word,
             _ => return Err(self.misfit("codes", &codes)),
         };
         let group = self.group(columns, groups);
         let packed = repack::read(container, code, [codes, zeros, scales])?;
-        let mut decoder = Decoder::new(self.name, code, [rows, columns], [1, group.unwrap_or(columns)], packed)?;
+        let mut decoder =
+            Decoder::new(self.name, code, [rows, columns], [1, group.unwrap_or(columns)], packed)?;
         decoder.group_index = self.group_index(".g_idx", columns)?;
         let is_writable = code == Code::Int4 && self.declared.has_plain_groups;
         let scheme = is_writable.then(|| Scheme::new(self.int4(group, self.declared.asymmetric), container));

@@ -99,7 +99,8 @@ fn from_awq(words: Tensor) -> Tensor {
     Tensor::computed(DType::I32, shape, vec![words.clone()], move |region, out| {
         let (rows, columns) = (region.range(0), region.range(1));
         let bands = rows.start / 8..rows.end.div_ceil(8);
-        let read = read_words(&words, &Region::from_ranges([bands.clone(), columns.start * 8..columns.end * 8]))?;
+        let read =
+            read_words(&words, &Region::from_ranges([bands.clone(), columns.start * 8..columns.end * 8]))?;
         for (row, out) in rows.zip(out.chunks_exact_mut(columns.len() * 4)) {
             let band = read[(row / 8 - bands.start) * columns.len() * 8..].as_chunks::<8>().0;
             for (out, words) in out.as_chunks_mut::<4>().0.iter_mut().zip(band) {
@@ -116,10 +117,12 @@ fn to_awq(words: Tensor) -> Tensor {
     Tensor::computed(DType::I32, shape, vec![words.clone()], move |region, out| {
         let (bands, columns) = (region.range(0), region.range(1));
         let across = columns.start / 8..columns.end.div_ceil(8);
-        let read = read_words(&words, &Region::from_ranges([bands.start * 8..bands.end * 8, across.clone()]))?;
+        let read =
+            read_words(&words, &Region::from_ranges([bands.start * 8..bands.end * 8, across.clone()]))?;
         for (band, out) in read.chunks_exact(8 * across.len()).zip(out.chunks_exact_mut(columns.len() * 4)) {
             for (column, out) in columns.clone().zip(out.as_chunks_mut::<4>().0) {
-                let words: [u32; 8] = array::from_fn(|row| band[row * across.len() + column / 8 - across.start]);
+                let words: [u32; 8] =
+                    array::from_fn(|row| band[row * across.len() + column / 8 - across.start]);
                 *out = awq_word(|row| nibble(words[row], column % 8)).to_le_bytes();
             }
         }

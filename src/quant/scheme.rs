@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::kernels::{e4m3, nvfp4, with_float};
-use super::{Codec, Container, Encoding, Packed, Strategy};
+use super::kernels::{e4m3, nvfp4};
+use super::{Codec, Container, Encoding, Exponent, Packed, Strategy};
 use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Result, ensure};
 use crate::option::{GROUP_SIZE, IGNORE};
@@ -31,6 +31,18 @@ impl Scheme {
         Self { codec, container, static_inputs: false, kv_cache: false }
     }
 
+    /// The same for a family whose loaders take its experts stacked, which they do only in MXFP4.
+    pub fn for_stacked_experts(self) -> Self {
+        match self.codec {
+            Codec::Mxfp4 { .. } => Self {
+                codec: Codec::Mxfp4 { exponent: Exponent::Covering },
+                container: Container::Blocks,
+                ..self
+            },
+            _ => self,
+        }
+    }
+
     /// Whether it holds a layer's experts as one tensor, and nothing else.
     pub fn is_stacked(&self) -> bool {
         self.container == Container::Blocks
@@ -42,6 +54,10 @@ impl Scheme {
             Codec::Fp8(fp8) => !matches!(fp8.strategy, Strategy::Block(_)),
             codec => matches!(codec, Codec::Nvfp4 { .. }),
         }
+    }
+
+    pub fn has_static_scales(&self) -> bool {
+        self.static_inputs || self.kv_cache
     }
 
     /// Fails unless a weight of this shape can be written so.
@@ -81,11 +97,9 @@ impl Scheme {
     }
 
     /// The static scale of the inputs to the weight `name`, from their largest magnitude.
-    pub fn input_scale(&self, name: &str, dtype: DType, amax: f32) -> Result<(String, Tensor)> {
+    pub fn input_scale(&self, name: &str, amax: f32) -> Result<(String, Tensor)> {
         let (leaf, scale) = match self.codec {
-            Codec::Nvfp4 { .. } => {
-                ("input_global_scale", with_float!(dtype, T => nvfp4::global_scale::<T>(amax, e4m3::LARGEST)))
-            }
+            Codec::Nvfp4 { .. } => ("input_global_scale", nvfp4::global_scale::<f32>(amax, e4m3::LARGEST)),
             _ => ("input_scale", fp8_scale(amax)),
         };
         Ok((format!("{}.{leaf}", module_of(name)), number(scale)?))

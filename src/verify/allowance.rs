@@ -23,6 +23,8 @@ const FP4_NEAR_ZERO: f32 = 1.0 / 12.0;
 const FP4_SLACK: f32 = 1.05;
 /// The same near zero, slack included, where only the tensor's largest is known.
 const FP4_NEAR_ZERO_UNGROUPED: f32 = 1.0 / 11.0;
+/// E2M1's steps are uneven. Calibration's errors are counted in those between 2 and 4, a sixth of the range.
+const FP4_STEPS: f32 = 6.0;
 /// slime's quantizer gives no group a smaller scale.
 const LEAST_STEP: f32 = 1e-5;
 /// Values this far below a tensor's largest may fall under the smallest code of a float grid.
@@ -72,7 +74,7 @@ pub struct Excess {
     overstep: f32,
     /// For float grids: the largest value that the tensor's scales may have to reach.
     pub largest_original: f32,
-    /// For integer grids: the sum of each element's squared step, and the worst group's RMS error.
+    /// For grids in groups: the sum of each element's squared step, and the worst group's RMS error.
     step_squares: f64,
     group_steps: f32,
 }
@@ -87,6 +89,14 @@ impl Excess {
             step_squares: self.step_squares + later.step_squares,
             group_steps: self.group_steps.max(later.group_steps),
         }
+    }
+
+    /// Takes in a group's error in steps. A group that is far finer than its row counts by the row's step.
+    fn count_steps(&mut self, ours: &[f32], theirs: &[f32], step: f32, usual_step: f32) {
+        let squares = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
+        let rms = (squares / ours.len() as f64).sqrt() as f32;
+        self.step_squares += f64::from(step).powi(2) * ours.len() as f64;
+        self.group_steps = self.group_steps.max(rms / step.max(usual_step));
     }
 
     /// Takes in a run of elements. `bound` is given an element's place in the run and its values.
@@ -163,7 +173,7 @@ impl Allowance {
             Self::Quantized(Codes::Fp4 { group: None }) if oversteps_at_most(FP4_NEAR_ZERO_UNGROUPED) => {
                 Fit::Within
             }
-            Self::Quantized(Codes::Integer { .. }) => {
+            Self::Quantized(Codes::Integer { .. } | Codes::Fp4 { group: Some(_) }) => {
                 let calibrated = difference.error_squares
                     <= excess.step_squares * CALIBRATED_TENSOR_STEPS.powi(2)
                     && excess.group_steps <= CALIBRATED_GROUP_STEPS
@@ -193,7 +203,7 @@ impl Allowance {
 impl Fit {
     pub fn describe_calibrated() -> String {
         format!(
-            "calibrated integers, RMS error within {CALIBRATED_TENSOR_STEPS} steps per tensor and \
+            "calibrated codes, RMS error within {CALIBRATED_TENSOR_STEPS} steps per tensor and \
              {CALIBRATED_GROUP_STEPS} per group"
         )
     }
@@ -215,13 +225,19 @@ impl Codes {
             (start..).step_by(group).zip(ours.chunks(group).zip(theirs.chunks(group)))
         };
         let magnitude = |values: &[f32]| largest(values.iter().copied());
+        let mean_step = |group: usize, step: &dyn Fn(&[f32]) -> f32| {
+            groups(group).map(|(_, (ours, _))| step(ours)).sum::<f32>() / groups(group).count() as f32
+        };
         match self {
             Self::Fp8 => excess.check(start, ours, theirs, |_, ours, _| FP8_ERROR * ours.abs() + FP8_FLOOR),
             Self::Fp4 { group: None } => {
                 excess.check(start, ours, theirs, |_, ours, _| FP4_SLACK * FP4_ERROR * ours.abs())
             }
             Self::Fp4 { group: Some(group) } => {
+                let step = |ours: &[f32]| (magnitude(ours) / FP4_STEPS).max(f32::MIN_POSITIVE);
+                let usual_step = mean_step(group, &step);
                 for (start, (ours, theirs)) in groups(group) {
+                    excess.count_steps(ours, theirs, step(ours), usual_step);
                     let near_zero = FP4_NEAR_ZERO * magnitude(ours);
                     excess.check(start, ours, theirs, |_, ours, _| {
                         FP4_SLACK * (FP4_ERROR * ours.abs()).max(near_zero)
@@ -231,8 +247,7 @@ impl Codes {
             Self::Integer { bits, group } => {
                 let largest_code = ((1 << (bits - 1)) - 1) as f32;
                 let step = |ours: &[f32]| (magnitude(ours) / largest_code).max(LEAST_STEP);
-                let usual_step = groups(group).map(|(_, (ours, _))| step(ours)).sum::<f32>()
-                    / groups(group).count() as f32;
+                let usual_step = mean_step(group, &step);
                 for (start, (ours, theirs)) in groups(group) {
                     let (step, magnitude) = (step(ours), magnitude(ours));
                     // Dequantizing rounds to bfloat16, which matters beside a fine step.
@@ -243,10 +258,7 @@ impl Codes {
                         let clipped = (theirs == high && ours > high) | (theirs == low && ours < low);
                         if clipped { nearest.max(CLIPPED_SHARE * magnitude) } else { nearest }
                     });
-                    let squares = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
-                    let rms = (squares / ours.len() as f64).sqrt() as f32;
-                    excess.step_squares += f64::from(step).powi(2) * ours.len() as f64;
-                    excess.group_steps = excess.group_steps.max(rms / step.max(usual_step));
+                    excess.count_steps(ours, theirs, step, usual_step);
                 }
             }
         }

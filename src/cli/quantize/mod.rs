@@ -1,5 +1,6 @@
 //! `zoo quantize`.
 
+mod calibration;
 mod fp8;
 mod int4;
 mod options;
@@ -15,7 +16,9 @@ use crate::error::{Result, bail};
 use crate::job::Input;
 
 #[derive(clap::Args)]
-#[command(override_usage = "zoo quantize <SRC> <DST> <--int4|--fp8|--mxfp4|--qat> [OPTIONS]")]
+#[command(
+    override_usage = "zoo quantize <SRC> <DST> <--int4|--fp8|--nvfp4|--mxfp4|--mxfp8|--int8|--qat|--like MODEL> [OPTIONS]"
+)]
 pub struct Args {
     /// A checkpoint in any format, or a Hub id
     #[arg(value_name = "SRC")]
@@ -51,7 +54,7 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let (source, destination) =
         source_and_destination(model_dir.as_deref(), save_dir.as_deref(), positional)?;
     let Some((quantize, note)) = quant.step(model_dir.is_some() || save_dir.is_some())? else {
-        bail!("no format was chosen"; "add --int4, --fp8 or --mxfp4");
+        bail!("no format was chosen"; "{}", options::ADD_A_FORMAT);
     };
     let job = export.job(write, reading.of(source), destination, merge.steps()?).then(quantize);
     let mut account = write.run(&job, output, Input::locate)?;

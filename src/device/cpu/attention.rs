@@ -60,6 +60,11 @@ fn rotate(part: &mut [f32], turns: &[[f32; 2]], interleaved: bool) {
     }
 }
 
+/// Each token's queries, keys and values, end to end.
+pub fn rows_of(heads: &Heads) -> Result<impl Iterator<Item = &[f32]>> {
+    Ok(heads.storage.get::<Values>()?.chunks_exact(row_width(heads)))
+}
+
 fn row_width(heads: &Heads) -> usize {
     heads.query_heads * heads.key_size + heads.key_heads * (heads.key_size + heads.value_size)
 }

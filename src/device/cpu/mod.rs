@@ -13,6 +13,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
+pub use self::attention::rows_of;
 use self::product::{View, accumulate, multiply};
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,

@@ -1,50 +1,54 @@
-//! Runs GPTQ on a model, with the tokens of a calibration file.
+//! Calibrates a model on the tokens of a file.
 
 mod file;
 mod json;
 mod passage;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use self::passage::{Passage, pieces};
 use super::hf_network;
 use super::text::Tokenizer;
+use crate::calibrate::{self, Outcome};
 use crate::checkpoint::Checkpoint;
 use crate::context::Progress;
 use crate::device::Device;
 use crate::error::{AddContext, Result, ensure};
-use crate::gptq;
 use crate::model::Tokens;
 use crate::open::Model;
-use crate::quant::Int4;
+use crate::quant::{Encoding, Scheme};
 use crate::tensor::settle;
 
-/// The text that GPTQ learns from.
-pub struct Calibration {
+/// The text that calibration learns from.
+pub struct CalibrationText {
     pub file: PathBuf,
+    /// With none, nothing is read, and the outcome only shows which scales there will be.
     pub samples: usize,
     pub seq_len: usize,
     /// An existing folder for files that have no names.
     pub scratch: PathBuf,
 }
 
-/// GPTQ for the `chosen` weights, which go by their Hugging Face names, experts one by one.
+/// Learns what `scheme` needs for the `chosen` weights, which go by their Hugging Face names, experts one by one.
 pub fn calibrate(
     model: &Model,
-    chosen: &BTreeSet<String>,
-    int4: Int4,
-    calibration: &Calibration,
+    chosen: &BTreeMap<String, Encoding>,
+    scheme: Scheme,
+    text: &CalibrationText,
     device: &dyn Device,
     progress: &Progress,
-) -> Result<gptq::Outcome> {
-    let (texts, network) = (calibration.windows(&model.checkpoint)?, hf_network(model)?);
-    let outcome = gptq::quantize(device, network, &texts, chosen, int4, &calibration.scratch, progress)?;
-    settle(model.stored.tensors.values())?;
+) -> Result<Outcome> {
+    let texts = if text.samples == 0 { Vec::new() } else { text.windows(&model.checkpoint)? };
+    let network = hf_network(model)?;
+    let outcome = calibrate::calibrate(device, network, &texts, chosen, scheme, &text.scratch, progress)?;
+    if !texts.is_empty() {
+        settle(model.stored.tensors.values())?;
+    }
     Ok(outcome)
 }
 
-impl Calibration {
+impl CalibrationText {
     /// The first `samples` windows of `seq_len` tokens, or all of the file with a shorter last window.
     fn windows(&self, checkpoint: &Checkpoint) -> Result<Vec<Tokens>> {
         let Self { ref file, samples, seq_len: length, .. } = *self;

@@ -56,7 +56,10 @@ fn readers(block: &Value, subject: &str) -> Result<Vec<Reader>> {
     Ok(match (block[usual].is_array(), has_older) {
         _ if is_compressed_tensors(block) => vec![reader(ignore, true)?],
         _ if modelopt::is_modelopt(block) => {
-            vec![Reader { key: modelopt::LISTS[usize::from(subject != modelopt::FILE)], ..reader(older, false)? }]
+            vec![Reader {
+                key: modelopt::LISTS[usize::from(subject != modelopt::FILE)],
+                ..reader(older, false)?
+            }]
         }
         (true, true) if block[usual] != block[older] => vec![reader(usual, true)?, reader(older, false)?],
         (true, _) => vec![reader(usual, true)?],

@@ -24,7 +24,8 @@ fn by_rows<T: Float>(
     encode: impl Fn(&[T], &mut [u8], &mut [u8]) -> Result<bool> + Send + Sync + 'static,
 ) -> Packed {
     let (rows, band_rows) = (weight.shape()[0], encoding.band_rows.unwrap_or(1));
-    let outputs = outputs.map(|(dtype, columns)| JointOutput { dtype, shape: vec![rows, columns], band_rows });
+    let outputs =
+        outputs.map(|(dtype, columns)| JointOutput { dtype, shape: vec![rows, columns], band_rows });
     packed(&Joint::tensors(vec![weight.clone()], outputs.into(), move |bands, outs| {
         let weights = read_bands::<T>(&weight, bands, band_rows)?;
         let (codes, scales) = outs.split_at_mut(1);
@@ -98,7 +99,12 @@ pub(super) fn nvfp4<T: Float>(
 }
 
 /// NVFP4's scale of a whole weight: the one that it is to keep, or else one from its largest magnitude.
-pub fn global_scale_of(method: Method, name: &str, weight: &Tensor, encoding: &Encoding) -> Result<GlobalScale> {
+pub fn global_scale_of(
+    method: Method,
+    name: &str,
+    weight: &Tensor,
+    encoding: &Encoding,
+) -> Result<GlobalScale> {
     if let Some(kept) = &encoding.global_scale {
         return Ok(kept.clone());
     }

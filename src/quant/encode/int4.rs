@@ -56,35 +56,33 @@ fn encode_on_gpu<T: Float>(
     Ok(finite)
 }
 
-    /// Packs INT4 codes in 0..=15 and their groups' grids, both row-major, in memory.
-    pub fn pack_int4(
-        int4: Int4,
-        dtype: DType,
-        shape: [usize; 2],
-        codes: &[u8],
-        grids: &[Grid],
-    ) -> Result<Packed> {
-        let [rows, columns] = shape;
-        let groups = columns / int4.group_of(columns);
-        ensure!(
-            codes.len() == rows * columns && grids.len() == rows * groups,
-            "{} codes and {} scales are no matrix of the shape {shape:?}",
-            codes.len(),
-            grids.len()
-        );
-        let outputs = joint_outputs(int4, dtype, shape);
-        let buffer =
-            |output: &JointOutput| vec![0; output.shape.iter().product::<usize>() * output.dtype.size()];
-        let mut buffers: Vec<Vec<u8>> = outputs.iter().map(buffer).collect();
-        for (codes, words) in codes.chunks(columns).zip(buffers[0].chunks_mut(columns.div_ceil(8) * 4)) {
-            pack_nibbles(codes, words);
-        }
-        let mut rest: Vec<&mut [u8]> = buffers[1..].iter_mut().map(Vec::as_mut_slice).collect();
-        store_grids(grids, groups, dtype, &mut rest)?;
-        let tensor =
-            |(output, bytes): (JointOutput, _)| Tensor::from_bytes(output.dtype, output.shape, bytes);
-        Ok(packed(&outputs.into_iter().zip(buffers).map(tensor).collect::<Result<Vec<_>>>()?))
+/// Packs INT4 codes in 0..=15 and their groups' grids, both row-major, in memory.
+pub fn pack_int4(
+    int4: Int4,
+    dtype: DType,
+    shape: [usize; 2],
+    codes: &[u8],
+    grids: &[Grid],
+) -> Result<Packed> {
+    let [rows, columns] = shape;
+    let groups = columns / int4.group_of(columns);
+    ensure!(
+        codes.len() == rows * columns && grids.len() == rows * groups,
+        "{} codes and {} scales are no matrix of the shape {shape:?}",
+        codes.len(),
+        grids.len()
+    );
+    let outputs = joint_outputs(int4, dtype, shape);
+    let buffer = |output: &JointOutput| vec![0; output.shape.iter().product::<usize>() * output.dtype.size()];
+    let mut buffers: Vec<Vec<u8>> = outputs.iter().map(buffer).collect();
+    for (codes, words) in codes.chunks(columns).zip(buffers[0].chunks_mut(columns.div_ceil(8) * 4)) {
+        pack_nibbles(codes, words);
     }
+    let mut rest: Vec<&mut [u8]> = buffers[1..].iter_mut().map(Vec::as_mut_slice).collect();
+    store_grids(grids, groups, dtype, &mut rest)?;
+    let tensor = |(output, bytes): (JointOutput, _)| Tensor::from_bytes(output.dtype, output.shape, bytes);
+    Ok(packed(&outputs.into_iter().zip(buffers).map(tensor).collect::<Result<Vec<_>>>()?))
+}
 
 fn joint_outputs(int4: Int4, dtype: DType, [rows, columns]: [usize; 2]) -> Vec<JointOutput> {
     let groups = columns / int4.group_of(columns);

@@ -6,7 +6,9 @@ use super::{Float, ROUNDER, clamp};
 #[inline(always)]
 pub fn encode<T: Float>(weights: &[T], columns: usize, codes: &mut [u8], scales: &mut [f32]) -> bool {
     let mut finite = true;
-    for ((row, codes), stored) in weights.chunks_exact(columns).zip(codes.chunks_exact_mut(columns)).zip(scales) {
+    for ((row, codes), stored) in
+        weights.chunks_exact(columns).zip(codes.chunks_exact_mut(columns)).zip(scales)
+    {
         let amax = T::amax(row);
         finite &= amax.is_finite();
         let scale = T::round(amax / 127.5);

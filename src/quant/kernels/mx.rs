@@ -51,7 +51,9 @@ fn encode_row<T: Float>(
         let amax = T::amax(values);
         finite &= amax.is_finite();
         let biased = match rule {
-            Exponent::Covering => ceil_power_of_two(larger(amax / largest, f32::MIN_POSITIVE)).to_bits() >> 23,
+            Exponent::Covering => {
+                ceil_power_of_two(larger(amax / largest, f32::MIN_POSITIVE)).to_bits() >> 23
+            }
             Exponent::Nearest => {
                 let headroom = (largest.to_bits() >> 23) - 127;
                 ((amax.to_bits() + (1 << 21)) >> 23).saturating_sub(headroom)
@@ -61,7 +63,9 @@ fn encode_row<T: Float>(
     }
     // compressed-tensors adds a zero point of 0, which takes the sign from -0. Adding -0 changes nothing.
     let zero = if rule == Exponent::Nearest { 0.0 } else { -0.0 };
-    for ((codes, values), exponent) in codes.as_chunks_mut::<MX_GROUP>().0.iter_mut().zip(row).zip(&*exponents) {
+    for ((codes, values), exponent) in
+        codes.as_chunks_mut::<MX_GROUP>().0.iter_mut().zip(row).zip(&*exponents)
+    {
         let inverse = f32::from_bits((254 - u32::from(*exponent)) << 23);
         for (out, value) in codes.iter_mut().zip(values) {
             *out = code(value.widen() * inverse + zero);

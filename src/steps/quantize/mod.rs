@@ -6,43 +6,61 @@
 mod loaders;
 mod run;
 mod select;
+mod template;
 mod tp_sizes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
+use serde_json::Value;
 
-use self::loaders::SERVED_GROUPS;
 pub use self::run::{Backend, Calibrated, Quantized, quantize, scratch_folder};
 use self::select::Selection;
+pub use self::template::Template;
 use self::tp_sizes::TpSizes;
+use crate::calibrate::Outcome;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::device::cuda::Quantizer;
-use crate::error::{Result, bail, ensure, some_of};
+use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::open::Model;
 use crate::option::{IGNORE, NOT_ONLY_EXPERTS, REQUANTIZE};
-use crate::quant::{
-    Encoding, Fp8, Loaders, Packed, Scheme, SharedAmax, Strategy, checked_finite, with_quantization,
-};
+use crate::quant::{Encoding, Loaders, Scheme, SharedAmax, checked_finite, with_inputs, with_quantization};
 
 #[derive(Clone, Debug)]
 pub struct QuantizeOptions {
     pub scheme: Scheme,
-    /// Whether an INT4 scheme's group is still to be chosen.
-    pub choose_group: bool,
+    pub open: Open,
     pub experts_only: bool,
     pub ignore: Vec<String>,
+    /// How many layers stay plain at the decoder's start, and at its end.
+    pub keep: [usize; 2],
+    /// The release whose choice of tensors is followed.
+    pub template: Option<Template>,
     /// Whether modules that engines fuse get one per-tensor scale.
     pub share_scales: bool,
     pub requantize: bool,
 }
 
+/// The parts of a scheme that the user left to be chosen for the model.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Open {
+    /// INT4's.
+    pub group: bool,
+    /// FP8's.
+    pub strategy: bool,
+    /// FP8's or MXFP4's.
+    pub container: bool,
+}
+
 /// What is quantized and how, checked before any weight is read.
 struct Recipe {
-    share_scales: bool,
     selection: Selection,
+    /// One for each chosen weight.
+    encodings: BTreeMap<String, Encoding>,
+    /// The `quantization_config`.
+    block: Value,
     source: Checkpoint,
     report: Report,
 }
@@ -64,7 +82,8 @@ pub struct Report {
 
 impl Recipe {
     fn new(model: &Model, options: &QuantizeOptions) -> Result<Self> {
-        if let Some(quantization) = model.quantization.as_ref().filter(|_| !options.requantize) {
+        let quantization = model.quantization.as_ref().filter(|it| !it.weights.is_empty());
+        if let Some(quantization) = quantization.filter(|_| !options.requantize) {
             bail!(
                 "the source is already quantized, as {}", quantization.describe();
                 "start from the unquantized model, or add {REQUANTIZE} to accept the errors of both roundings"
@@ -73,27 +92,35 @@ impl Recipe {
         let (mapped, source) = (model.mapped()?, model.checkpoint.clone());
         let unknown = check_known(&mapped.layout, &source.tensors)?;
         let loaders = Loaders::new(Some(&mapped.family), &source.config)?;
-        let selection = Selection::new(&mapped.layout, loaders, &source.tensors, options)?;
         let mut scheme = options.scheme;
-        if let Scheme::Int4(int4) = &mut scheme
-            && options.choose_group
-        {
-            int4.group = Some(largest_group(&selection));
+        if options.open.container && mapped.family.loads_mxfp4(&source.config)? {
+            scheme = scheme.for_stacked_experts();
         }
+        let selection = Selection::new(&mapped.layout, loaders, &source.tensors, &scheme, options)?;
+        let scheme = loaders::choose(scheme, options.open, &selection);
         let caveats = loaders::check(&scheme, &selection, &mapped.family, &source.config)?;
         check_not_empty(&selection, options, source.config.model_type()?)?;
         selection.shapes().try_for_each(|(name, shape)| scheme.check(name, shape))?;
 
         let quantized = selection.chosen.len();
-        let method =
-            if let Scheme::Int4(int4) = scheme { format!(" ({})", int4.method) } else { String::new() };
+        let method = scheme.codec.method().map(|method| format!(" ({method})")).unwrap_or_default();
         let tp = TpSizes::of(&scheme, &selection, &mapped.layout, &source.config)?;
         let mut notes = vec![format!("{quantized} weights become {scheme}{method}"), tp.describe()];
         notes.extend(caveats);
         if !unknown.is_empty() {
             notes.push(format!("copied, as the mapping does not know them: {}", some_of(&unknown)));
         }
-        notes.extend(selection.unmatched.iter().map(|entry| format!("{IGNORE} {entry} matches no tensor")));
+        notes.extend(selection.notes.iter().cloned());
+        if model.quantization.as_ref().is_some_and(|it| !it.extras.is_empty()) {
+            notes.push("the source's scales of inputs and caches are left out".into());
+        }
+        let mut block = loaders::config_block(&scheme, &selection)?;
+        if let Some(template) = &options.template {
+            notes.extend(template.notes.iter().cloned());
+            if let Some(inputs) = template.inputs.clone() {
+                block = with_inputs(block, inputs);
+            }
+        }
         let report = Report {
             scheme,
             quantized,
@@ -103,15 +130,12 @@ impl Recipe {
             tp_sizes_with_expert_parallelism: tp.with_expert_parallelism,
             notes,
         };
-        Ok(Self { share_scales: options.share_scales, selection, source, report })
+        let encodings = encodings(&selection, options.share_scales && scheme.codec.has_tensor_scale())?;
+        Ok(Self { selection, encodings, block, source, report })
     }
 
-    /// The lazy quantized checkpoint. `calibrated` holds weights whose codes are known already.
-    fn apply(
-        self,
-        mut calibrated: BTreeMap<String, Packed>,
-        gpu: Option<Arc<Quantizer>>,
-    ) -> Result<(Checkpoint, Report)> {
+    /// The lazy quantized checkpoint, with the codes and scales that calibration has `learned`.
+    fn apply(self, mut learned: Outcome, gpu: Option<Arc<Quantizer>>) -> Result<(Checkpoint, Report)> {
         let (scheme, selection) = (&self.report.scheme, &self.selection);
         let mut tensors = Tensors::new();
         for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
@@ -120,23 +144,39 @@ impl Recipe {
             tensors
                 .insert(name.clone(), if is_known { checked_finite(name, tensor) } else { tensor.clone() });
         }
-        let shares =
-            self.share_scales && matches!(scheme, Scheme::Fp8(Fp8 { strategy: Strategy::Tensor, .. }));
-        for set in selection.fused_sets() {
-            let weights = set.iter().map(|&name| (name, &selection.tensors[name]));
-            let shared = shares.then(|| SharedAmax::new(weights.clone())).transpose()?.map(Arc::new);
-            for (name, weight) in weights {
-                let encoding = Encoding { shared: shared.clone(), gpu: gpu.clone() };
-                let packed = match calibrated.remove(name) {
-                    Some(packed) => packed,
-                    None => scheme.encode_with(name, weight, &encoding)?,
-                };
-                tensors.extend(scheme.store(name, weight.shape(), packed)?);
+        for (name, encoding) in self.encodings {
+            let weight = &selection.tensors[&name];
+            let packed = match learned.weights.remove(&name) {
+                Some(packed) => packed,
+                None => scheme.encode(&name, weight, &Encoding { gpu: gpu.clone(), ..encoding })?,
+            };
+            tensors.extend(scheme.store(&name, weight.shape(), packed)?);
+            if scheme.static_inputs {
+                let unreached =
+                    || format!("{name}: the forward pass does not use it, so its inputs have no scale");
+                let range = learned.ranges.inputs.get(&name).with_context(unreached);
+                let range = range.map_err(|error| error.hint(format!("leave it out with {IGNORE}")))?;
+                tensors.extend([scheme.input_scale(&name, *range)?]);
             }
         }
-        let config = with_quantization(&self.source.config, Some(loaders::config_block(scheme, selection)?));
+        for (attention, ranges) in learned.ranges.caches {
+            tensors.extend(scheme.cache_scales(&attention, ranges)?);
+        }
+        let config = with_quantization(&self.source.config, Some(self.block));
         Ok((Checkpoint { tensors, config, ..self.source }, self.report))
     }
+}
+
+/// With `shares`, the weights that engines fuse get one tensor-wide scale.
+fn encodings(selection: &Selection, shares: bool) -> Result<BTreeMap<String, Encoding>> {
+    let mut encodings = BTreeMap::new();
+    for set in selection.fused_sets() {
+        let weights = set.iter().map(|&name| (name, &selection.tensors[name]));
+        let shared = shares.then(|| SharedAmax::new(weights)).transpose()?.map(Arc::new);
+        let encoding = Encoding { shared, ..Encoding::default() };
+        encodings.extend(set.into_iter().map(|name| (name.to_owned(), encoding.clone())));
+    }
+    Ok(encodings)
 }
 
 /// Checks that the tensors which the mapping knows are the whole model, and lists the others.
@@ -157,16 +197,8 @@ fn check_not_empty(selection: &Selection, options: &QuantizeOptions, model_type:
     );
     ensure!(
         !selection.chosen.is_empty(),
-        "nothing would be quantized: every linear layer that was chosen is ignored";
-        "make {IGNORE} match fewer tensors"
+        "nothing would be quantized: every linear layer that was chosen is ignored or kept";
+        "make {IGNORE} match fewer tensors, or keep fewer layers"
     );
     Ok(())
-}
-
-/// The largest served group that divides every chosen matrix, or else the smallest, which then fails.
-fn largest_group(selection: &Selection) -> usize {
-    let divides =
-        |group: &usize| selection.shapes().all(|(_, shape)| shape.last().is_some_and(|len| len % group == 0));
-    let [.., smallest] = SERVED_GROUPS;
-    SERVED_GROUPS.into_iter().find(divides).unwrap_or(smallest)
 }

@@ -1,30 +1,29 @@
 //! Quantizes a model from start to end: on the CPU, on a GPU, or with calibration.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::{QuantizeOptions, Recipe, Report};
+use crate::calibrate::Outcome;
 use crate::checkpoint::Checkpoint;
 use crate::context::Progress;
 use crate::device::Device;
 use crate::device::cuda::Quantizer;
 use crate::error::{AddContext, Result, some_of};
-use crate::forward::{Calibration, calibrate};
-use crate::gptq::Outcome;
+use crate::forward::{CalibrationText, calibrate};
 use crate::open::Model;
 use crate::option::DEVICE;
-use crate::quant::Scheme;
+use crate::quant::Method;
 
 /// What finds the codes.
 pub enum Backend<'a> {
     Cpu,
     Gpu,
-    /// GPTQ, which runs the model now. The other backends work while the output is written.
+    /// Runs the model now. The other backends work while the output is written.
     Calibration {
-        text: Calibration,
+        text: CalibrationText,
         device: &'a dyn Device,
         progress: &'a Progress<'a>,
     },
@@ -36,58 +35,79 @@ pub struct Quantized {
     pub calibrated: Option<Calibrated>,
 }
 
-/// What GPTQ did.
+/// What calibration did.
 #[derive(Debug, Serialize)]
 pub struct Calibrated {
     pub tokens: usize,
+    /// Those that GPTQ rounded.
     pub weights: usize,
     /// The weights of experts that too few tokens reached.
     pub fallbacks: Vec<String>,
+    pub input_scales: usize,
+    /// The attentions that have scales for their cache.
+    pub cache_scales: usize,
 }
 
 /// Quantizes a model that is ready for export.
 pub fn quantize(model: &Model, options: &QuantizeOptions, backend: Backend) -> Result<Quantized> {
     let recipe = Recipe::new(model, options)?;
-    let (mut known_codes, mut gpu, mut calibrated, mut notes) = (BTreeMap::new(), None, None, Vec::new());
-    match (backend, recipe.report.scheme) {
-        (Backend::Calibration { text, device, progress }, Scheme::Int4(int4)) => {
-            let Outcome { weights, fallbacks, tokens } =
-                calibrate(model, &recipe.selection.chosen, int4, &text, device, progress)?;
-            let done = Calibrated { tokens, weights: weights.len(), fallbacks };
-            notes = [done.notes(recipe.selection.chosen.len()), device.take_notes()].concat();
-            (known_codes, calibrated) = (weights, Some(done));
+    let scheme = recipe.report.scheme;
+    let (mut outcome, mut gpu, mut calibrated, mut notes) = (Outcome::default(), None, None, Vec::new());
+    match backend {
+        Backend::Calibration { text, device, progress } => {
+            outcome = calibrate(model, &recipe.encodings, scheme, &text, device, progress)?;
+            // A dry run has seen no tokens.
+            calibrated = (outcome.tokens > 0).then(|| Calibrated::of(&outcome, &recipe));
+            notes.extend(calibrated.iter().flat_map(|done| done.notes(&recipe.report)));
+            notes.extend(device.take_notes());
         }
-        (Backend::Gpu, scheme) => {
+        Backend::Gpu => {
             let opened = Quantizer::open().context(format!("{DEVICE} cuda needs a GPU"));
             gpu = Some(Arc::new(opened.map_err(|error| error.hint(format!("use {DEVICE} cpu")))?));
-            if !scheme.has_gpu_kernel() {
+            if !scheme.codec.has_gpu_kernel() {
                 notes.push(
-                    "the CPU did the work: the GPU has kernels for FP8, and for rtn and minmax in groups \
-                     that are multiples of 8"
+                    "the CPU did the work: the GPU has kernels for FP8, and for INT4's rtn and minmax in \
+                     groups that are multiples of 8"
                         .into(),
                 );
             }
         }
-        _ => {}
+        Backend::Cpu => {}
     }
-    let (checkpoint, mut report) = recipe.apply(known_codes, gpu)?;
+    let (checkpoint, mut report) = recipe.apply(outcome, gpu)?;
     report.notes.extend(notes);
     Ok(Quantized { checkpoint, report, calibrated })
 }
 
 impl Calibrated {
-    /// `chosen` is the number of weights that are quantized.
-    fn notes(&self, chosen: usize) -> Vec<String> {
-        let Self { tokens, weights, fallbacks } = self;
-        let mut notes = vec![format!("calibrated {weights} weights on {tokens} tokens")];
+    fn of(outcome: &Outcome, Recipe { report, .. }: &Recipe) -> Self {
+        Self {
+            tokens: outcome.tokens,
+            weights: outcome.weights.len(),
+            fallbacks: outcome.fallbacks.clone(),
+            input_scales: if report.scheme.static_inputs { report.quantized } else { 0 },
+            cache_scales: outcome.ranges.caches.len(),
+        }
+    }
+
+    fn notes(&self, report: &Report) -> Vec<String> {
+        let Self { tokens, weights, fallbacks, input_scales, cache_scales } = self;
+        let is_gptq = report.scheme.codec.method() == Some(Method::Gptq);
+        let learned = [
+            is_gptq.then(|| format!("{weights} weights")),
+            (*input_scales > 0).then(|| format!("the inputs of {input_scales} weights")),
+            (*cache_scales > 0).then(|| format!("the caches of {cache_scales} layers")),
+        ];
+        let learned: Vec<String> = learned.into_iter().flatten().collect();
+        let mut notes = vec![format!("calibrated {} on {tokens} tokens", learned.join(" and "))];
         if !fallbacks.is_empty() {
             let (count, names) = (fallbacks.len(), some_of(fallbacks));
             notes.push(format!(
                 "{count} weights of experts that too few tokens reached fell back to mse: {names}"
             ));
         }
-        let unreached = chosen - weights - fallbacks.len();
-        if unreached > 0 {
+        let unreached = report.quantized - weights - fallbacks.len();
+        if is_gptq && unreached > 0 {
             notes.push(format!("{unreached} weights outside the forward pass, such as MTP's, use mse"));
         }
         notes

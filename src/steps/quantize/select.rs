@@ -8,7 +8,7 @@ use super::QuantizeOptions;
 use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Error, Result, bail, some_of};
 use crate::glob;
-use crate::mapping::{FormChoice, Kind, Layout, Role};
+use crate::mapping::{FormChoice, Kind, Layout, Role, Section};
 use crate::option::IGNORE;
 use crate::quant::{Loaders, Scheme};
 
@@ -18,8 +18,8 @@ pub struct Selection {
     pub tensors: Tensors,
     pub kinds: HashMap<String, Kind>,
     pub chosen: BTreeSet<String>,
-    /// Entries of `--ignore` that name no tensor.
-    pub unmatched: Vec<String>,
+    /// On what was asked for and is not chosen.
+    pub notes: Vec<String>,
     pub loaders: Loaders,
 }
 
@@ -28,11 +28,11 @@ impl Selection {
         layout: &Layout,
         loaders: Loaders,
         stored: &Tensors,
+        scheme: &Scheme,
         options: &QuantizeOptions,
     ) -> Result<Self> {
-        // MXFP4 holds stacked experts, and nothing else.
-        let stay_stacked = options.scheme == Scheme::Mxfp4;
-        let (experts_only, ignore) = (options.experts_only || stay_stacked, &options.ignore);
+        let (stay_stacked, ignore) = (scheme.is_stacked(), &options.ignore);
+        let experts_only = options.experts_only || stay_stacked;
         let kinds = layout.kinds();
         let restate = |layout: &Layout| {
             if stay_stacked { Ok(stored.clone()) } else { layout.restate(stored, layout, FormChoice::Split) }
@@ -46,24 +46,52 @@ impl Selection {
         let stacked = stored.keys().filter(|name| !tensors.contains_key(*name) && is_ignored(name));
         let ignored_rules: BTreeSet<usize> = stacked.filter_map(|name| Some(kinds.get(name)?.rule)).collect();
         let mut chosen = BTreeSet::new();
+        let mut passed_over = BTreeMap::<&str, Vec<&str>>::new();
         for (name, tensor) in &tensors {
             let ignored = is_ignored(name);
-            let Some(kind) = kinds.get(name).filter(|kind| !kind.section.is_tower()) else { continue };
-            let wanted = match kind.role {
+            let Some(kind) = kinds.get(name) else { continue };
+            if ignored || ignored_rules.contains(&kind.rule) || is_kept(layout, kind, options.keep) {
+                continue;
+            }
+            let is_matrix = !experts_only && matches!(tensor.shape(), [rows, _] if *rows > 1);
+            let is_possible = match kind.role {
                 Role::Expert => !name.ends_with("bias"),
-                Role::Linear => !experts_only && matches!(tensor.shape(), [rows, _] if *rows > 1),
+                Role::Linear | Role::Precise => is_matrix,
                 _ => false,
             };
-            if wanted && !ignored && !ignored_rules.contains(&kind.rule) {
-                chosen.insert(name.clone());
-            }
+            let is_usual = is_possible && kind.role != Role::Precise && !kind.section.is_tower();
+            let is_wanted = match &options.template {
+                Some(template) => template.quantizes(kind.section, name),
+                None => Some(is_usual),
+            };
+            let reason = match is_wanted {
+                Some(true) if is_matrix && !is_possible => "zoo quantizes no embedding, head or router",
+                Some(true) if !is_possible => continue,
+                Some(true) if scheme.static_inputs && kind.section != Section::Language => {
+                    "calibration does not reach their inputs"
+                }
+                Some(true) => {
+                    chosen.insert(name.clone());
+                    continue;
+                }
+                None if is_usual => "the release has nothing like them",
+                _ => continue,
+            };
+            passed_over.entry(reason).or_default().push(name);
         }
 
+        let unmatched = ignore.iter().zip(patterns).filter(|(_, pattern)| !pattern.used);
+        let mut notes =
+            Vec::from_iter(unmatched.map(|(entry, _)| format!("{IGNORE} {entry} matches no tensor")));
+        notes.extend(
+            passed_over.iter().map(|(reason, names)| format!("kept plain, as {reason}: {}", some_of(names))),
+        );
+        let layers = layout.pipeline_layers();
+        if let Some(template) = options.template.as_ref().filter(|template| template.layers != layers) {
+            notes.push(format!("the release has {} layers, and the model {layers}: each follows that of its number, or else most", template.layers));
+        }
         let rules: BTreeSet<usize> = chosen.iter().map(|name| kinds[name].rule).collect();
-        let unmatched =
-            ignore.iter().zip(patterns).filter(|(_, pattern)| !pattern.used).map(|(entry, _)| entry.clone());
-        let unmatched = unmatched.collect();
-        let mut selection = Self { tensors, kinds, chosen, unmatched, loaders };
+        let mut selection = Self { tensors, kinds, chosen, notes, loaders };
         selection.refuse_splits()?;
         let Self { tensors, chosen, .. } = &mut selection;
         if tensors.keys().any(|name| !stored.contains_key(name) && !chosen.contains(name)) {
@@ -113,6 +141,12 @@ impl Selection {
         }
         sets.into_values().collect()
     }
+}
+
+/// Whether a tensor lies in the `first` or the `last` layers of the decoder.
+fn is_kept(layout: &Layout, kind: &Kind, [first, last]: [usize; 2]) -> bool {
+    let layer = layout.rules[kind.rule].layer.filter(|_| kind.section == Section::Language);
+    layer.is_some_and(|layer| layer.index < first || layer.count - layer.index <= last)
 }
 
 /// An entry of `--ignore`.

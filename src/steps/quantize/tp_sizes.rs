@@ -5,7 +5,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::mapping::{Layout, Mark};
 use crate::option::{GROUP_SIZE, STRATEGY};
-use crate::quant::{Fp8, Int4, Scheme, Strategy};
+use crate::quant::{Codec, Int4, Scheme, Strategy};
 
 const TP_SIZES: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
 
@@ -70,11 +70,12 @@ impl Slicing<'_> {
     /// Whether each of `tp` ranks gets whole groups or blocks of a matrix.
     fn fits(&self, name: &str, tp: usize) -> bool {
         let Self { scheme, selection, layout, kv_heads } = *self;
-        let [row_unit, column_unit] = match scheme {
-            Scheme::Int4(Int4 { group, .. }) => [1, group.unwrap_or(8)],
-            Scheme::Fp8(Fp8 { strategy: Strategy::Block(block), .. }) => *block,
-            // Engines pad MXFP4 slices.
-            Scheme::Fp8(_) | Scheme::Mxfp4 => [1, 1],
+        let [row_unit, column_unit] = match (scheme.codec, scheme.codec.strategy()) {
+            // Engines pad the slices of stacked experts.
+            _ if scheme.is_stacked() => [1, 1],
+            (Codec::Int4(Int4 { group: None, .. }), _) => [1, 8],
+            (_, Strategy::Block(block)) => block,
+            _ => [1, 1],
         };
         let &[rows, columns] = selection.tensors[name].shape() else { return true };
         let slots =

@@ -11,7 +11,7 @@ use super::cholesky;
 use crate::device::cpu::product::{View, multiply};
 use crate::error::{Result, bail, ensure};
 use crate::option::METHOD;
-use crate::quant::{Grid, Int4};
+use crate::quant::{Grid, Rounding};
 use crate::tensor::{Region, Tensor};
 
 /// Rows of the weight that are rounded together, and columns between two matrix products.
@@ -66,8 +66,8 @@ impl Solver {
     }
 
     /// The codes and grids of a weight, both row-major.
-    pub fn solve(&self, weight: &Tensor, int4: Int4) -> Result<(Vec<u8>, Vec<Grid>)> {
-        let (size, group) = (self.order.len(), int4.group_of(self.order.len()));
+    pub fn solve(&self, weight: &Tensor, rounding: &Rounding) -> Result<(Vec<u8>, Vec<Grid>)> {
+        let (size, group) = (self.order.len(), rounding.group());
         let mut codes = vec![0; weight.elements()];
         let mut grids = vec![Grid::default(); codes.len() / group];
         let tiles = codes.par_chunks_mut(ROWS * size).zip(grids.par_chunks_mut(ROWS * size / group));
@@ -78,15 +78,15 @@ impl Solver {
             ensure!(values.iter().all(|value| value.is_finite()), "it holds NaN or infinity");
             let groups = values.chunks(group).zip(self.importance.chunks(group).cycle());
             for (grid, (values, importance)) in grids.iter_mut().zip(groups) {
-                *grid = Grid::search(values, Some(importance), int4.asymmetric, weight.dtype());
+                *grid = rounding.search(values, importance);
             }
-            self.round(&values, grids, codes);
+            self.round(rounding, &values, grids, codes);
             Ok(())
         })?;
         Ok((codes, grids))
     }
 
-    fn round(&self, values: &[f32], grids: &[Grid], codes: &mut [u8]) {
+    fn round(&self, rounding: &Rounding, values: &[f32], grids: &[Grid], codes: &mut [u8]) {
         let size = self.order.len();
         let (rows, group) = (values.len() / size, values.len() / grids.len());
         // Both have a row for each column, in the solver's order.
@@ -108,8 +108,9 @@ impl Solver {
                 let made = &mut errors[index * rows..][..rows];
                 for (row, (error, owed)) in made.iter_mut().zip(own).enumerate() {
                     let (at, grid) = (row * size + column, grids[row * (size / group) + column / group]);
-                    codes[at] = grid.code(values[at] + *owed / line[index]);
-                    *error = values[at] - grid.value(codes[at]);
+                    let (code, rounded) = rounding.round(grid, values[at] + *owed / line[index]);
+                    codes[at] = code;
+                    *error = values[at] - rounded;
                 }
                 for (owed, share) in earlier.chunks_mut(rows).zip(&line[first..]) {
                     owed.iter_mut().zip(&*made).for_each(|(owed, error)| *owed += share * error);

@@ -1,39 +1,44 @@
-//! GPTQ: INT4 codes chosen from how the weights are used on calibration text.
+//! What quantizing learns from running the model on calibration text.
 //!
-//! The layers are taken in turn. One pass over the text collects the Gram matrix of each linear
-//! layer's inputs, [`solve`] rounds the weights, and a second pass, with the rounded weights, gives
-//! the next layer its inputs. Routed experts are taken one at a time, on their own tokens.
-//! Activations and finished weights wait in scratch files.
+//! The layers are taken in turn. For [`gptq`], one pass over the text collects the Gram matrix of each
+//! linear layer's inputs, and the weights are rounded. Routed experts are taken one at a time, on their
+//! own tokens. Another pass, with any rounded weights, gives the next layer its inputs and measures the
+//! [`ranges`] that static scales need. Activations and finished weights wait in scratch files.
 
 mod cholesky;
-mod solve;
+mod gptq;
+mod ranges;
 mod spill;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use self::solve::{Gram, Solver};
+use self::gptq::{Gram, Solver};
+use self::ranges::Meter;
+pub use self::ranges::Ranges;
 use self::spill::Spill;
 use crate::context::{Progress, check_cancelled};
 use crate::device::{Device, Matrix};
 use crate::error::{AddContext, Result};
 use crate::model::blocks::{FeedForward, Layer, Mlp, Moe, Projection, stack_rows};
-use crate::model::pass::{Pass, State};
+use crate::model::pass::{Pass, State, Watcher};
 use crate::model::{Network, Tokens};
-use crate::quant::{Int4, Packed};
+use crate::quant::{Encoding, Method, Packed, Rounding, Scheme};
 
 /// About how many tokens are computed at a time.
 const BATCH_TOKENS: usize = 4096;
 
+#[derive(Default)]
 pub struct Outcome {
-    /// The chosen weights that were calibrated. The others are left to a method that needs no data.
+    /// The chosen weights that GPTQ rounded. The others are left to a method that needs no data.
     pub weights: BTreeMap<String, Packed>,
     /// The weights of experts that too few tokens reached.
     pub fallbacks: Vec<String>,
+    pub ranges: Ranges,
     pub tokens: usize,
 }
 
@@ -42,27 +47,27 @@ fn fewest_tokens(inputs: usize) -> usize {
     (inputs / 8).max(32)
 }
 
-/// Calibrates the `chosen` weights of the decoder's layers. `progress` counts layers.
-pub fn quantize(
+/// Learns what `scheme` needs for the `chosen` weights of the decoder's layers. `progress` counts layers.
+pub fn calibrate(
     device: &dyn Device,
     mut network: Network,
     texts: &[Tokens],
-    chosen: &BTreeSet<String>,
-    int4: Int4,
+    chosen: &BTreeMap<String, Encoding>,
+    scheme: Scheme,
     scratch: &Path,
     progress: &Progress,
 ) -> Result<Outcome> {
     let mut job = Calibrator {
         device,
         chosen,
-        int4,
+        scheme,
         width: network.hidden_size(),
         batches: Vec::new(),
         hidden: Spill::new(scratch)?,
         expert_inputs: Spill::new(scratch)?,
         selections: Spill::new(scratch)?,
         finished: Arc::new(Spill::new(scratch)?),
-        outcome: Outcome { weights: BTreeMap::new(), fallbacks: Vec::new(), tokens: 0 },
+        outcome: Outcome::default(),
     };
     let longest = texts.iter().map(|tokens| tokens.length).max().unwrap_or(0);
     for tokens in texts {
@@ -83,9 +88,15 @@ pub fn quantize(
     let count = network.layers.len();
     for (index, layer) in network.layers.iter_mut().enumerate() {
         progress(index as u64, count as u64);
-        job.calibrate(layer)?;
-        if index + 1 < count {
-            job.advance(layer)?;
+        if scheme.codec.method() == Some(Method::Gptq) {
+            job.round_layer(layer)?;
+        }
+        if scheme.has_static_scales() {
+            let meter = Meter::new(device, scheme.kv_cache);
+            job.advance(layer, Some(&meter))?;
+            meter.report(layer, &mut job.outcome.ranges);
+        } else if index + 1 < count {
+            job.advance(layer, None)?;
         }
     }
     Ok(job.outcome)
@@ -103,8 +114,8 @@ struct Batch {
 
 struct Calibrator<'a> {
     device: &'a dyn Device,
-    chosen: &'a BTreeSet<String>,
-    int4: Int4,
+    chosen: &'a BTreeMap<String, Encoding>,
+    scheme: Scheme,
     width: usize,
     batches: Vec<Batch>,
     hidden: Spill,
@@ -116,6 +127,17 @@ struct Calibrator<'a> {
 
 /// Gram matrices, by the name of a projection's first weight.
 type Grams = RefCell<HashMap<String, Gram>>;
+
+struct Recorder<'a> {
+    calibrator: &'a Calibrator<'a>,
+    grams: &'a Grams,
+}
+
+impl Watcher for Recorder<'_> {
+    fn input(&self, projection: &Projection, x: &Matrix) -> Result<()> {
+        self.calibrator.record(self.grams, projection, x)
+    }
+}
 
 impl Calibrator<'_> {
     fn load(&self, batch: &Batch) -> Result<State> {
@@ -135,7 +157,7 @@ impl Calibrator<'_> {
     }
 
     fn is_chosen(&self, projection: &Projection) -> bool {
-        projection.parts.iter().any(|part| self.chosen.contains(&part.name))
+        projection.parts.iter().any(|part| self.chosen.contains_key(&part.name))
     }
 
     fn record(&self, grams: &Grams, projection: &Projection, x: &Matrix) -> Result<()> {
@@ -159,11 +181,11 @@ impl Calibrator<'_> {
         Ok(())
     }
 
-    fn calibrate(&mut self, layer: &mut Layer) -> Result<()> {
+    fn round_layer(&mut self, layer: &mut Layer) -> Result<()> {
         let grams = Grams::default();
         let mut tokens_of: Vec<Vec<usize>> = Vec::new();
         for batch in &self.batches {
-            let watcher = |projection: &Projection, x: &Matrix| self.record(&grams, projection, x);
+            let watcher = Recorder { calibrator: self, grams: &grams };
             let pass = Pass { device: self.device, length: batch.length, watcher: Some(&watcher) };
             let x = pass.until_mlp(layer, &mut self.load(batch)?)?;
             match &layer.mlp {
@@ -183,16 +205,16 @@ impl Calibrator<'_> {
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
         if let FeedForward::Sparse(moe) = &mut layer.mlp {
             for (expert, tokens) in tokens_of.iter().enumerate() {
-                self.calibrate_expert(moe, expert, tokens)?;
+                self.round_expert(moe, expert, tokens)?;
             }
         }
         Ok(())
     }
 
-    fn calibrate_expert(&mut self, moe: &mut Moe, expert: usize, tokens: &[usize]) -> Result<()> {
+    fn round_expert(&mut self, moe: &mut Moe, expert: usize, tokens: &[usize]) -> Result<()> {
         let mlp = Mlp { up: moe.ups[expert].clone(), glu: moe.glu, down: moe.downs[expert].clone() };
         let names = mlp.up.parts.iter().chain(&mlp.down.parts).map(|part| &part.name);
-        let names: Vec<String> = names.filter(|name| self.chosen.contains(*name)).cloned().collect();
+        let names: Vec<String> = names.filter(|name| self.chosen.contains_key(*name)).cloned().collect();
         if names.is_empty() || tokens.len() < fewest_tokens(self.width) {
             self.outcome.fallbacks.extend(names);
             return Ok(());
@@ -219,13 +241,12 @@ impl Calibrator<'_> {
         let mut weights = Vec::new();
         for part in &projection.parts {
             let mut weight = part.weight.clone();
-            if self.chosen.contains(&part.name) {
-                let (codes, grids) = solver.solve(&weight, self.int4).context(&part.name)?;
-                let shape = [part.rows.len(), projection.inputs()];
-                let packed = Packed::from_int4(self.int4, weight.dtype(), shape, &codes, &grids)
-                    .context(&part.name)?;
+            if let Some(encoding) = self.chosen.get(&part.name) {
+                let rounding = Rounding::new(self.scheme.codec, &part.name, &weight, encoding)?;
+                let (codes, grids) = solver.solve(&weight, &rounding).context(&part.name)?;
+                let packed = rounding.pack(&codes, &grids).context(&part.name)?;
                 let packed = packed.try_map(|tensor| self.finished.keep(tensor))?;
-                weight = self.int4.decode(&part.name, &packed, shape, weight.dtype())?;
+                weight = rounding.decode(&part.name, &packed)?;
                 self.outcome.weights.insert(part.name.clone(), packed);
             }
             weights.push(weight);
@@ -235,11 +256,11 @@ impl Calibrator<'_> {
     }
 
     /// Moves every batch through a layer.
-    fn advance(&mut self, layer: &Layer) -> Result<()> {
+    fn advance(&mut self, layer: &Layer, watcher: Option<&dyn Watcher>) -> Result<()> {
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
             let (pass, mut state) =
-                (Pass { device: self.device, length: batch.length, watcher: None }, self.load(batch)?);
+                (Pass { device: self.device, length: batch.length, watcher }, self.load(batch)?);
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
             pass.layer(layer, &mut state)?;
             self.hidden.put(batch.first * self.width, &pass.download(&state.hidden)?)?;
