@@ -91,7 +91,7 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
 
 fn describe(account: &ForwardReport) -> String {
     let ForwardReport { pass, device, tensors, seconds, .. } = account;
-    let logits = tensors.iter().filter(|(name, _)| name.contains("logits"));
+    let logits = tensors.iter().filter(|(name, _)| name.contains("logits") || name.starts_with("last_"));
     let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());
@@ -100,8 +100,9 @@ fn describe(account: &ForwardReport) -> String {
     let mut lines = vec![
         format!("Ran {tokens} through the {pass} pass on the {device} in {seconds:.2} s"),
         format!("Wrote {} to {}", written.join(", "), account.destination),
-        format!("Most likely next token: {}", account.next_token),
     ];
+    lines.extend(account.next_token.map(|token| format!("Most likely next token: {token}")));
+    lines.extend(account.scores.as_ref().map(|scores| format!("Scores of the last token: {scores:?}")));
     if let Some(fastest) = account.repeat_seconds.iter().copied().reduce(f64::min) {
         lines.push(format!("The pass alone, at best: {:.1} ms", fastest * 1e3));
     }

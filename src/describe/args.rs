@@ -19,7 +19,7 @@ pub struct Subject {
     pub family: Family,
     /// Completed by the family.
     pub config: Config,
-    /// That of a Megatron checkpoint. Of any other model, only the number of MTP layers says anything.
+    /// That of a Megatron checkpoint. Of any other model, only the MTP layers and the head say anything.
     setting: Setting,
     is_megatron: bool,
     /// On the settings that zoo does not know.
@@ -68,7 +68,8 @@ impl Subject {
                 (Setting { layer_keys, ..setting }, true)
             }
             Some((_, Ok(mapped))) => {
-                (Setting { mtp_layers: mapped.setting.mtp_layers, ..Setting::default() }, false)
+                let Setting { mtp_layers, head, .. } = mapped.setting;
+                (Setting { mtp_layers, head, ..Setting::default() }, false)
             }
             _ => (Setting { mtp_layers: family.announced_mtp_layers(&config)?, ..Setting::default() }, false),
         };

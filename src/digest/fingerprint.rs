@@ -32,7 +32,7 @@ impl Fingerprint {
             let Observation::Logits { mtp, columns, values } = event else { return Ok(()) };
             for (row, piece) in rows.iter_mut().zip(values[0].chunks(columns.len())) {
                 row.extend_from_slice(piece);
-                if columns.end == network.vocab() {
+                if columns.end == network.outputs() {
                     fingerprint.push(&mtp.map_or("main".into(), |layer| format!("mtp.{layer}")), row)?;
                     row.clear();
                 }

@@ -11,9 +11,10 @@ use crate::engine::Span;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::{check_output_file, safetensors};
 
-/// The two tensors that every result has.
+/// Every result has the tokens, and the logits or, of a backbone, the last hidden state.
 pub const INPUT_IDS: &str = "input_ids";
 pub const LOGITS: &str = "logits";
+pub const LAST_HIDDEN_STATE: &str = "last_hidden_state";
 
 /// A file beside its destination. It is removed unless it is committed.
 pub struct ResultFile {
@@ -41,7 +42,10 @@ pub fn check_destination(path: &Path, force: bool) -> Result<()> {
 fn check_existing(path: &Path, force: bool) -> Result<()> {
     let Ok(found) = path.metadata() else { return Ok(()) };
     ensure!(found.is_file(), "{} is not a regular file", path.display(); "give --out the name of a file");
-    let is_result = |tensors: Tensors| tensors.contains_key(LOGITS) && tensors.contains_key(INPUT_IDS);
+    let is_result = |tensors: Tensors| {
+        tensors.contains_key(INPUT_IDS)
+            && [LOGITS, LAST_HIDDEN_STATE].iter().any(|name| tensors.contains_key(*name))
+    };
     let content = safetensors::read_file(path).ok();
     let weights = content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.contains("weight")));
     ensure!(!weights, "{} holds a model's weights", path.display(); "give --out another name");

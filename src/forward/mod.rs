@@ -64,6 +64,7 @@ pub fn source_of<'a>(model: &'a Model, flags: &'a Object) -> RunArguments<'a> {
         saved_all: is_own && carried().is_ok_and(|carried| carried.json() == config.json()),
         flags,
         config,
+        head: model.head(),
         usual_names: is_own,
         per_rank: model.stored.ranks.is_some(),
     }
@@ -125,7 +126,8 @@ pub fn hf_network(model: &Model) -> Result<Network> {
     for name in apart.iter().chain(in_towers.map(|(name, _)| name)) {
         tensors.remove(name);
     }
-    let mut network = model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?)?;
+    let mut network =
+        model::hf::read(&tensors, &model.checkpoint.config, &model.expected_args()?, model.head())?;
     if !apart.is_empty() {
         let why = format!("the forward pass leaves out {}, as the mapping does", some_of(&apart));
         network.unproved.push(("the tensors that the mapping ignores", why));

@@ -7,12 +7,13 @@ use std::time::Instant;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::file::{INPUT_IDS, LOGITS, ResultFile};
+use super::file::{INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, ResultFile};
 use super::{TensorType, is_megatron, network};
 use crate::checkpoint::Tensors;
 use crate::context::check_cancelled;
 use crate::device::Device;
 use crate::error::Result;
+use crate::mapping::Head;
 use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 use crate::open::Model;
 use crate::tensor::{DType, Tensor, settle};
@@ -27,8 +28,10 @@ pub struct ForwardReport {
     pub tokens: usize,
     /// Those in the file.
     pub tensors: BTreeMap<String, TensorType>,
-    /// The token with the largest logit at the last position.
-    pub next_token: usize,
+    /// The token with the largest logit at the last position. Only a language model has one.
+    pub next_token: Option<usize>,
+    /// A classifier's, at the last token that is not padding.
+    pub scores: Option<Vec<f32>>,
     /// The first of the tensors to hold NaN or infinity.
     pub first_not_finite: Option<String>,
     pub seconds: f64,
@@ -46,7 +49,11 @@ pub fn forward(
     hidden: bool,
     repeat: u16,
 ) -> Result<ForwardReport> {
-    let (network, tokens) = (network(model)?, Tokens::sequence(ids));
+    let (mut network, tokens) = (network(model)?, Tokens::sequence(ids));
+    if network.head != Head::Vocabulary {
+        // They draft tokens, which this model does not predict.
+        network.mtp.clear();
+    }
     tokens.check(network.vocab())?;
     let results = blank_results(&network, tokens.length, hidden);
     let file = ResultFile::create(out, &results)?;
@@ -61,8 +68,15 @@ pub fn forward(
         model::run(device, &[&network], &tokens, wanted, observe)?;
         Ok(start.elapsed().as_secs_f64())
     };
-    let mut recorder =
-        Recorder { file, next_token: 0, next_logit: f32::NEG_INFINITY, first_not_finite: None };
+    let mut recorder = Recorder {
+        file,
+        head: network.head,
+        scored_position: scored_position(model, &tokens),
+        scores: Vec::new(),
+        next_token: 0,
+        next_logit: f32::NEG_INFINITY,
+        first_not_finite: None,
+    };
     let seconds =
         timed(Wanted { hidden, logits: true }, &mut |event| recorder.take(event, network.hidden_size()))?;
     let again = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
@@ -77,7 +91,8 @@ pub fn forward(
         device: device.name(),
         tokens: tokens.length,
         tensors: results.into_iter().map(|(name, tensor)| (name, TensorType::of(&tensor))).collect(),
-        next_token: recorder.next_token,
+        next_token: (network.head == Head::Vocabulary).then_some(recorder.next_token),
+        scores: network.head.is_scores().then_some(recorder.scores),
         first_not_finite: recorder.first_not_finite,
         seconds,
         repeat_seconds,
@@ -93,8 +108,15 @@ fn hidden_name(stage: Stage) -> String {
     }
 }
 
-fn logits_name(mtp: Option<usize>) -> String {
-    mtp.map_or(LOGITS.into(), |index| format!("mtp_logits.{index}"))
+/// transformers scores a sequence by its last token that is not padding.
+fn scored_position(model: &Model, tokens: &Tokens) -> usize {
+    let padding = model.checkpoint.config.get("pad_token_id").and_then(|id| id.as_u64());
+    tokens.ids.iter().rposition(|&id| Some(id.into()) != padding).unwrap_or(0)
+}
+
+fn logits_name(head: Head, mtp: Option<usize>) -> String {
+    let main = if head == Head::Absent { LAST_HIDDEN_STATE } else { LOGITS };
+    mtp.map_or(main.into(), |index| format!("mtp_logits.{index}"))
 }
 
 /// Zeros with the names and shapes of the results.
@@ -103,7 +125,10 @@ fn blank_results(network: &Network, tokens: usize, hidden: bool) -> Tensors {
     let stages =
         [Stage::Embedding].into_iter().chain(layers.map(Stage::Layer)).chain(mtp.clone().map(Stage::Mtp));
     let outputs = stages.filter(|_| hidden).map(|stage| (hidden_name(stage), network.hidden_size()));
-    let logits = [None].into_iter().chain(mtp.map(Some)).map(|mtp| (logits_name(mtp), network.vocab()));
+    let logits = [None]
+        .into_iter()
+        .chain(mtp.map(Some))
+        .map(|mtp| (logits_name(network.head, mtp), network.outputs()));
     let floats =
         outputs.chain(logits).map(|(name, width)| (name, Tensor::zeros(DType::F32, vec![tokens, width])));
     floats.chain([(INPUT_IDS.into(), Tensor::zeros(DType::I64, vec![tokens]))]).collect()
@@ -112,6 +137,9 @@ fn blank_results(network: &Network, tokens: usize, hidden: bool) -> Tensors {
 /// Writes the results as they come, and keeps what the account says of them.
 struct Recorder {
     file: ResultFile,
+    head: Head,
+    scored_position: usize,
+    scores: Vec<f32>,
     /// The best at the last position so far, and its logit.
     next_token: usize,
     next_logit: f32,
@@ -122,9 +150,13 @@ impl Recorder {
     fn take(&mut self, event: Observation, hidden_size: usize) -> Result<()> {
         let (name, columns, values) = match event {
             Observation::Hidden { stage, values } => (hidden_name(stage), 0..hidden_size, &values[0]),
-            Observation::Logits { mtp, columns, values } => (logits_name(mtp), columns, &values[0]),
+            Observation::Logits { mtp, columns, values } => {
+                (logits_name(self.head, mtp), columns, &values[0])
+            }
         };
-        if name == LOGITS {
+        if name == LOGITS && self.head.is_scores() {
+            self.scores.extend(values.chunks(columns.len()).nth(self.scored_position).unwrap_or_default());
+        } else if name == LOGITS {
             for (token, &logit) in columns.clone().zip(&values[values.len() - columns.len()..]) {
                 if logit > self.next_logit {
                     (self.next_token, self.next_logit) = (token, logit);

@@ -12,7 +12,7 @@ use super::vocabulary::{self, Vocabulary, same_values};
 use super::{Adapter, agreement, art, bind, kernel, replace, tokenizer};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::error::{AddContext, Result, ensure, some_of};
-use crate::mapping::Layout;
+use crate::mapping::{Head, Layout};
 use crate::tensor::{DType, Tensor};
 
 /// A model that runs its adapters unmerged.
@@ -56,6 +56,10 @@ impl Adapted {
         variants: &[Layout],
         adapters: &[(Adapter, f32)],
     ) -> Result<Self> {
+        let mut vocabulary = Vocabulary::find(base)?;
+        if layout.is_some_and(|layout| layout.head != Head::Vocabulary) {
+            vocabulary = vocabulary.map(Vocabulary::without_head);
+        }
         let mut adapted = Self {
             checkpoint: base.clone(),
             deltas: Deltas::default(),
@@ -65,7 +69,7 @@ impl Adapted {
             base: base.clone(),
             experts: Experts::new(&base.tensors, layout)?,
             renames: layout.map(|layout| renames(&base.tensors, layout, variants)).unwrap_or_default(),
-            vocabulary: Vocabulary::find(base)?,
+            vocabulary,
             replaced: BTreeSet::new(),
             split_head: false,
         };

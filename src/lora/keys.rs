@@ -149,6 +149,17 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, AdaptedModule>> {
     Ok(modules)
 }
 
+/// The parameters that an adapter holds whole for a module at the top of the model, such as `score.weight`.
+pub fn whole_module(tensors: &Tensors, module: &str) -> Result<Tensors> {
+    let mut candidates = tensors.clone();
+    candidates.retain(|key, _| key.split('.').any(|word| word == module));
+    if candidates.is_empty() {
+        return Ok(candidates);
+    }
+    let whole = modules(&candidates)?.remove(module).map(|found| found.whole).unwrap_or_default();
+    Ok(whole.into_iter().map(|(name, saved)| (format!("{module}.{name}"), saved.tensor)).collect())
+}
+
 /// Adds the modules of a file that lies beside an adapter's own.
 pub fn add_whole(targets: &mut Vec<AdaptedModule>, beside: Vec<AdaptedModule>) -> Result<()> {
     let places: BTreeMap<String, usize> = targets.iter().map(|target| target.name.clone()).zip(0..).collect();

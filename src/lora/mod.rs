@@ -28,8 +28,10 @@ mod vocabulary;
 use std::collections::BTreeMap;
 
 pub use self::adapted::{Adapted, Merged};
+pub use self::keys::whole_module;
 pub use self::tokenizer::is_tokenizer_file;
 pub use self::unmerged::Unmerged;
+pub use self::vocabulary::vocabulary_head;
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 

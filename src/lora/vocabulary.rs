@@ -1,6 +1,6 @@
 //! The embedding and the head, which may be one tensor.
 
-use crate::checkpoint::{Checkpoint, Tensors, leaf_of};
+use crate::checkpoint::{Checkpoint, Tensors, leaf_of, module_of};
 use crate::config::Config;
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
@@ -33,6 +33,11 @@ impl Vocabulary {
         Ok(Some(Self { embedding, head, may_be_tied: may_be_tied(base)? }))
     }
 
+    /// The same for a model that has no such head, whatever its config says of tying.
+    pub fn without_head(self) -> Self {
+        Self { may_be_tied: false, ..self }
+    }
+
     /// Whether transformers makes one tensor of the two. This reads them if both are stored.
     pub fn is_tied(&self, tensors: &Tensors) -> Result<bool> {
         match tensors.get(&self.head) {
@@ -61,6 +66,12 @@ impl Vocabulary {
         }
         Ok(size)
     }
+}
+
+/// The stored tensors of a base's head.
+pub fn vocabulary_head(base: &Checkpoint) -> Result<Vec<String>> {
+    let Some(Vocabulary { head, .. }) = Vocabulary::find(base)? else { return Ok(Vec::new()) };
+    Ok(base.tensors.keys().filter(|name| module_of(name) == module_of(&head)).cloned().collect())
 }
 
 /// The head of a base that ties it and stores no embedding.

@@ -41,11 +41,22 @@ const READ_BY_ZOO: [&str; 27] = [
     "bridge.mtp_spec_transform",
     "bridge.leaves_out_mtp",
 ];
+/// Those of `heads.zoo`.
+const OF_HEADS: [&str; 8] = [
+    "classes.sequence",
+    "classes.token",
+    "classes.generative",
+    "classes.custom",
+    "classes.backbone",
+    "backbone_prefix",
+    "classifier_module",
+    "token_classifier_has_bias",
+];
 /// `let run_config.rope_type = "yarn"` sets that field of the model in Megatron-Bridge's `run_config.yaml`.
 const RUN_CONFIG: &str = "run_config.";
 
 pub(super) fn is_read_by_zoo(name: &str) -> bool {
-    READ_BY_ZOO.contains(&name) || name.starts_with(RUN_CONFIG)
+    READ_BY_ZOO.contains(&name) || OF_HEADS.contains(&name) || name.starts_with(RUN_CONFIG)
 }
 
 impl Family {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use super::family::Family;
+use super::head::Head;
 use super::layout::{Layout, Rule};
 use super::setting::Setting;
 use super::syntax::Body;
@@ -26,7 +27,20 @@ pub enum Evidence<'a> {
         origin: &'a Tensors,
     },
     /// The names in a Megatron run's memory: each as it is, and [`unnumbered`](super::unnumbered).
-    Ranks(&'a BTreeSet<String>),
+    Ranks {
+        names: &'a BTreeSet<String>,
+        origin: &'a Tensors,
+    },
+}
+
+impl<'a> Evidence<'a> {
+    /// The tensors that show the Hugging Face names. An origin may list none.
+    pub(super) fn hf(self) -> &'a Tensors {
+        match self {
+            Self::Hf(tensors) => tensors,
+            Self::Sharded { origin, .. } | Self::Ranks { origin, .. } => origin,
+        }
+    }
 }
 
 /// How well a layout fits. A field decides only where those before it are equal.
@@ -104,7 +118,7 @@ impl Family {
                 }));
             }
             Evidence::Sharded { frameworks, .. } => (frameworks, None),
-            Evidence::Ranks(_) => (&self.trainers()[..], Some(LayerKeys::PerLayer)),
+            Evidence::Ranks { .. } => (&self.trainers()[..], Some(LayerKeys::PerLayer)),
         };
         let all = vary(all, frameworks, |setting, framework| {
             (setting.framework, setting.layer_keys) = (framework, layer_keys)
@@ -118,13 +132,13 @@ impl Family {
         let is_there = |rule: &Rule| match evidence {
             Evidence::Hf(tensors) => rule.is_in(Side::Hf, tensors),
             Evidence::Sharded { tensors, .. } => rule.is_in(Side::Sharded, tensors),
-            Evidence::Ranks(names) => layout.is_in_memory(rule, names),
+            Evidence::Ranks { names, .. } => layout.is_in_memory(rule, names),
         };
         let mut fit = Fit { rules: layout.score(is_there), ..Fit::default() };
         if !matches!(evidence, Evidence::Hf(_)) {
             fit.vision = layout.has_vision_tower(is_there) == setting.vision;
         }
-        if let Evidence::Sharded { origin, .. } = evidence
+        if let Evidence::Sharded { origin, .. } | Evidence::Ranks { origin, .. } = evidence
             && !origin.is_empty()
         {
             fit.origin_rules = layout.score(|rule| rule.is_in(Side::Hf, origin));
@@ -158,9 +172,32 @@ impl Family {
         best.ok_or_else(|| failure.unwrap_or_else(no_target))
     }
 
-    /// The setting that fits best, with the parallelism of `base`. [`Layout::check`] says whether it fits.
+    /// The best candidate without MTP, with the checkpoint's own head and prefix.
+    fn best_with_head(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Candidate> {
+        let usual = Setting { head: Some(Head::Vocabulary), bare: false, ..base.clone() };
+        let (mut best, hf) = (self.best(config, &usual, evidence)?, evidence.hf());
+        if !hf.is_empty() && best.layout.embedding().is_some_and(|rule| !rule.is_in(Side::Hf, hf)) {
+            let bare = self.best(config, &Setting { bare: true, ..usual }, evidence)?;
+            if bare.fit > best.fit {
+                best = bare;
+            }
+        }
+        let head = match base.head {
+            Some(head) => head,
+            None => self.detect_head(config, &best.setting, &best.layout, evidence)?,
+        };
+        if head == Head::Vocabulary {
+            return Ok(best);
+        }
+        // Where no names show otherwise, a backbone has those that transformers saves.
+        let bare = best.setting.bare || (hf.is_empty() && head == Head::Absent);
+        self.judge(config, Setting { head: Some(head), bare, ..best.setting }, evidence)
+    }
+
+    /// The setting that fits best, with the parallelism of `base`, and its head if it has one.
+    /// [`Layout::check`] says whether it fits.
     pub fn detect(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<(Setting, Layout)> {
-        let mut best = self.best(config, base, evidence)?;
+        let mut best = self.best_with_head(config, base, evidence)?;
         // The config is no guide to MTP: add layers for as long as their tensors are there.
         for mtp_layers in 1..=MAX_MTP_LAYERS {
             match self.judge(config, Setting { mtp_layers, ..best.setting.clone() }, evidence) {

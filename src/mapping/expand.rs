@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::algebra;
 use super::eval::{Evaluator, Locals};
+use super::head::{self, Head};
 use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Layout, Rule, Slot};
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
@@ -50,7 +51,7 @@ struct Expansion<'a> {
     originals: Vec<&'a Span>,
 }
 
-pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
+pub fn expand(mut evaluator: Evaluator, head: Head) -> Result<Layout> {
     let framework = evaluator.setting.framework;
     let root = evaluator.family.root(framework)?;
     let mut expansion = Expansion {
@@ -71,11 +72,35 @@ pub fn expand(mut evaluator: Evaluator) -> Result<Layout> {
     };
     expansion.call(&root.name, Vec::new(), &Place::default())?;
     expansion.check_originals()?;
+    expansion.replace_head(head)?;
+    if expansion.evaluator.setting.bare {
+        let prefix = expansion.evaluator.constant("backbone_prefix")?.to_string();
+        expansion.layout.make_bare(&prefix);
+    }
     expansion.layout.find_queries_and_keys();
     Ok(expansion.layout)
 }
 
 impl<'a> Expansion<'a> {
+    /// Puts another head in the place of the language model's, unless the family states a classifier itself.
+    fn replace_head(&mut self, head: Head) -> Result<()> {
+        let (labels, bias) = match head {
+            Head::Vocabulary => return Ok(()),
+            Head::Scores { labels, bias } => (labels, bias),
+            Head::Absent => (0, false),
+        };
+        let module = self.evaluator.constant("classifier_module")?.to_string();
+        let block = self.evaluator.family.definition(DefinitionKind::Block, head::BLOCK);
+        let embedding = self.layout.prefix_and_width().filter(|_| !self.layout.states_classifier(&module));
+        let Some((block, (prefix, width))) = block.zip(embedding) else { return Ok(()) };
+        self.layout.remove_vocabulary_head(head);
+        // The new head may take the key of the old one.
+        self.owners.clear();
+        let [labels, width] = [labels, width].map(|size| Value::Number(size as f64));
+        let arguments = vec![Value::Text(prefix.into()), labels, width, Value::Bool(bias)];
+        self.call(&block.name, arguments, &Place::default())
+    }
+
     fn call(&mut self, name: &Span, arguments: Vec<Value>, place: &Place) -> Result<()> {
         let block = self.evaluator.family.definition(DefinitionKind::Block, name.as_str());
         let Some((block, Body::Block(body))) = block.map(|block| (block, &block.body)) else {

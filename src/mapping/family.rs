@@ -69,6 +69,7 @@ impl Family {
                 flags.insert(flag.to_owned(), value);
             }
         }
+        self.head(config, setting)?.settle_tying(&mut flags);
         Ok(flags)
     }
 
@@ -79,7 +80,7 @@ impl Family {
 
     pub fn expand(&self, config: &Config, setting: &Setting) -> Result<Layout> {
         self.check_framework(setting.framework)?;
-        expand(Evaluator::new(self, config, setting))
+        expand(Evaluator::new(self, config, setting), self.head(config, setting)?)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::algebra::Piece;
+use super::head::Head;
 use super::memory::Memory;
 use super::terms::{Framework, Layer, LayerKeys, Role, Section, Segment, Side};
 use crate::checkpoint::Tensors;
@@ -137,6 +138,7 @@ pub fn is_router_bias(name: &str, kind: Option<&Kind>) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub framework: Framework,
+    pub head: Head,
     pub rules: Vec<Rule>,
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.

@@ -13,8 +13,8 @@ use crate::error::{Error, Result, bail};
 use crate::option::{MAPPING, MAPPING_FILE};
 
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/mappings.rs"));
-/// The built-in file that every family includes first, without saying so.
-const PRELUDE: &str = "in_memory";
+/// The built-in files that every family includes first, without saying so.
+const PRELUDE: [&str; 2] = ["in_memory", "heads"];
 const MAX_FILES: usize = 64;
 
 type Files = BTreeMap<String, Arc<File>>;
@@ -62,7 +62,8 @@ impl Library {
     }
 
     fn assemble(&self, file: &Arc<File>) -> Result<Family> {
-        let mut files = Vec::from_iter(PARSED.as_ref().map_err(Error::clone)?.get(PRELUDE).cloned());
+        let built_in = PARSED.as_ref().map_err(Error::clone)?;
+        let mut files: Vec<_> = PRELUDE.iter().filter_map(|name| built_in.get(*name)).cloned().collect();
         self.gather(file, &mut Vec::new(), &mut files)?;
         let family = Family(Arc::new(Definitions::new(files)?));
         check(&family)?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::head::Head;
 use super::parallel::Parallelism;
 use super::terms::{Framework, LayerKeys};
 
@@ -17,4 +18,8 @@ pub struct Setting {
     pub parallelism: Parallelism,
     /// Which value each `variant` has. The first, if absent.
     pub variants: BTreeMap<String, usize>,
+    /// If absent, as the config's class says.
+    pub head: Option<Head>,
+    /// Whether the Hugging Face names lack the backbone's prefix: `layers.0` for `model.layers.0`.
+    pub bare: bool,
 }

@@ -34,7 +34,10 @@ impl Network {
             }
             projection.attach(adapters)
         };
-        self.head.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join)).try_for_each(&mut attach)?;
+        self.output_layer
+            .iter_mut()
+            .chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join))
+            .try_for_each(&mut attach)?;
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             layer.projections_mut().into_iter().try_for_each(&mut attach)?;
             if let FeedForward::Sparse(Moe { ups, downs, .. }) = &mut layer.mlp {

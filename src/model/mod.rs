@@ -23,14 +23,16 @@ use self::blocks::{Embedding, Layer, Projection};
 pub use self::run::{Observation, Stage, Wanted, run};
 pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;
+use crate::mapping::Head;
 
 /// A language model, ready to run. Building one reads no weights.
 pub struct Network {
     pub embedding: Embedding,
     pub layers: Vec<Layer>,
     norm: Norm,
-    /// The output layer, in pieces of the vocabulary.
-    head: Vec<Projection>,
+    pub head: Head,
+    /// The head's linear layer, in pieces of its rows. A backbone has none.
+    output_layer: Vec<Projection>,
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
     pub mtp: Vec<MtpLayer>,
@@ -53,6 +55,24 @@ pub struct MtpLayer {
 impl Network {
     pub fn vocab(&self) -> usize {
         self.embedding.table.shape()[0]
+    }
+
+    /// How many values it gives for each token: logits, scores, or the last hidden state.
+    pub fn outputs(&self) -> usize {
+        match self.head {
+            Head::Vocabulary => self.vocab(),
+            Head::Scores { labels, .. } => labels,
+            Head::Absent => self.hidden_size(),
+        }
+    }
+
+    /// What those values are called.
+    pub fn output_name(&self) -> &'static str {
+        match self.head {
+            Head::Vocabulary => "logits",
+            Head::Scores { .. } => "scores",
+            Head::Absent => "last hidden states",
+        }
     }
 
     pub fn hidden_size(&self) -> usize {

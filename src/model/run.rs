@@ -32,6 +32,7 @@ pub enum Observation<'a> {
     /// The output of a stage, before any final norm.
     Hidden { stage: Stage, values: &'a [Vec<f32>] },
     /// Some columns of the logits of the decoder or of an MTP layer. They come in order.
+    /// A classifier's scores stand in their place, and so does a backbone's last hidden state.
     Logits { mtp: Option<usize>, columns: Range<usize>, values: &'a [Vec<f32>] },
 }
 
@@ -56,7 +57,10 @@ pub fn run(
     let first = networks.first().context("there is no model to run")?;
     let shape = |network: &Network| {
         let (layers, mtp, width) = (network.layers.len(), network.mtp.len(), network.hidden_size());
-        format!("{layers} layers and {mtp} for MTP, {width} wide, with a vocabulary of {}", network.vocab())
+        let (vocab, outputs, name) = (network.vocab(), network.outputs(), network.output_name());
+        format!(
+            "{layers} layers and {mtp} for MTP, {width} wide, with a vocabulary of {vocab} and {outputs} {name}"
+        )
     };
     for other in networks {
         ensure!(
@@ -78,8 +82,8 @@ pub fn run(
 /// The weights of a run, in the order of use.
 fn schedule(networks: &[&Network]) -> Vec<Tensor> {
     let mut order: Vec<&Projection> = Vec::new();
-    let pieces = 0..networks[0].head.len();
-    let heads = pieces.flat_map(|piece| networks.iter().map(move |network| &network.head[piece]));
+    let pieces = 0..networks[0].output_layer.len();
+    let heads = pieces.flat_map(|piece| networks.iter().map(move |network| &network.output_layer[piece]));
     for index in 0..networks[0].layers.len() {
         order.extend(networks.iter().flat_map(|network| network.layers[index].projections()));
     }
@@ -163,9 +167,14 @@ impl Run<'_> {
             let norm = mtp.map_or(&network.norm, |index| &network.mtp[index].norm);
             state.hidden = self.pass.device.norm(&state.hidden, norm)?;
         }
-        for (piece, first) in networks[0].head.iter().enumerate() {
+        if networks[0].output_layer.is_empty() && self.wanted.logits {
+            states.iter().enumerate().try_for_each(|(index, state)| self.fetch(index, &state.hidden))?;
+            let columns = 0..networks[0].hidden_size();
+            return (self.observe)(Observation::Logits { mtp, columns, values: &self.values });
+        }
+        for (piece, first) in networks[0].output_layer.iter().enumerate() {
             for (index, network) in networks.iter().enumerate() {
-                let logits = self.pass.project(&network.head[piece], &states[index].hidden)?;
+                let logits = self.pass.project(&network.output_layer[piece], &states[index].hidden)?;
                 if self.wanted.logits {
                     self.fetch(index, &logits)?;
                     if let Some(cap) = network.logit_cap {

@@ -38,13 +38,24 @@ impl Model {
                 Err(error) => return Err(error),
             }
             if dtype.is_none() {
-                self.convert_dtypes(&mut changes, |name| origin.inventory.get(name).map(Tensor::dtype))?;
+                let of_head = self.dtypes_of_new_head(&origin)?;
+                let wanted =
+                    |name: &str| origin.inventory.get(name).map(Tensor::dtype).or(of_head.get(name).copied());
+                self.convert_dtypes(&mut changes, wanted)?;
                 changes.notes.extend(self.note_on_master_weights(&origin));
             }
         }
         changes.notes.extend(self.notes_on_source()?);
         self.cast(dtype, &mut changes)?;
         Ok(changes)
+    }
+
+    /// A critic's origin may have no value head, which then gets the dtype of the origin's weights.
+    fn dtypes_of_new_head(&self, origin: &Origin) -> Result<BTreeMap<String, DType>> {
+        let largest = origin.inventory.values().max_by_key(|tensor| tensor.elements());
+        let Some(largest) = largest.filter(|_| self.head().is_scores()) else { return Ok(BTreeMap::new()) };
+        let module = self.mapped()?.family.classifier_module(&self.checkpoint.config)?;
+        Ok(["weight", "bias"].map(|name| (format!("{module}.{name}"), largest.dtype())).into())
     }
 
     /// FSDP and ZeRO save fp32, and an origin that is only a config has no dtypes to return to.

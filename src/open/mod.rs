@@ -130,8 +130,8 @@ impl Located {
             Format::Dcp | Format::DcpSafetensors | Format::Verl | Format::DeepSpeed | Format::FsdpDtensor => {
                 let saved = format::state_dict::read(format, dir)?;
                 if format == Format::Dcp && fsdp_dtensor::is_megatrons(&saved.tensors) {
-                    from_sharded(Format::FsdpDtensor, origin()?, options, |family, config| {
-                        legacy::join(fsdp_dtensor::as_one_rank(saved)?, family, config)
+                    from_sharded(Format::FsdpDtensor, origin()?, options, |family, config, origin| {
+                        legacy::join(fsdp_dtensor::as_one_rank(saved)?, family, config, origin)
                     })
                 } else {
                     state_dict::open(format, saved, origin()?, options)
@@ -139,15 +139,19 @@ impl Located {
             }
             Format::TorchDist => {
                 let saved = torch_dist::read(dir)?;
-                from_sharded(format, origin()?, options, |_, _| Ok(saved))
+                from_sharded(format, origin()?, options, |_, _, _| Ok(saved))
             }
             Format::Legacy => {
                 let ranks = format::legacy::read(dir)?;
-                from_sharded(format, origin()?, options, |family, config| legacy::join(ranks, family, config))
+                from_sharded(format, origin()?, options, |family, config, origin| {
+                    legacy::join(ranks, family, config, origin)
+                })
             }
             Format::Paddle => {
                 let flex = format::paddle::read(dir)?;
-                from_sharded(format, origin()?, options, |family, config| paddle::join(flex, family, config))
+                from_sharded(format, origin()?, options, |family, config, _| {
+                    paddle::join(flex, family, config)
+                })
             }
         };
         opened.context(self.source.display())

@@ -6,11 +6,12 @@ use super::glu_rows::Interleaved;
 use super::origin::Origin;
 use crate::checkpoint::Checkpoint;
 use crate::config::Object;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
 use crate::format::{Format, Saved};
-use crate::mapping::{Evidence, Family, FormChoice, Kind, Layout, Section, Setting, Side};
+use crate::mapping::{Evidence, Family, FormChoice, Head, Kind, Layout, Section, Setting, Side};
 use crate::megatron::saved;
 use crate::megatron::stated::Disagreement;
+use crate::option::MAPPING_FILE;
 use crate::quant::Quantization;
 use crate::tensor::Tensor;
 
@@ -51,6 +52,14 @@ impl Mapped {
     pub fn of_hf(family: Family, checkpoint: &Checkpoint) -> Result<Self> {
         let evidence = Evidence::Hf(&checkpoint.tensors);
         let (setting, layout) = family.detect(&checkpoint.config, &Setting::default(), evidence)?;
+        if let Some(cause) = family.unknown_head(&checkpoint.config, &checkpoint.tensors)?
+            && layout.check(Side::Hf, &checkpoint.tensors).is_err()
+        {
+            bail!(
+                "{cause}, and zoo knows only a head that is one linear layer";
+                "{MAPPING_FILE} can map or `ignore` its tensors"
+            );
+        }
         Ok(Self { family, setting, layout })
     }
 }
@@ -68,6 +77,11 @@ pub struct Weight {
 impl Model {
     pub fn mapped(&self) -> Result<&Mapped> {
         self.mapped.as_ref().map_err(Error::clone)
+    }
+
+    /// What it ends in. Without a mapping, it is taken for a language model.
+    pub fn head(&self) -> Head {
+        self.mapped.as_ref().map_or(Head::Vocabulary, |mapped| mapped.layout.head)
     }
 
     /// Finds the layout again, after tensors were added or taken away, or the config was changed.
@@ -106,8 +120,8 @@ impl Model {
         let Checkpoint { tensors, config, .. } = &self.checkpoint;
         let (tensors, usual) = match &self.mapped {
             Ok(Mapped { family, setting, layout }) => {
-                let usual =
-                    family.expand(config, &Setting { variants: BTreeMap::new(), ..setting.clone() })?;
+                let usual = Setting { variants: BTreeMap::new(), bare: false, ..setting.clone() };
+                let usual = family.expand(config, &usual)?;
                 let mut tensors = layout.restate(tensors, &usual, FormChoice::Split)?;
                 tensors.retain(|name, _| layout.ignores(name).is_none());
                 (tensors, usual)

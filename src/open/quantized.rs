@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Model;
 use crate::checkpoint::module_of;
 use crate::error::Result;
-use crate::mapping::{Kind, Role, Section, unnumbered};
+use crate::mapping::{Head, Kind, Role, Section, unnumbered};
 use crate::quant::{self, Declaration, Module, Modules};
 
 const HEAD: &str = "lm_head.weight";
@@ -50,6 +50,7 @@ impl Model {
             kinds.iter().any(|(name, kind)| is_stored(name, kind))
         };
         if has_role(Role::Embedding)
+            && self.head() == Head::Vocabulary
             && !has_role(Role::Head)
             && !tensors.keys().any(|name| name.ends_with(HEAD))
         {

@@ -7,11 +7,11 @@ use super::model::{Mapped, Model};
 use super::origin::Origin;
 use super::run::{self, Review};
 use super::trainer;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::format::{Format, Saved};
-use crate::mapping::{Evidence, Family, Framework, Setting, Side};
+use crate::mapping::{Class, Evidence, Family, Framework, Head, Setting, Side};
 use crate::option::VOCAB_SIZE;
 use crate::quant;
 
@@ -24,7 +24,7 @@ pub fn named_as_hf(
 ) -> Result<Model> {
     let declaration = quant::Declaration::of(&checkpoint)?;
     let quant::Dequantized { mut checkpoint, quantization } = quant::dequantize(checkpoint, options.dtype)?;
-    let mut warnings = Vec::new();
+    let (mut warnings, mut notes) = (Vec::new(), Vec::new());
     let mapped = match options.library.find(&checkpoint.config) {
         // The user's own mapping is at fault, and must not be passed over.
         Err(error) if options.library.has_any_own() => return Err(error),
@@ -32,6 +32,13 @@ pub fn named_as_hf(
         Ok(family) => {
             checkpoint.config = family.complete(&checkpoint.config)?;
             warnings.extend(family.warnings(&checkpoint.config)?);
+            if format != Format::HuggingFace
+                && !checkpoint.tensors.keys().any(|name| name.contains("lm_head."))
+            {
+                let head =
+                    Head::of_module(&checkpoint.tensors, &family.classifier_module(&checkpoint.config)?);
+                notes.extend(follow_critic(&family, &mut checkpoint.config, head)?);
+            }
             Mapped::of_hf(family, &checkpoint)
         }
     };
@@ -45,23 +52,24 @@ pub fn named_as_hf(
         origin: None,
         disagreements: Vec::new(),
         warnings,
-        notes: Vec::new(),
+        notes,
         interleaved: Interleaved::default(),
     };
     model.audit_quantization(declaration, options.lenient)?;
     Ok(model)
 }
 
-/// `read` gives whole tensors under the trainer's keys, for which it may need the family.
+/// `read` gives whole tensors under the trainer's keys, for which it may need the family, the config and the
+/// origin's tensors.
 pub fn from_sharded(
     format: Format,
     origin: Origin,
     options: &OpenOptions,
-    read: impl FnOnce(&Family, &Config) -> Result<Saved>,
+    read: impl FnOnce(&Family, &Config, &Tensors) -> Result<Saved>,
 ) -> Result<Model> {
     let family = options.library.find(&origin.checkpoint.config)?;
-    let config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
-    let mut stored = read(&family, &config)?;
+    let mut config = with_vocabulary(family.complete(&origin.checkpoint.config)?, options.vocab_size)?;
+    let mut stored = read(&family, &config, &origin.inventory)?;
     let interleaved = match &mut stored.args {
         Some(args) => Interleaved::take_from(args, options.glu_rows)?,
         None => Interleaved::default(),
@@ -72,6 +80,7 @@ pub fn from_sharded(
         "it holds a LoRA adapter";
         "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
     );
+    let critic = follow_critic(&family, &mut config, Head::of_critic(&stored.tensors))?;
     let frameworks = match format {
         Format::Paddle => vec![Framework::Paddle],
         _ if format.is_state_dict() => vec![Framework::Torchtitan],
@@ -82,12 +91,16 @@ pub fn from_sharded(
     let (setting, layout) = family.detect(&config, &Setting::default(), evidence)?;
     let mapped = Mapped { family, setting, layout };
 
-    let review = match format {
+    let mut review = match format {
         Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
             run::review(&mut stored, &mapped, &config, options)?
         }
         _ => Review::default(),
     };
+    if mapped.layout.head.is_scores() {
+        // A critic has the arguments of its actor, which may be tied. Its head is there either way.
+        review.disagreements.retain(|one| one.setting != "untie_embeddings_and_output_weights");
+    }
     let fits = mapped.layout.check(Side::Sharded, &stored.tensors);
     // Where the shapes do not fit either, the disagreement is the likelier cause.
     let is_tolerated = options.lenient && fits.is_ok();
@@ -111,9 +124,21 @@ pub fn from_sharded(
         origin: Some(origin),
         disagreements: review.disagreements,
         warnings,
-        notes: interleaved.note().into_iter().chain(review.notes).collect(),
+        notes: interleaved.note().into_iter().chain(review.notes).chain(critic).collect(),
         interleaved,
     })
+}
+
+/// A trainer gives a critic the config of the language model that it started from. Where a checkpoint has such
+/// a `head`, this makes the config a token classifier's, and gives a note.
+fn follow_critic(family: &Family, config: &mut Config, head: Option<Head>) -> Result<Option<String>> {
+    let Some(head) = head else { return Ok(None) };
+    if ![Class::Generative, Class::Backbone].contains(&family.class(config)?) {
+        return Ok(None);
+    }
+    *config = family.as_classifier(config, Class::Token, head)?;
+    let class = config.json()["architectures"][0].as_str().unwrap_or_default();
+    Ok(Some(format!("the checkpoint has a value head, which its origin lacks, so it is read as a {class}")))
 }
 
 pub fn with_vocabulary(config: Config, rows: Option<usize>) -> Result<Config> {

@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::error::{Error, Result, ensure};
 use crate::format::{Format, Saved, state_dict};
 use crate::lora::{Adapted, Adapter};
-use crate::mapping::{Evidence, FormChoice, Framework, Library, Setting, Side};
+use crate::mapping::{Evidence, FormChoice, Framework, Head, Library, Setting, Side};
 use crate::option::MERGE_LORA;
 
 pub fn open(format: Format, stored: Saved, origin: Origin, options: &OpenOptions) -> Result<Model> {
@@ -24,7 +24,7 @@ pub fn open(format: Format, stored: Saved, origin: Origin, options: &OpenOptions
         _ => error,
     };
     if has_torchtitan_names(&stored.tensors, &origin.checkpoint.config, &options.library) {
-        return from_sharded(format, origin, options, |_, _| Ok(stored)).map_err(misfit);
+        return from_sharded(format, origin, options, |_, _, _| Ok(stored)).map_err(misfit);
     }
     let (tensors, adapter) = match Wrapped::split(&stored)? {
         Some(Wrapped { base, adapter }) => (base, Some(adapter)),
@@ -92,7 +92,10 @@ fn store_like(model: &mut Model, origin: &Origin) -> Result<()> {
     let Checkpoint { tensors, config, .. } = &mut model.checkpoint;
     // A merge may have untied the head, so the layout is expanded anew.
     let in_memory = family.expand(config, setting)?;
-    setting.variants = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0.variants;
+    let of_origin = family.detect(config, setting, Evidence::Hf(&origin.inventory))?.0;
+    setting.variants = of_origin.variants;
+    // Under a language model's names and class, a backbone would seem to have lost its head.
+    setting.bare = of_origin.bare || (setting.bare && layout.head == Head::Absent);
     *layout = family.expand(config, setting)?;
     *tensors = in_memory.restate(tensors, layout, FormChoice::Like(&origin.inventory))?;
     Ok(())

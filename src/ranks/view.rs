@@ -38,6 +38,10 @@ impl Spread {
             layout.check_indexed_keys(&sizes)?;
             states = layout.states_in_memory();
             add_output_layer(&mut parameters, &mut states, sizes.pp * virtual_stages > 1);
+            if layout.head.is_scores() {
+                // A value head is a plain `nn.Linear`.
+                states.retain(|(name, _)| !name.written(None, 0).ends_with("output_layer._extra_state"));
+            }
         }
         let parameters = parameters.into_iter().map(|parameter| Ok((place(&parameter.name)?, parameter)));
         let states = states

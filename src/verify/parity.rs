@@ -48,6 +48,13 @@ pub struct Logits {
     pub top1_agreement: f64,
 }
 
+impl Logits {
+    /// Whether they are a language model's. KL and top-1 say nothing of one score, or of hidden states.
+    pub fn are_of_tokens(&self) -> bool {
+        self.name.contains("logits")
+    }
+}
+
 impl Parity {
     pub(super) fn new(title: String, networks: [usize; 2], tolerance: Option<f64>) -> Self {
         Self { title, networks, tolerance, ..Self::default() }
@@ -95,8 +102,8 @@ impl Meter {
         rows.for_each(|((ours, theirs), position)| take_piece(position, columns.start, ours, theirs));
     }
 
-    fn end_logits(&mut self, mtp: Option<usize>) {
-        let name = mtp.map_or("logits".into(), |layer| format!("MTP logits {layer}"));
+    fn end_logits(&mut self, output: &str, mtp: Option<usize>) {
+        let name = mtp.map_or(output.into(), |layer| format!("MTP {output} {layer}"));
         let tokens = &self.positions;
         let scale = f64::from(largest(tokens.iter().map(|token| token.magnitude)));
         let errors = tokens.iter().map(|token| ratio(token.error.into(), scale));
@@ -126,8 +133,8 @@ pub fn measure(
             }
             Observation::Logits { mtp, columns, values } => {
                 meters.iter_mut().for_each(|meter| meter.take_logits(&columns, values));
-                if columns.end == networks[0].vocab() {
-                    meters.iter_mut().for_each(|meter| meter.end_logits(mtp));
+                if columns.end == networks[0].outputs() {
+                    meters.iter_mut().for_each(|meter| meter.end_logits(networks[0].output_name(), mtp));
                 }
             }
         }

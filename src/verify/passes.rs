@@ -12,7 +12,7 @@ use crate::context::{Task, progress};
 use crate::device::{Device, Precision};
 use crate::error::{AddContext, Result, ensure};
 use crate::forward::{self, is_megatron};
-use crate::mapping::Section;
+use crate::mapping::{Head, Section};
 use crate::model::{Network, Tokens, hf};
 use crate::open::Model;
 use crate::option::WEIGHTS_ONLY;
@@ -50,6 +50,12 @@ pub fn run(
         }
         Err(error) => return Err(error.hint(format!("{WEIGHTS_ONLY} compares them without a forward pass"))),
     };
+    let first = &plan.networks[0];
+    ensure!(
+        options.max_kl.is_none() || (first.head != Head::Absent && first.outputs() > 1),
+        "a limit on KL needs a choice among tokens or labels, and this model's {} are none", first.output_name();
+        "leave the limit out: the report gives their error"
+    );
     let (input, tokens) = input::choose(options, models, plan.networks[0].vocab(), report)?;
     match plan.measure(device, models, &tokens) {
         Ok(mut controls) => {
@@ -89,6 +95,9 @@ impl PassPlan {
             format!("{layers} layers, {width} wide, and a vocabulary of {vocab}")
         });
         ensure!(ours == theirs, "A has {ours}; B has {theirs}");
+        let [ours, theirs] =
+            [&a, &b].map(|network| format!("{} {}", network.outputs(), network.output_name()));
+        ensure!(ours == theirs, "A gives {ours} for a token; B gives {theirs}");
 
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
         let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));

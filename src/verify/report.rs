@@ -285,7 +285,10 @@ impl Report {
         }];
         if let Some(Forward { main, input, .. }) = &self.forward {
             clauses.extend(main.logits.first().map(|logits| match main.tolerance {
-                Some(tolerance) => format!("layers and logits agree (tolerance {tolerance:e})"),
+                Some(tolerance) => format!("layers and {} agree (tolerance {tolerance:e})", logits.name),
+                None if !logits.are_of_tokens() => {
+                    format!("the {} differ by {:.2e} of the largest on {input}", logits.name, logits.error)
+                }
                 None => {
                     let agreement = 100.0 * logits.top1_agreement;
                     format!("KL {:.2e}, top-1 agreement {agreement:.1}% on {input}", logits.kl)

@@ -5,11 +5,12 @@ use super::difference::{NonFinite, non_finite};
 use super::report::{Report, SHAPES, Setting};
 use super::tiles::{defer_checks, failed_checks, reduce};
 use super::view::index_of;
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Checkpoint, Tensors};
 use crate::context::{Task, progress};
 use crate::engine::{Part, Tiling};
 use crate::error::{Error, Result, counted};
 use crate::format::Format;
+use crate::mapping::Head;
 use crate::open::{Located, Model, OpenOptions};
 use crate::quant;
 use crate::tensor::Tensor;
@@ -32,7 +33,7 @@ impl Report {
         self.made("files whole");
         match &model.mapped {
             Ok(_) => self.made(SHAPES),
-            Err(error) if options.library.find(&model.checkpoint.config).is_ok() => self.damage(side, error),
+            Err(error) if is_of_known_kind(&model, &options) => self.damage(side, error),
             Err(error) => self.unproved(
                 "names and shapes",
                 format!("{side}: {error}, so names and shapes were not checked"),
@@ -82,9 +83,21 @@ impl Report {
     }
 }
 
+/// Whether zoo knows the model's family and its head, so that a model without a layout is at fault.
+fn is_of_known_kind(model: &Model, options: &OpenOptions) -> bool {
+    let Checkpoint { config, tensors, .. } = &model.checkpoint;
+    let family = options.library.find(config);
+    family.is_ok_and(|family| !matches!(family.unknown_head(config, tensors), Ok(Some(_))))
+}
+
 fn describe(model: &Model) -> String {
     let mut words = vec![model.format.to_string()];
     words.extend(model.checkpoint.config.model_type().ok().map(String::from));
+    match model.head() {
+        Head::Vocabulary => {}
+        Head::Scores { labels, .. } => words.push(format!("a classifier with {}", counted(labels, "label"))),
+        Head::Absent => words.push("a backbone with no head".into()),
+    }
     words.extend(model.quantization.as_ref().map(|quantization| quantization.describe()));
     words.push(counted(model.stored.tensors.len(), "stored tensor"));
     words.join(", ")

@@ -137,6 +137,9 @@ fn forward(forward: &Forward) -> Paragraph {
     section.passed &= forward.excess_kl().is_none();
     let logits = forward.main.logits.iter().map(|logits| {
         let (error, kl, agreement) = (figure(logits.error), figure(logits.kl), 100.0 * logits.top1_agreement);
+        if !logits.are_of_tokens() {
+            return format!("{}: error {error}", logits.name);
+        }
         format!("{}: error {error}, KL {kl}, top-1 agreement {agreement:.1}%", logits.name)
     });
     section.details.splice(0..0, logits);

@@ -22,10 +22,12 @@ use crate::checkpoint::Tensors;
 use crate::config::{Config, Object, Settings};
 use crate::error::{Result, ensure, some_of};
 use crate::glob;
+use crate::mapping::Head;
 use crate::settings::config::is_harmless;
+use crate::tensor::Tensor;
 
 /// Where checkpoints keep the decoder.
-const DECODERS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
+const DECODERS: [&str; 4] = ["model.language_model", "language_model.model", "model", "language_model"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
@@ -89,11 +91,11 @@ struct Reader<'a> {
 
 /// `flags` are the mapping's Megatron flags. They and the mapping's defaults behind `config` count
 /// only where the model type is new to zoo, and there stand in for transformers' code.
-pub fn read(tensors: &Tensors, config: &Config, flags: &Object) -> Result<Network> {
+pub fn read(tensors: &Tensors, config: &Config, flags: &Object, head: Head) -> Result<Network> {
     let config = with_own_defaults(config)?;
     let reader = Reader::new(ConfigView::new(&config, flags)?)?;
     let weights = WeightLoader::new(tensors);
-    let mut network = reader.network(&weights.root())?;
+    let mut network = reader.network(&weights.root(), head)?;
     weights.check_all_used(|name| {
         is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
     })?;
@@ -155,13 +157,12 @@ impl<'a> Reader<'a> {
         Ok(Self { hidden, norms: config.norm_style()?, head_size, rotaries, config })
     }
 
-    fn network(&self, root: &Scope) -> Result<Network> {
+    fn network(&self, root: &Scope, head: Head) -> Result<Network> {
         let (settings, hidden, decoder) = (&self.config.settings, self.hidden, find_decoder(root));
         let vocab = settings.required("vocab_size", Settings::whole)?;
         let table = decoder.tensor("embed_tokens.weight", &[vocab, hidden])?;
-        let output = root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head"));
-        let tied = !output.has("weight") && settings.flag("tie_word_embeddings")? != Some(false);
-        let head = if tied { table.clone() } else { output.tensor("weight", &[vocab, hidden])? };
+        let output_layer = self.output_layer(root, &table, head)?;
+        let logit_cap = settings.positive("final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
         let scale = if self.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 };
 
         let count = settings.required_size("num_hidden_layers")?;
@@ -173,12 +174,29 @@ impl<'a> Reader<'a> {
             embedding: Embedding::new(decoder.name("embed_tokens.weight"), table, scale),
             layers,
             norm: decoder.norm("norm.weight", hidden, self.norms)?,
-            head: Projection::head(&output.name("weight"), &head, output.optional("bias", &[vocab])?)?,
-            logit_cap: settings.positive("final_logit_softcapping")?.map(|cap| cap as f32),
+            head,
+            output_layer,
+            logit_cap: logit_cap.map(|cap| cap as f32),
             mtp: mtp.collect::<Result<_>>()?,
             notes: Vec::new(),
             unproved: Vec::new(),
         })
+    }
+
+    /// `table` is the embedding, which a language model may use again.
+    fn output_layer(&self, root: &Scope, table: &Tensor, head: Head) -> Result<Vec<Projection>> {
+        let (output, rows) = match head {
+            Head::Vocabulary => (
+                root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head")),
+                table.shape()[0],
+            ),
+            Head::Scores { labels, .. } => (root.at("score"), labels),
+            Head::Absent => return Ok(Vec::new()),
+        };
+        let may_be_tied = self.config.settings.flag("tie_word_embeddings")? != Some(false);
+        let tied = head == Head::Vocabulary && may_be_tied && !output.has("weight");
+        let weight = if tied { table.clone() } else { output.tensor("weight", &[rows, self.hidden])? };
+        Projection::head(&output.name("weight"), &weight, output.optional("bias", &[rows])?)
     }
 
     /// For a model type that is new to zoo: how it was run, and the settings that had no effect.

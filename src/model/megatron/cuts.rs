@@ -26,6 +26,7 @@ impl Run<'_> {
         let mut names = name.rsplit('.');
         let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
         Ok(match (module, tensor) {
+            ("output_layer", _) if self.source.head.is_scores() => Cut::Whole,
             (_, "A_log" | "dt_bias" | "softmax_offset") => Cut::Rows,
             ("word_embeddings" | "output_layer" | "eh_proj", "weight") => Cut::Rows,
             ("linear_qkv" | "linear_qgkv", "weight" | "bias") => Cut::Rows,
@@ -49,7 +50,7 @@ impl Run<'_> {
 
     /// Whether the last pipeline stage's output layer is a copy of the embedding.
     pub fn ties_output_layer(&self) -> Result<bool> {
-        Ok(!self.args.is_set("untie_embeddings_and_output_weights")?)
+        Ok(!self.source.head.is_scores() && !self.args.is_set("untie_embeddings_and_output_weights")?)
     }
 
     /// Whether a rank holds its experts as one module, and not as `local_experts`. None if it may be either.

@@ -33,6 +33,7 @@ use crate::checkpoint::Tensors;
 use crate::config::{Config, Object, Settings};
 use crate::device::Norm;
 use crate::error::{Error, Result, ensure};
+use crate::mapping::Head;
 use crate::tensor::Tensor;
 
 const SUBJECT: &str = "Megatron's arguments";
@@ -87,6 +88,8 @@ pub struct RunArguments<'a> {
     /// The mapping's, for any argument that was not saved.
     pub flags: &'a Object,
     pub config: &'a Config,
+    /// No argument says that a trainer has put a value head in the output layer's place.
+    pub head: Head,
     /// Whether only the names of Transformer Engine's layers will do. A trainer's own checkpoint may
     /// have those of other versions of Megatron, or of its layers without Transformer Engine.
     pub usual_names: bool,
@@ -203,8 +206,9 @@ impl<'a> Reader<'a> {
         let root = self.language_model(&weights.root(), tensors)?;
         self.check_kinds_of_modules(&root)?;
         let table = self.unpadded(&root, EMBEDDING)?;
-        let untied = args.is_set("untie_embeddings_and_output_weights")?;
-        let head = if untied { self.unpadded(&root, OUTPUT_LAYER)? } else { table.clone() };
+        let output_layer = self.output_layer(&root, &table)?;
+        let head = self.source.head;
+        let logit_cap = args.positive("zoo_final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
         let layer = |index: usize| {
             let pair = self.pattern.as_ref().map(|pattern| pattern.decoder[index]);
             let numbers = if pair.is_some() { [2 * index, 2 * index + 1] } else { [index; 2] };
@@ -229,14 +233,28 @@ impl<'a> Reader<'a> {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
             norm: root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms)?,
-            head: Projection::head(&root.name(OUTPUT_LAYER), &head, None)?,
-            logit_cap: args.positive("zoo_final_logit_softcapping")?.map(|cap| cap as f32),
+            head,
+            output_layer,
+            logit_cap: logit_cap.map(|cap| cap as f32),
             mtp,
             notes: self.notes.take().into_iter().map(String::from).collect(),
             unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
         };
         self.check_keys(&weights.root())?;
         Ok(network)
+    }
+
+    /// `table` is the embedding, which a tied model uses again.
+    fn output_layer(&self, root: &Scope, table: &Tensor) -> Result<Vec<Projection>> {
+        let name = root.name(OUTPUT_LAYER);
+        if let Head::Scores { labels, .. } = self.source.head {
+            let weight = root.tensor(OUTPUT_LAYER, &[labels, self.hidden])?;
+            return Projection::head(&name, &weight, root.optional("output_layer.bias", &[labels])?);
+        }
+        // Megatron loads an output layer also where nothing uses it.
+        let untied = self.args.is_set("untie_embeddings_and_output_weights")?;
+        let weight = if untied { self.unpadded(root, OUTPUT_LAYER)? } else { table.clone() };
+        if self.source.head == Head::Absent { Ok(Vec::new()) } else { Projection::head(&name, &weight, None) }
     }
 
     fn final_norm(&self) -> &'static str {

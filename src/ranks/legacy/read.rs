@@ -10,16 +10,18 @@ use crate::error::{AddContext, Error, Result};
 use crate::format::Saved;
 use crate::format::legacy::{FilePosition, ParallelSizes, Ranks};
 use crate::mapping::{
-    Evidence, Family, Layout, Mark, Parallelism, Parameter, Position, Segment, Setting, unnumbered,
+    Evidence, Family, Head, Layout, Mark, Parallelism, Parameter, Position, Segment, Setting, unnumbered,
 };
 use crate::ranks::join::Joiner;
 
 /// The checkpoint under the keys of `torch_dist`.
-pub fn join(ranks: Ranks, family: &Family, config: &Config) -> Result<Saved> {
+pub fn join(ranks: Ranks, family: &Family, config: &Config, origin: &Tensors) -> Result<Saved> {
     let chunks = ranks.ranks.iter().flat_map(|rank| &rank.chunks);
+    let head = chunks.clone().find_map(|chunk| Head::of_critic(&chunk.tensors));
     let names: BTreeSet<&String> = chunks.flat_map(|chunk| chunk.tensors.keys()).collect();
     let names = names.into_iter().flat_map(|name| [name.clone(), unnumbered(name)]).collect();
-    let (_, layout) = family.detect(config, &Setting::default(), Evidence::Ranks(&names))?;
+    let setting = Setting { head, ..Setting::default() };
+    let (_, layout) = family.detect(config, &setting, Evidence::Ranks { names: &names, origin })?;
     Ok(Saved {
         tensors: join_all(&ranks, &layout).context(ranks.dir.display())?,
         args: ranks.args.clone(),

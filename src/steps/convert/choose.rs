@@ -154,8 +154,8 @@ fn setting_for(model: &Model, request: &Request, framework: Framework) -> Result
         }
         _ => request.layer_keys,
     };
-    let (parallelism, variants) = (request.parallelism, source.variants.clone());
-    let mut setting = Setting { framework, layer_keys, mtp_layers, vision, parallelism, variants };
+    let parallelism = request.parallelism;
+    let mut setting = Setting { framework, layer_keys, mtp_layers, vision, parallelism, ..source.clone() };
     setting.parallelism.etp = request.etp.map_or_else(|| family.default_etp(config, &setting), Ok)?;
     if framework == Framework::Paddle {
         setting.variants.insert("fleet".into(), request.fleet.into());

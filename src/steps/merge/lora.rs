@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Report;
+use super::classifier::fit_head;
 use super::requantization::lost_in_rounding;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -20,6 +21,7 @@ pub fn merge_adapters(
     adapters: &[(Adapter, f32)],
     dtype: Option<DType>,
 ) -> Result<Report> {
+    let mut report = fit_head(model, adapters)?;
     let base = with_embedding(model);
     let unstored: Vec<&String> =
         base.tensors.keys().filter(|name| !model.checkpoint.tensors.contains_key(*name)).collect();
@@ -27,7 +29,7 @@ pub fn merge_adapters(
     let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
     let dtype_of = |name: &str| if is_router_bias(name, kinds.get(name)) { Some(DType::F32) } else { dtype };
     let Merged { checkpoint, changed, untied } = adapted.merged(dtype_of)?;
-    let mut report = Report { changed, ..Report::default() };
+    report.changed = changed;
     if let Some(quantization) = &model.quantization {
         for name in report.changed.iter().filter(|name| quantization.weights.contains_key(*name)) {
             report.exact.insert(name.clone(), adapted.sum(name, DType::F32)?);
@@ -38,8 +40,8 @@ pub fn merge_adapters(
     if lost.is_none() && adapted.is_silently_the_base(&report.changed)? {
         lost = Some("the adapter changes no value, so the result equals the base".into());
     }
-    report.notes = adapted.notes;
-    report.warnings = adapted.warnings.into_iter().chain(lost).collect();
+    report.notes.extend(adapted.notes);
+    report.warnings.extend(adapted.warnings.into_iter().chain(lost));
     if let Some(head) = &untied {
         report.notes.push(format!(
             "{head} no longer equals the embedding: it is stored, and tie_word_embeddings is false"
@@ -93,8 +95,10 @@ fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
 /// The base as it runs under the adapters, and the factors for [`crate::model::Network::adapt`].
 /// Those of a tower are left out, as no pass runs it.
 pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTreeMap<String, LowRank>)> {
-    let Unmerged { checkpoint, deltas } = adapt(base, &with_embedding(base), adapters)?.unmerged()?;
-    let mut model = Model { checkpoint, format: Format::HuggingFace, ..base.clone() };
+    let mut base = base.clone();
+    fit_head(&mut base, adapters)?;
+    let Unmerged { checkpoint, deltas } = adapt(&base, &with_embedding(&base), adapters)?.unmerged()?;
+    let mut model = Model { checkpoint, format: Format::HuggingFace, ..base };
     model.remap();
     let layout = &model.mapped()?.layout;
     let kinds = layout.kinds();

@@ -6,6 +6,7 @@
 mod adapter;
 mod beside;
 mod bridge;
+mod classifier;
 mod donor;
 mod draft;
 mod lora;
