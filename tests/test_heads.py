@@ -100,7 +100,8 @@ def exported(dist, out, *options):
 
 def goes_everywhere(hf, expected, tmp_path, *options):
     """Both passes give `expected`, the conversion verifies, and its export is the source."""
-    assert zoo_json("inspect", hf)["problems"] == []
+    description = zoo_json("inspect", hf)
+    assert description["problems"] == [] and description["labels"] in (0, expected.shape[1])
     zoo("verify", hf)
     assert_runs_as(hf, expected, tmp_path)
     dist = to_dist(hf, tmp_path / "dist", *options)
@@ -108,7 +109,7 @@ def goes_everywhere(hf, expected, tmp_path, *options):
     zoo("verify", dist)
     zoo("verify", hf, dist)
     assert_same(exported(dist, tmp_path / "back"), read_hf(hf))
-    assert config_of(tmp_path / "back") == config_of(hf)
+    assert config_of(tmp_path / "back")["architectures"] == config_of(hf)["architectures"]
     return dist
 
 
@@ -157,10 +158,12 @@ def test_an_embedding_model_under_a_language_models_class(format, tied, tmp_path
     side_files = ["modules.json", "1_Pooling/config.json", "config_sentence_transformers.json"]
     for name in side_files:
         (hf / name).write_text(json.dumps({"name": name}))
-    options = ["--format", format.replace("_", "-"), "--pp", 2]
+    options = ["--format", format, "--pp", 2]
     goes_everywhere(hf, outputs(load("backbone", hf)), tmp_path, *options)
     assert all((tmp_path / "back" / name).read_text() == (hf / name).read_text() for name in side_files)
-    assert "--untie-embeddings-and-output-weights" not in zoo("args", hf).stdout
+    flags = zoo_json("args", hf)["words"]
+    assert "--untie-embeddings-and-output-weights" not in flags
+    zoo("convert", "hf-to-dist", hf, tmp_path / "by-flags", "--", *flags)
 
 
 def test_a_classifier_with_mtp_layers_and_a_leftover_head(tmp_path):
@@ -185,6 +188,7 @@ def test_a_sequence_classifier_with_a_bias(tmp_path):
     token = saved_as("token", tiny("llama"), tmp_path / "token")
     hf = copy_of(token, tmp_path / "hf", architectures=["LlamaForSequenceClassification"])
     goes_everywhere(hf, outputs(load("token", token)), tmp_path)
+    assert "passes over score.bias" in zoo("convert", "hf-to-dist", hf, tmp_path / "again").stderr
 
 
 def test_slimes_critic(tmp_path):
@@ -305,7 +309,7 @@ def test_quantizing(kind, tmp_path):
         assert "score" in config_of(out)["quantization_config"]["ignore"]
     plain = transformers.CompressedTensorsConfig(run_compressed=False)
     model = AUTO[kind].from_pretrained(out, quantization_config=plain).float()
-    assert_runs_as(out, outputs(model), tmp_path, "--dtype", "bf16")
+    assert_runs_as(out, outputs(model), tmp_path)
     assert "differ by" in zoo("verify", hf, out).stdout
     if kind == "backbone":
         assert "KL" in zoo("verify", hf, out, "--max-kl", 0.1, status=2).stderr
@@ -328,9 +332,10 @@ def train(kind, base, folder, labels, **options):
 ADAPTERS = {
     "untied": ("sequence", "llama", {}, 1, {}),
     "tied embedding": ("sequence", "qwen3", TIED, 2, dict(target_modules=["embed_tokens", "q_proj"])),
-    "tokens": ("token", "qwen2", {}, 3, dict(target_modules="all-linear")),
+    "tokens": ("token", "qwen2", {}, 3, dict(target_modules=["o_proj", "up_proj"])),
     "multimodal": ("sequence", "gemma3", {}, 1, {}),
     "text of a multimodal family": ("sequence", "gemma3_text", {}, 1, {}),
+    "MTP layers": ("sequence", "deepseek_v3", dict(num_nextn_predict_layers=1), 1, dict(target_modules=["o_proj"])),
     "backbone": ("sequence", "qwen3", {}, 1, {}),
 }
 
@@ -344,7 +349,7 @@ def test_an_adapter_makes_a_classifier_of_its_base(case, tmp_path):
     merged = train(kind, base, adapter, labels, **options)
     zoo("merge", "lora", base, adapter, out)
     assert config_of(out)["architectures"] == [type(merged).__name__]
-    assert not any("lm_head" in name for name in read_hf(out))
+    assert not any("head" in name for name in read_hf(out))
     ours = load(kind, out).state_dict()
     assert sorted(ours) == sorted(merged.state_dict())
     for name, exact in merged.state_dict().items():

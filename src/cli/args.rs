@@ -53,7 +53,8 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let trainer = args.trainer.map(Trainer::framework);
     if args.check {
         let accepted = Accepted(args.accept.accept);
-        let mut checked = check(&subject.family, &subject.config, trainer, &args.flags, &accepted)?;
+        let mut checked =
+            check(&subject.family, &subject.config, subject.head(), trainer, &args.flags, &accepted)?;
         checked.warnings.extend(subject.warnings);
         return report(&checked, output);
     }

@@ -78,6 +78,10 @@ fn summary(it: &Description) -> Vec<String> {
         Some(row("Size", size(it))),
         it.quantized_as.as_ref().map(|scheme| row("Quantized as", format!("{scheme}{caveat}"))),
         it.mtp_layers.filter(|layers| *layers > 0).map(|layers| row("MTP layers", layers)),
+        it.labels.map(|labels| match labels {
+            0 => row("Head", "none: a backbone"),
+            _ => row("Head", format!("scores for {}", crate::error::counted(labels, "label"))),
+        }),
         it.trainer.map(|trainer| row("Trainer", trainer)),
         it.layer_keys.map(|kind| row("Layer keys", keys(kind))),
         it.iteration.map(|iteration| row("Iteration", iteration)),

@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::format::Format;
 use crate::hub::Download;
-use crate::mapping::{Family, Flags, Framework, Library, Setting};
+use crate::mapping::{Family, Flags, Framework, Head, Library, Setting};
 use crate::megatron::table::{self, KNOWN, SPEC};
 use crate::megatron::trainer::{layout_of, positions_against_mtp, taken_by, usual_trainer};
 use crate::megatron::words;
@@ -74,6 +74,11 @@ impl Subject {
             _ => (Setting { mtp_layers: family.announced_mtp_layers(&config)?, ..Setting::default() }, false),
         };
         Ok(Self { warnings: family.warnings(&config)?, family, config, setting, is_megatron })
+    }
+
+    /// What its tensors show that it ends in, if they were at hand.
+    pub fn head(&self) -> Option<Head> {
+        self.setting.head
     }
 
     /// An option that is absent follows a Megatron checkpoint, or else Megatron-LM's custom.

@@ -96,7 +96,7 @@ pub fn forward(
         first_not_finite: recorder.first_not_finite,
         seconds,
         repeat_seconds,
-        notes: [network.notes(), device.take_notes()].concat(),
+        notes: [network.notes(), Vec::from_iter(model.note_on_bias()), device.take_notes()].concat(),
     })
 }
 

@@ -208,7 +208,8 @@ impl Sharding {
         let Mapped { family, setting, .. } = model.mapped()?;
         // The tensors, not the config, say how many MTP layers a run may ask for.
         let config = family.with_mtp_layers(&model.checkpoint.config, setting.mtp_layers)?;
-        check(family, &config, self.trainer.map(Trainer::framework), &self.flags, accepted)?.agreed()
+        check(family, &config, setting.head, self.trainer.map(Trainer::framework), &self.flags, accepted)?
+            .agreed()
     }
 
     fn request(&self, model: &Model, accepted: &Accepted) -> Result<Request> {

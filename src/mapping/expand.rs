@@ -191,7 +191,7 @@ impl<'a> Expansion<'a> {
             }
             Statement::Ignore(pattern) => {
                 let pattern = self.name(&place.hf, pattern, locals)?;
-                self.layout.ignored.push(Ignored { pattern, section });
+                self.layout.ignored.push(Ignored { pattern, section, is_leftover: false });
             }
             Statement::ExtraState(_) if place.unchanged => {}
             Statement::ExtraState(module) => {

@@ -283,11 +283,12 @@ impl Layout {
         let removed = self.rules.extract_if(.., |rule| hf_names(rule).any(|name| is_of_head(&name)));
         let removed: Vec<Rule> = removed.collect();
         let patterns = removed.iter().flat_map(hf_names);
-        self.ignored.extend(patterns.map(|pattern| Ignored { pattern, section: Section::Language }));
+        let leftover = |pattern, section| Ignored { pattern, section, is_leftover: true };
+        self.ignored.extend(patterns.map(|pattern| leftover(pattern, Section::Language)));
         let copies = self.aliases.extract_if(.., |alias| {
             alias.side == Side::Hf && (heads.contains(&alias.name) || heads.contains(&alias.of))
         });
-        self.ignored.extend(copies.map(|alias| Ignored { pattern: alias.name, section: alias.section }));
+        self.ignored.extend(copies.map(|alias| leftover(alias.name, alias.section)));
         if successor.is_scores() {
             // A value head is a plain `nn.Linear`, with no `_extra_state`, and repeats no embedding.
             self.states.retain(|state| !state.module.ends_with(OUTPUT_LAYER));

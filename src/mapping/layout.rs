@@ -118,6 +118,8 @@ pub(super) struct ExtraState {
 pub(super) struct Ignored {
     pub pattern: String,
     pub section: Section,
+    /// A language model's head, or a copy of it, in a model that has another.
+    pub is_leftover: bool,
 }
 
 /// What a Hugging Face tensor is.
@@ -219,6 +221,11 @@ impl Layout {
     /// The section of a Hugging Face tensor that the mapping leaves out.
     pub fn ignores(&self, name: &str) -> Option<Section> {
         self.ignored.iter().find(|ignored| matches(&ignored.pattern, name)).map(|ignored| ignored.section)
+    }
+
+    /// Whether a tensor is left over from the language model that a classifier was made of.
+    pub fn is_leftover(&self, name: &str) -> bool {
+        self.ignored.iter().any(|ignored| ignored.is_leftover && ignored.pattern == name)
     }
 
     /// The sections of which a rule has a tensor here.

@@ -12,7 +12,7 @@ use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object, as_integer};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
-use crate::mapping::{Family, Flags, Framework, LayerKeys, Layout, Parallelism, Setting};
+use crate::mapping::{Family, Flags, Framework, Head, LayerKeys, Layout, Parallelism, Setting};
 use crate::settings;
 
 const MTP_LAYERS: &str = "--mtp-num-layers";
@@ -119,6 +119,7 @@ impl Run {
 pub fn check(
     family: &Family,
     config: &Config,
+    head: Option<Head>,
     trainer: Option<Framework>,
     words: &[String],
     accepted: &Accepted,
@@ -140,6 +141,7 @@ pub fn check(
         framework,
         mtp_layers: run.mtp_layers.unwrap_or(0).min(most_mtp),
         vision: run.vision == Some(true),
+        head,
         parallelism: Parallelism { tp, ep, etp: run.etp.unwrap_or(tp), ..Parallelism::default() },
         ..Setting::default()
     };

@@ -79,6 +79,7 @@ impl Model {
         let mut notes = self.notes.clone();
         notes.extend(self.origin.as_ref().and_then(|origin| origin.note.clone()));
         notes.extend(self.other_vocabulary());
+        notes.extend(self.note_on_bias());
         notes.extend(hf::note_on_other_weights(&self.checkpoint.side_files));
         notes.extend(left_behind.notes());
         Ok(notes)

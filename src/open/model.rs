@@ -8,7 +8,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Object;
 use crate::error::{Error, Result, bail};
 use crate::format::{Format, Saved};
-use crate::mapping::{Evidence, Family, FormChoice, Head, Kind, Layout, Section, Setting, Side};
+use crate::mapping::{Class, Evidence, Family, FormChoice, Head, Kind, Layout, Section, Setting, Side};
 use crate::megatron::saved;
 use crate::megatron::stated::Disagreement;
 use crate::option::MAPPING_FILE;
@@ -82,6 +82,19 @@ impl Model {
     /// What it ends in. Without a mapping, it is taken for a language model.
     pub fn head(&self) -> Head {
         self.mapped.as_ref().map_or(Head::Vocabulary, |mapped| mapped.layout.head)
+    }
+
+    /// A note if it has a bias that transformers' class has no place for.
+    pub fn note_on_bias(&self) -> Option<String> {
+        let Ok(Mapped { family, layout, .. }) = &self.mapped else { return None };
+        let config = &self.checkpoint.config;
+        let has_bias = matches!(layout.head, Head::Scores { bias: true, .. });
+        let is_lost = has_bias && family.class(config).ok()? == Class::Sequence;
+        let module = family.classifier_module(config).ok().filter(|_| is_lost)?;
+        Some(format!(
+            "transformers passes over {module}.bias in a sequence classifier, and zoo applies it; a token \
+             classifier has one"
+        ))
     }
 
     /// Finds the layout again, after tensors were added or taken away, or the config was changed.

@@ -74,7 +74,9 @@ pub fn weights(model: &Model) -> Weights {
         tensors.iter().filter(|(name, _)| layout.ignores(name).is_none()).map(as_named).collect()
     });
     // MTP layers that no trainer has are weights all the same; buffers such as `inv_freq` are not.
-    let is_unmapped = |name: &str| layout.ignores(name).is_some_and(|section| section != Section::Language);
+    let is_unmapped = |name: &str| {
+        !layout.is_leftover(name) && layout.ignores(name).is_some_and(|section| section != Section::Language)
+    };
     all.extend(tensors.iter().filter(|(name, _)| is_unmapped(name)).map(as_named));
 
     // An expert that the checkpoint does not name lies in the fused tensor of its rule.

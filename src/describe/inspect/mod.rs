@@ -14,7 +14,7 @@ use crate::error::{AddContext, Error, Result};
 use crate::format::{Format, Saved, hf};
 use crate::hub::Download;
 use crate::job::Sharding;
-use crate::mapping::{Framework, LayerKeys, Library, Role, Section, Setting, Side};
+use crate::mapping::{Framework, Head, LayerKeys, Library, Role, Section, Setting, Side};
 use crate::open::{self, Mapped, Model, OpenOptions};
 use crate::optimizer::{Listing, Summary};
 use crate::tensor::{DType, Tensor};
@@ -36,6 +36,8 @@ pub struct Description {
     pub bytes_by_dtype: BTreeMap<&'static str, usize>,
     pub quantized_as: Option<String>,
     pub mtp_layers: Option<usize>,
+    /// A classifier's, or 0 for a backbone.
+    pub labels: Option<usize>,
     pub trainer: Option<Framework>,
     pub layer_keys: Option<LayerKeys>,
     pub iteration: Option<u64>,
@@ -182,6 +184,11 @@ impl Description {
         }
         self.parameters = self.parameters_by_section.values().copied().fold(0, usize::saturating_add);
         self.mtp_layers = Some(mapped.setting.mtp_layers);
+        self.labels = match mapped.layout.head {
+            Head::Vocabulary => None,
+            Head::Scores { labels, .. } => Some(labels),
+            Head::Absent => Some(0),
+        };
         self.sizing = Sizing::of(mapped, config, dtype, asked)?;
         Ok(())
     }

@@ -3,10 +3,10 @@
 //! transformers loads a language model as a classifier by dropping `lm_head` and adding a random `score`. PEFT
 //! then saves that module whole, so the adapter holds all that the base lacks.
 
-use super::Report;
+use super::{Report, strip_mtp};
 use crate::error::{AddContext, Result, ensure};
 use crate::lora::{Adapter, vocabulary_head, whole_module};
-use crate::mapping::{Class, Head, Library, Setting, Side};
+use crate::mapping::{Class, Head, Library, Section, Setting, Side};
 use crate::open::{Mapped, Model};
 use crate::tensor::{DType, Tensor};
 
@@ -43,6 +43,10 @@ pub fn fit_head(model: &mut Model, adapters: &[(Adapter, f32)]) -> Result<Report
         } else {
             Class::Sequence
         };
+        // They draft tokens through the head that is about to go.
+        if model.has(Section::Mtp) {
+            report.extend(strip_mtp(model)?);
+        }
         restore_prefix(model).context(&adapter.name)?;
 
         let checkpoint = &mut model.checkpoint;
