@@ -18,15 +18,18 @@ from support import (
     assert_same,
     bridge_judge,
     copy_of,
+    judge,
     read_dist,
     read_hf,
     refused,
+    run_judge_script,
     tiny,
     weights_dir,
     write_hf,
     zoo,
     zoo_json,
 )
+from test_legacy import models, weights
 
 sys.path.append(str(JUDGE))
 from tiny_families import FAMILIES  # noqa: E402
@@ -133,6 +136,50 @@ def test_what_transformers_saves(kind, family, tmp_path):
     goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", 2, "--pp", 2)
 
 
+JUDGED = [
+    ("token", "qwen3", TIED, 1),
+    pytest.param("sequence", "qwen3_moe", {}, 3, marks=pytest.mark.slow),
+    pytest.param("sequence", "llama", TIED, 2, marks=pytest.mark.slow),
+    pytest.param("backbone", "qwen3", {}, 0, marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize(("kind", "family", "config", "labels"), JUDGED)
+def test_against_megatron_core(kind, family, config, labels, tmp_path):
+    """It runs what zoo writes, zoo reads its save, and its per-rank files are zoo's."""
+    hf, sizes = saved_as(kind, tiny(family, **config), tmp_path / "hf", labels), ["--tp", 2, "--pp", 2]
+    dist, saved, ranks = to_dist(hf, tmp_path / "dist"), tmp_path / "saved", tmp_path / "ranks"
+    judge(hf, dist, *sizes, "--portable", "--resave", saved)
+    done = run_judge_script("megatron_ranks", hf, dist, ranks, *sizes)
+    assert done.returncode == 0, done.stdout
+    assert_same(exported(saved, tmp_path / "a", "--origin", hf), read_hf(hf))
+    assert_same(exported(ranks, tmp_path / "b", "--origin", hf), read_hf(hf))
+    ours, theirs = models(to_dist(hf, tmp_path / "ours", "--format", "legacy", *sizes)), models(ranks)
+    assert ours.keys() == theirs.keys()
+    for rank, model in theirs.items():
+        assert ours[rank].keys() == model.keys()
+        assert_same(weights(ours[rank], torch.float32), weights(model))
+
+
+def test_a_wrong_head_survives_the_round_trip_and_fails_both_judges(tmp_path):
+    mapping = tmp_path / "wrong.zoo"
+    mapping.write_text(
+        """zoo 1
+        family llama for megatron
+        include llama
+        block head_of_classifier(Labels, Width, has_bias) {
+          let Half = Width / 2
+          head score.weight [Labels, a:Half + b:Half] <=> output_layer.weight [Labels, b:Half + a:Half]
+        }
+        """
+    )
+    hf, wrong = saved_as("sequence", tiny("llama"), tmp_path / "hf"), ["--mapping", mapping]
+    dist = to_dist(hf, tmp_path / "dist", *wrong)
+    assert_same(exported(dist, tmp_path / "back", *wrong), read_hf(hf))
+    assert "scores" in zoo("verify", hf, dist, *wrong, status=1).stdout
+    assert "relative_error" in judge(hf, dist, passes=False)
+
+
 @pytest.mark.parametrize("tied", [{}, TIED], ids=["untied", "tied"])
 @pytest.mark.parametrize(("kind", "labels"), [("backbone", 0), ("sequence", 3), ("token", 1)])
 def test_per_rank_files(kind, labels, tied, tmp_path):
@@ -188,7 +235,7 @@ def test_a_sequence_classifier_with_a_bias(tmp_path):
     token = saved_as("token", tiny("llama"), tmp_path / "token")
     hf = copy_of(token, tmp_path / "hf", architectures=["LlamaForSequenceClassification"])
     goes_everywhere(hf, outputs(load("token", token)), tmp_path)
-    assert "passes over score.bias" in zoo("convert", "hf-to-dist", hf, tmp_path / "again").stderr
+    assert "passes over score.bias" in zoo("convert", "hf-to-dist", hf, tmp_path / "again").stdout
 
 
 def test_slimes_critic(tmp_path):
