@@ -213,6 +213,12 @@ def test_an_embedding_model_under_a_language_models_class(format, tied, tmp_path
     zoo("convert", "hf-to-dist", hf, tmp_path / "by-flags", "--", *flags)
 
 
+def test_a_backbones_own_code_is_named(tmp_path):
+    plain = saved_as("backbone", tiny("llama"), tmp_path / "plain")
+    hf = copy_of(plain, tmp_path / "hf", architectures=["LlamaBiModel"], auto_map={"AutoModel": "bi.Model"})
+    assert "auto_map" in str(assert_runs_as(hf, outputs(load("backbone", plain)), tmp_path)["notes"])
+
+
 def test_a_classifier_with_mtp_layers_and_a_leftover_head(tmp_path):
     causal = tiny("deepseek_v3", num_nextn_predict_layers=1)
     model = from_causal("sequence", causal, 1)
@@ -265,16 +271,18 @@ def test_a_critic_whose_origin_is_its_actor(tied, tmp_path):
         zoo("verify", out, checkpoint, "--origin", actor)
 
 
-def test_a_critics_state_dict(tmp_path):
+@pytest.mark.parametrize("kind", ["token", "sequence"])
+def test_a_classifiers_state_dict(kind, tmp_path):
     """verl saves fp32, under the config of the language model that the critic started from."""
     from torch.distributed import checkpoint
 
     actor = tiny("qwen3", **TIED)
-    model = from_causal("token", actor, 1)
+    model = from_causal(kind, actor, 1)
     checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "run", no_dist=True)
     expected = {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
     assert_same(exported(tmp_path / "run", tmp_path / "out", "--origin", actor), expected)
-    assert torch.equal(outputs(load("token", tmp_path / "out")), outputs(model))
+    assert config_of(tmp_path / "out")["architectures"] == [type(model).__name__]
+    assert torch.equal(outputs(load(kind, tmp_path / "out")), outputs(model))
 
 
 @pytest.mark.slow
@@ -306,6 +314,7 @@ DAMAGE = {
     "no bias": ("token", without("score.bias"), "score.bias"),
     "other labels": ("sequence", changed("score.weight", lambda it: it.repeat(2, 1)), "score.weight"),
     "not finite": ("sequence", changed("score.weight", lambda it: it * torch.nan), "score.weight"),
+    "stray tensor": ("sequence", lambda it: it | {"classifier.weight": it["score.weight"]}, "classifier.weight"),
     "no embedding": ("backbone", without("embed_tokens.weight"), "embed_tokens.weight"),
 }
 
@@ -330,13 +339,45 @@ def test_another_head_differs(tmp_path):
     zoo("verify", hf, tiny("qwen3"), status=1)
 
 
-def test_a_head_of_two_layers_is_refused_by_name(tmp_path):
-    hf = copy_of(tiny("qwen2"), tmp_path / "hf", architectures=["Qwen2ForRewardModel"])
-    head = {"score.0.weight": torch.ones(48, 48), "score.2.weight": torch.ones(1, 48)}
-    write_hf(hf, without("lm_head.weight")(read_hf(hf)) | head)
-    out = tmp_path / "out"
-    refused("convert", "hf-to-dist", hf, out, output=out, saying=["Qwen2ForRewardModel", "several layers"])
-    assert "names and shapes were not checked" in zoo("verify", hf).stdout
+TWO_LAYERS = {"score.0.weight": (64, 64), "score.2.weight": (1, 64)}
+REMOTE = dict(auto_map={"AutoModel": "modeling.Model"})
+# The class, more of the config, whether `lm_head` is still there, and the head.
+OWN_HEADS = {
+    "Qwen2.5-Math-RM": ("Qwen2ForRewardModel", REMOTE, True, TWO_LAYERS),
+    "Skywork-o1-PRM": ("Qwen2ForRewardModel", REMOTE, True, {"v_head.summary.weight": (1, 64)}),
+    "TRL": ("Qwen3ForCausalLM", {}, True, {"v_head.summary.weight": (1, 64)}),
+    "OpenRLHF": ("CriticModel", {}, False, {"value_head.weight": (1, 64)}),
+    "ArmoRM": ("LlamaForRewardModelWithGating", {}, False, {"regression_layer.weight": (19, 64)}),
+    "INF-ORM": ("INFORMForSequenceClassification", {}, False, TWO_LAYERS),
+    "URM": ("LlamaForSequenceClassification", REMOTE, False, {"score.weight": (2, 64), "fc.0.weight": (8, 64)}),
+}
+
+
+def with_own_head(case, to):
+    name, config, keeps_head, shapes = OWN_HEADS[case]
+    hf = copy_of(tiny("qwen3", **WIDE), to, architectures=[name], **config)
+    head = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    return write_hf(hf, without("" if keeps_head else "lm_head.weight")(read_hf(hf)) | head), head
+
+
+@pytest.mark.parametrize("case", OWN_HEADS)
+def test_a_head_of_its_own_is_refused_by_name_and_is_no_damage(case, tmp_path):
+    (hf, head), out = with_own_head(case, tmp_path / "hf"), tmp_path / "out"
+    saying = ["a head of its own", list(head)[-1]]
+    refused("convert", "hf-to-dist", hf, out, output=out, saying=saying)
+    refused("forward", hf, "--tokens", TOKENS, "--out", out, output=out, saying=saying)
+    zoo("quantize", hf, out, "--int4", "--group-size", 32)
+    assert_same({name: read_hf(out)[name] for name in head}, head)
+    for sides in [hf], [hf, out]:
+        assert "the head" in [entry["what"] for entry in zoo_json("verify", *sides)["not_proved"]]
+    write_hf(hf, without("model.norm.weight")(read_hf(hf)))
+    assert "missing: model.norm.weight" in zoo("verify", hf, status=1).stdout
+
+
+def test_a_linear_head_does_not_replace_another(tmp_path):
+    (hf, _), out = with_own_head("Qwen2.5-Math-RM", tmp_path / "hf"), tmp_path / "out"
+    train("sequence", tiny("qwen3", **WIDE), tmp_path / "adapter", 1)
+    refused("merge", "lora", hf, tmp_path / "adapter", out, output=out, saying="another head")
 
 
 def test_paddle_is_refused(tmp_path):
@@ -362,13 +403,30 @@ def test_quantizing(kind, tmp_path):
         assert "KL" in zoo("verify", hf, out, "--max-kl", 0.1, status=2).stderr
 
 
+@pytest.mark.parametrize("kind", ["sequence", "backbone"])
+def test_calibrating(kind, tmp_path):
+    """GPTQ's codes are those that it gives the language model."""
+    causal, text = tiny("qwen3", **WIDE), tmp_path / "tokens.jsonl"
+    text.write_text(json.dumps({"input_ids": list(range(128))}))
+    options = ["--int4", "--group-size", 32, "--method", "gptq", "--calibration", text, "--seq-len", 128]
+    codes = []
+    for index, hf in enumerate([causal, saved_as(kind, causal, tmp_path / "hf")]):
+        zoo("quantize", hf, tmp_path / f"out{index}", *options)
+        tensors = read_hf(tmp_path / f"out{index}")
+        codes.append({name.removeprefix("model."): it for name, it in tensors.items() if "layers." in name})
+    assert_same(*codes)
+
+
 @torch.no_grad()
-def train(kind, base, folder, labels, **options):
+def train(kind, base, folder, labels, vocabulary=None, **options):
     """Save an adapter for a language model that is loaded as a classifier, and return PEFT's merge."""
     task = dict(sequence="SEQ_CLS", token="TOKEN_CLS")[kind]
     config = peft.LoraConfig(task_type=task, r=4, **dict(target_modules=["q_proj", "v_proj"]) | options)
     with warnings.catch_warnings(action="ignore"):
-        model = peft.get_peft_model(from_causal(kind, base, labels), config)
+        model = from_causal(kind, base, labels)
+        if vocabulary:
+            model.resize_token_embeddings(vocabulary, mean_resizing=False)
+        model = peft.get_peft_model(model, config)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter += 0.1 * torch.randn_like(parameter)
@@ -380,6 +438,8 @@ ADAPTERS = {
     "untied": ("sequence", "llama", {}, 1, {}),
     "tied embedding": ("sequence", "qwen3", TIED, 2, dict(target_modules=["embed_tokens", "q_proj"])),
     "tokens": ("token", "qwen2", {}, 3, dict(target_modules=["o_proj", "up_proj"])),
+    "a new padding token": ("sequence", "llama", {}, 1, dict(vocabulary=201)),
+    "a new padding token, tied": ("sequence", "qwen3", TIED, 1, dict(vocabulary=201)),
     "multimodal": ("sequence", "gemma3", {}, 1, {}),
     "text of a multimodal family": ("sequence", "gemma3_text", {}, 1, {}),
     "MTP layers": ("sequence", "deepseek_v3", dict(num_nextn_predict_layers=1), 1, dict(target_modules=["o_proj"])),

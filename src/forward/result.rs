@@ -96,7 +96,7 @@ pub fn forward(
         first_not_finite: recorder.first_not_finite,
         seconds,
         repeat_seconds,
-        notes: [network.notes(), Vec::from_iter(model.note_on_bias()), device.take_notes()].concat(),
+        notes: [network.notes(), notes_on_head(model), device.take_notes()].concat(),
     })
 }
 
@@ -106,6 +106,14 @@ fn hidden_name(stage: Stage) -> String {
         Stage::Layer(index) => format!("hidden.{index}"),
         Stage::Mtp(index) => format!("mtp_hidden.{index}"),
     }
+}
+
+fn notes_on_head(model: &Model) -> Vec<String> {
+    // Embedding and reward models often bring code of their own, such as attention in both directions.
+    let has_code =
+        model.head() != Head::Vocabulary && model.checkpoint.config.json().contains_key("auto_map");
+    let code = has_code.then(|| "the code that config.json names in auto_map is not run".to_owned());
+    model.note_on_bias().into_iter().chain(code).collect()
 }
 
 /// transformers scores a sequence by its last token that is not padding.

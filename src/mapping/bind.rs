@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::layout::{Form, Layout, Rule, Slot};
 use super::terms::{Mark, Section, Segment, Side};
 use crate::checkpoint::Tensors;
-use crate::error::{Error, Result, some_of};
+use crate::error::{Error, Result, ensure, some_of};
 use crate::option::MAPPING_FILE;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -125,6 +125,18 @@ impl Layout {
     /// Checks that the tensors are exactly the model: none missing, misshapen or unknown, though a
     /// section may be absent as a whole. Lists those that the mapping leaves out.
     pub fn check(&self, side: Side, tensors: &Tensors) -> Result<Vec<String>> {
+        let left_out = self.check_but_own_head(side, tensors)?;
+        ensure!(
+            !self.own_head.iter().any(|name| tensors.contains_key(name)),
+            "the model has a head of its own, and zoo knows only one linear layer: no rule of the mapping knows {}",
+            some_of(&self.own_head);
+            "{MAPPING_FILE} can map or `ignore` those tensors"
+        );
+        Ok(left_out)
+    }
+
+    /// As [`Layout::check`], but passes over [`Layout::own_head`], which is no damage.
+    pub fn check_but_own_head(&self, side: Side, tensors: &Tensors) -> Result<Vec<String>> {
         let tensors = &self.with_originals(side, tensors);
         let sections = self.sections_in(side, tensors);
         let mut unclaimed: BTreeSet<&str> = tensors.keys().map(String::as_str).collect();
@@ -143,6 +155,7 @@ impl Layout {
         for alias in self.aliases_on(side) {
             unclaimed.remove(&*alias.name);
         }
+        unclaimed.retain(|name| !self.own_head.contains(*name));
         let (ignored, unknown): (Vec<&str>, Vec<&str>) =
             unclaimed.into_iter().partition(|name| side == Side::Hf && self.ignores(name).is_some());
         let mut faults = Vec::new();

@@ -42,7 +42,8 @@ const READ_BY_ZOO: [&str; 27] = [
     "bridge.leaves_out_mtp",
 ];
 /// Those of `heads.zoo`.
-const OF_HEADS: [&str; 8] = [
+const OF_HEADS: [&str; 9] = [
+    "own_heads",
     "classes.sequence",
     "classes.token",
     "classes.generative",

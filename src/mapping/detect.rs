@@ -205,9 +205,10 @@ impl Family {
                 _ => break,
             }
         }
-        let Candidate { mut setting, layout, .. } = best;
+        let Candidate { mut setting, mut layout, .. } = best;
         if let Evidence::Hf(tensors) = evidence {
             setting.vision = layout.has_vision_tower(|rule| rule.is_in(Side::Hf, tensors));
+            layout.own_head = self.own_head(config, &layout, tensors)?;
         }
         Ok((setting, layout))
     }

@@ -4,7 +4,7 @@
 //! checkpoint has, and `mappings/heads.zoo` has the endings of the classes and the rules of the other heads.
 //! A checkpoint is *bare* if its names lack the backbone's prefix: `layers.0` for `model.layers.0`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value as Json, json};
 
@@ -16,6 +16,7 @@ use super::terms::{Role, Section, Side};
 use crate::checkpoint::{Tensors, module_of};
 use crate::config::{Config, Object, Settings};
 use crate::error::{AddContext, Result, ensure};
+use crate::glob::matches;
 
 /// The block of `heads.zoo` that states the other heads.
 pub(super) const BLOCK: &str = "head_in_place_of_vocabulary";
@@ -159,6 +160,11 @@ impl Family {
         if language_model.states_classifier(&module) {
             return Ok(Head::Vocabulary);
         }
+        if Head::of_module(hf, &module).is_none() && !self.own_head(config, language_model, hf)?.is_empty() {
+            // The rest is checked as a language model where it can be one.
+            let lacks = |rule: &Rule| has_role(rule, Role::Head) && !rule.is_in(Side::Hf, hf);
+            return Ok(if language_model.rules.iter().any(lacks) { Head::Absent } else { Head::Vocabulary });
+        }
         let by_class = self.head(config, &Setting::default())?;
         if let Head::Scores { labels, bias } = by_class {
             let has_bias = |tensors: &Tensors, module: &str| tensors.contains_key(&format!("{module}.bias"));
@@ -184,17 +190,32 @@ impl Family {
         Ok(if may_lack_it && !has_vocabulary_head { Head::Absent } else { Head::Vocabulary })
     }
 
-    /// Why a checkpoint that does not fit its layout is no damaged one: it has a head that zoo does not know.
-    pub fn unknown_head(&self, config: &Config, tensors: &Tensors) -> Result<Option<String>> {
-        let (class, module) = (self.class(config)?, self.classifier_module(config)?);
-        let name = class_name(config).unwrap_or("the model");
-        Ok(if tensors.contains_key(&format!("{module}.0.weight")) {
-            Some(format!("{name} has a head of several layers, {module}.0 and on"))
-        } else if class == Class::Custom && Head::of_module(tensors, &module).is_none() {
-            Some(format!("{name} has a head of its own"))
-        } else {
-            None
-        })
+    /// The tensors of a head that `layout` does not know. They lie outside every module that it has.
+    pub(super) fn own_head(
+        &self,
+        config: &Config,
+        layout: &Layout,
+        hf: &Tensors,
+    ) -> Result<BTreeSet<String>> {
+        let is_custom = match self.class(config)? {
+            Class::Generative => false,
+            Class::Sequence | Class::Token => config.json().contains_key("auto_map"),
+            Class::Custom | Class::Backbone | Class::Unknown => class_name(config).is_some(),
+        };
+        let (module, usual) = (self.classifier_module(config)?, self.texts("own_heads", config)?);
+        let slots = layout.rules.iter().flat_map(|rule| &rule.hf).flat_map(|form| &form.slots);
+        let copies = layout.aliases_on(Side::Hf).map(|alias| &alias.name);
+        let known: BTreeSet<&str> =
+            slots.map(|slot| &slot.pattern).chain(copies).map(|it| first_word(it)).collect();
+        let is_own = |name: &&String| {
+            !known.contains(first_word(name))
+                && module_of(name) != module
+                && (is_custom || usual.iter().any(|pattern| matches(pattern, name)))
+                && layout.ignores(name).is_none()
+        };
+        // Where no backbone is found, these may be all the tensors.
+        let has_backbone = layout.rules.iter().any(|rule| rule.is_in(Side::Hf, hf));
+        Ok(hf.keys().filter(|name| has_backbone && is_own(name)).cloned().collect())
     }
 
     /// The config of the same model as a classifier of this `class`, which is `Sequence` or `Token`.
@@ -225,6 +246,10 @@ impl Family {
             }
         }))
     }
+}
+
+fn first_word(name: &str) -> &str {
+    name.split_once('.').map_or(name, |(first, _)| first)
 }
 
 fn camel_case(name: &str) -> String {

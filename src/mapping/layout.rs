@@ -141,6 +141,8 @@ pub fn is_router_bias(name: &str, kind: Option<&Kind>) -> bool {
 pub struct Layout {
     pub framework: Framework,
     pub head: Head,
+    /// The checkpoint's tensors of a head that no rule knows, such as a reward model's two layers.
+    pub own_head: BTreeSet<String>,
     pub rules: Vec<Rule>,
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.

@@ -6,12 +6,11 @@ use super::glu_rows::Interleaved;
 use super::origin::Origin;
 use crate::checkpoint::Checkpoint;
 use crate::config::Object;
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result};
 use crate::format::{Format, Saved};
 use crate::mapping::{Class, Evidence, Family, FormChoice, Head, Kind, Layout, Section, Setting, Side};
 use crate::megatron::saved;
 use crate::megatron::stated::Disagreement;
-use crate::option::MAPPING_FILE;
 use crate::quant::Quantization;
 use crate::tensor::Tensor;
 
@@ -52,14 +51,6 @@ impl Mapped {
     pub fn of_hf(family: Family, checkpoint: &Checkpoint) -> Result<Self> {
         let evidence = Evidence::Hf(&checkpoint.tensors);
         let (setting, layout) = family.detect(&checkpoint.config, &Setting::default(), evidence)?;
-        if let Some(cause) = family.unknown_head(&checkpoint.config, &checkpoint.tensors)?
-            && layout.check(Side::Hf, &checkpoint.tensors).is_err()
-        {
-            bail!(
-                "{cause}, and zoo knows only a head that is one linear layer";
-                "{MAPPING_FILE} can map or `ignore` its tensors"
-            );
-        }
         Ok(Self { family, setting, layout })
     }
 }
@@ -82,6 +73,11 @@ impl Model {
     /// What it ends in. Without a mapping, it is taken for a language model.
     pub fn head(&self) -> Head {
         self.mapped.as_ref().map_or(Head::Vocabulary, |mapped| mapped.layout.head)
+    }
+
+    /// Whether it has a head that its mapping does not know.
+    pub fn has_own_head(&self) -> bool {
+        self.mapped.as_ref().is_ok_and(|mapped| !mapped.layout.own_head.is_empty())
     }
 
     /// A note if it has a bias that transformers' class has no place for.

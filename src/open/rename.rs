@@ -37,7 +37,10 @@ pub fn named_as_hf(
             {
                 let head =
                     Head::of_module(&checkpoint.tensors, &family.classifier_module(&checkpoint.config)?);
-                notes.extend(follow_critic(&family, &mut checkpoint.config, head)?);
+                // Of transformers' two classifiers, only the one for tokens has a bias.
+                let has_bias = matches!(head, Some(Head::Scores { bias: true, .. }));
+                let class = if has_bias { Class::Token } else { Class::Sequence };
+                notes.extend(follow_critic(&family, &mut checkpoint.config, class, head)?);
             }
             Mapped::of_hf(family, &checkpoint)
         }
@@ -80,7 +83,7 @@ pub fn from_sharded(
         "it holds a LoRA adapter";
         "merge it into its base with `zoo merge lora`, or export it with `zoo convert dist-to-hf`"
     );
-    let critic = follow_critic(&family, &mut config, Head::of_critic(&stored.tensors))?;
+    let critic = follow_critic(&family, &mut config, Class::Token, Head::of_critic(&stored.tensors))?;
     let frameworks = match format {
         Format::Paddle => vec![Framework::Paddle],
         _ if format.is_state_dict() => vec![Framework::Torchtitan],
@@ -130,13 +133,18 @@ pub fn from_sharded(
 }
 
 /// A trainer gives a critic the config of the language model that it started from. Where a checkpoint has such
-/// a `head`, this makes the config a token classifier's, and gives a note.
-fn follow_critic(family: &Family, config: &mut Config, head: Option<Head>) -> Result<Option<String>> {
+/// a `head`, this makes the config that of `class`, and gives a note.
+fn follow_critic(
+    family: &Family,
+    config: &mut Config,
+    class: Class,
+    head: Option<Head>,
+) -> Result<Option<String>> {
     let Some(head) = head else { return Ok(None) };
     if ![Class::Generative, Class::Backbone].contains(&family.class(config)?) {
         return Ok(None);
     }
-    *config = family.as_classifier(config, Class::Token, head)?;
+    *config = family.as_classifier(config, class, head)?;
     let class = config.json()["architectures"][0].as_str().unwrap_or_default();
     Ok(Some(format!("the checkpoint has a value head, which its origin lacks, so it is read as a {class}")))
 }

@@ -96,8 +96,8 @@ impl PassPlan {
         });
         ensure!(ours == theirs, "A has {ours}; B has {theirs}");
         let [ours, theirs] =
-            [&a, &b].map(|network| format!("{} {}", network.outputs(), network.output_name()));
-        ensure!(ours == theirs, "A gives {ours} for a token; B gives {theirs}");
+            [&a, &b].map(|network| format!("{} of width {}", network.output_name(), network.outputs()));
+        ensure!(ours == theirs, "A gives {ours}; B gives {theirs}");
 
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
         let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));

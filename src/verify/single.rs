@@ -44,7 +44,7 @@ fn examine_files(located: &Located, report: &mut Report) -> Result<()> {
 
 fn examine_model(model: &Model, options: &Verify, report: &mut Report) -> Result<()> {
     if let Ok(mapped) = &model.mapped {
-        report.found(SIDE, model.check())?;
+        report.found(SIDE, mapped.layout.check_but_own_head(Side::Hf, &model.checkpoint.tensors))?;
         report.set_absent_sections(absent_sections(model, mapped)?);
     }
     // Only the values show whether codes and scales are finite together.

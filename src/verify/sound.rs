@@ -5,10 +5,10 @@ use super::difference::{NonFinite, non_finite};
 use super::report::{Report, SHAPES, Setting};
 use super::tiles::{defer_checks, failed_checks, reduce};
 use super::view::index_of;
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::Tensors;
 use crate::context::{Task, progress};
 use crate::engine::{Part, Tiling};
-use crate::error::{Error, Result, counted};
+use crate::error::{Error, Result, counted, some_of};
 use crate::format::Format;
 use crate::mapping::Head;
 use crate::open::{Located, Model, OpenOptions};
@@ -32,8 +32,17 @@ impl Report {
         self.checkpoints[index].description = Some(describe(&model));
         self.made("files whole");
         match &model.mapped {
-            Ok(_) => self.made(SHAPES),
-            Err(error) if is_of_known_kind(&model, &options) => self.damage(side, error),
+            Ok(mapped) => {
+                self.made(SHAPES);
+                if model.has_own_head() {
+                    let names = some_of(&mapped.layout.own_head);
+                    self.unproved(
+                        "the head",
+                        format!("{side} has one that zoo does not know or run: {names}"),
+                    );
+                }
+            }
+            Err(error) if options.library.find(&model.checkpoint.config).is_ok() => self.damage(side, error),
             Err(error) => self.unproved(
                 "names and shapes",
                 format!("{side}: {error}, so names and shapes were not checked"),
@@ -83,17 +92,11 @@ impl Report {
     }
 }
 
-/// Whether zoo knows the model's family and its head, so that a model without a layout is at fault.
-fn is_of_known_kind(model: &Model, options: &OpenOptions) -> bool {
-    let Checkpoint { config, tensors, .. } = &model.checkpoint;
-    let family = options.library.find(config);
-    family.is_ok_and(|family| !matches!(family.unknown_head(config, tensors), Ok(Some(_))))
-}
-
 fn describe(model: &Model) -> String {
     let mut words = vec![model.format.to_string()];
     words.extend(model.checkpoint.config.model_type().ok().map(String::from));
     match model.head() {
+        _ if model.has_own_head() => words.push("with a head of its own".into()),
         Head::Vocabulary => {}
         Head::Scores { labels, .. } => words.push(format!("a classifier with {}", counted(labels, "label"))),
         Head::Absent => words.push("a backbone with no head".into()),

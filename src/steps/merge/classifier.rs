@@ -37,6 +37,11 @@ pub fn fit_head(model: &mut Model, adapters: &[(Adapter, f32)]) -> Result<Report
             }
             continue;
         };
+        ensure!(
+            !model.has_own_head(),
+            "{}: its {module} is one linear layer, and the base has another head", adapter.name;
+            "give the base that the adapter was trained on: base_model_name_or_path in adapter_config.json"
+        );
         let has_bias = matches!(head, Head::Scores { bias: true, .. });
         let class = if task == "TOKEN_CLS" || (has_bias && task != "SEQ_CLS") {
             Class::Token
