@@ -183,6 +183,8 @@ harmless: [
   create_all_gather_group, "*_gloo_process_groups", "*fsdp*", parallel_output, use_custom_*, init_model_*,
   make_vocab_size_divisible_by, should_pad_vocab, hetereogenous_dist_checkpoint, variable_seq_lengths,
   max_seq*, use_distributed_*,
+  # A classifier's head shows this in its shape.
+  num_labels,
   # Precision.
   fp16, bf16, fp8*, fp4*, fp32_residual_connection, "*_dtype", "*_in_bf16", "*_in_fp32", "*_layers_bf16",
   "*_use_quantization", dsa_indexer_k_norm_fp32, disable_bf16_*, enable_autocast, tp_only_amax_red, quant_recipe,

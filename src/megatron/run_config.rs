@@ -5,6 +5,7 @@
 
 use serde_json::{Value, json};
 
+use super::table::MAX_LAYERS;
 use crate::config::Object;
 
 /// `model` is the file's section of that name. From Bridge 0.8 on, most fields are in its `transformer`.
@@ -22,10 +23,36 @@ pub fn as_args(mut model: Object) -> Object {
     if let Some(scaled) = args.shift_remove("rope_scaling") {
         args.insert("use_rope_scaling".into(), scaled);
     }
+    translate_hybrid_provider(&mut args);
     keep_foreign_code(&mut args);
     translate_activation(&mut args);
     translate_local_layers(&mut args);
     args
+}
+
+/// Some providers count layers as a `GPTModel` does and build a `HybridModel`, which only their spec shows.
+fn translate_hybrid_provider(args: &mut Object) -> Option<()> {
+    let spec = args.get("transformer_layer_spec")?.get("_target_")?.as_str()?;
+    if !spec.ends_with("hybrid_stack_spec") || args.get("hybrid_layer_pattern").is_some_and(Value::is_string)
+    {
+        return None;
+    }
+    let count = |field: &str| args.get(field)?.as_u64().map(|count| count as usize);
+    let layers = count("num_layers").filter(|layers| *layers <= MAX_LAYERS)?;
+    let is_linear: Vec<bool> = match args.get("linear_attention_freq")? {
+        Value::Array(each) if each.len() == layers => each.iter().map(|linear| *linear != 0).collect(),
+        _ => {
+            let period = count("linear_attention_freq")?;
+            (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
+        }
+    };
+    let mlp = if count("num_moe_experts").unwrap_or(0) > 0 { 'E' } else { '-' };
+    let decoder: String =
+        is_linear.iter().flat_map(|linear| [if *linear { 'G' } else { '*' }, mlp]).collect();
+    let mtp = format!("/*{mlp}").repeat(count("mtp_num_layers").unwrap_or(0).min(MAX_LAYERS));
+    args.insert("num_layers".into(), decoder.len().into());
+    args.insert("hybrid_layer_pattern".into(), format!("{decoder}{mtp}").into());
+    Some(())
 }
 
 /// These fields name classes and functions. Megatron's own build the model that the other fields describe.
@@ -77,5 +104,24 @@ fn translate_local_layers(args: &mut Object) {
     }
     if let Some(factor) = args.shift_remove("rope_scaling_factor") {
         args.insert("zoo_rope_global_factor".into(), factor);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_providers_hybrid_spec_gives_the_pattern() {
+        let pattern = |spec: &str, more: Value| {
+            let model = json!({"num_layers": 3, "transformer_layer_spec": {"_target_": spec}});
+            let fields = [model, more].into_iter().flat_map(|part| part.as_object().unwrap().clone());
+            as_args(fields.collect()).get("hybrid_layer_pattern").cloned()
+        };
+        let listed = json!({"linear_attention_freq": [1, 0, 1]});
+        let periodic = json!({"linear_attention_freq": 3, "num_moe_experts": 4, "mtp_num_layers": 1});
+        assert_eq!(pattern("megatron.hybrid_stack_spec", listed.clone()), Some(json!("G-*-G-")));
+        assert_eq!(pattern("megatron.hybrid_stack_spec", periodic), Some(json!("GEGE*E/*E")));
+        assert_eq!(pattern("megatron.default_layer_spec", listed), None);
     }
 }
