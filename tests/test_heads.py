@@ -314,7 +314,11 @@ DAMAGE = {
     "no bias": ("token", without("score.bias"), "score.bias"),
     "other labels": ("sequence", changed("score.weight", lambda it: it.repeat(2, 1)), "score.weight"),
     "not finite": ("sequence", changed("score.weight", lambda it: it * torch.nan), "score.weight"),
-    "stray tensor": ("sequence", lambda it: it | {"classifier.weight": it["score.weight"]}, "classifier.weight"),
+    "stray tensor": (
+        "sequence",
+        lambda it: it | {"classifier.weight": it["score.weight"]},
+        "classifier.weight",
+    ),
     "no embedding": ("backbone", without("embed_tokens.weight"), "embed_tokens.weight"),
 }
 
@@ -349,7 +353,12 @@ OWN_HEADS = {
     "OpenRLHF": ("CriticModel", {}, False, {"value_head.weight": (1, 64)}),
     "ArmoRM": ("LlamaForRewardModelWithGating", {}, False, {"regression_layer.weight": (19, 64)}),
     "INF-ORM": ("INFORMForSequenceClassification", {}, False, TWO_LAYERS),
-    "URM": ("LlamaForSequenceClassification", REMOTE, False, {"score.weight": (2, 64), "fc.0.weight": (8, 64)}),
+    "URM": (
+        "LlamaForSequenceClassification",
+        REMOTE,
+        False,
+        {"score.weight": (2, 64), "fc.0.weight": (8, 64)},
+    ),
 }
 
 
@@ -442,7 +451,13 @@ ADAPTERS = {
     "a new padding token, tied": ("sequence", "qwen3", TIED, 1, dict(vocabulary=201)),
     "multimodal": ("sequence", "gemma3", {}, 1, {}),
     "text of a multimodal family": ("sequence", "gemma3_text", {}, 1, {}),
-    "MTP layers": ("sequence", "deepseek_v3", dict(num_nextn_predict_layers=1), 1, dict(target_modules=["o_proj"])),
+    "MTP layers": (
+        "sequence",
+        "deepseek_v3",
+        dict(num_nextn_predict_layers=1),
+        1,
+        dict(target_modules=["o_proj"]),
+    ),
     "backbone": ("sequence", "qwen3", {}, 1, {}),
 }
 

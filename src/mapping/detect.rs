@@ -1,47 +1,19 @@
 //! Works out the setting of a checkpoint from the names of its tensors.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 
+use super::evidence::Evidence;
 use super::family::Family;
-use super::head::Head;
 use super::layout::{Layout, Rule};
 use super::setting::Setting;
 use super::syntax::Body;
-use super::terms::{Framework, LayerKeys, Section, Side};
-use crate::checkpoint::Tensors;
+use super::terms::{Head, LayerKeys, Section, Side};
 use crate::config::Config;
 use crate::error::{Error, Result};
 
 const MAX_MTP_LAYERS: usize = 64;
 /// Of the variants' values in all their combinations.
 const MAX_VARIANTS: usize = 16;
-
-/// What a setting is judged by.
-#[derive(Clone, Copy)]
-pub enum Evidence<'a> {
-    Hf(&'a Tensors),
-    /// A sharded checkpoint in one of these layouts. The origin's tensors say only how they are named.
-    Sharded {
-        tensors: &'a Tensors,
-        frameworks: &'a [Framework],
-        origin: &'a Tensors,
-    },
-    /// The names in a Megatron run's memory: each as it is, and [`unnumbered`](super::unnumbered).
-    Ranks {
-        names: &'a BTreeSet<String>,
-        origin: &'a Tensors,
-    },
-}
-
-impl<'a> Evidence<'a> {
-    /// The tensors that show the Hugging Face names. An origin may list none.
-    pub(super) fn hf(self) -> &'a Tensors {
-        match self {
-            Self::Hf(tensors) => tensors,
-            Self::Sharded { origin, .. } | Self::Ranks { origin, .. } => origin,
-        }
-    }
-}
 
 /// How well a layout fits. A field decides only where those before it are equal.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 
 use super::algebra;
 use super::eval::{Evaluator, Locals};
-use super::head::{self, Head};
 use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Layout, Rule, Slot};
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
-use super::terms::{Layer, LayerKeys, Section, Segment, Side};
+use super::terms::{Head, Layer, LayerKeys, Section, Segment, Side};
 use super::value::Value;
 use crate::error::{Error, Result};
 
+/// The block of `heads.zoo` that states the other heads.
+const OTHER_HEAD: &str = "head_in_place_of_vocabulary";
 /// A model of 61 layers with 256 experts each has 46,000 before quantization.
 const MAX_TENSORS: usize = 2_000_000;
 const MAX_NAME: usize = 512;
@@ -90,7 +91,7 @@ impl<'a> Expansion<'a> {
             Head::Absent => (0, false),
         };
         let module = self.evaluator.constant("classifier_module")?.to_string();
-        let block = self.evaluator.family.definition(DefinitionKind::Block, head::BLOCK);
+        let block = self.evaluator.family.definition(DefinitionKind::Block, OTHER_HEAD);
         let embedding = self.layout.prefix_and_width().filter(|_| !self.layout.states_classifier(&module));
         let Some((block, (prefix, width))) = block.zip(embedding) else { return Ok(()) };
         self.layout.remove_vocabulary_head(head);

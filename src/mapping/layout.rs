@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::algebra::Piece;
-use super::head::Head;
 use super::memory::Memory;
-use super::terms::{Framework, Layer, LayerKeys, Role, Section, Segment, Side};
+use super::terms::{Framework, Head, Layer, LayerKeys, Role, Section, Segment, Side};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
 use crate::glob::matches;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::head::Head;
 use super::parallel::Parallelism;
-use super::terms::{Framework, LayerKeys};
+use super::terms::{Framework, Head, LayerKeys};
 
 /// What a layout depends on besides the config.
 #[derive(Clone, Debug, Default)]

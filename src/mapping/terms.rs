@@ -4,6 +4,18 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+/// What a model ends in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Head {
+    /// A language model's: a logit for each token.
+    #[default]
+    Vocabulary,
+    /// A classifier's, such as a reward model or a critic.
+    Scores { labels: usize, bias: bool },
+    /// A backbone has none, and gives its last hidden states.
+    Absent,
+}
+
 /// Whose layout the sharded side is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
