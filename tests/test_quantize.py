@@ -71,7 +71,8 @@ def compress(weight, form="pack-quantized", **arguments):
 
 def decompress(tensors, config):
     """Every quantized weight, by compressed-tensors' own decompression, multiplied in float32."""
-    scheme = QuantizationScheme(**config["config_groups"]["group_0"])
+    (group,) = config["config_groups"].values()
+    scheme = QuantizationScheme(**group)
     compressor = BaseCompressor.get_value_from_registry(config["format"])
     weights = {}
     for module in (name.removesuffix("weight_scale") for name in tensors if name.endswith(".weight_scale")):

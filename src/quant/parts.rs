@@ -271,7 +271,9 @@ impl Parts<'_> {
             Decoder::new(self.name, code, [rows, columns], [1, group.unwrap_or(columns)], packed)?;
         decoder.group_index = self.group_index(".g_idx", columns)?;
         let is_writable = code == Code::Int4 && self.declared.has_plain_groups;
-        let scheme = is_writable.then(|| Scheme::new(self.int4(group, self.declared.asymmetric), container));
+        // No training was fitted to a grid here, so a changed weight gets the best one.
+        let int4 = Int4 { group, method: Method::Mse, asymmetric: self.declared.asymmetric };
+        let scheme = is_writable.then(|| Scheme::new(Codec::Int4(int4), container));
         Ok((scheme, Matrices::One(decoder.into())))
     }
 

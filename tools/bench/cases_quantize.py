@@ -7,7 +7,13 @@ from pathlib import Path
 from harness import Bench, Command
 
 # zoo's options, and llm-compressor's name for the same layout.
-FORMATS = {"INT4": ("--int4", "W4A16"), "FP8": ("--fp8", "FP8_BLOCK")}
+FORMATS = {
+    "INT4": ("--int4", "W4A16"),
+    "FP8": ("--fp8", "FP8_BLOCK"),
+    "NVFP4": ("--nvfp4", "NVFP4A16"),
+    "MXFP8": ("--mxfp8", "MXFP8"),
+    "INT8": ("--int8", "W8A8"),
+}
 
 LLM_COMPRESSOR = """
 import os, sys
@@ -38,11 +44,13 @@ def case_dense(bench: Bench) -> None:
 
 def case_moe(bench: Bench) -> None:
     both_ways(bench, "moe")
+    model = bench.model("moe")
+    bench.against_copy("moe: quantize, MXFP4", quantize(bench, model, "--mxfp4"), model, bench.by_cores(1.0, 0.35))
 
 
 def case_other_methods(bench: Bench) -> None:
     model = bench.model("dense")
-    for options in ["--int4 --method=minmax", "--int4 --method=mse", "--fp8 --strategy=tensor"]:
+    for options in ["--int4 --method=minmax", "--int4 --method=mse", "--nvfp4 --method=mse", "--fp8 --strategy=tensor"]:
         bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model)
 
 
