@@ -76,7 +76,9 @@ def agreement(packed, plain, name, weight, inputs):
 
 def test_codes_are_the_papers_on_inputs_that_passed_the_quantized_layers(device, samples, tmp_path):  # noqa: F811
     hf, packed = tiny("qwen3", **DENSE), tmp_path / "int4"
-    assert gptq(hf, packed, samples, on=device) == dict(tokens=SAMPLES.numel(), weights=14, fallbacks=[], input_scales=0, cache_scales=0)
+    assert gptq(hf, packed, samples, on=device) == dict(
+        tokens=SAMPLES.numel(), weights=14, fallbacks=[], input_scales=0, cache_scales=0
+    )
     plain, model = dequantized(packed), load(hf)
     model.model.layers[0] = load(plain).model.layers[0].bfloat16().float()  # As an engine decodes it.
     for module in ("self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj", "mlp.down_proj"):

@@ -31,7 +31,7 @@ def models(tmp_path_factory):
     }
     for name, (source, *options) in recipes.items():
         zoo("quantize", source, folder / name, "--no-sync", *options)
-    return {path.name: path for path in [*folder.iterdir(), *QUANT.iterdir()]} | {"plain": untied}
+    return {path.name: path for path in [*folder.iterdir(), *QUANT.glob("*/")]} | {"plain": untied}
 
 
 def block_of(model):
@@ -133,7 +133,7 @@ def test_a_field_that_disagrees_with_the_tensors_fails(models, tmp_path, name, c
 
 
 def test_what_the_tools_wrote_has_no_fault_and_no_warning(models):
-    for name in sorted(set(models) - {"README.md", "modelopt-nvfp4"}):
+    for name in sorted(models):
         assert verify(models[name], "--strict")["notes"] == [], name
 
 
@@ -236,8 +236,11 @@ def test_fp8_that_only_modelopts_file_declares(models, tmp_path):
 
 
 def test_what_else_modelopts_file_declares_is_not_taken_for_plain(models, tmp_path):
-    nvfp4, out = without_block(models["modelopt-nvfp4"], tmp_path / "nvfp4"), tmp_path / "out"
-    refused("convert", "hf-to-dist", nvfp4, out, output=out, saying=["hf_quant_config.json", "NVFP4"])
+    other, out = (
+        declare(without_block(models["modelopt-nvfp4"], tmp_path / "other"), "NVFP4_AWQ"),
+        tmp_path / "out",
+    )
+    refused("convert", "hf-to-dist", other, out, output=out, saying=["hf_quant_config.json", "NVFP4_AWQ"])
     stale = declare(copy_of(models["plain"], tmp_path / "stale"), "FP8")
     assert "hf_quant_config.json declares" in problems(stale)
 

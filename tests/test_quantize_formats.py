@@ -93,9 +93,13 @@ def test_small_float16_weights_get_a_finite_global_scale(tmp_path):
 def test_nvfp4s_search_errs_less_and_shares_the_global_scale(tmp_path):
     tensors, source = quantized(BASE, tmp_path / "mse", "--nvfp4", "--method=mse"), read_hf(BASE)
     searched = decompress(tensors, config_of(tmp_path / "mse")["quantization_config"])
-    plain = decompress(read_hf(QUANT / "ct-nvfp4a16"), config_of(QUANT / "ct-nvfp4a16")["quantization_config"])
+    plain = decompress(
+        read_hf(QUANT / "ct-nvfp4a16"), config_of(QUANT / "ct-nvfp4a16")["quantization_config"]
+    )
     for name, weight in searched.items():
-        assert (weight - source[name]).float().norm() < 0.95 * (plain[name] - source[name]).float().norm(), name
+        assert (weight - source[name]).float().norm() < 0.95 * (plain[name] - source[name]).float().norm(), (
+            name
+        )
     assert len({tensors[Q.replace("q_proj", part) + "_global_scale"].item() for part in FUSED[0]}) == 1
     verify(BASE, tmp_path / "mse", "--weights-only")
     one = quantized(BASE, tmp_path / "one", "--nvfp4", "--method=mse", "--threads=1", env={"ZOO_SIMD": "off"})
@@ -107,7 +111,9 @@ def test_transformers_loads_four_bit_floats(family, option, tmp_path):
     source = tiny(family, **MOE if "moe" in family else SIZES)
     quantized(source, tmp_path / "out", option)
     dequantized(tmp_path / "out", tmp_path / "plain")
-    ours, theirs, original = (logits(folder).float() for folder in (tmp_path / "plain", tmp_path / "out", source))
+    ours, theirs, original = (
+        logits(folder).float() for folder in (tmp_path / "plain", tmp_path / "out", source)
+    )
     # compressed-tensors rounds NVFP4's scales to bf16 on the way.
     assert (theirs - ours).norm() < 0.2 * (original - ours).norm()
 
@@ -131,7 +137,9 @@ def test_what_cannot_be_written_is_refused(tmp_path):
 
 
 def layers_in(folder):
-    names = (name.split(".") for name in read_hf(folder) if "weight_scale" in name or name.endswith("_scales"))
+    names = (
+        name.split(".") for name in read_hf(folder) if "weight_scale" in name or name.endswith("_scales")
+    )
     return {int(parts[2]) for parts in names}
 
 

@@ -13,8 +13,12 @@ from test_quantize_formats import BASE, layers_in, scheme_of
     + [("hf", name) for name in ["int4-g128-experts", "int4-g32-all", "fp8-block", "fp8-channel"]],
 )
 def test_a_releases_own_source_gives_the_release(source, release, tmp_path):
-    assert_same(quantized(QUANT / source, tmp_path / "out", "--like", QUANT / release), read_hf(QUANT / release))
-    ours, theirs = (config_of(folder)["quantization_config"] for folder in (tmp_path / "out", QUANT / release))
+    assert_same(
+        quantized(QUANT / source, tmp_path / "out", "--like", QUANT / release), read_hf(QUANT / release)
+    )
+    ours, theirs = (
+        config_of(folder)["quantization_config"] for folder in (tmp_path / "out", QUANT / release)
+    )
     assert ours["quant_method"] == theirs["quant_method"]
 
 
@@ -39,7 +43,9 @@ def test_the_type_of_the_scales_is_followed(tmp_path):
     tensors = {k: v.bfloat16() if "scale" in k else v for k, v in read_hf(QUANT / "fp8-block").items()}
     release = write_hf(copy_of(QUANT / "fp8-block", tmp_path / "release"), tensors)
     ours = quantized(QUANT / "hf", tmp_path / "out", "--like", release)
-    assert {k: (v.dtype, v.shape) for k, v in ours.items()} == {k: (v.dtype, v.shape) for k, v in tensors.items()}
+    assert {k: (v.dtype, v.shape) for k, v in ours.items()} == {
+        k: (v.dtype, v.shape) for k, v in tensors.items()
+    }
 
 
 def test_a_weight_only_release_gives_no_quantized_inputs(tmp_path):

@@ -170,7 +170,6 @@ def test_a_quantized_model_goes_to_megatron_in_one_pass(fixture, tmp_path):
         ("--fp8 --strategy channel --block-size 64 64", "--block-size"),
         ("--qat", "--group-size"),
         ("--qat --group-size 32 --method mse", "--qat"),
-        ("--mxfp4", "GPT-OSS"),
         ("--fp8 --vocab-size 5", "--vocab-size"),
     ],
 )

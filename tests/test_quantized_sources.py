@@ -14,7 +14,16 @@ from verifying import verify
 
 DECODED = json.loads((QUANT / "decoded.json").read_text())
 MODULE = Q.removesuffix("weight")
-WRITABLE = ["modelopt-nvfp4", "modelopt-fp8", "awq", "gptq", "ct-nvfp4", "ct-mxfp8", "ct-w8a8", "ct-fp8-static"]
+WRITABLE = [
+    "modelopt-nvfp4",
+    "modelopt-fp8",
+    "awq",
+    "gptq",
+    "ct-nvfp4",
+    "ct-mxfp8",
+    "ct-w8a8",
+    "ct-fp8-static",
+]
 
 
 def digests(source, to):
@@ -25,7 +34,9 @@ def digests(source, to):
 
 
 def with_block(name, to, **changes):
-    return copy_of(QUANT / name, to, quantization_config=config_of(QUANT / name)["quantization_config"] | changes)
+    return copy_of(
+        QUANT / name, to, quantization_config=config_of(QUANT / name)["quantization_config"] | changes
+    )
 
 
 @pytest.mark.parametrize("name", DECODED)
@@ -90,7 +101,9 @@ def test_a_merge_keeps_what_it_does_not_touch(name, adapter, tmp_path):
     source, out = QUANT / name, tmp_path / "out"
     zoo("merge", "lora", source, adapter, out, "--no-sync")
     before, after = read_hf(source), read_hf(out)
-    assert {k: (v.dtype, v.shape) for k, v in after.items()} == {k: (v.dtype, v.shape) for k, v in before.items()}
+    assert {k: (v.dtype, v.shape) for k, v in after.items()} == {
+        k: (v.dtype, v.shape) for k, v in before.items()
+    }
     # q_proj shares its global scale with k_proj and v_proj, which are not touched.
     kept = ("input_scale", "global_scale", "scale_2")
     untouched = [k for k in before if k.endswith(kept) or not ("q_proj" in k or "down_proj" in k)]

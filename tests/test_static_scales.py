@@ -59,7 +59,10 @@ def test_scales_cover_what_transformers_computes(family, device, samples, tmp_pa
     ours, (inputs, caches) = read_hf(tmp_path / "out"), ranges_in(load(hf))
     expected = {f"{name}.input_scale": amax for name, amax in inputs.items() if name != "lm_head"}
     for index, pair in enumerate(caches):
-        expected |= {f"model.layers.{index}.self_attn.{side}_scale": amax for side, amax in zip("kv", pair, strict=True)}
+        expected |= {
+            f"model.layers.{index}.self_attn.{side}_scale": amax
+            for side, amax in zip("kv", pair, strict=True)
+        }
     assert sorted(expected) == sorted(name for name in ours if name.endswith(STATIC))
     for name, amax in expected.items():
         torch.testing.assert_close(ours[name][0] * 448, amax, rtol=1e-4, atol=0, msg=name)
@@ -72,7 +75,9 @@ def test_experts_share_a_scale_and_the_latent_is_covered(device, samples, tmp_pa
     ours, (inputs, _) = read_hf(tmp_path / "out"), ranges_in(load(hf))
     layer = "model.layers.1"
     scales = {
-        part: {v.item() for k, v in ours.items() if k.startswith(f"{layer}.mlp.experts") and f"{part}.input" in k}
+        part: {
+            v.item() for k, v in ours.items() if k.startswith(f"{layer}.mlp.experts") and f"{part}.input" in k
+        }
         for part in ["gate_proj", "up_proj", "down_proj"]
     }
     assert scales["gate_proj"] == scales["up_proj"] != scales["down_proj"] and len(scales["down_proj"]) == 1
@@ -98,7 +103,14 @@ def test_the_cache_alone_adds_only_its_scales(options, samples, tmp_path):  # no
 
 
 def test_a_dry_run_plans_the_same_files(samples, tmp_path):  # noqa: F811
-    command = ["quantize", tiny("llama", **SIZES), tmp_path / "out", "--nvfp4", "--kv-cache=fp8", *text(samples)]
+    command = [
+        "quantize",
+        tiny("llama", **SIZES),
+        tmp_path / "out",
+        "--nvfp4",
+        "--kv-cache=fp8",
+        *text(samples),
+    ]
     planned = zoo_json(*command, "--dry-run")
     assert planned["calibration"] is None
     assert planned["files"] == zoo_json(*command)["files"]
@@ -110,9 +122,13 @@ def test_gptq_brings_nvfp4s_outputs_closer(device, samples, tmp_path):  # noqa: 
         calibration = [*text(samples), "--device", device, "--no-input-scales"] * (method == "gptq")
         ours = quantized(hf, tmp_path / method, "--nvfp4", "--method", method, *calibration)
         assert not any(name.endswith(STATIC) for name in ours)
-        assert len({ours[f"model.layers.1.self_attn.{it}_proj.weight_global_scale"].item() for it in "qkv"}) == 1
+        assert (
+            len({ours[f"model.layers.1.self_attn.{it}_proj.weight_global_scale"].item() for it in "qkv"}) == 1
+        )
         with torch.no_grad():
-            errors[method] = (load(dequantized(tmp_path / method))(SAMPLES).logits - load(hf)(SAMPLES).logits).norm()
+            errors[method] = (
+                load(dequantized(tmp_path / method))(SAMPLES).logits - load(hf)(SAMPLES).logits
+            ).norm()
         verify(hf, tmp_path / method, "--weights-only")
     assert errors["gptq"] < 0.95 * errors["mse"]
 

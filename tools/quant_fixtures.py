@@ -50,7 +50,10 @@ def by_modelopt(out: Path) -> None:
 
 def reordered(out: Path) -> None:
     """auto-round cannot reorder, so this only shuffles which group each column of its file is in."""
-    tensors, config = load_file(QUANT / "gptq/model.safetensors"), json.loads((QUANT / "gptq/config.json").read_text())
+    tensors, config = (
+        load_file(QUANT / "gptq/model.safetensors"),
+        json.loads((QUANT / "gptq/config.json").read_text()),
+    )
     generator = torch.Generator().manual_seed(0)
     for name, codes in list(tensors.items()):
         if name.endswith(".qweight"):
@@ -69,7 +72,9 @@ def decode_nvfp4(parts: Parts) -> torch.Tensor:
 
 
 def decode_fp8(parts: Parts) -> torch.Tensor:
-    return FP8QTensor(parts["weight"].shape, torch.float32, parts["weight"]).dequantize(scale=parts["weight_scale"])
+    return FP8QTensor(parts["weight"].shape, torch.float32, parts["weight"]).dequantize(
+        scale=parts["weight_scale"]
+    )
 
 
 def decode_awq(parts: Parts) -> torch.Tensor:
@@ -114,7 +119,9 @@ def digests(folder: Path, decode: Callable[[Parts], torch.Tensor]) -> dict[str, 
         module, leaf = name.rsplit(".", 1)
         if module.endswith("_proj"):
             modules.setdefault(module, {})[leaf] = tensor
-    values = {f"{module}.weight": decode(parts).contiguous() + 0.0 for module, parts in sorted(modules.items())}
+    values = {
+        f"{module}.weight": decode(parts).contiguous() + 0.0 for module, parts in sorted(modules.items())
+    }
     return {name: hashlib.sha256(weight.numpy().tobytes()).hexdigest() for name, weight in values.items()}
 
 

@@ -45,12 +45,19 @@ def case_dense(bench: Bench) -> None:
 def case_moe(bench: Bench) -> None:
     both_ways(bench, "moe")
     model = bench.model("moe")
-    bench.against_copy("moe: quantize, MXFP4", quantize(bench, model, "--mxfp4"), model, bench.by_cores(1.0, 0.35))
+    bench.against_copy(
+        "moe: quantize, MXFP4", quantize(bench, model, "--mxfp4"), model, bench.by_cores(1.0, 0.35)
+    )
 
 
 def case_other_methods(bench: Bench) -> None:
     model = bench.model("dense")
-    for options in ["--int4 --method=minmax", "--int4 --method=mse", "--nvfp4 --method=mse", "--fp8 --strategy=tensor"]:
+    for options in [
+        "--int4 --method=minmax",
+        "--int4 --method=mse",
+        "--nvfp4 --method=mse",
+        "--fp8 --strategy=tensor",
+    ]:
         bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model)
 
 

@@ -1,14 +1,16 @@
-"""KL divergence of each INT4 method from the original model, as a share of rtn's.
+"""KL divergence from the original model of each way to quantize it, zoo's and llm-compressor's.
 
-zoo quantizes and dequantizes; transformers computes the logits, in float32. The text is cut into
-windows of 512 tokens: every fifth is scored, and the others calibrate GPTQ.
+zoo dequantizes, and transformers computes the logits in float32, so only the weights' rounding counts.
+The text is cut into windows of 512 tokens: every fifth is scored, and the others calibrate GPTQ.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import resource
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -20,6 +22,40 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 WINDOW = 512
 SCORED = 8
 CALIBRATING = 32
+INT4 = "--int4 --group-size=64"
+# zoo's options. A peer's are its scheme and its method.
+RECIPES = {
+    "int4": INT4,
+    "int4-mse": f"{INT4} --method=mse",
+    "int4-gptq": f"{INT4} --method=gptq",
+    "nvfp4": "--nvfp4",
+    "nvfp4-mse": "--nvfp4 --method=mse",
+    "nvfp4-gptq": "--nvfp4 --method=gptq --no-input-scales",
+    "fp8": "--fp8 --strategy=channel",
+    "mxfp8": "--mxfp8",
+    "int8": "--int8",
+}
+PEERS = {
+    "llm-compressor-nvfp4": "NVFP4A16 data-free",
+    "llm-compressor-nvfp4-gptq": "NVFP4A16 gptq",
+}
+
+LLM_COMPRESSOR = """
+import json, sys, torch
+from llmcompressor import model_free_ptq, oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from transformers import AutoModelForCausalLM
+source, out, samples, scheme, method = sys.argv[1:]
+if method == "data-free":
+    model_free_ptq(source, out, scheme, ignore=["lm_head", "re:.*embed_tokens", "re:.*norm"], device="cpu")
+    sys.exit()
+rows = [torch.tensor(json.loads(line)) for line in open(samples)]
+data = torch.utils.data.DataLoader([dict(input_ids=row, attention_mask=torch.ones_like(row)) for row in rows])
+model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+recipe = GPTQModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(rows))
+model.save_pretrained(out, save_compressed=True)
+"""
 
 
 def pydoc_prose() -> str:
@@ -56,9 +92,8 @@ def main() -> None:
     parser.add_argument("--zoo", default=os.environ.get("ZOO", "target/release/zoo"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a Hub id")
     parser.add_argument("--text", type=Path, help="default: the prose of Python's help topics")
-    parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--methods", nargs="+", default=["minmax", "mse", "gptq"], help="rtn always runs")
-    parser.add_argument("--asymmetric", action="store_true", help="for every method but rtn")
+    usual = [*RECIPES, *(PEERS if importlib.util.find_spec("llmcompressor") else [])]
+    parser.add_argument("--only", nargs="+", choices=[*RECIPES, *PEERS], default=usual, metavar="RECIPE")
     args = parser.parse_args()
 
     source = Path(args.model)
@@ -70,26 +105,23 @@ def main() -> None:
     scored, calibrating = cut(tokenizer(text, add_special_tokens=False)["input_ids"])
     original = log_probabilities(source, scored)
 
-    print("| Method | KL | Share of rtn | Top-1 agreement | CPU seconds |\n|---|---|---|---|---|")
-    divergences: dict[str, float] = {}
-    for method in dict.fromkeys(["rtn", *args.methods]):
+    print("| Recipe | KL | Top-1 agreement | CPU seconds |\n|---|---|---|---|")
+    for name in args.only:
         with tempfile.TemporaryDirectory() as folder:
-            packed, plain, samples = (Path(folder, name) for name in ("int4", "plain", "samples.jsonl"))
-            options = ["--int4", "--method", method, "--group-size", args.group_size, "--no-sync", "-q"]
-            if method == "gptq":
-                lines = (json.dumps({"text": tokenizer.decode(window)}) for window in calibrating)
-                samples.write_text("\n".join(lines))
-                options += ["--calibration", samples, "--samples", CALIBRATING, "--seq-len", WINDOW]
-            if args.asymmetric and method != "rtn":
-                options.append("--asymmetric")
-            seconds = cpu_seconds(args.zoo, "quantize", source, packed, *options)
+            packed, plain, samples = (Path(folder, name) for name in ("packed", "plain", "samples.jsonl"))
+            samples.write_text("\n".join(map(json.dumps, calibrating)))
+            if name in PEERS:
+                peer = [sys.executable, "-c", LLM_COMPRESSOR]
+                seconds = cpu_seconds(*peer, source, packed, samples, *PEERS[name].split())
+            else:
+                text_options = ["--calibration", samples, "--seq-len", WINDOW] * name.endswith("gptq")
+                options = [*RECIPES[name].split(), *text_options, "--no-sync", "-q"]
+                seconds = cpu_seconds(args.zoo, "quantize", source, packed, *options)
             cpu_seconds(args.zoo, "dequantize", packed, plain, "--dtype", "float32", "--no-sync", "-q")
             pairs = list(zip(original, log_probabilities(plain, scored), strict=True))
-        kl = divergences[method] = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / SCORED
+        kl = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / SCORED
         top = sum(float((p.argmax(-1) == q.argmax(-1)).float().mean()) for p, q in pairs) / SCORED
-        print(
-            f"| {method} | {kl:.4f} | {kl / divergences['rtn']:.3f} | {top:.3f} | {seconds:.1f} |", flush=True
-        )
+        print(f"| {name} | {kl:.4f} | {top:.3f} | {seconds:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

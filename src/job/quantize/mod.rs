@@ -133,7 +133,7 @@ pub struct Fp8Options {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Fp8Container {
-    /// As slime and DeepSeek write it. It has no scales by channel.
+    /// As slime writes it. It has no scales by channel.
     Fp8,
     /// As llm-compressor does.
     CompressedTensors,
