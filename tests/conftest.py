@@ -1,12 +1,11 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import BRIDGE_JUDGE, ROOT, SMOLLM2  # noqa: E402
+from support import ROOT, SMOLLM2, judge_process  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -43,9 +42,5 @@ def bridge_python():
 
 @pytest.fixture(scope="module")
 def bridge(bridge_python):
-    """One process of the Bridge judge, for `bridge_judge`: its imports take longer than most jobs."""
-    command = [bridge_python, BRIDGE_JUDGE / "bridge_judge.py", "batch", "-"]
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    with subprocess.Popen(command, text=True, **pipes) as process:
+    with judge_process(bridge_python, "bridge_judge.py", "batch", "-") as process:
         yield process
-        process.communicate()

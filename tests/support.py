@@ -1,5 +1,6 @@
 """What the tests share: the binary, tiny models, the judges and checkpoint readers that are not zoo's."""
 
+import contextlib
 import hashlib
 import importlib
 import json
@@ -78,8 +79,17 @@ def judge(hf, dist, *options, passes=True):
     return done.stdout
 
 
+@contextlib.contextmanager
+def judge_process(python, script, *args):
+    """A script of tools/bridge-judge that waits for jobs: its imports take longer than most of those."""
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    with subprocess.Popen([python, BRIDGE_JUDGE / script, *args], text=True, **pipes) as process:
+        yield process
+        process.communicate()
+
+
 def bridge_judge(process, *job, passes=True):
-    """Give a job to the `bridge` fixture's process, insist on its verdict, and return what it printed."""
+    """Give a job to a `judge_process`, insist on its verdict, and return what it printed."""
     print(shlex.join(map(str, job)), file=process.stdin, flush=True)
     printed = ""
     for line in process.stdout:

@@ -14,7 +14,18 @@ from torch.distributed import checkpoint
 from adapters import assert_close, load, logits
 from mock_hub import REPOSITORY, MockHub
 from runs import same_files
-from support import JUDGE, ROOT, assert_same, read_dist, read_hf, refused, tiny, zoo
+from support import (
+    JUDGE,
+    ROOT,
+    assert_same,
+    bridge_judge,
+    judge_process,
+    read_dist,
+    read_hf,
+    refused,
+    tiny,
+    zoo,
+)
 
 LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "_proj", "router", "output_layer")
 
@@ -189,5 +200,33 @@ def test_logits_are_those_of_bridges_own_code(family, options, tmp_path):
     zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
     assert (logits(load(base), tokens) - expected).abs().max() > 0.1
     # Bridge's own rounding takes most of the tolerance in linear attention, so add none here.
+    assert_close(logits(load(merged).double(), tokens), expected)
+    check_export(base, adapter, merged, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def bridges_lora(bridge_python):
+    with judge_process(bridge_python, "lora_judge.py") as process:
+        yield process
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "config", "tp", "targets"),
+    [
+        ("qwen3", {}, 2, ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]),
+        ("qwen3_5", {}, 2, GATED_DELTA),
+        ("glm_moe_dsa", dict(indexer_rope_interleave=True), 1, ["linear_q_up_proj", "linear_proj"]),
+    ],
+)
+def test_logits_are_those_of_bridge_0_8(bridges_lora, family, config, tp, targets, tmp_path):
+    """The last two are `HybridModel`s, whose `run_config.yaml` has the TP in another place."""
+    base, adapter, merged = tiny(family, **config), tmp_path / "adapter", tmp_path / "merged"
+    bridge_judge(bridges_lora, base, adapter, "--tp", tp, "--targets", *targets)
+    tokens, expected = torch.load(adapter / "logits.pt")
+    zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
+    before = logits(load(base), tokens)
+    expected = expected[..., : before.shape[-1]]  # TP pads the vocabulary.
+    assert (before - expected).abs().max() > 0.1
     assert_close(logits(load(merged).double(), tokens), expected)
     check_export(base, adapter, merged, tmp_path)

@@ -5,7 +5,6 @@ The reference is always the `fully_reshardable` save that Megatron itself made o
 
 import io
 import pickle
-import subprocess
 import types
 
 import pytest
@@ -13,12 +12,12 @@ import torch
 from torch.distributed import checkpoint
 
 from support import (
-    BRIDGE_JUDGE,
     FIXTURES,
     assert_same,
     bridge_judge,
     copy_of,
     dist_metadata,
+    judge_process,
     read_hf,
     refused,
     tiny,
@@ -271,12 +270,8 @@ def test_options_that_would_part_the_state_from_its_weights_are_refused(tmp_path
 
 @pytest.fixture(scope="module")
 def megatron(bridge_python):
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    with subprocess.Popen(
-        [bridge_python, BRIDGE_JUDGE / "optimizer_judge.py"], text=True, **pipes
-    ) as process:
+    with judge_process(bridge_python, "optimizer_judge.py") as process:
         yield process
-        process.communicate()
 
 
 @pytest.mark.slow
@@ -287,6 +282,9 @@ def megatron(bridge_python):
         ("qwen3", {"tie_word_embeddings": True}, "--pp 2 --dp 2 --bucket-size 5000", "--tp 2"),
         ("qwen3_moe", {}, "--tp 2 --pp 2 --ep 2", "--tp 1"),
         ("qwen3_moe", {}, "--tp 1", "--ep 2"),
+        ("qwen3_moe", {}, "--tp 2 --etp 2", "--ep 2"),
+        ("qwen3_moe", {}, "--ep 2 --etp 2", "--tp 2 --etp 2"),
+        ("qwen3", {}, "--pp 2 --vpp 2", "--tp 2"),
         ("deepseek_v3", {"num_nextn_predict_layers": 1}, "--tp 2 --pp 2 --ep 2", "--ep 2"),
     ],
 )
@@ -314,3 +312,16 @@ def test_megatron_resumes_at_other_sizes(megatron, family, config, saved_at, res
     assert (ours["iteration"], ours["opt_param_scheduler"]) == (3, theirs["opt_param_scheduler"])
     chain = [ours["optimizer"]] if "optimizer" in ours["optimizer"] else ours["optimizer"].values()
     assert {group["step"] for one in chain for group in one["optimizer"]["param_groups"]} == {3}
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_is_not_distributed_is_read_and_needs_no_resharding(megatron, tmp_path):
+    run, out = tmp_path / "run" / "not_distributed", tmp_path / "out"
+    bridge_judge(megatron, "train", tiny("qwen3"), run.parent, "--tp", 2, "--not-distributed")
+    assert zoo_json("inspect", run)["optimizer"]["format"] == "not_distributed"
+    assert "master weights round to the weights" in zoo_json("verify", run)["checked"]
+    refused(*reshard(run, out), output=out, saying="as it is")
+    zoo("convert", "dist-to-hf", run, out, "--master-weights")
+    master = tensors_of(run)["optimizer.state.fp32_param.decoder.layers.mlp.linear_fc2.weight"][1]
+    assert not torch.equal(master, master.bfloat16().float())
+    assert torch.equal(read_hf(out)["model.layers.1.mlp.down_proj.weight"], master)

@@ -58,7 +58,13 @@ def compare_tensors(loaded: Model, in_fp32: Model, in_bf16: Model, hf: Path) -> 
     return f"{len(names)} tensors equal Bridge's import" + (f" ({len(inexact)} in bf16)" if inexact else "")
 
 
-def _megatron_logits(model: Model, ids: torch.Tensor) -> torch.Tensor:
+def token_ids(hf: Path) -> torch.Tensor:
+    first_plain_token = 12  # Tiny models have their image tokens below it.
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(first_plain_token, _vocabulary(hf), (1, TOKENS), generator=generator)
+
+
+def megatron_logits(model: Model, ids: torch.Tensor) -> torch.Tensor:
     module = unwrap_model(model[0]).eval()
     text = getattr(module, "language_model", module)
     text.config.mtp_num_layers, text.mtp_process = None, False
@@ -83,11 +89,9 @@ def compare_logits(model: Model, hf: Path) -> str:
         return "logits not compared (PP above 1)"
     if reason := OTHER_ARITHMETIC.get(transformers.AutoConfig.from_pretrained(hf).model_type):
         return f"logits not compared ({reason})"
-    first_plain_token = 12  # Tiny models have their image tokens below it.
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(first_plain_token, _vocabulary(hf), (1, TOKENS), generator=generator)
+    ids = token_ids(hf)
     try:
-        got = _megatron_logits(model, ids)
+        got = megatron_logits(model, ids)
     except Exception as error:  # A missing GPU kernel shows as almost any exception.
         return f"logits not compared (no forward pass on CPU: {error!r:.160})"
     want = _transformers_logits(hf, ids)

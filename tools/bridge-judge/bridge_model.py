@@ -42,22 +42,25 @@ CPU_SETTINGS: dict[str, Any] = dict(
 
 @dataclass(frozen=True)
 class Ranks:
-    """Sizes of tensor, pipeline and expert parallelism. Experts are not cut by TP."""
+    """Sizes of tensor, pipeline, expert and expert tensor parallelism, and the virtual stages of a rank."""
 
     tp: int = 1
     pp: int = 1
     ep: int = 1
+    etp: int = 1
+    vpp: int | None = None
 
     @property
     def world(self) -> int:
-        return self.pp * max(self.tp, self.ep)
+        return self.pp * max(self.tp, self.ep * self.etp)
 
     def settings(self) -> dict[str, Any]:
         return dict(
             tensor_model_parallel_size=self.tp,
             pipeline_model_parallel_size=self.pp,
             expert_model_parallel_size=self.ep,
-            expert_tensor_parallel_size=1,
+            expert_tensor_parallel_size=self.etp,
+            virtual_pipeline_model_parallel_size=self.vpp,
         )
 
     def join(self) -> None:
@@ -98,20 +101,28 @@ def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool
     return config, config.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
 
 
+def global_state(model: Any, checkpoint: Any, optimizer: Any, **sections: Any) -> GlobalState:
+    """Bridge's state of a run with these sections of its config, as far as saving and loading need it."""
+    absent = dict.fromkeys(("train", "scheduler", "dataset", "tokenizer", "dist"))
+    state = GlobalState()
+    state._cfg = training.ConfigContainer(  # The public setter also installs signal handlers.
+        model=model,
+        checkpoint=checkpoint,
+        optimizer=optimizer,
+        logger=training.LoggerConfig(),
+        **(absent | sections),
+    )
+    init_num_microbatches_calculator(rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1)
+    return state
+
+
 def load_for_training(bridge: AutoBridge, ranks: Ranks, dist: Path) -> Model:
     """An fp32 model, filled as a run with `checkpoint.pretrained_checkpoint=DIST` fills it."""
     config, model = build(bridge, ranks, torch.float32, weights=False)
     for parameter in model[0].parameters():
         parameter.data.fill_(torch.nan)  # What the checkpoint does not cover then equals nothing.
-    state = GlobalState()
-    state._cfg = training.ConfigContainer(  # The public setter also installs signal handlers.
-        model=config,
-        checkpoint=training.CheckpointConfig(pretrained_checkpoint=str(dist)),
-        optimizer=training.OptimizerConfig(use_distributed_optimizer=False),
-        logger=training.LoggerConfig(),
-        **dict.fromkeys(("train", "scheduler", "dataset", "tokenizer", "dist")),
-    )
-    init_num_microbatches_calculator(rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1)
+    checkpoint = training.CheckpointConfig(pretrained_checkpoint=str(dist))
+    state = global_state(config, checkpoint, training.OptimizerConfig(use_distributed_optimizer=False))
     load_checkpoint(state, model, None, None)
     return model
 

@@ -5,35 +5,30 @@ Each line of standard input is a job, and is answered with a line `PASS: …` or
 
     train  HF OUT       takes a few steps, and saves OUT/dp_reshardable and OUT/fully_reshardable
     resume HF OUT DIST  resumes from DIST as a run does, and saves what it then holds as OUT/fully_reshardable
+
+With `--not-distributed`, `train` saves only OUT/not_distributed.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
-import shlex
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cpu_bridge import run_ranks
+from jobs import answer_jobs
 
 # isort: split
 import torch
-import transformers
 from megatron.bridge import AutoBridge
 from megatron.bridge.training import config as training
 from megatron.bridge.training.checkpointing import load_checkpoint, save_checkpoint
-from megatron.bridge.training.state import GlobalState
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.utils import get_model_config
 
-from bridge_model import Ranks, build
+from bridge_model import Ranks, build, global_state
 
 STEPS = 3
 BATCH = 8
@@ -57,7 +52,7 @@ class Run:
         bridge = AutoBridge.from_hf_pretrained(job.hf)
         config, modules = build(bridge, ranks, torch.bfloat16, weights=job.command == "train")
         ddp = training.DistributedDataParallelConfig(
-            use_distributed_optimizer=True,
+            use_distributed_optimizer=not job.not_distributed,
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=job.bucket_size is not None,
             bucket_size=job.bucket_size,
@@ -69,7 +64,7 @@ class Run:
             bf16=True,
             params_dtype=torch.bfloat16,
             clip_grad=0.0,
-            use_distributed_optimizer=True,
+            use_distributed_optimizer=not job.not_distributed,
         )
         adam.finalize()
         self.optimizer = get_megatron_optimizer(adam, self.model)
@@ -86,19 +81,8 @@ class Run:
             wd_incr_steps=100 * BATCH,
             wd_incr_style="constant",
         )
-        self.state = GlobalState()
-        self.state._cfg = training.ConfigContainer(  # The public setter also installs signal handlers.
-            model=config,
-            checkpoint=training.CheckpointConfig(load=job.dist and str(job.dist), async_save=False),
-            optimizer=adam,
-            ddp=ddp,
-            scheduler=training.SchedulerConfig(),
-            logger=training.LoggerConfig(),
-            **dict.fromkeys(("train", "dataset", "tokenizer", "dist")),
-        )
-        init_num_microbatches_calculator(
-            rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1
-        )
+        checkpoint = training.CheckpointConfig(load=job.dist and str(job.dist), async_save=False)
+        self.state = global_state(config, checkpoint, adam, ddp=ddp, scheduler=training.SchedulerConfig())
 
     def step(self) -> None:
         """A gradient follows from its weight, so ranks that hold the same parameter stay in step."""
@@ -119,38 +103,30 @@ class Run:
 
 
 def on_each_rank(job: argparse.Namespace, ranks: Ranks) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        pass_for_cuda()
-        ranks.join()
-        run = Run(job, ranks)
-        if job.command == "train":
-            for _ in range(STEPS):
-                run.step()
-            run.save(job.out, "dp_reshardable")
-        else:
-            run.optimizer.step()  # PyTorch's Adam has no state to load into before its first step.
-            load_checkpoint(run.state, run.model, run.optimizer, run.scheduler)
-        run.save(job.out, "fully_reshardable")
+    pass_for_cuda()
+    run = Run(job, ranks)
+    if job.command == "train":
+        for _ in range(STEPS):
+            run.step()
+        if job.not_distributed:
+            run.save(job.out, "not_distributed")
+            return
+        run.save(job.out, "dp_reshardable")
+    else:
+        run.optimizer.step()  # PyTorch's Adam has no state to load into before its first step.
+        load_checkpoint(run.state, run.model, run.optimizer, run.scheduler)
+    run.save(job.out, "fully_reshardable")
 
 
 def main() -> int:
-    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=["train", "resume"])
     parser.add_argument("hf", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("dist", type=Path, nargs="?")
-    for size in ("--tp", "--pp", "--ep", "--dp"):
-        parser.add_argument(size, type=int, default=1)
+    parser.add_argument("--not-distributed", action="store_true", help="each rank keeps the whole state")
     parser.add_argument("--bucket-size", type=int, help="in elements; without it, a buffer is one bucket")
-    failures = 0
-    for line in sys.stdin:
-        job = parser.parse_args(shlex.split(line))
-        ranks = Ranks(job.tp, job.pp, job.ep)
-        passed = run_ranks(ranks.world * job.dp, partial(on_each_rank, job, ranks))
-        print(f"{'PASS' if passed else 'FAIL'}: {job.command} {job.out}", flush=True)
-        failures += not passed
-    return 1 if failures else 0
+    return answer_jobs(parser, on_each_rank)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ struct RunConfig {
 struct Sizes {
     tensor_model_parallel_size: Option<NonZeroU16>,
     expert_tensor_parallel_size: Option<NonZeroU16>,
+    /// From Bridge 0.8 on, a model with a builder has its sizes in here.
+    transformer: Option<Box<Sizes>>,
 }
 
 pub fn read(folder: &Folder) -> Result<Run> {
@@ -46,7 +48,8 @@ pub fn read(folder: &Folder) -> Result<Run> {
 
 fn parse(text: &[u8]) -> Result<Run> {
     let RunConfig { peft, model } = parse_run_config(text)?;
-    let (peft, sizes) = (peft.unwrap_or_default(), model.unwrap_or_default());
+    let (peft, mut sizes) = (peft.unwrap_or_default(), model.unwrap_or_default());
+    let inner = sizes.transformer.take().unwrap_or_default();
     let class = peft.get("_target_").and_then(Value::as_str).map(leaf_of).map(String::from);
     if let Some(class) = &class {
         ensure!(PLAIN_KINDS.contains(&class.as_str()), "{class:?} is not a plain merge"; "merge it with Megatron-Bridge");
@@ -61,8 +64,8 @@ fn parse(text: &[u8]) -> Result<Run> {
     if targets.iter().any(|target| target.contains('*')) {
         targets.clear();
     }
-    let tp = sizes.tensor_model_parallel_size.unwrap_or(NonZeroU16::MIN);
-    let expert_tp = sizes.expert_tensor_parallel_size.unwrap_or(tp);
+    let tp = sizes.tensor_model_parallel_size.or(inner.tensor_model_parallel_size).unwrap_or(NonZeroU16::MIN);
+    let expert_tp = sizes.expert_tensor_parallel_size.or(inner.expert_tensor_parallel_size).unwrap_or(tp);
     Ok(Run {
         alpha,
         tp: tp.get().into(),
@@ -80,14 +83,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn block_and_flow_style_say_the_same() {
+    fn each_style_of_the_file_says_the_same() {
         // As PyYAML dumps it: with anchors, tags and infinities among the values that are passed over.
         let block = "model:\n  alpha: 1\n  bound: .inf\n  dtype: &id001\n    _target_: torch.bfloat16\n  \
                      expert_tensor_parallel_size: null\n  tensor_model_parallel_size: 2\n\
                      peft:\n  _target_: a.LoRA\n  alpha: 16 # x\n  dtype: *id001\n  more:\n    alpha: 2\n  \
                      names: !!set\n    a: null\n  shape: !!python/tuple\n  - 1\n";
         let flow = "model: {tensor_model_parallel_size: 2}\npeft: {alpha: 16}";
-        for text in [block, flow] {
+        let with_builder = "model: {transformer: {tensor_model_parallel_size: 2}}\npeft: {alpha: 16}";
+        for text in [block, flow, with_builder] {
             let Run { alpha, tp, expert_tp, .. } = parse(text.as_bytes()).unwrap();
             assert_eq!((alpha, tp, expert_tp), (16.0, 2, 2));
         }
