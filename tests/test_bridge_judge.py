@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import yaml
 
 from support import assert_same, bridge_judge, copy_of, dist_metadata, read_hf, tiny, write_hf, zoo, zoo_json
 
@@ -43,8 +44,6 @@ FAMILIES = {
     "qwen3_vl": {},
     "qwen3_vl_moe": {},
 }
-# zoo writes no run_config.yaml for Gemma 3's tower, and points to `--trainer megatron` instead.
-WITH_RUN_CONFIG = [family for family in FAMILIES if family != "gemma3"]
 
 
 def model(family, to):
@@ -65,10 +64,6 @@ def text_half(hf):
     return write_hf(hf, {name.replace(".language_model.", "."): tensor for name, tensor in text.items()})
 
 
-def trainer_for(family):
-    return "bridge" if family in WITH_RUN_CONFIG else "megatron"
-
-
 def expert_parallel(hf):
     return ["--ep", 2] if any(".experts." in name for name in read_hf(hf)) else []
 
@@ -85,6 +80,10 @@ def held_by_bf16(name, tensor):
     return tensor.bfloat16().to(tensor.dtype)
 
 
+def in_bf16(hf):
+    return write_hf(hf, {name: held_by_bf16(name, tensor) for name, tensor in read_hf(hf).items()})
+
+
 def weight_keys(dist):
     return {key for key, entry in dist_metadata(dist).items() if hasattr(entry, "size")}
 
@@ -92,7 +91,7 @@ def weight_keys(dist):
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
     sizes = ["--tp", 2, "--pp", 2, *expert_parallel(hf)]
-    dist = to_dist(hf, folder / "dist", *sizes, trainer=trainer_for(family))
+    dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
 
@@ -100,16 +99,16 @@ def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
     hf = model(family, folder / "hf")
     dist = to_dist(hf, folder / "dist")
     printed = bridge_judge(bridge, "autoload", dist, "--hf", hf)
-    assert "logits agree" in printed, printed
+    # The attention of Gemma 3 with its tower needs Transformer Engine.
+    assert ("tensors equal" if family == "gemma3" else "logits agree") in printed, printed
 
 
 def assert_zoo_reads_bridges_save(bridge, family, folder):
-    hf = model(family, folder / "hf")
-    original = {name: held_by_bf16(name, tensor) for name, tensor in read_hf(hf).items()}
-    saved = folder / "saved"
-    bridge_judge(bridge, "import", write_hf(hf, original), saved, "--tp", 2, *expert_parallel(hf))
+    hf, saved = in_bf16(model(family, folder / "hf")), folder / "saved"
+    original = {name: tensor.clone() for name, tensor in read_hf(hf).items()}
+    bridge_judge(bridge, "import", hf, saved, "--tp", 2, *expert_parallel(hf))
     # Bridge's loader passes over keys that it does not know, so `check` would not see one too many.
-    assert weight_keys(to_dist(hf, folder / "dist", trainer=trainer_for(family))) == weight_keys(saved)
+    assert weight_keys(to_dist(hf, folder / "dist")) == weight_keys(saved)
     write_hf(hf, {name: torch.zeros_like(tensor) for name, tensor in original.items()})
     zoo("convert", "dist-to-hf", saved, folder / "back", "--no-sync", "--origin", hf)
     assert_same(read_hf(folder / "back"), original)
@@ -133,6 +132,16 @@ def test_a_sample(bridge, tmp_path_factory):
     for family in ("qwen3_5_moe", "glm_moe_dsa", "qwen3"):
         assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path_factory.mktemp("builds"))
     assert_a_wrong_layout_fails(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("wrong"))
+
+
+def test_gemma_3_gets_its_tower_and_no_note_on_megatron_lm(tmp_path):
+    hf, dist = model("gemma3", tmp_path / "hf"), tmp_path / "dist"
+    assert zoo_json("convert", "hf-to-dist", hf, dist, "--trainer", "bridge")["notes"] == []
+    fields = yaml.safe_load((dist / "iter_0000000/run_config.yaml").read_text())["model"]
+    tower = json.loads((hf / "config.json").read_text())["vision_config"]
+    assert fields["_target_"].endswith("Gemma3VLModelProvider")
+    assert fields["vision_projector_config"]["input_size"] == tower["hidden_size"]
+    assert fields["vision_config"]["patch_size"] == tower["patch_size"]
 
 
 def test_the_families_here_are_those_that_name_bridge():
@@ -161,6 +170,6 @@ def test_bridge_loads_its_own_tensors_at_tp_pp_and_ep_2(family, bridge, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", WITH_RUN_CONFIG)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bridge_builds_the_model_from_the_run_config(family, bridge, tmp_path):
     assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path)

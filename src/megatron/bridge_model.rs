@@ -118,7 +118,9 @@ pub fn model(
         let text = class("text_class")?.map(|class| part_of_config(config, "text_config", class));
         fields.extend(text.map(|text| ("hf_text_config".into(), text)));
     }
-    fields.extend(family.run_config_fields(config, setting)?);
+    for (path, value) in family.run_config_fields(config, setting)? {
+        set(&mut fields, &path, value);
+    }
     fields.retain(|_, value| !value.is_null());
     if let Some(backend) = fields.get_mut("attention_backend") {
         *backend = attention_backend(backend)?;
@@ -140,6 +142,19 @@ pub fn model(
     }
     model.insert("transformer".into(), transformer.into());
     Ok(model)
+}
+
+/// Sets a field, or one within another: `vision_config.vision_use_head`. There, null sets nothing.
+fn set(fields: &mut Object, path: &str, value: Value) {
+    let Some((outer, inner)) = path.split_once('.') else {
+        fields.insert(path.into(), value);
+        return;
+    };
+    if !value.is_null() {
+        let mut within = fields.get(outer).and_then(Value::as_object).cloned().unwrap_or_default();
+        set(&mut within, inner, value);
+        fields.insert(outer.into(), within.into());
+    }
 }
 
 /// How the file refers to a Python object without calling it.

@@ -124,12 +124,16 @@ impl Cursor {
     }
 
     /// `key` or `key.inner`. No expression can name the second kind of value, so only zoo reads it.
+    /// A field of `run_config` may lie within another: `run_config.vision_config.vision_use_head`.
     fn one_or_two_words(&mut self, what: &str) -> Result<Span> {
-        let start = self.word(what)?.range.start;
+        let first = self.word(what)?;
         if self.eat_here(".") {
             self.word(what)?;
+            if first.as_str() == "run_config" && self.eat_here(".") {
+                self.word(what)?;
+            }
         }
-        Ok(self.since(start))
+        Ok(self.since(first.range.start))
     }
 
     /// Whole words of a tensor's name, such as `experts.local_experts.[E]`.
