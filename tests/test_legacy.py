@@ -10,6 +10,7 @@ import torch
 
 from support import (
     FIXTURES,
+    ROOT,
     assert_same,
     copy_of,
     judge,
@@ -21,6 +22,7 @@ from support import (
     weights_dir,
     write_hf,
     zoo,
+    zoo_json,
 )
 
 FIXTURE = FIXTURES / "megatron" / "qwen2-legacy-tp2-pp2"
@@ -251,3 +253,15 @@ def test_a_damaged_rank_is_named(tmp_path, damage, saying):
     damage(weights_dir(root) / "mp_rank_01_000" / FILE)
     command = ("convert", "dist-to-hf", root, out, "--origin", FIXTURE / "hf")
     refused(*command, output=out, saying=[saying, "mp_rank_01_000"])
+
+
+@pytest.mark.parametrize("options", [[], ["--format=legacy", "--tp", 2, "--pp", 2]])
+def test_a_head_of_another_name_needs_no_extra_state(options, tmp_path):
+    """Only a spec of the user's own can build such a module."""
+    decoder, own = tmp_path / "decoder.zoo", tmp_path / "okapi.zoo"
+    decoder.write_text((ROOT / "mappings/decoder.zoo").read_text().replace("output_layer.", "unembed."))
+    own.write_text('zoo 1\nfamily okapi for megatron\ninclude qwen3\nflag --spec = ["okapi", "spec"]\n')
+    hf = copy_of(tiny("qwen3", tie_word_embeddings=False), tmp_path / "hf", model_type="okapi")
+    mappings = ["--mapping", decoder, "--mapping", own]
+    zoo("convert", "hf-to-dist", hf, tmp_path / "dist", *mappings, *options)
+    assert "_extra_state objects" in zoo_json("verify", tmp_path / "dist", *mappings)["checked"]

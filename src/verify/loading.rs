@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::report::Report;
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, module_of};
 use crate::error::{Error, Result, counted, some_of};
 use crate::format::{Format, torch_dist};
 use crate::forward::{is_megatron, is_written_by_zoo, without_named_sections};
 use crate::job::Trainer;
-use crate::mapping::{Framework, LayerKeys, Layout, Setting, Side};
+use crate::mapping::{Framework, LayerKeys, Layout, Role, Setting, Side};
 use crate::model::megatron;
 use crate::open::{Mapped, Model, RUN_CONFIG};
 use crate::option::TRAINER;
@@ -67,6 +67,12 @@ impl Report {
             };
             missing.retain(|state| !state.contains(".core_attention._extra") || has_sinks(state));
         }
+        if let (Ok(mapped), false) = (&model.mapped, missing.is_empty()) {
+            let plain = vocabulary_modules(&mapped.layout);
+            missing.retain(|state| {
+                state.split_once("._extra_state").is_none_or(|(module, _)| !plain.contains(module))
+            });
+        }
         self.lacks_states(side, missing.iter().collect());
     }
 
@@ -112,6 +118,15 @@ impl Report {
             self.damage(side, &error);
         }
     }
+}
+
+/// The embedding and the head, in keys and in memory. Whatever their names, they are not Transformer Engine's.
+fn vocabulary_modules(layout: &Layout) -> BTreeSet<String> {
+    let mut parameters = layout.parameters().unwrap_or_default();
+    parameters.retain(|parameter| matches!(parameter.role, Role::Embedding | Role::Head));
+    let keys = parameters.iter().flat_map(|parameter| &parameter.parts).map(|part| part.key.clone());
+    let in_memory = parameters.iter().map(|parameter| parameter.name.written(None, 0));
+    keys.chain(in_memory).map(|name| module_of(&name).to_owned()).collect()
 }
 
 /// The layout that a trainer asks for with its usual flags. It is damage if the model has another.
