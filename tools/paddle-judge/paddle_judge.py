@@ -6,6 +6,7 @@ It holds no weight mapping. Run it in an environment made from requirements.txt 
     paddle_judge.py logits HF CHECKPOINT OUT.npz   the model loads CHECKPOINT and computes fp32 logits
     paddle_judge.py save HF OUT                    the model loads HF by its own rules and saves itself
     paddle_judge.py fleet HF CHECKPOINT            CHECKPOINT equals HF under the rules for PaddleFleet
+    paddle_judge.py lora HF OUT                    the model saves random LoRA factors, and its logits with them
 
 HF gives the config. A job prints PASS, or ends the program with status 1. The imports are slow, so
 `paddle_judge.py -` takes one job after another from the lines of its input.
@@ -101,6 +102,10 @@ def logits(hf: Path, checkpoint: Path, out: Path) -> None:
         if list(weight.global_shape) != list(tensors[key].shape):
             sys.exit(f"FAIL: {key} is {tensors[key].shape}, not {weight.global_shape}")
         weight.local_tensor.set_value(tensors[key])
+    save_logits(model, config, out)
+
+
+def save_logits(model: Any, config: Any, out: Path) -> None:
     model.eval()
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(2, 32))
     with paddle.no_grad():
@@ -128,6 +133,21 @@ def save(hf: Path, out: Path) -> None:
     dist.save_state_dict(state, str(out))
 
 
+def lora(hf: Path, out: Path) -> None:
+    model_class, config = family(hf)
+    from paddleformers.peft import LoRAConfig, LoRAModel  # Only now is PaddleFleet stubbed.
+
+    base = model_class(config)
+    load_hf(hf, base.sharded_state_dict(), model_class, config)
+    model = LoRAModel(base, LoRAConfig(r=2, lora_alpha=6, target_modules=[".*_proj"], dtype="float32"))
+    random = np.random.default_rng(0)
+    for name, factor in model.named_parameters():
+        if ".lora_" in name:
+            factor.set_value(random.normal(scale=0.1, size=factor.shape).astype("float32"))
+    model.save_pretrained(str(out / "adapter"))
+    save_logits(model, config, out / "logits.npz")
+
+
 def fleet(hf: Path, checkpoint: Path) -> None:
     model_class, config = family(hf, fleet=True)
     config.moe_expert_fusion = False
@@ -144,7 +164,7 @@ def fleet(hf: Path, checkpoint: Path) -> None:
 
 
 def run(job: str, *paths: str) -> None:
-    jobs: dict[str, Any] = {"logits": logits, "save": save, "fleet": fleet}
+    jobs: dict[str, Any] = {"logits": logits, "save": save, "fleet": fleet, "lora": lora}
     jobs[job](*map(Path, paths))
     print("PASS", flush=True)
 
