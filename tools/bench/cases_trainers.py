@@ -1,11 +1,13 @@
-"""Exports of verl's and ZeRO's checkpoints, beside their own tools where those are installed."""
+"""Exports of verl's and ZeRO's checkpoints, beside their own tools from the folder that ZOO_PEERS names."""
 
-import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
 
 from harness import Bench, Command
+
+PEER = Path(__file__).with_name("trainer_peer.py")
 
 # One rank after another, in one process: FSDP itself would need several times the model in memory.
 # The DTensors are PyTorch's own, and the files have no optimizer moments, which no export reads.
@@ -47,25 +49,34 @@ for rank in range(ranks):
 """
 
 
-def export(bench: Bench, kind: str, name: str) -> Path:
-    """Time the export of the dense model from 2 ranks in fp32, and give their folder."""
-    model = bench.model("dense")
-    source = bench.derived([sys.executable, "-c", SAVE, kind, model, bench.out])
-    command: Command = [bench.zoo, "convert", "dist-to-hf", source, bench.out, "--origin", model, "--no-sync"]
-    bench.against_copy(name, command, source, 1.0)
-    return source
+def saved_by(bench: Bench, kind: str) -> Path:
+    """The dense model as 2 ranks save it in fp32."""
+    return bench.derived([sys.executable, "-c", SAVE, kind, bench.model("dense"), bench.out])
+
+
+def export(bench: Bench, source: Path) -> Command:
+    origin = bench.model("dense")
+    return [bench.zoo, "convert", "dist-to-hf", source, bench.out, "--origin", origin, "--no-sync"]
+
+
+def time_peer(bench: Bench, name: str, trainer: str, arguments: Command) -> None:
+    if peers := os.environ.get("ZOO_PEERS"):
+        bench.alone(name, [sys.executable, PEER, peers, trainer, *arguments])
+    else:
+        print(f"{name}: skipped, since ZOO_PEERS is not set; see {PEER.name}", flush=True)
 
 
 def case_verl(bench: Bench) -> None:
-    source = export(bench, "verl", "dense, from verl's 2 FSDP ranks")
-    if importlib.util.find_spec("verl"):
-        shutil.copytree(bench.model("dense"), source / "huggingface", ignore=shutil.ignore_patterns("model*"))
-        merge = ["merge", "--backend=fsdp", f"--local_dir={source}", f"--target_dir={bench.out}"]
-        bench.alone("the same by verl's model_merger", [sys.executable, "-m", "verl.model_merger", *merge])
+    source = saved_by(bench, "verl")
+    shutil.copytree(bench.model("dense"), source / "huggingface", ignore=shutil.ignore_patterns("model*"))
+    bench.against_copy("dense, from verl's 2 FSDP ranks", export(bench, source), source, 1.0)
+    merge = ["merge", "--backend=fsdp", f"--local_dir={source}", f"--target_dir={bench.out}"]
+    time_peer(bench, "the same by verl's model_merger", "verl", merge)
 
 
 def case_zero(bench: Bench) -> None:
-    source = export(bench, "zero3", "dense, from 2 ranks of ZeRO-3")
-    if importlib.util.find_spec("deepspeed"):
-        script: Command = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32"]
-        bench.alone("the same by zero_to_fp32.py", [*script, source, bench.out, "--safe_serialization"])
+    source = saved_by(bench, "zero3")
+    bench.against_copy("dense, from 2 ranks of ZeRO-3", export(bench, source), source, 1.0)
+    # DeepSpeed's script writes only fp32.
+    bench.against_copy("the same in fp32", [*export(bench, source), "--dtype=f32"], source)
+    time_peer(bench, "the same by zero_to_fp32.py", "deepspeed", [source, bench.out, "--safe_serialization"])
