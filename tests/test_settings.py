@@ -276,6 +276,18 @@ def test_a_flag_of_another_model_fails_until_it_is_accepted(more, tmp_path):
     zoo("args", MOE / "hf", "--check", "--accept", flag[2:].replace("-", "_"), "--", *flags)
 
 
+def test_an_accepted_name_that_is_no_setting_is_refused(tmp_path):
+    hf, words = MOE / "hf", zoo_json("args", MOE / "hf")["words"]
+    accept = ["--accept", "rotary_bsae,rotary-base,num_moe_experts,beta_fast,vocab_size"]
+    for command in [
+        ["convert", "dist-to-hf", MOE / "megatron", tmp_path / "out", "--origin", hf, "--dry-run", *accept],
+        ["convert", "hf-to-dist", hf, tmp_path / "out", "--dry-run", *accept, "--", *words],
+        ["args", hf, "--check", *accept, "--", *words],
+        ["verify", hf, MOE / "megatron", "--weights-only", *accept],
+    ]:
+        refused(*command, output=tmp_path / "out", saying="no setting that zoo knows: rotary_bsae\n")
+
+
 def test_an_unknown_flag_is_named():
     check = ["args", MOE / "hf", "--check", "--", *zoo_json("args", MOE / "hf")["words"]]
     usual = "--lr 1e-6 --no-bias-gelu-fusion --recompute-granularity full --sglang-mem-fraction-static 0.7"

@@ -177,6 +177,7 @@ pub fn check(
     let mut warnings = Vec::from_iter(settings::warning("Megatron's flags", &unknown));
     let meant = disagreements.extract_if(.., |one| accepted.has(&one.flag));
     warnings.extend(meant.map(|one| format!("accepted: {one}")));
+    accepted.check(|| expected.clone())?;
 
     let experts = expected.contains_key("--num-experts");
     run.ungrouped_experts = experts && !all.contains_key("--moe-grouped-gemm");

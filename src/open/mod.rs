@@ -154,7 +154,9 @@ impl Located {
                 })
             }
         };
-        opened.context(self.source.display())
+        let model = opened.context(self.source.display())?;
+        run::check_accepted(model.mapped.as_ref().ok(), &model.checkpoint.config, options)?;
+        Ok(model)
     }
 }
 

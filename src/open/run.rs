@@ -89,8 +89,15 @@ pub fn check_adapters_run(
     {
         mapped.setting.framework = Framework::Bridge;
     }
+    check_accepted(Some(&mapped), config, options)?;
     let review = review(&mut stored, &mapped, config, options)?;
     if review.disagreements.is_empty() { Ok(review.warnings) } else { Err(review.refusal(None)) }
+}
+
+/// Fails on accepted names that are neither Megatron's settings nor the mapping's.
+pub fn check_accepted(mapped: Option<&Mapped>, config: &Config, options: &OpenOptions) -> Result<()> {
+    let flags = |mapped: &Mapped| mapped.family.flags(config, &mapped.setting).ok();
+    options.accepted.check(|| mapped.and_then(flags).unwrap_or_default())
 }
 
 impl Review {
@@ -152,7 +159,8 @@ fn flags_written_from(dir: &Path, Mapped { family, setting, .. }: &Mapped) -> Op
     family.flags(&family.complete(&config).ok()?, setting).ok()
 }
 
-fn read_run_config(dir: &Path) -> Result<Option<Object>> {
+/// The model of Bridge's `run_config.yaml` as `args`, if the folder has that file.
+pub fn read_run_config(dir: &Path) -> Result<Option<Object>> {
     #[derive(Deserialize)]
     struct File {
         model: Option<Object>,
