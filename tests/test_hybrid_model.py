@@ -120,7 +120,8 @@ def test_what_bridge_cannot_load_is_refused(tmp_path):
 def test_force_replaces_what_zoo_wrote_for_bridge_and_not_a_run(tmp_path):
     hf = BRIDGE / "qwen3" / "hf"
     dist = to_dist(hf, tmp_path / "dist", "--trainer", "bridge")
-    to_dist(hf, dist, "--trainer", "bridge", "--force")
+    again = zoo("convert", "hf-to-dist", hf, dist, "--trainer", "bridge", "--force")
+    assert f"checkpoint.pretrained_checkpoint={dist}" in again.stdout
     to_dist(hf, dist, "--force")
     assert sorted(path.name for path in dist.iterdir()) == ["latest_checkpointed_iteration.txt", "release"]
     run = shutil.copytree(BRIDGE / "qwen3" / "megatron", tmp_path / "run")

@@ -3,25 +3,31 @@
 import argparse
 import importlib.util
 import json
+import pickle
 import re
 import shutil
+import types
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed import checkpoint as dcp
 
 from support import (
     FIXTURES,
     assert_same,
+    bridge_judge,
     copy_of,
+    judge_process,
     read_dist,
     read_hf,
     refused,
     run_judge_script,
+    weights_dir,
     zoo,
     zoo_json,
 )
+from test_bridge_judge import in_bf16, model
 
 TRAINERS = FIXTURES / "trainers"
 HF = TRAINERS / "verl/hf"
@@ -89,11 +95,56 @@ def test_a_step_of_transformers_trainer_is_the_origin_of_its_zero_files(tmp_path
     assert_same(read_hf(tmp_path / "out"), {k: t.float() for k, t in read_hf(TRAINERS / "zero3/hf").items()})
 
 
+def test_the_current_folder_finds_the_origin_above_it(tmp_path):
+    step = copy_of(TRAINERS / "zero3/checkpoint", tmp_path / "checkpoint-1")
+    shutil.copy(TRAINERS / "zero3/hf/config.json", step)
+    zoo("convert", "dist-to-hf", ".", tmp_path / "out", "--dtype=bf16", cwd=step / "global_step1")
+    assert_same(read_hf(tmp_path / "out"), read_hf(TRAINERS / "zero3/hf"))
+
+
 def test_bridge_names_its_origin(tmp_path):
     run = copy_of(FIXTURES / "bridge/qwen3", tmp_path / "run")
     assert_same(export(run / "megatron", tmp_path / "found"), read_hf(run / "hf"))
+    assert "names and shapes as in the config" in zoo("verify", run / "megatron").stdout
     shutil.rmtree(run / "hf")
     not_exported(run / "megatron", tmp_path, saying=["run_config.yaml", "hf does not exist", "--origin"])
+    assert "not proved: names and shapes" in zoo("verify", run / "megatron").stdout
+
+
+def verls_megatron_step(root, below):
+    """The folder of `dist_ckpt` and `huggingface`: `actor/model`, or in older versions `actor`."""
+    (folder := root / "global_step_3/actor" / below).mkdir(parents=True)
+    (root / "latest_checkpointed_iteration.txt").write_text("3")
+    return folder
+
+
+@pytest.mark.parametrize("below", ["model", ""])
+def test_verls_megatron_weights_take_the_config_beside_them(tmp_path, below):
+    saved, folder = FIXTURES / "bridge/qwen3_5", verls_megatron_step(tmp_path / "run", below)
+    without_settings = shutil.ignore_patterns("run_config.yaml", "train_state.pt")
+    shutil.copytree(weights_dir(saved / "megatron"), folder / "dist_ckpt", ignore=without_settings)
+    shutil.copytree(saved / "hf", folder / "huggingface")
+    for depth, source in enumerate([tmp_path / "run", folder, folder / "dist_ckpt"]):
+        assert_same(export(source, tmp_path / f"out{depth}"), read_hf(saved / "hf"))
+
+
+@pytest.mark.parametrize("below, optimizer", [("model", "../optimizer/dist_ckpt"), ("", "dist_ckpt")])
+def test_verls_megatron_backend_may_save_the_weights_only_for_transformers(tmp_path, below, optimizer):
+    folder = verls_megatron_step(tmp_path / "run", below)
+    shutil.copytree(HF, folder / "huggingface")
+    state = {"optimizer.state.exp_avg.embedding.word_embeddings.weight": torch.ones(2)}
+    dcp.save(state, checkpoint_id=folder / optimizer, no_dist=True)
+    (folder / optimizer / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    zoo("verify", tmp_path / "run", HF, "--exact", "--weights-only")
+    not_exported(tmp_path / "run", tmp_path, saying=f"{folder / 'huggingface'} is a Hugging Face checkpoint")
+
+
+def test_verls_optimizer_apart_from_the_weights_is_named(tmp_path):
+    saved, folder = FIXTURES / "optimizer", verls_megatron_step(tmp_path / "run", "model")
+    shutil.copytree(weights_dir(FIXTURES / "bridge/qwen3/megatron"), folder / "dist_ckpt")
+    shutil.copytree(weights_dir(saved / "dp_reshardable"), folder.parent / "optimizer/dist_ckpt")
+    options = ["--origin", FIXTURES / "bridge/qwen3/hf", "--master-weights"]
+    not_exported(tmp_path / "run", tmp_path, *options, saying="apart from the weights")
 
 
 @pytest.mark.parametrize(
@@ -127,6 +178,28 @@ def test_a_rank_that_is_a_copy_of_another_is_refused(tmp_path):
     folder = weights_of("verl", tmp_path)
     shutil.copy(folder / "model_world_size_2_rank_0.pt", folder / "model_world_size_2_rank_1.pt")
     not_exported(folder, tmp_path, saying="different saves")
+
+
+class DeepSpeedsClasses(pickle.Unpickler):
+    """Reads them as plain values, since DeepSpeed need not be installed."""
+
+    def find_class(self, module, name):
+        if module.startswith("deepspeed."):
+            return int if name.endswith("Enum") else argparse.Namespace
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize(
+    "name, inner", [("zero2", "base_optimizer_state"), ("zero3", "optimizer_state_dict")]
+)
+def test_a_rank_of_another_step_is_refused(tmp_path, name, inner):
+    path = weights_of(name, tmp_path) / OPTIMIZER.format(1)
+    module = types.SimpleNamespace(__name__="pickle", Unpickler=DeepSpeedsClasses)
+    saved = torch.load(path, weights_only=False, pickle_module=module)
+    for state in saved["optimizer_state_dict"][inner]["state"].values():
+        state["step"] = state["step"] + 1
+    torch.save(saved, path)
+    not_exported(path.parent, tmp_path, "--origin", TRAINERS / name / "hf", saying="not of one step")
 
 
 @pytest.mark.parametrize(
@@ -187,8 +260,13 @@ def test_the_shares_of_pytorchs_fsdp_are_joined(tmp_path, kind, ranks):
     assert_same(export(source, tmp_path / "out", "--origin", HF), read_hf(HF))
 
 
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed"
+)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is not installed")
+@needs_deepspeed
 @pytest.mark.parametrize("kind, ranks", [("zero1", 3), ("zero2", 5), ("zero3", 3)])
 def test_the_master_weights_are_those_of_zero_to_fp32(tmp_path, kind, ranks):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -242,6 +320,26 @@ def test_lora_is_exported_for_peft(tmp_path, lora):
     not_exported(TRAINERS / "verl/checkpoint", refusing, "--adapter-only", saying="no LoRA adapter")
 
 
+@pytest.mark.slow
+@needs_deepspeed
+@pytest.mark.parametrize("kind", ["zero1", "zero2", "zero3"])
+def test_lora_under_zero_is_merged_and_exported(tmp_path, lora, kind):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    # The run is in bf16, which rounds the factors.
+    adapter = copy_of(lora[0] / "adapter", tmp_path / "adapter")
+    weights = adapter / "adapter_model.safetensors"
+    factors = {name: tensor.bfloat16().float() for name, tensor in load_file(weights).items()}
+    save_file(factors, weights)
+    run = save_ranks(kind, HF, tmp_path / "run", "--ranks=3", "--adapter", adapter)
+    shutil.copy(adapter / "adapter_config.json", run)
+    base = AutoModelForCausalLM.from_pretrained(HF, dtype=torch.float32)
+    merged = PeftModel.from_pretrained(base, adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(export(run, tmp_path / "out", "--origin", HF, "--dtype=f32"), dict(merged))
+    assert_same(export(run, tmp_path / "peft", "--adapter-only"), factors)
+
+
 def test_a_save_of_the_adapter_alone_becomes_a_peft_folder(tmp_path, lora):
     factors = load_file(lora[0] / "adapter/adapter_model.safetensors")
     run = tmp_path / "run"
@@ -284,3 +382,32 @@ def test_fsdp_dtensor_is_read_and_run_as_megatrons(tmp_path, fixture):
 def test_fsdp_dtensor_with_rows_in_an_unknown_order_is_refused(tmp_path):
     run = save_as_megatron_fsdp(HF, tmp_path, parts=(), tp=2)
     not_exported(run, tmp_path, "--origin", HF, saying=["linear_fc1", "tensor parallelism"])
+
+
+def test_a_hybrid_model_that_megatron_fsdp_saved_exports_exactly(tmp_path):
+    run, hf = FIXTURES / "bridge/qwen3_5/fsdp_dtensor", FIXTURES / "bridge/qwen3_5/hf"
+    assert_same(export(run, tmp_path / "out"), read_hf(hf))
+    assert zoo_json("verify", run, hf, "--exact")["forward"]
+
+
+@pytest.fixture(scope="module")
+def megatron_fsdp(bridge_python):
+    with judge_process(bridge_python, "fsdp_judge.py") as process:
+        yield process
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, sizes",
+    [
+        ("qwen3", "--dp 2 --tp 2"),
+        ("deepseek_v3", "--dp 3"),
+        ("qwen3_next", "--tp 2"),
+        ("qwen3_5_moe", "--tp 2 --ep 2"),
+        ("gemma3", "--dp 2"),
+    ],
+)
+def test_what_megatron_fsdp_saves_exports_exactly(megatron_fsdp, tmp_path, family, sizes):
+    hf = in_bf16(model(family, tmp_path / "hf"))
+    bridge_judge(megatron_fsdp, hf, tmp_path / "run", *sizes.split())
+    assert_same(export(tmp_path / "run", tmp_path / "out"), read_hf(hf))

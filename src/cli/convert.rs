@@ -13,6 +13,7 @@ use crate::error::{Result, bail};
 use crate::format::{Format, hf};
 use crate::hub::Download;
 use crate::job::{Account, Input, Job, OutputFormat, PEFT, Step};
+use crate::mapping::Framework;
 use crate::open::{self, Located};
 
 #[derive(clap::Subcommand)]
@@ -158,8 +159,11 @@ impl Reads {
                 Format::Verl => ("verl", "dist-to-hf or reshard"),
                 Format::DeepSpeed => ("DeepSpeed", "dist-to-hf or reshard"),
             };
+            // A trainer's root may hold a model that needs no export, and the user should learn where.
+            let is_within = found.format == Format::HuggingFace && found.dir.starts_with(&found.source);
+            let folder = if is_within { &found.dir } else { &found.source };
             bail!(
-                "{} is a {kind} checkpoint, which this command does not read", found.source.display();
+                "{} is a {kind} checkpoint, which this command does not read", folder.display();
                 "use `zoo convert` with {commands}"
             );
         }
@@ -216,7 +220,13 @@ fn to_sharded(
     let steps = first.into_iter().chain(common.merge.steps()?);
     let job = common.write.job(common.reading.of(source), folder, steps).to(kind);
     let account = common.run(&job, reads, output)?;
+    let for_bridge = account.layout.as_ref().is_some_and(|layout| layout.trainer == Framework::Bridge);
     let next = match account.layout.as_ref().and_then(|layout| layout.load.as_ref()) {
+        Some(root) if for_bridge => {
+            let resumes = job.steps.contains(&Step::KeepOptimizer);
+            let setting = if resumes { "load" } else { "pretrained_checkpoint" };
+            format!("start training with checkpoint.{setting}={}", quoted(Path::new(root)))
+        }
         Some(root) => {
             let by_rank =
                 if account.format == Format::Legacy.to_string() { " --ckpt-format torch" } else { "" };

@@ -31,6 +31,9 @@ const MODEL_FOLDERS: [&str; 10] = [
     "actor/dist_ckpt",
     "actor/model/dist_ckpt",
 ];
+/// Where verl keeps a whole model. By default, its Megatron backend saves the weights nowhere else.
+const HF_FOLDERS: [&str; 4] =
+    ["huggingface", "model/huggingface", "actor/huggingface", "actor/model/huggingface"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -226,15 +229,48 @@ fn weights_in(dir: &Path, names: &[String]) -> Result<Option<Found>> {
     if let Some(format) = format_of(names) {
         return Ok(Some(Found { format, dir: dir.into() }));
     }
-    for below in MODEL_FOLDERS {
+    let is_sharded = |format| !matches!(format, Format::HuggingFace | Format::Legacy);
+    let sharded = first_below(dir, names, &MODEL_FOLDERS, is_sharded)?;
+    if sharded.is_some() || names.iter().any(|name| name == hf::CONFIG) {
+        return Ok(sharded.map(|found| whole_model_beside(&found).unwrap_or(found)));
+    }
+    // A root's `huggingface` is not one of its steps, and may be the model that the run started from.
+    if names.iter().any(|name| is_step(name) || is_tracker(name)) {
+        return Ok(None);
+    }
+    first_below(dir, names, &HF_FOLDERS, |format| format == Format::HuggingFace)
+}
+
+/// In older versions of verl, `dist_ckpt` may have only the optimizer, and `huggingface` beside it the weights.
+fn whole_model_beside(Found { format, dir }: &Found) -> Option<Found> {
+    let beside = dir.with_file_name("huggingface");
+    let is_it = *format == Format::TorchDist
+        && dir.ends_with("dist_ckpt")
+        && format_of(&names_in(&beside).ok()?) == Some(Format::HuggingFace)
+        // The optimizer's keys may repeat those of the weights, but not the modules' states.
+        && !dcp::mentions(dir, "._extra_state").ok()?;
+    is_it.then_some(Found { format: Format::HuggingFace, dir: beside })
+}
+
+fn is_tracker(name: &str) -> bool {
+    [TRACKER, LATEST_LINK].contains(&name) || NAMING_TRACKERS.contains(&name)
+}
+
+/// The first of some `folders` within `dir` that holds weights of a wanted format.
+fn first_below(
+    dir: &Path,
+    names: &[String],
+    folders: &[&str],
+    is_wanted: impl Fn(Format) -> bool,
+) -> Result<Option<Found>> {
+    for below in folders {
         let top = below.split('/').next().unwrap_or(below);
         let dir = dir.join(below);
         if !names.iter().any(|name| name == top) || !dir.is_dir() {
             continue;
         }
-        match format_of(&names_in(&dir)?) {
-            None | Some(Format::HuggingFace | Format::Legacy) => {}
-            Some(format) => return Ok(Some(Found { format, dir })),
+        if let Some(format) = format_of(&names_in(&dir)?).filter(|format| is_wanted(*format)) {
+            return Ok(Some(Found { format, dir }));
         }
     }
     Ok(None)

@@ -27,8 +27,8 @@ pub fn is_megatrons(tensors: &Tensors) -> bool {
         && tensors.keys().any(|key| key.contains("decoder.layers."))
 }
 
-/// The state dict as that of a run's only rank.
-pub fn as_one_rank(saved: Saved) -> Result<Ranks> {
+/// The state dict as that of a run's only rank. Megatron-Bridge saves no `args`, but a `run_config`.
+pub fn as_one_rank(saved: Saved, run_config: Option<Object>) -> Result<Ranks> {
     let metadata = Metadata::read(&saved.dir)?;
     let mut index = metadata.index()?;
     let args = match index.has("args").then(|| index.take_object("args")?.root().to_json()).transpose()? {
@@ -38,11 +38,8 @@ pub fn as_one_rank(saved: Saved) -> Result<Ranks> {
     let iteration = index.has("iteration").then(|| index.take_object("iteration")).transpose()?;
     let iteration = iteration.and_then(|object| object.root().size()).map(|number| number as u64);
 
-    let unwrapped = |(key, tensor): (String, Tensor)| {
-        (key.strip_prefix("model.").unwrap_or(&key).trim_start_matches("module.").to_owned(), tensor)
-    };
-    let tensors = saved.tensors.into_iter().map(unwrapped).collect();
-    check_unsplit(&tensors, args.as_ref())?;
+    let tensors = saved.tensors.into_iter().map(|(key, tensor)| (name_in_memory(&key), tensor)).collect();
+    check_unsplit(&tensors, args.as_ref().or(run_config.as_ref()))?;
     let chunk = StateDict { tensors: fused(tensors)?, ..StateDict::default() };
     Ok(Ranks {
         grid: ParallelSizes { tp: 1, pp: 1, ep: 1, etp: 1 },
@@ -52,6 +49,13 @@ pub fn as_one_rank(saved: Saved) -> Result<Ranks> {
         training_state_bytes: saved.training_state_bytes,
         dir: saved.dir,
     })
+}
+
+/// Without the wrappers' prefixes. The format keeps the older name of the module in an MTP layer, which a
+/// `HybridModel` has nowhere else.
+fn name_in_memory(key: &str) -> String {
+    let name = key.strip_prefix("model.").unwrap_or(key).trim_start_matches("module.");
+    name.replace(".transformer_layer.layers.", ".mtp_model_layer.layers.")
 }
 
 /// A fused parameter that was saved in one piece has its rows rank by rank, and nothing records that order.
@@ -65,7 +69,7 @@ fn check_unsplit(tensors: &Tensors, args: Option<&Object>) -> Result<()> {
         ensure!(
             !(FUSED.contains(&leaf_of(module_of(key))) && ["weight", "bias"].contains(&parameter)),
             "{key} of this fsdp_dtensor checkpoint is not saved in parts, which zoo reads only where the \
-             saved args show a run without tensor parallelism";
+             saved settings show a run without tensor parallelism";
             "load the checkpoint in Megatron and save it with --ckpt-format torch_dist"
         );
     }

@@ -7,7 +7,7 @@ use super::family::Family;
 use super::layout::{Layout, Rule};
 use super::setting::Setting;
 use super::syntax::Body;
-use super::terms::{Head, LayerKeys, Section, Side};
+use super::terms::{Framework, Head, LayerKeys, Section, Side};
 use crate::config::Config;
 use crate::error::{Error, Result};
 
@@ -83,6 +83,9 @@ impl Family {
     /// Every setting to try at first: each with its trainer's own kind of layer keys, and no MTP.
     fn settings(&self, config: &Config, base: &Setting, evidence: Evidence) -> Result<Vec<Setting>> {
         let all = self.variants_of(Setting { mtp_layers: 0, ..base.clone() })?;
+        // Bridge comes last, and so counts only for a `HybridModel`: its other models are Megatron's.
+        let mut in_memory = self.trainers();
+        in_memory.extend(self.has(Framework::Bridge).then_some(Framework::Bridge));
         let (frameworks, layer_keys) = match evidence {
             Evidence::Hf(_) => {
                 return Ok(vary(all, &self.frameworks()[..1], |setting, framework| {
@@ -90,7 +93,7 @@ impl Family {
                 }));
             }
             Evidence::Sharded { frameworks, .. } => (frameworks, None),
-            Evidence::Ranks { .. } => (&self.trainers()[..], Some(LayerKeys::PerLayer)),
+            Evidence::Ranks { .. } => (&in_memory[..], Some(LayerKeys::PerLayer)),
         };
         let all = vary(all, frameworks, |setting, framework| {
             (setting.framework, setting.layer_keys) = (framework, layer_keys)

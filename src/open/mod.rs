@@ -131,7 +131,8 @@ impl Located {
                 let saved = format::state_dict::read(format, dir)?;
                 if format == Format::Dcp && fsdp_dtensor::is_megatrons(&saved.tensors) {
                     from_sharded(Format::FsdpDtensor, origin()?, options, |family, config, origin| {
-                        legacy::join(fsdp_dtensor::as_one_rank(saved)?, family, config, origin)
+                        let run_config = run::read_run_config(dir).context(RUN_CONFIG)?;
+                        legacy::join(fsdp_dtensor::as_one_rank(saved, run_config)?, family, config, origin)
                     })
                 } else {
                     state_dict::open(format, saved, origin()?, options)

@@ -47,14 +47,24 @@ pub fn carried_by(dir: &Path) -> Option<PathBuf> {
     // verl keeps it in `huggingface`, and Automodel in `.hf_metadata`.
     let within = [dir.join(FOLDER), dir.to_owned(), dir.join("huggingface"), dir.join(".hf_metadata")];
     // verl's Megatron backend has a `huggingface` beside its `dist_ckpt`.
-    let beside = dir.ends_with("dist_ckpt").then(|| dir.with_file_name("huggingface"));
+    let named = with_its_name(dir);
+    let beside = named.ends_with("dist_ckpt").then(|| named.with_file_name("huggingface"));
     let mut places = within.into_iter().chain(beside).chain(trainers_step(dir));
     places.find(|dir| dir.join(CONFIG).exists())
+}
+
+/// The path, or for `.` and `..` one that ends in the folder's name.
+fn with_its_name(dir: &Path) -> PathBuf {
+    match dir.file_name() {
+        Some(_) => dir.into(),
+        None => dir.canonicalize().unwrap_or_else(|_| dir.into()),
+    }
 }
 
 /// The folder above the weights, where that is a step of a Trainer, which saves the config there:
 /// PaddleFormers' above `model_state`, and transformers' above DeepSpeed's `global_step5`.
 pub(super) fn trainers_step(dir: &Path) -> Option<PathBuf> {
+    let dir = with_its_name(dir);
     let name = dir.file_name()?.to_str()?;
     let above = dir.parent().filter(|_| name == "model_state" || name.starts_with("global_step"))?;
     Some(if above.as_os_str().is_empty() { ".".into() } else { above.into() })

@@ -9,7 +9,7 @@ use super::proof::proved;
 use super::run::RunSettings;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result, bail, ensure, some_of};
-use crate::format::dcp::{Index, Metadata};
+use crate::format::dcp::{self, Index, Metadata};
 use crate::format::pickle::{Item, Tree};
 use crate::format::torch_save::Loaded;
 use crate::format::{Format, torch_dist};
@@ -20,6 +20,8 @@ use crate::tensor::DType;
 
 /// What the optimizer that is not distributed calls the master weight.
 const PLAIN_MASTER: &str = "fp32_param";
+/// Where verl's Megatron backend has the optimizer, seen from the weights in `model/dist_ckpt`.
+const VERLS_FOLDER: &str = "../../optimizer/dist_ckpt";
 
 /// The optimizer of a checkpoint.
 pub struct States {
@@ -50,6 +52,12 @@ impl States {
 
     /// The same, for an `option` that cannot do without.
     pub(super) fn needed_by(option: OptionName, model: &Model) -> Result<Self> {
+        let apart = model.stored.dir.join(VERLS_FOLDER);
+        ensure!(
+            !apart.join(dcp::METADATA).exists(),
+            "verl saved the optimizer apart from the weights, in {}, and zoo does not read it there", apart.display();
+            "leave {option} out"
+        );
         ensure!(
             model.format == Format::TorchDist,
             "{option} reads the optimizer of a Megatron torch_dist checkpoint, and this is {}", model.format;

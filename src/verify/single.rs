@@ -8,6 +8,7 @@ use super::{SIDES, Verify, view};
 use crate::error::{Error, Result, counted, ensure};
 use crate::format::Format;
 use crate::mapping::{Section, Side};
+use crate::open::origin::Origin;
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::option::{ORIGIN, TRAINER};
 
@@ -19,7 +20,8 @@ pub fn examine(options: &Verify, open: &OpenOptions) -> Result<Report> {
     let Some(located) = report.found(SIDE, open::locate(source, open.download))? else {
         return Ok(report);
     };
-    if open.origin.is_none() && needs_origin(&located) {
+    // A run of Megatron-Bridge names its origin, which may or may not be within reach.
+    if open.origin.is_none() && needs_origin(&located) && Origin::find(None, &located.dir).is_err() {
         ensure!(
             options.trainer.is_none(),
             "{} carries no config.json, which {TRAINER} needs", source.display();

@@ -22,7 +22,7 @@ from cpu_ranks import run_ranks  # noqa: E402 - it hides the GPUs, so it comes b
 # isort: split
 import torch  # noqa: E402
 
-__all__ = ["run_ranks"]
+__all__ = ["TorchOnCpu", "run_ranks"]
 
 TE_MODULE = "megatron.core.extensions.transformer_engine"
 
@@ -61,7 +61,7 @@ class _TeFinder(importlib.abc.MetaPathFinder):
         return spec
 
 
-class _TorchOnCpu:
+class TorchOnCpu:
     """`torch`, for a module that calls `torch.device("cuda", index)`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -107,7 +107,7 @@ def _needs_gpu(*_args: Any, **_options: Any) -> None:
 def _replace_kernels() -> None:
     torch.cuda.set_device = lambda *_: None
     torch.cuda.is_current_stream_capturing = lambda: False
-    _set("core.models.common.embeddings.rotary_pos_embedding", torch=_TorchOnCpu())
+    _set("core.models.common.embeddings.rotary_pos_embedding", torch=TorchOnCpu())
     _set("core.ssm.gated_delta_net.common", HAVE_FLA=True)  # Its deterministic mode is plain PyTorch.
     # The Hadamard kernel turns both sides of a dot product alike, so leaving it out changes no score.
     _set("core.transformer.experimental_attention_variant.csa", rotate_activation=lambda x: x)
@@ -128,7 +128,7 @@ def _import_bridge() -> None:
     absent_packages.install()
     importlib.import_module("megatron.bridge.training.checkpointing")
     _fill_names_left_empty()
-    _set("bridge.models.minimax_m2.minimax_m2_bridge", torch=_TorchOnCpu())
+    _set("bridge.models.minimax_m2.minimax_m2_bridge", torch=TorchOnCpu())
 
 
 logging.disable(logging.WARNING)

@@ -51,6 +51,8 @@ struct OptimizerFile {
     world_size: usize,
     /// For each group, the unused elements after each parameter.
     paddings: Option<Vec<Vec<usize>>>,
+    /// How many steps the optimizer has taken, if it counts them.
+    steps: Option<u64>,
 }
 
 /// Whether this is `mp_rank_00_model_states.pt`, `bf16_zero_pp_rank_3_mp_rank_00_optim_states.pt` or the like.
@@ -162,10 +164,13 @@ fn read_optimizer_files(
     }
     let optimizers = rank_files::read(dir, &files, read)?;
     let is_unlike = |file: &OptimizerFile| {
-        file.world_size != world_size || file.masters.len() != optimizers[0].masters.len()
+        let first = &optimizers[0];
+        file.world_size != world_size
+            || file.masters.len() != first.masters.len()
+            || file.steps != first.steps
     };
     match optimizers.iter().position(is_unlike) {
-        Some(rank) => Err(misfit(format!("{} and {} are not of one run", files[0], files[rank]))),
+        Some(rank) => Err(misfit(format!("{} and {} are not of one step of one run", files[0], files[rank]))),
         None => Ok(optimizers),
     }
 }
@@ -249,8 +254,23 @@ impl OptimizerFile {
             Some(_) => Some(state.field("param_alignment_paddings", lists_of_sizes)?),
             None => None,
         };
-        Ok(Self { masters, world_size, paddings })
+        let inner = state.get(if is_stage_3 { "optimizer_state_dict" } else { "base_optimizer_state" });
+        let steps = inner.and_then(|inner| steps_of(file, inner));
+        Ok(Self { masters, world_size, paddings, steps })
     }
+}
+
+/// Adam's count, in its first state or group. DeepSpeed's Adams keep an integer, and PyTorch's an f32 tensor.
+fn steps_of(file: &Loaded, optimizer: Item) -> Option<u64> {
+    let in_state = || optimizer.get("state")?.entries()?.next()?.1.get("step");
+    let count = in_state().or_else(|| optimizer.get("param_groups")?.element(0)?.get("step"))?;
+    if let Some(count) = count.size() {
+        return Some(count as u64);
+    }
+    let tensor = file.view(count, "the step count").ok()?.tensor;
+    let is_a_number = tensor.dtype() == DType::F32 && tensor.elements() == 1;
+    let bytes = is_a_number.then(|| tensor.to_bytes())?.ok()?;
+    Some(f32::from_le_bytes(bytes.try_into().ok()?) as u64)
 }
 
 fn lists_of_sizes(lists: Item) -> Option<Vec<Vec<usize>>> {

@@ -33,8 +33,11 @@ type ByExpert = BTreeMap<Option<usize>, Vec<Held>>;
 
 /// The key of `torch_dist` for a name in memory, and which of a rank's experts that is.
 fn key_of(name: &str) -> (String, Option<usize>) {
-    // From Megatron 0.17 on, this module has another name in memory than on disk.
-    let name = name.replace(".mtp_model_layer.", ".transformer_layer.");
+    // From Megatron 0.17 on, this module has another name in memory than on disk, unless it is a `HybridModel`'s.
+    let name = match name.contains(".mtp_model_layer.layers.") {
+        true => name.to_owned(),
+        false => name.replace(".mtp_model_layer.", ".transformer_layer."),
+    };
     let of_expert = || GROUPED.captures(&name).or_else(|| SEQUENTIAL.captures(&name));
     match name.contains(".experts.").then(of_expert).flatten() {
         Some(found) => {
