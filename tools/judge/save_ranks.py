@@ -90,7 +90,7 @@ def save_zero(args: argparse.Namespace) -> None:
     engine.save_checkpoint(args.out)
 
 
-def run_rank(args: argparse.Namespace, rank: int, store: str) -> None:
+def run_rank(args: argparse.Namespace, rank: int, store: str, all_done: Any) -> None:
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(args.ranks)}
     dist.init_process_group("gloo", f"file://{store}", world_size=args.ranks, rank=rank)
     if args.kind in ZERO_KINDS:
@@ -98,6 +98,8 @@ def run_rank(args: argparse.Namespace, rank: int, store: str) -> None:
     else:
         save_fsdp(args, rank)
     dist.barrier()
+    # A rank that left now could close its sockets while another is still within gloo's barrier.
+    all_done.wait(timeout=120)
 
 
 def main() -> int:
@@ -116,7 +118,8 @@ def main() -> int:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(args, n, f"{scratch}/store")) for n in range(args.ranks)]
+        shared = f"{scratch}/store", fork.Barrier(args.ranks)
+        ranks = [fork.Process(target=run_rank, args=(args, n, *shared)) for n in range(args.ranks)]
         for rank in ranks:
             rank.start()
         for rank in ranks:
