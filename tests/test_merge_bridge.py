@@ -25,6 +25,7 @@ from support import (
     refused,
     tiny,
     zoo,
+    zoo_json,
 )
 
 LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", "_proj", "router", "output_layer")
@@ -140,6 +141,26 @@ def test_merge_adds_each_product_to_megatrons_tensor(family, expert_rank, tmp_pa
     for key, expected in sums.items():
         assert_close(actual[key], expected, 1e-6)
     check_export(base, adapter, merged, tmp_path, peft_loads=family != "mimo")
+
+
+@pytest.mark.parametrize(("family", "on_routers"), [("deepseek_v3", True), ("glm4_moe", False)])
+def test_the_router_biases_that_bridge_0_8_saves_go_with_the_adapter(family, on_routers, tmp_path):
+    base, merged = tiny(family), tmp_path / "merged"
+    weights = read_dist(to_dist(base, tmp_path / "dist"))[0]
+    pairs, sums = factors({key: it for key, it in weights.items() if on_routers or "router" not in key})
+    biases = {key: bias.float() for key, bias in weights.items() if key.endswith("router.expert_bias")}
+    unchanged = save(tmp_path / "unchanged", pairs | biases)
+    zoo("convert", "dist-to-hf", unchanged, tmp_path / "plain", "--origin", base)
+    assert all(".lora_" in key for key in read_hf(tmp_path / "plain"))
+
+    moved = {key: torch.randn_like(bias) for key, bias in biases.items()}
+    adapter = save(tmp_path / "adapter", pairs | moved)
+    assert zoo_json("merge", "lora", base, adapter, merged, "--dtype", "f32")["warnings"] == []
+    actual = read_dist(to_dist(merged, tmp_path / "result"))[0]
+    torch.testing.assert_close(actual, weights | sums | moved, atol=1e-5, rtol=0, check_dtype=False)
+    check_export(base, adapter, merged, tmp_path)
+    export = zoo_json("convert", "dist-to-hf", adapter, tmp_path / "dry", "--origin", base, "--dry-run")
+    assert any("router biases" in warning for warning in export["warnings"])
 
 
 FC2 = "decoder.layers.mlp.linear_fc2.adapter"

@@ -6,7 +6,7 @@ It holds no weight mapping. Run it in an environment made from requirements.txt 
     paddle_judge.py logits HF CHECKPOINT OUT.npz   the model loads CHECKPOINT and computes fp32 logits
     paddle_judge.py save HF OUT                    the model loads HF by its own rules and saves itself
     paddle_judge.py fleet HF CHECKPOINT            CHECKPOINT equals HF under the rules for PaddleFleet
-    paddle_judge.py lora HF OUT                    the model saves random LoRA factors, and its logits with them
+    paddle_judge.py lora HF OUT                    the model saves random LoRA factors and its logits
 
 HF gives the config. A job prints PASS, or ends the program with status 1. The imports are slow, so
 `paddle_judge.py -` takes one job after another from the lines of its input.

@@ -4,6 +4,7 @@
 //! the weight's rows go, and the columns of `A` where its columns go. The [`Reader`] takes one module's
 //! factors out of the checkpoint, a [`FusedWeight`] moves them, and [`peft`] gives them PEFT's keys.
 
+mod biases;
 mod factors;
 mod peft;
 mod reader;
@@ -13,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexSet;
 
+pub use self::biases::include_biases;
 pub use self::peft::complete_experts;
 use self::reader::Reader;
 use self::weight::FusedWeight;
@@ -51,7 +53,8 @@ pub fn fit(tensors: &Tensors, layout: &Layout) -> usize {
 
 /// The adapter for the Hugging Face model whose experts are stored as in `base`.
 pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: &Tensors) -> Result<Adapter> {
-    let mut reader = Reader::new(tensors, run);
+    let (biases, tensors) = biases::split(tensors, layout);
+    let mut reader = Reader::new(&tensors, run);
     let (mut factors, mut routers, mut stacked) = (BTreeMap::new(), BTreeSet::new(), IndexSet::new());
     for weight in FusedWeight::all(layout) {
         let named = weight.restate(&mut reader, base).context(&weight.module)?;
@@ -66,5 +69,6 @@ pub fn to_peft(name: &str, tensors: &Tensors, run: &Run, layout: &Layout, base: 
     }
     reader.finish()?;
     let adapter = peft::adapter(name, &factors, &routers, Vec::from_iter(stacked))?;
-    Ok(Adapter { warnings: run.warnings.clone(), ..adapter })
+    let beside = biases::changed(&biases, layout, base, &routers)?;
+    Ok(Adapter { beside, warnings: run.warnings.clone(), ..adapter })
 }

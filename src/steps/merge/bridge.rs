@@ -70,5 +70,6 @@ pub(super) fn export(source: &Path, options: &OpenOptions) -> Result<(Plan, usiz
     }
     let mut adapter = read(source, &mapped, &base, options).context(source.display())?;
     bridge::complete_experts(&mut adapter);
+    bridge::include_biases(&mut adapter);
     plan_adapter(adapter, options)
 }
