@@ -133,6 +133,16 @@ def test_a_stream_stores_no_weights_and_reads_them_once(hub, convert, tmp_path):
     assert hub.weight_bytes < 1.01 * sum(map(len, hub.files.values()))
 
 
+def test_quantizing_like_a_release_fetches_only_its_headers(hub, model, tmp_path, monkeypatch):
+    zoo("quantize", model, tmp_path / "release", "--int4", "--keep-last=1", "--no-sync")
+    release = MockHub(tmp_path / "release")
+    monkeypatch.setenv("HF_ENDPOINT", release.url)
+    zoo("quantize", model, tmp_path / "out", "--like", REPOSITORY, "--no-sync")
+    release.close()
+    assert same_files(tmp_path / "release", tmp_path / "out")
+    assert 0 < release.weight_bytes < 20_000
+
+
 def test_looking_fetches_only_configs_and_headers(hub, convert, tmp_path):
     zoo("inspect", REPOSITORY)
     zoo("args", REPOSITORY)

@@ -67,6 +67,22 @@ def test_gptq_v2_stores_its_zero_points_as_they_are(tmp_path):
     assert digests(source, tmp_path / "plain") == DECODED["gptq"]
 
 
+def test_autogptqs_biases_of_zeros_are_passed_over(adapter, tmp_path):
+    tensors = read_hf(QUANT / "gptq")
+    rows = {name: scales.shape[1] for name, scales in tensors.items() if name.endswith(".scales")}
+    biases = {name.replace("scales", "bias"): torch.zeros(count).half() for name, count in rows.items()}
+    source = write_hf(copy_of(QUANT / "gptq", tmp_path / "in"), tensors | biases)
+    assert digests(source, tmp_path / "plain") == DECODED["gptq"]
+    verify(QUANT / "gptq", source)
+    zoo("merge", "lora", source, adapter, tmp_path / "merged")
+    assert set(biases) < set(read_hf(tmp_path / "merged"))
+
+    biases[MODULE + "bias"][3], out = 1, tmp_path / "out"
+    refused(
+        "convert", "hf-to-dist", write_hf(source, tensors | biases), out, output=out, saying=MODULE + "bias"
+    )
+
+
 @pytest.mark.parametrize("name", ["awq", "gptq-reordered", "modelopt-nvfp4", "ct-uncompressed"])
 def test_shards_cut_them_anywhere(name, tmp_path):
     zoo("convert", "hf-to-dist", QUANT / name, tmp_path / "dist", "--dtype=bf16", "--no-sync")

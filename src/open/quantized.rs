@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::Model;
 use crate::checkpoint::module_of;
 use crate::error::Result;
+use crate::hub::Download;
 use crate::mapping::{Head, Kind, Role, Section, unnumbered};
 use crate::quant::{self, Declaration, Module, Modules};
 
@@ -21,6 +22,32 @@ impl Model {
         self.warnings.extend(declaration.warnings);
         if !leniently {
             self.warnings.extend(self.quantization_faults.iter().cloned());
+        }
+        Ok(())
+    }
+
+    /// AutoGPTQ saves a bias of zeros for each layer that has none, and loaders pass over those.
+    /// Where weights may not be read, they are taken for zeros.
+    pub(super) fn set_aside_zero_biases(&mut self, download: Download) -> Result<()> {
+        let (Some(quantization), Ok(mapped)) = (&mut self.quantization, &self.mapped) else { return Ok(()) };
+        let theirs = quantization.weights.iter().filter(|(_, weight)| weight.has_qweight());
+        let biases = theirs.map(|(name, _)| format!("{}.bias", module_of(name)));
+        let tensors = &mut self.checkpoint.tensors;
+        let biases: Vec<String> = biases.filter(|name| tensors.contains_key(name)).collect();
+        if biases.is_empty() {
+            return Ok(());
+        }
+        let (kinds, mut count) = (mapped.layout.kinds(), 0);
+        for name in biases.iter().filter(|name| !kinds.contains_key(*name)) {
+            if download == Download::Headers || tensors[name].to_f32()?.iter().all(|value| *value == 0.0) {
+                quantization.extras.extend(tensors.remove_entry(name));
+                count += 1;
+            }
+        }
+        if count > 0 {
+            self.notes.push(format!(
+                "{count} biases of zeros, which the model's layers do not have, are passed over"
+            ));
         }
         Ok(())
     }

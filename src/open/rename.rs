@@ -58,6 +58,7 @@ pub fn named_as_hf(
         notes,
         interleaved: Interleaved::default(),
     };
+    model.set_aside_zero_biases(options.download)?;
     model.audit_quantization(declaration, options.lenient)?;
     Ok(model)
 }

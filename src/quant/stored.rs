@@ -21,7 +21,7 @@ pub struct Quantization {
     pub loaders: Loaders,
     /// By the names that they have when dequantized.
     pub weights: BTreeMap<String, QuantizedWeight>,
-    /// Scales of activations and caches.
+    /// What goes with the weights only while they are quantized, such as scales of activations and caches.
     pub extras: Tensors,
     /// The names of the tensors that were not quantized.
     pub(super) plain: BTreeSet<String>,
@@ -101,6 +101,11 @@ impl QuantizedWeight {
     /// Whether its groups may be other than runs of columns.
     pub fn is_reordered(&self) -> bool {
         self.scheme.is_none() && self.decoder().group_index.is_some()
+    }
+
+    /// Whether it is stored as AWQ and GPTQ do.
+    pub fn has_qweight(&self) -> bool {
+        self.parts.keys().any(|name| name.ends_with(".qweight"))
     }
 
     pub(super) fn has_global_scale(&self) -> bool {
