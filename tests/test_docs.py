@@ -37,7 +37,8 @@ def test_the_recipes(tmp_path):
     assert "PASS" in run(from_slime, tmp_path)
     assert_same(read_hf(tmp_path / "qwen-hf"), read_hf(qwen))
 
-    zoo("quantize", tiny("deepseek_v3", num_nextn_predict_layers=1), tmp_path / "DeepSeek-V3", "--fp8")
+    plain = tiny("deepseek_v3", num_nextn_predict_layers=1)
+    zoo("quantize", plain, tmp_path / "DeepSeek-V3", "--fp8", "--strategy=block")
     assert "PASS" in run(deepseek, tmp_path)
 
     moe = tiny("qwen3_moe", hidden_size=64, moe_intermediate_size=32)

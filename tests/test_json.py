@@ -7,6 +7,7 @@ from support import FIXTURES, ROOT, copy_of, read_hf, tiny, write_hf, zoo, zoo_j
 
 MOE = FIXTURES / "quant" / "hf"
 SAVED = FIXTURES / "megatron" / "deepseek-v3-mtp-pp2-ep2"
+BLOCKS = ["--fp8", "--strategy=block"]
 
 
 def documented(heading):
@@ -61,7 +62,7 @@ def test_commands_that_write(tmp_path):
         "convert, quantize, dequantize, merge",
         write("convert", "hf-to-dist", MOE, options=["--trainer=slime"]),
         write("convert", "hf-to-paddle", MOE, options=["--dry-run"]),
-        write("convert", "dist-to-hf", SAVED / "megatron", options=["--origin", SAVED / "hf", "--fp8"]),
+        write("convert", "dist-to-hf", SAVED / "megatron", options=["--origin", SAVED / "hf", *BLOCKS]),
         write("quantize", MOE, options=["--int4", "--method=gptq", "--calibration", text, "--device=cpu"]),
         write("dequantize", tmp_path / "fp8"),
         write("merge", "lora", tmp_path / "fp8", adapter),

@@ -20,7 +20,7 @@ MODELS = {
     "qwen3_5_moe": ({}, r"mtp\.", "mtp_num_hidden_layers"),
 }
 COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
-SCHEMES = {"fp8": ["--fp8"], "int4": ["--int4", "--group-size", 8]}
+SCHEMES = {"fp8": ["--fp8", "--strategy=block", "--container=fp8"], "int4": ["--int4", "--group-size", 8]}
 # Every linear layer's columns are whole groups.
 WIDE = ONE | dict(q_lora_rank=32, kv_lora_rank=16, v_head_dim=12, moe_intermediate_size=16)
 

@@ -6,7 +6,7 @@ import torch
 from adapters import PROJECTIONS, train
 from support import FIXTURES, assert_same, read_dist, read_hf, tiny, zoo, zoo_json
 
-SCHEMES = {"fp8": ["--fp8"], "int4": ["--int4", "--group-size", 16]}
+SCHEMES = {"fp8": ["--fp8", "--strategy=block", "--container=fp8"], "int4": ["--int4", "--group-size", 16]}
 EXPERTS = ["gate_up_proj", "down_proj"]
 
 

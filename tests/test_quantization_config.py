@@ -27,7 +27,7 @@ def models(tmp_path_factory):
         "tied": (tied, "--int4", "--group-size=32"),
         "asymmetric": (untied, "--int4", "--group-size=32", "--asymmetric"),
         "channel": (untied, "--fp8", "--strategy=channel"),
-        "block": (untied, "--fp8", "--block-size", 32, 32),
+        "block": (untied, "--fp8", "--block-size", 32, 32, "--container=fp8"),
     }
     for name, (source, *options) in recipes.items():
         zoo("quantize", source, folder / name, "--no-sync", *options)

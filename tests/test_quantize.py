@@ -15,7 +15,7 @@ QUANT = FIXTURES / "quant"
 SLIME = {
     "int4-g128-experts": ["--qat", "--group-size", 128],
     "int4-g32-all": ["--int4", "--group-size", 32],
-    "fp8-block": ["--fp8"],
+    "fp8-block": ["--fp8", "--strategy", "block"],
     "fp8-channel": ["--fp8", "--strategy", "channel"],
     "fp8-tensor": ["--fp8", "--strategy", "tensor", "--no-share-scales"],
 }
@@ -298,7 +298,7 @@ LINEAR_ATTENTION = dict(head_dim=32, linear_value_head_dim=16, shared_expert_int
     ("family", "config", "options"),
     [
         ("llama", SIZES | dict(tie_word_embeddings=True), "--int4 --method=mse --asymmetric"),
-        ("llama", SIZES, "--fp8 --block-size 32 32"),
+        ("llama", SIZES, "--fp8 --block-size 32 32 --container fp8"),
         ("qwen3_moe", MOE, "--int4"),
         ("qwen3_moe", MOE, "--int4 --experts-only --method=minmax"),
         ("qwen3_5_moe", MOE | LINEAR_ATTENTION, "--int4"),

@@ -51,7 +51,7 @@ def test_tp_sizes_follow_the_groups_and_blocks(tmp_path):
     assert sizes("--int4", "--group-size=32") == ([1, 2], [1, 2])
     assert sizes("--int4", "--group-size=64", "--experts-only") == ([1, 2], [1, 2, 4])
     assert sizes("--fp8", "--experts-only") == ([1], [1, 2, 4])
-    assert sizes("--fp8") == ([], [])
+    assert sizes("--fp8", "--strategy=block") == ([], [])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_slimes_spellings_bring_its_defaults_but_not_its_asymmetry(tmp_path):
 
 def test_stacked_experts_are_written_one_by_one_unless_they_are_kept(tmp_path):
     source = changed(HF, tmp_path / "stacked", with_stacked_experts)
-    zoo("quantize", source, tmp_path / "all", "--fp8")
+    zoo("quantize", source, tmp_path / "all", "--fp8", "--strategy=block")
     assert_same(read_hf(tmp_path / "all"), read_hf(QUANT / "fp8-block"))
     zoo("quantize", source, tmp_path / "kept", "--int4", "--ignore", "experts")
     assert_same(*({k: v for k, v in read_hf(f).items() if "mlp" in k} for f in (tmp_path / "kept", source)))
@@ -84,7 +84,9 @@ def test_stacked_experts_are_written_one_by_one_unless_they_are_kept(tmp_path):
 
 @pytest.mark.parametrize("entry", ["o_proj", Q.replace("q_", "o_"), r"re:.*\.o_proj$", r"re:(?!.*mlp).*o_pr"])
 def test_the_skip_list_is_what_was_left(entry, tmp_path):
-    done = zoo("quantize", HF, tmp_path / "out", "--fp8", "--ignore", entry, "no_such_layer")
+    done = zoo(
+        "quantize", HF, tmp_path / "out", "--fp8", "--strategy=block", "--ignore", entry, "no_such_layer"
+    )
     assert "no_such_layer" in done.stdout + done.stderr
     block = block_of(tmp_path / "out")
     left = {"lm_head", "model.embed_tokens", f"{LAYER}.mlp.gate", f"{LAYER}.self_attn.o_proj"}
@@ -136,7 +138,7 @@ def test_unknown_tensors_are_copied_and_listed(tmp_path):
 
 def test_a_megatron_checkpoint_is_quantized_in_one_pass(tmp_path):
     zoo("convert", "hf-to-dist", HF, tmp_path / "dist", "--trainer=slime", "--ep=2")
-    zoo("convert", "dist-to-hf", tmp_path / "dist", tmp_path / "fp8", "--fp8")
+    zoo("convert", "dist-to-hf", tmp_path / "dist", tmp_path / "fp8", "--fp8", "--strategy=block")
     assert_same(read_hf(tmp_path / "fp8"), read_hf(QUANT / "fp8-block"))
     zoo("quantize", tmp_path / "dist", tmp_path / "int4", "--qat", "--group-size=128")
     assert_same(read_hf(tmp_path / "int4"), read_hf(QUANT / "int4-g128-experts"))

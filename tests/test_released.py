@@ -35,7 +35,7 @@ def test_every_json_field_is_still_printed(tmp_path):
         "models": zoo_json("models"),
         "quantize": [
             zoo_json("quantize", SOURCE, tmp_path / "int4", "--int4", "--group-size", 16),
-            zoo_json("quantize", SOURCE, tmp_path / "fp8", "--fp8"),
+            zoo_json("quantize", SOURCE, tmp_path / "fp8", "--fp8", "--strategy=block"),
         ],
         "verify": zoo_json("verify", SOURCE, tmp_path / "dist"),
     }

@@ -36,7 +36,7 @@ def test_what_slime_quantized_passes_in_either_order(name):
         "--int4 --method minmax --asymmetric",
         "--int4 --method mse --group-size 32",
         "--int4 --method mse --asymmetric",
-        "--fp8 --scale-fmt ue8m0",
+        "--fp8 --strategy block --scale-fmt ue8m0",
         "--fp8 --strategy tensor",
     ],
 )

@@ -230,7 +230,9 @@ impl Planner<'_> {
     /// A weight that no step changed keeps its bytes, and a quantized one that did is quantized again.
     fn keep_as_stored(self) -> Result<Checkpoint> {
         let Self { options, account, model, merged, .. } = self;
-        let checkpoint = merge::as_stored(&model)?;
+        let mut warnings = Vec::new();
+        let checkpoint = merge::as_stored_with_warnings(&model, &mut warnings)?;
+        account.warn(warnings);
         if let Some(requantization) = merge::requantization(&model, &merged, &checkpoint)? {
             account.warn(requantization.warning());
             account.notes.push(requantization.to_string());

@@ -12,7 +12,7 @@ use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-const READ_BY_ZOO: [&str; 27] = [
+const READ_BY_ZOO: [&str; 30] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
@@ -28,6 +28,9 @@ const READ_BY_ZOO: [&str; 27] = [
     "loaders.kv_modules",
     "loaders.expert_modules",
     "loaders.loaded_prefixes",
+    "loaders.engine_names",
+    "loaders.expert_probes",
+    "loaders.scalar_scales",
     "loaders.skipped_modules",
     "loaders.mxfp4_skipped_modules",
     "bridge.config_class",
@@ -55,9 +58,13 @@ const OF_HEADS: [&str; 9] = [
 ];
 /// `let run_config.rope_type = "yarn"` sets that field of the model in Megatron-Bridge's `run_config.yaml`.
 const RUN_CONFIG: &str = "run_config.";
+/// zoo reads every value whose name starts with one of these.
+const READ_AFTER: [&str; 3] = [RUN_CONFIG, "loaders.limit_", "loaders.keep_"];
 
 pub(super) fn is_read_by_zoo(name: &str) -> bool {
-    READ_BY_ZOO.contains(&name) || OF_HEADS.contains(&name) || name.starts_with(RUN_CONFIG)
+    READ_BY_ZOO.contains(&name)
+        || OF_HEADS.contains(&name)
+        || READ_AFTER.iter().any(|prefix| name.starts_with(prefix))
 }
 
 impl Family {
@@ -73,6 +80,13 @@ impl Family {
             Ok(texts) => Ok(texts.unwrap_or_default()),
             Err(_) => bail!("the mapping of {}: {name} must be a list of texts, not {value}", self.name()),
         }
+    }
+
+    /// The whole names of the top-level values that start with `prefix`.
+    pub fn names_after(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        self.assignments(DefinitionKind::Value)
+            .map(|(name, _)| name)
+            .filter(move |name| name.starts_with(prefix))
     }
 
     /// The fields that its `run_config.…` values set, without that prefix.

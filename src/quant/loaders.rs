@@ -1,9 +1,63 @@
 //! What the programs that load a quantized model do with its modules, as its mapping states it.
 
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::Serialize;
+
 use crate::checkpoint::{leaf_of, module_of, parents_of};
 use crate::config::Config;
 use crate::error::{Result, bail};
 use crate::mapping::{Family, Library};
+
+/// A program that loads quantized models.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Vllm,
+    Sglang,
+    Transformers,
+}
+
+impl Engine {
+    pub const ALL: [Self; 3] = [Self::Vllm, Self::Sglang, Self::Transformers];
+
+    pub fn parse(name: &str) -> Result<Self> {
+        match Self::ALL.into_iter().find(|engine| engine.to_string().to_lowercase() == name) {
+            Some(engine) => Ok(engine),
+            None => bail!("{name:?} is no engine"; "use vllm, sglang or transformers"),
+        }
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vllm => "vLLM",
+            Self::Sglang => "SGLang",
+            Self::Transformers => "transformers",
+        })
+    }
+}
+
+/// Whole parts of a module's name, and what an engine has in their place. Both have a dot at each end.
+#[derive(Clone, Debug)]
+struct Rename {
+    engine: Engine,
+    stored: String,
+    served: String,
+}
+
+impl Rename {
+    fn parse(entry: &str) -> Result<Self> {
+        let (engine, stored, served) = match entry.split_whitespace().collect::<Vec<_>>()[..] {
+            [engine, stored] => (engine, stored, ".".to_owned()),
+            [engine, stored, served] => (engine, stored, format!(".{served}.")),
+            _ => bail!("the mapping's engine_names has {entry:?}, which is not an engine and two names"),
+        };
+        Ok(Self { engine: Engine::parse(engine)?, stored: format!(".{stored}."), served })
+    }
+}
 
 /// The lists of `mappings/loaders.zoo`, each after the family's own list of that name.
 #[derive(Clone, Debug)]
@@ -13,6 +67,9 @@ pub struct Loaders {
     experts: Vec<String>,
     /// As stored, and as loaded.
     prefixes: Vec<[String; 2]>,
+    renames: Vec<Rename>,
+    pub(super) expert_probes: Vec<String>,
+    scalar_scales: Vec<String>,
     pub skipped: Vec<String>,
     pub mxfp4_skipped: Vec<String>,
     pub mxfp4_owners: Vec<String>,
@@ -35,6 +92,12 @@ impl Loaders {
             kv: list("loaders.kv_modules")?,
             experts: list("loaders.expert_modules")?,
             prefixes: list("loaders.loaded_prefixes")?.iter().map(pair).collect::<Result<_>>()?,
+            renames: list("loaders.engine_names")?
+                .iter()
+                .map(|it| Rename::parse(it))
+                .collect::<Result<_>>()?,
+            expert_probes: list("loaders.expert_probes")?,
+            scalar_scales: list("loaders.scalar_scales")?,
             skipped: list("loaders.skipped_modules")?,
             mxfp4_skipped: list("loaders.mxfp4_skipped_modules")?,
             mxfp4_owners: usual.texts("loaders.mxfp4_owners", config)?,
@@ -52,6 +115,24 @@ impl Loaders {
     /// Whether a weight gives keys or values.
     pub fn is_kv(&self, name: &str) -> bool {
         self.kv.iter().any(|module| module == leaf_of(module_of(name)))
+    }
+
+    /// Whether a scale of a whole weight is stored with the shape `[]`, and not `[1]`.
+    pub fn has_scalar_scales(&self, name: &str) -> bool {
+        self.scalar_scales.iter().any(|module| module == leaf_of(module_of(name)))
+    }
+
+    /// The name that an engine looks for in a skip list.
+    pub(super) fn engine_name(&self, engine: Engine, module: &str) -> String {
+        let renames = self.renames.iter().filter(|rename| rename.engine == engine);
+        let name = renames.fold(format!(".{module}."), |name, it| name.replacen(&it.stored, &it.served, 1));
+        name.trim_matches('.').to_owned()
+    }
+
+    /// Some modules under their own names and under those of each engine.
+    pub(super) fn all_names(&self, modules: BTreeSet<&str>) -> BTreeSet<String> {
+        let served = modules.iter().flat_map(|module| Engine::ALL.map(|it| self.engine_name(it, module)));
+        served.chain(modules.iter().map(|&module| module.to_owned())).collect()
     }
 
     /// The module of experts that a tensor lies in: `mlp.experts` for `mlp.experts.3.up_proj.weight`.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::declaration::side_json;
-use super::{Codec, Container, Encoding, Packed, Quantization, QuantizedWeight, Scheme, SkipList};
+use super::{Clash, Codec, Container, Encoding, Packed, Quantization, QuantizedWeight, Scheme, SkipList};
 use super::{modelopt, with_quantization};
 use crate::checkpoint::{Checkpoint, Tensors, module_of, parents_of};
 use crate::error::{AddContext, Result, bail};
@@ -19,7 +19,8 @@ impl Quantization {
     ///
     /// A tensor that is still the one that `dequantize` gave keeps its stored bytes, and a changed
     /// one is encoded again. Every new matrix joins the skip list, and layers that are gone leave it.
-    pub fn restore(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+    /// `warnings` gets what that list cannot say.
+    pub fn restore(&self, checkpoint: Checkpoint, warnings: &mut Vec<String>) -> Result<Checkpoint> {
         let Checkpoint { tensors: plain, config, mut side_files } = checkpoint;
         let (mut tensors, mut list) = (Tensors::new(), SkipList::of(&self.declaration.block)?);
         let listed = list.entries.len();
@@ -31,7 +32,7 @@ impl Quantization {
                 None => {
                     let is_matrix = tensor.shape().len() >= 2 && !name.ends_with("bias");
                     if is_matrix && !self.plain.contains(name) && !list.skips(module_of(name)) {
-                        skipped.push(name);
+                        skipped.push(name.as_str());
                     }
                     tensors.insert(name.clone(), tensor.clone());
                 }
@@ -41,7 +42,13 @@ impl Quantization {
         let extras = self.extras.iter().filter(|(name, _)| modules.contains(module_of(name)));
         tensors.extend(extras.map(|(name, tensor)| (name.clone(), tensor.clone())));
 
-        skipped.into_iter().try_for_each(|name| list.add_tensor(name, &self.loaders))?;
+        let quantized = self.weights.keys().filter(|name| plain.contains_key(*name));
+        let quantized: Vec<&str> = quantized.map(String::as_str).collect();
+        let clashes = list.add_plain(&skipped, &quantized, &self.loaders)?;
+        let clash = clashes.iter().find(|it| skipped.contains(&it.tensor.as_str()));
+        warnings.extend(clash.map(|Clash { engine, tensor }| {
+            format!("{engine} will take {tensor} for quantized, as it gives a quantized module the same name")
+        }));
         let added: Vec<&str> = list.entries.iter().skip(listed).map(String::as_str).collect();
         let is_modelopt = modelopt::is_modelopt(&self.declaration.block);
         if is_modelopt
@@ -57,6 +64,9 @@ impl Quantization {
 
         let former = self.plain.iter().chain(self.weights.keys()).flat_map(|name| parents_of(name));
         let gone: BTreeSet<&str> = former.filter(|module| !modules.contains(module)).collect();
+        let unquantized = plain.keys().filter(|name| !self.weights.contains_key(*name));
+        let needed = self.loaders.all_names(unquantized.flat_map(|name| parents_of(name)).collect());
+        let gone = &self.loaders.all_names(gone) - &needed;
         let keep = |entry: &str| !gone.contains(entry) || self.loaders.skipped.iter().any(|it| it == entry);
         let block = if added.is_empty() && list.entries.iter().all(|entry| keep(entry)) {
             self.config.clone()

@@ -1,13 +1,13 @@
 //! Which modules a `quantization_config` tells a loader to quantize.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 
 use fancy_regex::Regex;
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
-use super::Loaders;
+use super::{Engine, Loaders};
 use crate::checkpoint::module_of;
 use crate::error::{Error, Result};
 use crate::glob;
@@ -20,6 +20,12 @@ pub(super) const LINEAR: &str = "Linear";
 
 pub(super) fn is_compressed_tensors(block: &Value) -> bool {
     block["quant_method"].as_str().is_some_and(|method| method.starts_with("compressed"))
+}
+
+/// An engine calls a tensor's module what it also calls another, and only one of them is quantized.
+pub struct Clash {
+    pub engine: Engine,
+    pub tensor: String,
 }
 
 /// The modules that a `quantization_config` tells a loader to leave unquantized.
@@ -57,8 +63,48 @@ impl SkipList {
         Ok(list)
     }
 
-    /// Skips the module that holds an unquantized tensor.
-    pub fn add_tensor(&mut self, name: &str, loaders: &Loaders) -> Result<()> {
+    /// Skips the modules of `plain` tensors, under their stored names and under those of each engine. A name
+    /// that would also skip one of the `quantized` weights is left out.
+    pub fn add_plain(&mut self, plain: &[&str], quantized: &[&str], loaders: &Loaders) -> Result<Vec<Clash>> {
+        plain.iter().try_for_each(|name| self.add_tensor(name, loaders))?;
+        let (plain, quantized) = (by_module(plain, loaders), by_module(quantized, loaders));
+        let names_of = |module| Engine::ALL.map(|engine| (engine, loaders.engine_name(engine, module)));
+
+        // SGLang also takes the last parts of a name for the whole.
+        let mut taken = HashSet::new();
+        let mut clashes = Vec::new();
+        for (module, tensor) in quantized {
+            for (engine, name) in names_of(module) {
+                // Outside compressed-tensors, SGLang drops the `model.` of an entry.
+                let drops_root = engine == Engine::Sglang && !self.compressed_tensors;
+                let is_listed = |end: &str| self.entries.contains(&format!("model.{end}"));
+                let by_its_end = || drops_root && ends_of(&name).any(is_listed);
+                if (name != module && self.entries.contains(&name)) || by_its_end() {
+                    clashes.push(Clash { engine, tensor: tensor.to_owned() });
+                }
+            }
+            taken.extend(ends_of(module).chain([module]));
+        }
+        for (module, tensor) in plain {
+            let is_probed = self.compressed_tensors && loaders.experts_of(tensor).is_some();
+            for (engine, name) in names_of(module) {
+                if name != module && taken.contains(name.as_str()) {
+                    clashes.push(Clash { engine, tensor: tensor.to_owned() });
+                    continue;
+                }
+                self.add(&name)?;
+                if is_probed {
+                    loaders
+                        .expert_probes
+                        .iter()
+                        .try_for_each(|probe| self.add(&format!("{name}.{probe}")))?;
+                }
+            }
+        }
+        Ok(clashes)
+    }
+
+    fn add_tensor(&mut self, name: &str, loaders: &Loaders) -> Result<()> {
         let module = module_of(name);
         let Some(experts) = loaders.experts_of(name) else { return self.add(module) };
         // Loaders know a layer's experts both as one module and one by one, however they are stored.
@@ -111,6 +157,16 @@ impl SkipList {
         }
         block
     }
+}
+
+/// `b.c` and `c` for `a.b.c`.
+fn ends_of(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(dot, _)| &name[dot + 1..])
+}
+
+/// One tensor of each module, where a layer's experts are one module.
+fn by_module<'a>(tensors: &[&'a str], loaders: &Loaders) -> BTreeMap<&'a str, &'a str> {
+    tensors.iter().map(|&name| (loaders.experts_of(name).unwrap_or(module_of(name)), name)).collect()
 }
 
 /// The `targets` of compressed-tensors' groups: names, classes or `re:` patterns. Other methods target all.

@@ -118,8 +118,12 @@ pub fn drop_merged_adapters(
 
 /// The model in the form that it came in. A quantized weight that was not changed keeps its bytes.
 pub fn as_stored(model: &Model) -> Result<Checkpoint> {
+    as_stored_with_warnings(model, &mut Vec::new())
+}
+
+pub fn as_stored_with_warnings(model: &Model, warnings: &mut Vec<String>) -> Result<Checkpoint> {
     match &model.quantization {
-        Some(quantization) => quantization.restore(model.checkpoint.clone()),
+        Some(quantization) => quantization.restore(model.checkpoint.clone(), warnings),
         None => Ok(model.checkpoint.clone()),
     }
 }

@@ -46,7 +46,9 @@ pub fn strip_mtp(model: &mut Model) -> Result<Report> {
     if let Some(quantization) = &model.quantization {
         // Stored and read again, so that neither the skip list nor the scheme remembers the layers.
         let dtype = quantization.weights.values().next().map(|weight| weight.values.dtype());
-        let Dequantized { checkpoint, quantization } = quant::dequantize(as_stored(model)?, dtype)?;
+        let loaders = quantization.loaders.clone();
+        let Dequantized { checkpoint, mut quantization } = quant::dequantize(as_stored(model)?, dtype)?;
+        quantization.iter_mut().for_each(|quantization| quantization.loaders = loaders.clone());
         (model.checkpoint, model.quantization) = (checkpoint, quantization);
     }
     model.remap();

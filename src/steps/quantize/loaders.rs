@@ -2,27 +2,67 @@
 
 use serde_json::Value;
 
-use super::Open;
+use super::QuantizeOptions;
+use super::conditions::Output;
+use super::limits::{Limit, Rules};
 use super::select::Selection;
-use crate::checkpoint::module_of;
+use crate::checkpoint::{Tensors, module_of};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
 use crate::option::{IGNORE, KV_CACHE, MXFP4};
-use crate::quant::{Codec, Container, Fp8, Int4, Scheme, SkipList, Strategy, quantization_config};
+use crate::quant::{
+    Clash, Codec, Container, Engine, Fp8, Int4, Scheme, SkipList, Strategy, quantization_config,
+};
+use crate::tensor::Tensor;
 
 /// The groups that engines have kernels for, in the order of preference.
 const SERVED_GROUPS: [usize; 3] = [128, 64, 32];
 
-/// Settles what the user left open, so that engines can serve the selection.
-pub fn choose(mut scheme: Scheme, open: Open, selection: &Selection) -> Scheme {
-    if let Codec::Int4(int4) = &mut scheme.codec
-        && open.group
-    {
-        int4.group = Some(largest_group(selection));
+/// Settles what the user left open, and keeps plain what engines take only so.
+pub fn choose(
+    mut scheme: Scheme,
+    options: &QuantizeOptions,
+    rules: &Rules,
+    selection: &mut Selection,
+) -> Result<Scheme> {
+    match &mut scheme.codec {
+        Codec::Int4(int4) if options.open.group => int4.group = Some(largest_group(selection)),
+        &mut Codec::Fp8(fp8) => scheme = choose_fp8(scheme, fp8, options, rules, selection),
+        _ => {}
     }
-    let _ = open.strategy;
-    scheme
+    for (reason, names) in rules.kept(&Output::new(&scheme, selection, options.share_scales)) {
+        selection.keep(&names, reason)?;
+    }
+    Ok(scheme)
+}
+
+/// The first form that vLLM and SGLang both load: the usual one, the same in compressed-tensors' container,
+/// and then scales by channel, which fit any shape.
+fn choose_fp8(
+    usual: Scheme,
+    fp8: Fp8,
+    options: &QuantizeOptions,
+    rules: &Rules,
+    selection: &mut Selection,
+) -> Scheme {
+    let obstacle = |scheme: &Scheme| {
+        let limits = rules.limits(Output::new(scheme, selection, options.share_scales), &[]);
+        limits
+            .into_iter()
+            .find(|it| it.engine != Engine::Transformers && it.cure().is_none() && !it.draft_only)
+    };
+    let Some(Limit { engine, reason, .. }) = obstacle(&usual) else { return usual };
+    let compressed = Scheme { container: Container::CompressedTensors, ..usual };
+    let by_channel = Scheme { codec: Codec::Fp8(Fp8 { strategy: Strategy::Channel, ..fp8 }), ..compressed };
+    let may_compress = options.open.container || usual == compressed;
+    let others = [(compressed, may_compress), (by_channel, may_compress && options.open.strategy)];
+    let Some((other, _)) = others.into_iter().find(|(it, is_open)| *is_open && obstacle(it).is_none()) else {
+        return usual;
+    };
+    let form = if other == compressed { "compressed-tensors' container" } else { "a scale for each row" };
+    selection.notes.push(format!("it has {form}, as {engine} otherwise {reason}"));
+    other
 }
 
 /// The largest served group that divides every chosen matrix, or else the smallest, which then fails.
@@ -33,7 +73,7 @@ fn largest_group(selection: &Selection) -> usize {
     SERVED_GROUPS.into_iter().find(divides).unwrap_or(smallest)
 }
 
-/// Refuses what nothing loads, and returns a note for each thing that only some loaders take.
+/// Refuses what nothing loads, and returns notes on what is unusual.
 pub fn check(
     scheme: &Scheme,
     selection: &Selection,
@@ -51,7 +91,7 @@ pub fn check(
     if let Some(name) = expert.filter(|_| only_mxfp4) {
         bail!(
             "{name}: loaders of {model_type} take its experts quantized only as MXFP4";
-            "use {MXFP4}, or quantize the rest with {IGNORE} experts"
+            "use {MXFP4}"
         );
     }
 
@@ -64,30 +104,17 @@ pub fn check(
             notes.push(format!("the mapping's fused_modules has {part}, which matches no module"));
         }
     }
-    match scheme.codec {
-        Codec::Int4(Int4 { group, asymmetric, .. }) => {
-            if group.is_some_and(|group| !SERVED_GROUPS.contains(&group)) {
-                notes.push("the Marlin kernels of vLLM and SGLang take only groups of 32, 64 and 128".into());
-            }
-            if asymmetric && expert.is_some() {
-                notes.push("many versions of vLLM and SGLang refuse asymmetric experts".into());
-            }
-        }
-        Codec::Fp8(Fp8 { strategy: Strategy::Tensor, .. }) if scheme.container == Container::Fp8 => {
-            notes.push("do not load it in transformers, which passes over per-tensor scales".into());
-        }
-        _ => {}
-    }
-    if expert.is_some() && !family.loads_split_experts(config)? {
-        notes.push(format!(
-            "do not load it in transformers, which passes over {model_type}'s experts when they are stored one by one"
-        ));
+    if let Codec::Int4(Int4 { group: Some(group), .. }) = scheme.codec
+        && !SERVED_GROUPS.contains(&group)
+    {
+        notes.push("the Marlin kernels of vLLM and SGLang take only groups of 32, 64 and 128".into());
     }
     Ok(notes)
 }
 
-/// The `quantization_config` that describes a selection written in `scheme`.
-pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
+/// The `quantization_config` that describes a selection written in `scheme`, and what its skip list
+/// cannot say.
+pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<(Value, Vec<Clash>)> {
     let block = quantization_config(scheme);
     let mut list = SkipList::of(&block)?;
     let loaders = &selection.loaders;
@@ -99,16 +126,26 @@ pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<Value> {
             "take it out of the mapping's skipped modules, or leave it out with {IGNORE}"
         );
     }
+    let (mut plain, mut loaded) = (Vec::new(), Vec::new());
     for (name, tensor) in selection.tensors.iter().filter(|(name, _)| !selection.chosen.contains(*name)) {
         let kind = selection.kinds.get(name);
         let is_expert = selection.is_expert(name) && !name.ends_with("bias");
         let is_matrix = name.ends_with(".weight") && tensor.shape().len() >= 2;
         if is_expert || (is_matrix && !scheme.is_stacked()) {
-            list.add_tensor(name, loaders)?;
+            plain.push(name.as_str());
         }
         if is_matrix && kind.is_none_or(|kind| kind.section != Section::Mtp) {
-            loaders.loaded_names(module_of(name)).try_for_each(|module| list.add(&module))?;
+            loaded.extend(loaders.loaded_names(module_of(name)));
         }
     }
-    Ok(list.write(&block, |_| true))
+    let quantized: Vec<&str> = selection.chosen.iter().map(String::as_str).collect();
+    let clashes = list.add_plain(&plain, &quantized, loaders)?;
+    loaded.iter().try_for_each(|module| list.add(module))?;
+    Ok((list.write(&block, |_| true), clashes))
+}
+
+/// Gives the shape `[]` to those of a weight's parts that are one number for all of it.
+pub fn with_scalar_scales(parts: Tensors) -> Result<Tensors> {
+    let scalar = |part: Tensor| if part.shape() == [1] { part.reshape(Vec::new()) } else { Ok(part) };
+    parts.into_iter().map(|(name, part)| Ok((name, scalar(part)?))).collect()
 }

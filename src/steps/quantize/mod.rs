@@ -3,6 +3,8 @@
 //! The [`Selection`] is the tensors to quantize. A [`Recipe`] checks it against the scheme, and a
 //! [`Backend`] finds the codes.
 
+mod conditions;
+mod limits;
 mod loaders;
 mod run;
 mod select;
@@ -15,6 +17,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::Value;
 
+use self::conditions::Output;
+use self::limits::{Limit, Rules};
 pub use self::run::{Backend, Calibrated, Quantized, quantize, scratch_folder};
 use self::select::Selection;
 pub use self::template::Template;
@@ -76,6 +80,8 @@ pub struct Report {
     pub unknown: Vec<String>,
     pub tp_sizes: Vec<usize>,
     pub tp_sizes_with_expert_parallelism: Option<Vec<usize>>,
+    /// What engines need to load it, or why they cannot.
+    pub serving: Vec<Limit>,
     #[serde(skip)]
     pub notes: Vec<String>,
 }
@@ -96,8 +102,9 @@ impl Recipe {
         if options.open.container && mapped.family.loads_mxfp4(&source.config)? {
             scheme = scheme.for_stacked_experts();
         }
-        let selection = Selection::new(&mapped.layout, loaders, &source.tensors, &scheme, options)?;
-        let scheme = loaders::choose(scheme, options.open, &selection);
+        let mut selection = Selection::new(&mapped.layout, loaders, &source.tensors, &scheme, options)?;
+        let rules = Rules::new(&mapped.family, &source.config)?;
+        let scheme = loaders::choose(scheme, options, &rules, &mut selection)?;
         let caveats = loaders::check(&scheme, &selection, &mapped.family, &source.config)?;
         check_not_empty(&selection, options, source.config.model_type()?)?;
         selection.shapes().try_for_each(|(name, shape)| scheme.check(name, shape))?;
@@ -106,6 +113,9 @@ impl Recipe {
         let method = scheme.codec.method().map(|method| format!(" ({method})")).unwrap_or_default();
         let tp = TpSizes::of(&scheme, &selection, &mapped.layout, &source.config)?;
         let mut notes = vec![format!("{quantized} weights become {scheme}{method}"), tp.describe()];
+        let (mut block, clashes) = loaders::config_block(&scheme, &selection)?;
+        let serving = rules.limits(Output::new(&scheme, &selection, options.share_scales), &clashes);
+        notes.extend(serving.iter().map(Limit::to_string));
         notes.extend(caveats);
         if !unknown.is_empty() {
             notes.push(format!("copied, as the mapping does not know them: {}", some_of(&unknown)));
@@ -114,7 +124,6 @@ impl Recipe {
         if model.quantization.as_ref().is_some_and(|it| !it.extras.is_empty()) {
             notes.push("the source's scales of inputs and caches are left out".into());
         }
-        let mut block = loaders::config_block(&scheme, &selection)?;
         if let Some(template) = &options.template {
             notes.extend(template.notes.iter().cloned());
             if let Some(inputs) = template.inputs.clone() {
@@ -128,6 +137,7 @@ impl Recipe {
             unknown,
             tp_sizes: tp.sizes,
             tp_sizes_with_expert_parallelism: tp.with_expert_parallelism,
+            serving,
             notes,
         };
         let encodings = encodings(&selection, options.share_scales && scheme.codec.has_tensor_scale())?;
@@ -146,18 +156,22 @@ impl Recipe {
         }
         for (name, encoding) in self.encodings {
             let weight = &selection.tensors[&name];
+            // SGLang takes one scalar for the parts of some fused modules, so they must share it.
+            let is_shared = encoding.shared.is_some() || !scheme.codec.has_tensor_scale();
+            let is_scalar = is_shared && selection.loaders.has_scalar_scales(&name);
             let packed = match learned.weights.remove(&name) {
                 Some(packed) => packed,
                 None => scheme.encode(&name, weight, &Encoding { gpu: gpu.clone(), ..encoding })?,
             };
-            tensors.extend(scheme.store(&name, weight.shape(), packed)?);
+            let mut parts = scheme.store(&name, weight.shape(), packed)?;
             if scheme.static_inputs {
                 let unreached =
                     || format!("{name}: the forward pass does not use it, so its inputs have no scale");
                 let range = learned.ranges.inputs.get(&name).with_context(unreached);
                 let range = range.map_err(|error| error.hint(format!("leave it out with {IGNORE}")))?;
-                tensors.extend([scheme.input_scale(&name, *range)?]);
+                parts.extend([scheme.input_scale(&name, *range)?]);
             }
+            tensors.extend(if is_scalar { loaders::with_scalar_scales(parts)? } else { parts });
         }
         for (attention, ranges) in learned.ranges.caches {
             tensors.extend(scheme.cache_scales(&attention, ranges)?);

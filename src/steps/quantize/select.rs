@@ -14,7 +14,7 @@ use crate::quant::{Loaders, Scheme};
 
 /// The tensors of a model as they will be written, and which of them to quantize.
 pub struct Selection {
-    /// Experts that are chosen stand one by one; the others are stored as they were.
+    /// If any expert is chosen, all stand one by one: SGLang loses those that follow a stacked layer.
     pub tensors: Tensors,
     pub kinds: HashMap<String, Kind>,
     pub chosen: BTreeSet<String>,
@@ -34,10 +34,8 @@ impl Selection {
         let (stay_stacked, ignore) = (scheme.is_stacked(), &options.ignore);
         let experts_only = options.experts_only || stay_stacked;
         let kinds = layout.kinds();
-        let restate = |layout: &Layout| {
-            if stay_stacked { Ok(stored.clone()) } else { layout.restate(stored, layout, FormChoice::Split) }
-        };
-        let tensors = restate(layout)?;
+        let tensors =
+            if stay_stacked { stored.clone() } else { layout.restate(stored, layout, FormChoice::Split)? };
         let mut patterns = ignore.iter().map(|entry| Pattern::new(entry)).collect::<Result<Vec<_>>>()?;
         let mut is_ignored =
             |name: &str| patterns.iter_mut().fold(false, |any, pattern| any | pattern.matches(name));
@@ -90,16 +88,34 @@ impl Selection {
         if let Some(template) = options.template.as_ref().filter(|template| template.layers != layers) {
             notes.push(format!("the release has {} layers, and the model {layers}: each follows that of its number, or else most", template.layers));
         }
-        let rules: BTreeSet<usize> = chosen.iter().map(|name| kinds[name].rule).collect();
         let mut selection = Self { tensors, kinds, chosen, notes, loaders };
         selection.refuse_splits()?;
-        let Self { tensors, chosen, .. } = &mut selection;
-        if tensors.keys().any(|name| !stored.contains_key(name) && !chosen.contains(name)) {
+        selection.restack(layout, stored)?;
+        Ok(selection)
+    }
+
+    /// Gives back their stored form to the tensors that need no other.
+    fn restack(&mut self, layout: &Layout, stored: &Tensors) -> Result<()> {
+        let splits_experts = self.chosen.iter().any(|name| self.is_expert(name));
+        let is_needed =
+            |name: &String| self.chosen.contains(name) || (splits_experts && self.is_expert(name));
+        if self.tensors.keys().any(|name| !stored.contains_key(name) && !is_needed(name)) {
+            let names = self.tensors.keys().filter(|name| is_needed(name));
+            let rules: BTreeSet<usize> = names.map(|name| self.kinds[name].rule).collect();
             let mut needed = layout.clone();
             needed.rules = rules.iter().map(|&rule| layout.rules[rule].clone()).collect();
-            *tensors = restate(&needed)?;
+            self.tensors = needed.restate(stored, &needed, FormChoice::Split)?;
         }
-        Ok(selection)
+        Ok(())
+    }
+
+    /// Leaves chosen weights plain after all, and says why.
+    pub fn keep(&mut self, names: &[String], reason: &str) -> Result<()> {
+        if !names.is_empty() {
+            names.iter().for_each(|name| _ = self.chosen.remove(name));
+            self.notes.push(format!("kept plain, as {reason}: {}", some_of(names)));
+        }
+        self.refuse_splits()
     }
 
     /// Fails if a module that engines load as one would be partly quantized.
@@ -126,6 +142,12 @@ impl Selection {
 
     pub fn is_expert(&self, name: &str) -> bool {
         self.kinds.get(name).is_some_and(|kind| kind.role == Role::Expert)
+    }
+
+    /// Whether engines put the rows of another chosen weight after those of this one.
+    pub fn is_followed(&self, name: &str) -> bool {
+        let fused = self.loaders.fused_module(name);
+        fused.is_some_and(|fused| fused.weights_after(name).any(|later| self.chosen.contains(&later)))
     }
 
     /// The name and shape of each chosen tensor.

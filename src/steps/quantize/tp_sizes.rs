@@ -87,15 +87,13 @@ impl Slicing<'_> {
         // KV heads are repeated, never cut.
         let ways = if selection.loaders.is_kv(name) { tp.min(kv_heads) } else { tp };
         let fused = selection.loaders.fused_module(name);
-        let is_followed = fused
-            .is_some_and(|fused| fused.weights_after(name).any(|later| selection.chosen.contains(&later)));
         // One rule may hold both kinds of matrix; those that engines fuse are cut by rows.
         if ways > 1 && is_cut(0) && fused.is_none() {
             columns.is_multiple_of(ways * column_unit)
         } else if ways > 1 && is_cut(1) {
             rows.is_multiple_of(ways * row_unit)
         } else {
-            !is_followed || rows.is_multiple_of(row_unit)
+            !selection.is_followed(name) || rows.is_multiple_of(row_unit)
         }
     }
 }

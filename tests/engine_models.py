@@ -1,0 +1,123 @@
+"""A tiny model of every family, at sizes that serving engines take: multiples of 128."""
+
+import json
+import re
+
+from support import copy_of, read_hf, tiny, write_hf
+
+
+def mrope(section, **more):
+    return dict(rope_parameters=dict(rope_type="default", rope_theta=10000, mrope_section=section, **more))
+
+
+COMMON = dict(
+    vocab_size=512,
+    hidden_size=256,
+    intermediate_size=384,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+)
+HEADS = dict(head_dim=64)
+EXPERTS = dict(moe_intermediate_size=128)
+SHARED = dict(shared_expert_intermediate_size=128)
+NARROW = dict(intermediate_size=128)
+MTP = dict(num_nextn_predict_layers=1)
+TOWER = dict(vision_config=dict(hidden_size=128, intermediate_size=256, num_heads=2))
+DELTA = dict(
+    linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=64, linear_value_head_dim=64
+)
+LATENT = dict(
+    num_key_value_heads=4,
+    q_lora_rank=128,
+    kv_lora_rank=512,
+    qk_nope_head_dim=128,
+    qk_rope_head_dim=64,
+    v_head_dim=128,
+)
+YARN = dict(
+    rope_type="yarn",
+    rope_theta=10000,
+    factor=4.0,
+    original_max_position_embeddings=64,
+    mscale=1.0,
+    mscale_all_dim=1.0,
+    beta_fast=32.0,
+    beta_slow=1.0,
+)
+SIGMOID = dict(topk_method="noaux_tc", scoring_func="sigmoid")
+DEEPSEEK = LATENT | EXPERTS | MTP | SIGMOID | dict(rope_parameters=YARN)
+EVERY_TOKEN = dict(index_topk=2048)  # The vLLM judge does not run the indexer.
+QWEN3_5 = HEADS | DELTA | TOWER | mrope([4, 2, 2], mrope_interleaved=True, partial_rotary_factor=0.25)
+QWEN3_VL = HEADS | TOWER | mrope([16, 8, 8], mrope_interleaved=True)
+SIZES = {
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v32": DEEPSEEK | EVERY_TOKEN,
+    "ernie4_5": HEADS,
+    "ernie4_5_moe": EXPERTS,
+    "gemma3": HEADS | TOWER,
+    "gemma3_text": HEADS,
+    "glm4": HEADS,
+    "glm4_moe": HEADS | EXPERTS | MTP,
+    "glm4_moe_lite": LATENT | EXPERTS | MTP,
+    "glm_moe_dsa": DEEPSEEK | EVERY_TOKEN,
+    "gpt_oss": HEADS | NARROW | dict(rms_norm_eps=1e-5),
+    "llama": {},
+    "mimo": {},
+    "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
+    "mistral": {},
+    "mixtral": NARROW,
+    "phi3": {},
+    "qwen2": {},
+    "qwen2_5_vl": TOWER | mrope([16, 8, 8]),
+    "qwen2_moe": EXPERTS | SHARED,
+    "qwen3": HEADS,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5 | EXPERTS | SHARED,
+    "qwen3_moe": HEADS | EXPERTS,
+    "qwen3_next": HEADS | DELTA | EXPERTS | SHARED,
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | dict(moe_intermediate_size=384, norm_topk_prob=True),
+}
+FAMILIES = sorted([*SIZES, "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
+WITH_EXPERTS = [
+    family for family in FAMILIES if re.search("deepseek|moe|oss|kimi|minimax|mixtral|next", family)
+]
+WITH_MTP = [family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next", family)]
+# Released configs have these and engines need them, but transformers does not write them.
+RELEASED_KEYS = {
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
+    **dict.fromkeys(["deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
+}
+
+
+def engine_model(family, to, **sizes):
+    """Writes the family's model to the folder `to`."""
+    if family == "kimi_k2":
+        model = engine_model("deepseek_v3", to, num_nextn_predict_layers=0, **sizes)  # As released.
+        return with_config(model, model_type=family)
+    if family in ("qwen3_5_text", "qwen3_5_moe_text"):
+        return text_half(engine_model(family.removesuffix("_text"), to, **sizes), "model.")
+    if family == "qwen3_5_nested":  # A text model that keeps the multimodal one's names.
+        return text_half(engine_model("qwen3_5", to, **sizes), "model.language_model.")
+    model = copy_of(tiny(family, **COMMON | SIZES[family] | sizes), to)
+    if family == "gemma3":  # As released. SGLang does not know the shorter names of transformers 5.
+        tower = {name.replace("tower.", "tower.vision_model."): t for name, t in read_hf(model).items()}
+        write_hf(model, tower)
+    return with_config(model, **RELEASED_KEYS.get(family, {}))
+
+
+def with_config(model, **values):
+    config = json.loads((model / "config.json").read_text())
+    config.get("text_config", config).update(values)
+    (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def text_half(model, prefix):
+    whole = json.loads((model / "config.json").read_text())
+    architecture = whole["architectures"][0].replace("ConditionalGeneration", "CausalLM")
+    (model / "config.json").write_text(json.dumps(whole["text_config"] | dict(architectures=[architecture])))
+    text = {name: tensor for name, tensor in read_hf(model).items() if ".visual." not in name}
+    return write_hf(model, {name.replace("model.language_model.", prefix): t for name, t in text.items()})

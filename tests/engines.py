@@ -1,0 +1,84 @@
+"""The judges of tools/engine-judge, and what it means that an output is served as its account says."""
+
+import json
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from support import ROOT, ZOO, read_hf, zoo
+
+JUDGES = ROOT / "tools" / "engine-judge"
+HARDWARE = {"a GPU": "--gpu", "a Blackwell GPU": "--blackwell"}
+OWN_CODE = ["kimi_k2", "mimo"]  # Their releases bring the classes that transformers lacks.
+
+
+class Judges(ExitStack):
+    """One process for each engine, started when it is first needed: imports take longer than jobs."""
+
+    def __init__(self, python):
+        super().__init__()
+        self.python = python
+        self.processes = {}
+
+    def start(self, engine):
+        python = sys.executable if engine == "transformers" else self.python
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        process = subprocess.Popen([python, JUDGES / f"{engine}_judge.py", "-"], text=True, **pipes)
+        return self.enter_context(process)
+
+    def verdict(self, engine, *job):
+        """The line that starts with PASS or FAIL."""
+        if engine not in self.processes:
+            self.processes[engine] = self.start(engine)
+        process, printed = self.processes[engine], ""
+        print(shlex.join(map(str, job)), file=process.stdin, flush=True)
+        for line in process.stdout:
+            if line.startswith(("PASS: ", "FAIL: ")):
+                return line.strip()
+            printed += line
+        raise AssertionError(f"the judge of {engine} ended with no verdict:\n{printed}")
+
+
+def has_mtp(model):
+    config = json.loads((model / "config.json").read_text())
+    depth = config.get("text_config", config)["num_hidden_layers"]
+    return any(name.startswith(("mtp.", "model.mtp_", f"model.layers.{depth}.")) for name in read_hf(model))
+
+
+def cure_of(limit):
+    """As options of the engine's judge."""
+    return limit["flag"] or (limit["hardware"] and HARDWARE[limit["hardware"]])
+
+
+def disagreements(judges, model, limits):
+    """Where the judges contradict `limits`, the account's `serving`.
+
+    Each engine must load `model` with just the flags that are named. It must fail where a limit has no flag,
+    and without any one flag.
+    """
+    plain = model.with_name(f"{model.name}-plain")
+    zoo("dequantize", model, plain, "--no-sync")
+    options = dict(vllm=["--zoo", ZOO], sglang=["--reference", plain], transformers=["--reference", plain])
+    uses = [("vllm", False), ("sglang", False)]
+    if json.loads((model / "config.json").read_text())["model_type"] not in OWN_CODE:
+        uses += [("transformers", False)]
+    if has_mtp(plain):
+        uses += [("vllm", True), ("sglang", True)]
+
+    found = []
+    for engine, draft in uses:
+        own = [limit for limit in limits if limit["engine"] == engine]
+        of_model = [cure_of(limit) for limit in own if not limit["draft_only"]]
+        of_draft = [cure_of(limit) for limit in own if limit["draft_only"]]
+        if draft and None in of_model:
+            continue  # There is no model to draft for.
+        named, given = (of_draft, of_model + of_draft) if draft else (of_model, of_model)
+        trials = [(given, None not in named)]
+        trials += [([other for other in given if other != cure], False) for cure in named if cure]
+        for cures, passes in trials:
+            job = [*options[engine], *["--draft"] * draft, *" ".join(filter(None, cures)).split()]
+            verdict = judges.verdict(engine, model, *job)
+            if verdict.startswith("PASS") != passes:
+                found.append(f"{engine}{' draft' * draft} {cures}: {verdict}")
+    return found

@@ -1,0 +1,59 @@
+"""Imports SGLang without a GPU, and has it choose as on an H100. Every patch of SGLang is here."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+# SGLang pins other versions of transformers and compressed-tensors than vLLM, so it has a folder of its own.
+sys.path.insert(0, str(Path(sys.prefix, "sglang")))
+
+import sglang.srt.models
+import torch
+
+# Importing the models that zoo has no mapping for would take most of the time.
+WANTED = re.compile(
+    r"transformers|llama|mistral|mixtral|ernie4|gemma3_(causal|mm)|gpt_oss|mimo(_mtp)?|minimax_m2|deepseek_(v2|nextn)"
+    r"|glm4(_moe(_lite)?(_nextn)?)?|qwen2(_moe|_5_vl)?|qwen3(_moe|_next|_5|_5_text|_vl|_vl_moe)?(_mtp)?"
+)
+MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]
+os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if not WANTED.fullmatch(name))
+
+from sglang.srt.layers import quantization
+from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, qwen2_moe, registry  # noqa: F401
+
+
+def submit_now(pool: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(function(*args, **kwargs))
+    return future
+
+
+def choose_as_on(capability: tuple[int, int]) -> None:
+    torch.cuda.get_device_capability = lambda *args: capability
+
+
+quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Otherwise only where it has a kernel.
+ThreadPoolExecutor.submit = submit_now  # type: ignore[method-assign,assignment]  # A load is watched in one thread.
+# On a GPU, the indexer may join two of its matrices.
+dsa_indexer.Indexer._can_use_dsa_indexer_fusion = patch.object(dsa_indexer, "_is_cuda", True)(
+    dsa_indexer.Indexer._can_use_dsa_indexer_fusion
+)
+
+
+@contextmanager
+def fusing_as_on_a_gpu() -> Iterator[None]:
+    """There, SGLang may make the shared expert one more routed one."""
+    with ExitStack() as patches:
+        for module in [deepseek_v2, glm4_moe, glm4_moe_lite, qwen2_moe]:
+            patches.enter_context(patch.object(module, "_is_cuda", True))
+        yield

@@ -1,0 +1,113 @@
+#!/usr/bin/env python3
+"""Load a Hugging Face folder in vLLM on a CPU, and compare its log-probabilities with `zoo forward`'s."""
+
+from __future__ import annotations
+
+import offline  # noqa: F401
+
+# isort: split
+import argparse
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+import jobs
+import remote_config
+from vllm_kernels import choose_no_kernels, use_reference_kernels
+from watched_load import Load, watched_load
+
+TOKENS = [(37 * i * i + 11 * i) % 180 + 10 for i in range(24)]
+TOLERANCE = 2e-3
+
+
+def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
+    arguments = EngineArgs(
+        model=folder,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        max_model_len=128,
+        speculative_config=dict(method="mtp", num_speculative_tokens=1) if draft else None,
+        tensor_parallel_size=tp,
+        distributed_executor_backend="mp",
+        use_tqdm_on_load=False,
+        compilation_config=dict(custom_ops=["none"]),
+    )
+    return arguments.create_engine_config()
+
+
+def load(config: Any, model_config: Any) -> tuple[Any, Load]:
+    model_config.dtype = torch.float32  # The stored type has been accepted. Compute exactly from here.
+    with set_default_torch_dtype(model_config.dtype):
+        model = initialize_model(config, model_config=model_config)
+    weights = get_model_loader(config.load_config).get_all_weights(model_config, model)
+    loaded = watched_load(model, weights)
+    if any(getattr(getattr(module, "quant_method", None), "use_a16", False) for module in model.modules()):
+        loaded.allow(unfilled=r"\.w(13|2)_input_global_scale$")  # Made, but not used for plain inputs.
+    return model, loaded
+
+
+def vllm_logits(model: Any, config: Any) -> torch.Tensor:
+    use_reference_kernels(model, config)
+    positions = torch.arange(len(TOKENS))
+    if config.model_config.uses_mrope:
+        positions = positions.expand(3, -1)
+    with set_forward_context(None, config, num_tokens=len(TOKENS)):
+        return model.compute_logits(model(input_ids=torch.tensor(TOKENS), positions=positions))
+
+
+def zoo_logits(zoo: str, folder: str) -> torch.Tensor:
+    with tempfile.TemporaryDirectory() as scratch:
+        out, tokens = f"{scratch}/logits.safetensors", ",".join(map(str, TOKENS))
+        command = [zoo, "forward", folder, "--quiet", "--tokens", tokens, "-o", out]
+        subprocess.run(command, check=True, capture_output=True)
+        return load_file(out)["logits"].reshape(len(TOKENS), -1)
+
+
+@torch.no_grad()
+def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
+    config = configure(job.folder, job.tp, job.draft)
+    with set_current_vllm_config(config):
+        parallel_state.init_distributed_environment(job.tp, rank, address, rank, "gloo")
+        parallel_state.initialize_model_parallel(job.tp, 1)
+        model_config = config.model_config
+        if job.draft:
+            initialize_model(config)  # It tells the quantization, which the two share, what is fused.
+            model_config = config.speculative_config.draft_model_config
+        model, loaded = load(config, model_config)
+        depth = config.model_config.hf_text_config.num_hidden_layers
+        loaded.keep_to(depth, job.draft)
+        verdict = jobs.Verdict(vars(loaded), {"model": type(model).__name__})
+        if job.zoo and verdict.passes() and job.tp == 1 and not job.draft:
+            expected = zoo_logits(job.zoo, job.reference or job.folder).log_softmax(-1)
+            error = (vllm_logits(model, config).log_softmax(-1) - expected).abs().max().item()
+            if error <= TOLERANCE:
+                verdict.facts["log-probabilities agree"] = error
+            else:
+                verdict.faults["log-probabilities differ"] = [f"by {error:.3g}"]
+    return verdict
+
+
+def import_model(folder: str) -> None:
+    get_model_architecture(configure(folder).model_config)
+
+
+if __name__ == "__main__":
+    parser = jobs.make_parser(__doc__)
+    parser.add_argument("--zoo", help="the binary; without it, the folder is only loaded")
+    parser.add_argument("--reference", help="the model that zoo runs [default: the folder itself]")
+    parser.add_argument("--draft", action="store_true", help="load the MTP layers instead, and run nothing")
+    parser.add_argument("--tp", type=int, default=1, help="load on so many ranks, and run nothing")
+    choose_no_kernels()
+    remote_config.register()
+    sys.exit(jobs.main(parser, judge, import_model))
