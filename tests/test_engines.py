@@ -144,7 +144,7 @@ def test_gpt_oss_is_sent_to_mxfp4_alone(judges, tmp_path):
 
 
 # Three heads of 64, as in SmolLM2, end within a block.
-ODD_HEADS = dict(num_attention_heads=6, num_key_value_heads=3, head_dim=64)
+ODD_HEADS = dict(hidden_size=384, num_attention_heads=6, num_key_value_heads=3, head_dim=64)
 
 
 def test_fp8_goes_by_channel_where_blocks_would_straddle(judges, tmp_path):

@@ -52,6 +52,12 @@ def start(job: argparse.Namespace, rank: int, address: str) -> Any:
     return server
 
 
+def repeats_a_scale(name: str, tensors: dict[str, torch.Tensor]) -> bool:
+    """SGLang joins two projections, and reads the scalar scale of only one."""
+    twin = name.replace(".kv_a_proj_with_mqa.", ".q_a_proj.")
+    return twin != name and twin in tensors and tensors[name].ndim == 0 and tensors[name].equal(tensors[twin])
+
+
 def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
     files = sorted(Path(config.model_path).glob("*.safetensors"))
     weights = [item for file in files for item in load_file(file).items()]
@@ -62,6 +68,7 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
             loaded = watched_load(model, weights)
     if not any(".experts." in name and name.endswith("bias") for name, _ in weights):
         loaded.allow(unfilled=r"\.w(13|2)_weight_bias$")  # MXFP4's experts always have these, as zeros.
+    loaded.unread = [name for name in loaded.unread if not repeats_a_scale(name, dict(weights))]
     return model, loaded
 
 
