@@ -171,6 +171,14 @@ def test_slimes_line_keeps_slimes_names_and_says_what_sglang_does_with_them(judg
     assert disagreements(judges, out, limits) == []
 
 
+@pytest.mark.parametrize(("group", "sizes"), [(32, [1, 2, 4]), (128, [1])])
+def test_the_accounts_tp_sizes_are_those_that_load(group, sizes, judges, tmp_path):
+    out, account = quantize(engine_model("qwen3", tmp_path / "model"), f"--int4 --group-size {group}")
+    assert account["quantization"]["tp_sizes"] == sizes
+    for engine in ["vllm", "sglang"]:
+        assert judges.verdict(engine, out, "--tp", 2).startswith("PASS" if 2 in sizes else "FAIL")
+
+
 def test_scales_that_are_not_shared_are_not_passed_off_as_one(judges, tmp_path):
     model = engine_model("kimi_k2", tmp_path / "model")
     assert served(judges, model, "--fp8 --strategy tensor --no-share-scales") == [("sglang", None)]

@@ -25,7 +25,7 @@ from sglang.srt.layers import dp_attention, moe
 from sglang.srt.model_loader import loader
 from sglang.srt.server_args import ServerArgs
 
-import jobs
+import batch
 import remote_config
 from decoding import differing
 from watched_load import Load, watched_load
@@ -73,7 +73,7 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
 
 
 @torch.no_grad()
-def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
+def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
     sglang_patches.choose_as_on((10, 0) if job.blackwell else (9, 0))
     server = start(job, rank, address)
     config = ModelConfig.from_server_args(server, is_draft_model=job.draft)
@@ -82,7 +82,7 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
     model, loaded = load(config, shared_experts)
     stored = json.loads(Path(job.folder, "config.json").read_text())
     loaded.keep_to(stored.get("text_config", stored)["num_hidden_layers"], job.draft)
-    verdict = jobs.Verdict(vars(loaded), {"model": type(model).__name__})
+    verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
     if job.reference and verdict.passes():
         plain_config = ModelConfig.from_server_args(server, job.reference, is_draft_model=job.draft)
         plain, plain_load = load(plain_config, shared_experts)
@@ -92,11 +92,11 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
 
 
 if __name__ == "__main__":
-    parser = jobs.make_parser(__doc__)
+    parser = batch.make_parser(__doc__)
     parser.add_argument("--reference", help="an unquantized model whose parameters must come out the same")
     parser.add_argument("--draft", action="store_true", help="load the MTP layers instead")
     parser.add_argument("--tp", type=int, default=1, help="load on so many ranks")
     parser.add_argument("--blackwell", action="store_true", help="choose as on a B200")
     parser.add_argument("--disable-shared-experts-fusion", action="store_true", help="SGLang's own")
     remote_config.register()
-    sys.exit(jobs.main(parser, judge))
+    sys.exit(batch.main(parser, judge))

@@ -19,7 +19,7 @@ import torch
 import transformers.integrations.finegrained_fp8
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-import jobs
+import batch
 from decoding import differs, over_blocks
 from watched_load import is_mtp
 
@@ -57,24 +57,24 @@ def faults_of(folder: str, plain: dict[str, torch.Tensor], run: bool) -> dict[st
 
 
 @torch.no_grad()
-def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
+def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
     plain = model_class(job.reference).from_pretrained(job.reference, dtype=torch.bfloat16).state_dict()
     config = json.loads(Path(job.folder, "config.json").read_text())
     # Without a GPU, it decodes these weights as it reads them, and never looks at the skip list.
     differs_on_gpu = config.get("quantization_config", {}).get("quant_method") == "fp8"
-    verdict = (
-        jobs.Verdict() if differs_on_gpu and job.gpu else jobs.Verdict(faults_of(job.folder, plain, run=True))
-    )
+    verdict = batch.Verdict()
+    if not (differs_on_gpu and job.gpu):
+        verdict.faults = faults_of(job.folder, plain, run=True)
     if differs_on_gpu and verdict.passes():
         with patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
-            verdict = jobs.Verdict(faults_of(job.folder, plain, run=False), {"as on a GPU": True})
+            verdict = batch.Verdict(faults_of(job.folder, plain, run=False), {"as on a GPU": True})
     return verdict
 
 
 if __name__ == "__main__":
-    parser = jobs.make_parser(__doc__)
+    parser = batch.make_parser(__doc__)
     parser.add_argument("--reference", help="the unquantized model; every job needs it")
     parser.add_argument("--gpu", action="store_true", help="load it only as on a GPU, and not on a CPU too")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    sys.exit(jobs.main(parser, judge, model_class))
+    sys.exit(batch.main(parser, judge, model_class))

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-import jobs
+import batch
 import remote_config
 from vllm_kernels import choose_no_kernels, use_reference_kernels
 from watched_load import Load, watched_load
@@ -75,7 +75,7 @@ def zoo_logits(zoo: str, folder: str) -> torch.Tensor:
 
 
 @torch.no_grad()
-def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
+def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
     config = configure(job.folder, job.tp, job.draft)
     with set_current_vllm_config(config):
         parallel_state.init_distributed_environment(job.tp, rank, address, rank, "gloo")
@@ -87,7 +87,7 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> jobs.Verdict:
         model, loaded = load(config, model_config)
         depth = config.model_config.hf_text_config.num_hidden_layers
         loaded.keep_to(depth, job.draft)
-        verdict = jobs.Verdict(vars(loaded), {"model": type(model).__name__})
+        verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
         if job.zoo and verdict.passes() and job.tp == 1 and not job.draft:
             expected = zoo_logits(job.zoo, job.reference or job.folder).log_softmax(-1)
             error = (vllm_logits(model, config).log_softmax(-1) - expected).abs().max().item()
@@ -103,11 +103,11 @@ def import_model(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    parser = jobs.make_parser(__doc__)
+    parser = batch.make_parser(__doc__)
     parser.add_argument("--zoo", help="the binary; without it, the folder is only loaded")
     parser.add_argument("--reference", help="the model that zoo runs [default: the folder itself]")
     parser.add_argument("--draft", action="store_true", help="load the MTP layers instead, and run nothing")
     parser.add_argument("--tp", type=int, default=1, help="load on so many ranks, and run nothing")
     choose_no_kernels()
     remote_config.register()
-    sys.exit(jobs.main(parser, judge, import_model))
+    sys.exit(batch.main(parser, judge, import_model))

@@ -33,9 +33,10 @@ class NoKernel:
 
 
 def replace_everywhere(function: Any, replacement: Any) -> None:
+    attribute = function.__name__
     for name, module in list(sys.modules.items()):
-        if name.startswith("vllm") and vars(module).get(function.__name__) is function:
-            setattr(module, function.__name__, replacement)
+        if name.startswith("vllm") and vars(module).get(attribute) is function:
+            setattr(module, attribute, replacement)
 
 
 def returning(value: Any) -> Callable[..., Any]:
