@@ -95,8 +95,8 @@ def test_no_family_is_named_outside_the_help():
     makers = {re.match(r"[a-z]+(_oss)?", name)[0] for name in model_types}
     assert {"qwen", "deepseek", "gpt_oss"} <= makers
     named = re.compile(r"(?<![a-z])(" + "|".join(makers).replace("_", ".?") + r")(?![a-z])", re.I)
-    # Values of config.json, which any family may have: a kind of RoPE, and one of layer.
-    values = re.compile("llama3|deepseek_sparse_attention", re.I)
+    # Values of config.json, which any family may have: a kind of RoPE, and one of layer. And an engine.
+    values = re.compile(r"llama3|deepseek_sparse_attention|llama\.cpp", re.I)
     found = [
         f"{path}: {line.strip()}"
         for path, text in sources().items()

@@ -16,7 +16,7 @@ use serde::Serialize;
 pub use self::calibration::{CalibrationText, calibrate};
 pub use self::file::check_destination;
 pub use self::result::{ForwardReport, forward};
-pub use self::text::{has_tokenizer, tokenize};
+pub use self::text::{Tokenizer, has_tokenizer, tokenize};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
 use crate::error::{AddContext, Result, some_of};

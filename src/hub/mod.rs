@@ -12,6 +12,8 @@ use std::fmt;
 pub use self::find::find;
 #[cfg(feature = "hub")]
 use self::online::fetch;
+#[cfg(feature = "hub")]
+pub use self::online::{Runtime, USER_AGENT, root_cause};
 
 /// How much of a Hub repository a command needs on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

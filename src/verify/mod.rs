@@ -1,8 +1,9 @@
-//! `zoo verify`: whether a checkpoint is sound, and whether two are the same model.
+//! `zoo verify`: whether a checkpoint is sound, whether two are the same model, and whether a server serves one.
 //!
 //! A [`Verify`] takes a [`single`] checkpoint through the checks of [`sound`], [`loading`], [`run`] and
 //! [`optimizer`]. For a [`pair`] it then compares their [`settings`], [`tokenizer`], other [`files`], [`weights`]
-//! and [`passes`]. Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`].
+//! and [`passes`]. A [`server`] is compared by its log-probabilities.
+//! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`].
 //! An `Err` means that the question could not be answered.
 
 mod align;
@@ -21,6 +22,7 @@ mod passes;
 mod report;
 mod request;
 mod run;
+mod server;
 mod settings;
 mod single;
 mod sound;
@@ -38,6 +40,7 @@ pub use self::input::Input;
 pub use self::parity::{Drift, Parity};
 pub use self::report::{Forward, Report, Setting, SideFiles, Verdict};
 pub use self::request::{Verification, Verify};
+pub use self::server::Agreement;
 
 /// What reports call the first checkpoint and the second.
 const SIDES: [&str; 2] = ["A", "B"];

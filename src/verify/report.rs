@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::findings::Comparison;
 use super::input::Input;
 use super::parity::Parity;
+use super::server::Agreement;
 use super::unproved::Unproved;
 use super::{SIDES, Verify};
 use crate::engine::Part;
@@ -38,6 +39,7 @@ pub struct Report {
     pub strict: bool,
     pub weights: Option<Comparison>,
     pub forward: Option<Forward>,
+    pub server: Option<Agreement>,
     pub notes: Vec<String>,
     pub not_proved: Vec<Unproved>,
 }
@@ -268,10 +270,14 @@ impl Report {
             }
             reasons.extend(forward.excess_kl().map(|(kl, most)| format!("KL {kl:.2e} is over {most:e}")));
         }
+        reasons.extend(self.server.iter().flat_map(Agreement::failures));
         reasons
     }
 
     fn successes(&self) -> Vec<String> {
+        if let Some(server) = &self.server {
+            return vec![server.success()];
+        }
         let Some(weights) = &self.weights else {
             let mut clauses = vec!["the checkpoint is sound".into()];
             if !self.checked.contains(&SHAPES.into()) {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::outline::{Paragraph, figure, not_proved, sections};
+use super::outline::{Paragraph, figure, not_proved, sections, served};
 use super::plot::Plot;
 use crate::verify::{Finding, Forward, Report, Verdict};
 
@@ -59,6 +59,9 @@ fn header(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
         let (source, description) =
             (Text(&subject.source), Text(subject.description.as_deref().unwrap_or_default()));
         writeln!(f, "<dt>{}</dt><dd><code>{source}</code> {description}</dd>", subject.side)?;
+    }
+    if let Some(server) = &report.server {
+        writeln!(f, "<dt>server</dt><dd>{}</dd>", Text(&served(server)))?;
     }
     writeln!(f, "</dl>")
 }

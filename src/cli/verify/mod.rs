@@ -7,7 +7,7 @@ mod plot;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use self::outline::{Paragraph, not_proved, sections};
+use self::outline::{Paragraph, not_proved, sections, served};
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::merge::adapters;
 use super::output::printable;
@@ -24,6 +24,7 @@ use crate::verify::Report;
 const MOST_LINES: usize = 40;
 
 #[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("other").args(["b", "server"])))]
 pub struct Args {
     /// A checkpoint in any format, or a Hub id. Alone, it is checked for damage
     a: PathBuf,
@@ -38,8 +39,8 @@ pub struct Args {
     /// Check that this trainer can load the Megatron checkpoint
     #[arg(long, value_parser = values::trainer())]
     trainer: Option<Trainer>,
-    /// B is A merged with this LoRA adapter; repeat it for more
-    #[arg(long, value_name = "ADAPTER", requires = "b")]
+    /// B, or the server's model, is A merged with this LoRA adapter; repeat it for more
+    #[arg(long, value_name = "ADAPTER", requires = "other")]
     lora: Vec<PathBuf>,
     /// The factor that the adapters were merged with: one for all, or one for each
     #[arg(long, alias = "lora-scale", value_name = "X", value_parser = values::scale)]
@@ -52,7 +53,25 @@ pub struct Args {
     #[arg(long, value_name = "I/N|auto", value_parser = values::part)]
     part: Option<Part>,
 
-    /// How many tokens to run, or the most of --text [default: 128 seeded ones, or the whole text]
+    /// Check that this OpenAI-compatible server is serving A. Its key is read from OPENAI_API_KEY
+    #[arg(long, value_name = "URL", help_heading = "Server")]
+    #[arg(conflicts_with_all = ["weights_only", "trainer", "part", "weight_tolerance", "exact"])]
+    server: Option<String>,
+    /// The server's name for the model [default: the only one that it lists]
+    #[arg(
+        long,
+        alias = "served-model-name",
+        value_name = "NAME",
+        help_heading = "Server",
+        requires = "server"
+    )]
+    server_model: Option<String>,
+    /// How long each of its replies may take [default: 60]
+    #[arg(long, value_name = "SECONDS", help_heading = "Server", requires = "server")]
+    server_timeout: Option<f64>,
+
+    /// How many tokens to run, or the most of --text [default: 128 seeded ones, or the whole text].
+    /// With --server, the length of a prompt [default: 32]
     #[arg(long, value_name = "N", help_heading = "Tokens")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(Verify::MOST_TOKENS)))]
     seq_len: Option<u32>,
@@ -64,18 +83,19 @@ pub struct Args {
         long,
         help_heading = "Tokens",
         allow_hyphen_values = true,
-        requires = "b",
+        requires = "other",
         conflicts_with = "weights_only"
     )]
     text: Option<String>,
 
-    /// The relative error allowed between passes over equal weights [default: 1e-4, or 3e-2 in bf16]
+    /// The relative error allowed between passes over equal weights [default: 1e-4, or 3e-2 in bf16].
+    /// With --server, the mean error of its log-probabilities, in nats [default: measured]
     #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound)]
-    #[arg(requires = "b", conflicts_with = "weights_only")]
+    #[arg(requires = "other", conflicts_with = "weights_only")]
     tolerance: Option<f64>,
     /// Fail if the mean KL divergence of B from A is larger, in nats
     #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound)]
-    #[arg(requires = "b", conflicts_with = "weights_only")]
+    #[arg(requires = "other", conflicts_with = "weights_only")]
     max_kl: Option<f64>,
     /// Also accept a tensor whose relative L2 error is at most this
     #[arg(long, value_name = "X", help_heading = "Tolerances", value_parser = bound, requires = "b")]
@@ -104,6 +124,9 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
     let verify = Verify {
         a: args.source.of(&args.a),
         b: args.b,
+        server: args.server,
+        server_model: args.server_model,
+        server_timeout: args.server_timeout,
         adapters: adapters(&args.lora, &args.scale)?,
         weights_only: args.weights_only,
         strict: args.strict,
@@ -160,6 +183,7 @@ fn text(report: &Report) -> String {
         let description = subject.description.as_ref().map_or(String::new(), |words| format!(" ({words})"));
         lines.push(format!("{}: {}{description}", subject.side, subject.source));
     }
+    lines.extend(report.server.iter().map(|server| format!("server: {}", served(server))));
     lines.push(String::new());
     for section in sections(report) {
         let Paragraph { title, headline, details, .. } = &section;

@@ -2,7 +2,7 @@
 
 use crate::error::counted;
 use crate::forward::TensorType;
-use crate::verify::{Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
+use crate::verify::{Agreement, Comparison, Finding, Forward, Input, Parity, Report, Setting, SideFiles};
 
 /// How many of the largest tolerated errors are named.
 const WORST: usize = 3;
@@ -43,7 +43,14 @@ pub fn sections(report: &Report) -> Vec<Paragraph> {
             failed.details.extend(all.diagnosis.iter().cloned());
         }
     }
+    sections.extend(report.server.as_ref().map(server));
     sections
+}
+
+/// A server's URL, and what it says of itself.
+pub fn served(Agreement { url, engine, model, .. }: &Agreement) -> String {
+    let words: Vec<&str> = engine.iter().chain(model).map(String::as_str).collect();
+    if words.is_empty() { url.clone() } else { format!("{url} ({})", words.join(", ")) }
 }
 
 /// What stays open, one line for each thing.
@@ -145,6 +152,22 @@ fn forward(forward: &Forward) -> Paragraph {
     section.details.splice(0..0, logits);
     section.details.extend(forward.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
     section
+}
+
+fn server(server: &Agreement) -> Paragraph {
+    let Agreement { tolerance, figures, input, device, arithmetic, .. } = server;
+    let headline = format!(
+        "log-probabilities: error {:.4}, tolerance {tolerance:.4} ({} after {} of {input}, on {device})",
+        figures.error,
+        counted(figures.tokens, "token"),
+        counted(server.prompts, "prompt"),
+    );
+    let mut details = vec![
+        format!("rounding alone ({arithmetic}): error {:.4}", figures.noise),
+        format!("generated tokens alone: error {:.4}, KL {}", figures.sampled_error, figure(figures.kl)),
+    ];
+    details.extend(server.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
+    Paragraph { title: "server", passed: server.failures().is_empty(), headline, details }
 }
 
 fn passes(title: &'static str, parity: &Parity) -> Paragraph {

@@ -18,3 +18,4 @@ mod remote;
 mod retry;
 
 pub use self::fetch::fetch;
+pub use self::http::{Runtime, USER_AGENT, root_cause};

@@ -13,6 +13,7 @@ mod vocabulary;
 
 use serde_json::Value;
 
+pub use self::vocabulary::{byte_as_char, tokens_of};
 use super::SIDES;
 use super::report::Report;
 use crate::checkpoint::Checkpoint;

@@ -44,6 +44,23 @@ fn files(side: &Checkpoint) -> Vec<&str> {
     files
 }
 
+/// A token as its vocabulary writes it.
+pub struct Token {
+    pub id: u32,
+    pub text: String,
+    pub is_added: bool,
+}
+
+/// The tokens of the file that transformers loads, or none if there is no such file.
+pub fn tokens_of(side: &Checkpoint) -> Result<Vec<Token>> {
+    let Some(file) = files(side).first().copied() else { return Ok(Vec::new()) };
+    let Vocabulary { ids, added, .. } = Vocabulary::read(side, file)?;
+    let token = |(text, id): (String, u64)| {
+        Some(Token { id: id.try_into().ok()?, is_added: added.contains_key(&text), text })
+    };
+    Ok(ids.into_iter().filter_map(token).collect())
+}
+
 pub fn compare(sides: Sides, configs: &[TokenizerConfig; 2], outcome: &mut Outcome) -> Result<()> {
     let [our_files, their_files] = sides.map(files);
     let (Some(&our_file), Some(&their_file)) = (our_files.first(), their_files.first()) else {
@@ -238,7 +255,7 @@ fn split_merge(line: &str) -> Option<(String, String)> {
 }
 
 /// How byte-level BPE writes a byte: a visible one as itself, the others as the letters from U+0100 on.
-fn byte_as_char(byte: u8) -> char {
+pub fn byte_as_char(byte: u8) -> char {
     let offset = match byte {
         0..=0x20 => u32::from(byte),
         0x7f..=0xa0 => u32::from(byte) - 0x7f + 0x21,
