@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import ROOT, SMOLLM2, judge_process  # noqa: E402
+from support import ROOT, SMOLLM2, download, judge_process  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -20,13 +20,7 @@ def published_configs():
 @pytest.fixture(scope="session")
 def smollm2():
     """SmolLM2-135M-Instruct in the Hugging Face cache."""
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "*.safetensors", "*.txt"]
-    try:
-        return Path(snapshot_download(SMOLLM2, allow_patterns=wanted, ignore_patterns=["*/*"]))
-    except OSError as error:
-        pytest.skip(f"{SMOLLM2} cannot be downloaded: {error}")
+    return download(SMOLLM2)
 
 
 @pytest.fixture(scope="session")

@@ -61,6 +61,7 @@ class Engine:
         self.model, self.tokenizer, self.names, self.adapters = model, tokenizer, names, adapters or {}
         self.context, self.key = context, key
         self.gives_ids = True
+        self.unused = []  # Tokens that a trained model would never make likely.
         self.edit = lambda reply: None
         self.requests = []
 
@@ -113,6 +114,7 @@ class Engine:
         for _ in range(count):
             output = model(input_ids=torch.tensor([new]), past_key_values=cache, use_cache=True)
             rows.append(self.log_softmax(output.logits[0, -1].float(), request))
+            rows[-1][self.unused] = -torch.inf
             new = torch.multinomial(rows[-1].exp(), 1, generator=random).tolist()
             ids += new
             cache = output.past_key_values

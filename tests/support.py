@@ -119,6 +119,18 @@ def tiny(family, *options, **config):
     return folder
 
 
+def download(model):
+    """A model's folder in the Hugging Face cache. The test is skipped if it cannot be had."""
+    import pytest
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "*.safetensors", "*.txt"]
+    try:
+        return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
 def copy_of(folder, to, **config):
     """A copy of a checkpoint, with these top-level values of config.json changed."""
     shutil.copytree(folder, to)

@@ -32,7 +32,7 @@ def train_tokenizer(kind):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-        options = dict(special_tokens=special + [f"<0x{byte:02X}>" for byte in range(128, 256)])
+        options = dict(special_tokens=special + [f"<0x{byte:02X}>" for byte in range(256)])
     tokenizer.train_from_iterator(text, trainers.BpeTrainer(vocab_size=VOCAB, show_progress=False, **options))
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     saved = json.loads(tokenizer.to_str())
@@ -62,9 +62,9 @@ def swapped(model, to):
     return edited(model, to, lambda tensors: {GATE: tensors[UP], UP: tensors[GATE]})
 
 
-def run(model, answer, *options, status, path="", key="", **more):
+def run(model, answer, *options, status, path="", key="", env=()):
     with serving(answer) as url:
-        env = {"OPENAI_API_KEY": key} | more.pop("env", {})
+        env = {"OPENAI_API_KEY": key} | dict(env)
         return zoo("verify", model, "--server", url + path, "--device=cpu", *options, status=status, env=env)
 
 
@@ -86,10 +86,13 @@ def test_every_token_is_identified(kind, vocabulary, gives_ids, tmp_path):
     model = with_tokenizer(vocabulary, tmp_path / "model")
     engine = engine_of(model, kind)
     engine.gives_ids = gives_ids
+    ids = engine.tokenizer.get_vocab()
+    letters = [it for it in [*ids, " "] if len(it) == 1 and it.isascii()]
+    engine.unused = [ids[it] for it in (f"<0x{ord(letter):02X}>" for letter in letters) if it in ids]
     found = check(model, engine)["server"]
     assert found["error"] < 1e-5 and found["kl"] < 1e-9
     assert (found["engine"], found["model"], found["input"]) == (kind.owner, "base", "built_in_text")
-    assert found["tokens"] == 256 or not gives_ids
+    assert found["tokens"] >= (256 if gives_ids else 128)
     assert all(request["prompt"][0] == BOS != request["prompt"][1] for request in engine.requests)
 
 
@@ -121,17 +124,19 @@ def test_the_figures_are_those_of_their_definitions(model):
     assert "is over 1e-1" in check(model, engine, "--tolerance=0.6", "--max-kl=0.1", passes=False)["summary"]
 
 
-def test_a_softmax_in_bf16_passes(model):
+def test_a_softmax_in_bf16_passes(model, tmp_path):
+    """With flat logits, that rounding is nearly all of the error."""
+    model = edited(model, tmp_path / "flat", lambda tensors: {"lm_head.weight": tensors["lm_head.weight"] / 16})
     engine = engine_of(model, Sglang, torch.bfloat16)
     plain = check(model, engine)["server"]
     engine.log_softmax = lambda logits, request: logits.bfloat16().log_softmax(-1).float()
-    assert check(model, engine)["server"]["noise"] > 1.2 * plain["noise"]
+    assert check(model, engine)["server"]["noise"] > 5 * plain["noise"]
 
 
 def test_a_trainers_checkpoint_with_experts_and_no_tokenizer(tmp_path):
     model = tiny("qwen3_moe")
     engine = engine_of(model, dtype=torch.bfloat16)
-    assert check(to_dist(model, tmp_path / "dist"), engine)["server"]["input"] == "random"
+    assert check(to_dist(model, tmp_path / "dist", "--trainer=slime"), engine)["server"]["input"] == "random"
 
     def drop_an_expert(tensors):
         return {name: 0 * it for name, it in tensors.items() if "layers.1.mlp.experts.2.down" in name}

@@ -44,8 +44,8 @@ impl Endpoint {
         let key = key.filter(|key| !key.is_empty());
         let mut headers = HeaderMap::new();
         if let Some(key) = &key {
-            ensure!(key.chars().all(|c| matches!(c, ' '..='~')), "{KEY} has characters that HTTP cannot carry");
-            let mut value = HeaderValue::from_str(&format!("Bearer {key}")).context(KEY)?;
+            let value = HeaderValue::from_str(&format!("Bearer {key}")).ok();
+            let mut value = value.with_context(|| format!("{KEY} has characters that HTTP cannot carry"))?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }

@@ -102,7 +102,8 @@ pub fn read(reply: &Value, prompt: &[u32], spellings: &Spellings) -> Result<Opti
     }
 
     let may_have_gaps = usage.completion_tokens != Some(entries.len());
-    let mut text = choice.text.as_deref().map(str::as_bytes);
+    // The text says nothing from its first broken character on.
+    let mut text = choice.text.as_deref().and_then(|text| text.split('\u{fffd}').next());
     let mut steps = Vec::new();
     for entry in &entries {
         let Some(token) = entry.identify(&mut text, steps.is_empty(), spellings)? else { break };
@@ -116,7 +117,8 @@ pub fn read(reply: &Value, prompt: &[u32], spellings: &Spellings) -> Result<Opti
 
 impl Logprobs {
     fn into_entries(self, ids: Option<Vec<u32>>) -> Result<Vec<Entry>> {
-        let (Some(tokens), Some(values)) = (self.tokens, self.token_logprobs) else {
+        let values = self.token_logprobs.filter(|values| !values.is_empty());
+        let (Some(tokens), Some(values)) = (self.tokens, values) else {
             return Ok(self.content.unwrap_or_default());
         };
         let tops = self.top_logprobs.unwrap_or_default();
@@ -140,42 +142,39 @@ impl Logprobs {
 }
 
 impl Entry {
+    /// The id that the server states, in a field or as the token's text.
+    fn stated_id(&self) -> Option<u32> {
+        self.id.or_else(|| self.token.strip_prefix("token_id:")?.parse().ok())
+    }
+
     /// The tokens that it may be.
     fn ids(&self, spellings: &Spellings) -> Result<Vec<u32>> {
-        let in_text = || self.token.strip_prefix("token_id:")?.parse().ok();
-        match (self.id.or_else(in_text), &self.bytes) {
-            (Some(id), _) => Ok(vec![id]),
-            (None, Some(bytes)) if !bytes.is_empty() => spellings.with_bytes(bytes),
-            _ => spellings.shown_as(&self.token),
-        }
+        self.stated_id().map_or_else(|| spellings.shown_as(&self.token), |id| Ok(vec![id]))
     }
 
     /// The generated token. `text` is the completion from here on, and settles what the token's own text
-    /// does not: SentencePiece shows both `▁the` and `the` as `the`.
-    fn identify(
-        &self,
-        text: &mut Option<&[u8]>,
-        is_first: bool,
-        spellings: &Spellings,
-    ) -> Result<Option<u32>> {
-        if self.id.is_some() {
-            return Ok(self.id);
+    /// does not: SentencePiece shows both `▁the` and `the` as `the`. A part of a character is never settled.
+    fn identify(&self, text: &mut Option<&str>, is_first: bool, spellings: &Spellings) -> Result<Option<u32>> {
+        if let Some(id) = self.stated_id() {
+            return Ok(Some(id));
         }
-        let ids = self.ids(spellings)?;
-        let mut fitting = Vec::new();
+        let ids = spellings.shown_as(&self.token)?;
+        let mut whole = Vec::new();
         for &id in &ids {
-            let rest = spellings.bytes_of(id)?.zip(*text).and_then(|(bytes, text)| text.strip_prefix(bytes));
-            fitting.extend(rest.map(|rest| (id, rest)));
+            whole.extend(spellings.bytes_of(id)?.and_then(|bytes| Some((id, str::from_utf8(bytes).ok()?))));
         }
+        let rest = text.take();
         // The completion's own first space may have been dropped too.
-        let is_reliable = !is_first || ids.len() == 1 || text.is_some_and(|text| text.starts_with(b" "));
-        let (token, rest) = match (&fitting[..], &ids[..]) {
-            (&[(id, rest)], _) if is_reliable => (Some(id), Some(rest)),
-            (_, &[id]) => (Some(id), None),
-            _ => (None, None),
-        };
-        *text = rest;
-        Ok(token)
+        let is_doubtful = is_first && whole.len() > 1 && !rest.is_some_and(|rest| rest.starts_with(' '));
+        let fitting: Vec<_> = whole.iter().filter_map(|(id, own)| Some((*id, rest?.strip_prefix(own)?))).collect();
+        Ok(match (&fitting[..], &whole[..]) {
+            (&[(id, rest)], _) if !is_doubtful => {
+                *text = Some(rest);
+                Some(id)
+            }
+            (_, &[(id, _)]) if ids.len() == 1 => Some(id),
+            _ => None,
+        })
     }
 
     /// llama.cpp leaves out a token that ends within a character, and adds its bytes to the next entry's.

@@ -4,7 +4,7 @@
 //! may show two tokens alike: SGLang shows the lone byte 0xE9 as `é`, and SentencePiece drops a first space.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -23,8 +23,8 @@ pub struct Spellings<'a> {
 #[derive(Default)]
 struct Tables {
     bytes: HashMap<u32, Vec<u8>>,
-    /// By the bytes of each text that the tokens may be shown as.
-    shown: HashMap<Vec<u8>, Vec<u32>>,
+    /// By each text that the tokens may be shown as.
+    shown: HashMap<String, Vec<u32>>,
 }
 
 impl<'a> Spellings<'a> {
@@ -37,14 +37,7 @@ impl<'a> Spellings<'a> {
     }
 
     pub fn shown_as(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.tables()?.shown.get(text.as_bytes()).cloned().unwrap_or_default())
-    }
-
-    pub fn with_bytes(&self, bytes: &[u8]) -> Result<Vec<u32>> {
-        let tables = self.tables()?;
-        let mut ids = self.shown_as(&String::from_utf8_lossy(bytes))?;
-        ids.retain(|id| tables.bytes[id] == bytes);
-        Ok(ids)
+        Ok(self.tables()?.shown.get(text).cloned().unwrap_or_default())
     }
 
     fn tables(&self) -> Result<&Tables> {
@@ -58,8 +51,11 @@ impl Tables {
         let starting = |mark: char| tokens.iter().filter(|token| token.text.starts_with(mark)).count();
         let is_byte_level = starting(BYTE_SPACE) > starting(PIECE_SPACE);
         let byte_of: HashMap<char, u8> = (0..=u8::MAX).map(|byte| (byte_as_char(byte), byte)).collect();
+        // No text is encoded as `<0x41>` if `A` is a token too, so no model generates it.
+        let letters = tokens.iter().filter(|token| token.text.len() == 1).map(|token| token.text.as_bytes()[0]);
+        let unused: HashSet<String> = letters.chain([b' ']).map(|byte| format!("<0x{byte:02X}>")).collect();
         let mut tables = Self::default();
-        for token in &tokens {
+        for token in tokens.iter().filter(|token| !unused.contains(&token.text)) {
             let bytes = match (token.is_added, is_byte_level) {
                 (true, _) => None,
                 (false, true) => token.text.chars().map(|c| byte_of.get(&c).copied()).collect(),
@@ -79,7 +75,7 @@ impl Tables {
             texts.push(bare.to_owned());
         }
         for text in texts {
-            self.shown.entry(text.into_bytes()).or_default().push(id);
+            self.shown.entry(text).or_default().push(id);
         }
         self.bytes.insert(id, bytes);
     }
