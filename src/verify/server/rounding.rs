@@ -35,6 +35,7 @@ enum Number {
 }
 
 /// What is coarser than bf16. That is assumed of all else, since no reply tells what the server computes in.
+#[derive(Default)]
 pub struct Arithmetic {
     /// Of the inputs of quantized linear layers.
     quantized: Option<Number>,
@@ -44,18 +45,23 @@ pub struct Arithmetic {
 
 impl Arithmetic {
     pub fn of(model: &Model) -> Self {
-        let declared = model.quantization.as_ref().map_or(&Value::Null, |quantization| &quantization.config);
-        let groups = declared["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+        let Some(quantization) = &model.quantization else { return Self::default() };
+        let has_cache_scales = quantization.extras.keys().any(|name| name.ends_with("k_scale"));
+        let declared = Self::declared(&quantization.config);
+        Self { cache: declared.cache.or(has_cache_scales.then_some(Number::Fp8)), ..declared }
+    }
+
+    /// From a `quantization_config`.
+    fn declared(block: &Value) -> Self {
+        let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
         let by_groups = groups.filter_map(|group| Number::declared(&group["input_activations"])).max();
         // The methods that quantize activations without saying so.
-        let by_method = match declared["quant_algo"].as_str().or(declared["quant_method"].as_str()) {
-            Some("NVFP4") => Some(Number::Fp4),
-            Some("fp8" | "FP8" | "fbgemm_fp8" | "mxfp4" | "mxfp8") => Some(Number::Fp8),
+        let by_method = match (block["quant_algo"].as_str(), block["quant_method"].as_str()) {
+            (Some("NVFP4" | "MIXED_PRECISION"), _) => Some(Number::Fp4),
+            (Some("FP8"), _) | (_, Some("fp8" | "fbgemm_fp8" | "mxfp4" | "mxfp8")) => Some(Number::Fp8),
             _ => None,
         };
-        let cache = Number::declared(&declared["kv_cache_scheme"])
-            .or(declared["kv_cache_quant_algo"].as_str().map(|_| Number::Fp8));
-        Self { quantized: by_groups.or(by_method), cache }
+        Self { quantized: by_groups.or(by_method), cache: Number::declared(&block["kv_cache_scheme"]) }
     }
 }
 
@@ -215,7 +221,26 @@ impl Device for RoundingDevice<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::Number;
+    use serde_json::json;
+
+    use super::{Arithmetic, Number};
+
+    #[test]
+    fn a_config_tells_the_arithmetic() {
+        let with_inputs = |inputs| json!({"config_groups": {"group_0": {"input_activations": inputs}}});
+        for (block, words) in [
+            (json!({"quant_method": "awq"}), "bf16"),
+            (json!({"quant_method": "fp8"}), "bf16, FP8 activations"),
+            (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "bf16, FP4 activations"),
+            (json!({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}), "bf16"),
+            (json!({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}), "bf16, FP8 cache"),
+            (with_inputs(json!(null)), "bf16"),
+            (with_inputs(json!({"num_bits": 8, "type": "int", "strategy": "token"})), "bf16, INT8 activations"),
+            (with_inputs(json!({"num_bits": 4, "type": "float"})), "bf16, FP4 activations"),
+        ] {
+            assert_eq!(Arithmetic::declared(&block).to_string(), words);
+        }
+    }
 
     #[test]
     fn each_format_rounds_to_its_own_grid() {
