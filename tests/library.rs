@@ -175,6 +175,41 @@ fn an_option_that_would_check_nothing_is_refused() {
     }
 }
 
+/// Answers each request on loopback as a model would to which all of 1,000 tokens are alike.
+#[cfg(feature = "hub")]
+fn indifferent_server() -> String {
+    use std::io::{Read, Write};
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let entries = vec![serde_json::json!({"id": 5, "logprob": -(1000f64.ln())}); 32];
+    let reply = serde_json::json!({"data": [{"id": "flat"}], "choices": [{"logprobs": {"content": entries}}]});
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            stream.read_exact(&mut [0]).unwrap();
+            write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{reply}").unwrap();
+            stream.shutdown(std::net::Shutdown::Write).unwrap();
+            stream.read_to_end(&mut Vec::new()).unwrap();
+        }
+    });
+    url
+}
+
+#[test]
+#[cfg(feature = "hub")]
+fn a_server_with_another_model_is_a_result_and_options_for_weights_are_an_error() {
+    let mut verify = Verify::new(DENSE).served_by(indifferent_server());
+    let found = verify.run(&Context::default()).unwrap();
+    assert!(!found.passed() && found.summary().starts_with("the server differs"), "{}", found.summary());
+    assert_eq!(serde_json::to_value(&found).unwrap()["server"]["tokens"], 256);
+    verify.tolerance = Some(30.0);
+    assert!(verify.run(&Context::default()).unwrap().passed());
+    verify.server_model = Some("other".into());
+    assert!(text(&verify.run(&Context::default()).unwrap_err()).contains("it has flat"));
+    let error = verify.against(DENSE).run(&Context::default()).unwrap_err();
+    assert!(text(&error).starts_with("`Verify::server` compares log-probabilities"), "{error}");
+}
+
 #[test]
 fn every_box_of_a_sharded_or_quantized_tensor_is_that_of_the_whole() {
     let mut trained = Source::from(TRAINED);

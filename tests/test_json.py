@@ -2,7 +2,8 @@
 
 import re
 
-from adapters import train
+from adapters import load, train
+from mock_engines import Vllm, serving
 from support import FIXTURES, ROOT, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
 
 MOE = FIXTURES / "quant" / "hf"
@@ -82,6 +83,11 @@ def test_verify(tmp_path):
         zoo_json("verify", MOE, "--trainer=slime", "--part=0/2", status=1),
     )
     assert_documented("A finding", *failed["weights"]["differing"])
+
+
+def test_verify_a_server():
+    with serving(Vllm(load(tiny("llama")))) as url:
+        assert_documented("A server", zoo_json("verify", tiny("llama"), "--server", url)["server"])
 
 
 def test_forward(tmp_path):

@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from adapters import PROJECTIONS, load, train
 from mock_engines import Refusal, Sglang, Vllm, serving
-from support import ROOT, copy_of, tiny, zoo
+from support import FIXTURES, ROOT, copy_of, tiny, zoo
 from verifying import GATE, UP, edited, to_dist
 
 VOCAB, BOS = 512, 1
@@ -171,6 +171,10 @@ def test_fp8_activations_widen_the_tolerance_but_not_for_lost_scales(tmp_path):
 def test_another_vocabulary_fails(model):
     report = check(tiny("llama"), engine_of(model), passes=False)
     assert report["settings"][0]["name"] == "vocab_size"
+
+
+def test_a_model_that_predicts_no_tokens_is_refused(model):
+    assert "gives scores" in no_verdict(FIXTURES / "trainers" / "critic" / "hf", engine_of(model))
 
 
 def test_a_damaged_checkpoint_fails(model, tmp_path):

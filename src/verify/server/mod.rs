@@ -32,8 +32,9 @@ use super::report::{Report, Setting};
 use super::tiles::{defer_checks, failed_checks};
 use super::{SIDES, Verify, view};
 use crate::device::{self, Device};
-use crate::error::{Error, Result, counted};
+use crate::error::{Error, Result, counted, ensure};
 use crate::forward;
+use crate::mapping::Head;
 use crate::model::Network;
 use crate::open::{self, Model, OpenOptions};
 use crate::option::SEQ_LEN;
@@ -80,6 +81,12 @@ fn open_model(options: &Verify, open: &OpenOptions, report: &mut Report) -> Resu
         true => forward::network(&model)?,
         false => Merge::new(&mut model, &options.adapters, open, report)?.unmerged()?,
     };
+    ensure!(
+        network.head == Head::Vocabulary,
+        "{} gives {}, and a server is checked by the tokens that it predicts",
+        options.a.path.display(),
+        network.output_name()
+    );
     network.mtp.clear();
     network.use_model_epsilon();
     Ok(Some((model, network)))
