@@ -183,7 +183,8 @@ fn indifferent_server() -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let entries = vec![serde_json::json!({"id": 5, "logprob": -(1000f64.ln())}); 32];
-    let reply = serde_json::json!({"data": [{"id": "flat"}], "choices": [{"logprobs": {"content": entries}}]});
+    let reply =
+        serde_json::json!({"data": [{"id": "flat"}], "choices": [{"logprobs": {"content": entries}}]});
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             stream.read_exact(&mut [0]).unwrap();

@@ -110,8 +110,13 @@ def test_the_figures_are_those_of_their_definitions(model):
     def lower(reply):
         logprobs = reply["choices"][0]["logprobs"]
         logprobs["token_logprobs"] = [value - 0.5 for value in logprobs["token_logprobs"]]
-        logprobs["top_logprobs"] = [dict(sorted(top.items(), key=lambda it: it[1])[-1:]) for top in logprobs["top_logprobs"]]
-        sizes.extend(len({token, *top}) for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True))
+        logprobs["top_logprobs"] = [
+            dict(sorted(top.items(), key=lambda it: it[1])[-1:]) for top in logprobs["top_logprobs"]
+        ]
+        sizes.extend(
+            len({token, *top})
+            for token, top in zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True)
+        )
 
     engine, sizes = engine_of(model), []
     engine.edit = lower
@@ -126,7 +131,9 @@ def test_the_figures_are_those_of_their_definitions(model):
 
 def test_a_softmax_in_bf16_passes(model, tmp_path):
     """With flat logits, that rounding is nearly all of the error."""
-    model = edited(model, tmp_path / "flat", lambda tensors: {"lm_head.weight": tensors["lm_head.weight"] / 16})
+    model = edited(
+        model, tmp_path / "flat", lambda tensors: {"lm_head.weight": tensors["lm_head.weight"] / 16}
+    )
     engine = engine_of(model, Sglang, torch.bfloat16)
     plain = check(model, engine)["server"]
     engine.log_softmax = lambda logits, request: logits.bfloat16().log_softmax(-1).float()
@@ -162,7 +169,9 @@ def test_fp8_activations_widen_the_tolerance_but_not_for_lost_scales(tmp_path):
     assert found["noise"] / 2 < found["error"] < 2 * found["noise"]
 
     def lose_scales(tensors):
-        return {name: torch.ones_like(it) for name, it in tensors.items() if "2.mlp.down_proj.weight_s" in name}
+        return {
+            name: torch.ones_like(it) for name, it in tensors.items() if "2.mlp.down_proj.weight_s" in name
+        }
 
     zoo("dequantize", edited(fp8, tmp_path / "lost", lose_scales), tmp_path / "values")
     check(fp8, engine_of(tmp_path / "values"), passes=False)

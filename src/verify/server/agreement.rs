@@ -79,10 +79,14 @@ impl Agreement {
     pub(super) fn diagnosis(&self) -> Option<String> {
         let error = Some(self.figures.error).filter(|&error| error > self.tolerance)?;
         let likely = match error < NEAR {
-            true => "the two are near: the server may have the weights of another training step, or lack a small part",
+            true => {
+                "the two are near: the server may have the weights of another training step, or lack a small part"
+            }
             false => "the two are far apart: the server has another model, or loaded this one wrongly",
         };
-        Some(format!("{likely}. If it quantizes the weights or the cache itself, give a {TOLERANCE} for that"))
+        Some(format!(
+            "{likely}. If it quantizes the weights or the cache itself, give a {TOLERANCE} for that"
+        ))
     }
 }
 

@@ -55,7 +55,15 @@ pub struct Generator<'a> {
 impl<'a> Generator<'a> {
     pub fn new(endpoint: &'a Endpoint, served: &'a Served, spellings: &'a Spellings<'a>, seed: u64) -> Self {
         let draw = split_mix(seed);
-        Self { endpoint, served, spellings, draw, is_strict: false, gave_logprobs: false, failures: Vec::new() }
+        Self {
+            endpoint,
+            served,
+            spellings,
+            draw,
+            is_strict: false,
+            gave_logprobs: false,
+            failures: Vec::new(),
+        }
     }
 
     pub fn continue_all(&mut self, prompts: &Prompts) -> Result<Vec<Sequence>> {
@@ -145,7 +153,11 @@ impl<'a> Generator<'a> {
         let steps = reply::read(reply, prompt, self.spellings).map_err(|error| {
             // It may repeat the server's words.
             let quoted = Error::new(self.endpoint.quote(&error.to_string()));
-            error.way_out().into_iter().fold(quoted, Error::hint).context(format!("{}/completions", self.endpoint))
+            error
+                .way_out()
+                .into_iter()
+                .fold(quoted, Error::hint)
+                .context(format!("{}/completions", self.endpoint))
         })?;
         self.gave_logprobs |= steps.is_some();
         Ok(steps.unwrap_or_default())

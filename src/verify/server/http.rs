@@ -88,7 +88,8 @@ impl Endpoint {
     /// The server's words as one short line, without the key and with nothing that a terminal would obey.
     pub fn quote(&self, text: &str) -> String {
         // Within JSON, or a message about it, the key's quotes and backslashes are escaped.
-        let forms = self.key.iter().flat_map(|key| [key.replace('\\', r"\\").replace('"', r#"\""#), key.clone()]);
+        let forms =
+            self.key.iter().flat_map(|key| [key.replace('\\', r"\\").replace('"', r#"\""#), key.clone()]);
         let text = forms.fold(text.trim().to_owned(), |text, form| text.replace(&form, "***"));
         let mut characters = text.chars();
         let mut line = String::new();

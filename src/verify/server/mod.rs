@@ -101,7 +101,10 @@ impl Check<'_> {
         let mut generator = Generator::new(endpoint, served, &spellings, options.seed.unwrap_or(0));
         let sequences = generator.continue_all(&prompts)?;
         if let all @ [first, ..] = &generator.failures[..] {
-            report.note(format!("{} failed, and shorter ones were made: {first}", counted(all.len(), "request")));
+            report.note(format!(
+                "{} failed, and shorter ones were made: {first}",
+                counted(all.len(), "request")
+            ));
         }
         if let Some(difference) = larger_vocabulary(&sequences, network.vocab()) {
             report.settings.get_or_insert_default().push(difference);

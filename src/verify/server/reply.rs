@@ -154,7 +154,12 @@ impl Entry {
 
     /// The generated token. `text` is the completion from here on, and settles what the token's own text
     /// does not: SentencePiece shows both `▁the` and `the` as `the`. A part of a character is never settled.
-    fn identify(&self, text: &mut Option<&str>, is_first: bool, spellings: &Spellings) -> Result<Option<u32>> {
+    fn identify(
+        &self,
+        text: &mut Option<&str>,
+        is_first: bool,
+        spellings: &Spellings,
+    ) -> Result<Option<u32>> {
         if let Some(id) = self.stated_id() {
             return Ok(Some(id));
         }
@@ -166,7 +171,8 @@ impl Entry {
         let rest = text.take();
         // The completion's own first space may have been dropped too.
         let is_doubtful = is_first && whole.len() > 1 && !rest.is_some_and(|rest| rest.starts_with(' '));
-        let fitting: Vec<_> = whole.iter().filter_map(|(id, own)| Some((*id, rest?.strip_prefix(own)?))).collect();
+        let fitting: Vec<_> =
+            whole.iter().filter_map(|(id, own)| Some((*id, rest?.strip_prefix(own)?))).collect();
         Ok(match (&fitting[..], &whole[..]) {
             (&[(id, rest)], _) if !is_doubtful => {
                 *text = Some(rest);

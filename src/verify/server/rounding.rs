@@ -235,7 +235,10 @@ mod tests {
             (json!({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}), "bf16"),
             (json!({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}), "bf16, FP8 cache"),
             (with_inputs(json!(null)), "bf16"),
-            (with_inputs(json!({"num_bits": 8, "type": "int", "strategy": "token"})), "bf16, INT8 activations"),
+            (
+                with_inputs(json!({"num_bits": 8, "type": "int", "strategy": "token"})),
+                "bf16, INT8 activations",
+            ),
             (with_inputs(json!({"num_bits": 4, "type": "float"})), "bf16, FP4 activations"),
         ] {
             assert_eq!(Arithmetic::declared(&block).to_string(), words);

@@ -52,7 +52,8 @@ impl Tables {
         let is_byte_level = starting(BYTE_SPACE) > starting(PIECE_SPACE);
         let byte_of: HashMap<char, u8> = (0..=u8::MAX).map(|byte| (byte_as_char(byte), byte)).collect();
         // No text is encoded as `<0x41>` if `A` is a token too, so no model generates it.
-        let letters = tokens.iter().filter(|token| token.text.len() == 1).map(|token| token.text.as_bytes()[0]);
+        let letters =
+            tokens.iter().filter(|token| token.text.len() == 1).map(|token| token.text.as_bytes()[0]);
         let unused: HashSet<String> = letters.chain([b' ']).map(|byte| format!("<0x{byte:02X}>")).collect();
         let mut tables = Self::default();
         for token in tokens.iter().filter(|token| !unused.contains(&token.text)) {
