@@ -38,7 +38,7 @@ def server_program():
     return prefix / "bin" / "llama-server"
 
 
-def write_gguf(folder, path, kind="F16"):
+def write_gguf(folder, path, kind="F32"):
     """A Llama with SmolLM2's tokenizer, by the gguf package, with its matrices in the type `kind`."""
     config = json.loads((folder / "config.json").read_text())
     heads, groups = config["num_attention_heads"], config["num_key_value_heads"]

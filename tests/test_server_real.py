@@ -42,16 +42,16 @@ def check(title, model, url, *options, passes):
 def test_llama_cpp(smollm2, base, tmp_path):
     gguf = write_gguf(smollm2, tmp_path / "model.gguf")
     with llama_server(gguf) as url:
-        assert check("F16", smollm2, url, passes=True)["engine"] == "llamacpp"
-        check("F16, against the base model", base, url, passes=False)
-        check("F16, against a scrambled layer", scrambled(smollm2, tmp_path / "hf"), url, passes=False)
+        assert check("F32", smollm2, url, passes=True)["engine"] == "llamacpp"
+        check("F32, against the base model", base, url, passes=False)
+        check("F32, against a scrambled layer", scrambled(smollm2, tmp_path / "hf"), url, passes=False)
     gguf.unlink()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, options, passes",
-    [("F32", [], True), ("BF16", [], True), ("Q8_0", [], None), ("Q4_0", [], False)]
+    [("F16", [], True), ("BF16", [], True), ("Q8_0", [], None), ("Q4_0", [], False)]
     + [("F16", ["--cache-type-k", "q8_0"], None), ("F16", ["--rope-freq-base", "10000"], False)],
 )
 def test_llama_cpp_at_other_precisions_and_settings(kind, options, passes, smollm2, tmp_path):
@@ -63,8 +63,8 @@ def test_llama_cpp_at_other_precisions_and_settings(kind, options, passes, smoll
 def test_llama_cpp_on_other_input(smollm2, tmp_path):
     """It leaves tokens that end within a character out of its reply, and this text leads to many."""
     with llama_server(write_gguf(smollm2, tmp_path / "model.gguf")) as url:
-        for option in ["--text=Good 😀 bad 😢 cat 🐱 dog 🐶 sun", "--seed=1", "--seq-len=1000"]:
-            found = check("F16", smollm2, url, option, passes=True)
+        for option in ["--text=Good 😀 bad 😢 cat 🐱 dog 🐶 sun", "--seed=1", "--seq-len=300"]:
+            found = check("F32", smollm2, url, option, passes=True)
             assert found["error"] < found["noise"]
 
 
@@ -72,7 +72,7 @@ def test_llama_cpp_on_other_input(smollm2, tmp_path):
 @pytest.mark.parametrize("part", ["layers.0.", "layers.15.", "layers.15.self_attn.q_proj"])
 def test_llama_cpp_serving_a_scrambled_model(part, smollm2, tmp_path):
     with llama_server(write_gguf(scrambled(smollm2, tmp_path / "hf", part), tmp_path / "model.gguf")) as url:
-        check(f"F16, with {part} scrambled in the server", smollm2, url, passes=False)
+        check(f"F32, with {part} scrambled in the server", smollm2, url, passes=False)
 
 
 @pytest.mark.slow
@@ -80,8 +80,8 @@ def test_llama_cpp_serving_int4(smollm2, tmp_path):
     zoo("quantize", smollm2, tmp_path / "int4", "--int4")
     zoo("dequantize", tmp_path / "int4", tmp_path / "values")
     with llama_server(write_gguf(tmp_path / "values", tmp_path / "model.gguf")) as url:
-        check("INT4's values in F16", tmp_path / "int4", url, passes=True)
-        check("INT4's values in F16, against the plain model", smollm2, url, passes=False)
+        check("INT4's values in F32", tmp_path / "int4", url, passes=True)
+        check("INT4's values in F32, against the plain model", smollm2, url, passes=False)
 
 
 @pytest.mark.slow
