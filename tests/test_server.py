@@ -166,6 +166,7 @@ def test_fp8_activations_widen_the_tolerance_but_not_for_lost_scales(tmp_path):
     engine = engine_of(fp8, dtype=torch.bfloat16)
     found = check(fp8, engine)["server"]
     assert found["arithmetic"] == "bf16, FP8 activations"
+    assert found["tolerance"] == pytest.approx(2 * found["noise"])
     assert found["noise"] / 2 < found["error"] < 2 * found["noise"]
 
     def lose_scales(tensors):

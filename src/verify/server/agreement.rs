@@ -13,8 +13,6 @@ use super::rounding::to_bf16;
 use crate::option::TOLERANCE;
 use crate::verify::Input;
 
-/// The default tolerance is this many times the noise. docs/server.md has the measurements behind it.
-pub const MARGIN: f64 = 3.0;
 /// Engines write the log of 0 as -9999, or as the lowest float. Below this, all values count as equal.
 const LOWEST_LOGPROB: f64 = -30.0;
 /// A server that quantizes the weights to 8 bits, or its cache, stays below this error.

@@ -20,7 +20,7 @@ mod spelling;
 use std::time::Duration;
 
 pub use self::agreement::Agreement;
-use self::agreement::{Figures, MARGIN};
+use self::agreement::Figures;
 use self::generation::{Generator, Sequence};
 use self::http::Endpoint;
 use self::models::Served;
@@ -130,7 +130,7 @@ impl Check<'_> {
             input: prompts.input,
             prompts: sequences.len(),
             arithmetic: arithmetic.to_string(),
-            tolerance: options.tolerance.unwrap_or(MARGIN * figures.noise),
+            tolerance: options.tolerance.unwrap_or(arithmetic.margin() * figures.noise),
             max_kl: options.max_kl,
             figures,
         };

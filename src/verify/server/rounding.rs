@@ -51,6 +51,12 @@ impl Arithmetic {
         Self { cache: declared.cache.or(has_cache_scales.then_some(Number::Fp8)), ..declared }
     }
 
+    /// How many times the noise a server's error may be. docs/server.md has the measurements behind it.
+    pub fn margin(&self) -> f64 {
+        // Engines round to bf16 in more places than we do. Quantized activations outweigh all of those.
+        if self.quantized.is_some() { 2.0 } else { 3.0 }
+    }
+
     /// From a `quantization_config`.
     fn declared(block: &Value) -> Self {
         let groups = block["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
