@@ -76,9 +76,8 @@ impl Solver {
             let rows = tile * ROWS..tile * ROWS + codes.len() / size;
             weight.read_f32(&Region::rows(weight.shape(), rows), &mut values)?;
             ensure!(values.iter().all(|value| value.is_finite()), "it holds NaN or infinity");
-            let groups = values.chunks(group).zip(self.importance.chunks(group).cycle());
-            for (grid, (values, importance)) in grids.iter_mut().zip(groups) {
-                *grid = rounding.search(values, importance);
+            for (row, grids) in values.chunks(size).zip(grids.chunks_mut(size / group)) {
+                rounding.search(row, &self.importance, grids);
             }
             self.round(rounding, &values, grids, codes);
             Ok(())

@@ -36,17 +36,23 @@ impl Rounding {
         self.codec.group().unwrap_or(self.shape[1])
     }
 
-    /// A group's grid of least squared error, each value's weighed by its `importance`.
-    pub fn search(&self, values: &[f32], importance: &[f32]) -> Grid {
+    /// For each group of a row, the grid of least squared error, each value's weighed by its `importance`.
+    pub fn search(&self, row: &[f32], importance: &[f32], grids: &mut [Grid]) {
         let Some((_, global)) = self.global_scale else {
             let asymmetric = matches!(self.codec, Codec::Int4(int4) if int4.asymmetric);
-            return Grid::search(values, importance, asymmetric, self.dtype);
+            let groups = row.chunks(self.group()).zip(importance.chunks(self.group()));
+            for (grid, (values, importance)) in grids.iter_mut().zip(groups) {
+                *grid = Grid::search(values, importance, asymmetric, self.dtype);
+            }
+            return;
         };
-        let code = vectorized(
+        let scales = vectorized(
             #[inline(always)]
-            || nvfp4::closest(values, importance, global),
+            || nvfp4::closest(row, importance, global),
         );
-        Grid { scale: e4m3::value(code) / global, zero: 0.0 }
+        for (grid, code) in grids.iter_mut().zip(scales) {
+            *grid = Grid { scale: e4m3::value(code) / global, zero: 0.0 };
+        }
     }
 
     /// The nearest code on a grid, and its value.

@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 use crate::quant::codec::{GlobalScale, MX_GROUP, NV_GROUP};
 use crate::quant::importance::Importance;
 use crate::quant::input::not_finite;
-use crate::quant::kernels::{Float, e2m1, e4m3, int8, mx, nvfp4, vectorized, with_float};
+use crate::quant::kernels::{Float, e2m1, e4m3, int8, mx, nvfp4, widely_vectorized, with_float};
 use crate::quant::{Exponent, Method, Packed, SharedAmax};
 use crate::tensor::{DType, Joint, JointOutput, Tensor};
 
@@ -38,7 +38,7 @@ pub(super) fn int8<T: Float>(name: String, weight: Tensor, encoding: &Encoding) 
     let outputs = [(DType::I8, columns), (T::DTYPE, 1)];
     by_rows::<T>(name, weight, encoding, outputs, move |weights, codes, stored| {
         let mut scales = vec![0.0; weights.len() / columns];
-        let finite = vectorized(
+        let finite = widely_vectorized(
             #[inline(always)]
             || int8::encode(weights, columns, codes, &mut scales),
         );
@@ -53,7 +53,7 @@ pub(super) fn mxfp8<T: Float>(name: String, weight: Tensor, encoding: &Encoding)
     let columns = weight.shape()[1];
     let outputs = [(DType::F8E4M3, columns), (DType::U8, columns / MX_GROUP)];
     by_rows::<T>(name, weight, encoding, outputs, move |weights, codes, scales| {
-        Ok(vectorized(
+        Ok(widely_vectorized(
             #[inline(always)]
             || mx::encode_fp8(weights, columns, codes, scales),
         ))
@@ -64,7 +64,7 @@ pub(super) fn mxfp4<T: Float>(rule: Exponent, name: String, weight: Tensor, enco
     let columns = weight.shape()[1];
     let outputs = [(DType::U8, columns / 2), (DType::U8, columns / MX_GROUP)];
     by_rows::<T>(name, weight, encoding, outputs, move |weights, codes, scales| {
-        Ok(vectorized(
+        Ok(widely_vectorized(
             #[inline(always)]
             || mx::encode_fp4(rule, weights, columns, codes, scales),
         ))
@@ -84,7 +84,7 @@ pub(super) fn nvfp4<T: Float>(
     let outputs = [(DType::U8, columns / 2), (DType::F8E4M3, columns / NV_GROUP)];
     let packed = by_rows::<T>(name, weight, encoding, outputs, move |weights, codes, scales| {
         let (global, importance) = (global.divisor()?, importance.get::<T>()?);
-        let amax = vectorized(
+        let amax = widely_vectorized(
             #[inline(always)]
             || nvfp4::encode(weights, columns, global, importance, codes, scales),
         );

@@ -4,14 +4,25 @@ use super::smaller;
 
 pub const LARGEST: f32 = 6.0;
 
-/// The nearest code, ties to even, saturating. The rounding works as E4M3's does.
+/// The nearest code, ties to even, saturating.
 #[inline(always)]
 pub fn code(value: f32) -> u8 {
+    wide_code(value) as u8
+}
+
+/// The codes of two values, the even one low.
+#[inline(always)]
+pub fn codes([even, odd]: [f32; 2]) -> u8 {
+    (wide_code(even) | wide_code(odd) << 4) as u8
+}
+
+/// The code in the lowest byte. The rounding works as E4M3's does.
+#[inline(always)]
+fn wide_code(value: f32) -> u32 {
     let magnitude = smaller(value.abs(), LARGEST);
     let power = (magnitude.to_bits() & 0x7f80_0000).max(127 << 23);
     let halves = (magnitude + f32::from_bits(power + (22 << 23))).to_bits();
-    let code = halves.wrapping_add(power >> 22).wrapping_sub(127 << 1);
-    (code | value.to_bits() >> 28 & 8) as u8
+    halves.wrapping_add(power >> 22).wrapping_sub(127 << 1) | value.to_bits() >> 28 & 8
 }
 
 /// The value of the nearest code, for a magnitude of at most 6.

@@ -9,13 +9,24 @@ pub const LARGEST: f32 = 448.0;
 /// The nearest code, ties to even, saturating.
 #[inline(always)]
 pub fn code(value: f32) -> u8 {
+    wide_code(value) as u8
+}
+
+#[inline(always)]
+pub fn codes([even, odd]: [f32; 2]) -> [u8; 2] {
+    ((wide_code(even) | wide_code(odd) << 8) as u16).to_le_bytes()
+}
+
+/// The code in the lowest 16 bits.
+#[inline(always)]
+fn wide_code(value: f32) -> u32 {
     let magnitude = smaller(value.abs(), LARGEST);
     // Adding 2^20 times its power of two leaves the magnitude in eighths of that in the low bits.
     // Subnormals have the steps of the lowest normal binade.
     let power = (magnitude.to_bits() & 0x7f80_0000).max(121 << 23);
     let eighths = (magnitude + f32::from_bits(power + (20 << 23))).to_bits();
     let code = eighths.wrapping_add(power >> 20).wrapping_sub(121 << 3);
-    (code | value.to_bits() >> 24 & 0x80) as u8
+    code | value.to_bits() >> 24 & 0x80
 }
 
 /// The value of any code but a NaN's.

@@ -1,7 +1,7 @@
 //! The arithmetic of quantizing, on slices.
 //!
-//! Each kernel is branch-free code that the compiler vectorises. It is built twice from one source,
-//! for the baseline instruction set and for AVX2, and both give the same bytes: Rust never fuses
+//! Each kernel is branch-free code that the compiler vectorises. It is built from one source for
+//! the baseline instruction set and for wider ones, and all give the same bytes: Rust never fuses
 //! or reorders float operations. Whatever a kernel calls must be `#[inline(always)]`, or it stays
 //! on the baseline.
 
@@ -16,6 +16,7 @@ mod search;
 #[cfg(test)]
 mod tests;
 
+use std::hint::black_box;
 use std::sync::LazyLock;
 
 use bytemuck::Pod;
@@ -29,14 +30,25 @@ use crate::tensor::DType;
 static PORTABLE: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("ZOO_SIMD").is_some_and(|simd| simd == "off"));
 
-/// Runs an `#[inline(always)]` closure with the widest instructions that this CPU has.
+/// Runs an `#[inline(always)]` closure with AVX2, if this CPU has it.
 #[inline(always)]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    if *PORTABLE { work() } else { widest(work) }
+    if *PORTABLE { work() } else { up_to_avx2(work) }
+}
+
+/// The same with AVX-512 too, for loops over whole rows. Those over short groups would not fill its vectors.
+#[inline(always)]
+pub fn widely_vectorized<R>(work: impl FnOnce() -> R) -> R {
+    if *PORTABLE { work() } else { up_to_avx512(work) }
 }
 
 #[multiversion(targets("x86_64+avx2"))]
-fn widest<R, F: FnOnce() -> R>(work: F) -> R {
+fn up_to_avx2<R, F: FnOnce() -> R>(work: F) -> R {
+    work()
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
+fn up_to_avx512<R, F: FnOnce() -> R>(work: F) -> R {
     work()
 }
 
@@ -47,6 +59,11 @@ pub trait Float: Pod + Send + Sync {
 
     /// Exact for finite values; others come out as some infinity or NaN.
     fn widen(self) -> f32;
+
+    #[inline(always)]
+    fn widen_pair([even, odd]: [Self; 2]) -> [f32; 2] {
+        [even.widen(), odd.widen()]
+    }
 
     /// The nearest value of this type, ties to even.
     fn round(value: f32) -> f32;
@@ -72,6 +89,12 @@ impl Float for bf16 {
     #[inline(always)]
     fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    #[inline(always)]
+    fn widen_pair(pair: [Self; 2]) -> [f32; 2] {
+        let both: u32 = bytemuck::cast(pair);
+        [f32::from_bits(both << 16), f32::from_bits(both & 0xffff_0000)]
     }
 
     #[inline(always)]
@@ -188,6 +211,25 @@ fn larger(a: f32, b: f32) -> f32 {
 #[inline(always)]
 fn clamp(value: f32, low: f32, high: f32) -> f32 {
     smaller(larger(value, low), high)
+}
+
+/// The largest magnitude of each group of a row.
+#[inline(always)]
+fn group_amaxes<T: Float, const GROUP: usize>(row: &[T], amaxes: &mut [f32]) {
+    for (amax, values) in amaxes.iter_mut().zip(row.as_chunks::<GROUP>().0) {
+        // Without this the compiler vectorises across the groups, at a quarter of the speed.
+        black_box(());
+        *amax = T::amax(values);
+    }
+}
+
+/// Gives each pair of columns its group's value. A loop over a whole row vectorises far better than one
+/// over a short group, and a pair of 16-bit weights fills a lane.
+#[inline(always)]
+fn spread<const PAIRS: usize>(of_groups: impl Iterator<Item = f32>, pairs: &mut [f32]) {
+    for (group, value) in pairs.as_chunks_mut::<PAIRS>().0.iter_mut().zip(of_groups) {
+        *group = [value; PAIRS];
+    }
 }
 
 /// Two codes to a byte, the even one low. Whatever of `out` is left over becomes zero.

@@ -1,6 +1,6 @@
 //! NVFP4: E2M1 codes in groups of 16. A value is `code * scale / global`, with an E4M3 scale.
 
-use super::{Float, e2m1, e4m3, larger, pack_nibbles, smaller};
+use super::{Float, e2m1, e4m3, group_amaxes, larger, smaller, spread};
 use crate::quant::codec::NV_GROUP;
 use crate::tensor::Scratch;
 
@@ -10,8 +10,10 @@ const EMPTY_SCALE: u8 = 0x20;
 pub const SEARCHED_TOP: f32 = 256.0;
 /// A search tries this many E4M3 scales in a row, from so many below the one that clips nothing.
 /// That is 0.8 to 1.6 times as large: a group often fits better with its largest value at 4 than at 6.
-const CANDIDATES: usize = 8;
+const CANDIDATES: u8 = 8;
 const BELOW: u8 = 2;
+/// Groups that are searched together.
+const LANES: usize = 32;
 const LARGEST_SCALE: u8 = 0x7e;
 /// The cost of error along a group's own direction without data, beside that of any error.
 const SHRINKAGE: f32 = 2.0;
@@ -37,25 +39,16 @@ pub fn encode<T: Float>(
     scales: &mut [u8],
 ) -> f32 {
     let groups = columns / NV_GROUP;
-    let (mut codes, mut steps) = (Scratch::<u8>::new(columns), Scratch::<f32>::new(groups));
-    let (codes, steps) = (&mut *codes, &mut *steps);
+    let (mut steps, mut divisors) = (Scratch::<f32>::new(groups), Scratch::<f32>::new(columns / 2));
+    let (steps, divisors) = (&mut *steps, &mut *divisors);
     let outputs = packed.chunks_exact_mut(columns / 2).zip(scales.chunks_exact_mut(groups));
     let mut largest = 0;
     // Each stage has a loop of its own, so that the divisions for groups run side by side too.
     for (row, (packed, scales)) in weights.chunks_exact(columns).zip(outputs) {
-        let row = row.as_chunks::<NV_GROUP>().0;
-        for (amax, values) in steps.iter_mut().zip(row) {
-            *amax = T::amax(values);
-        }
+        group_amaxes::<T, NV_GROUP>(row, steps);
         largest = largest.max(f32::amax(steps).to_bits());
         if let Some(importance) = importance {
-            for ((scale, values), importance) in scales.iter_mut().zip(row).zip(importance.chunks(NV_GROUP)) {
-                let mut wide = [0.0; NV_GROUP];
-                for (wide, value) in wide.iter_mut().zip(values) {
-                    *wide = value.widen();
-                }
-                *scale = best(&wide, importance, global, SHRINKAGE);
-            }
+            search(row, importance, steps, global, SHRINKAGE, scales);
         } else {
             for (scale, amax) in scales.iter_mut().zip(&*steps) {
                 let code = e4m3::code(global * T::round(amax / e2m1::LARGEST));
@@ -65,51 +58,76 @@ pub fn encode<T: Float>(
         for (step, scale) in steps.iter_mut().zip(&*scales) {
             *step = e4m3::value(*scale) / global;
         }
-        for ((codes, values), step) in codes.as_chunks_mut::<NV_GROUP>().0.iter_mut().zip(row).zip(&*steps) {
-            for (out, value) in codes.iter_mut().zip(values) {
-                // Adding zero takes the sign from -0, as compressed-tensors' zero point does.
-                *out = e2m1::code(value.widen() / step + 0.0);
-            }
+        spread::<{ NV_GROUP / 2 }>(steps.iter().copied(), divisors);
+        for ((out, pair), divisor) in packed.iter_mut().zip(row.as_chunks().0).zip(&*divisors) {
+            let [even, odd] = T::widen_pair(*pair);
+            // Adding zero takes the sign from -0, as compressed-tensors' zero point does.
+            *out = e2m1::codes([even / divisor + 0.0, odd / divisor + 0.0]);
         }
-        pack_nibbles(codes, packed);
     }
     f32::from_bits(largest)
 }
 
-/// The E4M3 code of the scale of least squared error, each value's weighed by its `importance`.
+/// For each group of a row, the E4M3 code of the scale of least squared error, each value's weighed by its `importance`.
 #[inline(always)]
-pub fn closest(values: &[f32], importance: &[f32], global: f32) -> u8 {
-    best(values, importance, global, 0.0)
+pub fn closest(row: &[f32], importance: &[f32], global: f32) -> Vec<u8> {
+    let amaxes: Vec<f32> = row.chunks(NV_GROUP).map(f32::amax).collect();
+    let mut scales = vec![0; amaxes.len()];
+    search(row, importance, &amaxes, global, 0.0, &mut scales);
+    scales
 }
 
-/// The candidates lie side by side in the vectors, so no sum depends on their width.
+/// Groups lie side by side in the vectors, so no sum depends on their width.
 #[inline(always)]
-fn best(values: &[f32], costs: &[f32], global: f32, shrinkage: f32) -> u8 {
-    let plain = e4m3::code(global * f32::amax(values) / e2m1::LARGEST);
-    let first = plain.saturating_sub(BELOW).clamp(1, LARGEST_SCALE + 1 - CANDIDATES as u8);
-    let [mut scales, mut inverses, mut errors, mut drifts] = [[0.0; CANDIDATES]; 4];
-    for index in 0..CANDIDATES {
-        scales[index] = e4m3::value(first + index as u8);
-        inverses[index] = 1.0 / scales[index];
-    }
-    let mut squares = 0.0;
-    for (value, cost) in values.iter().zip(costs) {
-        let magnitude = value.abs() * global;
-        squares += magnitude * magnitude;
-        for index in 0..CANDIDATES {
-            let steps = smaller(magnitude * inverses[index], e2m1::LARGEST);
-            let miss = e2m1::nearest(steps) * scales[index] - magnitude;
-            errors[index] += cost * miss * miss;
-            drifts[index] += magnitude * miss;
+fn search<T: Float>(
+    row: &[T],
+    costs: &[f32],
+    amaxes: &[f32],
+    global: f32,
+    shrinkage: f32,
+    scales: &mut [u8],
+) {
+    let inputs = row.chunks(LANES * NV_GROUP).zip(costs.chunks(LANES * NV_GROUP)).zip(amaxes.chunks(LANES));
+    for (((values, costs), amaxes), scales) in inputs.zip(scales.chunks_mut(LANES)) {
+        let [mut magnitudes, mut weights] = [[[0.0; LANES]; NV_GROUP]; 2];
+        for (at, (value, cost)) in values.iter().zip(costs).enumerate() {
+            let (place, lane) = (at % NV_GROUP, at / NV_GROUP % LANES);
+            magnitudes[place][lane] = value.widen().abs() * global;
+            weights[place][lane] = *cost;
         }
-    }
-    let shrinkage = shrinkage / larger(squares, 1e-30);
-    let (mut best, mut least) = (0, f32::INFINITY);
-    for index in 0..CANDIDATES {
-        let error = errors[index] + shrinkage * drifts[index] * drifts[index];
-        if error < least {
-            (best, least) = (index, error);
+        let (mut squares, mut least) = ([0.0; LANES], [f32::INFINITY; LANES]);
+        let (mut firsts, mut best) = ([1; LANES], [1; LANES]);
+        for magnitudes in &magnitudes {
+            for (sum, magnitude) in squares.iter_mut().zip(magnitudes) {
+                *sum += magnitude * magnitude;
+            }
         }
+        for (first, amax) in firsts.iter_mut().zip(amaxes) {
+            let plain = e4m3::code(global * amax / e2m1::LARGEST);
+            *first = plain.saturating_sub(BELOW).clamp(1, LARGEST_SCALE + 1 - CANDIDATES);
+        }
+        for candidate in 0..CANDIDATES {
+            let [mut steps, mut inverses, mut errors, mut drifts] = [[0.0; LANES]; 4];
+            for lane in 0..LANES {
+                steps[lane] = e4m3::value(firsts[lane] + candidate);
+                inverses[lane] = 1.0 / steps[lane];
+            }
+            for (magnitudes, weights) in magnitudes.iter().zip(&weights) {
+                for lane in 0..LANES {
+                    let magnitude = magnitudes[lane];
+                    let nearest = e2m1::nearest(smaller(magnitude * inverses[lane], e2m1::LARGEST));
+                    let miss = nearest * steps[lane] - magnitude;
+                    errors[lane] += weights[lane] * miss * miss;
+                    drifts[lane] += magnitude * miss;
+                }
+            }
+            for lane in 0..LANES {
+                let error =
+                    errors[lane] + shrinkage / larger(squares[lane], 1e-30) * drifts[lane] * drifts[lane];
+                best[lane] = if error < least[lane] { firsts[lane] + candidate } else { best[lane] };
+                least[lane] = smaller(error, least[lane]);
+            }
+        }
+        scales.copy_from_slice(&best[..scales.len()]);
     }
-    first + best as u8
 }
