@@ -108,7 +108,7 @@ def test_a_cache_only_config_leaves_the_weights_plain(tmp_path):
 @pytest.fixture(scope="module")
 def adapter(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
-    train(BASE, folder, noise=0.05, target_modules=["q_proj", "down_proj"])
+    train(BASE, folder, noise=0.08, target_modules=["q_proj", "down_proj"])
     return folder
 
 
@@ -132,6 +132,11 @@ def test_a_merge_keeps_what_it_does_not_touch(name, adapter, tmp_path):
     exact, merged = read_hf(tmp_path / "exact"), dequantized(out, tmp_path / "merged")
     for weight in [Q, "model.layers.0.mlp.down_proj.weight"]:
         assert (merged[weight] - exact[weight]).norm() < 0.7 * (plain[weight] - exact[weight]).norm()
+
+
+def test_a_weight_that_outgrows_its_global_scale_is_refused(adapter, tmp_path):
+    out = tmp_path / "out"
+    refused("merge", "lora", QUANT / "ct-nvfp4", adapter, out, "--scale=20", output=out, saying="outgrown")
 
 
 @pytest.mark.parametrize("name", ["gptq-reordered", "ct-uncompressed"])
