@@ -27,6 +27,7 @@ WANTED = re.compile(
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if not WANTED.fullmatch(name))
 
+from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers import quantization
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, qwen2_moe, registry  # noqa: F401
@@ -44,6 +45,7 @@ def choose_as_on(capability: tuple[int, int]) -> None:
 
 quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Otherwise only where it has a kernel.
 ThreadPoolExecutor.submit = submit_now  # type: ignore[method-assign,assignment]  # A load is watched in one thread.
+pynccl.PyNcclCommunicator = lambda *args, **kwargs: None  # Ranks that only load exchange nothing.
 # On a GPU, the indexer may join two of its matrices.
 dsa_indexer.Indexer._can_use_dsa_indexer_fusion = patch.object(dsa_indexer, "_is_cuda", True)(
     dsa_indexer.Indexer._can_use_dsa_indexer_fusion

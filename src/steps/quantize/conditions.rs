@@ -68,21 +68,22 @@ impl<'a> Output<'a> {
     fn weights(&self) -> impl Iterator<Item = (&str, bool)> {
         let Selection { tensors, kinds, chosen, .. } = self.selection;
         tensors.keys().filter_map(|name| {
-            let (kind, is_chosen) = (kinds.get(name)?, chosen.contains(name));
+            let kind = kinds.get(name).filter(|kind| (kind.section == Section::Mtp) == self.is_draft)?;
             let is_weight = matches!(kind.role, Role::Linear | Role::Expert) && !name.ends_with("bias");
-            let is_meant = (kind.section == Section::Mtp) == self.is_draft;
-            (is_meant && (is_weight || is_chosen)).then_some((name.as_str(), is_chosen))
+            let is_chosen = chosen.contains(name);
+            (is_weight || is_chosen).then_some((name.as_str(), is_chosen))
         })
     }
 
     /// The quantized weights that end within a block along an axis.
     fn ragged(&self, axis: usize) -> impl Iterator<Item = &str> {
-        let block = self.block();
-        let is_ragged = move |name: &str| {
-            let len = self.selection.tensors[name].shape().get(axis);
-            block.zip(len).is_some_and(|(block, len)| !len.is_multiple_of(block[axis]))
-        };
-        self.weights().filter(move |&(name, is_chosen)| is_chosen && is_ragged(name)).map(|(name, _)| name)
+        self.block().into_iter().flat_map(move |block| {
+            let is_ragged = move |shape: &[usize]| shape.get(axis).is_some_and(|len| len % block[axis] != 0);
+            let is_meant = |name: &str| (self.selection.kinds[name].section == Section::Mtp) == self.is_draft;
+            let ragged = self.selection.tensors.iter().filter(move |(_, tensor)| is_ragged(tensor.shape()));
+            let names = ragged.map(|(name, _)| name.as_str());
+            names.filter(move |name| self.selection.chosen.contains(*name) && is_meant(name))
+        })
     }
 
     /// Whether some module has both quantized and plain weights in its children of these names.
