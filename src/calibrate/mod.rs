@@ -23,9 +23,10 @@ pub use self::ranges::Ranges;
 use self::spill::Spill;
 use crate::context::{Progress, check_cancelled};
 use crate::device::{Device, Matrix};
-use crate::error::{AddContext, Result};
-use crate::model::blocks::{FeedForward, Layer, Mlp, Moe, Projection, stack_rows};
-use crate::model::pass::{Pass, State, Watcher};
+use crate::error::{AddContext, Result, ensure};
+use crate::model::blocks::{Mlp, Moe, Projection, stack_rows};
+use crate::model::layer::{Block, Layer};
+use crate::model::pass::{Pass, Routes, State, Watcher};
 use crate::model::{Network, Tokens};
 use crate::quant::{Encoding, Method, Packed, Rounding, Scheme};
 
@@ -128,14 +129,32 @@ struct Calibrator<'a> {
 /// Gram matrices, by the name of a projection's first weight.
 type Grams = RefCell<HashMap<String, Gram>>;
 
+/// Watches one batch pass through a layer that is to be rounded.
 struct Recorder<'a> {
     calibrator: &'a Calibrator<'a>,
+    batch: &'a Batch,
     grams: &'a Grams,
+    /// For each routed expert, its tokens so far.
+    tokens_of: &'a RefCell<Vec<Vec<usize>>>,
+    /// Whether a block of the layer reads what its experts give.
+    needs_experts: bool,
 }
 
 impl Watcher for Recorder<'_> {
     fn input(&self, projection: &Projection, x: &Matrix) -> Result<()> {
         self.calibrator.record(self.grams, projection, x)
+    }
+
+    fn routed(&self, x: &Matrix, routes: &Routes) -> Result<bool> {
+        let (Calibrator { device, expert_inputs, .. }, first) = (self.calibrator, self.batch.first);
+        expert_inputs.put(first * x.columns, &device.values(x)?)?;
+        let mut tokens = routes.tokens.iter().map(|&token| first + token as usize);
+        let mut tokens_of = self.tokens_of.borrow_mut();
+        tokens_of.resize(routes.counts.len(), Vec::new());
+        for (own, &count) in tokens_of.iter_mut().zip(&routes.counts) {
+            own.extend(tokens.by_ref().take(count));
+        }
+        Ok(self.needs_experts)
     }
 }
 
@@ -182,30 +201,22 @@ impl Calibrator<'_> {
     }
 
     fn round_layer(&mut self, layer: &mut Layer) -> Result<()> {
-        let grams = Grams::default();
-        let mut tokens_of: Vec<Vec<usize>> = Vec::new();
+        let (grams, tokens_of) = (Grams::default(), RefCell::default());
+        let is_moe = |block: &&Block| matches!(block, Block::Moe(_));
+        ensure!(layer.blocks().filter(is_moe).count() <= 1, "GPTQ takes one block of experts in a layer");
+        let needs_experts = layer.blocks().last().filter(is_moe).is_none();
         for batch in &self.batches {
-            let watcher = Recorder { calibrator: self, grams: &grams };
+            let watcher =
+                Recorder { calibrator: self, batch, grams: &grams, tokens_of: &tokens_of, needs_experts };
             let pass = Pass { device: self.device, length: batch.length, watcher: Some(&watcher) };
-            let x = pass.until_mlp(layer, &mut self.load(batch)?)?;
-            match &layer.mlp {
-                FeedForward::Dense(mlp) => self.record_mlp(&grams, mlp, &x)?,
-                FeedForward::Sparse(moe) => {
-                    moe.shared.iter().try_for_each(|mlp| self.record_mlp(&grams, mlp, &x))?;
-                    self.expert_inputs.put(batch.first * self.width, &pass.download(&x)?)?;
-                    let routes = pass.route(moe, &x)?;
-                    let mut tokens = routes.tokens.iter().map(|&token| batch.first + token as usize);
-                    tokens_of.resize(routes.counts.len(), Vec::new());
-                    for (own, &count) in tokens_of.iter_mut().zip(&routes.counts) {
-                        own.extend(tokens.by_ref().take(count));
-                    }
-                }
-            }
+            pass.layer(layer, &mut self.load(batch)?)?;
         }
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
-        if let FeedForward::Sparse(moe) = &mut layer.mlp {
-            for (expert, tokens) in tokens_of.iter().enumerate() {
-                self.round_expert(moe, expert, tokens)?;
+        for block in layer.blocks_mut() {
+            if let Block::Moe(moe) = block {
+                for (expert, tokens) in tokens_of.take().iter().enumerate() {
+                    self.round_expert(moe, expert, tokens)?;
+                }
             }
         }
         Ok(())
@@ -215,11 +226,11 @@ impl Calibrator<'_> {
         let mlp = Mlp { up: moe.ups[expert].clone(), glu: moe.glu, down: moe.downs[expert].clone() };
         let names = mlp.up.parts.iter().chain(&mlp.down.parts).map(|part| &part.name);
         let names: Vec<String> = names.filter(|name| self.chosen.contains_key(*name)).cloned().collect();
-        if names.is_empty() || tokens.len() < fewest_tokens(self.width) {
+        if names.is_empty() || tokens.len() < fewest_tokens(mlp.up.inputs()) {
             self.outcome.fallbacks.extend(names);
             return Ok(());
         }
-        let (grams, inputs, width) = (Grams::default(), &self.expert_inputs, self.width);
+        let (grams, inputs, width) = (Grams::default(), &self.expert_inputs, mlp.up.inputs());
         for tokens in tokens.chunks(BATCH_TOKENS) {
             check_cancelled()?;
             let mut rows = vec![0.0; tokens.len() * width];
@@ -263,9 +274,9 @@ impl Calibrator<'_> {
                 (Pass { device: self.device, length: batch.length, watcher }, self.load(batch)?);
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
             pass.layer(layer, &mut state)?;
-            self.hidden.put(batch.first * self.width, &pass.download(&state.hidden)?)?;
+            self.hidden.put(batch.first * self.width, &self.device.values(&state.hidden)?)?;
             if let Some(selected) = &state.selected {
-                self.selections.put(batch.selection, &pass.download(selected)?)?;
+                self.selections.put(batch.selection, &self.device.values(selected)?)?;
             }
             self.batches[index].selected = state.selected.is_some();
         }

@@ -8,7 +8,8 @@ use rayon::prelude::*;
 use crate::checkpoint::module_of;
 use crate::device::{Cpu, Device, HeadLayout, Matrix, Rope, cpu};
 use crate::error::{Result, ensure};
-use crate::model::blocks::{FeedForward, Layer, Mixer, Projection};
+use crate::model::blocks::Projection;
+use crate::model::layer::{Block, Layer};
 use crate::model::pass::Watcher;
 
 #[derive(Default)]
@@ -33,12 +34,6 @@ impl<'a> Meter<'a> {
         Self { device, inputs: RefCell::default(), cache: with_cache.then(Cell::default) }
     }
 
-    fn download(&self, x: &Matrix) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; x.rows * x.columns];
-        self.device.download(x, &mut values)?;
-        Ok(values)
-    }
-
     fn input_of(&self, projection: &Projection) -> f32 {
         self.inputs.borrow().get(&projection.parts[0].name).copied().unwrap_or(0.0)
     }
@@ -49,20 +44,24 @@ impl<'a> Meter<'a> {
             ranges.inputs.extend(projection.parts.iter().map(|part| (part.name.clone(), range)));
         };
         layer.projections().into_iter().for_each(|projection| put(projection, self.input_of(projection)));
-        if let FeedForward::Sparse(moe) = &layer.mlp {
-            // Engines keep one scale for all experts, so one that no token reached has a scale too.
-            for experts in [&moe.ups, &moe.downs] {
-                experts.iter().for_each(|expert| put(expert, self.input_of(&experts[0])));
+        for block in layer.blocks() {
+            if let Block::Moe(moe) = block {
+                // Engines keep one scale for all experts, so one that no token reached has a scale too.
+                for experts in [&moe.ups, &moe.downs] {
+                    experts.iter().for_each(|expert| put(expert, self.input_of(&experts[0])));
+                }
             }
         }
         let Some([keys, values]) = self.cache.as_ref().map(Cell::get) else { return };
-        let (output, keys) = match &layer.mixer {
-            Mixer::Grouped(block) => (&block.output, keys),
-            // Engines cache the latent in place of whole keys, under the keys' scale.
-            Mixer::Latent(block) => (&block.output, keys.max(self.input_of(&block.kv_up))),
-            Mixer::Delta(_) => return,
-        };
-        ranges.caches.insert(module_of(module_of(&output.parts[0].name)).to_owned(), [keys, values]);
+        for block in layer.blocks() {
+            let (output, keys) = match block {
+                Block::Grouped(block) => (&block.output, keys),
+                // Engines cache the latent in place of whole keys, under the keys' scale.
+                Block::Latent(block) => (&block.output, keys.max(self.input_of(&block.kv_up))),
+                _ => continue,
+            };
+            ranges.caches.insert(module_of(module_of(&output.parts[0].name)).to_owned(), [keys, values]);
+        }
     }
 }
 
@@ -70,7 +69,7 @@ impl Watcher for Meter<'_> {
     fn input(&self, projection: &Projection, x: &Matrix) -> Result<()> {
         let name = &projection.parts[0].name;
         let range =
-            self.download(x)?.par_chunks(x.columns).map(largest_bits).max().map_or(0.0, f32::from_bits);
+            self.device.values(x)?.par_chunks(x.columns).map(largest_bits).max().map_or(0.0, f32::from_bits);
         ensure!(
             range.is_finite(),
             "{name}: its inputs are not finite"; "`zoo verify` finds weights that are NaN or infinite"
@@ -88,7 +87,8 @@ impl Watcher for Meter<'_> {
         let Some(cache) = &self.cache else { return Ok(()) };
         // Keys are cached after their norm and RoPE. A GPU holds those in a form of its own.
         let layout = HeadLayout { queries: Vec::new(), ..layout.clone() };
-        let heads = Cpu.pack_heads(&Cpu.upload(&self.download(qkv)?, qkv.columns)?, &layout, rope, length)?;
+        let heads =
+            Cpu.pack_heads(&Cpu.upload(&self.device.values(qkv)?, qkv.columns)?, &layout, rope, length)?;
         let mut ranges = cache.get().map(f32::to_bits);
         for row in cpu::rows_of(&heads)? {
             let (keys, values) = row.split_at(heads.key_heads * heads.key_size);

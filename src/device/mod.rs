@@ -100,6 +100,14 @@ pub trait Device {
 
     fn download(&self, x: &Matrix, out: &mut [f32]) -> Result<()>;
 
+    /// A matrix's values on the host. An operation whose default starts here runs on every device
+    /// before it has a kernel, as [`Device::choose_experts`] does.
+    fn values(&self, x: &Matrix) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; x.rows * x.columns];
+        self.download(x, &mut values)?;
+        Ok(values)
+    }
+
     /// `x · weightᵀ + bias`.
     fn linear(&self, x: &Matrix, linear: &Linear) -> Result<Matrix> {
         self.grouped_linear(x, &[(x.rows, linear)])
@@ -127,9 +135,7 @@ pub trait Device {
     /// Each row's `top_k` experts, best first and the earlier on a tie, and their weights. Even
     /// logits that are NaN give experts that exist.
     fn choose_experts(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
-        let mut values = vec![0.0; logits.rows * logits.columns];
-        self.download(logits, &mut values)?;
-        router.choose_all(&values)
+        router.choose_all(&self.values(logits)?)
     }
 
     fn pick_rows(&self, x: &Matrix, rows: &[u32]) -> Result<Matrix>;

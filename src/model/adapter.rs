@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Network;
-use super::blocks::{Bypass, FeedForward, Moe, Projection};
+use super::blocks::{Bypass, Moe, Projection};
+use super::layer::Block;
 use crate::device::Linear;
 use crate::error::{Result, ensure, some_of};
 use crate::tensor::{DType, Tensor};
@@ -40,9 +41,11 @@ impl Network {
             .try_for_each(&mut attach)?;
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             layer.projections_mut().into_iter().try_for_each(&mut attach)?;
-            if let FeedForward::Sparse(Moe { ups, downs, .. }) = &mut layer.mlp {
-                level_ranks(ups)?;
-                level_ranks(downs)?;
+            for block in layer.blocks_mut() {
+                if let Block::Moe(Moe { ups, downs, .. }) = block {
+                    level_ranks(ups)?;
+                    level_ranks(downs)?;
+                }
             }
         }
         ensure!(

@@ -1,4 +1,4 @@
-//! The parts that language models are made of. [`super::pass`] computes them.
+//! The parts that language models are made of. A [`super::layer`] puts them together, and [`super::pass`] computes them.
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -140,24 +140,6 @@ pub fn spans(starts: &[u32], size: usize) -> Vec<u32> {
     starts.iter().flat_map(|&start| start..start + size as u32).collect()
 }
 
-/// Two steps, each of which adds `after(block(before(x)))` to `x`.
-pub struct Layer {
-    pub before_mixer: Norm,
-    pub mixer: Mixer,
-    pub after_mixer: Option<Norm>,
-    pub before_mlp: Norm,
-    pub mlp: FeedForward,
-    pub after_mlp: Option<Norm>,
-}
-
-/// The block in which tokens see one another.
-#[allow(clippy::large_enum_variant)]
-pub enum Mixer {
-    Grouped(GroupedAttention),
-    Latent(LatentAttention),
-    Delta(DeltaNet),
-}
-
 pub struct GroupedAttention {
     pub qkv: Projection,
     pub layout: HeadLayout,
@@ -235,12 +217,6 @@ pub struct DeltaNet {
     pub output: Projection,
 }
 
-#[allow(clippy::large_enum_variant)]
-pub enum FeedForward {
-    Dense(Mlp),
-    Sparse(Moe),
-}
-
 pub struct Mlp {
     /// Gives `gate + up`.
     pub up: Projection,
@@ -257,48 +233,4 @@ pub struct Moe {
     pub downs: Vec<Projection>,
     pub shared: Option<Mlp>,
     pub shared_gate: Option<Projection>,
-}
-
-/// One body for shared and for exclusive references.
-macro_rules! projections {
-    ($layer:expr) => {{
-        let Layer { mixer, mlp, .. } = $layer;
-        let mut all = Vec::new();
-        match mixer {
-            Mixer::Grouped(GroupedAttention { qkv: input, output, .. })
-            | Mixer::Delta(DeltaNet { input, output, .. }) => all.extend([input, output]),
-            Mixer::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
-                all.extend(query_down);
-                all.extend([query, kv_down, kv_up]);
-                if let Keys::Chosen(Indexer { query, key, weights, .. }) = keys {
-                    all.extend([query, key, weights]);
-                }
-                all.push(output);
-            }
-        }
-        match mlp {
-            FeedForward::Dense(Mlp { up, down, .. }) => all.extend([up, down]),
-            FeedForward::Sparse(Moe { logits, ups, downs, shared, shared_gate, .. }) => {
-                all.push(logits);
-                all.extend(ups);
-                all.extend(downs);
-                if let Some(Mlp { up, down, .. }) = shared {
-                    all.extend([up, down]);
-                }
-                all.extend(shared_gate);
-            }
-        }
-        all
-    }};
-}
-
-impl Layer {
-    /// Every linear layer, in the order of use.
-    pub fn projections(&self) -> Vec<&Projection> {
-        projections!(self)
-    }
-
-    pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
-        projections!(self)
-    }
 }

@@ -4,7 +4,7 @@
 //! No conversion can remove that difference, so comparisons leave it out and tell of it.
 
 use super::Network;
-use super::blocks::Mixer;
+use super::layer::Block;
 
 /// What transformers uses there and in the indexer, whatever `rms_norm_eps` is.
 pub(super) const FIXED_EPSILON: f32 = 1e-6;
@@ -13,9 +13,14 @@ impl Network {
     /// Gives the norms within latent attention the model's epsilon, as the Megatron pass has it.
     pub fn use_model_epsilon(&mut self) {
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
-            if let Mixer::Latent(block) = &mut layer.mixer {
-                for norm in block.query_norm.iter_mut().chain([&mut block.kv_norm]) {
-                    norm.epsilon = layer.before_mixer.epsilon;
+            let Some(epsilon) = layer.epsilon() else { continue };
+            for block in layer.blocks_mut() {
+                if let Block::Latent(block) = block {
+                    block
+                        .query_norm
+                        .iter_mut()
+                        .chain([&mut block.kv_norm])
+                        .for_each(|norm| norm.epsilon = epsilon);
                 }
             }
         }
@@ -23,9 +28,10 @@ impl Network {
 
     /// None where the implementations agree on this model.
     pub(super) fn epsilon_note(&self) -> Option<String> {
-        self.layers.iter().find_map(|layer| {
-            let Mixer::Latent(block) = &layer.mixer else { return None };
-            let (model, used) = (layer.before_mixer.epsilon, block.kv_norm.epsilon);
+        let mut blocks = self.layers.iter().flat_map(|layer| layer.blocks().map(move |block| (layer, block)));
+        blocks.find_map(|(layer, block)| {
+            let Block::Latent(block) = block else { return None };
+            let (model, used) = (layer.epsilon()?, block.kv_norm.epsilon);
             (model != FIXED_EPSILON).then(|| {
                 format!(
                     "transformers and Megatron get different results from this model, however it is converted: \

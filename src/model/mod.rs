@@ -9,6 +9,7 @@ mod adapter;
 pub mod blocks;
 mod epsilon;
 pub mod hf;
+pub mod layer;
 pub mod megatron;
 pub mod pass;
 mod rope;
@@ -19,7 +20,8 @@ mod unsupported;
 mod weights;
 
 pub use self::adapter::LowRank;
-use self::blocks::{Embedding, Layer, Projection};
+use self::blocks::{Embedding, Projection};
+use self::layer::Layer;
 pub use self::run::{Observation, Stage, Wanted, run};
 pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;

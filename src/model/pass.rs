@@ -1,9 +1,10 @@
 //! Computes one layer.
 
 use super::blocks::{
-    Bypass, DeltaNet, FeedForward, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Layer,
-    Mixer, Mlp, Moe, Projection, spans, starts,
+    Bypass, DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mlp, Moe, Projection,
+    spans, starts,
 };
+use super::layer::{Block, Layer, Sublayer};
 use crate::device::{Activation, Attention, Device, HeadLayout, Heads, Linear, Matrix, Norm, Rope};
 use crate::error::Result;
 
@@ -11,6 +12,11 @@ use crate::error::Result;
 pub trait Watcher {
     /// The input of any linear layer but the routed experts.
     fn input(&self, projection: &Projection, x: &Matrix) -> Result<()>;
+
+    /// What the routed experts read, a row for each token. Returns whether their output is needed.
+    fn routed(&self, _x: &Matrix, _routes: &Routes) -> Result<bool> {
+        Ok(true)
+    }
 
     /// The inputs of one projection of all routed experts, expert by expert.
     fn expert_inputs(&self, _experts: &[Projection], _x: &Matrix) -> Result<()> {
@@ -50,28 +56,23 @@ pub struct Routes {
 
 impl Pass<'_> {
     pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
-        let x = self.until_mlp(layer, state)?;
-        let change = match &layer.mlp {
-            FeedForward::Dense(mlp) => self.mlp(mlp, &x)?,
-            FeedForward::Sparse(moe) => self.moe(moe, &x)?,
-        };
-        self.add(state, change, &layer.after_mlp)
+        for Sublayer { before, block, after } in &layer.sublayers {
+            let normalised = before.as_ref().map(|norm| self.device.norm(&state.hidden, norm)).transpose()?;
+            let change =
+                self.block(block, normalised.as_ref().unwrap_or(&state.hidden), &mut state.selected)?;
+            self.device.add(&mut state.hidden, &self.norm(change, after)?)?;
+        }
+        Ok(())
     }
 
-    /// Runs the first half of a layer, and returns the input of its MLP.
-    pub fn until_mlp(&self, layer: &Layer, state: &mut State) -> Result<Matrix> {
-        let x = self.device.norm(&state.hidden, &layer.before_mixer)?;
-        let change = match &layer.mixer {
-            Mixer::Grouped(block) => self.grouped_attention(block, &x)?,
-            Mixer::Latent(block) => self.latent_attention(block, &x, &mut state.selected)?,
-            Mixer::Delta(block) => self.delta_net(block, &x)?,
-        };
-        self.add(state, change, &layer.after_mixer)?;
-        self.device.norm(&state.hidden, &layer.before_mlp)
-    }
-
-    fn add(&self, state: &mut State, change: Matrix, norm: &Option<Norm>) -> Result<()> {
-        self.device.add(&mut state.hidden, &self.norm(change, norm)?)
+    fn block(&self, block: &Block, x: &Matrix, selected: &mut Option<Matrix>) -> Result<Matrix> {
+        match block {
+            Block::Grouped(block) => self.grouped_attention(block, x),
+            Block::Latent(block) => self.latent_attention(block, x, selected),
+            Block::Delta(block) => self.delta_net(block, x),
+            Block::Mlp(mlp) => self.mlp(mlp, x),
+            Block::Moe(moe) => self.moe(moe, x),
+        }
     }
 
     fn norm(&self, x: Matrix, norm: &Option<Norm>) -> Result<Matrix> {
@@ -79,12 +80,6 @@ impl Pass<'_> {
             Some(norm) => self.device.norm(&x, norm),
             None => Ok(x),
         }
-    }
-
-    pub fn download(&self, x: &Matrix) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; x.rows * x.columns];
-        self.device.download(x, &mut values)?;
-        Ok(values)
     }
 
     pub fn project(&self, projection: &Projection, x: &Matrix) -> Result<Matrix> {
@@ -217,7 +212,7 @@ impl Pass<'_> {
         self.project(&mlp.down, &self.device.glu(&self.project(&mlp.up, x)?, mlp.glu)?)
     }
 
-    pub fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
+    fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
         let (chosen, weights) = self.device.choose_experts(&self.project(&moe.logits, x)?, &moe.router)?;
         let mut counts = vec![0; moe.router.experts];
         chosen.iter().for_each(|&expert| counts[expert as usize] += 1);
@@ -237,10 +232,7 @@ impl Pass<'_> {
 
     fn moe(&self, moe: &Moe, x: &Matrix) -> Result<Matrix> {
         let device = self.device;
-        let routes = self.route(moe, x)?;
-        let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
-        let outputs = self.experts(&moe.downs, &routes.counts, &device.glu(&inner, moe.glu)?)?;
-        let mut y = device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)?;
+        let mut y = self.routed(moe, x, &self.route(moe, x)?)?;
         if let Some(mlp) = &moe.shared {
             let mut shared = self.mlp(mlp, x)?;
             if let Some(gate) = &moe.shared_gate {
@@ -249,6 +241,16 @@ impl Pass<'_> {
             device.add(&mut y, &shared)?;
         }
         Ok(y)
+    }
+
+    fn routed(&self, moe: &Moe, x: &Matrix, routes: &Routes) -> Result<Matrix> {
+        let device = self.device;
+        if !self.watcher.map_or(Ok(true), |watcher| watcher.routed(x, routes))? {
+            return device.upload(&vec![0.0; x.rows * x.columns], x.columns);
+        }
+        let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
+        let outputs = self.experts(&moe.downs, &routes.counts, &device.glu(&inner, moe.glu)?)?;
+        device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)
     }
 
     /// Each expert on its count of rows. Either all of them have a bypass or none has.

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::Network;
-use super::blocks::{FeedForward, Keys, Layer, Mixer};
+use super::blocks::Keys;
+use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
-use crate::device::{Groups, Router};
+use crate::device::{Glu, Groups, Router};
 
 impl Network {
     /// Each setting that affects the result and is not a weight, under config.json's name where it
@@ -41,9 +42,14 @@ fn or_none(value: Option<impl Display>) -> String {
 }
 
 fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
-    let mut all = vec![("rms_norm_eps", format!("{:e}", layer.before_mixer.epsilon))];
-    match &layer.mixer {
-        Mixer::Grouped(block) => {
+    let epsilon = layer.epsilon().map(|epsilon| ("rms_norm_eps", format!("{epsilon:e}")));
+    epsilon.into_iter().chain(layer.blocks().flat_map(block_settings)).collect()
+}
+
+fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
+    let mut all = Vec::new();
+    match block {
+        Block::Grouped(block) => {
             all.extend(rope_settings(&block.rotary));
             all.extend([
                 ("num_attention_heads", block.layout.queries.len().to_string()),
@@ -52,7 +58,7 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
                 ("sliding_window", or_none(block.window)),
             ]);
         }
-        Mixer::Latent(block) => {
+        Block::Latent(block) => {
             all.extend(rope_settings(&block.rotary));
             all.push(("num_attention_heads", block.sizes.heads.to_string()));
             all.push(("attention_scale", format!("{:.5e}", block.scale)));
@@ -62,21 +68,24 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
                 all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
             }
         }
-        Mixer::Delta(block) => {
+        Block::Delta(block) => {
             all.push(("linear_num_key_heads", block.rule.key_heads.to_string()));
             all.push(("linear_num_value_heads", block.rule.value_heads.to_string()));
         }
-    }
-    let glu = match &layer.mlp {
-        FeedForward::Dense(mlp) => mlp.glu,
-        FeedForward::Sparse(moe) => {
+        Block::Mlp(mlp) => all.extend(glu_settings(mlp.glu)),
+        Block::Moe(moe) => {
             all.extend(router_settings(&moe.router));
-            moe.glu
+            all.extend(glu_settings(moe.glu));
         }
-    };
-    all.push(("hidden_act", format!("{:?}", glu.activation).to_lowercase()));
-    all.push(("swiglu_limit", or_none(Some(glu.limit).filter(|limit| limit.is_finite()))));
+    }
     all
+}
+
+fn glu_settings(glu: Glu) -> [(&'static str, String); 2] {
+    [
+        ("hidden_act", format!("{:?}", glu.activation).to_lowercase()),
+        ("swiglu_limit", or_none(Some(glu.limit).filter(|limit| limit.is_finite()))),
+    ]
 }
 
 fn router_settings(router: &Router) -> [(&'static str, String); 6] {

@@ -7,9 +7,10 @@ use super::{ConfigView, Reader};
 use crate::device::{DeltaRule, HeadLayout};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
-    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, spans, starts,
+    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
 };
 use crate::model::epsilon::FIXED_EPSILON;
+use crate::model::layer::Block;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 
 /// How transformers' Gated DeltaNet has its input projections.
@@ -23,16 +24,16 @@ pub enum DeltaInputs {
 }
 
 impl Reader<'_> {
-    pub(super) fn mixer(&self, layer: &Scope, index: usize) -> Result<Mixer> {
+    pub(super) fn mixer(&self, layer: &Scope, index: usize) -> Result<Block> {
         let (window, attention) = (self.config.window(index)?, layer.at("self_attn"));
         Ok(if let Some(scope) = layer.any(&["linear_attn"]) {
             let inputs =
                 if scope.has("in_proj_qkvz.weight") { DeltaInputs::ByKeyHead } else { DeltaInputs::Apart };
-            Mixer::Delta(delta_net(&scope, inputs, &self.config, self.hidden)?)
+            Block::Delta(delta_net(&scope, inputs, &self.config, self.hidden)?)
         } else if attention.has("kv_b_proj.weight") {
-            Mixer::Latent(self.latent_attention(&attention)?)
+            Block::Latent(self.latent_attention(&attention)?)
         } else {
-            Mixer::Grouped(self.grouped_attention(&attention, index, window)?)
+            Block::Grouped(self.grouped_attention(&attention, index, window)?)
         })
     }
 

@@ -6,7 +6,8 @@ use super::Reader;
 use crate::config::Settings;
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{AddContext, Result};
-use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
+use crate::model::blocks::{Mlp, Moe, Projection};
+use crate::model::layer::Block;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
@@ -45,11 +46,11 @@ impl Reader<'_> {
         Ok(Glu { activation: activation.unwrap_or(Activation::Silu), limit: f32::INFINITY, offset: 0.0 })
     }
 
-    pub(super) fn feed_forward(&self, layer: &Scope) -> Result<FeedForward> {
+    pub(super) fn feed_forward(&self, layer: &Scope) -> Result<Block> {
         let scope = layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp"));
         Ok(match scope.any(&["experts"]) {
-            Some(experts) => FeedForward::Sparse(self.moe(&scope, &experts)?),
-            None => FeedForward::Dense(self.mlp(&scope, None)?),
+            Some(experts) => Block::Moe(self.moe(&scope, &experts)?),
+            None => Block::Mlp(self.mlp(&scope, None)?),
         })
     }
 

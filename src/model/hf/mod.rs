@@ -14,7 +14,8 @@ pub(super) use self::attention::{DeltaInputs, delta_net};
 pub(super) use self::conventions::with_own_defaults;
 use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
-use super::blocks::{Embedding, Keys, Layer, Mixer, Projection};
+use super::blocks::{Embedding, Keys, Projection};
+use super::layer::{Block, Layer, Sublayer};
 use super::rope::Rotaries;
 use super::weights::{NormStyle, Scope, WeightLoader};
 use super::{MtpLayer, Network};
@@ -135,7 +136,9 @@ pub fn is_vision(name: &str) -> bool {
 
 pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
     ensure!(
-        !matches!(&layers[0].mixer, Mixer::Latent(block) if matches!(block.keys, Keys::ChosenEarlier)),
+        !layers[0]
+            .blocks()
+            .any(|block| matches!(block, Block::Latent(block) if matches!(block.keys, Keys::ChosenEarlier))),
         "the model has sparse attention, but its first layer has no indexer"
     );
     Ok(())
@@ -221,21 +224,23 @@ impl<'a> Reader<'a> {
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let before_mixer = norm("input_layernorm")?;
         // `post_attention_layernorm` is the norm before the MLP, unless the layer has another for that.
         let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
             ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
         } else {
             ["post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"]
         };
-        Ok(Layer {
-            before_mixer,
-            mixer: self.mixer(scope, index)?,
-            after_mixer: optional(after_mixer)?,
-            before_mlp: norm(before_mlp)?,
-            mlp: self.feed_forward(scope)?,
-            after_mlp: optional(after_mlp)?,
-        })
+        let mixer = Sublayer {
+            before: Some(norm("input_layernorm")?),
+            block: self.mixer(scope, index)?,
+            after: optional(after_mixer)?,
+        };
+        let mlp = Sublayer {
+            before: Some(norm(before_mlp)?),
+            block: self.feed_forward(scope)?,
+            after: optional(after_mlp)?,
+        };
+        Ok(Layer { sublayers: vec![mixer, mlp] })
     }
 
     /// MTP layer `index`, under any of the three sets of names that checkpoints use for it.

@@ -10,11 +10,11 @@ use crate::config::Settings;
 use crate::device::{DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
-    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mixer, Projection, stack_rows,
-    starts,
+    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, stack_rows, starts,
 };
 use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
+use crate::model::layer::Block;
 use crate::model::rope::yarn_gain;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
@@ -81,7 +81,7 @@ pub(super) fn latent_rank(args: &Settings, module: &str) -> Result<usize> {
 
 impl Reader<'_> {
     /// A layer's first norm, and the block after it.
-    pub(super) fn mixer(&self, layer: &Scope, place: Place) -> Result<(Norm, Mixer)> {
+    pub(super) fn mixer(&self, layer: &Scope, place: Place) -> Result<(Norm, Block)> {
         self.args.allow(VARIANT, &[json!("gated_delta_net"), json!("gdn"), json!("dsa")])?;
         let scope = layer.at("self_attention");
         let norm_in = |linear: &str| {
@@ -90,14 +90,14 @@ impl Reader<'_> {
         let kind = self.kind_of_attention(place)?;
         if kind == Attention::Delta {
             let Some(inputs) = self.spec.delta_net else {
-                return Ok((norm_in("in_proj")?, Mixer::Delta(self.delta_net(&scope)?)));
+                return Ok((norm_in("in_proj")?, Block::Delta(self.delta_net(&scope)?)));
             };
             let block = hf::delta_net(&scope.at("linear_attn"), inputs, &self.config, self.hidden)?;
-            return Ok((self.hidden_norm(&scope, &[INPUT_NORM])?, Mixer::Delta(block)));
+            return Ok((self.hidden_norm(&scope, &[INPUT_NORM])?, Block::Delta(block)));
         }
         if kind != Attention::Grouped {
             let block = self.latent_attention(&scope, place, kind)?;
-            return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Mixer::Latent(block)));
+            return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Block::Latent(block)));
         }
         if self.args.text(VARIANT)? == Some("dsa") || self.spec.indexer.is_some() {
             return Err(unfit("sparse attention needs multi_latent_attention"));
@@ -105,7 +105,7 @@ impl Reader<'_> {
         // Earlier versions of slime have another name for the gated projection.
         let qkv =
             self.spelling(&scope, &["linear_qkv.weight", "linear_qgkv.weight"]).trim_end_matches(".weight");
-        Ok((norm_in(qkv)?, Mixer::Grouped(self.grouped_attention(&scope, qkv, place.index)?)))
+        Ok((norm_in(qkv)?, Block::Grouped(self.grouped_attention(&scope, qkv, place.index)?)))
     }
 
     fn kind_of_attention(&self, place: Place) -> Result<Attention> {

@@ -5,12 +5,13 @@ use super::positions::Mark;
 use super::{Reader, unfit};
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::Result;
-use crate::model::blocks::{FeedForward, Mlp, Moe, Projection};
+use crate::model::blocks::{Mlp, Moe, Projection};
 use crate::model::hf;
+use crate::model::layer::Block;
 use crate::model::weights::Scope;
 
 impl Reader<'_> {
-    pub(super) fn feed_forward(&self, scope: &Scope, place: Place) -> Result<FeedForward> {
+    pub(super) fn feed_forward(&self, scope: &Scope, place: Place) -> Result<Block> {
         let experts = self.args.size("num_experts|num_moe_experts")?;
         let is_dense = match place.pair {
             Some(pair) if pair.has_experts && experts.is_none() => {
@@ -23,8 +24,8 @@ impl Reader<'_> {
             ),
         };
         Ok(match experts.filter(|_| !is_dense) {
-            Some(experts) => FeedForward::Sparse(self.moe(scope, experts)?),
-            None => FeedForward::Dense(self.mlp(scope, self.dense_width()?)?),
+            Some(experts) => Block::Moe(self.moe(scope, experts)?),
+            None => Block::Mlp(self.mlp(scope, self.dense_width()?)?),
         })
     }
 

@@ -25,7 +25,8 @@ pub use self::cuts::Cut;
 use self::hybrid::Pattern;
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
-use super::blocks::{Embedding, FeedForward, Layer, Projection};
+use super::blocks::{Embedding, Projection};
+use super::layer::{Block, Layer, Sublayer};
 use super::rope::Rotaries;
 use super::weights::{NormStyle, Scope, WeightLoader};
 use super::{MtpLayer, Network, hf};
@@ -359,15 +360,15 @@ impl<'a> Reader<'a> {
         let mlp = self.feed_forward(&second.at("mlp"), place)?;
         // Transformer Engine keeps a norm in the next linear layer, where only one follows.
         let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
-        let names = if matches!(mlp, FeedForward::Dense(_)) { [fused, apart] } else { [apart, fused] };
-        Ok(Layer {
-            before_mixer,
-            mixer,
-            after_mixer: self.post_norm(first, "post_self_attn_layernorm", "self_attention.linear_proj")?,
-            before_mlp: self.hidden_norm(second, &names)?,
-            mlp,
-            after_mlp: self.post_norm(second, "post_mlp_layernorm", "mlp.linear_fc2")?,
-        })
+        let names = if matches!(mlp, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
+        let after = self.post_norm(first, "post_self_attn_layernorm", "self_attention.linear_proj")?;
+        let mixer = Sublayer { before: Some(before_mixer), block: mixer, after };
+        let mlp = Sublayer {
+            before: Some(self.hidden_norm(second, &names)?),
+            block: mlp,
+            after: self.post_norm(second, "post_mlp_layernorm", "mlp.linear_fc2")?,
+        };
+        Ok(Layer { sublayers: vec![mixer, mlp] })
     }
 
     /// A `GPTModel` builds it like the last layer of the decoder, and a `HybridModel` by its pattern.

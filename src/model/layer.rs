@@ -1,0 +1,84 @@
+//! How blocks make a layer.
+//!
+//! A [`Layer`] is a list of [`Sublayer`]s, each of which adds what one [`Block`] makes of the hidden
+//! state to that state. Most layers have two: attention, and then an MLP.
+
+use super::blocks::{DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mlp, Moe, Projection};
+use crate::device::Norm;
+
+pub struct Layer {
+    pub sublayers: Vec<Sublayer>,
+}
+
+/// Adds `after(block(before(x)))` to `x`.
+pub struct Sublayer {
+    pub before: Option<Norm>,
+    pub block: Block,
+    pub after: Option<Norm>,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum Block {
+    Grouped(GroupedAttention),
+    Latent(LatentAttention),
+    Delta(DeltaNet),
+    Mlp(Mlp),
+    Moe(Moe),
+}
+
+/// One body for shared and for exclusive references.
+macro_rules! projections {
+    ($block:expr) => {{
+        let mut all = Vec::new();
+        match $block {
+            Block::Grouped(GroupedAttention { qkv: input, output, .. })
+            | Block::Delta(DeltaNet { input, output, .. })
+            | Block::Mlp(Mlp { up: input, down: output, .. }) => all.extend([input, output]),
+            Block::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
+                all.extend(query_down);
+                all.extend([query, kv_down, kv_up]);
+                if let Keys::Chosen(Indexer { query, key, weights, .. }) = keys {
+                    all.extend([query, key, weights]);
+                }
+                all.push(output);
+            }
+            Block::Moe(Moe { logits, ups, downs, shared, shared_gate, .. }) => {
+                all.push(logits);
+                all.extend(ups);
+                all.extend(downs);
+                if let Some(Mlp { up, down, .. }) = shared {
+                    all.extend([up, down]);
+                }
+                all.extend(shared_gate);
+            }
+        }
+        all
+    }};
+}
+
+impl Layer {
+    /// In the order of use.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.sublayers.iter().map(|sublayer| &sublayer.block)
+    }
+
+    pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        self.sublayers.iter_mut().map(|sublayer| &mut sublayer.block)
+    }
+
+    /// Every linear layer, in the order of use.
+    pub fn projections(&self) -> Vec<&Projection> {
+        self.blocks().flat_map(|block| projections!(block)).collect()
+    }
+
+    pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
+        self.blocks_mut().flat_map(|block| projections!(block)).collect()
+    }
+
+    /// That of its first norm.
+    pub fn epsilon(&self) -> Option<f32> {
+        let mut norms =
+            self.sublayers.iter().flat_map(|sublayer| sublayer.before.iter().chain(&sublayer.after));
+        norms.next().map(|norm| norm.epsilon)
+    }
+}
