@@ -64,7 +64,7 @@ def seeds() -> dict[str, list[bytes]]:
         {f"mp_rank_0{tp}/model_optim_rng.pt": rank for tp in range(2)},
         files_in(PADDLE / "tp2"),
     ]
-    mappings = [path.read_bytes() for path in sorted((ROOT / "mappings").glob("*.zoo"))]
+    mappings = [path.read_bytes() for path in sorted((ROOT / "mappings").rglob("*.zoo"))]
     return {
         "pickle": [pickle.dumps(values, protocol) for protocol in range(2, 6)] + [model[".metadata"]],
         "zip": [saved(plain), saved(views), saved(views, _use_new_zipfile_serialization=False)],

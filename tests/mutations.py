@@ -7,9 +7,8 @@ import zipfile
 from dataclasses import dataclass
 from io import BytesIO
 
-from support import ROOT, copy_of, dist_metadata, tiny, weights_dir, zoo, zoo_json
+from support import MAPPINGS, ROOT, copy_of, dist_metadata, tiny, weights_dir, zoo, zoo_json
 
-MAPPINGS = ROOT / "mappings"
 MEGATRONS_DEFAULTS = json.loads((ROOT / "src/megatron/arguments.json").read_text())["defaults"]
 # Defaults on which no shape depends, so that a tiny model's config can do without the key.
 OTHER_DEFAULTS = {
@@ -39,14 +38,14 @@ class Mutation:
     without: str | None = None
 
     def __str__(self):
-        line = (MAPPINGS / f"{self.file}.zoo").read_text()[: self.start].count("\n") + 1
+        line = MAPPINGS[self.file].read_text()[: self.start].count("\n") + 1
         return f"{self.file}.zoo:{line}: {self.old} -> {self.new}" if self.old else self.new
 
     def write(self, family, folder):
         """The options that give zoo the changed mapping. Its files stand in for the built-in ones."""
         folder.mkdir()
         for name in files_of(family):
-            text = (MAPPINGS / f"{name}.zoo").read_text()
+            text = MAPPINGS[name].read_text()
             if name == self.file and self.old:
                 start = text.index(self.old) if self.start is None else self.start
                 text = text[:start] + self.new + text[start + len(self.old) :]
@@ -58,7 +57,7 @@ class Mutation:
 
 
 def files_of(name):
-    lists = re.findall(r"(?m)^include (.*)$", (MAPPINGS / f"{name}.zoo").read_text())
+    lists = re.findall(r"(?m)^include (.*)$", MAPPINGS[name].read_text())
     return sorted({name}.union(*(files_of(other) for names in lists for other in names.split(", "))))
 
 
@@ -79,19 +78,19 @@ def of_flags(family, trainer):
         if value is not True and other_value(value) is not None:
             yield Mutation(family, f"flag {flag} = {json.dumps(other_value(value))}")
     yield from (Mutation(family, f"flag {flag} = true") for flag in SWITCHES if flag not in flags)
-    own = re.findall(r"(?m)^flag (--zoo-\S+) = true$", (MAPPINGS / f"{family}.zoo").read_text())
+    own = re.findall(r"(?m)^flag (--zoo-\S+) = true$", MAPPINGS[family].read_text())
     yield from (Mutation(family, f"flag {flag} = null") for flag in own)
 
 
 def of_defaults(family):
     for key, value in OTHER_DEFAULTS.items():
-        if any(f"default {key} " in (MAPPINGS / f"{name}.zoo").read_text() for name in files_of(family)):
+        if any(f"default {key} " in MAPPINGS[name].read_text() for name in files_of(family)):
             yield Mutation(family, f"default {key} = {json.dumps(value)}", without=key)
 
 
 def of_rules(name):
     """Each of Megatron's names changed, each mark dropped or moved, and each linear layer made stateless."""
-    text = (MAPPINGS / f"{name}.zoo").read_text()
+    text = MAPPINGS[name].read_text()
     for pattern, new in [
         (r"(?<=<=> )([a-z][\w.]*)(?=[ \n])", r"other_\1"),
         (r"(?<=<=> )([\w.]+) (\[\w+\]) or ([\w.]+)", r"\3 \2 or \1"),

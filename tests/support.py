@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+MAPPINGS = {path.stem: path for path in sorted((ROOT / "mappings").rglob("*.zoo"))}
 JUDGE = ROOT / "tools" / "judge"
 BRIDGE_JUDGE = ROOT / "tools" / "bridge-judge"
 ZOO = os.environ.get("ZOO", str(ROOT / "target" / "debug" / "zoo"))
@@ -137,6 +138,14 @@ def copy_of(folder, to, **config):
     if config:
         path = to / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return to
+
+
+def copy_of_mappings(to):
+    """The built-in files in one folder, where a user's `include` finds them."""
+    to.mkdir()
+    for path in MAPPINGS.values():
+        shutil.copy(path, to)
     return to
 
 

@@ -454,8 +454,15 @@ def test_a_family_needs_few_lines_of_its_own(files, limit):
 
 
 def test_no_mapping_is_crammed():
-    for path in (ROOT / "mappings").iterdir():
+    for path in (ROOT / "mappings").rglob("*.zoo"):
         assert max(map(len, path.read_text().splitlines())) <= 110, path.name
+
+
+def test_families_lie_apart_from_shared_blocks():
+    paths = list((ROOT / "mappings").rglob("*.zoo"))
+    assert len({path.name for path in paths}) == len(paths)
+    for path in paths:
+        assert ("\nfamily " in path.read_text()) == (path.parent.name == "mappings"), path
 
 
 def test_the_table_of_models_is_current(models):

@@ -70,7 +70,7 @@ def test_what_zoo_writes_is_what_bridge_saved(name, tmp_path):
 
 
 def test_the_pass_finds_a_wrong_numbering_that_a_round_trip_hides(tmp_path):
-    text = (ROOT / "mappings" / "hybrid_model.zoo").read_text()
+    text = (ROOT / "mappings" / "blocks" / "hybrid_model.zoo").read_text()
     wrong = tmp_path / "hybrid_model.zoo"
     wrong.write_text(text.replace("place // 2, place % 2", "place // 2, 1 - place % 2"))
     hf = BRIDGE / "qwen3_5" / "hf"

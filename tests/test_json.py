@@ -116,6 +116,16 @@ def test_args():
     assert_documented("args --check", zoo_json("args", SAVED / "hf", "--check", "--", *flags, status=1))
 
 
+def test_suggestions(tmp_path):
+    tensors = read_hf(MOE)
+    tensors |= {
+        "other": tensors.pop("model.norm.weight"),
+        "model.layers.0.input_layernorm.weight": tensors["lm_head.weight"],
+    }
+    model = write_hf(copy_of(MOE, tmp_path / "hf", model_type="okapi"), tensors)
+    assert_documented("mapping suggest", zoo_json("mapping", "suggest", model))
+
+
 def test_mappings():
     assert_documented("models", *zoo_json("models"))
     check = ["mapping", "check", ROOT / "mappings" / "qwen3_moe.zoo"]

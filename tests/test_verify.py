@@ -1,14 +1,23 @@
 """`zoo verify` of two checkpoints: what must pass, and that each fault fails and is named."""
 
 import json
-import shutil
 from html.parser import HTMLParser
 
 import pytest
 import torch
 import transformers
 
-from support import FIXTURES, ROOT, assert_same, copy_of, read_hf, tiny, weights_dir, zoo, zoo_json
+from support import (
+    FIXTURES,
+    assert_same,
+    copy_of,
+    copy_of_mappings,
+    read_hf,
+    tiny,
+    weights_dir,
+    zoo,
+    zoo_json,
+)
 from verifying import (
     GATE,
     LAYER,
@@ -177,7 +186,7 @@ WRONG_BOTH_WAYS = {
 @pytest.mark.parametrize("case", WRONG_BOTH_WAYS)
 def test_a_mapping_that_is_wrong_both_ways_fails_at_its_layer(case, tmp_path):
     family, change, stage, cause = WRONG_BOTH_WAYS[case]
-    model, folder = tiny(family), shutil.copytree(ROOT / "mappings", tmp_path / "mappings")
+    model, folder = tiny(family), copy_of_mappings(tmp_path / "mappings")
     change(folder, family)
     mapping = ["--mapping", folder / f"{family}.zoo"]
     dist = to_dist(model, tmp_path / "dist", "--trainer", "megatron", *mapping)
@@ -196,7 +205,7 @@ def test_narrowing_does_not_hide_a_wrong_mapping(tmp_path):
     assert report["weights"]["tolerances"] == ["rounded to nearest in the narrower type"]
     verify(master, tmp_path / "right", "--exact", "--weights-only", passes=False)
 
-    folder = shutil.copytree(ROOT / "mappings", tmp_path / "mappings")
+    folder = copy_of_mappings(tmp_path / "mappings")
     swap_gate_and_up_in_layer_2(folder, "qwen3")
     mapping = ["--mapping", folder / "qwen3.zoo"]
     wrong = to_dist(master, tmp_path / "wrong", "--dtype", "bf16", *mapping)

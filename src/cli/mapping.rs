@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use super::{Output, Status};
 use crate::describe::mapping::{self, Checked};
-use crate::error::{Result, counted};
-use crate::open;
+use crate::describe::suggest::suggest;
+use crate::error::{AddContext, Result, counted};
+use crate::hub::Download;
+use crate::open::{self, OpenOptions};
 
 #[derive(clap::Subcommand)]
-#[command(override_usage = "zoo mapping check <FILE> [OPTIONS]")]
+#[command(override_usage = "zoo mapping check <FILE> [OPTIONS]\n       zoo mapping suggest <MODEL>")]
 pub enum Command {
     /// Check a mapping file: its syntax, its names, and that each rule lists every element once
     Check {
@@ -18,12 +20,26 @@ pub enum Command {
         #[arg(long, value_name = "MODEL")]
         config: Option<PathBuf>,
     },
+    /// Print a first mapping for a model of an unknown family, with what no rule covers yet
+    Suggest {
+        /// A Hugging Face folder or a Hub id
+        model: PathBuf,
+    },
 }
 
-pub fn run(Command::Check { file, config }: Command, output: &Output) -> Result<Status> {
-    let config = config.map(|model| open::config(&model, None)).transpose()?;
-    let checked = mapping::check(&file, config.as_ref())?;
-    output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))
+pub fn run(command: Command, output: &Output) -> Result<Status> {
+    match command {
+        Command::Check { file, config } => {
+            let config = config.map(|model| open::config(&model, None)).transpose()?;
+            let checked = mapping::check(&file, config.as_ref())?;
+            output.result(&checked, || format!("{} is valid: {}", file.display(), contents(&checked)))
+        }
+        Command::Suggest { model } => {
+            let options = OpenOptions { download: Download::Headers, ..OpenOptions::default() };
+            let suggestion = suggest(&open::open(&model, &options)?.checkpoint).context(model.display())?;
+            output.result(&suggestion, || suggestion.draft.trim_end().to_owned())
+        }
+    }
 }
 
 fn contents(Checked { model_types, frameworks, rules }: &Checked) -> String {

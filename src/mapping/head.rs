@@ -1,7 +1,7 @@
 //! What a model ends in: the vocabulary, a score for each label, or nothing.
 //!
 //! A family states only its language model. The *class* in config.json and the tensors say which [`Head`] a
-//! checkpoint has, and `mappings/heads.zoo` has the endings of the classes and the rules of the other heads.
+//! checkpoint has, and `mappings/blocks/heads.zoo` has the endings of the classes and the rules of the other heads.
 //! A checkpoint is *bare* if its names lack the backbone's prefix: `layers.0` for `model.layers.0`.
 
 use std::collections::BTreeSet;

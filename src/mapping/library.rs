@@ -91,8 +91,13 @@ impl Library {
 
     /// Every family, the user's first.
     pub fn families(&self) -> Result<Vec<Family>> {
+        Ok(self.families_by_file()?.into_iter().map(|(_, family)| family).collect())
+    }
+
+    /// The same, each with the name that includes it.
+    pub fn families_by_file(&self) -> Result<Vec<(String, Family)>> {
         let files = self.files()?.filter(|(_, file)| !file.model_types.is_empty());
-        files.map(|(_, file)| self.assemble(file)).collect()
+        files.map(|(name, file)| Ok((name.clone(), self.assemble(file)?))).collect()
     }
 
     /// The family of a config's `model_type`.
@@ -102,7 +107,7 @@ impl Library {
         let Some((_, file)) = self.files()?.find(|(_, file)| maps(file)) else {
             bail!(
                 "unknown family: no mapping has the model_type {wanted}";
-                "`zoo models` lists the families, and {MAPPING_FILE} adds one of your own"
+                "`zoo models` lists the families; `zoo mapping suggest MODEL` drafts one of your own, and {MAPPING_FILE} adds it"
             );
         };
         let family = self.assemble(file)?;

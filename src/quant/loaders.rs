@@ -59,7 +59,7 @@ impl Rename {
     }
 }
 
-/// The lists of `mappings/loaders.zoo`, each after the family's own list of that name.
+/// The lists of `mappings/blocks/loaders.zoo`, each after the family's own list of that name.
 #[derive(Clone, Debug)]
 pub struct Loaders {
     fused: Vec<Vec<String>>,
