@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::output::printable;
 use super::{Output, Status};
 use crate::describe::mapping::{self, Checked};
 use crate::describe::suggest::suggest;
@@ -37,7 +38,7 @@ pub fn run(command: Command, output: &Output) -> Result<Status> {
         Command::Suggest { model } => {
             let options = OpenOptions { download: Download::Headers, ..OpenOptions::default() };
             let suggestion = suggest(&open::open(&model, &options)?.checkpoint).context(model.display())?;
-            output.result(&suggestion, || suggestion.draft.trim_end().to_owned())
+            output.result(&suggestion, || printable(suggestion.draft.lines().map(String::from)))
         }
     }
 }
