@@ -259,7 +259,9 @@ def test_a_damaged_rank_is_named(tmp_path, damage, saying):
 def test_a_head_of_another_name_needs_no_extra_state(options, tmp_path):
     """Only a spec of the user's own can build such a module."""
     decoder, own = tmp_path / "decoder.zoo", tmp_path / "okapi.zoo"
-    decoder.write_text((ROOT / "mappings/decoder.zoo").read_text().replace("output_layer.", "unembed."))
+    decoder.write_text(
+        (ROOT / "mappings/blocks/decoder.zoo").read_text().replace("output_layer.", "unembed.")
+    )
     own.write_text('zoo 1\nfamily okapi for megatron\ninclude qwen3\nflag --spec = ["okapi", "spec"]\n')
     hf = copy_of(tiny("qwen3", tie_word_embeddings=False), tmp_path / "hf", model_type="okapi")
     mappings = ["--mapping", decoder, "--mapping", own]
