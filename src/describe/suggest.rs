@@ -3,6 +3,7 @@
 //! There is a draft for each built-in family, which only includes that family. Each is expanded with the
 //! model's config and held against its tensors, and the one with the fewest gaps is the suggestion.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rayon::prelude::*;
@@ -54,6 +55,8 @@ pub struct Gap {
 
 struct Candidate {
     include: String,
+    /// How many frameworks its family has, which is most for the common ones.
+    frameworks: usize,
     text: String,
     gaps: Gaps,
 }
@@ -64,23 +67,33 @@ pub fn suggest(checkpoint: &Checkpoint) -> Result<Suggestion> {
     let (mut drafts, prefixes) = (Vec::new(), prefixes(&checkpoint.tensors));
     for (include, family) in Library::default().families_by_file()? {
         let start = opening(model_type, &include, &family);
-        drafts.extend(prefixes.iter().map(|lines| (include.clone(), format!("{start}{lines}"))));
+        let frameworks = family.frameworks().len();
+        drafts.extend(prefixes.iter().map(|lines| (include.clone(), frameworks, format!("{start}{lines}"))));
     }
-    let tried = drafts.into_par_iter().filter_map(|(include, text)| {
+    let tried = drafts.into_par_iter().filter_map(|(include, frameworks, text)| {
         // A family that needs settings which this config lacks is not the nearest.
         let gaps = gaps_of(&text, checkpoint).ok()?;
-        Some(Candidate { include, text, gaps })
+        let uncovered: usize = gaps.uncovered.iter().map(|gap| gap.count).sum();
+        (uncovered < checkpoint.tensors.len()).then_some(Candidate { include, frameworks, text, gaps })
     });
     let mut candidates: Vec<Candidate> = tried.collect();
-    // Of equals, the shortest draft has the plainest family and no needless line.
-    candidates.sort_by_key(|it| (it.gaps.size(), it.include != model_type, it.text.len()));
+    candidates.sort_by_key(|Candidate { include, frameworks, text, gaps }| {
+        (
+            gaps.rules_to_write(),
+            !gaps.warnings.is_empty(),
+            include != model_type,
+            Reverse(*frameworks),
+            text.len(),
+        )
+    });
     let mut seen = BTreeSet::new();
     candidates.retain(|candidate| seen.insert(candidate.include.clone()));
 
     let runners_up = candidates.iter().skip(1).take(RUNNERS_UP).map(|it| it.include.clone()).collect();
-    let nearest = candidates.into_iter().next().context("no built-in family can be expanded with its config");
+    let nearest =
+        candidates.into_iter().next().context("no built-in family fits its config and any of its tensors");
     let Candidate { include, text, gaps } = nearest.map_err(|error| {
-        error.hint("they all read the sizes under Llama's keys, such as hidden_size and num_hidden_layers")
+        error.hint("they all want keys such as hidden_size, and names such as layers.0.self_attn")
     })?;
     let draft = text + &gaps.comments();
     Ok(Suggestion { model_type: model_type.into(), nearest: include, runners_up, draft, gaps })
@@ -166,10 +179,9 @@ impl Gaps {
         Self { uncovered, misshapen, missing, warnings: Vec::new() }
     }
 
-    /// What there is to write: the rules first, and then the settings.
-    fn size(&self) -> (usize, usize) {
-        let rules = self.uncovered.len() + self.misshapen.len() + self.missing.len();
-        (rules, self.warnings.iter().map(String::len).sum())
+    /// A tensor under another name is both uncovered and missing, and takes one rule.
+    fn rules_to_write(&self) -> usize {
+        self.uncovered.len().max(self.missing.len()) + self.misshapen.len()
     }
 
     fn comments(&self) -> String {
