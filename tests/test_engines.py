@@ -84,6 +84,8 @@ def cases():
                 continue
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
+            if (scheme, choice) == ("mxfp4", "layer") and family in ("ernie4_5_moe", "kimi_k2"):
+                continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
 
 
