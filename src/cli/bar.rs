@@ -31,13 +31,16 @@ struct Shown {
 
 impl Shown {
     fn new(task: Task, done: u64, total: u64) -> Self {
-        let write_pace = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+        let write_pace = move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
             if state.elapsed() >= WARM_UP {
-                let _ = out.write_str(&pace(state.per_sec(), state.eta()));
+                let _ = out.write_str(&pace(task, state.per_sec(), state.eta()));
             }
         };
         // The figures have a fixed width, so that the bar keeps its own.
-        let template = "{prefix} {wide_bar} {decimal_bytes:>9} of {decimal_total_bytes}{pace:<23}";
+        let template = match task {
+            Task::Calibrating => "{prefix} {wide_bar} {pos:>3} of {len} layers{pace:<23}",
+            _ => "{prefix} {wide_bar} {decimal_bytes:>9} of {decimal_total_bytes}{pace:<23}",
+        };
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = BARS
             .add(ProgressBar::new(total))
@@ -51,21 +54,28 @@ impl Shown {
     }
 
     fn update(&mut self, done: u64, total: u64, output: &Output) {
-        let Self { bar, last_logged, .. } = self;
+        let Self { task, bar, last_logged } = self;
         if bar.length() != Some(total) {
             bar.set_length(total);
         }
         bar.set_position(done.max(bar.position()));
         if BARS.is_hidden() && last_logged.elapsed() >= LOG_INTERVAL {
             *last_logged = Instant::now();
-            let pace = pace(bar.per_sec(), bar.eta());
-            output.note(format_args!("{}: {} of {}{pace}", bar.prefix(), bytes(done), bytes(total)));
+            let share = match task {
+                Task::Calibrating => format!("{done} of {total} layers"),
+                _ => format!("{} of {}", bytes(done), bytes(total)),
+            };
+            output.note(format_args!("{}: {share}{}", bar.prefix(), pace(*task, bar.per_sec(), bar.eta())));
         }
     }
 }
 
-fn pace(bytes_per_second: f64, left: Duration) -> String {
-    format!(", {}/s, {:#} left", bytes(bytes_per_second as u64), HumanDuration(left))
+fn pace(task: Task, per_second: f64, left: Duration) -> String {
+    let left = HumanDuration(left);
+    match task {
+        Task::Calibrating => format!(", {left:#} left"),
+        _ => format!(", {}/s, {left:#} left", bytes(per_second as u64)),
+    }
 }
 
 /// A context whose events are shown.

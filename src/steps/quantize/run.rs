@@ -99,7 +99,7 @@ impl Calibrated {
             (*cache_scales > 0).then(|| format!("the caches of {cache_scales} layers")),
         ];
         let learned: Vec<String> = learned.into_iter().flatten().collect();
-        let mut notes = vec![format!("calibrated {} on {tokens} tokens", learned.join(" and "))];
+        let mut notes = vec![format!("calibrated {} on {tokens} tokens", learned.join(", "))];
         if !fallbacks.is_empty() {
             let (count, names) = (fallbacks.len(), some_of(fallbacks));
             notes.push(format!(
