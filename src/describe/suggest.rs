@@ -92,7 +92,7 @@ pub fn suggest(checkpoint: &Checkpoint) -> Result<Suggestion> {
     let runners_up = candidates.iter().skip(1).take(RUNNERS_UP).map(|it| it.include.clone()).collect();
     let nearest =
         candidates.into_iter().next().context("no built-in family fits its config and any of its tensors");
-    let Candidate { include, text, gaps } = nearest.map_err(|error| {
+    let Candidate { include, text, gaps, .. } = nearest.map_err(|error| {
         error.hint("they all want keys such as hidden_size, and names such as layers.0.self_attn")
     })?;
     let draft = text + &gaps.comments();
