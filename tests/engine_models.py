@@ -67,6 +67,17 @@ SIZES = {
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "mistral": {},
     "mixtral": NARROW,
+    "nemotron_h": HEADS
+    | EXPERTS
+    | dict(
+        hybrid_override_pattern="ME*-",
+        num_hidden_layers=4,
+        mamba_num_heads=128,
+        mamba_head_dim=4,
+        ssm_state_size=32,
+        moe_shared_expert_intermediate_size=256,
+        moe_latent_size=128,
+    ),
     "phi3": {},
     "qwen2": {},
     "qwen2_5_vl": TOWER | mrope([16, 8, 8]),
@@ -81,9 +92,9 @@ SIZES = {
 }
 FAMILIES = sorted([*SIZES, "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
 WITH_EXPERTS = [
-    family for family in FAMILIES if re.search("deepseek|moe|oss|kimi|minimax|mixtral|next", family)
+    family for family in FAMILIES if re.search("deepseek|moe|oss|kimi|minimax|mixtral|next|nemotron", family)
 ]
-WITH_MTP = [family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next", family)]
+WITH_MTP = [family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next|nemotron", family)]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),

@@ -32,6 +32,7 @@ FAMILIES = {
     "mimo": {},
     "minimax_m2": {},
     "mistral": {},
+    "nemotron_h": {},
     "qwen2": {},
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3": {},
@@ -99,8 +100,8 @@ def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
     hf = model(family, folder / "hf")
     dist = to_dist(hf, folder / "dist")
     printed = bridge_judge(bridge, "autoload", dist, "--hf", hf)
-    # The attention of Gemma 3 with its tower needs Transformer Engine.
-    assert ("tensors equal" if family == "gemma3" else "logits agree") in printed, printed
+    # The attention of Gemma 3 with its tower needs Transformer Engine, and Mamba its kernels.
+    assert ("tensors equal" if family in ("gemma3", "nemotron_h") else "logits agree") in printed, printed
 
 
 def assert_zoo_reads_bridges_save(bridge, family, folder):

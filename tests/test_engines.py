@@ -56,6 +56,7 @@ SAMPLE = {
     "minimax_m2 int4 layer": [],
     "mistral fp8 layer": [],
     "mixtral int4 layer": [],
+    "nemotron_h fp8 all": [],
     "phi3 fp8 all": [],
     "qwen2 static_nvfp4 all": [],
     "qwen2_5_vl int4 layer": [],

@@ -22,6 +22,8 @@ READ_BY_THE_PASS = """
     index_n_heads index_head_dim index_topk
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     linear_conv_kernel_dim
+    layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
+    time_step_min
     num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor
 """.split()
 
@@ -53,7 +55,9 @@ def defaults() -> dict[str, dict[str, Any]]:
             config = transformers.AutoConfig.for_model(model_type)
             text = config.get_text_config()
             # The outer model of a multimodal one owns the output layer.
-            found[model_type] = declared(text) | declared(config) | rope(text.rope_parameters)
+            found[model_type] = declared(text) | declared(config)
+            if not conventions.get("no_rope"):
+                found[model_type] |= rope(text.rope_parameters)
     return found
 
 

@@ -136,7 +136,7 @@ struct Recorder<'a> {
     grams: &'a Grams,
     /// For each routed expert, its tokens so far.
     tokens_of: &'a RefCell<Vec<Vec<usize>>>,
-    /// Whether a block of the layer reads what its experts give.
+    /// Whether anything in the layer reads what its experts give.
     needs_experts: bool,
 }
 
@@ -194,7 +194,7 @@ impl Calibrator<'_> {
     fn record_mlp(&self, grams: &Grams, mlp: &Mlp, x: &Matrix) -> Result<()> {
         self.record(grams, &mlp.up, x)?;
         if self.is_chosen(&mlp.down) {
-            let inner = self.device.glu(&self.device.linear(x, &mlp.up.linear)?, mlp.glu)?;
+            let inner = mlp.nonlinearity.apply(self.device, &self.device.linear(x, &mlp.up.linear)?)?;
             self.record(grams, &mlp.down, &inner)?;
         }
         Ok(())
@@ -204,7 +204,7 @@ impl Calibrator<'_> {
         let (grams, tokens_of) = (Grams::default(), RefCell::default());
         let is_moe = |block: &&Block| matches!(block, Block::Moe(_));
         ensure!(layer.blocks().filter(is_moe).count() <= 1, "GPTQ takes one block of experts in a layer");
-        let needs_experts = layer.blocks().last().filter(is_moe).is_none();
+        let needs_experts = !matches!(layer.blocks().last(), Some(Block::Moe(Moe { latent: None, .. })));
         for batch in &self.batches {
             let watcher =
                 Recorder { calibrator: self, batch, grams: &grams, tokens_of: &tokens_of, needs_experts };
@@ -223,7 +223,7 @@ impl Calibrator<'_> {
     }
 
     fn round_expert(&mut self, moe: &mut Moe, expert: usize, tokens: &[usize]) -> Result<()> {
-        let mlp = Mlp { up: moe.ups[expert].clone(), glu: moe.glu, down: moe.downs[expert].clone() };
+        let mlp = Mlp { up: moe.ups[expert].clone(), nonlinearity: moe.nonlinearity, down: moe.downs[expert].clone() };
         let names = mlp.up.parts.iter().chain(&mlp.down.parts).map(|part| &part.name);
         let names: Vec<String> = names.filter(|name| self.chosen.contains_key(*name)).cloned().collect();
         if names.is_empty() || tokens.len() < fewest_tokens(mlp.up.inputs()) {

@@ -8,14 +8,17 @@
 pub mod cpu;
 pub mod cuda;
 mod router;
+mod state_space;
 
 use std::any::Any;
 use std::ops::Range;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 pub use self::cpu::Cpu;
 pub use self::router::{Groups, Router, Score};
+pub use self::state_space::{StateSizes, StateSpace};
 use crate::context::{Event, report};
 use crate::error::{AddContext, Result, bail};
 use crate::option::{DEVICE, PRECISION};
@@ -129,6 +132,15 @@ pub trait Device {
     /// `activation(min(gate, limit)) * (clamp(up, ±limit) + offset)` of rows `gate + up`.
     fn glu(&self, x: &Matrix, glu: Glu) -> Result<Matrix>;
 
+    /// `max(x, 0)²`.
+    fn squared_relu(&self, x: &Matrix) -> Result<Matrix> {
+        let mut values = self.values(x)?;
+        // Unlike `max`, `clamp` keeps a NaN.
+        let square = |value: &mut f32| *value = value.clamp(0.0, f32::INFINITY).powi(2);
+        values.par_chunks_mut(x.columns).for_each(|row| row.iter_mut().for_each(square));
+        self.upload(&values, x.columns)
+    }
+
     /// The given columns of one or two matrices side by side.
     fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
 
@@ -161,6 +173,11 @@ pub trait Device {
     /// The gated delta rule on rows `query + key + value` and `beta + alpha`, all head by head.
     /// Returns rows of `value_heads * value_size`.
     fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
+
+    /// Mamba-2 on rows `z + x + B + C + dt`. Returns rows of `heads * head_size`.
+    fn state_space(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {
+        self.upload(&space.compute(&self.values(x)?, length)?, space.sizes.inner())
+    }
 
     /// `sum += xᵀ · x` over some rows, where `sum` is [columns, columns].
     fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;

@@ -194,14 +194,16 @@ fn from_flags(flags: &Flags, setting: &Setting) -> Object {
 
     let mut take_switch = |field: &str| fields.shift_remove(field).is_some_and(|on| on == true);
     let tied = !take_switch("untie_embeddings_and_output_weights");
+    let is_ungated = take_switch("squared_relu");
     let activation = match (take_switch("swiglu"), take_switch("quick_geglu")) {
+        _ if is_ungated => named("megatron.core.activations.squared_relu".into()),
         (true, _) => named("torch.nn.functional.silu".into()),
         (_, true) => named("megatron.core.fusions.fused_bias_geglu.quick_gelu".into()),
         // The family's class has its own.
         _ => Value::Null,
     };
     fields.insert("share_embeddings_and_output_weights".into(), tied.into());
-    fields.insert("gated_linear_unit".into(), true.into());
+    fields.insert("gated_linear_unit".into(), (!is_ungated).into());
     fields.insert("activation_func".into(), activation);
     let vocabulary = flags.get("--vocab-size").and_then(Value::as_u64).unwrap_or(0);
     fields.insert("should_pad_vocab".into(), (!vocabulary.is_multiple_of(sizes.tp as u64)).into());

@@ -121,6 +121,8 @@ impl Resolved {
             self.set("--experimental-attention-variant", "dsa");
             self.set("--multi-latent-attention", true);
         }
+        // A repeated MTP layer is stored once, and the tensors say how many there are.
+        self.set("--mtp-use-repeated-layer", false);
         self.set(HYBRID_PATTERN, letters);
     }
 
@@ -129,6 +131,9 @@ impl Resolved {
             (as_integer(self.get("--hidden-size")), self.get("--num-attention-heads").clone());
         let head_size = hidden.zip(as_integer(&heads)).and_then(|(hidden, heads)| hidden.checked_div(heads));
         self.set_if_absent("--kv-channels", head_size);
+        let mamba = hidden.zip(as_integer(self.get("--mamba-head-dim")));
+        let mamba_heads = mamba.and_then(|(hidden, size)| hidden.checked_mul(2)?.checked_div(size));
+        self.set_if_absent("--mamba-num-heads", mamba_heads);
         // The usual scale of attention is by the head's size.
         if same(self.get("--zoo-query-pre-attn-scalar"), self.get("--kv-channels")) {
             self.set("--zoo-query-pre-attn-scalar", Value::Null);
@@ -211,6 +216,7 @@ impl Resolved {
             When::ScaledRope => self.has("--use-rope-scaling"),
             When::Yarn => self.get("--position-embedding-type") == "yarn",
             When::Stretched => stretches(self) || stretches(run),
+            When::Mamba => self.get(HYBRID_PATTERN).as_str().is_some_and(|letters| letters.contains('M')),
             When::Experts => experts,
             When::SoftmaxRouter => experts && self.get("--moe-router-score-function") == "softmax",
             When::SharedExpert => self.has("--moe-shared-expert-intermediate-size"),

@@ -24,7 +24,7 @@ understood:
   swiglu: {meaning: gated SiLU, default: false}
   quick_geglu: {meaning: gated quick GELU, default: false}
   openai_gelu: {meaning: another activation, default: false}
-  squared_relu: {meaning: another activation, default: false}
+  squared_relu: {meaning: squared ReLU without a gate, default: false}
   glu_linear_offset: {meaning: offset in the gated activation, default: 0}
   activation_func_clamp_value: {meaning: limit in the gated activation}
   disable_bias_linear: {meaning: linear layers without biases, default: false, opposite: add_bias_linear}
@@ -75,6 +75,10 @@ understood:
   linear_value_head_dim: {meaning: size of linear attention's value heads, default: 128, when: DeltaNet}
   linear_num_key_heads: {meaning: linear attention's key heads, default: 16, when: DeltaNet}
   linear_num_value_heads: {meaning: linear attention's value heads, default: 32, when: DeltaNet}
+  mamba_num_heads: {meaning: Mamba's heads, when: Mamba}
+  mamba_head_dim: {meaning: Mamba's head size, default: 64, when: Mamba}
+  mamba_num_groups: {meaning: groups of Mamba's heads, default: 8, when: Mamba}
+  mamba_state_dim: {meaning: Mamba's state size, default: 128, when: Mamba}
   dsa_indexer_n_heads: {meaning: the indexer's heads, when: Indexer}
   dsa_indexer_head_dim: {meaning: size of the indexer's heads, when: Indexer}
   dsa_indexer_topk: {meaning: tokens that the indexer picks, when: Indexer}
@@ -209,7 +213,8 @@ harmless: [
   "*_sync_func", "*_grads_func", "*_scale_func",
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
-  mup_*, mhc_*, wide_residual_*, moe_shortcut_*, mamba_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
+  mup_*, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
+  mamba_chunk_size, mamba_replay_*, keep_mtp_spec_in_bf16,
   is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hash_moe_vocab_size,
   relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,
   # Other kinds of model, and what older versions saved.

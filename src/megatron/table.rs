@@ -41,6 +41,7 @@ pub enum When {
     LatentYarn,
     /// YaRN in either kind of attention, with a factor above 1.
     Stretched,
+    Mamba,
     Experts,
     SoftmaxRouter,
     SharedExpert,

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::LowRank;
 use super::rope::Rotary;
-use crate::device::{DeltaRule, Glu, HeadLayout, Linear, Norm, Router};
+use crate::device::{DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace};
 use crate::error::Result;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -217,10 +217,38 @@ pub struct DeltaNet {
     pub output: Projection,
 }
 
+/// Mamba-2.
+pub struct Mamba {
+    pub input: Projection,
+    pub space: StateSpace,
+    pub output: Projection,
+}
+
+/// What stands between an MLP's two linear layers.
+#[derive(Clone, Copy)]
+pub enum Nonlinearity {
+    Gated(Glu),
+    SquaredRelu,
+}
+
+impl Nonlinearity {
+    /// How many values it reads to give `width`.
+    pub fn inputs(self, width: usize) -> usize {
+        if matches!(self, Self::Gated(_)) { 2 * width } else { width }
+    }
+
+    pub fn apply(self, device: &dyn Device, x: &Matrix) -> Result<Matrix> {
+        match self {
+            Self::Gated(glu) => device.glu(x, glu),
+            Self::SquaredRelu => device.squared_relu(x),
+        }
+    }
+}
+
 pub struct Mlp {
-    /// Gives `gate + up`.
+    /// Gives `gate + up`, if there is a gate.
     pub up: Projection,
-    pub glu: Glu,
+    pub nonlinearity: Nonlinearity,
     pub down: Projection,
 }
 
@@ -229,8 +257,10 @@ pub struct Moe {
     pub router: Router,
     /// For each expert, as in [`Mlp`].
     pub ups: Vec<Projection>,
-    pub glu: Glu,
+    pub nonlinearity: Nonlinearity,
     pub downs: Vec<Projection>,
+    /// Into the narrower space in which the routed experts work, and out of it.
+    pub latent: Option<[Projection; 2]>,
     pub shared: Option<Mlp>,
     pub shared_gate: Option<Projection>,
 }

@@ -2,6 +2,7 @@
 //!
 //! transformers fixes it. vLLM takes the model's, and so does Megatron unless a newer run says otherwise.
 //! No conversion can remove that difference, so comparisons leave it out and tell of it.
+//! The same holds for the floor that transformers alone puts under Mamba's time step.
 
 use super::Network;
 use super::layer::Block;
@@ -10,11 +11,14 @@ use super::layer::Block;
 pub(super) const FIXED_EPSILON: f32 = 1e-6;
 
 impl Network {
-    /// Gives the norms within latent attention the model's epsilon, as the Megatron pass has it.
+    /// Gives the norms within latent attention the model's epsilon and Mamba no floor, as the Megatron pass has it.
     pub fn use_model_epsilon(&mut self) {
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             let Some(epsilon) = layer.epsilon() else { continue };
             for block in layer.blocks_mut() {
+                if let Block::Mamba(block) = block {
+                    block.space.least_step = 0.0;
+                }
                 if let Block::Latent(block) = block {
                     block
                         .query_norm
@@ -30,6 +34,13 @@ impl Network {
     pub(super) fn epsilon_note(&self) -> Option<String> {
         let mut blocks = self.layers.iter().flat_map(|layer| layer.blocks().map(move |block| (layer, block)));
         blocks.find_map(|(layer, block)| {
+            if let Block::Mamba(block) = block {
+                return Some(format!(
+                    "transformers keeps Mamba's time step above time_step_min and Megatron does not, so their \
+                     results can differ however the model is converted. zoo computed with a floor of {}",
+                    block.space.least_step
+                ));
+            }
             let Block::Latent(block) = block else { return None };
             let (model, used) = (layer.epsilon()?, block.kv_norm.epsilon);
             (model != FIXED_EPSILON).then(|| {

@@ -3,7 +3,7 @@
 //! A [`Layer`] is a list of [`Sublayer`]s, each of which adds what one [`Block`] makes of the hidden
 //! state to that state. Most layers have two: attention, and then an MLP.
 
-use super::blocks::{DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mlp, Moe, Projection};
+use super::blocks::{DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection};
 use crate::device::Norm;
 
 pub struct Layer {
@@ -22,6 +22,7 @@ pub enum Block {
     Grouped(GroupedAttention),
     Latent(LatentAttention),
     Delta(DeltaNet),
+    Mamba(Mamba),
     Mlp(Mlp),
     Moe(Moe),
 }
@@ -33,6 +34,7 @@ macro_rules! projections {
         match $block {
             Block::Grouped(GroupedAttention { qkv: input, output, .. })
             | Block::Delta(DeltaNet { input, output, .. })
+            | Block::Mamba(Mamba { input, output, .. })
             | Block::Mlp(Mlp { up: input, down: output, .. }) => all.extend([input, output]),
             Block::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
                 all.extend(query_down);
@@ -42,10 +44,16 @@ macro_rules! projections {
                 }
                 all.push(output);
             }
-            Block::Moe(Moe { logits, ups, downs, shared, shared_gate, .. }) => {
+            Block::Moe(Moe { logits, ups, downs, latent, shared, shared_gate, .. }) => {
                 all.push(logits);
+                let (narrow, widen) = match latent {
+                    Some([narrow, widen]) => (Some(narrow), Some(widen)),
+                    None => (None, None),
+                };
+                all.extend(narrow);
                 all.extend(ups);
                 all.extend(downs);
+                all.extend(widen);
                 if let Some(Mlp { up, down, .. }) = shared {
                     all.extend([up, down]);
                 }

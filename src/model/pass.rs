@@ -70,6 +70,10 @@ impl Pass<'_> {
             Block::Grouped(block) => self.grouped_attention(block, x),
             Block::Latent(block) => self.latent_attention(block, x, selected),
             Block::Delta(block) => self.delta_net(block, x),
+            Block::Mamba(block) => {
+                let all = self.project(&block.input, x)?;
+                self.project(&block.output, &self.device.state_space(&all, &block.space, self.length)?)
+            }
             Block::Mlp(mlp) => self.mlp(mlp, x),
             Block::Moe(moe) => self.moe(moe, x),
         }
@@ -209,7 +213,7 @@ impl Pass<'_> {
     }
 
     fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
-        self.project(&mlp.down, &self.device.glu(&self.project(&mlp.up, x)?, mlp.glu)?)
+        self.project(&mlp.down, &mlp.nonlinearity.apply(self.device, &self.project(&mlp.up, x)?)?)
     }
 
     fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
@@ -232,7 +236,11 @@ impl Pass<'_> {
 
     fn moe(&self, moe: &Moe, x: &Matrix) -> Result<Matrix> {
         let device = self.device;
-        let mut y = self.routed(moe, x, &self.route(moe, x)?)?;
+        let routes = self.route(moe, x)?;
+        let mut y = match &moe.latent {
+            Some([narrow, widen]) => self.project(widen, &self.routed(moe, &self.project(narrow, x)?, &routes)?)?,
+            None => self.routed(moe, x, &routes)?,
+        };
         if let Some(mlp) = &moe.shared {
             let mut shared = self.mlp(mlp, x)?;
             if let Some(gate) = &moe.shared_gate {
@@ -249,7 +257,7 @@ impl Pass<'_> {
             return device.upload(&vec![0.0; x.rows * x.columns], x.columns);
         }
         let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
-        let outputs = self.experts(&moe.downs, &routes.counts, &device.glu(&inner, moe.glu)?)?;
+        let outputs = self.experts(&moe.downs, &routes.counts, &moe.nonlinearity.apply(device, &inner)?)?;
         device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)
     }
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::Network;
-use super::blocks::Keys;
+use super::blocks::{Keys, Nonlinearity};
 use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
-use crate::device::{Glu, Groups, Router};
+use crate::device::{Groups, Router};
 
 impl Network {
     /// Each setting that affects the result and is not a weight, under config.json's name where it
@@ -72,17 +72,22 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
             all.push(("linear_num_key_heads", block.rule.key_heads.to_string()));
             all.push(("linear_num_value_heads", block.rule.value_heads.to_string()));
         }
-        Block::Mlp(mlp) => all.extend(glu_settings(mlp.glu)),
+        Block::Mamba(block) => {
+            all.push(("mamba_num_heads", block.space.sizes.heads.to_string()));
+            all.push(("n_groups", block.space.sizes.groups.to_string()));
+        }
+        Block::Mlp(mlp) => all.extend(mlp_settings(mlp.nonlinearity)),
         Block::Moe(moe) => {
             all.extend(router_settings(&moe.router));
-            all.extend(glu_settings(moe.glu));
+            all.extend(mlp_settings(moe.nonlinearity));
         }
     }
     all
 }
 
-fn glu_settings(glu: Glu) -> [(&'static str, String); 2] {
-    [
+fn mlp_settings(nonlinearity: Nonlinearity) -> Vec<(&'static str, String)> {
+    let Nonlinearity::Gated(glu) = nonlinearity else { return vec![("hidden_act", "relu2".into())] };
+    vec![
         ("hidden_act", format!("{:?}", glu.activation).to_lowercase()),
         ("swiglu_limit", or_none(Some(glu.limit).filter(|limit| limit.is_finite()))),
     ]
@@ -101,12 +106,15 @@ fn router_settings(router: &Router) -> [(&'static str, String); 6] {
     ]
 }
 
-fn rope_settings(rotary: &Rotary) -> [(&'static str, String); 4] {
+fn rope_settings(rotary: &Rotary) -> Vec<(&'static str, String)> {
+    if rotary.size == 0 {
+        return vec![("rotary_dim", "0".into())];
+    }
     let scaling = match &rotary.scaling {
         Scaling::None => "none".into(),
         other => format!("{other:?}"),
     };
-    [
+    vec![
         ("rope_theta", rotary.base.to_string()),
         ("rope_scaling", scaling),
         ("rotary_dim", rotary.size.to_string()),

@@ -84,6 +84,21 @@ understood:
   linear_value_head_dim: {type: size}
   linear_conv_kernel_dim: {type: size}
 
+  layers_block_type: {type: list of name or null}
+  hybrid_override_pattern: {type: name or null}
+  mtp_layers_block_type: {type: list of name or null}
+  mtp_hybrid_override_pattern: {type: name or null}
+  layer_norm_epsilon: {type: number}
+  mlp_hidden_act: {type: name}
+  mamba_hidden_act: {type: name}
+  mamba_num_heads: {type: size}
+  mamba_head_dim: {type: size}
+  ssm_state_size: {type: size}
+  n_groups: {type: size}
+  conv_kernel: {type: size}
+  moe_latent_size: {type: size or null}
+  moe_shared_expert_intermediate_size: {type: count or null}
+
   num_experts:
     {type: count or null, also: [num_local_experts, n_routed_experts, moe_num_experts, num_routed_experts]}
   num_experts_per_tok: {type: count, also: [moe_k, experts_per_token]}
@@ -144,12 +159,13 @@ harmless: [
   # Precision, kernels and caches.
   "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
   pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,
+  use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
   "*dropout*", "*_pdrop", initializer_range, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
-  multi_token_pred_lambda, sinkhorn_*,
+  multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor, time_step_rank,
   # What a call returns.
   output_attentions, output_hidden_states, output_router_logits, output_scores, output_past, return_dict*,
-  id2label, label2id, num_labels, problem_type, keys_to_ignore_at_inference,
+  id2label, label2id, num_labels, problem_type, keys_to_ignore_at_inference, num_logits_to_keep,
   # Tokens, and the settings for generating that transformers 4 kept here.
   "*_token_id", "*_token_ids", "*_token_index", "*suppress_tokens", bad_words_ids, prefix, max_length, min_length,
   do_sample, early_stopping, num_beam*, num_return_sequences, temperature, top_k, top_p, typical_p, "*_penalty",

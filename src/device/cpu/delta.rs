@@ -5,6 +5,7 @@ use rayon::prelude::*;
 
 use super::vector::{sigmoid, sum_of_squares};
 use super::{by_rows, values_of};
+use crate::device::state_space::softplus;
 use crate::device::{DeltaRule, Matrix};
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -45,10 +46,6 @@ pub fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize)
             out.copy_from_slice(&by_head[(run * length + row % length) * value_size..][..value_size]);
         }
     }))
-}
-
-fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
 /// One token of one head. `out` starts at zero.

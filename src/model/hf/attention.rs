@@ -37,7 +37,7 @@ impl Reader<'_> {
         })
     }
 
-    fn grouped_attention(
+    pub(super) fn grouped_attention(
         &self,
         scope: &Scope,
         index: usize,
@@ -76,6 +76,7 @@ impl Reader<'_> {
         // Despite its name, this lists a 1 for each layer that has RoPE.
         let turning = settings.read("no_rope_layers", "a list", Value::as_array)?;
         let rotary = match turning.and_then(|layers| layers.get(index)?.as_u64()) {
+            _ if self.config.conventions.no_rope => self.rotaries.full.still(),
             Some(0) => self.rotaries.full.still(),
             _ => self.rotaries.for_window(window).placed(0, self.config.conventions.interleaved_rope),
         };

@@ -25,12 +25,16 @@ pub struct Conventions {
     /// For a model type that transformers lacks: the one whose config class it uses.
     defaults_of: Option<String>,
     pub zero_centred_norms: bool,
+    /// Attention has no positions, whatever the config says of RoPE.
+    pub no_rope: bool,
     pub interleaved_rope: bool,
     pub interleaved_indexer: bool,
     /// Embeddings are multiplied by the root of their width.
     pub scaled_embedding: bool,
     /// The experts' activation is clamped and offset, with gate and up interleaved where they are fused.
     pub clamped_experts: bool,
+    /// MLPs and experts have no gate, and their activation is `mlp_hidden_act`.
+    pub ungated_mlps: bool,
     /// `norm_topk_prob` is true where neither the config nor its defaults have it.
     #[serde(skip)]
     pub usually_normalised_router: bool,
@@ -82,6 +86,8 @@ impl Conventions {
         Ok(Self {
             inferred: true,
             zero_centred_norms: flags.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
+            no_rope: flags.text("position_embedding_type")? == Some("none"),
+            ungated_mlps: flags.is_set("squared_relu")?,
             interleaved_rope: flags.is_set("rotary_interleaved")?,
             interleaved_indexer: flags.is_set("dsa_indexer_rope_interleaved")?,
             clamped_experts: flags.is_set("quick_geglu")?,
@@ -109,7 +115,9 @@ mod tests {
             for model_type in family.model_types() {
                 let bare = Config::parse(format!(r#"{{"model_type": "{model_type}"}}"#).as_bytes()).unwrap();
                 let filled = with_own_defaults(&bare).unwrap();
-                assert!(filled.get("rope_parameters.rope_theta").is_some(), "{model_type}");
+                let no_rope = record(model_type).is_some_and(|(_, known)| known.no_rope);
+                let key = if no_rope { "hidden_size" } else { "rope_parameters.rope_theta" };
+                assert!(filled.get(key).is_some(), "{model_type}");
             }
         }
     }

@@ -20,6 +20,7 @@ minimax_m2: {always_normalised_router: true}
 # transformers loads a Mistral that has `layer_types` as Ministral, which follows them.
 mistral: {windows: listed}
 mixtral: {windows: always, always_normalised_router: true}
+nemotron_h: {no_rope: true, ungated_mlps: true}
 phi3: {windows: always, yarn_is_long: true}
 qwen2: {windows: late, windows_are_opt_in: true}
 qwen2_5_vl: {windows: late, windows_are_opt_in: true}

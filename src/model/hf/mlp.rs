@@ -6,7 +6,7 @@ use super::Reader;
 use crate::config::Settings;
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::{AddContext, Result};
-use crate::model::blocks::{Mlp, Moe, Projection};
+use crate::model::blocks::{Mlp, Moe, Nonlinearity, Projection};
 use crate::model::layer::Block;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
@@ -31,7 +31,25 @@ pub fn activation(settings: &Settings, key: &'static str) -> Result<Option<Activ
     settings.text(key)?.map(named).transpose()
 }
 
+/// One of `count` experts without a gate, which read and write `outer` values, of tensors that hold them all.
+fn fused_ungated_expert(experts: &Scope, [count, outer]: [usize; 2], index: usize) -> Result<(Projection, Projection)> {
+    let width = experts.of_rank("up_proj", 3)?.shape()[1];
+    let matrix = |module: &str, outputs, inputs| -> Result<Projection> {
+        let weight = experts.tensor(module, &[count, outputs, inputs])?.select(0, index)?;
+        Ok(Projection::new(experts.name(&format!("{index}.{module}.weight")), weight, None))
+    };
+    Ok((matrix("up_proj", width, outer)?, matrix("down_proj", outer, width)?))
+}
+
 impl Reader<'_> {
+    fn nonlinearity(&self) -> Result<Nonlinearity> {
+        if !self.config.conventions.ungated_mlps {
+            return self.glu().map(Nonlinearity::Gated);
+        }
+        self.config.settings.allow("mlp_hidden_act|hidden_act", &[json!("relu2")])?;
+        Ok(Nonlinearity::SquaredRelu)
+    }
+
     fn glu(&self) -> Result<Glu> {
         let settings = &self.config.settings;
         let activation = activation(settings, "hidden_activation|hidden_act")?;
@@ -47,35 +65,44 @@ impl Reader<'_> {
     }
 
     pub(super) fn feed_forward(&self, layer: &Scope) -> Result<Block> {
-        let scope = layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp"));
+        self.mlp_or_experts(&layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp")))
+    }
+
+    pub(super) fn mlp_or_experts(&self, scope: &Scope) -> Result<Block> {
         Ok(match scope.any(&["experts"]) {
-            Some(experts) => Block::Moe(self.moe(&scope, &experts)?),
-            None => Block::Mlp(self.mlp(&scope, None)?),
+            Some(experts) => Block::Moe(self.moe(scope, &experts)?),
+            None => Block::Mlp(self.mlp(scope, self.hidden, None)?),
         })
     }
 
     /// An MLP of the given inner width, or else of the one that its tensors have.
-    fn mlp(&self, scope: &Scope, width: Option<usize>) -> Result<Mlp> {
+    fn mlp(&self, scope: &Scope, hidden: usize, width: Option<usize>) -> Result<Mlp> {
         let [gate, up, down] =
             if scope.has("w2.weight") { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
-        let (hidden, width) = (self.hidden, width.unwrap_or(scope.linear_shape(down)?[1]));
-        let up = if scope.has("gate_up_proj.weight") {
+        let width = width.unwrap_or(scope.linear_shape(down)?[1]);
+        let up = if self.config.conventions.ungated_mlps {
+ scope.linear(up, width, hidden)?
+ } else if scope.has("gate_up_proj.weight") {
             scope.linear("gate_up_proj", 2 * width, hidden)?
         } else {
             Projection::packed(&[scope.linear(gate, width, hidden)?, scope.linear(up, width, hidden)?])?
         };
-        Ok(Mlp { up, glu: self.glu()?, down: scope.linear(down, hidden, width)? })
+        Ok(Mlp { up, nonlinearity: self.nonlinearity()?, down: scope.linear(down, hidden, width)? })
     }
 
     fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
         let gate = if scope.has("router.weight") { "router" } else { "gate" };
         let [count, _] = scope.linear_shape(gate)?;
+        let latent = self.latent_projections(scope)?;
+        let outer = latent.as_ref().map_or(self.hidden, |[narrow, _]| narrow.outputs());
         let (mut ups, mut downs) = (Vec::new(), Vec::<Projection>::new());
         for index in 0..count {
-            let (up, down) = if experts.has("gate_up_proj") {
+            let (up, down) = if self.config.conventions.ungated_mlps && experts.has("up_proj") {
+                fused_ungated_expert(experts, [count, outer], index)?
+            } else if experts.has("gate_up_proj") && !self.config.conventions.ungated_mlps && latent.is_none() {
                 self.fused_expert(experts, count, index)?
             } else {
-                let mlp = self.mlp(&experts.at(index), downs.first().map(Projection::inputs))?;
+                let mlp = self.mlp(&experts.at(index), outer, downs.first().map(Projection::inputs))?;
                 (mlp.up, mlp.down)
             };
             ups.push(up);
@@ -87,11 +114,18 @@ impl Reader<'_> {
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
             ups,
-            glu: self.glu()?,
+            nonlinearity: self.nonlinearity()?,
             downs,
-            shared: shared.map(|shared| self.mlp(&shared, None)).transpose()?,
+            latent,
+            shared: shared.map(|shared| self.mlp(&shared, self.hidden, None)).transpose()?,
             shared_gate: gated.then(|| scope.linear("shared_expert_gate", 1, self.hidden)).transpose()?,
         })
+    }
+
+    fn latent_projections(&self, scope: &Scope) -> Result<Option<[Projection; 2]>> {
+        let Some(size) = self.config.settings.size("moe_latent_size")? else { return Ok(None) };
+        let narrow = scope.linear("fc1_latent_proj", size, self.hidden)?;
+        Ok(Some([narrow, scope.linear("fc2_latent_proj", self.hidden, size)?]))
     }
 
     /// One expert of tensors that hold them all, under the names that it would have alone.

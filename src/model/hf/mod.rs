@@ -7,6 +7,7 @@ mod attention;
 mod conventions;
 mod mlp;
 mod positions;
+mod single_blocks;
 
 use serde_json::json;
 
@@ -28,7 +29,8 @@ use crate::settings::config::is_harmless;
 use crate::tensor::Tensor;
 
 /// Where checkpoints keep the decoder.
-const DECODERS: [&str; 4] = ["model.language_model", "language_model.model", "model", "language_model"];
+const DECODERS: [&str; 5] = ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
+const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
@@ -66,9 +68,12 @@ impl<'a> ConfigView<'a> {
     }
 
     pub fn norm_style(&self) -> Result<NormStyle> {
-        let epsilon = self
-            .settings
-            .required("rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps", Settings::number)?;
+        let keys = match self.single_blocks()? {
+            // Such configs may have the other keys too, which their code does not read.
+            Some(_) => "layer_norm_epsilon",
+            None => "rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps",
+        };
+        let epsilon = self.settings.required(keys, Settings::number)?;
         Ok(NormStyle { epsilon: epsilon as f32, zero_centred: self.conventions.zero_centred_norms })
     }
 
@@ -122,7 +127,7 @@ pub fn knows(config: &Config) -> bool {
 /// The scope that holds the embedding, or else the usual one, in which it is reported as missing.
 fn find_decoder<'w>(root: &Scope<'w>) -> Scope<'w> {
     let mut scopes = DECODERS.iter().map(|prefix| root.at(prefix)).chain([root.clone()]);
-    scopes.find(|scope| scope.has("embed_tokens.weight")).unwrap_or_else(|| root.at("model"))
+    scopes.find(|scope| scope.has(scope.either(&EMBEDDINGS))).unwrap_or_else(|| root.at("model"))
 }
 
 /// MTP layers such as `model.mtp_block.0`, which have no Megatron form and which transformers does not run.
@@ -163,24 +168,29 @@ impl<'a> Reader<'a> {
     fn network(&self, root: &Scope, head: Head) -> Result<Network> {
         let (settings, hidden, decoder) = (&self.config.settings, self.hidden, find_decoder(root));
         let vocab = settings.required("vocab_size", Settings::whole)?;
-        let table = decoder.tensor("embed_tokens.weight", &[vocab, hidden])?;
+        let embedding = decoder.either(&EMBEDDINGS);
+        let table = decoder.tensor(embedding, &[vocab, hidden])?;
         let output_layer = self.output_layer(root, &table, head)?;
         let logit_cap = settings.positive("final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
         let scale = if self.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 };
 
-        let count = settings.required_size("num_hidden_layers")?;
+        let single_blocks = self.config.single_blocks()?;
+        let count = single_blocks.map_or_else(|| settings.required_size("num_hidden_layers"), Ok)?;
         let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
         let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
         check_first_indexer(&layers)?;
-        let mtp = (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose());
+        let mtp = match single_blocks {
+            Some(_) => self.mtp_of_single_blocks(root),
+            None => (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose()).collect(),
+        };
         Ok(Network {
-            embedding: Embedding::new(decoder.name("embed_tokens.weight"), table, scale),
+            embedding: Embedding::new(decoder.name(embedding), table, scale),
             layers,
-            norm: decoder.norm("norm.weight", hidden, self.norms)?,
+            norm: decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, self.norms)?,
             head,
             output_layer,
             logit_cap: logit_cap.map(|cap| cap as f32),
-            mtp: mtp.collect::<Result<_>>()?,
+            mtp: mtp?,
             notes: Vec::new(),
             unproved: Vec::new(),
         })
@@ -221,6 +231,9 @@ impl<'a> Reader<'a> {
 
     /// `index` chooses among the config's per-layer settings.
     fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
+        if self.config.single_blocks()?.is_some() {
+            return Ok(Layer { sublayers: vec![self.single_block(scope, index)?] });
+        }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::hybrid::{Attention, Pair};
+use super::hybrid::{Attention, Letter};
 use super::positions::{Mark, head_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
@@ -29,8 +29,8 @@ pub(super) struct Place {
     /// The decoder layer whose arguments it has.
     pub index: usize,
     pub is_mtp: bool,
-    /// Its letters, in a `HybridModel`.
-    pub pair: Option<Pair>,
+    /// That of the block, in a `HybridModel`.
+    pub letter: Option<Letter>,
 }
 
 /// The sizes of Megatron-Core's Gated DeltaNet.
@@ -109,12 +109,12 @@ impl Reader<'_> {
     }
 
     fn kind_of_attention(&self, place: Place) -> Result<Attention> {
-        Ok(match place.pair {
-            Some(pair) => pair.attention,
-            None if self.has_linear_attention(place.index)? => Attention::Delta,
-            None if !self.args.is_set("multi_latent_attention")? => Attention::Grouped,
-            None if self.args.text(VARIANT)? == Some("dsa") => Attention::Sparse,
-            None => Attention::Latent,
+        Ok(match place.letter {
+            Some(Letter::Attention(kind)) => kind,
+            _ if self.has_linear_attention(place.index)? => Attention::Delta,
+            _ if !self.args.is_set("multi_latent_attention")? => Attention::Grouped,
+            _ if self.args.text(VARIANT)? == Some("dsa") => Attention::Sparse,
+            _ => Attention::Latent,
         })
     }
 
@@ -215,7 +215,7 @@ impl Reader<'_> {
         let is_native_sparse = kind == Attention::Sparse && self.spec.indexer.is_none();
         let norm = |names: &[&str], size| {
             let name = match is_native_sparse {
-                true if place.pair.is_some() => names[1],
+                true if place.letter.is_some() => names[1],
                 true => scope.either(&[names[1], names[0]]),
                 false => self.spelling(scope, names),
             };

@@ -2,6 +2,7 @@
 
 use super::Run;
 use super::attention::{DeltaSizes, latent_rank};
+use super::mamba::state_sizes;
 use crate::error::Result;
 
 /// What each rank holds of a tensor. Shares are equal in size, and in the order of the ranks.
@@ -25,7 +26,12 @@ impl Run<'_> {
         }
         let mut names = name.rsplit('.');
         let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
+        let is_mamba = name.contains(".mixer.");
         Ok(match (module, tensor) {
+            ("mixer", "D") | ("norm", "weight") if is_mamba => Cut::Rows,
+            ("in_proj", "weight") if is_mamba => Cut::Parts(state_sizes(&self.args)?.parts().into()),
+            ("conv1d", _) if is_mamba => Cut::Parts(state_sizes(&self.args)?.parts()[1..4].into()),
+            ("linear_fc1", "weight" | "bias") if self.args.is_set("squared_relu")? => Cut::Rows,
             ("output_layer", _) if self.source.head.is_scores() => Cut::Whole,
             (_, "A_log" | "dt_bias" | "softmax_offset") => Cut::Rows,
             ("word_embeddings" | "output_layer" | "eh_proj", "weight") => Cut::Rows,

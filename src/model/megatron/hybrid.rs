@@ -1,7 +1,8 @@
 //! Megatron's `HybridModel`, whose layers each hold one block.
 //!
-//! Its pattern has a letter for each layer. `|` ends a pipeline stage, and `/` starts an MTP depth. The pass
-//! runs patterns of [`Pair`]s, such as `G-*-/*-`: a kind of attention, and then a kind of MLP.
+//! Its pattern has a [`Letter`] for each layer. `|` ends a pipeline stage, and `/` starts an MTP depth.
+//! A pattern of *pairs*, such as `G-*-`, is a kind of attention and then a kind of MLP, over and over.
+//! Hugging Face counts such a pair as one layer, and so does the pass.
 
 use crate::config::Settings;
 use crate::error::Result;
@@ -17,17 +18,20 @@ pub enum Attention {
     Sparse,
 }
 
-/// Two layers that together are one of a `GPTModel`.
-#[derive(Clone, Copy)]
-pub struct Pair {
-    pub attention: Attention,
-    pub has_experts: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Letter {
+    Attention(Attention),
+    Mamba,
+    Mlp,
+    Experts,
 }
 
 pub struct Pattern {
-    pub decoder: Vec<Pair>,
+    pub decoder: Vec<Letter>,
+    /// How many letters are one layer of the pass.
+    pub per_layer: usize,
     /// What each MTP depth holds.
-    pub mtp: Option<Pair>,
+    pub mtp: Option<Vec<Letter>>,
     pub mtp_depths: usize,
 }
 
@@ -36,40 +40,38 @@ pub fn is_hybrid(args: &Settings) -> bool {
 }
 
 impl Pattern {
-    /// None for a `GPTModel`.
-    pub fn of(args: &Settings) -> Result<Option<Self>> {
+    /// None for a `GPTModel`. With `single_blocks`, Hugging Face counts each block as a layer too.
+    pub fn of(args: &Settings, single_blocks: bool) -> Result<Option<Self>> {
         let Some(text) = args.text(PATTERN)? else { return Ok(None) };
         let mut parts = text.split('/');
-        let Some(decoder) = parts.next().and_then(pairs).filter(|pairs| !pairs.is_empty()) else {
-            return args.refuse(PATTERN);
-        };
+        let Some(decoder) = parts.next().and_then(letters) else { return args.refuse(PATTERN) };
         let depths: Vec<&str> = parts.collect();
-        let mtp = match depths.first().copied().or(args.text(MTP_PATTERN)?).map(pairs) {
+        let mtp = match depths.first().copied().or(args.text(MTP_PATTERN)?).map(letters) {
             None => None,
-            Some(Some(one)) if one.len() == 1 && depths.iter().all(|depth| *depth == depths[0]) => {
-                Some(one[0])
-            }
+            Some(Some(one)) if depths.iter().all(|depth| *depth == depths[0]) => Some(one),
             Some(_) => return args.refuse(PATTERN),
         };
         // These count the layers of a `GPTModel`.
         args.allow("window_size", &[])?;
         args.allow("no_rope_freq", &[])?;
-        Ok(Some(Self { decoder, mtp, mtp_depths: depths.len() }))
+        let is_pair = |pair: &[Letter]| matches!(pair, [Letter::Attention(_), Letter::Mlp | Letter::Experts]);
+        let per_layer = if !single_blocks && decoder.chunks(2).all(is_pair) { 2 } else { 1 };
+        Ok(Some(Self { decoder, per_layer, mtp, mtp_depths: depths.len() }))
     }
 }
 
-fn pairs(text: &str) -> Option<Vec<Pair>> {
-    let letters: Vec<char> = text.chars().filter(|letter| *letter != '|').collect();
-    let pair = |letters: &[char]| {
-        let &[first, second @ ('-' | 'E')] = letters else { return None };
-        let attention = match first {
-            '*' => Attention::Grouped,
-            'G' => Attention::Delta,
-            '+' => Attention::Latent,
-            'D' => Attention::Sparse,
-            _ => return None,
-        };
-        Some(Pair { attention, has_experts: second == 'E' })
+/// None if there are none, or one is unknown.
+fn letters(text: &str) -> Option<Vec<Letter>> {
+    let letter = |letter| match letter {
+        '*' => Some(Letter::Attention(Attention::Grouped)),
+        'G' => Some(Letter::Attention(Attention::Delta)),
+        '+' => Some(Letter::Attention(Attention::Latent)),
+        'D' => Some(Letter::Attention(Attention::Sparse)),
+        'M' => Some(Letter::Mamba),
+        '-' => Some(Letter::Mlp),
+        'E' => Some(Letter::Experts),
+        _ => None,
     };
-    letters.chunks(2).map(pair).collect()
+    let all: Vec<Letter> = text.chars().filter(|letter| *letter != '|').map(letter).collect::<Option<_>>()?;
+    (!all.is_empty()).then_some(all)
 }

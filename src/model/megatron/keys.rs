@@ -14,11 +14,12 @@ use crate::model::hf::is_vision;
 
 const LAYERS: &str = "decoder.layers.";
 /// Parts of the names of modules that are not Transformer Engine's, and so have no `_extra_state`.
-const STATELESS: [&str; 6] = [
+const STATELESS: [&str; 7] = [
     "word_embeddings",
     "output_layer",
     ".router",
     ".conv1d",
+    ".mixer.norm",
     ".linear_attn.",
     "self_attention.input_layernorm",
 ];

@@ -1,11 +1,12 @@
 //! The MLPs and experts of Megatron checkpoints.
 
 use super::attention::Place;
+use super::hybrid::Letter;
 use super::positions::Mark;
 use super::{Reader, unfit};
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::Result;
-use crate::model::blocks::{Mlp, Moe, Projection};
+use crate::model::blocks::{Mlp, Moe, Nonlinearity, Projection};
 use crate::model::hf;
 use crate::model::layer::Block;
 use crate::model::weights::Scope;
@@ -13,11 +14,11 @@ use crate::model::weights::Scope;
 impl Reader<'_> {
     pub(super) fn feed_forward(&self, scope: &Scope, place: Place) -> Result<Block> {
         let experts = self.args.size("num_experts|num_moe_experts")?;
-        let is_dense = match place.pair {
-            Some(pair) if pair.has_experts && experts.is_none() => {
+        let is_dense = match place.letter {
+            Some(Letter::Experts) if experts.is_none() => {
                 return Err(unfit("the hybrid pattern has E, which needs num_experts"));
             }
-            Some(pair) => !pair.has_experts,
+            Some(letter) => letter != Letter::Experts,
             None => matches!(
                 self.mark("moe_layer_freq", place.index)?,
                 Some(Mark::Listed(false) | Mark::Periodic { first: false, .. })
@@ -34,6 +35,17 @@ impl Reader<'_> {
         Ok(self.args.size("ffn_hidden_size")?.unwrap_or(usual))
     }
 
+    fn nonlinearity(&self) -> Result<Nonlinearity> {
+        if !self.args.is_set("squared_relu")? {
+            return self.glu().map(Nonlinearity::Gated);
+        }
+        if self.args.is_set("swiglu")? || self.args.is_set("quick_geglu")? {
+            return self.args.refuse("squared_relu");
+        }
+        self.args.allow("activation_func_clamp_value", &[])?;
+        Ok(Nonlinearity::SquaredRelu)
+    }
+
     fn glu(&self) -> Result<Glu> {
         let args = &self.args;
         if args.is_set("swiglu")? && args.is_set("quick_geglu")? {
@@ -46,7 +58,7 @@ impl Reader<'_> {
         } else if args.is_set("swiglu")? {
             Activation::Silu
         } else {
-            // The Hugging Face pass has only gated MLPs, so this is never the same model.
+            // The Hugging Face pass has no plain GELU, so this is never the same model.
             return Err(unfit("neither swiglu nor quick_geglu is on, so linear_fc1 would hold no gate"));
         };
         Ok(Glu {
@@ -57,9 +69,10 @@ impl Reader<'_> {
     }
 
     fn mlp(&self, scope: &Scope, width: usize) -> Result<Mlp> {
+        let nonlinearity = self.nonlinearity()?;
         Ok(Mlp {
-            glu: self.glu()?,
-            up: scope.biased("linear_fc1", 2 * width, self.hidden, self.biased)?,
+            nonlinearity,
+            up: scope.biased("linear_fc1", nonlinearity.inputs(width), self.hidden, self.biased)?,
             down: scope.biased("linear_fc2", self.hidden, width, self.biased)?,
         })
     }
@@ -81,12 +94,19 @@ impl Reader<'_> {
             (scope.at("shared_experts"), args.size("moe_shared_expert_intermediate_size")?);
         let has_gate = shared_width.is_some() && args.is_set("moe_shared_expert_gate")?;
         let gate = has_gate.then(|| shared.tensor("gate_weight", &[1, hidden])).transpose()?;
+        let (nonlinearity, latent) = (self.nonlinearity()?, args.size("moe_latent_size")?);
+        let projections = |size| -> Result<_> {
+            let narrow = scope.biased("fc1_latent_proj", size, hidden, self.biased)?;
+            Ok([narrow, scope.biased("fc2_latent_proj", hidden, size, self.biased)?])
+        };
+        let outer = latent.unwrap_or(hidden);
         Ok(Moe {
-            glu: self.glu()?,
+            nonlinearity,
+            latent: latent.map(projections).transpose()?,
             logits: scope.biased("router", count, hidden, self.biased)?,
             router: self.router(scope, count)?,
-            ups: experts("linear_fc1", 2 * width, hidden)?,
-            downs: experts("linear_fc2", hidden, width)?,
+            ups: experts("linear_fc1", nonlinearity.inputs(width), outer)?,
+            downs: experts("linear_fc2", outer, width)?,
             shared: shared_width.map(|width| self.mlp(&shared, width)).transpose()?,
             shared_gate: gate.map(|weight| Projection::new(shared.name("gate_weight"), weight, None)),
         })

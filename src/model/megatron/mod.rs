@@ -11,6 +11,7 @@ mod attention;
 mod cuts;
 mod hybrid;
 mod keys;
+mod mamba;
 mod mlp;
 mod positions;
 mod spec;
@@ -22,7 +23,7 @@ use serde_json::json;
 
 use self::attention::Place;
 pub use self::cuts::Cut;
-use self::hybrid::Pattern;
+use self::hybrid::{Letter, Pattern};
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
 use super::blocks::{Embedding, Projection};
@@ -40,13 +41,13 @@ use crate::tensor::Tensor;
 const SUBJECT: &str = "Megatron's arguments";
 const EMBEDDING: &str = "embedding.word_embeddings.weight";
 const OUTPUT_LAYER: &str = "output_layer.weight";
+const REPEATED_MTP: &str = "mtp_use_repeated_layer";
 /// Megatron has no defaults for these.
 const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"];
 /// Arguments that change the result unless they are off, and are not computed here.
-const FOREIGN: [&str; 20] = [
+const FOREIGN: [&str; 17] = [
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
-    "squared_relu",
     "openai_gelu",
     "use_mup",
     "enable_mhc_connections",
@@ -57,11 +58,9 @@ const FOREIGN: [&str; 20] = [
     "moe_num_hash_layers",
     "moe_use_norm_before_up_proj",
     "moe_apply_probs_on_input",
-    "moe_latent_size",
     "moe_router_force_load_balancing",
     "moe_router_force_biased",
     "moe_shortcut_connection",
-    "mtp_use_repeated_layer",
     "attn_logit_softcapping",
     "final_logit_softcapping",
 ];
@@ -154,7 +153,7 @@ struct Reader<'a> {
     stacked: bool,
     /// Present for a `HybridModel`.
     pattern: Option<Pattern>,
-    /// Each is attention and an MLP, also in a `HybridModel`.
+    /// As Hugging Face counts them.
     layers: usize,
     hidden: usize,
     /// Whether the linear layers of attention, the MLPs and the router have biases.
@@ -178,12 +177,15 @@ impl<'a> Reader<'a> {
             epsilon: args.number("layernorm_epsilon|norm_epsilon")?.unwrap_or(1e-5) as f32,
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
-        let pattern = Pattern::of(args)?;
+        let pattern = Pattern::of(args, config.single_blocks()?.is_some())?;
+        if pattern.is_none() {
+            args.allow(REPEATED_MTP, &[json!(false), json!(0)])?;
+        }
         if pattern.is_some() && stacked {
             return Err(unfit("a HybridModel has keys for each layer, and these are stacked"));
         }
         let layers = match &pattern {
-            Some(pattern) => pattern.decoder.len(),
+            Some(pattern) => pattern.decoder.len() / pattern.per_layer,
             None => args.required_size("num_layers")?,
         };
         Ok(Self {
@@ -210,17 +212,7 @@ impl<'a> Reader<'a> {
         let output_layer = self.output_layer(&root, &table)?;
         let head = self.source.head;
         let logit_cap = args.positive("zoo_final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
-        let layer = |index: usize| {
-            let pair = self.pattern.as_ref().map(|pattern| pattern.decoder[index]);
-            let numbers = if pair.is_some() { [2 * index, 2 * index + 1] } else { [index; 2] };
-            let [first, second] = numbers.map(|number| root.at(format_args!("decoder.layers.{number}")));
-            let layer = self.layer(&first, &second, Place { index, is_mtp: false, pair })?;
-            if pair.is_some() {
-                self.check_keys(&first)?;
-            }
-            self.check_keys(&second).map(|()| layer)
-        };
-        let layers = (0..self.layers).map(layer).collect::<Result<Vec<_>>>()?;
+        let layers = (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?;
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));
@@ -228,7 +220,12 @@ impl<'a> Reader<'a> {
             self.check_keys(&scope).map(|()| layer)
         };
         let depths = self.pattern.as_ref().map_or(0, |pattern| pattern.mtp_depths);
-        let mtp = (0..args.whole("mtp_num_layers")?.unwrap_or(depths)).map(mtp).collect::<Result<_>>()?;
+        let mut depths = args.whole("mtp_num_layers")?.unwrap_or(depths);
+        if depths > 1 && args.is_set(REPEATED_MTP)? {
+            self.notes.borrow_mut().insert("the run repeats its one MTP layer, and the forward pass runs it once");
+            depths = 1;
+        }
+        let mtp = (0..depths).map(mtp).collect::<Result<_>>()?;
         let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
         let network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
@@ -354,34 +351,69 @@ impl<'a> Reader<'a> {
         self.hidden_norm(scope, &[&name]).map(Some)
     }
 
-    /// `first` holds the attention and `second` the MLP. In a `GPTModel` they are the same module.
-    fn layer(&self, first: &Scope, second: &Scope, place: Place) -> Result<Layer> {
-        let (before_mixer, mixer) = self.mixer(first, place)?;
-        let mlp = self.feed_forward(&second.at("mlp"), place)?;
+    fn decoder_layer(&self, root: &Scope, index: usize) -> Result<Layer> {
+        let scope = |number: usize| root.at(format_args!("decoder.layers.{number}"));
+        let place = Place { index, is_mtp: false, letter: None };
+        let Some(Pattern { decoder, per_layer, .. }) = &self.pattern else {
+            let layer = self.layer(&scope(index), place)?;
+            return self.check_keys(&scope(index)).map(|()| layer);
+        };
+        let numbers = index * per_layer..(index + 1) * per_layer;
+        let sublayer = |number| self.lettered(&scope(number), decoder[number], place);
+        let sublayers = numbers.clone().map(sublayer).collect::<Result<_>>()?;
+        numbers.into_iter().try_for_each(|number| self.check_keys(&scope(number)))?;
+        Ok(Layer { sublayers })
+    }
+
+    /// A layer of a `GPTModel`.
+    fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
+        Ok(Layer { sublayers: vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?] })
+    }
+
+    /// A layer of a `HybridModel`.
+    fn lettered(&self, scope: &Scope, letter: Letter, place: Place) -> Result<Sublayer> {
+        let place = Place { letter: Some(letter), ..place };
+        match letter {
+            Letter::Attention(_) => self.attention_sublayer(scope, place),
+            Letter::Mlp | Letter::Experts => self.mlp_sublayer(scope, place),
+            Letter::Mamba => Ok(Sublayer {
+                before: Some(self.hidden_norm(scope, &["mixer.in_proj.layer_norm_weight", "norm.weight"])?),
+                block: Block::Mamba(self.mamba(&scope.at("mixer"))?),
+                after: None,
+            }),
+        }
+    }
+
+    fn attention_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
+        let (before, block) = self.mixer(scope, place)?;
+        let after = self.post_norm(scope, "post_self_attn_layernorm", "self_attention.linear_proj")?;
+        Ok(Sublayer { before: Some(before), block, after })
+    }
+
+    fn mlp_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
+        let block = self.feed_forward(&scope.at("mlp"), place)?;
         // Transformer Engine keeps a norm in the next linear layer, where only one follows.
         let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
-        let names = if matches!(mlp, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
-        let after = self.post_norm(first, "post_self_attn_layernorm", "self_attention.linear_proj")?;
-        let mixer = Sublayer { before: Some(before_mixer), block: mixer, after };
-        let mlp = Sublayer {
-            before: Some(self.hidden_norm(second, &names)?),
-            block: mlp,
-            after: self.post_norm(second, "post_mlp_layernorm", "mlp.linear_fc2")?,
-        };
-        Ok(Layer { sublayers: vec![mixer, mlp] })
+        let names = if matches!(block, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
+        Ok(Sublayer {
+            before: Some(self.hidden_norm(scope, &names)?),
+            block,
+            after: self.post_norm(scope, "post_mlp_layernorm", "mlp.linear_fc2")?,
+        })
     }
 
     /// A `GPTModel` builds it like the last layer of the decoder, and a `HybridModel` by its pattern.
     fn layer_within_mtp(&self, scope: &Scope) -> Result<Layer> {
-        let mut place = Place { index: self.layers - 1, is_mtp: true, pair: None };
+        let place = Place { index: self.layers - 1, is_mtp: true, letter: None };
         if let Some(pattern) = &self.pattern {
-            place.pair = Some(pattern.mtp.ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?);
+            let letters = pattern.mtp.as_ref().ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?;
             let inner = scope.at("mtp_model_layer.layers");
-            return self.layer(&inner.at("0"), &inner.at("1"), place);
+            let sublayer = |(number, &letter)| self.lettered(&inner.at(number), letter, place);
+            return Ok(Layer { sublayers: letters.iter().enumerate().map(sublayer).collect::<Result<_>>()? });
         }
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
-        self.layer(&layer, &layer, place)
+        self.layer(&layer, place)
     }
 
     fn mtp(&self, scope: &Scope) -> Result<MtpLayer> {

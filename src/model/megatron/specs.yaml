@@ -2,6 +2,9 @@
 # from Megatron-Core's. The fields are those of `Spec` in spec.rs.
 # The Megatron pass judges the mappings, so take these from the trainer's source and not from a mapping.
 
+megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec: {}
+megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec: {}
+
 slime_plugins.models.glm4 get_glm_spec: {post_norms: true}
 slime_plugins.models.glm5.glm5 get_glm5_spec: {indexer: rotated_last}
 slime_plugins.models.minimax_m2 get_minimax_m2_layer_spec: {wide_norms: true}

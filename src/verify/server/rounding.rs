@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::checkpoint::module_of;
 use crate::device::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router,
+    Router, StateSpace,
 };
 use crate::error::Result;
 use crate::model::Network;
@@ -214,6 +214,7 @@ impl Device for RoundingDevice<'_> {
         fn norm(x: &Matrix, norm: &Norm) -> Result<Matrix>;
         fn gate(x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()>;
         fn glu(x: &Matrix, glu: Glu) -> Result<Matrix>;
+        fn squared_relu(x: &Matrix) -> Result<Matrix>;
         fn pick_columns(x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
         fn pick_rows(x: &Matrix, rows: &[u32]) -> Result<Matrix>;
         fn mix_rows(x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix>;
@@ -221,6 +222,7 @@ impl Device for RoundingDevice<'_> {
         fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix>;
         fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
         fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
+        fn state_space(x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix>;
         fn add_gram(x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;
     }
 }
