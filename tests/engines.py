@@ -42,7 +42,7 @@ class Judges(ExitStack):
 
 def has_mtp(model):
     config = json.loads((model / "config.json").read_text())
-    depth = config.get("text_config", config)["num_hidden_layers"]
+    depth = config.get("text_config", config).get("num_hidden_layers")
     return any(name.startswith(("mtp.", "model.mtp_", f"model.layers.{depth}.")) for name in read_hf(model))
 
 

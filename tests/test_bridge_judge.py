@@ -130,6 +130,7 @@ def test_a_sample(bridge, tmp_path_factory):
     # A HybridModel with experts, an MTP layer and a vision tower.
     assert_bridge_loads(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("loads"))
     assert_zoo_reads_bridges_save(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("reads"))
+    assert_zoo_reads_bridges_save(bridge, "nemotron_h", tmp_path_factory.mktemp("reads"))
     for family in ("qwen3_5_moe", "glm_moe_dsa", "qwen3"):
         assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path_factory.mktemp("builds"))
     assert_a_wrong_layout_fails(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("wrong"))

@@ -129,6 +129,7 @@ def test_an_adapter_on_the_hub_is_exported_as_a_local_one(tmp_path):
         ("gpt_oss", 4),
         ("qwen3_5_moe", 4),
         ("mimo", 4),
+        ("nemotron_h", 4),
     ],
 )
 def test_merge_adds_each_product_to_megatrons_tensor(family, expert_rank, tmp_path):

@@ -62,6 +62,13 @@ CASES = {
         "qwen2_5_vl",
         dict(target_modules=["q_proj", "up_proj", "qkv", "proj", "merger.mlp.0"]),
     ),
+    "mamba and ungated experts": (
+        "nemotron_h",
+        dict(
+            target_modules=["in_proj", "q_proj", "fc1_latent_proj", "shared_experts.up_proj"],
+            target_parameters=["experts.up_proj", "experts.down_proj"],
+        ),
+    ),
     "scaled embedding": ("gemma3_text", dict(target_modules=["embed_tokens"])),
 }
 

@@ -223,7 +223,11 @@ impl Calibrator<'_> {
     }
 
     fn round_expert(&mut self, moe: &mut Moe, expert: usize, tokens: &[usize]) -> Result<()> {
-        let mlp = Mlp { up: moe.ups[expert].clone(), nonlinearity: moe.nonlinearity, down: moe.downs[expert].clone() };
+        let mlp = Mlp {
+            up: moe.ups[expert].clone(),
+            nonlinearity: moe.nonlinearity,
+            down: moe.downs[expert].clone(),
+        };
         let names = mlp.up.parts.iter().chain(&mlp.down.parts).map(|part| &part.name);
         let names: Vec<String> = names.filter(|name| self.chosen.contains_key(*name)).cloned().collect();
         if names.is_empty() || tokens.len() < fewest_tokens(mlp.up.inputs()) {

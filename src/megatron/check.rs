@@ -227,7 +227,7 @@ fn check_pipeline(run: &Run, flags: &Flags) -> Result<()> {
     }
     let stages =
         Parallelism { pp, first_stage_layers, last_stage_layers, ..Parallelism::default() }.stages(layers)?;
-    if flags.contains_key(HYBRID_PATTERN) {
+    if table::has_paired_layers(flags) {
         Parallelism::check_whole_pairs(&stages)?;
     }
     Parallelism::virtual_stages(&stages, &run.pipeline).map(drop)
@@ -295,6 +295,12 @@ fn by_spec(
         && family.has(Framework::Bridge)
         && family.flags(config, &bridge)?.contains_key(HYBRID_PATTERN);
     let trainer = match is_hybrid {
+        // Where both build a `HybridModel`, only Megatron-LM is told its spec.
+        true if given.contains_key(SPEC)
+            && family.flags(config, &Setting::default())?.contains_key(HYBRID_PATTERN) =>
+        {
+            Some(Framework::Megatron)
+        }
         true => Some(Framework::Bridge),
         false => (whole && text.is_some()).then(|| usual_trainer(family)).transpose()?,
     };
@@ -306,7 +312,10 @@ fn by_spec(
 /// A spec of the user's own gets only a warning where the model needs none.
 fn other_spec(given: &Flags, expected: &Flags, is_unknown: bool) -> Option<Disagreement> {
     let owner = spec_owner(given.get(SPEC));
+    let has = |flags, name: &str| spec_function(flags).is_some_and(|function| function == name);
     let differs = match spec_function(expected) {
+        // Its name in older versions of Megatron.
+        Some(_) if has(expected, "hybrid_stack_spec") && has(given, "mamba_stack_spec") => false,
         Some(function) => {
             // slime's and miles's specs have the same functions, and may order a tensor differently.
             let is_siblings = owner.zip(spec_owner(expected.get(SPEC))).is_some_and(|(a, b)| a != b);

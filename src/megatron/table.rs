@@ -186,3 +186,10 @@ pub fn ask_for(keys: Option<LayerKeys>, flags: &mut Flags) {
         _ => {}
     }
 }
+
+/// Whether these are a `HybridModel`'s flags whose layers are attention and an MLP in turns.
+pub fn has_paired_layers(flags: &Flags) -> bool {
+    let Some(pattern) = flags.get(HYBRID_PATTERN).and_then(Value::as_str) else { return false };
+    let letters = pattern.split('/').next().unwrap_or_default().replace('|', "");
+    letters.as_bytes().chunks(2).all(|pair| matches!(pair, [b'*' | b'G' | b'+' | b'D', b'-' | b'E']))
+}

@@ -3,7 +3,9 @@
 //! A [`Layer`] is a list of [`Sublayer`]s, each of which adds what one [`Block`] makes of the hidden
 //! state to that state. Most layers have two: attention, and then an MLP.
 
-use super::blocks::{DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection};
+use super::blocks::{
+    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
+};
 use crate::device::Norm;
 
 pub struct Layer {

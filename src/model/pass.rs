@@ -238,7 +238,9 @@ impl Pass<'_> {
         let device = self.device;
         let routes = self.route(moe, x)?;
         let mut y = match &moe.latent {
-            Some([narrow, widen]) => self.project(widen, &self.routed(moe, &self.project(narrow, x)?, &routes)?)?,
+            Some([narrow, widen]) => {
+                self.project(widen, &self.routed(moe, &self.project(narrow, x)?, &routes)?)?
+            }
             None => self.routed(moe, x, &routes)?,
         };
         if let Some(mlp) = &moe.shared {

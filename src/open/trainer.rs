@@ -37,7 +37,11 @@ pub fn candidates(family: &Family, stored: &Saved, given: Option<Framework>) -> 
     }
     let is_hybrid = || stored.tensors.keys().any(|key| key.ends_with(FINAL_NORM));
     if family.has(Framework::Bridge) && (stored.dir.join(RUN_CONFIG).exists() || is_hybrid()) {
-        trainers.insert(0, Framework::Bridge);
+        // Only Megatron-LM's runs save a spec.
+        let has_spec =
+            stored.args.as_ref().and_then(|args| args.get("spec")).is_some_and(|spec| !spec.is_null());
+        let is_megatrons = has_spec && !stored.dir.join(RUN_CONFIG).exists();
+        trainers.insert(if is_megatrons { trainers.len() } else { 0 }, Framework::Bridge);
     }
     Ok(trainers)
 }

@@ -117,6 +117,8 @@ def experts(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **kwa
         if "oai" in str(layer.activation).lower():
             gate, up = hidden[:, ::2].clamp(max=7), hidden[:, 1::2].clamp(-7, 7)
             hidden = (up + 1) * gate * torch.sigmoid(1.702 * gate)
+        elif "relu2" in str(layer.activation).lower():
+            hidden = hidden.relu().square()
         else:
             gate, up = hidden.chunk(2, -1)
             hidden = F.silu(gate) * up
@@ -147,6 +149,21 @@ def delta_rule(layer: Any, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor) -> No
         out[t] = (state * q[t, :, :, None]).sum(1) * layer.head_k_dim**-0.5
 
 
+def state_space(layer: Any, projected: Tensor, out: Tensor) -> None:
+    """Mamba-2's convolution and recurrence. `out` is [tokens, heads * size]."""
+    heads, inner, kernel = layer.num_heads, out.shape[1], layer.conv1d.weight
+    mixed, dt = projected[:, -heads - len(kernel) : -heads], projected[:, -heads:]
+    padded = F.pad(mixed.T, (kernel.shape[-1] - 1, 0))
+    mixed = F.silu(F.conv1d(padded, kernel, layer.conv1d.bias, groups=len(kernel))).T
+    x, step = mixed[:, :inner].reshape(len(out), heads, -1, 1), F.softplus(dt + layer.dt_bias)
+    shared = mixed[:, inner:].reshape(len(out), 2, layer.n_groups, 1, -1)
+    b, c = shared.repeat_interleave(heads // layer.n_groups, 2).unbind(1)
+    state = torch.zeros(heads, layer.head_dim, layer.ssm_state_size)
+    for t in range(len(out)):
+        state = state * (step[t] * layer.A).exp()[:, None, None] + step[t, :, None, None] * x[t] * b[t]
+        out[t] = ((state * c[t]).sum(-1) + layer.D[:, None] * x[t, ..., 0]).flatten()
+
+
 def product(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x.float(), decode(layer), bias)
 
@@ -160,6 +177,9 @@ def use_reference_kernels(model: Any, config: Any) -> None:
     layers = config.compilation_config.static_forward_context
     torch.ops.vllm.cpu_gdn_attention_core = lambda qkv, b, a, out, name: delta_rule(
         layers[getattr(name, "value", name)], qkv, b, a, out
+    )
+    torch.ops.vllm.mamba_mixer2 = lambda projected, out, name: state_space(
+        layers[getattr(name, "value", name)], projected, out
     )
     for module in model.modules():
         if isinstance(module, (LinearBase, VocabParallelEmbedding)):

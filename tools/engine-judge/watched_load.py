@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 # Parameters that a checkpoint need not fill: the scales of a cache, and what only some schemes use.
 OPTIONAL = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$|weight_shape$|g_idx")
 # What a draft takes from the model that it serves.
-BORROWED = r"embed_tokens|lm_head|shared_head\.head"
+BORROWED = r"embed_tokens|\.embeddings\.weight|lm_head|shared_head\.head"
 
 
 @dataclass

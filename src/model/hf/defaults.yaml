@@ -66,6 +66,11 @@ mistral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_atten
 mixtral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, num_experts_per_tok: 2, rope_theta: 1000000.0}
+nemotron_h: {vocab_size: 131072, hidden_size: 4096, num_attention_heads: 32, num_key_value_heads: 8,
+  head_dim: 128, tie_word_embeddings: false, max_position_embeddings: 4096, layer_norm_epsilon: 1.0e-05,
+  mlp_hidden_act: relu2, mamba_num_heads: 128, mamba_head_dim: 64, n_groups: 8, ssm_state_size: 128,
+  conv_kernel: 4, time_step_min: 0.001, num_experts_per_tok: 2, n_group: 1, topk_group: 1, norm_topk_prob: true,
+  routed_scaling_factor: 1.0}
 phi3: {vocab_size: 32064, hidden_size: 3072, num_hidden_layers: 32, num_attention_heads: 32,
   rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 4096,
   original_max_position_embeddings: 4096, rope_theta: 10000.0}

@@ -32,7 +32,11 @@ pub fn activation(settings: &Settings, key: &'static str) -> Result<Option<Activ
 }
 
 /// One of `count` experts without a gate, which read and write `outer` values, of tensors that hold them all.
-fn fused_ungated_expert(experts: &Scope, [count, outer]: [usize; 2], index: usize) -> Result<(Projection, Projection)> {
+fn fused_ungated_expert(
+    experts: &Scope,
+    [count, outer]: [usize; 2],
+    index: usize,
+) -> Result<(Projection, Projection)> {
     let width = experts.of_rank("up_proj", 3)?.shape()[1];
     let matrix = |module: &str, outputs, inputs| -> Result<Projection> {
         let weight = experts.tensor(module, &[count, outputs, inputs])?.select(0, index)?;
@@ -81,8 +85,8 @@ impl Reader<'_> {
             if scope.has("w2.weight") { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
         let width = width.unwrap_or(scope.linear_shape(down)?[1]);
         let up = if self.config.conventions.ungated_mlps {
- scope.linear(up, width, hidden)?
- } else if scope.has("gate_up_proj.weight") {
+            scope.linear(up, width, hidden)?
+        } else if scope.has("gate_up_proj.weight") {
             scope.linear("gate_up_proj", 2 * width, hidden)?
         } else {
             Projection::packed(&[scope.linear(gate, width, hidden)?, scope.linear(up, width, hidden)?])?
@@ -99,7 +103,8 @@ impl Reader<'_> {
         for index in 0..count {
             let (up, down) = if self.config.conventions.ungated_mlps && experts.has("up_proj") {
                 fused_ungated_expert(experts, [count, outer], index)?
-            } else if experts.has("gate_up_proj") && !self.config.conventions.ungated_mlps && latent.is_none() {
+            } else if experts.has("gate_up_proj") && !self.config.conventions.ungated_mlps && latent.is_none()
+            {
                 self.fused_expert(experts, count, index)?
             } else {
                 let mlp = self.mlp(&experts.at(index), outer, downs.first().map(Projection::inputs))?;

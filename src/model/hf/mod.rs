@@ -29,7 +29,8 @@ use crate::settings::config::is_harmless;
 use crate::tensor::Tensor;
 
 /// Where checkpoints keep the decoder.
-const DECODERS: [&str; 5] = ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
+const DECODERS: [&str; 5] =
+    ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
 const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];

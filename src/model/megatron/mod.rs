@@ -212,7 +212,8 @@ impl<'a> Reader<'a> {
         let output_layer = self.output_layer(&root, &table)?;
         let head = self.source.head;
         let logit_cap = args.positive("zoo_final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
-        let layers = (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?;
+        let layers =
+            (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?;
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));
@@ -222,7 +223,9 @@ impl<'a> Reader<'a> {
         let depths = self.pattern.as_ref().map_or(0, |pattern| pattern.mtp_depths);
         let mut depths = args.whole("mtp_num_layers")?.unwrap_or(depths);
         if depths > 1 && args.is_set(REPEATED_MTP)? {
-            self.notes.borrow_mut().insert("the run repeats its one MTP layer, and the forward pass runs it once");
+            self.notes
+                .borrow_mut()
+                .insert("the run repeats its one MTP layer, and the forward pass runs it once");
             depths = 1;
         }
         let mtp = (0..depths).map(mtp).collect::<Result<_>>()?;
@@ -367,7 +370,9 @@ impl<'a> Reader<'a> {
 
     /// A layer of a `GPTModel`.
     fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
-        Ok(Layer { sublayers: vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?] })
+        Ok(Layer {
+            sublayers: vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?],
+        })
     }
 
     /// A layer of a `HybridModel`.
@@ -406,7 +411,8 @@ impl<'a> Reader<'a> {
     fn layer_within_mtp(&self, scope: &Scope) -> Result<Layer> {
         let place = Place { index: self.layers - 1, is_mtp: true, letter: None };
         if let Some(pattern) = &self.pattern {
-            let letters = pattern.mtp.as_ref().ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?;
+            let letters =
+                pattern.mtp.as_ref().ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?;
             let inner = scope.at("mtp_model_layer.layers");
             let sublayer = |(number, &letter)| self.lettered(&inner.at(number), letter, place);
             return Ok(Layer { sublayers: letters.iter().enumerate().map(sublayer).collect::<Result<_>>()? });

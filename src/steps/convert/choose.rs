@@ -4,7 +4,7 @@ use crate::config::{Config, Object};
 use crate::error::{Result, bail, ensure};
 use crate::format::Format;
 use crate::mapping::{Framework, LayerKeys, Layout, Parallelism, Role, Section, Setting, Side};
-use crate::megatron::table::HYBRID_PATTERN;
+use crate::megatron::table::{HYBRID_PATTERN, has_paired_layers};
 use crate::open::{Mapped, Model};
 use crate::option::{EP, FLEET, GRAFT_MTP, MEGATRON_FLAGS, TEXT_ONLY, TRAINER};
 
@@ -102,7 +102,7 @@ fn for_framework(model: &Model, request: &Request, framework: Framework) -> Resu
     let (family, config) = (&model.mapped()?.family, &model.checkpoint.config);
     let mut setting = setting_for(model, request, framework)?;
     let layout = family.expand(config, &setting)?;
-    if framework == Framework::Bridge && family.flags(config, &setting)?.contains_key(HYBRID_PATTERN) {
+    if framework == Framework::Bridge && has_paired_layers(&family.flags(config, &setting)?) {
         keep_pairs_together(&mut setting.parallelism, layout.pipeline_layers())?;
     }
     let ep = setting.parallelism.ep;
