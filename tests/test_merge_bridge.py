@@ -141,7 +141,21 @@ def test_merge_adds_each_product_to_megatrons_tensor(family, expert_rank, tmp_pa
     assert actual.keys() == sums.keys()
     for key, expected in sums.items():
         assert_close(actual[key], expected, 1e-6)
-    check_export(base, adapter, merged, tmp_path, peft_loads=family != "mimo")
+    # PEFT refuses an adapter on Mamba's out_proj.
+    check_export(base, adapter, merged, tmp_path, peft_loads=family not in ("mimo", "nemotron_h"))
+
+
+def test_the_rows_of_mambas_in_proj_lie_rank_by_rank(tmp_path):
+    base, merged, name = tiny("nemotron_h"), tmp_path / "merged", "backbone.layers.0.mixer.in_proj.weight"
+    torch.manual_seed(0)
+    a, b, module = torch.randn(4, 48), torch.randn(224, 4), "decoder.layers.0.mixer.in_proj.adapter"
+    by_rank = torch.cat([part.chunk(2)[rank] for rank in (0, 1) for part in b.split([64, 64, 40, 40, 16])])
+    factors = {f"{module}.linear_in.weight": a, f"{module}.linear_out.weight": by_rank}
+    adapter = save(tmp_path / "adapter", factors)
+    with open(adapter / "iter_0000010" / "run_config.yaml", "a") as file:
+        file.write("model:\n  tensor_model_parallel_size: 2\n")
+    zoo("merge", "lora", base, adapter, merged, "--dtype", "f32")
+    assert_close(read_hf(merged)[name], read_hf(base)[name].float() + 6 / 4 * b @ a, 1e-6)
 
 
 @pytest.mark.parametrize(("family", "on_routers"), [("deepseek_v3", True), ("glm4_moe", False)])

@@ -85,9 +85,9 @@ understood:
   linear_conv_kernel_dim: {type: size}
 
   layers_block_type: {type: list of name or null}
-  hybrid_override_pattern: {type: name or null}
+  hybrid_override_pattern: {type: text or null}
   mtp_layers_block_type: {type: list of name or null}
-  mtp_hybrid_override_pattern: {type: name or null}
+  mtp_hybrid_override_pattern: {type: text or null}
   layer_norm_epsilon: {type: number}
   mlp_hidden_act: {type: name}
   mamba_hidden_act: {type: name}

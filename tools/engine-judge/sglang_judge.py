@@ -81,7 +81,7 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
         shared_experts = loader.resolve_model_shared_experts(config, LoadConfig())
     model, loaded = load(config, shared_experts)
     stored = json.loads(Path(job.folder, "config.json").read_text())
-    loaded.keep_to(stored.get("text_config", stored)["num_hidden_layers"], job.draft)
+    loaded.keep_to(stored.get("text_config", stored).get("num_hidden_layers"), job.draft)
     verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
     if job.reference and verdict.passes():
         plain_config = ModelConfig.from_server_args(server, job.reference, is_draft_model=job.draft)

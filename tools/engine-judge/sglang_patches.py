@@ -23,6 +23,7 @@ import torch
 WANTED = re.compile(
     r"transformers|llama|mistral|mixtral|ernie4|gemma3_(causal|mm)|gpt_oss|mimo(_mtp)?|minimax_m2|deepseek_(v2|nextn)"
     r"|glm4(_moe(_lite)?(_nextn)?)?|qwen2(_moe|_5_vl)?|qwen3(_moe|_next|_5|_5_text|_vl|_vl_moe)?(_mtp)?"
+    r"|nemotron_h(_mtp)?"
 )
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if not WANTED.fullmatch(name))

@@ -109,9 +109,10 @@ impl<'a> Run<'a> {
         Self { source, args: if source.saved_all { args.falling_back_only_for("zoo_") } else { args } }
     }
 
-    /// The name of its spec, if that is one that zoo knows.
+    /// The name of its spec, if that is one that zoo knows, and not Megatron's own.
     pub fn listed_spec(&self) -> Result<Option<String>> {
-        Ok(Spec::name(&self.args)?.filter(|name| Spec::find(name).is_some()))
+        Ok(Spec::name(&self.args)?
+            .filter(|name| Spec::find(name).is_some() && !name.starts_with("megatron.")))
     }
 
     /// `tensors` are whole and under their global keys, stacked or per layer.
