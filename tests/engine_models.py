@@ -74,7 +74,8 @@ SIZES = {
         num_hidden_layers=4,
         mamba_num_heads=128,
         mamba_head_dim=4,
-        ssm_state_size=32,
+        n_groups=8,  # SGLang takes no other number from this key.
+        ssm_state_size=16,
         moe_shared_expert_intermediate_size=256,
         moe_latent_size=128,
     ),

@@ -47,7 +47,9 @@ def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
 
 
 def load(config: Any, model_config: Any) -> tuple[Any, Load]:
-    model_config.dtype = torch.float32  # The stored type has been accepted. Compute exactly from here.
+    # The stored type has been accepted, so compute exactly from here. This draft would check it again.
+    if "NemotronHMTPModel" not in model_config.architectures:
+        model_config.dtype = torch.float32
     with set_default_torch_dtype(model_config.dtype):
         model = initialize_model(config, model_config=model_config)
     weights = get_model_loader(config.load_config).get_all_weights(model_config, model)
