@@ -95,7 +95,9 @@ FAMILIES = sorted([*SIZES, "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3
 WITH_EXPERTS = [
     family for family in FAMILIES if re.search("deepseek|moe|oss|kimi|minimax|mixtral|next|nemotron", family)
 ]
-WITH_MTP = [family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next|nemotron", family)]
+WITH_MTP = [
+    family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next|nemotron", family)
+]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),

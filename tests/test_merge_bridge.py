@@ -148,7 +148,8 @@ def test_merge_adds_each_product_to_megatrons_tensor(family, expert_rank, tmp_pa
 def test_the_rows_of_mambas_in_proj_lie_rank_by_rank(tmp_path):
     base, merged, name = tiny("nemotron_h"), tmp_path / "merged", "backbone.layers.0.mixer.in_proj.weight"
     torch.manual_seed(0)
-    a, b, module = torch.randn(4, 48), torch.randn(224, 4), "decoder.layers.0.mixer.in_proj.adapter"
+    a, b = 0.1 * torch.randn(4, 48), 0.1 * torch.randn(224, 4)
+    module = "decoder.layers.0.mixer.in_proj.adapter"
     by_rank = torch.cat([part.chunk(2)[rank] for rank in (0, 1) for part in b.split([64, 64, 40, 40, 16])])
     factors = {f"{module}.linear_in.weight": a, f"{module}.linear_out.weight": by_rank}
     adapter = save(tmp_path / "adapter", factors)

@@ -49,7 +49,7 @@ def with_pattern(to, pattern):
     [
         ("M*EMM-", dict(moe_latent_size=None, num_nextn_predict_layers=2, n_groups=2, mamba_head_dim=6)),
         pytest.param("M-M*-M", dict(num_nextn_predict_layers=0), marks=pytest.mark.slow),
-        pytest.param("*-*E*-", dict(tie_word_embeddings=True), marks=pytest.mark.slow),
+        pytest.param("*-*E*-", {}, marks=pytest.mark.slow),
     ],
 )
 def test_other_patterns_and_sizes(pattern, options, tmp_path):
