@@ -162,7 +162,8 @@ harmless: [
   use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
   "*dropout*", "*_pdrop", initializer_range, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
-  multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor, time_step_rank,
+  multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor,
+  time_step_rank,
   # What a call returns.
   output_attentions, output_hidden_states, output_router_logits, output_scores, output_past, return_dict*,
   id2label, label2id, num_labels, problem_type, keys_to_ignore_at_inference, num_logits_to_keep,
