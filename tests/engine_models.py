@@ -24,6 +24,7 @@ SHARED = dict(shared_expert_intermediate_size=128)
 NARROW = dict(intermediate_size=128)
 MTP = dict(num_nextn_predict_layers=1)
 TOWER = dict(vision_config=dict(hidden_size=128, intermediate_size=256, num_heads=2))
+MOONVIT = dict(vision_config=dict(vt_hidden_size=128, vt_intermediate_size=256))
 DELTA = dict(
     linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=64, linear_value_head_dim=64
 )
@@ -60,8 +61,11 @@ SIZES = {
     "glm4": HEADS,
     "glm4_moe": HEADS | EXPERTS | MTP,
     "glm4_moe_lite": LATENT | EXPERTS | MTP,
+    "glm4v_moe": HEADS | EXPERTS | TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
     "glm_moe_dsa": DEEPSEEK | EVERY_TOKEN,
     "gpt_oss": HEADS | NARROW | dict(rms_norm_eps=1e-5),
+    "hy_v3": HEADS | EXPERTS | dict(expert_hidden_dim=128),
+    "kimi_k25": DEEPSEEK | MOONVIT | dict(num_nextn_predict_layers=0),
     "llama": {},
     "mimo": {},
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
@@ -79,6 +83,7 @@ SIZES = {
         moe_shared_expert_intermediate_size=256,
         moe_latent_size=128,
     ),
+    "olmoe": NARROW | dict(num_key_value_heads=4),
     "phi3": {},
     "qwen2": {},
     "qwen2_5_vl": TOWER | mrope([16, 8, 8]),
@@ -93,15 +98,18 @@ SIZES = {
 }
 FAMILIES = sorted([*SIZES, "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
 WITH_EXPERTS = [
-    family for family in FAMILIES if re.search("deepseek|moe|oss|kimi|minimax|mixtral|next|nemotron", family)
+    family
+    for family in FAMILIES
+    if re.search("deepseek|moe|oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
 ]
 WITH_MTP = [
-    family for family in FAMILIES if re.search("deepseek|glm.*moe|mimo|qwen3_5|next|nemotron", family)
+    family for family in FAMILIES if re.search("deepseek|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
 ]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
     **dict.fromkeys(["deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
 }
 

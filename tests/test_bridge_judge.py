@@ -17,6 +17,12 @@ QWEN2_5_VL = dict(
     num_attention_heads=2,
     rope_parameters=dict(rope_type="default", rope_theta=10000, mrope_section=[16, 24, 24]),
 )
+GLM4V = dict(
+    head_dim=128,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=10000, mrope_section=[8, 12, 12], partial_rotary_factor=0.5
+    ),
+)
 # By `model_type`: what its tiny model has other than the usual.
 FAMILIES = {
     "deepseek_v3": MTP,
@@ -25,14 +31,18 @@ FAMILIES = {
     "gemma3_text": GEMMA3,
     "glm4_moe": MTP,
     "glm4_moe_lite": MTP,
+    "glm4v_moe": GLM4V,
     "glm_moe_dsa": dict(indexer_rope_interleave=True),
     "gpt_oss": {},
+    "hy_v3": {},
     "kimi_k2": dict(n_group=1, topk_group=1, scoring_func="sigmoid"),
+    "kimi_k25": {},
     "llama": {},
     "mimo": {},
     "minimax_m2": {},
     "mistral": {},
     "nemotron_h": {},
+    "olmoe": {},
     "qwen2": {},
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3": {},

@@ -46,10 +46,13 @@ SAMPLE = {
     "glm4 int8 layer": [],
     "glm4_moe int4 experts": [("sglang", NO_FUSION)],
     "glm4_moe_lite fp8 mtp": [],
+    "glm4v_moe fp8 all": [],
     "glm_moe_dsa nvfp4 all": [],
     "gpt_oss mxfp4 all": [],
     "gpt_oss mxfp4 layer": [("vllm", None), ("sglang", None)],
+    "hy_v3 fp8 all": [],
     "kimi_k2 mxfp4 all": [],
+    "kimi_k25 int4 experts": [],
     "llama fp8 all": [],
     "llama cache all": [],
     "mimo fp8 mtp": [("sglang", None)],
@@ -57,6 +60,7 @@ SAMPLE = {
     "mistral fp8 layer": [],
     "mixtral int4 layer": [],
     "nemotron_h fp8 all": [],
+    "olmoe int4 all": [],
     "phi3 fp8 all": [],
     "qwen2 static_nvfp4 all": [],
     "qwen2_5_vl int4 layer": [],
@@ -85,7 +89,7 @@ def cases():
                 continue
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
-            if (scheme, choice) == ("mxfp4", "layer") and family in ("ernie4_5_moe", "kimi_k2"):
+            if (scheme, choice) == ("mxfp4", "layer") and re.match("ernie4_5_moe|glm4v|kimi", family):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
 

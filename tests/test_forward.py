@@ -46,6 +46,7 @@ VARIANTS = {
     "no-query-rank": ("deepseek_v3", dict(q_lora_rank=None, num_nextn_predict_layers=2)),
     "no-shared-expert": ("deepseek_v3", dict(n_shared_experts=0)),
     "shared-index": ("glm_moe_dsa", dict(index_topk_freq=2, index_skip_topk_offset=1)),
+    "nested-mtp": ("glm4v_moe", dict(num_nextn_predict_layers=1)),
     "gemma-scaled": (
         "gemma3_text",
         dict(rope_scaling=dict(rope_type="linear", factor=8), query_pre_attn_scalar=9),

@@ -24,7 +24,7 @@ READ_BY_THE_PASS = """
     linear_conv_kernel_dim
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
     time_step_min
-    num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor
+    num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor router_scaling_factor
 """.split()
 
 

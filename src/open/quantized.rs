@@ -17,7 +17,7 @@ impl Model {
         if let (Some(quantization), Ok(mapped)) = (&mut self.quantization, &self.mapped) {
             quantization.loaders = quant::Loaders::new(Some(&mapped.family), &self.checkpoint.config)?;
         }
-        let modules = if self.quantization.is_some() { self.modules() } else { Modules::new() };
+        let modules = if self.quantization.is_some() { self.modules(&declaration) } else { Modules::new() };
         self.quantization_faults = quant::disagreements(&declaration, self.quantization.as_ref(), &modules)?;
         self.warnings.extend(declaration.warnings);
         if !leniently {
@@ -52,7 +52,7 @@ impl Model {
         Ok(())
     }
 
-    fn modules(&self) -> Modules {
+    fn modules(&self, declaration: &Declaration) -> Modules {
         let kinds = self.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
         let tensors = &self.checkpoint.tensors;
         // If no rule knows `layers.2.x.weight` and `layers.1.x.weight` is quantized, both are linear layers.
@@ -63,6 +63,7 @@ impl Model {
         for (name, tensor) in tensors {
             let is_matrix = name.ends_with(".weight") && tensor.shape().len() == 2;
             let module = match kinds.get(name) {
+                Some(kind) if declaration.is_for_text && kind.section.is_tower() => None,
                 Some(kind) => module_by_role(name, kind, is_matrix),
                 None if name == HEAD => Some(Module::Minor),
                 None => known_linear.contains(&unnumbered(name)).then_some(Module::Linear),

@@ -45,6 +45,8 @@ pub struct Declaration {
     pub(super) block: Value,
     /// What messages call it. Empty if nothing that loaders obey declares a quantization.
     pub(super) subject: &'static str,
+    /// Whether it stands only in `text_config`, and so says nothing of a tower.
+    pub is_for_text: bool,
     /// The keys that zoo does not know, and a stale declaration.
     pub warnings: Vec<String>,
 }
@@ -55,7 +57,12 @@ impl Declaration {
         let tensors = &checkpoint.tensors;
         match quantization_of(&checkpoint.config) {
             Some(block) if modelopt::is_modelopt(block) => return Self::of_modelopt(block, KEY, tensors),
-            Some(block) => return Self::of_config(block, tensors),
+            Some(block) => {
+                let text = checkpoint.config.json().get("text_config");
+                let is_for_text = text.is_some_and(|text| text[KEY].is_object())
+                    && checkpoint.config.json().get(KEY).is_none_or(Value::is_null);
+                return Ok(Self { is_for_text, ..Self::of_config(block, tensors)? });
+            }
             None => {}
         }
         if let Some(file) = side_json(&checkpoint.side_files, modelopt::FILE)? {
@@ -84,7 +91,7 @@ impl Declaration {
             );
             return Ok(Self { warnings: vec![warning], ..Self::default() });
         }
-        let mut this = Self { block: block.clone(), subject: KEY, warnings: Vec::new() };
+        let mut this = Self { block: block.clone(), subject: KEY, ..Self::default() };
         let subject = format!("config.json: {KEY}");
         match method {
             "fp8" | "fbgemm_fp8" | "mxfp8" => this.review(&CATALOGS.fp8, &subject, block)?,
@@ -132,7 +139,7 @@ impl Declaration {
             return Ok(Self { subject: if has_algorithm { subject } else { "" }, ..Self::default() });
         }
         let block = modelopt::restate(settings).context(subject)?;
-        let mut this = Self { block, subject, warnings: Vec::new() };
+        let mut this = Self { block, subject, ..Self::default() };
         this.review(&CATALOGS.modelopt, subject, settings)?;
         Ok(this)
     }

@@ -102,11 +102,12 @@ understood:
   num_experts:
     {type: count or null, also: [num_local_experts, n_routed_experts, moe_num_experts, num_routed_experts]}
   num_experts_per_tok: {type: count, also: [moe_k, experts_per_token]}
-  moe_intermediate_size: {type: count or null}
+  moe_intermediate_size: {type: count or null, also: [expert_hidden_dim]}
   n_shared_experts: {type: count or null, also: [moe_num_shared_experts, num_shared_experts]}
   shared_expert_intermediate_size: {type: count or null}
   norm_topk_prob: {type: flag or bit, default: true}
   routed_scaling_factor: {type: positive, default: 1}
+  router_scaling_factor: {type: positive, default: 1}
   scoring_func: {type: name or null}
   n_group: {type: count or null, default: 1}
   topk_group: {type: count or null, default: 1}
@@ -131,10 +132,14 @@ defaults:
   moe_gate: topk
   moe_layer_freq: 1
   moe_norm_min: 1.0e-12
+  moe_router_enable_expert_bias: true
+  moe_router_use_sigmoid: true
   moe_use_aux_free: true
+  qk_norm: true
   qk_norm_type: per_layer
   rope_parameters.mrope_interleaved: true
   rope_parameters.interleaved: true
+  route_norm: true
   shared_intermediate_size: 0
   shared_moe_mode: sigmoid
   layernorm_full_attention_beta: 1
@@ -155,15 +160,17 @@ harmless: [
   processor_class, custom_pipelines, name_or_path, model_name, finetuning_task, task_specific_params,
   is_encoder_decoder, is_decoder, add_cross_attention, tie_encoder_decoder, tf_legacy_loss,
   # Parts that are checked elsewhere.
-  quantization_config, vision_config, mm_tokens_per_image,
+  quantization_config, vision_config, mm_tokens_per_image, projection_layer_norm_eps, use_unified_vision_chunk,
+  video_placeholder,
   # Precision, kernels and caches.
   "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
   pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,
+  enable_attention_fp32_softmax, enable_lm_head_fp32, enable_moe_fp32_combine, use_grouped_mm,
   use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
   "*dropout*", "*_pdrop", initializer_range, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
   multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor,
-  time_step_rank,
+  time_step_rank, ignore_index,
   # What a call returns.
   output_attentions, output_hidden_states, output_router_logits, output_scores, output_past, return_dict*,
   id2label, label2id, num_labels, problem_type, keys_to_ignore_at_inference, num_logits_to_keep,

@@ -84,8 +84,14 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
     return settings
 
 
+def needs_own_code(config: Any) -> bool:
+    """Whether Bridge takes modules from the release's code. `remote_code.py` answers in its place."""
+    return config.model_type == "kimi_k25"
+
+
 def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool) -> tuple[Any, Model]:
     """Bridge's config and model, chosen as `AutoBridge.import_ckpt` chooses them."""
+    bridge.trust_remote_code = needs_own_code(bridge.hf_pretrained.config)
     has_builder = bridge._model_bridge.USE_MODEL_CONFIG_FOR_CONVERSION
     config = bridge.get_model_config() if has_builder else bridge.to_megatron_provider(load_weights=weights)
     settings = CPU_SETTINGS | ranks.settings() | precision(dtype)
@@ -134,4 +140,6 @@ def load_by_itself(dist: Path, ranks: Ranks, hf: Path | None) -> Model:
     else:  # `load_megatron_model` reads nothing of its bridge's model, so any family serves.
         bridge = AutoBridge.from_hf_config(transformers.LlamaConfig(architectures=["LlamaForCausalLM"]))
     overrides = CPU_SETTINGS | ranks.settings() | precision(torch.float32)
+    if hf and needs_own_code(transformers.AutoConfig.from_pretrained(hf)):
+        overrides |= dict(hf_model_path=str(hf), trust_remote_code=True)
     return bridge.load_megatron_model(dist, mp_overrides=overrides, wrap_with_ddp=False)

@@ -24,6 +24,7 @@ WANTED = re.compile(
     r"transformers|llama|mistral|mixtral|ernie4|gemma3_(causal|mm)|gpt_oss|mimo(_mtp)?|minimax_m2|deepseek_(v2|nextn)"
     r"|glm4(_moe(_lite)?(_nextn)?)?|qwen2(_moe|_5_vl)?|qwen3(_moe|_next|_5|_5_text|_vl|_vl_moe)?(_mtp)?"
     r"|nemotron_h(_mtp)?"
+    r"|glm4v_moe|hunyuan_v3(_nextn)?|kimi_k25|olmoe"
 )
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if not WANTED.fullmatch(name))
@@ -31,7 +32,7 @@ os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if 
 from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers import quantization
 from sglang.srt.layers.attention.dsa import dsa_indexer
-from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, qwen2_moe, registry  # noqa: F401
+from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, glm4v_moe, qwen2_moe, registry  # noqa: F401
 
 
 def submit_now(pool: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
@@ -57,6 +58,6 @@ dsa_indexer.Indexer._can_use_dsa_indexer_fusion = patch.object(dsa_indexer, "_is
 def fusing_as_on_a_gpu() -> Iterator[None]:
     """There, SGLang may make the shared expert one more routed one."""
     with ExitStack() as patches:
-        for module in [deepseek_v2, glm4_moe, glm4_moe_lite, qwen2_moe]:
+        for module in [deepseek_v2, glm4_moe, glm4_moe_lite, glm4v_moe, qwen2_moe]:
             patches.enter_context(patch.object(module, "_is_cuda", True))
         yield

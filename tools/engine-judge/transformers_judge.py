@@ -26,7 +26,8 @@ from watched_load import is_mtp
 
 def model_class(folder: str) -> Any:
     config = json.loads(Path(folder, "config.json").read_text())
-    return getattr(transformers, config["architectures"][0])
+    # Kimi K2.5's release and transformers spell its class differently.
+    return getattr(transformers, config["architectures"][0].replace("KimiK25", "Kimi_K25"))
 
 
 def values_of(model: Any) -> dict[str, torch.Tensor]:

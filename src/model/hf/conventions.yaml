@@ -11,9 +11,12 @@ gemma3: {windows: local, zero_centred_norms: true, scaled_embedding: true}
 glm4: {interleaved_rope: true}
 glm4_moe: {}
 glm4_moe_lite: {}
+glm4v_moe: {}
 glm_moe_dsa: {interleaved_indexer: true}
 gpt_oss: {windows: alternate, clamped_experts: true, always_normalised_router: true}
+hy_v3: {always_normalised_router: true}
 kimi_k2: {defaults_of: deepseek_v3}
+kimi_k25: {}
 llama: {}
 mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
 minimax_m2: {always_normalised_router: true}
@@ -21,6 +24,7 @@ minimax_m2: {always_normalised_router: true}
 mistral: {windows: listed}
 mixtral: {windows: always, always_normalised_router: true}
 nemotron_h: {no_rope: true, ungated_mlps: true}
+olmoe: {}
 phi3: {windows: always, yarn_is_long: true}
 qwen2: {windows: late, windows_are_opt_in: true}
 qwen2_5_vl: {windows: late, windows_are_opt_in: true}

@@ -32,6 +32,10 @@ glm4_moe_lite: {vocab_size: 154880, hidden_size: 2048, num_hidden_layers: 47, nu
   max_position_embeddings: 202752, q_lora_rank: 768, kv_lora_rank: 512, qk_nope_head_dim: 192,
   qk_rope_head_dim: 64, v_head_dim: 256, rope_interleave: true, num_experts_per_tok: 4, n_group: 1,
   topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 1.8, rope_theta: 10000.0}
+glm4v_moe: {vocab_size: 151424, hidden_size: 4096, num_hidden_layers: 46, num_attention_heads: 96,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 65536, num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true,
+  routed_scaling_factor: 1.0, rope_theta: 10000.0, partial_rotary_factor: 0.5}
 glm_moe_dsa: {vocab_size: 154880, hidden_size: 6144, num_hidden_layers: 78, num_attention_heads: 64,
   num_key_value_heads: 64, head_dim: 64, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 202752, q_lora_rank: 2048, kv_lora_rank: 512, qk_nope_head_dim: 192,
@@ -54,6 +58,15 @@ gpt_oss:
   rope_theta: 150000.0
   rope_parameters: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false,
     original_max_position_embeddings: 4096}
+hy_v3: {vocab_size: 120832, hidden_size: 4096, num_hidden_layers: 80, num_attention_heads: 64,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, num_experts_per_tok: 8, router_scaling_factor: 2.826,
+  rope_theta: 11158840.0}
+kimi_k25: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_attention_heads: 128,
+  num_key_value_heads: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_act: silu,
+  max_position_embeddings: 4096, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
+  qk_rope_head_dim: 64, v_head_dim: 128, rope_interleave: true, num_experts_per_tok: 8, n_group: 8,
+  topk_group: 4, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
 llama: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
   rope_theta: 10000.0}
@@ -71,6 +84,9 @@ nemotron_h: {vocab_size: 131072, hidden_size: 4096, num_attention_heads: 32, num
   mlp_hidden_act: relu2, mamba_num_heads: 128, mamba_head_dim: 64, n_groups: 8, ssm_state_size: 128,
   conv_kernel: 4, time_step_min: 0.001, num_experts_per_tok: 2, n_group: 1, topk_group: 1, norm_topk_prob: true,
   routed_scaling_factor: 1.0}
+olmoe: {vocab_size: 50304, hidden_size: 2048, num_hidden_layers: 16, num_attention_heads: 16,
+  rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 4096,
+  num_experts_per_tok: 8, norm_topk_prob: false, rope_theta: 10000.0}
 phi3: {vocab_size: 32064, hidden_size: 3072, num_hidden_layers: 32, num_attention_heads: 32,
   rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 4096,
   original_max_position_embeddings: 4096, rope_theta: 10000.0}

@@ -11,9 +11,10 @@ use crate::model::layer::Block;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
-const ROUTER_BIASES: [&str; 4] = [
+const ROUTER_BIASES: [&str; 5] = [
     "gate.e_score_correction_bias",
     "e_score_correction_bias",
+    "expert_bias",
     "moe_statics.e_score_correction_bias",
     "gate.moe_statics.e_score_correction_bias",
 ];
@@ -95,7 +96,8 @@ impl Reader<'_> {
     }
 
     fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
-        let gate = if scope.has("router.weight") { "router" } else { "gate" };
+        let has_weight = |module: &&str| scope.has(&format!("{module}.weight"));
+        let gate = ["router", "router.gate"].into_iter().find(has_weight).unwrap_or("gate");
         let [count, _] = scope.linear_shape(gate)?;
         let latent = self.latent_projections(scope)?;
         let outer = latent.as_ref().map_or(self.hidden, |[narrow, _]| narrow.outputs());
@@ -113,7 +115,7 @@ impl Reader<'_> {
             ups.push(up);
             downs.push(down);
         }
-        let shared = scope.any(&["shared_experts", "shared_expert"]);
+        let shared = scope.any(&["shared_experts", "shared_expert", "shared_mlp"]);
         let gated = scope.has("shared_expert_gate.weight");
         Ok(Moe {
             logits: scope.linear(gate, count, self.hidden)?,
@@ -193,7 +195,7 @@ impl Reader<'_> {
             groups: groups.map(|((count, kept), best)| Groups { count, kept, best }),
             top_k: settings.required_size("num_experts_per_tok|moe_k|experts_per_token")?,
             normalise: normalise || conventions.always_normalised_router,
-            scale: settings.number("routed_scaling_factor")?.unwrap_or(1.0) as f32,
+            scale: settings.number("router_scaling_factor|routed_scaling_factor")?.unwrap_or(1.0) as f32,
         };
         router.checked().context("config.json")
     }

@@ -33,7 +33,8 @@ const DECODERS: [&str; 5] =
     ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
 const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
 /// Modules that only images and video reach.
-const TOWERS: [&str; 4] = ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector."];
+const TOWERS: [&str; 5] =
+    ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector.", "mm_projector."];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
 const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
 /// Settings of other architectures that leave no trace in the tensors, and are not computed here.
@@ -269,7 +270,9 @@ impl<'a> Reader<'a> {
         let listed = decoder.at(format_args!("mtp_layers.{index}"));
         let apart = root.at(format_args!("mtp.layers.{index}"));
         let (layer, joint, [embedding, hidden, join, last]) = if appended.has("eh_proj.weight") {
-            (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", "shared_head.norm"])
+            let last =
+                if appended.has("final_layernorm.weight") { "final_layernorm" } else { "shared_head.norm" };
+            (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", last])
         } else if listed.exists() {
             (
                 &listed,

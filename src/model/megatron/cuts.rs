@@ -3,6 +3,7 @@
 use super::Run;
 use super::attention::{DeltaSizes, latent_rank};
 use super::mamba::state_sizes;
+use super::positions::head_size;
 use crate::error::Result;
 
 /// What each rank holds of a tensor. Shares are equal in size, and in the order of the ranks.
@@ -41,7 +42,10 @@ impl Run<'_> {
             ("linear_proj" | "linear_fc2" | "out_proj", "weight") => Cut::Columns,
             ("in_proj", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts().into()),
             ("conv1d", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts()[..3].into()),
-            ("q_layernorm" | "k_layernorm", "weight") if self.args.is_set("zoo_qk_norm_across_heads")? => {
+            // Some models keep these whole.
+            ("q_layernorm" | "k_layernorm", "weight")
+                if self.args.is_set("zoo_qk_norm_across_heads")? && rows < self.all_heads(module)? =>
+            {
                 Cut::Rows
             }
             // Transformer Engine keeps these whole, and the layers without it cut them.
@@ -52,6 +56,13 @@ impl Run<'_> {
             }
             _ => Cut::Whole,
         })
+    }
+
+    /// The width of all query heads or of all key heads, by the name of their norm.
+    fn all_heads(&self, norm: &str) -> Result<usize> {
+        let are_groups = norm == "k_layernorm" && self.args.flag("group_query_attention")? != Some(false);
+        let groups = self.args.size("num_query_groups")?.filter(|_| are_groups);
+        Ok(groups.unwrap_or(self.args.required_size("num_attention_heads")?) * head_size(&self.args)?)
     }
 
     /// Whether the last pipeline stage's output layer is a copy of the embedding.
