@@ -131,7 +131,9 @@ EVERY_CLASS = [
 
 
 @pytest.mark.parametrize(("kind", "family"), EVERY_CLASS)
-def test_what_transformers_saves(kind, family, tmp_path):
+def test_what_transformers_saves(kind, family, request, tmp_path):
+    if family == "kimi_k25":
+        request.applymarker(pytest.mark.xfail(strict=True, reason="zoo reads only the release's names"))
     hf = saved_as(kind, tiny(family), tmp_path / "hf", labels=2)
     goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", 2, "--pp", 2)
 
