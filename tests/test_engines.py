@@ -89,7 +89,7 @@ def cases():
                 continue
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
-            if (scheme, choice) == ("mxfp4", "layer") and re.match("ernie4_5_moe|glm4v|kimi", family):
+            if (scheme, choice) == ("mxfp4", "layer") and re.match("ernie4_5_moe|glm4v|kimi|nemo", family):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
 
