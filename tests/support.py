@@ -1,6 +1,7 @@
 """What the tests share: the binary, tiny models, the judges and checkpoint readers that are not zoo's."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import json
@@ -101,11 +102,18 @@ def bridge_judge(process, *job, passes=True):
     raise AssertionError(f"the judge ended with no verdict:\n{printed}")
 
 
+@functools.cache
+def recipe_source(family):
+    """The code that a family's tiny models come from."""
+    shared = [JUDGE / name for name in ("make_tiny.py", "families/recipe.py", "families/sizes.py")]
+    modules = [path.read_text() for path in sorted((JUDGE / "families").glob("*.py"))]
+    return [path.read_text() for path in shared] + [text for text in modules if f'"{family}"' in text]
+
+
 def tiny(family, *options, **config):
     """A model from make_tiny.py, made once and shared: use `copy_of` before changing it."""
     args = [*(f"{key}={json.dumps(value)}" for key, value in config.items()), *map(str, options)]
-    makers = [JUDGE / name for name in ("make_tiny.py", "tiny_families.py")]
-    recipe = repr((args, [path.read_text() for path in makers]))
+    recipe = repr((args, recipe_source(family)))
     cache = Path(tempfile.gettempdir()) / f"zoo-tiny-models-{os.getuid()}"
     folder = cache / f"{family}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     if not folder.exists():
