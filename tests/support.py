@@ -22,6 +22,9 @@ BRIDGE_JUDGE = ROOT / "tools" / "bridge-judge"
 ZOO = os.environ.get("ZOO", str(ROOT / "target" / "debug" / "zoo"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+sys.path.append(str(JUDGE))
+import newer_transformers  # noqa: E402
+
 
 def zoo(*args, status=0, env=None, **options):
     """Run the binary and insist on its exit status (any, if None)."""
@@ -61,7 +64,6 @@ def run_judge_script(module, *args):
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if str(JUDGE) not in paths:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(JUDGE), *paths]))
-        sys.path.append(str(JUDGE))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["megatron_judge", "make_tiny", "transformers.models.llama.modeling_llama"]
@@ -119,8 +121,11 @@ def tiny(family, *options, **config):
     if not folder.exists():
         cache.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            done = run_judge_script("make_tiny", family, f"{scratch}/hf", *args)
-            assert done.returncode == 0, done.stdout
+            if family in newer_transformers.MODEL_TYPES:
+                newer_transformers.call("make_tiny.main", [family, f"{scratch}/hf", *args])
+            else:
+                done = run_judge_script("make_tiny", family, f"{scratch}/hf", *args)
+                assert done.returncode == 0, done.stdout
             try:
                 os.rename(f"{scratch}/hf", folder)
             except OSError:  # Another worker was first.

@@ -10,6 +10,7 @@ import pytest
 from support import FIXTURES, JUDGE, ZOO, copy_of, read_dist, refused, tiny, zoo, zoo_json
 
 sys.path.append(str(JUDGE))
+import newer_transformers  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 SLIME = sorted(path for path in (FIXTURES / "slime").iterdir() if path.is_dir())
@@ -184,8 +185,6 @@ def test_the_flags_survive_a_shell_array_and_their_own_check(family, tmp_path):
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mimo"])
 def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path):
-    import transformers
-
     def sizes_of(config):
         kept = {key: value for key, value in config.items() if key in SIZES}
         if "text_config" in kept:
@@ -193,7 +192,10 @@ def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path
         return kept | dict(num_attention_heads=32, hidden_size=64, num_hidden_layers=8)
 
     bare = sizes_of(json.loads((tiny(family) / "config.json").read_text()))
-    filled = transformers.AutoConfig.for_model(**json.loads(json.dumps(bare))).to_dict()
+    if family in newer_transformers.MODEL_TYPES:
+        filled = newer_transformers.call("newer_transformers.filled_config", bare)
+    else:
+        filled = newer_transformers.filled_config(json.loads(json.dumps(bare)))
     ours, theirs = (flags_of(config_file(tmp_path / "config.json", it), "--no-mtp") for it in (bare, filled))
     assert ours == theirs
 

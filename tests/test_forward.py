@@ -15,6 +15,7 @@ from support import FIXTURES, JUDGE, copy_of, read_hf, refused, tiny, write_hf, 
 from verifying import sensitive_to_latent_epsilon, to_dist
 
 sys.path.append(str(JUDGE))
+import newer_transformers  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 TOLERANCE = 1e-4
@@ -95,6 +96,8 @@ def load(folder):
 @functools.cache
 @torch.no_grad()
 def reference(folder, tokens=tuple(TOKENS)):
+    if newer_transformers.is_needed_for(folder):
+        return newer_transformers.call("newer_transformers.logits", folder, list(tokens))
     return load(folder)(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
 
 

@@ -32,6 +32,7 @@ from support import (
 from test_legacy import models, weights
 
 sys.path.append(str(JUDGE))
+import newer_transformers  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 CRITIC = FIXTURES / "trainers" / "critic"
@@ -117,6 +118,8 @@ def goes_everywhere(hf, expected, tmp_path, *options):
 
 
 def has_class(kind, family):
+    if family in newer_transformers.MODEL_TYPES:
+        return False
     return type(transformers.AutoConfig.for_model(family)) in AUTO[kind]._model_mapping
 
 

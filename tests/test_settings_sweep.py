@@ -17,6 +17,7 @@ from saved_args import CATALOG, as_trained, read_args, write_args
 from support import JUDGE, ROOT, copy_of, tiny, zoo, zoo_json
 
 sys.path.append(str(JUDGE))
+import newer_transformers  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 KEYS = yaml.safe_load((ROOT / "src" / "settings" / "config.yaml").read_text())["understood"]
@@ -70,6 +71,8 @@ def changed_configs(config, rng):
 
 
 def logits(folder):
+    if newer_transformers.is_needed_for(folder):
+        return newer_transformers.call("newer_transformers.logits", folder, list(range(10, 34)))
     config = transformers.AutoConfig.from_pretrained(folder)
     multimodal = hasattr(config, "vision_config")
     kind = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM

@@ -5,11 +5,15 @@ It covers the model types of conventions.yaml, and the settings that the Hugging
 """
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
 import transformers
 import yaml
+
+sys.path.append(str(Path(__file__).resolve().parent / "judge"))
+import newer_transformers
 
 FOLDER = Path(__file__).resolve().parent.parent / "src" / "model" / "hf"
 HEADER = "# transformers' defaults, by model type. Written by tools/transformers_defaults.py.\n"
@@ -48,16 +52,23 @@ def rope(parameters: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def defaults_of(model_type: str, conventions: dict[str, Any]) -> dict[str, Any]:
+    config = transformers.AutoConfig.for_model(model_type)
+    text = config.get_text_config()
+    # The outer model of a multimodal one owns the output layer.
+    found = declared(text) | declared(config)
+    return found if conventions.get("no_rope") else found | rope(text.rope_parameters)
+
+
 def defaults() -> dict[str, dict[str, Any]]:
     found = {}
     for model_type, conventions in yaml.safe_load((FOLDER / "conventions.yaml").read_text()).items():
-        if "defaults_of" not in conventions:
-            config = transformers.AutoConfig.for_model(model_type)
-            text = config.get_text_config()
-            # The outer model of a multimodal one owns the output layer.
-            found[model_type] = declared(text) | declared(config)
-            if not conventions.get("no_rope"):
-                found[model_type] |= rope(text.rope_parameters)
+        if model_type in newer_transformers.MODEL_TYPES:
+            found[model_type] = newer_transformers.call(
+                "transformers_defaults.defaults_of", model_type, conventions
+            )
+        elif "defaults_of" not in conventions:
+            found[model_type] = defaults_of(model_type, conventions)
     return found
 
 
