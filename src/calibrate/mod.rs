@@ -12,6 +12,7 @@ mod spill;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::iter::repeat_n;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ use crate::error::{AddContext, Result, ensure};
 use crate::model::blocks::{Mlp, Moe, Projection, stack_rows};
 use crate::model::layer::{Block, Layer};
 use crate::model::pass::{Pass, Routes, State, Watcher};
-use crate::model::{Network, Tokens};
+use crate::model::{Network, Stage, Tokens};
 use crate::quant::{Encoding, Method, Packed, Rounding, Scheme};
 
 /// About how many tokens are computed at a time.
@@ -62,7 +63,7 @@ pub fn calibrate(
         device,
         chosen,
         scheme,
-        width: network.hidden_size(),
+        width: network.width(Stage::Layer(0)),
         batches: Vec::new(),
         hidden: Spill::new(scratch)?,
         expert_inputs: Spill::new(scratch)?,
@@ -75,7 +76,11 @@ pub fn calibrate(
         tokens.check(network.vocab())?;
         for ids in tokens.ids.chunks(BATCH_TOKENS.next_multiple_of(tokens.length)) {
             let first = job.outcome.tokens;
-            job.hidden.put(first * job.width, &network.embedding.look_up(ids)?)?;
+            // Each residual stream starts as the embedding.
+            let (embedded, size) = (network.embedding.look_up(ids)?, network.hidden_size());
+            let streams: Vec<&[f32]> =
+                embedded.chunks(size).flat_map(|row| repeat_n(row, job.width / size)).collect();
+            job.hidden.put(first * job.width, &streams.concat())?;
             job.batches.push(Batch {
                 first,
                 rows: ids.len(),

@@ -9,6 +9,7 @@ pub mod cpu;
 pub mod cuda;
 mod router;
 mod state_space;
+mod streams;
 
 use std::any::Any;
 use std::ops::Range;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use self::cpu::Cpu;
 pub use self::router::{Groups, Router, Score};
 pub use self::state_space::{StateSizes, StateSpace};
+pub use self::streams::StreamWeights;
 use crate::context::{Event, report};
 use crate::error::{AddContext, Result, bail};
 use crate::option::{DEVICE, PRECISION};
@@ -179,6 +181,33 @@ pub trait Device {
         self.upload(&space.compute(&self.values(x)?, length)?, space.sizes.inner())
     }
 
+    /// The weights of each token's residual streams `x`, in the shape of their `logits`.
+    fn stream_weights(&self, x: &Matrix, logits: &Matrix, weights: &StreamWeights) -> Result<Matrix> {
+        self.upload(&weights.compute(&self.values(x)?, x.columns, self.values(logits)?)?, logits.columns)
+    }
+
+    /// `Σ_i weights[i] * x[i]` in each row, where `x` has a stream for each column of `weights`.
+    fn read_streams(&self, x: &Matrix, weights: &Matrix) -> Result<Matrix> {
+        let (count, size) = (weights.columns, x.columns / weights.columns);
+        self.upload(&streams::read(&self.values(x)?, &self.values(weights)?, count, size), size)
+    }
+
+    /// In each row, stream `j` of `x` becomes `gains[j] * change + Σ_i mixing[i, j] * x[i]`.
+    /// Without `mixing`, the sum is `x[j]`.
+    fn write_streams(
+        &self,
+        x: &mut Matrix,
+        change: &Matrix,
+        gains: &Matrix,
+        mixing: Option<&Matrix>,
+    ) -> Result<()> {
+        let sizes = [gains.columns, change.columns];
+        let mixing = mixing.map(|mixing| self.values(mixing)).transpose()?;
+        let (old, change, gains) = (self.values(x)?, self.values(change)?, self.values(gains)?);
+        *x = self.upload(&streams::write(&old, &change, &gains, mixing.as_deref(), sizes), x.columns)?;
+        Ok(())
+    }
+
     /// `sum += xᵀ · x` over some rows, where `sum` is [columns, columns].
     fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;
 }
@@ -205,6 +234,13 @@ pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
     pub storage: Storage,
+}
+
+impl Matrix {
+    /// The same values in rows of another length, which must divide their number.
+    pub fn with_columns(self, columns: usize) -> Self {
+        Self { rows: self.rows * self.columns / columns, columns, storage: self.storage }
+    }
 }
 
 /// Queries, keys and values, packed as the device's attention wants them.

@@ -77,8 +77,7 @@ pub fn forward(
         next_logit: f32::NEG_INFINITY,
         first_not_finite: None,
     };
-    let seconds =
-        timed(Wanted { hidden, logits: true }, &mut |event| recorder.take(event, network.hidden_size()))?;
+    let seconds = timed(Wanted { hidden, logits: true }, &mut |event| recorder.take(event, &network))?;
     let again = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
     let repeat_seconds = (0..repeat).map(again).collect::<Result<_>>()?;
     settle(model.stored.tensors.values())?;
@@ -132,7 +131,7 @@ fn blank_results(network: &Network, tokens: usize, hidden: bool) -> Tensors {
     let (layers, mtp) = (0..network.layers.len(), 0..network.mtp.len());
     let stages =
         [Stage::Embedding].into_iter().chain(layers.map(Stage::Layer)).chain(mtp.clone().map(Stage::Mtp));
-    let outputs = stages.filter(|_| hidden).map(|stage| (hidden_name(stage), network.hidden_size()));
+    let outputs = stages.filter(|_| hidden).map(|stage| (hidden_name(stage), network.width(stage)));
     let logits = [None]
         .into_iter()
         .chain(mtp.map(Some))
@@ -155,9 +154,11 @@ struct Recorder {
 }
 
 impl Recorder {
-    fn take(&mut self, event: Observation, hidden_size: usize) -> Result<()> {
+    fn take(&mut self, event: Observation, network: &Network) -> Result<()> {
         let (name, columns, values) = match event {
-            Observation::Hidden { stage, values } => (hidden_name(stage), 0..hidden_size, &values[0]),
+            Observation::Hidden { stage, values } => {
+                (hidden_name(stage), 0..network.width(stage), &values[0])
+            }
             Observation::Logits { mtp, columns, values } => {
                 (logits_name(self.head, mtp), columns, &values[0])
             }

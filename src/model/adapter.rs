@@ -39,6 +39,8 @@ impl Network {
             .iter_mut()
             .chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join))
             .try_for_each(&mut attach)?;
+        let streams = self.mtp.iter_mut().flat_map(|mtp| &mut mtp.streams);
+        streams.map(|streams| &mut streams.hidden).try_for_each(&mut attach)?;
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             layer.projections_mut().into_iter().try_for_each(&mut attach)?;
             for block in layer.blocks_mut() {

@@ -6,6 +6,7 @@
 use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
+use super::streams::Connection;
 use crate::device::Norm;
 
 pub struct Layer {
@@ -14,6 +15,8 @@ pub struct Layer {
 
 /// Adds `after(block(before(x)))` to `x`.
 pub struct Sublayer {
+    /// Where there are several residual streams: reads `x` from them, and takes the place of the addition.
+    pub connection: Option<Connection>,
     pub before: Option<Norm>,
     pub block: Block,
     pub after: Option<Norm>,
@@ -78,11 +81,21 @@ impl Layer {
 
     /// Every linear layer, in the order of use.
     pub fn projections(&self) -> Vec<&Projection> {
-        self.blocks().flat_map(|block| projections!(block)).collect()
+        let mut all = Vec::new();
+        for Sublayer { connection, block, .. } in &self.sublayers {
+            all.extend(connection.iter().flat_map(Connection::projections));
+            all.extend(projections!(block));
+        }
+        all
     }
 
     pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
-        self.blocks_mut().flat_map(|block| projections!(block)).collect()
+        let mut all = Vec::new();
+        for Sublayer { connection, block, .. } in &mut self.sublayers {
+            all.extend(connection.iter_mut().flat_map(Connection::projections_mut));
+            all.extend(projections!(block));
+        }
+        all
     }
 
     /// That of its first norm.

@@ -14,6 +14,7 @@ pub mod megatron;
 pub mod pass;
 mod rope;
 mod run;
+pub mod streams;
 mod summary;
 mod tokens;
 mod unsupported;
@@ -23,6 +24,7 @@ pub use self::adapter::LowRank;
 use self::blocks::{Embedding, Projection};
 use self::layer::Layer;
 pub use self::run::{Observation, Stage, Wanted, run};
+use self::streams::{MtpStreams, Streams};
 pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;
 use crate::mapping::Head;
@@ -31,6 +33,8 @@ use crate::mapping::Head;
 pub struct Network {
     pub embedding: Embedding,
     pub layers: Vec<Layer>,
+    /// Present if there are several residual streams.
+    streams: Option<Streams>,
     norm: Norm,
     pub head: Head,
     /// The head's linear layer, in pieces of its rows. A backbone has none.
@@ -50,6 +54,7 @@ pub struct MtpLayer {
     /// Whether `join` takes `hidden + embedding`, and not the usual `embedding + hidden`.
     hidden_first: bool,
     join: Projection,
+    streams: Option<MtpStreams>,
     layer: Layer,
     norm: Norm,
 }
@@ -79,6 +84,21 @@ impl Network {
 
     pub fn hidden_size(&self) -> usize {
         self.embedding.table.shape()[1]
+    }
+
+    /// How many residual streams a stage gives, each of the hidden size.
+    pub fn stream_count(&self, stage: Stage) -> usize {
+        let streams = match stage {
+            Stage::Embedding => None,
+            Stage::Layer(_) => self.streams.as_ref(),
+            Stage::Mtp(index) => self.mtp[index].streams.as_ref().map(|mtp| &mtp.streams),
+        };
+        streams.map_or(1, |streams| streams.count)
+    }
+
+    /// How many values a stage gives for each token.
+    pub fn width(&self, stage: Stage) -> usize {
+        self.stream_count(stage) * self.hidden_size()
     }
 
     /// What the user should know about how it is computed.

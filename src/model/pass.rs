@@ -38,6 +38,7 @@ pub struct Pass<'a> {
 
 /// What one layer hands to the next.
 pub struct State {
+    /// All the residual streams, end to end in each row.
     pub hidden: Matrix,
     /// The keys that the last indexer chose, unless it chose them all.
     pub selected: Option<Matrix>,
@@ -56,13 +57,24 @@ pub struct Routes {
 
 impl Pass<'_> {
     pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
-        for Sublayer { before, block, after } in &layer.sublayers {
-            let normalised = before.as_ref().map(|norm| self.device.norm(&state.hidden, norm)).transpose()?;
-            let change =
-                self.block(block, normalised.as_ref().unwrap_or(&state.hidden), &mut state.selected)?;
-            self.device.add(&mut state.hidden, &self.norm(change, after)?)?;
+        for sublayer in &layer.sublayers {
+            if let Some(connection) = &sublayer.connection {
+                let (x, writing) = self.read_streams(connection, &state.hidden)?;
+                let change = self.change(sublayer, &x, &mut state.selected)?;
+                self.write_streams(&mut state.hidden, &change, &writing)?;
+            } else {
+                let change = self.change(sublayer, &state.hidden, &mut state.selected)?;
+                self.device.add(&mut state.hidden, &change)?;
+            }
         }
         Ok(())
+    }
+
+    /// What a sublayer adds to the hidden state.
+    fn change(&self, sublayer: &Sublayer, x: &Matrix, selected: &mut Option<Matrix>) -> Result<Matrix> {
+        let normalised = sublayer.before.as_ref().map(|norm| self.device.norm(x, norm)).transpose()?;
+        let change = self.block(&sublayer.block, normalised.as_ref().unwrap_or(x), selected)?;
+        self.norm(change, &sublayer.after)
     }
 
     fn block(&self, block: &Block, x: &Matrix, selected: &mut Option<Matrix>) -> Result<Matrix> {

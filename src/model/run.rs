@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::blocks::Projection;
 use super::pass::{Pass, State};
+use super::streams::Streams;
 use super::{MtpLayer, Network, Tokens};
 use crate::context::check_cancelled;
 use crate::device::{Device, Matrix};
@@ -29,7 +30,7 @@ pub enum Stage {
 
 /// A result of each network, with a row for each token.
 pub enum Observation<'a> {
-    /// The output of a stage, before any final norm.
+    /// The output of a stage, before any final norm. It is [`Network::width`] wide.
     Hidden { stage: Stage, values: &'a [Vec<f32>] },
     /// Some columns of the logits of the decoder or of an MTP layer. They come in order.
     /// A classifier's scores stand in their place, and so does a backbone's last hidden state.
@@ -57,9 +58,12 @@ pub fn run(
     let first = networks.first().context("there is no model to run")?;
     let shape = |network: &Network| {
         let (layers, mtp, width) = (network.layers.len(), network.mtp.len(), network.hidden_size());
+        let stages = [Stage::Layer(0)].into_iter().chain((0..mtp).map(Stage::Mtp));
+        let streams: Vec<usize> = stages.map(|stage| network.stream_count(stage)).collect();
+        let streams = if streams[0] > 1 { format!(" in {streams:?} streams") } else { String::new() };
         let (vocab, outputs, name) = (network.vocab(), network.outputs(), network.output_name());
         format!(
-            "{layers} layers and {mtp} for MTP, {width} wide, with a vocabulary of {vocab} and {outputs} {name}"
+            "{layers} layers and {mtp} for MTP, {width} wide{streams}, with a vocabulary of {vocab} and {outputs} {name}"
         )
     };
     for other in networks {
@@ -87,12 +91,16 @@ fn schedule(networks: &[&Network]) -> Vec<Tensor> {
     for index in 0..networks[0].layers.len() {
         order.extend(networks.iter().flat_map(|network| network.layers[index].projections()));
     }
+    order.extend(networks.iter().flat_map(|network| &network.streams).flat_map(Streams::projections));
     order.extend(heads.clone());
     for index in 0..networks[0].mtp.len() {
         for mtp in networks.iter().map(|network| &network.mtp[index]) {
             order.push(&mtp.join);
+            order.extend(mtp.streams.iter().map(|streams| &streams.hidden));
             order.extend(mtp.layer.projections());
         }
+        let streams = networks.iter().flat_map(|network| &network.mtp[index].streams);
+        order.extend(streams.flat_map(|mtp| mtp.streams.projections()));
         order.extend(heads.clone());
     }
     order.into_iter().map(|projection| projection.linear.weight.clone()).collect()
@@ -113,6 +121,13 @@ impl Run<'_> {
         let start = |network| Ok(State { hidden: self.embed(network, &tokens.ids)?, selected: None });
         let mut states = networks.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
         self.report(Stage::Embedding, &states)?;
+        let expand = |(network, state): (&&Network, State)| {
+            Ok(State {
+                hidden: self.pass.expand(state.hidden, network.stream_count(Stage::Layer(0)))?,
+                ..state
+            })
+        };
+        states = networks.iter().zip(states).map(expand).collect::<Result<_>>()?;
         for index in 0..networks[0].layers.len() {
             for (network, state) in networks.iter().zip(&mut states) {
                 self.pass.layer(&network.layers[index], state).context(Stage::Layer(index))?;
@@ -141,6 +156,9 @@ impl Run<'_> {
     fn mtp_input(&self, mtp: &MtpLayer, embedded: &Matrix, hidden: &Matrix) -> Result<Matrix> {
         let embedded = self.pass.device.norm(embedded, &mtp.embedding_norm)?;
         let hidden = self.pass.device.norm(hidden, &mtp.hidden_norm)?;
+        if let Some(streams) = &mtp.streams {
+            return self.pass.join_streams(streams, self.pass.project(&mtp.join, &embedded)?, hidden);
+        }
         let (left, right) = if mtp.hidden_first { (hidden, embedded) } else { (embedded, hidden) };
         self.pass.project(&mtp.join, &self.pass.beside(&left, &right)?)
     }
@@ -160,21 +178,42 @@ impl Run<'_> {
         (self.observe)(Observation::Hidden { stage, values: &self.values })
     }
 
-    /// Applies the final norm, which the next MTP layer sees too, and the output layer.
+    /// Applies the final norm and the output layer. The next MTP layer sees what the norm gives, unless it
+    /// takes over the streams.
     fn predict(&mut self, mtp: Option<usize>, states: &mut [State]) -> Result<()> {
         let networks = self.networks;
-        for (network, state) in networks.iter().zip(states.iter_mut()) {
-            let norm = mtp.map_or(&network.norm, |index| &network.mtp[index].norm);
-            state.hidden = self.pass.device.norm(&state.hidden, norm)?;
+        let last = |(network, state): (&&Network, &State)| self.last_hidden(network, mtp, &state.hidden);
+        let last = networks.iter().zip(states.iter()).map(last).collect::<Result<Vec<_>>>()?;
+        self.output(mtp, &last)?;
+        for ((network, state), last) in networks.iter().zip(states).zip(last) {
+            let next = network.mtp.get(mtp.map_or(0, |index| index + 1));
+            if next.is_some_and(|next| next.streams.is_none()) {
+                state.hidden = last;
+            }
         }
+        Ok(())
+    }
+
+    /// What the output layer reads after the decoder, or after an MTP layer.
+    fn last_hidden(&self, network: &Network, mtp: Option<usize>, hidden: &Matrix) -> Result<Matrix> {
+        let (streams, norm) = match mtp.map(|index| &network.mtp[index]) {
+            None => (network.streams.as_ref(), &network.norm),
+            Some(mtp) => (mtp.streams.as_ref().map(|mtp| &mtp.streams), &mtp.norm),
+        };
+        let collapsed = streams.map(|streams| self.pass.collapse(streams, hidden)).transpose()?;
+        self.pass.device.norm(collapsed.as_ref().unwrap_or(hidden), norm)
+    }
+
+    fn output(&mut self, mtp: Option<usize>, last: &[Matrix]) -> Result<()> {
+        let networks = self.networks;
         if networks[0].output_layer.is_empty() && self.wanted.logits {
-            states.iter().enumerate().try_for_each(|(index, state)| self.fetch(index, &state.hidden))?;
+            last.iter().enumerate().try_for_each(|(index, last)| self.fetch(index, last))?;
             let columns = 0..networks[0].hidden_size();
             return (self.observe)(Observation::Logits { mtp, columns, values: &self.values });
         }
         for (piece, first) in networks[0].output_layer.iter().enumerate() {
             for (index, network) in networks.iter().enumerate() {
-                let logits = self.pass.project(&network.output_layer[piece], &states[index].hidden)?;
+                let logits = self.pass.project(&network.output_layer[piece], &last[index])?;
                 if self.wanted.logits {
                     self.fetch(index, &logits)?;
                     if let Some(cap) = network.logit_cap {

@@ -7,6 +7,7 @@ use super::Network;
 use super::blocks::{Keys, Nonlinearity};
 use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
+use super::streams::Connection;
 use crate::device::{Groups, Router};
 
 impl Network {
@@ -43,7 +44,9 @@ fn or_none(value: Option<impl Display>) -> String {
 
 fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
     let epsilon = layer.epsilon().map(|epsilon| ("rms_norm_eps", format!("{epsilon:e}")));
-    epsilon.into_iter().chain(layer.blocks().flat_map(block_settings)).collect()
+    let connection = layer.sublayers.iter().find_map(|sublayer| sublayer.connection.as_ref());
+    let streams = connection.into_iter().flat_map(Connection::settings);
+    epsilon.into_iter().chain(streams).chain(layer.blocks().flat_map(block_settings)).collect()
 }
 
 fn block_settings(block: &Block) -> Vec<(&'static str, String)> {

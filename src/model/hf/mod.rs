@@ -8,6 +8,7 @@ mod conventions;
 mod mlp;
 mod positions;
 mod single_blocks;
+mod streams;
 
 use serde_json::json;
 
@@ -104,6 +105,7 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object, head: Head) -> R
     let reader = Reader::new(ConfigView::new(&config, flags)?)?;
     let weights = WeightLoader::new(tensors);
     let mut network = reader.network(&weights.root(), head)?;
+    network.check_streams()?;
     weights.check_all_used(|name| {
         is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
     })?;
@@ -188,6 +190,7 @@ impl<'a> Reader<'a> {
         Ok(Network {
             embedding: Embedding::new(decoder.name(embedding), table, scale),
             layers,
+            streams: self.streams(&decoder)?,
             norm: decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, self.norms)?,
             head,
             output_layer,
@@ -246,11 +249,13 @@ impl<'a> Reader<'a> {
             ["post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"]
         };
         let mixer = Sublayer {
+            connection: self.connection(scope, "attn")?,
             before: Some(norm("input_layernorm")?),
             block: self.mixer(scope, index)?,
             after: optional(after_mixer)?,
         };
         let mlp = Sublayer {
+            connection: self.connection(scope, "ffn")?,
             before: Some(norm(before_mlp)?),
             block: self.feed_forward(scope)?,
             after: optional(after_mlp)?,
@@ -290,6 +295,7 @@ impl<'a> Reader<'a> {
             hidden_norm: norm(hidden)?,
             hidden_first: listed.exists(),
             join: joint.linear(join, self.hidden, 2 * self.hidden)?,
+            streams: None,
             layer: self.layer(layer, layers - 1)?,
             norm: norm(last)?,
         }))

@@ -32,7 +32,12 @@ impl Reader<'_> {
         } else {
             self.mlp_or_experts(&mixer)?
         };
-        Ok(Sublayer { before: Some(layer.norm("norm.weight", self.hidden, self.norms)?), block, after: None })
+        Ok(Sublayer {
+            connection: None,
+            before: Some(layer.norm("norm.weight", self.hidden, self.norms)?),
+            block,
+            after: None,
+        })
     }
 
     /// Each depth is a run of `mtp.layers`, from one with `eh_proj` to one with `final_layernorm`.
@@ -53,6 +58,7 @@ impl Reader<'_> {
                 hidden_norm: norm(&first, "hnorm.weight")?,
                 hidden_first: false,
                 join: first.linear("eh_proj", self.hidden, 2 * self.hidden)?,
+                streams: None,
                 layer: Layer { sublayers },
                 norm: norm(&last, "final_layernorm.weight")?,
             });

@@ -15,6 +15,7 @@ mod mamba;
 mod mlp;
 mod positions;
 mod spec;
+mod streams;
 
 use std::cell::RefCell;
 
@@ -45,12 +46,11 @@ const REPEATED_MTP: &str = "mtp_use_repeated_layer";
 /// Megatron has no defaults for these.
 const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"];
 /// Arguments that change the result unless they are off, and are not computed here.
-const FOREIGN: [&str; 17] = [
+const FOREIGN: [&str; 16] = [
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
     "openai_gelu",
     "use_mup",
-    "enable_mhc_connections",
     "wide_residual|wide_residual_num_streams",
     "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
     "activation_func_tanh_clamp_scale",
@@ -234,6 +234,7 @@ impl<'a> Reader<'a> {
         let network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
+            streams: self.streams(&root.at("decoder"))?,
             norm: root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms)?,
             head,
             output_layer,
@@ -379,10 +380,16 @@ impl<'a> Reader<'a> {
     /// A layer of a `HybridModel`.
     fn lettered(&self, scope: &Scope, letter: Letter, place: Place) -> Result<Sublayer> {
         let place = Place { letter: Some(letter), ..place };
+        let (connection, scope) = self.connection(scope)?;
+        Ok(Sublayer { connection, ..self.unconnected(&scope, letter, place)? })
+    }
+
+    fn unconnected(&self, scope: &Scope, letter: Letter, place: Place) -> Result<Sublayer> {
         match letter {
             Letter::Attention(_) => self.attention_sublayer(scope, place),
             Letter::Mlp | Letter::Experts => self.mlp_sublayer(scope, place),
             Letter::Mamba => Ok(Sublayer {
+                connection: None,
                 before: Some(self.hidden_norm(scope, &["mixer.in_proj.layer_norm_weight", "norm.weight"])?),
                 block: Block::Mamba(self.mamba(&scope.at("mixer"))?),
                 after: None,
@@ -393,7 +400,7 @@ impl<'a> Reader<'a> {
     fn attention_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
         let (before, block) = self.mixer(scope, place)?;
         let after = self.post_norm(scope, "post_self_attn_layernorm", "self_attention.linear_proj")?;
-        Ok(Sublayer { before: Some(before), block, after })
+        Ok(Sublayer { connection: None, before: Some(before), block, after })
     }
 
     fn mlp_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
@@ -402,6 +409,7 @@ impl<'a> Reader<'a> {
         let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
         let names = if matches!(block, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
         Ok(Sublayer {
+            connection: None,
             before: Some(self.hidden_norm(scope, &names)?),
             block,
             after: self.post_norm(scope, "post_mlp_layernorm", "mlp.linear_fc2")?,
@@ -430,11 +438,15 @@ impl<'a> Reader<'a> {
                  pass undoes that; the training run does not, so its MTP logits differ from these",
             );
         }
+        let streams = self.mtp_streams(scope)?;
+        let (join, inputs) =
+            if streams.is_some() { ("e_proj", self.hidden) } else { ("eh_proj", 2 * self.hidden) };
         Ok(MtpLayer {
             embedding_norm: self.hidden_norm(scope, &["enorm.weight"])?,
             hidden_norm: self.hidden_norm(scope, &["hnorm.weight"])?,
             hidden_first: self.spec.hidden_first,
-            join: scope.linear("eh_proj", self.hidden, 2 * self.hidden)?,
+            join: scope.linear(join, self.hidden, inputs)?,
+            streams,
             layer: self.layer_within_mtp(scope)?,
             norm: self.hidden_norm(scope, &["final_layernorm.weight"])?,
         })

@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::checkpoint::module_of;
 use crate::device::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router, StateSpace,
+    Router, StateSpace, StreamWeights,
 };
 use crate::error::Result;
 use crate::model::Network;
@@ -193,6 +193,18 @@ impl Device for RoundingDevice<'_> {
         Ok(())
     }
 
+    fn write_streams(
+        &self,
+        x: &mut Matrix,
+        change: &Matrix,
+        gains: &Matrix,
+        mixing: Option<&Matrix>,
+    ) -> Result<()> {
+        self.device.write_streams(x, change, gains, mixing)?;
+        *x = self.round(x, None)?;
+        Ok(())
+    }
+
     fn pack_heads(&self, x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -> Result<Heads> {
         self.device.pack_heads(&self.round(x, self.arithmetic.cache)?, layout, rope, length)
     }
@@ -223,6 +235,8 @@ impl Device for RoundingDevice<'_> {
         fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
         fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
         fn state_space(x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix>;
+        fn stream_weights(x: &Matrix, logits: &Matrix, weights: &StreamWeights) -> Result<Matrix>;
+        fn read_streams(x: &Matrix, weights: &Matrix) -> Result<Matrix>;
         fn add_gram(x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;
     }
 }
