@@ -83,7 +83,7 @@ pub fn calibrate(
             job.hidden.put(first * job.width, &streams.concat())?;
             job.batches.push(Batch {
                 first,
-                rows: ids.len(),
+                ids: ids.to_vec(),
                 length: tokens.length,
                 selection: first * longest,
                 selected: false,
@@ -111,7 +111,7 @@ pub fn calibrate(
 /// Sequences that are computed together, and their place in the scratch files.
 struct Batch {
     first: usize,
-    rows: usize,
+    ids: Vec<u32>,
     length: usize,
     /// Where its [`State::selected`] is kept, and whether it has one.
     selection: usize,
@@ -167,7 +167,7 @@ impl Calibrator<'_> {
     fn load(&self, batch: &Batch) -> Result<State> {
         check_cancelled()?;
         let read = |spill: &Spill, first: usize, columns: usize| {
-            let mut values = vec![0.0; batch.rows * columns];
+            let mut values = vec![0.0; batch.ids.len() * columns];
             spill.get(first, &mut values)?;
             self.device.upload(&values, columns)
         };
@@ -213,7 +213,8 @@ impl Calibrator<'_> {
         for batch in &self.batches {
             let watcher =
                 Recorder { calibrator: self, batch, grams: &grams, tokens_of: &tokens_of, needs_experts };
-            let pass = Pass { device: self.device, length: batch.length, watcher: Some(&watcher) };
+            let pass =
+                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher: Some(&watcher) };
             pass.layer(layer, &mut self.load(batch)?)?;
         }
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
@@ -279,8 +280,10 @@ impl Calibrator<'_> {
     fn advance(&mut self, layer: &Layer, watcher: Option<&dyn Watcher>) -> Result<()> {
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
-            let (pass, mut state) =
-                (Pass { device: self.device, length: batch.length, watcher }, self.load(batch)?);
+            let (pass, mut state) = (
+                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher },
+                self.load(batch)?,
+            );
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
             pass.layer(layer, &mut state)?;
             self.hidden.put(batch.first * self.width, &self.device.values(&state.hidden)?)?;

@@ -32,6 +32,8 @@ pub trait Watcher {
 /// Layers as computed on one device, for sequences of one length.
 pub struct Pass<'a> {
     pub device: &'a dyn Device,
+    /// The token of each row. An MTP layer sees those of the decoder, and not the next ones.
+    pub ids: &'a [u32],
     pub length: usize,
     pub watcher: Option<&'a dyn Watcher>,
 }

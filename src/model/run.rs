@@ -76,7 +76,7 @@ pub fn run(
     }
     tokens.check(first.vocab())?;
     device.schedule(schedule(networks));
-    let pass = Pass { device, length: tokens.length, watcher: None };
+    let pass = Pass { device, ids: &tokens.ids, length: tokens.length, watcher: None };
     let mut run = Run { pass, networks, wanted, observe, values: vec![Vec::new(); networks.len()] };
     let result = run.all(tokens).and_then(|()| device.finish());
     device.schedule(Vec::new());
