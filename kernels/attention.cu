@@ -7,13 +7,14 @@
 constexpr int QUERIES = 64 * STRIPS, KEYS = 64;
 constexpr float LOG2_E = 1.44269504f;
 
-// `scale` is positive. Blocks run over heads and sequences along x, and the longest rows come first.
+// `scale` is positive, and a `cap` of 0 stands for none.
+// Blocks run over heads and sequences along x, and the longest rows come first.
 KERNEL __launch_bounds__(THREADS)
     attend(const Half* __restrict__ queries COUNT(gridDim.x * length * KEY_SIZE),
            const Half* __restrict__ keys_values
                COUNT(gridDim.x / query_heads * length * key_heads * (KEY_SIZE + VALUE_SIZE)),
            Half* __restrict__ out COUNT(gridDim.x * length * VALUE_SIZE), int query_heads, int key_heads, int length,
-           float scale, int window, const float* sinks COUNT_OR_NULL(query_heads))
+           float scale, float cap, int window, const float* sinks COUNT_OR_NULL(query_heads))
     REQUIRES(blockDim.x == 128, gridDim.x % query_heads == 0, query_heads % key_heads == 0,
              (gridDim.y - 1) * 64 * STRIPS < length, KEY_SIZE % 16 == 0, VALUE_SIZE % 16 == 0, 0 < window) {
     DYNAMIC_SHARED(shared);
@@ -41,7 +42,9 @@ KERNEL __launch_bounds__(THREADS)
         tops[i / 2][i % 2] = sinks ? fmaxf(sinks[head] * LOG2_E, -1e30f) : -1e30f;
         totals[i / 2][i % 2] = sinks && lane % 4 == 0 ? 1.0f : 0.0f;
     }
-    scale *= LOG2_E;
+    // With a cap, a score is first replaced by its tanh, and the cap then takes the place of the scale.
+    const float squeeze = cap > 0.0f ? scale / cap : 0.0f;
+    scale = (cap > 0.0f ? cap : scale) * LOG2_E;
 
     for (int first_key = begin; first_key < end; first_key += KEYS) {
         await_copies<0>();
@@ -71,6 +74,14 @@ KERNEL __launch_bounds__(THREADS)
         if (const int next = first_key + KEYS; next < end) {
             key_tile.fetch(keys_values + (Index)next * stride, stride, length - next);
             commit_copies();
+        }
+
+        if (cap > 0.0f) {
+#pragma unroll
+            for (int i = 0; i < STRIPS * KEYS / 2; i++) {
+                float& score = scores[i / (KEYS / 2)][i / 4 % (KEYS / 8)][i % 4];
+                score = tanhf(score * squeeze);
+            }
         }
 
         const int ahead = first_query + warp_row - first_key;

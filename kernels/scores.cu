@@ -3,10 +3,11 @@
 #include "matrix.cuh"
 
 // A warp for each row of scores. `selected` has a row of `length` for each query of the band.
+// A `cap` of 0 stands for none.
 KERNEL softmax(const float* scores COUNT(heads * queries * stride), Element* out COUNT(heads * queries * stride),
-               int heads, int queries, int keys, int stride, int first_query, int first_key, float scale, int window,
-               const float* sinks COUNT_OR_NULL(heads), const Element* selected COUNT_OR_NULL(queries * length),
-               int length)
+               int heads, int queries, int keys, int stride, int first_query, int first_key, float scale, float cap,
+               int window, const float* sinks COUNT_OR_NULL(heads),
+               const Element* selected COUNT_OR_NULL(queries * length), int length)
     REQUIRES(keys <= stride, first_query + queries <= first_key + keys, first_key + keys <= length) {
     const Index row = thread_index() / 32;
     if (row >= (Index)heads * queries) return;
@@ -15,7 +16,8 @@ KERNEL softmax(const float* scores COUNT(heads * queries * stride), Element* out
     auto score = [&](int key) {
         const bool near = key <= own && own - key < window;
         const bool seen = near && (!selected || widen(selected[(Index)query * length + first_key + key]) != 0.0f);
-        return seen ? scores[key] * scale : -INFINITE;
+        if (!seen) return -INFINITE;
+        return cap > 0.0f ? cap * tanhf(scores[key] * scale / cap) : scores[key] * scale;
     };
     const float sink = sinks ? sinks[row / queries] : -INFINITE;
     float top = sink, total = 0.0f;

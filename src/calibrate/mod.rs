@@ -26,6 +26,7 @@ use crate::context::{Progress, check_cancelled};
 use crate::device::{Device, Matrix};
 use crate::error::{AddContext, Result, ensure};
 use crate::model::blocks::{Mlp, Moe, Projection, stack_rows};
+use crate::model::keys_values::{Kept, Slot};
 use crate::model::layer::{Block, Layer};
 use crate::model::pass::{Pass, Routes, State, Watcher};
 use crate::model::{Network, Stage, Tokens};
@@ -68,6 +69,8 @@ pub fn calibrate(
         hidden: Spill::new(scratch)?,
         expert_inputs: Spill::new(scratch)?,
         selections: Spill::new(scratch)?,
+        kept: BTreeMap::new(),
+        scratch,
         finished: Arc::new(Spill::new(scratch)?),
         outcome: Outcome::default(),
     };
@@ -127,6 +130,9 @@ struct Calibrator<'a> {
     hidden: Spill,
     expert_inputs: Spill,
     selections: Spill,
+    /// What [`State::kept`] held after the last layer, and how wide it is.
+    kept: BTreeMap<Slot, (Spill, usize)>,
+    scratch: &'a Path,
     finished: Arc<Spill>,
     outcome: Outcome,
 }
@@ -171,7 +177,12 @@ impl Calibrator<'_> {
             spill.get(first, &mut values)?;
             self.device.upload(&values, columns)
         };
+        let mut kept = Kept::new();
+        for (slot, (spill, columns)) in &self.kept {
+            kept.insert(*slot, read(spill, batch.first * columns, *columns)?);
+        }
         Ok(State {
+            kept,
             hidden: read(&self.hidden, batch.first * self.width, self.width)?,
             selected: batch
                 .selected
@@ -278,6 +289,8 @@ impl Calibrator<'_> {
 
     /// Moves every batch through a layer.
     fn advance(&mut self, layer: &Layer, watcher: Option<&dyn Watcher>) -> Result<()> {
+        // No layer replaces what an earlier one kept.
+        let mut newly_kept = BTreeMap::new();
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
             let (pass, mut state) = (
@@ -290,8 +303,15 @@ impl Calibrator<'_> {
             if let Some(selected) = &state.selected {
                 self.selections.put(batch.selection, &self.device.values(selected)?)?;
             }
+            for (slot, x) in state.kept.iter().filter(|(slot, _)| !self.kept.contains_key(slot)) {
+                if index == 0 {
+                    newly_kept.insert(*slot, (Spill::new(self.scratch)?, x.columns));
+                }
+                newly_kept[slot].0.put(batch.first * x.columns, &self.device.values(x)?)?;
+            }
             self.batches[index].selected = state.selected.is_some();
         }
+        self.kept.append(&mut newly_kept);
         self.device.schedule(Vec::new());
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! A [`Config`] is the file. [`Settings`] reads values of a given type from it, or from any other JSON object.
 
+mod per_layer;
 mod settings;
 
 use std::sync::{Arc, LazyLock};
@@ -9,6 +10,7 @@ use std::sync::{Arc, LazyLock};
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
+pub use self::per_layer::{PER_LAYER, per_layer_lists};
 pub use self::settings::Settings;
 use self::settings::lookup;
 use crate::error::{AddContext, Error, Result, bail};
@@ -178,6 +180,9 @@ fn settings(json: &Object, defaults: &Object) -> Object {
             all.insert("tie_word_embeddings".into(), tied.into());
         }
     }
+    let by_layer =
+        all.get(PER_LAYER).and_then(|stated| per_layer_lists(stated, all.get("num_hidden_layers")));
+    all.extend(by_layer.map(|lists| (PER_LAYER.to_owned(), lists.into())));
     let rope = rope_parameters(&all);
     all.insert("rope_parameters".into(), rope.into());
     all

@@ -318,6 +318,8 @@ pub struct Rope {
 pub struct Attention<'a> {
     /// Multiplies `query · key`.
     pub scale: f32,
+    /// Scaled scores become `cap * tanh(score / cap)`. Sinks stay as they are.
+    pub cap: Option<f32>,
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
     /// For each query head, a score that joins the softmax and has no value.

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rayon::prelude::*;
 
 use super::LowRank;
+use super::keys_values::{Sharing, Values};
 use super::rope::Rotary;
 use crate::device::{DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace};
 use crate::error::Result;
@@ -147,8 +148,12 @@ pub struct GroupedAttention {
     pub wide_norms: Option<[Norm; 2]>,
     /// Where each head's output gate starts in `qkv`.
     pub gates: Option<Vec<u32>>,
+    pub values: Values,
+    pub sharing: Sharing,
     pub rotary: Rotary,
     pub scale: f32,
+    /// Scores become `cap * tanh(score / cap)`.
+    pub score_cap: Option<f32>,
     pub window: Option<usize>,
     pub sinks: Option<Tensor>,
     pub output: Projection,
@@ -253,8 +258,12 @@ pub struct Mlp {
 }
 
 pub struct Moe {
+    /// The norms of what the router reads and of what the routed experts read, where these differ.
+    pub input_norms: Option<[Norm; 2]>,
     pub logits: Projection,
     pub router: Router,
+    /// A factor on each expert's weight, applied after the router's own.
+    pub expert_scales: Option<Tensor>,
     /// For each expert, as in [`Mlp`].
     pub ups: Vec<Projection>,
     pub nonlinearity: Nonlinearity,

@@ -6,11 +6,15 @@
 use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
+use super::branches::Branch;
 use super::streams::Connection;
 use crate::device::Norm;
+use crate::tensor::Tensor;
 
 pub struct Layer {
     pub sublayers: Vec<Sublayer>,
+    /// One value, by which the hidden state is multiplied after the last sublayer.
+    pub scale: Option<Tensor>,
 }
 
 /// Adds `after(block(before(x)))` to `x`.
@@ -30,6 +34,8 @@ pub enum Block {
     Mamba(Mamba),
     Mlp(Mlp),
     Moe(Moe),
+    /// The sum of branches that read one input. A single branch gives a block a factor.
+    Parallel(Vec<Branch>),
 }
 
 /// One body for shared and for exclusive references.
@@ -64,19 +70,25 @@ macro_rules! projections {
                 }
                 all.extend(shared_gate);
             }
+            // `Layer::blocks` lists those of its branches in its place.
+            Block::Parallel(_) => {}
         }
         all
     }};
 }
 
 impl Layer {
+    pub fn new(sublayers: Vec<Sublayer>) -> Self {
+        Self { sublayers, scale: None }
+    }
+
     /// In the order of use.
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
-        self.sublayers.iter().map(|sublayer| &sublayer.block)
+        self.sublayers.iter().flat_map(|sublayer| sublayer.block.leaves())
     }
 
     pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
-        self.sublayers.iter_mut().map(|sublayer| &mut sublayer.block)
+        self.sublayers.iter_mut().flat_map(|sublayer| sublayer.block.leaves_mut())
     }
 
     /// Every linear layer, in the order of use.

@@ -7,8 +7,10 @@
 
 mod adapter;
 pub mod blocks;
+pub mod branches;
 mod epsilon;
 pub mod hf;
+pub mod keys_values;
 pub mod layer;
 pub mod megatron;
 pub mod pass;

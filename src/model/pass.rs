@@ -4,6 +4,7 @@ use super::blocks::{
     Bypass, DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mlp, Moe, Projection,
     spans, starts,
 };
+use super::keys_values::Kept;
 use super::layer::{Block, Layer, Sublayer};
 use crate::device::{Activation, Attention, Device, HeadLayout, Heads, Linear, Matrix, Norm, Rope};
 use crate::error::Result;
@@ -44,6 +45,7 @@ pub struct State {
     pub hidden: Matrix,
     /// The keys that the last indexer chose, unless it chose them all.
     pub selected: Option<Matrix>,
+    pub kept: Kept,
 }
 
 /// The pairs of a token and one of its experts.
@@ -62,26 +64,41 @@ impl Pass<'_> {
         for sublayer in &layer.sublayers {
             if let Some(connection) = &sublayer.connection {
                 let (x, writing) = self.read_streams(connection, &state.hidden)?;
-                let change = self.change(sublayer, &x, &mut state.selected)?;
+                let change = self.change(sublayer, &x, &mut state.selected, &mut state.kept)?;
                 self.write_streams(&mut state.hidden, &change, &writing)?;
             } else {
-                let change = self.change(sublayer, &state.hidden, &mut state.selected)?;
+                let change = self.change(sublayer, &state.hidden, &mut state.selected, &mut state.kept)?;
                 self.device.add(&mut state.hidden, &change)?;
             }
+        }
+        if let Some(scale) = &layer.scale {
+            state.hidden = self.scaled(&state.hidden, scale.to_f32()?[0])?;
         }
         Ok(())
     }
 
     /// What a sublayer adds to the hidden state.
-    fn change(&self, sublayer: &Sublayer, x: &Matrix, selected: &mut Option<Matrix>) -> Result<Matrix> {
+    fn change(
+        &self,
+        sublayer: &Sublayer,
+        x: &Matrix,
+        selected: &mut Option<Matrix>,
+        kept: &mut Kept,
+    ) -> Result<Matrix> {
         let normalised = sublayer.before.as_ref().map(|norm| self.device.norm(x, norm)).transpose()?;
-        let change = self.block(&sublayer.block, normalised.as_ref().unwrap_or(x), selected)?;
+        let change = self.block(&sublayer.block, normalised.as_ref().unwrap_or(x), selected, kept)?;
         self.norm(change, &sublayer.after)
     }
 
-    fn block(&self, block: &Block, x: &Matrix, selected: &mut Option<Matrix>) -> Result<Matrix> {
+    fn block(
+        &self,
+        block: &Block,
+        x: &Matrix,
+        selected: &mut Option<Matrix>,
+        kept: &mut Kept,
+    ) -> Result<Matrix> {
         match block {
-            Block::Grouped(block) => self.grouped_attention(block, x),
+            Block::Grouped(block) => self.grouped_attention(block, x, kept),
             Block::Latent(block) => self.latent_attention(block, x, selected),
             Block::Delta(block) => self.delta_net(block, x),
             Block::Mamba(block) => {
@@ -90,6 +107,7 @@ impl Pass<'_> {
             }
             Block::Mlp(mlp) => self.mlp(mlp, x),
             Block::Moe(moe) => self.moe(moe, x),
+            Block::Parallel(all) => self.branches(all, x, |block, x| self.block(block, x, selected, kept)),
         }
     }
 
@@ -118,19 +136,22 @@ impl Pass<'_> {
         self.device.pack_heads(qkv, layout, rope, self.length)
     }
 
-    fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix) -> Result<Matrix> {
+    fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix, kept: &mut Kept) -> Result<Matrix> {
         let (device, layout) = (self.device, &block.layout);
         let qkv = self.project(&block.qkv, x)?;
         let rope = block.rotary.at(self.length)?;
+        let changed = self.keys_and_values(block, &qkv, kept)?;
+        let (packed, packing) = changed.as_ref().map_or((&qkv, layout), |(all, layout)| (all, layout));
         let heads = match &block.wide_norms {
-            None => self.heads(&qkv, layout, &rope)?,
+            None => self.heads(packed, packing, &rope)?,
             Some(norms) => {
-                let (normalised, layout) = self.normalise_across_heads(&qkv, layout, norms)?;
+                let (normalised, layout) = self.normalise_across_heads(packed, packing, norms)?;
                 self.heads(&normalised, &layout, &rope)?
             }
         };
         let attention = Attention {
             scale: block.scale,
+            cap: block.score_cap,
             window: block.window,
             sinks: block.sinks.as_ref(),
             selected: None,
@@ -182,8 +203,13 @@ impl Pass<'_> {
             Keys::Chosen(indexer) => *selected = self.choose_keys(indexer, x, query_input)?,
             Keys::ChosenEarlier => {}
         }
-        let attention =
-            Attention { scale: block.scale, window: None, sinks: None, selected: selected.as_ref() };
+        let attention = Attention {
+            scale: block.scale,
+            cap: None,
+            window: None,
+            sinks: None,
+            selected: selected.as_ref(),
+        };
         self.project(&block.output, &device.attend(&packed, &attention)?)
     }
 
@@ -231,7 +257,12 @@ impl Pass<'_> {
     }
 
     fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
-        let (chosen, weights) = self.device.choose_experts(&self.project(&moe.logits, x)?, &moe.router)?;
+        let (chosen, mut weights) =
+            self.device.choose_experts(&self.project(&moe.logits, x)?, &moe.router)?;
+        if let Some(scales) = &moe.expert_scales {
+            let scales = scales.to_f32()?;
+            weights.iter_mut().zip(&chosen).for_each(|(weight, &expert)| *weight *= scales[expert as usize]);
+        }
         let mut counts = vec![0; moe.router.experts];
         chosen.iter().for_each(|&expert| counts[expert as usize] += 1);
         let offsets = counts.iter().scan(0, |total, count| Some(std::mem::replace(total, *total + count)));
@@ -250,12 +281,16 @@ impl Pass<'_> {
 
     fn moe(&self, moe: &Moe, x: &Matrix) -> Result<Matrix> {
         let device = self.device;
-        let routes = self.route(moe, x)?;
+        let own_input =
+            |which: usize| moe.input_norms.as_ref().map(|norms| device.norm(x, &norms[which])).transpose();
+        let (of_router, of_experts) = (own_input(0)?, own_input(1)?);
+        let routes = self.route(moe, of_router.as_ref().unwrap_or(x))?;
+        let input = of_experts.as_ref().unwrap_or(x);
         let mut y = match &moe.latent {
             Some([narrow, widen]) => {
-                self.project(widen, &self.routed(moe, &self.project(narrow, x)?, &routes)?)?
+                self.project(widen, &self.routed(moe, &self.project(narrow, input)?, &routes)?)?
             }
-            None => self.routed(moe, x, &routes)?,
+            None => self.routed(moe, input, &routes)?,
         };
         if let Some(mlp) = &moe.shared {
             let mut shared = self.mlp(mlp, x)?;

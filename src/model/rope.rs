@@ -38,11 +38,38 @@ impl Rotaries {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scaling {
     None,
-    Linear { factor: f64 },
-    Dynamic { factor: f64, original: f64 },
-    Llama3 { factor: f64, low: f64, high: f64, original: f64 },
-    Yarn { factor: f64, original: f64, fast: f64, slow: f64, truncate: bool, gain: f64 },
-    Long { short: Vec<f64>, long: Vec<f64>, original: f64, gain: f64 },
+    Linear {
+        factor: f64,
+    },
+    /// As `Linear`, but only the first `pairs` turn at all.
+    Proportional {
+        factor: f64,
+        pairs: usize,
+    },
+    Dynamic {
+        factor: f64,
+        original: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low: f64,
+        high: f64,
+        original: f64,
+    },
+    Yarn {
+        factor: f64,
+        original: f64,
+        fast: f64,
+        slow: f64,
+        truncate: bool,
+        gain: f64,
+    },
+    Long {
+        short: Vec<f64>,
+        long: Vec<f64>,
+        original: f64,
+        gain: f64,
+    },
 }
 
 /// YaRN's correction of the attention's temperature.
@@ -66,6 +93,13 @@ impl Rotary {
             other => other,
         };
         Ok(Self { size, base, scaling, start: 0, interleaved: false, table: Arc::default() })
+    }
+
+    /// Pairs the halves of a whole head, and turns this `share` of the pairs.
+    pub fn proportional(head_size: usize, base: f64, share: f64, factor: f64) -> Result<Self> {
+        ensure!(share <= 1.0, "RoPE cannot turn a share of {share} of a head");
+        let pairs = (share * head_size as f64 / 2.0) as usize;
+        Self::new(head_size, head_size, base, Scaling::Proportional { factor, pairs })
     }
 
     /// The same frequencies, on other entries of a head.
@@ -122,7 +156,8 @@ impl Rotary {
         };
         match self.scaling {
             Scaling::None | Scaling::Dynamic { .. } => plain,
-            Scaling::Linear { factor } => blend(factor, 1.0),
+            Scaling::Proportional { pairs, .. } if pair >= pairs => 0.0,
+            Scaling::Linear { factor } | Scaling::Proportional { factor, .. } => blend(factor, 1.0),
             Scaling::Llama3 { factor, low, high, original } => {
                 blend(factor, (high - original * f64::from(plain) / TAU) / (high - low))
             }

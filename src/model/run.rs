@@ -6,6 +6,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::blocks::Projection;
+use super::keys_values::Kept;
 use super::pass::{Pass, State};
 use super::streams::Streams;
 use super::{MtpLayer, Network, Tokens};
@@ -118,7 +119,9 @@ struct Run<'a> {
 impl Run<'_> {
     fn all(&mut self, tokens: &Tokens) -> Result<()> {
         let networks = self.networks;
-        let start = |network| Ok(State { hidden: self.embed(network, &tokens.ids)?, selected: None });
+        let start = |network| {
+            Ok(State { hidden: self.embed(network, &tokens.ids)?, selected: None, kept: Kept::new() })
+        };
         let mut states = networks.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
         self.report(Stage::Embedding, &states)?;
         let expand = |(network, state): (&&Network, State)| {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use super::Network;
 use super::blocks::{Keys, Nonlinearity};
+use super::keys_values::Values;
 use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
 use super::streams::Connection;
@@ -46,7 +47,24 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
     let epsilon = layer.epsilon().map(|epsilon| ("rms_norm_eps", format!("{epsilon:e}")));
     let connection = layer.sublayers.iter().find_map(|sublayer| sublayer.connection.as_ref());
     let streams = connection.into_iter().flat_map(Connection::settings);
-    epsilon.into_iter().chain(streams).chain(layer.blocks().flat_map(block_settings)).collect()
+    let mut factors = Vec::new();
+    for sublayer in &layer.sublayers {
+        if let Block::Parallel(branches) = &sublayer.block {
+            factors.extend(branches.iter().map(|branch| [branch.input_scale, branch.output_scale]));
+        }
+    }
+    let is_scaled = factors.iter().any(|pair| *pair != [1.0; 2]);
+    let factors = is_scaled.then(|| ("block_multipliers", format!("{factors:?}")));
+    let mut all: Vec<_> = epsilon
+        .into_iter()
+        .chain(streams)
+        .chain(factors)
+        .chain(layer.blocks().flat_map(block_settings))
+        .collect();
+    // An MLP beside experts has their settings.
+    all.sort();
+    all.dedup();
+    all
 }
 
 fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
@@ -60,6 +78,10 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("attention_scale", format!("{:.5e}", block.scale)),
                 ("sliding_window", or_none(block.window)),
             ]);
+            all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
+            if let Values::Scaled(factor) = block.values {
+                all.push(("attention_value_scale", factor.to_string()));
+            }
         }
         Block::Latent(block) => {
             all.extend(rope_settings(&block.rotary));
@@ -84,6 +106,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
             all.extend(router_settings(&moe.router));
             all.extend(mlp_settings(moe.nonlinearity));
         }
+        Block::Parallel(_) => {}
     }
     all
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::{Catalog, Kind, Stated, is_default, same, warning};
-use crate::config::{Config, Object};
+use crate::config::{Config, Object, PER_LAYER, per_layer_lists};
 use crate::error::{Result, bail};
 
 const SUBJECT: &str = "config.json";
@@ -109,6 +109,13 @@ fn stated(config: &Config) -> Object {
             settings.shift_remove(key);
             settings.extend(under_rope(&rope));
         }
+    }
+    // Each key of `per_layer_config` is known or unknown by itself. One that is malformed stays whole.
+    let by_layer =
+        settings.get(PER_LAYER).and_then(|stated| per_layer_lists(stated, config.get("num_hidden_layers")));
+    if let Some(lists) = by_layer {
+        settings.shift_remove(PER_LAYER);
+        settings.extend(lists.into_iter().map(|(key, list)| (format!("{PER_LAYER}.{key}"), list)));
     }
     // A null beside another spelling's value is a leftover.
     for (usual, entry) in &CATALOG.understood {

@@ -88,7 +88,7 @@ pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
     let (packed, width) = (heads.storage.get::<Values>()?, row_width(heads));
     let sinks = attention.sinks.map(Tensor::to_f32).transpose()?;
     let selected = attention.selected.map(values_of).transpose()?;
-    let (scale, window) = (attention.scale, attention.window.unwrap_or(length));
+    let (scale, cap, window) = (attention.scale, attention.cap, attention.window.unwrap_or(length));
     let first_seen = |position: usize| (position + 1).saturating_sub(window);
     let columns = query_heads * value_size;
     let mut out = Values::new(heads.rows * columns);
@@ -114,12 +114,15 @@ pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
                 let (past, row) = row.split_at_mut(first_seen(query) - seen.start);
                 future.fill(0.0);
                 past.fill(0.0);
+                if let Some(cap) = cap {
+                    row.iter_mut().for_each(|score| *score = cap * (*score * scale / cap).tanh());
+                }
                 if let Some(selected) = selected {
                     let marks = &selected[(origin + query) * length + first_seen(query)..];
                     let dropped = row.iter_mut().zip(marks).filter(|(_, mark)| **mark == 0.0);
                     dropped.for_each(|(score, _)| *score = f32::NEG_INFINITY);
                 }
-                vector::softmax(row, scale, sink);
+                vector::softmax(row, if cap.is_some() { 1.0 } else { scale }, sink);
             }
             let first_value = (query_heads + key_heads) * key_size + group * value_size;
             let values = view(seen.start, first_value, [seen.len(), value_size]);

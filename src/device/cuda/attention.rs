@@ -61,7 +61,7 @@ impl Cuda {
         let Heads { rows, length, query_heads, key_heads, key_size, value_size, .. } = *heads;
         let out = self.matrix(rows, query_heads * value_size)?;
         let sinks = self.optional_floats(attention.sinks)?;
-        let scale = attention.scale;
+        let (scale, cap) = (attention.scale, attention.cap.unwrap_or(0.0));
         let window = attention.window.unwrap_or(usize::MAX).clamp(1, length);
         let Packed { queries, keys_values } = heads.storage.get()?;
 
@@ -84,7 +84,7 @@ impl Cuda {
         self.module(KernelFile::ATTENTION, macros)?.launch(
             "attend",
             LaunchShape { blocks, threads: 128, shared_bytes },
-            &[queries, keys_values, &out, &query_heads, &key_heads, &length, &scale, &window, &sinks],
+            &[queries, keys_values, &out, &query_heads, &key_heads, &length, &scale, &cap, &window, &sinks],
         )?;
         Ok(out)
     }
@@ -177,6 +177,7 @@ impl Cuda {
                 &band.queries.start,
                 &band.keys.start,
                 &attention.scale,
+                &attention.cap.unwrap_or(0.0),
                 &window,
                 &sinks,
                 &attention.selected.map(|selected| self.rows_from(selected, band.first_row())).transpose()?,

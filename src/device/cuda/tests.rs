@@ -361,7 +361,7 @@ impl Shape {
 
     fn attend(self, device: &dyn Device, window: Option<usize>, sinks: Option<&Tensor>) -> Result<Matrix> {
         let scale = 3.0 / (self.sizes[0] as f32).sqrt();
-        device.attend(&self.pack(device)?, &Attention { scale, window, sinks, selected: None })
+        device.attend(&self.pack(device)?, &Attention { scale, cap: None, window, sinks, selected: None })
     }
 }
 
@@ -407,6 +407,18 @@ fn attention_across_tiles_and_bands_with_windows_and_sinks() {
 }
 
 #[test]
+fn attention_with_a_cap_on_its_scores() {
+    let (devices, sinks) = (devices(), tensor(5, &[2]));
+    for (sizes, window, sinks) in
+        [([32, 32], None, None), ([128, 128], Some(70), Some(&sinks)), ([288, 16], None, None)]
+    {
+        let shape = Shape { heads: [2, 1], sizes, turned: [0, 8], length: 150, ..PLAIN };
+        let attention = Attention { scale: 0.5, cap: Some(1.5), window, sinks, selected: None };
+        agree(&devices, &format!("{shape:?}"), |device| device.attend(&shape.pack(device)?, &attention));
+    }
+}
+
+#[test]
 fn a_fused_kernel_that_is_one_rounding_off_is_dropped_for_good() {
     for cuda in devices() {
         let altered = KernelFile::HEADS
@@ -430,7 +442,8 @@ fn the_indexer_selects_keys_and_attention_sees_no_others() {
         |device: &dyn Device| device.select_keys(&indexer.pack(device)?, &matrix(device, 6, 42, 2)?, 7);
     agree(&devices, "selection", select);
     agree(&devices, "attention", |device| {
-        let attention = Attention { scale: 0.5, window: None, sinks: None, selected: Some(&select(device)?) };
+        let attention =
+            Attention { scale: 0.5, cap: None, window: None, sinks: None, selected: Some(&select(device)?) };
         device.attend(&PLAIN.pack(device)?, &attention)
     });
 }

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::head_sizes::HeadSizes;
 use super::{ConfigView, Reader};
 use crate::device::{DeltaRule, HeadLayout};
 use crate::error::{Result, ensure};
@@ -10,6 +11,7 @@ use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
 };
 use crate::model::epsilon::FIXED_EPSILON;
+use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 
@@ -43,21 +45,24 @@ impl Reader<'_> {
         index: usize,
         window: Option<usize>,
     ) -> Result<GroupedAttention> {
-        let (settings, hidden, size) = (&self.config.settings, self.hidden, self.head_size);
-        let heads = settings.required_size("num_attention_heads")?;
-        let groups = settings.size("num_key_value_heads")?.unwrap_or(heads);
-        ensure!(heads.is_multiple_of(groups), "config.json: {heads} heads cannot share {groups} key heads");
+        let (settings, hidden, sliding) = (&self.config.settings, self.hidden, window.is_some());
+        let HeadSizes { heads, groups, key_size: size, value_size } =
+            self.config.head_sizes(index, sliding, self.head_size)?;
+        ensure!(
+            size == self.config.head_size_of_kind(sliding, self.head_size)?,
+            "config.json: per_layer_config gives layers of one kind unlike values of head_dim"
+        );
         let fused = scope.has("qkv_proj.weight");
         // A gated query head is followed by its gate.
         let gated = !fused && scope.linear_shape("q_proj")?[0] == 2 * heads * size;
         let step = if gated { 2 * size } else { size };
         let qkv = if fused {
-            scope.linear("qkv_proj", (heads + 2 * groups) * size, hidden)?
+            scope.linear("qkv_proj", (heads + groups) * size + groups * value_size, hidden)?
         } else {
             Projection::packed(&[
                 scope.linear("q_proj", heads * step, hidden)?,
                 scope.linear("k_proj", groups * size, hidden)?,
-                scope.linear("v_proj", groups * size, hidden)?,
+                scope.linear("v_proj", groups * value_size, hidden)?,
             ])?
         };
         let names = ["q_norm.weight", "k_norm.weight"];
@@ -68,9 +73,9 @@ impl Reader<'_> {
         let layout = HeadLayout {
             queries: starts(0, heads, step),
             keys: starts(heads * step, groups, size),
-            values: starts(heads * step + groups * size, groups, size),
+            values: starts(heads * step + groups * size, groups, value_size),
             key_size: size,
-            value_size: size,
+            value_size,
             norms: norms.each_head,
         };
         // Despite its name, this lists a 1 for each layer that has RoPE.
@@ -85,11 +90,14 @@ impl Reader<'_> {
             layout,
             wide_norms: norms.across_heads,
             gates: gated.then(|| starts(size, heads, step)),
+            values: Values::Plain,
+            sharing: Sharing::Own,
             rotary,
             scale: settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5) as f32,
+            score_cap: None,
             window,
             sinks: scope.optional("sinks", &[heads])?,
-            output: scope.linear("o_proj", hidden, heads * size)?,
+            output: scope.linear("o_proj", hidden, heads * value_size)?,
         })
     }
 

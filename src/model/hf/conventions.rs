@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
+use super::head_sizes::HeadsByKind;
 use crate::config::{Config, Object, Settings};
 use crate::error::Result;
 
@@ -25,6 +26,7 @@ pub struct Conventions {
     /// For a model type that transformers lacks: the one whose config class it uses.
     defaults_of: Option<String>,
     pub zero_centred_norms: bool,
+    pub heads_by_kind: HeadsByKind,
     /// Attention has no positions, whatever the config says of RoPE.
     pub no_rope: bool,
     pub interleaved_rope: bool,

@@ -118,6 +118,8 @@ impl Reader<'_> {
         let shared = scope.any(&["shared_experts", "shared_expert", "shared_mlp"]);
         let gated = scope.has("shared_expert_gate.weight");
         Ok(Moe {
+            input_norms: None,
+            expert_scales: None,
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
             ups,

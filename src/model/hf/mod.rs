@@ -5,6 +5,7 @@
 
 mod attention;
 mod conventions;
+mod head_sizes;
 mod mlp;
 mod positions;
 mod single_blocks;
@@ -164,8 +165,8 @@ impl<'a> Reader<'a> {
             Some(size) => size,
             None => hidden / settings.required_size("num_attention_heads")?,
         };
-        let rotaries =
-            Rotaries { full: config.rotary(head_size, false)?, sliding: config.rotary(head_size, true)? };
+        let rotary = |sliding| config.rotary(config.head_size_of_kind(sliding, head_size)?, sliding);
+        let rotaries = Rotaries { full: rotary(false)?, sliding: rotary(true)? };
         Ok(Self { hidden, norms: config.norm_style()?, head_size, rotaries, config })
     }
 
@@ -237,7 +238,7 @@ impl<'a> Reader<'a> {
     /// `index` chooses among the config's per-layer settings.
     fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
         if self.config.single_blocks()?.is_some() {
-            return Ok(Layer { sublayers: vec![self.single_block(scope, index)?] });
+            return Ok(Layer::new(vec![self.single_block(scope, index)?]));
         }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =
@@ -260,7 +261,7 @@ impl<'a> Reader<'a> {
             block: self.feed_forward(scope)?,
             after: optional(after_mlp)?,
         };
-        Ok(Layer { sublayers: vec![mixer, mlp] })
+        Ok(Layer::new(vec![mixer, mlp]))
     }
 
     /// MTP layer `index`, under any of the three sets of names that checkpoints use for it.

@@ -54,7 +54,14 @@ impl<'a> ConfigView<'a> {
 
     /// The rotation of heads of this size, with pairs that are halves apart.
     pub fn rotary(&self, head_size: usize, sliding: bool) -> Result<Rotary> {
-        let size = match self.rope(sliding).number("partial_rotary_factor")? {
+        let rope = self.rope(sliding);
+        if rope.text("rope_type|type")? == Some("proportional") {
+            let share = rope.number("partial_rotary_factor")?.unwrap_or(1.0);
+            let factor = rope.positive("factor")?.unwrap_or(1.0);
+            return Rotary::proportional(head_size, self.rope_base(sliding)?, share, factor)
+                .context("config.json");
+        }
+        let size = match rope.number("partial_rotary_factor")? {
             Some(share) => (head_size as f64 * share) as usize,
             None => self.settings.whole("rotary_dim")?.unwrap_or(head_size),
         };

@@ -59,7 +59,7 @@ impl Reader<'_> {
                 hidden_first: false,
                 join: first.linear("eh_proj", self.hidden, 2 * self.hidden)?,
                 streams: None,
-                layer: Layer { sublayers },
+                layer: Layer::new(sublayers),
                 norm: norm(&last, "final_layernorm.weight")?,
             });
         }

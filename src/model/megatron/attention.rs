@@ -14,6 +14,7 @@ use crate::model::blocks::{
 };
 use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
+use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::rope::yarn_gain;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
@@ -182,8 +183,11 @@ impl Reader<'_> {
             layout,
             wide_norms: norms.across_heads,
             gates: gated.then(|| per_query(share * size)),
+            values: Values::Plain,
+            sharing: Sharing::Own,
             rotary: self.rotary(index, window)?,
             scale: args.positive("softmax_scale")?.unwrap_or(usual_scale) as f32,
+            score_cap: None,
             window,
             sinks,
             output: scope.biased("linear_proj", self.hidden, heads * size, self.biased)?,

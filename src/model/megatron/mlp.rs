@@ -101,6 +101,8 @@ impl Reader<'_> {
         };
         let outer = latent.unwrap_or(hidden);
         Ok(Moe {
+            input_norms: None,
+            expert_scales: None,
             nonlinearity,
             latent: latent.map(projections).transpose()?,
             logits: scope.biased("router", count, hidden, self.biased)?,

@@ -367,14 +367,12 @@ impl<'a> Reader<'a> {
         let sublayer = |number| self.lettered(&scope(number), decoder[number], place);
         let sublayers = numbers.clone().map(sublayer).collect::<Result<_>>()?;
         numbers.into_iter().try_for_each(|number| self.check_keys(&scope(number)))?;
-        Ok(Layer { sublayers })
+        Ok(Layer::new(sublayers))
     }
 
     /// A layer of a `GPTModel`.
     fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
-        Ok(Layer {
-            sublayers: vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?],
-        })
+        Ok(Layer::new(vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?]))
     }
 
     /// A layer of a `HybridModel`.
@@ -424,7 +422,7 @@ impl<'a> Reader<'a> {
                 pattern.mtp.as_ref().ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?;
             let inner = scope.at("mtp_model_layer.layers");
             let sublayer = |(number, &letter)| self.lettered(&inner.at(number), letter, place);
-            return Ok(Layer { sublayers: letters.iter().enumerate().map(sublayer).collect::<Result<_>>()? });
+            return Ok(Layer::new(letters.iter().enumerate().map(sublayer).collect::<Result<_>>()?));
         }
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
