@@ -87,6 +87,16 @@ KERNEL glu(const Element* x COUNT(rows * 2 * columns), Element* out COUNT(rows *
     store_eight(out + at.row * columns + at.column, at.left, ups);
 }
 
+KERNEL squared_relu(const Element* x COUNT(count), Element* out COUNT(count), Index count) {
+    const Index at = thread_index() * 8;
+    if (at >= count) return;
+    float values[8];
+    load_eight(x + at, count - at, values);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] = values[i] < 0.0f ? 0.0f : values[i] * values[i];
+    store_eight(out + at, count - at, values);
+}
+
 KERNEL convolve(const Element* x COUNT(rows * columns), Element* out COUNT(rows * columns), Index rows, int columns,
                 const float* taps COUNT(columns * width), int width, int length)
     REQUIRES(0 < columns, 0 < length) {

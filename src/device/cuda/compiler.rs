@@ -43,6 +43,7 @@ impl KernelFile {
     pub const ROUTER: Self = source!("router.cu");
     pub const ROWS: Self = source!("rows.cu");
     pub const SCORES: Self = source!("scores.cu");
+    pub const STATE_SPACE: Self = source!("state_space.cu");
 
     pub fn text(self) -> &'static str {
         self.text

@@ -18,6 +18,7 @@ mod linear;
 mod quantize;
 mod router;
 mod signature;
+mod state_space;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -38,7 +39,7 @@ pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router, Storage,
+    Router, StateSpace, Storage,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
@@ -213,6 +214,12 @@ impl Device for Cuda {
         Ok(out)
     }
 
+    fn squared_relu(&self, x: &Matrix) -> Result<Matrix> {
+        let (out, count) = (self.matrix(x.rows, x.columns)?, x.rows * x.columns);
+        self.elements.launch("squared_relu", LaunchShape::by_eights(1, count), &[x, &out, &count])?;
+        Ok(out)
+    }
+
     fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix> {
         let (out, beside) = (self.matrix(x.rows, columns.len())?, beside.unwrap_or(x));
         let picks = self.column_list(columns)?;
@@ -286,6 +293,10 @@ impl Device for Cuda {
             &[qkv, gates, &out, &key_heads, &value_heads, &value_size, &length, &a_log, &dt_bias],
         )?;
         Ok(out)
+    }
+
+    fn state_space(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {
+        self.scan(x, space, length)
     }
 
     fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()> {

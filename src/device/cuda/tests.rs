@@ -9,7 +9,7 @@ use super::compiler::{Compiler, Nvrtc};
 use super::signature::{Signature, Value};
 use super::*;
 use crate::context::{Context, check_cancelled, on_pool};
-use crate::device::{Cpu, Groups, Score};
+use crate::device::{Cpu, Groups, Score, StateSizes};
 use crate::error::Error;
 
 /// The value, or nothing after a line that the test harness does not capture.
@@ -465,6 +465,29 @@ fn convolution_and_the_delta_rule() {
 }
 
 #[test]
+fn state_spaces_and_squared_relu() {
+    let (devices, length) = (devices(), 45);
+    agree(&devices, "squared ReLU", |device| device.squared_relu(&matrix(device, 1, 7, 19)?));
+    for (head_size, state_size, biased) in [(21, 10, false), (64, 128, true)] {
+        let sizes = StateSizes { heads: 6, head_size, groups: 2, state_size };
+        let space = StateSpace {
+            sizes,
+            taps: tensor(2, &[sizes.convolved(), 4]),
+            taps_bias: biased.then(|| tensor(3, &[sizes.convolved()])),
+            a_log: tensor(4, &[6]),
+            dt_bias: tensor_of(&[6], &[-9.0, -4.0, -2.0, 0.0, 1.0, 25.0]),
+            least_step: 0.01,
+            skip: tensor(5, &[6]),
+            norm_scale: tensor(6, &[sizes.inner()]),
+            epsilon: 1e-2,
+        };
+        agree(&devices, &format!("a state of {state_size}"), |device| {
+            device.state_space(&matrix(device, 7, 2 * length, sizes.inputs())?, &space, length)
+        });
+    }
+}
+
+#[test]
 fn gram_matrices_are_added_in_slabs() {
     let gram = |device: &dyn Device| {
         let mut sum = vec![0.5; 21 * 21];
@@ -502,7 +525,7 @@ fn fp8_codes_of_all_bfloat16_values_are_the_nearest() {
 fn every_kernel_compiles() {
     let Some(nvrtc) = available(Nvrtc::load(13)) else { return };
     let compiler = Compiler::new(nvrtc, 90).unwrap();
-    let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16)];
+    let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16), ("STATE_SIZE", 10)];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
     let shaped = [(KernelFile::HEADS, &fused[..]), (KernelFile::ATTENTION, &[("STRIPS", 1)])];
     let plain = [
@@ -511,6 +534,7 @@ fn every_kernel_compiles() {
         KernelFile::SCORES,
         KernelFile::DELTA_RULE,
         KernelFile::EXPERTS,
+        KernelFile::STATE_SPACE,
     ];
     let plain = plain.into_iter().chain([KernelFile::ROUTER, KernelFile::QUANTIZE]);
     for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
