@@ -13,3 +13,9 @@ pub fn matches(pattern: &str, name: &str) -> bool {
 pub fn any_matches(patterns: &str, name: &str) -> bool {
     patterns.split_whitespace().any(|pattern| matches(pattern, name))
 }
+
+/// Tells the names that have these whole parts: `layers.1` is not in `layers.10`.
+pub fn has_parts(parts: &str) -> impl Fn(&str) -> bool + use<> {
+    let pattern = format!("*.{parts}.*");
+    move |name| matches(&pattern, &format!(".{name}."))
+}

@@ -178,6 +178,12 @@ def test_fp8_activations_widen_the_tolerance_but_not_for_lost_scales(tmp_path):
     check(fp8, engine_of(tmp_path / "values"), passes=False)
 
 
+def test_activations_that_only_modelopts_own_file_declares_count(tmp_path):
+    model = copy_of(FIXTURES / "quant" / "modelopt-fp8", tmp_path / "model", quantization_config=None)
+    zoo("dequantize", model, tmp_path / "values")
+    assert "FP8 activations" in check(model, engine_of(tmp_path / "values"))["server"]["arithmetic"]
+
+
 def test_another_vocabulary_fails(model):
     report = check(tiny("llama"), engine_of(model), passes=False)
     assert report["settings"][0]["name"] == "vocab_size"

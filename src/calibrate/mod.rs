@@ -101,7 +101,7 @@ pub fn calibrate(
             job.round_layer(layer)?;
         }
         if scheme.has_static_scales() {
-            let meter = Meter::new(device, scheme.kv_cache);
+            let meter = Meter::new(device, layer, &scheme);
             job.advance(layer, Some(&meter))?;
             meter.report(layer, &mut job.outcome.ranges);
         } else if index + 1 < count {

@@ -11,6 +11,7 @@ use crate::error::{Result, ensure};
 use crate::model::blocks::Projection;
 use crate::model::layer::{Block, Layer};
 use crate::model::pass::Watcher;
+use crate::quant::Scheme;
 
 #[derive(Default)]
 pub struct Ranges {
@@ -23,6 +24,10 @@ pub struct Ranges {
 /// Watches the passes through one layer.
 pub struct Meter<'a> {
     device: &'a dyn Device,
+    /// Whether every projection's inputs are measured, and not only those that are cached.
+    all_inputs: bool,
+    /// The weights that read a cached latent.
+    latents: Vec<String>,
     /// By the name of a projection's first weight.
     inputs: RefCell<BTreeMap<String, f32>>,
     /// `None` if the cache is not measured.
@@ -30,8 +35,18 @@ pub struct Meter<'a> {
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(device: &'a dyn Device, with_cache: bool) -> Self {
-        Self { device, inputs: RefCell::default(), cache: with_cache.then(Cell::default) }
+    pub fn new(device: &'a dyn Device, layer: &Layer, scheme: &Scheme) -> Self {
+        let latents = layer.blocks().filter_map(|block| match block {
+            Block::Latent(block) => Some(block.kv_up.parts[0].name.clone()),
+            _ => None,
+        });
+        Self {
+            device,
+            all_inputs: scheme.static_inputs,
+            latents: latents.collect(),
+            inputs: RefCell::default(),
+            cache: scheme.kv_cache.then(Cell::default),
+        }
     }
 
     fn input_of(&self, projection: &Projection) -> f32 {
@@ -68,6 +83,9 @@ impl<'a> Meter<'a> {
 impl Watcher for Meter<'_> {
     fn input(&self, projection: &Projection, x: &Matrix) -> Result<()> {
         let name = &projection.parts[0].name;
+        if !self.all_inputs && !self.latents.contains(name) {
+            return Ok(());
+        }
         let range =
             self.device.values(x)?.par_chunks(x.columns).map(largest_bits).max().map_or(0.0, f32::from_bits);
         ensure!(

@@ -196,12 +196,16 @@ impl Codec {
         }
     }
 
+    /// NVFP4's grid has no `rtn` apart from `minmax`.
+    pub fn nvfp4(method: Method) -> Self {
+        Self::Nvfp4 { method: if method == Method::Rtn { Method::Minmax } else { method } }
+    }
+
     /// `None` if it has no choice of method.
     pub fn with_method(self, method: Method) -> Option<Self> {
         match self {
             Self::Int4(int4) => Some(Self::Int4(Int4 { method, ..int4 })),
-            Self::Nvfp4 { .. } if method == Method::Rtn => Some(Self::Nvfp4 { method: Method::Minmax }),
-            Self::Nvfp4 { .. } => Some(Self::Nvfp4 { method }),
+            Self::Nvfp4 { .. } => Some(Self::nvfp4(method)),
             _ => None,
         }
     }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::config::{KEY, quantization_of};
-use super::modelopt;
+use super::{PLAIN_WAY_OUT, modelopt};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::{LONGEST_JSON, parse_json};
 use crate::error::{AddContext, Result, ensure};
@@ -19,7 +19,6 @@ use crate::tensor::DType;
 
 /// The files of AutoGPTQ and AutoAWQ, and the `quant_method` that each stands for.
 const OWN_FILES: [(&str, &str); 2] = [("quantize_config.json", "gptq"), ("quant_config.json", "awq")];
-const PLAIN_WAY_OUT: &str = "start from the unquantized model";
 /// Parts of the names of tensors that only a quantized model has.
 const QUANTIZER_WORDS: [&str; 7] =
     ["absmax", "quant_state", "quant_map", ".SCB", "weight_scale", "pre_quant_scale", "_quantizer."];

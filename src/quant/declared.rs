@@ -5,12 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::skip::{LINEAR, Targets};
-use super::{Code, Container, Method};
+use super::{Code, Container, Method, PLAIN_WAY_OUT};
 use crate::config::as_integer;
 use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::settings::shown;
-
-const PLAIN_WAY_OUT: &str = "start from the unquantized model";
 
 #[derive(Default)]
 pub(super) struct Declared {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::PLAIN_WAY_OUT;
 use super::config::{quantization_of, with_quantization};
 use super::declared::Declared;
 use super::parts::{Form, Found, take_weight};
@@ -88,7 +89,7 @@ fn refuse_leftovers(tensors: &Tensors) -> Result<()> {
         ensure!(
             !FOREIGN_PARTS.contains(&last) && tensor.dtype() != DType::F8E5M2,
             "{name} belongs to a form of quantization that zoo does not read, or that the config does not declare";
-            "start from the unquantized model"
+            "{PLAIN_WAY_OUT}"
         );
         let is_part = |suffix: &&str| {
             last.strip_suffix(suffix).is_some_and(|stem| stem == "weight" || stem.ends_with("_proj"))

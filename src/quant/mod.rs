@@ -47,3 +47,6 @@ pub use self::rounding::Rounding;
 pub use self::scheme::Scheme;
 pub use self::skip::{Clash, SkipList};
 pub use self::stored::{Quantization, QuantizedWeight};
+
+/// The hint for a form that zoo does not read.
+const PLAIN_WAY_OUT: &str = "start from the unquantized model";

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::PLAIN_WAY_OUT;
 use crate::error::{Result, bail};
 use crate::settings::shown;
 
@@ -34,7 +35,7 @@ pub(super) fn restate(settings: &Value) -> Result<Value> {
         // No algorithm at all goes with a quantized cache.
         Some("W4A16_NVFP4" | MIXED) | None => ("modelopt", "dynamic"),
         _ => {
-            bail!("zoo does not read the quant_algo {}", shown(algorithm); "start from the unquantized model")
+            bail!("zoo does not read the quant_algo {}", shown(algorithm); "{PLAIN_WAY_OUT}")
         }
     };
     // Only serving engines read ModelOpt's list, so it gets their key.

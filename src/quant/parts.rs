@@ -1,5 +1,6 @@
 //! Recognises the tensors that together store one quantized weight.
 
+use super::PLAIN_WAY_OUT;
 use super::codec::{GlobalScale, MX_GROUP, NV_GROUP};
 use super::declared::Declared;
 use super::decode::{Decoder, read_shape};
@@ -237,7 +238,7 @@ impl Parts<'_> {
         let &[rows, bytes] = codes.shape() else { return Err(self.misfit("codes", &codes)) };
         ensure!(
             scales.dtype() == DType::F8E4M3,
-            "{}: of ModelOpt's 4-bit forms, zoo reads only NVFP4", self.name; "start from the unquantized model"
+            "{}: of ModelOpt's 4-bit forms, zoo reads only NVFP4", self.name; "{PLAIN_WAY_OUT}"
         );
         let global_scale = Some(GlobalScale::Factor(self.need("_scale_2")?));
         let packed = Packed { global_scale, ..Packed::new(codes, scales) };

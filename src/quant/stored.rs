@@ -135,6 +135,11 @@ impl QuantizedWeight {
 }
 
 impl Quantization {
+    /// Its `quantization_config`, or else what a quantizer's own file says, in that form.
+    pub fn declared(&self) -> &Value {
+        if self.config.is_null() { &self.declaration.block } else { &self.config }
+    }
+
     /// The weights' forms, in words.
     pub fn describe(&self) -> String {
         if self.weights.is_empty() {

@@ -55,8 +55,7 @@ impl Quantize {
                 open.container = fp8.container.is_none() && self.calibration.is_none();
                 fp8.scheme(has_input_scales, self.calibration.is_some())?
             }
-            NumberFormat::Nvfp4 { method: Method::Rtn } => usual(Codec::Nvfp4 { method: Method::Minmax }),
-            NumberFormat::Nvfp4 { method } => usual(Codec::Nvfp4 { method: *method }),
+            NumberFormat::Nvfp4 { method } => usual(Codec::nvfp4(*method)),
             NumberFormat::Mxfp4 => {
                 open.container = true;
                 usual(Codec::Mxfp4 { exponent: Exponent::Nearest })

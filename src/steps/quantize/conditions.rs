@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::select::Selection;
 use crate::checkpoint::{leaf_of, parents_of};
 use crate::error::{Result, bail};
-use crate::glob;
+use crate::glob::has_parts;
 use crate::mapping::{Role, Section};
 use crate::quant::{Codec, Container, Fp8, Int4, Scheme, Strategy};
 
@@ -155,10 +155,4 @@ impl Word {
             Self::Mixed(children) => output.mixes(children),
         }
     }
-}
-
-/// Tells the names that have these whole parts: `layers.1` is not in `layers.10`.
-pub fn has_parts(parts: &str) -> impl Fn(&str) -> bool + use<> {
-    let pattern = format!("*.{parts}.*");
-    move |name| glob::matches(&pattern, &format!(".{name}."))
 }

@@ -7,9 +7,10 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::conditions::{Condition, Output, has_parts};
+use super::conditions::{Condition, Output};
 use crate::config::Config;
 use crate::error::{AddContext, Result, bail};
+use crate::glob::has_parts;
 use crate::mapping::{Family, Library, Section};
 use crate::quant::{Clash, Engine};
 

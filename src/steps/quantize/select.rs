@@ -1,6 +1,7 @@
 //! Which tensors to quantize, by their roles in the mapping.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::Display;
 
 use fancy_regex::Regex;
 
@@ -81,9 +82,7 @@ impl Selection {
         let unmatched = ignore.iter().zip(patterns).filter(|(_, pattern)| !pattern.used);
         let mut notes =
             Vec::from_iter(unmatched.map(|(entry, _)| format!("{IGNORE} {entry} matches no tensor")));
-        notes.extend(
-            passed_over.iter().map(|(reason, names)| format!("kept plain, as {reason}: {}", some_of(names))),
-        );
+        notes.extend(passed_over.iter().map(|(reason, names)| kept_note(reason, names)));
         let layers = layout.pipeline_layers();
         if let Some(template) = options.template.as_ref().filter(|template| template.layers != layers) {
             notes.push(format!("the release has {} layers, and the model {layers}: each follows that of its number, or else most", template.layers));
@@ -113,7 +112,7 @@ impl Selection {
     pub fn keep(&mut self, names: &[String], reason: &str) -> Result<()> {
         if !names.is_empty() {
             names.iter().for_each(|name| _ = self.chosen.remove(name));
-            self.notes.push(format!("kept plain, as {reason}: {}", some_of(names)));
+            self.notes.push(kept_note(reason, names));
         }
         self.refuse_splits()
     }
@@ -165,6 +164,10 @@ impl Selection {
     }
 }
 
+fn kept_note(reason: &str, names: &[impl Display]) -> String {
+    format!("kept plain, as {reason}: {}", some_of(names))
+}
+
 /// Whether a tensor lies in the `first` or the `last` layers of the decoder.
 fn is_kept(layout: &Layout, kind: &Kind, [first, last]: [usize; 2]) -> bool {
     let layer = layout.rules[kind.rule].layer.filter(|_| kind.section == Section::Language);
@@ -179,8 +182,7 @@ struct Pattern {
 
 enum Matcher {
     Regex(Regex),
-    /// For a name with a dot at each end, so that `*.layers.1.*` does not match `layers.10`.
-    Glob(String),
+    Parts(Box<dyn Fn(&str) -> bool>),
 }
 
 impl Pattern {
@@ -188,7 +190,7 @@ impl Pattern {
         let invalid = |error| Error::new(format!("{IGNORE} {entry} is no regular expression: {error}"));
         let matcher = match entry.strip_prefix("re:") {
             Some(pattern) => Matcher::Regex(Regex::new(&format!("^(?:{pattern})")).map_err(invalid)?),
-            None => Matcher::Glob(format!("*.{}.*", entry.trim_matches('.'))),
+            None => Matcher::Parts(Box::new(glob::has_parts(entry.trim_matches('.')))),
         };
         Ok(Self { matcher, used: false })
     }
@@ -198,7 +200,7 @@ impl Pattern {
             Matcher::Regex(regex) => {
                 [name, module_of(name)].iter().any(|text| regex.is_match(text).unwrap_or(false))
             }
-            Matcher::Glob(pattern) => glob::matches(pattern, &format!(".{name}.")),
+            Matcher::Parts(has_parts) => has_parts(name),
         };
         self.used |= found;
         found

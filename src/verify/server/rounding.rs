@@ -47,7 +47,7 @@ impl Arithmetic {
     pub fn of(model: &Model) -> Self {
         let Some(quantization) = &model.quantization else { return Self::default() };
         let has_cache_scales = quantization.extras.keys().any(|name| name.ends_with("k_scale"));
-        let declared = Self::declared(&quantization.config);
+        let declared = Self::declared(quantization.declared());
         Self { cache: declared.cache.or(has_cache_scales.then_some(Number::Fp8)), ..declared }
     }
 
@@ -164,8 +164,7 @@ impl<'a> RoundingDevice<'a> {
     }
 
     fn round(&self, x: &Matrix, number: Option<Number>) -> Result<Matrix> {
-        let mut values = vec![0.0; x.rows * x.columns];
-        self.device.download(x, &mut values)?;
+        let mut values = self.device.values(x)?;
         number.unwrap_or(Number::Bf16).round(&mut values, x.columns);
         self.device.upload(&values, x.columns)
     }
