@@ -96,7 +96,7 @@ impl Layer {
         let mut all = Vec::new();
         for Sublayer { connection, block, .. } in &self.sublayers {
             all.extend(connection.iter().flat_map(Connection::projections));
-            all.extend(projections!(block));
+            all.extend(block.leaves().into_iter().flat_map(|block| projections!(block)));
         }
         all
     }
@@ -105,7 +105,7 @@ impl Layer {
         let mut all = Vec::new();
         for Sublayer { connection, block, .. } in &mut self.sublayers {
             all.extend(connection.iter_mut().flat_map(Connection::projections_mut));
-            all.extend(projections!(block));
+            all.extend(block.leaves_mut().into_iter().flat_map(|block| projections!(block)));
         }
         all
     }
