@@ -138,6 +138,8 @@ understood:
   zoo_activation: {meaning: the activation}
   zoo_scale_embedding: {meaning: the embedding's scale}
   zoo_query_pre_attn_scalar: {meaning: the attention's scale}
+  zoo_query_scale_strength: {meaning: the scale of queries by position}
+  zoo_query_scale_period: {meaning: the period of the queries' scale}
   zoo_final_logit_softcapping: {meaning: the cap on logits}
   zoo_rope_local_base_freq: {meaning: the RoPE base of local layers}
   zoo_rope_global_factor: {meaning: the RoPE scaling of global layers}

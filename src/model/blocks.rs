@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::LowRank;
 use super::keys_values::{Sharing, Values};
+use super::query_scale::QueryScale;
 use super::rope::Rotary;
 use crate::device::{DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace};
 use crate::error::Result;
@@ -150,6 +151,7 @@ pub struct GroupedAttention {
     pub gates: Option<Vec<u32>>,
     pub values: Values,
     pub sharing: Sharing,
+    pub query_scale: Option<QueryScale>,
     pub rotary: Rotary,
     pub scale: f32,
     /// Scores become `cap * tanh(score / cap)`.

@@ -14,6 +14,7 @@ pub mod keys_values;
 pub mod layer;
 pub mod megatron;
 pub mod pass;
+mod query_scale;
 mod rope;
 mod run;
 pub mod streams;

@@ -138,7 +138,7 @@ impl Pass<'_> {
 
     fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix, kept: &mut Kept) -> Result<Matrix> {
         let (device, layout) = (self.device, &block.layout);
-        let qkv = self.project(&block.qkv, x)?;
+        let qkv = self.scale_queries(block, self.project(&block.qkv, x)?)?;
         let rope = block.rotary.at(self.length)?;
         let changed = self.keys_and_values(block, &qkv, kept)?;
         let (packed, packing) = changed.as_ref().map_or((&qkv, layout), |(all, layout)| (all, layout));

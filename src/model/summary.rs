@@ -77,6 +77,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("num_key_value_heads", block.layout.keys.len().to_string()),
                 ("attention_scale", format!("{:.5e}", block.scale)),
                 ("sliding_window", or_none(block.window)),
+                ("query_scale_by_position", or_none(block.query_scale)),
             ]);
             all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
             if let Values::Scaled(factor) = block.values {

@@ -88,6 +88,7 @@ impl Reader<'_> {
         Ok(GroupedAttention {
             qkv,
             layout,
+            query_scale: self.config.query_scale()?,
             wide_norms: norms.across_heads,
             gates: gated.then(|| starts(size, heads, step)),
             values: Values::Plain,

@@ -42,6 +42,8 @@ pub struct Conventions {
     pub usually_normalised_router: bool,
     /// `norm_topk_prob` is not read.
     pub always_normalised_router: bool,
+    /// Queries are scaled by their position, with the strength and the period that `rope_parameters` has.
+    pub queries_grow: bool,
     /// `yarn` is an old name of LongRoPE.
     pub yarn_is_long: bool,
     pub windows: Windows,
@@ -95,6 +97,7 @@ impl Conventions {
             clamped_experts: flags.is_set("quick_geglu")?,
             usually_normalised_router: !flags.is_set("moe_router_pre_softmax")?
                 || flags.text("moe_router_score_function")? == Some("sigmoid"),
+            queries_grow: flags.get("zoo_query_scale_strength").is_some(),
             scaled_embedding: flags.is_set("zoo_scale_embedding")?,
             windows: match flags.get("window_size") {
                 None => Windows::Never,

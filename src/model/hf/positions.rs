@@ -8,6 +8,7 @@ use super::ConfigView;
 use super::conventions::Windows;
 use crate::config::Settings;
 use crate::error::{AddContext, Result};
+use crate::model::query_scale::QueryScale;
 use crate::model::rope::{Rotary, Scaling, yarn_gain};
 
 const SUBJECT: &str = "config.json: rope_parameters";
@@ -136,6 +137,13 @@ impl<'a> ConfigView<'a> {
             original,
             gain: rope.number("attention_factor")?.unwrap_or(gain),
         })
+    }
+
+    pub(super) fn query_scale(&self) -> Result<Option<QueryScale>> {
+        if !self.conventions.queries_grow {
+            return Ok(None);
+        }
+        QueryScale::read(&self.rope(false), ["llama_4_scaling_beta", "original_max_position_embeddings"], 0)
     }
 
     /// What YaRN multiplies the scores of latent attention by.

@@ -181,6 +181,7 @@ impl Reader<'_> {
         Ok(GroupedAttention {
             qkv,
             layout,
+            query_scale: self.query_scale()?,
             wide_norms: norms.across_heads,
             gates: gated.then(|| per_query(share * size)),
             values: Values::Plain,

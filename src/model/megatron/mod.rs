@@ -66,11 +66,12 @@ const FOREIGN: [&str; 16] = [
 ];
 
 /// The mapping's flags for what Megatron-LM would compute otherwise.
-const UNSTATED: [(&str, &str); 10] = [
+const UNSTATED: &[(&str, &str)] = &[
     ("zoo_rope_from_config", "RoPE"),
     ("zoo_activation", "activation"),
     ("zoo_scale_embedding", "embedding scale"),
     ("zoo_query_pre_attn_scalar", "attention scale"),
+    ("zoo_query_scale_strength", "scale of queries by position"),
     ("zoo_qk_norm_across_heads", "norms across heads"),
     ("zoo_post_layernorms", "norms after each block"),
     ("zoo_final_logit_softcapping", "logit cap"),

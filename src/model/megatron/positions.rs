@@ -6,6 +6,7 @@ use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
 use crate::error::{AddContext, Result};
 use crate::model::hf::ConfigView;
+use crate::model::query_scale::QueryScale;
 use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
 
 pub fn head_size(args: &Settings) -> Result<usize> {
@@ -113,6 +114,11 @@ impl Reader<'_> {
         let sliding = !matches!(mark, Some(Mark::Listed(false) | Mark::Periodic { last: true, .. }));
         // -1 stands for no limit.
         Ok(usize::try_from(earlier).ok().filter(|_| sliding).map(|earlier| earlier + 1))
+    }
+
+    /// Megatron has no arguments for it: a trainer's own attention reads config.json.
+    pub(super) fn query_scale(&self) -> Result<Option<QueryScale>> {
+        QueryScale::read(self.args, ["zoo_query_scale_strength", "zoo_query_scale_period"], 0)
     }
 
     pub(super) fn rotary(&self, layer: usize, window: Option<usize>) -> Result<Rotary> {
