@@ -52,23 +52,33 @@ EVERY_TOKEN = dict(index_topk=2048)  # The vLLM judge does not run the indexer.
 QWEN3_5 = HEADS | DELTA | TOWER | mrope([4, 2, 2], mrope_interleaved=True, partial_rotary_factor=0.25)
 QWEN3_VL = HEADS | TOWER | mrope([16, 8, 8], mrope_interleaved=True)
 SIZES = {
+    "arcee": HEADS,
+    "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK | EVERY_TOKEN,
+    "dots1": HEADS | EXPERTS,
     "ernie4_5": HEADS,
     "ernie4_5_moe": EXPERTS,
+    "exaone4": HEADS,
+    "exaone_moe": HEADS | EXPERTS | SIGMOID,
     "gemma3": HEADS | TOWER,
     "gemma3_text": HEADS,
+    "glm": HEADS,
     "glm4": HEADS,
     "glm4_moe": HEADS | EXPERTS | MTP,
     "glm4_moe_lite": LATENT | EXPERTS | MTP,
     "glm4v_moe": HEADS | EXPERTS | TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
     "glm_moe_dsa": DEEPSEEK | EVERY_TOKEN,
     "gpt_oss": HEADS | NARROW | dict(rms_norm_eps=1e-5),
+    "granite": {},
+    "granitemoe": NARROW,
+    "helium": HEADS,
     "hy_v3": HEADS | EXPERTS | dict(expert_hidden_dim=128),
     "kimi_k25": DEEPSEEK | MOONVIT | dict(num_nextn_predict_layers=0),
     "llama": {},
     "mimo": {},
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
+    "ministral": HEADS,
     "mistral": {},
     "mixtral": NARROW,
     "nemotron_h": HEADS
@@ -83,6 +93,8 @@ SIZES = {
         moe_shared_expert_intermediate_size=256,
         moe_latent_size=128,
     ),
+    "olmo2": {},
+    "olmo3": {},
     "olmoe": NARROW | dict(num_key_value_heads=4),
     "phi3": {},
     "qwen2": {},
@@ -95,20 +107,24 @@ SIZES = {
     "qwen3_next": HEADS | DELTA | EXPERTS | SHARED,
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL | dict(moe_intermediate_size=384, norm_topk_prob=True),
+    "seed_oss": HEADS,
+    "smollm3": dict(no_rope_layer_interval=2),
+    "solar_open": HEADS | EXPERTS,
+    "youtu": LATENT,
 }
-FAMILIES = sorted([*SIZES, "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
+FAMILIES = sorted([*SIZES, "joyai_llm_flash", "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
 WITH_EXPERTS = [
     family
     for family in FAMILIES
-    if re.search("deepseek|moe|oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
+    if re.search("deepseek|dots|joyai|solar|moe|gpt_oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
 ]
 WITH_MTP = [
-    family for family in FAMILIES if re.search("deepseek|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
+    family for family in FAMILIES if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
 ]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
-    **dict.fromkeys(["deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
 }
@@ -116,6 +132,8 @@ RELEASED_KEYS = {
 
 def engine_model(family, to, **sizes):
     """Writes the family's model to the folder `to`."""
+    if family == "joyai_llm_flash":
+        return with_config(engine_model("deepseek_v3", to, **sizes), model_type=family)
     if family == "kimi_k2":
         model = engine_model("deepseek_v3", to, num_nextn_predict_layers=0, **sizes)  # As released.
         return with_config(model, model_type=family)

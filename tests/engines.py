@@ -10,7 +10,7 @@ from support import ROOT, ZOO, read_hf, zoo
 
 JUDGES = ROOT / "tools" / "engine-judge"
 HARDWARE = {"a GPU": "--gpu", "a Blackwell GPU": "--blackwell"}
-OWN_CODE = ["kimi_k2", "mimo"]  # Their releases bring the classes that transformers lacks.
+OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo"]  # Their releases bring the classes that transformers lacks.
 
 
 class Judges(ExitStack):

@@ -18,6 +18,8 @@ SLIME = sorted(path for path in (FIXTURES / "slime").iterdir() if path.is_dir())
 SIZES = """model_type text_config vision_config vocab_size hidden_size intermediate_size num_hidden_layers
     num_attention_heads max_position_embeddings moe_intermediate_size num_experts num_local_experts
     n_routed_experts moe_num_experts""".split()
+NO_DEFAULT = dict.fromkeys(["deepseek_v2", "dots1"], ["num_experts_per_tok"])
+
 
 
 def flags_of(model, *options):
@@ -186,7 +188,7 @@ def test_the_flags_survive_a_shell_array_and_their_own_check(family, tmp_path):
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "mimo"])
 def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path):
     def sizes_of(config):
-        kept = {key: value for key, value in config.items() if key in SIZES}
+        kept = {key: value for key, value in config.items() if key in SIZES + NO_DEFAULT.get(family, [])}
         if "text_config" in kept:
             return kept | dict(text_config=sizes_of(kept["text_config"]))
         return kept | dict(num_attention_heads=32, hidden_size=64, num_hidden_layers=8)

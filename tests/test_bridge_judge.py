@@ -27,6 +27,8 @@ GLM4V = dict(
 FAMILIES = {
     "deepseek_v3": MTP,
     "ernie4_5_moe": {},
+    "exaone4": {},
+    "exaone_moe": {},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
     "glm4_moe": MTP,
@@ -35,6 +37,7 @@ FAMILIES = {
     "glm_moe_dsa": dict(indexer_rope_interleave=True),
     "gpt_oss": {},
     "hy_v3": {},
+    "joyai_llm_flash": MTP | dict(n_group=1, topk_group=1),
     "kimi_k2": dict(n_group=1, topk_group=1, scoring_func="sigmoid"),
     "kimi_k25": {},
     "llama": {},
@@ -59,6 +62,8 @@ FAMILIES = {
 
 def model(family, to):
     """A tiny model of the family, which may be changed."""
+    if family == "joyai_llm_flash":
+        return copy_of(tiny("deepseek_v3", **FAMILIES[family]), to, model_type=family)
     if family == "kimi_k2":
         deepseek = tiny("deepseek_v3", **FAMILIES[family])
         return copy_of(deepseek, to, model_type=family, architectures=["KimiK2ForCausalLM"])

@@ -42,6 +42,8 @@ JUDGED = {
     "phi3": {},
     "ernie4_5": {},
     "ernie4_5_moe": {},
+    **dict.fromkeys(["arcee", "deepseek_v2", "dots1", "glm", "granite", "granitemoe", "helium"], {}),
+    **dict.fromkeys(["ministral", "olmo2", "olmo3", "seed_oss", "smollm3", "solar_open", "youtu"], {}),
 }
 YARN = dict(rope_type="yarn", rope_theta=10000, factor=4.0, original_max_position_embeddings=64)
 OPTIONS = [
@@ -201,6 +203,7 @@ def test_what_the_trainer_wrote_gives_back_the_original(fixture, tmp_path):
     ("fixture", "model_type"),
     [
         (FIXTURES / "slime" / "glm_moe_dsa_mtp", "deepseek_v32"),
+        (FIXTURES / "native" / "deepseek_v3", "joyai_llm_flash"),
         (FIXTURES / "native" / "deepseek_v3", "kimi_k2"),
     ],
 )
@@ -209,12 +212,13 @@ def test_families_that_share_a_layout_write_it(fixture, model_type, tmp_path):
     assert_writes(fixture, to_dist(hf, tmp_path / "dist", *options_of(fixture)))
 
 
-def test_both_passes_compute_kimi_k2_as_transformers_does_deepseek_v3(tmp_path):
-    """transformers has no class of that name, and runs Kimi K2 with DeepSeek's."""
+@pytest.mark.parametrize("model_type", ["joyai_llm_flash", "kimi_k2"])
+def test_both_passes_compute_its_kin_as_transformers_does_deepseek_v3(model_type, tmp_path):
+    """transformers has no classes of these names. Their releases have DeepSeek's code."""
     import transformers
 
     deepseek = copy_of(tiny("deepseek_v3"), tmp_path / "deepseek", n_group=1, topk_group=1)
-    kimi, tokens = copy_of(deepseek, tmp_path / "kimi", model_type="kimi_k2"), list(range(7, 40))
+    kimi, tokens = copy_of(deepseek, tmp_path / "kimi", model_type=model_type), list(range(7, 40))
     model = transformers.AutoModelForCausalLM.from_pretrained(deepseek, dtype=torch.float32)
     expected = model(torch.tensor([tokens])).logits[0]
     for source in (kimi, to_dist(kimi, tmp_path / "dist")):
@@ -475,12 +479,13 @@ def test_the_table_of_models_is_current(models):
 def test_the_guides_mapping_converts_its_model(tmp_path):
     import transformers
 
-    mapping, guide = tmp_path / "smollm3.zoo", (ROOT / "docs" / "add-a-model.md").read_text()
+    mapping, guide = tmp_path / "cwm.zoo", (ROOT / "docs" / "add-a-model.md").read_text()
     mapping.write_text(re.search(r"```\n(zoo 1\n.*?)```", guide, re.S)[1])
     sizes = dict(vocab_size=200, hidden_size=48, intermediate_size=80, num_hidden_layers=4, pad_token_id=0)
-    config = transformers.SmolLM3Config(**sizes, num_attention_heads=6, num_key_value_heads=2)
-    transformers.SmolLM3ForCausalLM(config).save_pretrained(tmp_path / "hf")
+    config = transformers.CwmConfig(**sizes, sliding_window=5, num_attention_heads=6, num_key_value_heads=2)
+    transformers.CwmForCausalLM(config).save_pretrained(tmp_path / "hf")
     dist = to_dist(tmp_path / "hf", tmp_path / "dist", "--mapping", mapping)
     assert_same(to_hf(dist, tmp_path / "back", "--mapping", mapping), read_hf(tmp_path / "hf"))
-    assert "--no-rope-freq [0]*3+[1]\n" in zoo("args", tmp_path / "hf", "--mapping", mapping).stdout
-    assert "smollm3" in zoo("models", "--mapping", mapping).stdout
+    assert "--window-attn-skip-freq [0]+[1]*3\n" in zoo("args", tmp_path / "hf", "--mapping", mapping).stdout
+    zoo("verify", tmp_path / "hf", dist, "--mapping", mapping)
+    assert "cwm" in zoo("models", "--mapping", mapping).stdout and "cwm" not in zoo("models").stdout

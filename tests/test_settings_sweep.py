@@ -28,6 +28,7 @@ LATENT_YARN = YARN | dict(original_max_position_embeddings=4096, mscale=1.0, msc
 SAMPLE = {
     "llama3": ("llama", dict(rope_parameters=LLAMA3 | dict(original_max_position_embeddings=8192))),
     "gpt_oss": ("gpt_oss", {}),
+    "multiplied": ("granite", {}),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "nemotron_h": ("nemotron_h", {}),
     "sparse_yarn": ("deepseek_v32", dict(rope_parameters=LATENT_YARN)),

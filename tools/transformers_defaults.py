@@ -21,13 +21,13 @@ READ_BY_THE_PASS = """
     vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim rms_norm_eps
     tie_word_embeddings hidden_act hidden_activation swiglu_alpha swiglu_limit final_logit_softcapping
     max_position_embeddings original_max_position_embeddings query_pre_attn_scalar
-    sliding_window use_sliding_window max_window_layers
+    sliding_window use_sliding_window max_window_layers sliding_window_pattern no_rope_layer_interval
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
     index_n_heads index_head_dim index_topk
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     linear_conv_kernel_dim
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
-    time_step_min
+    time_step_min topk_method embedding_multiplier attention_multiplier residual_multiplier logits_scaling
     num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor router_scaling_factor
 """.split()
 

@@ -71,6 +71,12 @@ impl<'a> Settings<'a> {
         self.read(key, "a whole number", |value| usize::try_from(as_integer(value)?).ok())
     }
 
+    /// One item of a list that has a whole number for each layer.
+    pub fn whole_at(&self, key: &str, layer: usize) -> Result<Option<usize>> {
+        let item = |list: &Value| usize::try_from(as_integer(list.get(layer)?)?).ok();
+        self.read(key, "a list with a whole number for each layer", item)
+    }
+
     pub fn number(&self, key: &str) -> Result<Option<f64>> {
         self.read(key, "a number, not below 0", |value| value.as_f64().filter(|number| *number >= 0.0))
     }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::table::{
-    self, CATALOG, HYBRID_PATTERN, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS, When,
+    self, CATALOG, HYBRID_PATTERN, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, NO_ROPE_LAYERS, SPEC, WINDOW_LAYERS, When,
 };
 use super::words;
 use crate::config::as_integer;
@@ -134,6 +134,8 @@ impl Resolved {
         let mamba = hidden.zip(as_integer(self.get("--mamba-head-dim")));
         let mamba_heads = mamba.and_then(|(hidden, size)| hidden.checked_mul(2)?.checked_div(size));
         self.set_if_absent("--mamba-num-heads", mamba_heads);
+        self.set_if_absent("--mup-base-hidden-size", hidden);
+        self.set_if_absent("--mup-base-head-dim", 1);
         // The usual scale of attention is by the head's size.
         if same(self.get("--zoo-query-pre-attn-scalar"), self.get("--kv-channels")) {
             self.set("--zoo-query-pre-attn-scalar", Value::Null);
@@ -184,13 +186,17 @@ impl Resolved {
     fn list_layers(&mut self) {
         let layers = table::layers(&self.0);
         self.set_if_absent(WINDOW_LAYERS, vec![1; layers]);
-        for flag in [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS] {
+        for flag in [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS, NO_ROPE_LAYERS] {
             let Some(period) = self.get(flag).as_u64().filter(|period| *period > 0) else { continue };
             let marked = |layer: u64| match flag {
                 MOE_LAYERS => layer.is_multiple_of(period),
+                NO_ROPE_LAYERS => (layer + 1).is_multiple_of(period),
                 _ => !(layer + 1).is_multiple_of(period),
             };
             self.set(flag, (0..layers as u64).map(|layer| u8::from(marked(layer))).collect::<Value>());
+        }
+        if self.get(NO_ROPE_LAYERS).as_array().is_some_and(|marks| marks.iter().all(|mark| *mark == 0)) {
+            self.set(NO_ROPE_LAYERS, Value::Null);
         }
     }
 
@@ -217,6 +223,7 @@ impl Resolved {
             When::Yarn => self.get("--position-embedding-type") == "yarn",
             When::Stretched => stretches(self) || stretches(run),
             When::Mamba => self.get(HYBRID_PATTERN).as_str().is_some_and(|letters| letters.contains('M')),
+            When::Mup => self.has("--use-mup"),
             When::Experts => experts,
             When::SoftmaxRouter => experts && self.get("--moe-router-score-function") == "softmax",
             When::SharedExpert => self.has("--moe-shared-expert-intermediate-size"),

@@ -39,6 +39,12 @@ understood:
   post_mlp_layernorm: {meaning: norm after the MLP, default: false}
   attention_output_gate: {meaning: gated attention, default: false}
   softmax_type: {meaning: attention sinks, default: vanilla}
+  use_mup: {meaning: muP scaling, default: false}
+  mup_embedding_mult: {meaning: factor on the embedding, default: 1, when: Mup}
+  mup_output_mult: {meaning: factor on the logits, default: 1, when: Mup}
+  mup_base_hidden_size: {meaning: muP's base width, when: Mup}
+  mup_base_head_dim: {meaning: muP's base head size, when: Mup}
+  mup_attn_scale_power: {meaning: muP's power of the head size, default: 1, when: Mup}
   window_size: {meaning: sliding window}
   window_attn_skip_freq: {meaning: layers with the window, when: Windows}
   position_embedding_type: {meaning: kind of positions, default: learned_absolute}
@@ -130,6 +136,9 @@ understood:
   # The forward pass reads these. The tensors, or the flags above, show the same.
   zoo_rope_from_config: {meaning: RoPE as config.json has it, default: false, when: Never}
   zoo_post_layernorms: {meaning: norms after attention and the MLP, default: false, when: Never}
+  zoo_only_post_layernorms: {meaning: norms after each block and none before, default: false, when: Never}
+  zoo_dense_mtp_windows:
+    {meaning: windows of MTP layers without experts, when: Never, also: [mtp_sliding_windows]}
   zoo_qk_norm_across_heads: {meaning: one norm for all heads, default: false, when: Never}
 
   zoo_like_spec: {meaning: another trainer's module whose spec builds the same, default: false, when: Never}
@@ -143,13 +152,14 @@ understood:
   zoo_final_logit_softcapping: {meaning: the cap on logits}
   zoo_rope_local_base_freq: {meaning: the RoPE base of local layers}
   zoo_rope_global_factor: {meaning: the RoPE scaling of global layers}
+  zoo_sliding_windows: {meaning: each layer's window, also: [sliding_windows]}
+  zoo_residual_multiplier: {meaning: the factor on each block's output}
   zoo_router_score_function: {meaning: the router's scores}
   zoo_index_topk: {meaning: "index_topk, which is 2048 in slime"}
   zoo_indexer_rope_halves: {meaning: "indexer_rope_interleave, which is on in slime"}
   zoo_router_group_best: {meaning: the rating of expert groups}
 
   # No built-in family has these, so a run that sets one is another model.
-  use_mup: {meaning: muP scaling, default: false}
   enable_mhc_connections: {meaning: hyper-connections, default: false}
   wide_residual: {meaning: several residual streams, also: [wide_residual_num_streams]}
   heterogeneous_layers_config_path: {meaning: layers that differ, also: [heterogeneous_layers_config_encoded_json]}
@@ -215,10 +225,12 @@ harmless: [
   "*_sync_func", "*_grads_func", "*_scale_func",
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
-  mup_*, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
+  mup_width_mult, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
   mamba_chunk_size, mamba_replay_*, keep_mtp_spec_in_bf16,
   is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hash_moe_vocab_size,
   relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,
+  # Bridge's names for what each layer's window says too.
+  layer_types, mtp_layer_types,
   # Other kinds of model, and what older versions saved.
   bert_*, biencoder_*, ict_*, retriever_*, retro_*, indexer_batch_size, indexer_log_interval, query_in_block_prob,
   encoder_*, decoder_num_layers, use_one_sent_docs, use_legacy_models, "*tokenizer*", tiktoken_*, rl_*, langrl_*,

@@ -18,6 +18,7 @@ pub const SPEC: &str = "--spec";
 pub const MOE_LAYERS: &str = "--moe-layer-freq";
 pub const LINEAR_LAYERS: &str = "--linear-attention-freq";
 pub const WINDOW_LAYERS: &str = "--window-attn-skip-freq";
+pub const NO_ROPE_LAYERS: &str = "--no-rope-freq";
 pub const HYBRID_PATTERN: &str = "--hybrid-layer-pattern";
 /// Bounds the lists that have an item for each layer.
 pub const MAX_LAYERS: usize = 1 << 16;
@@ -42,6 +43,7 @@ pub enum When {
     /// YaRN in either kind of attention, with a factor above 1.
     Stretched,
     Mamba,
+    Mup,
     Experts,
     SoftmaxRouter,
     SharedExpert,

@@ -3,13 +3,13 @@
 use serde_json::Value;
 
 use super::pattern;
-use super::table::{self, Known, LINEAR_LAYERS, MOE_LAYERS, SPEC, WINDOW_LAYERS};
+use super::table::{self, Known, LINEAR_LAYERS, MOE_LAYERS, NO_ROPE_LAYERS, SPEC, WINDOW_LAYERS};
 use crate::config::as_integer;
 use crate::error::{AddContext, Result, ensure};
 use crate::mapping::Flags;
 use crate::settings::shown;
 
-const PATTERNS: [&str; 4] = [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS, "--no-rope-freq"];
+const PATTERNS: [&str; 4] = [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS, NO_ROPE_LAYERS];
 const LISTS: [&str; 2] = [SPEC, "--mrope-section"];
 
 /// The flags among these words, under their usual names. As in Megatron, the last of a name counts.

@@ -8,6 +8,7 @@ use super::blocks::{
 };
 use super::branches::Branch;
 use super::streams::Connection;
+use super::rope::Rotary;
 use crate::device::Norm;
 use crate::tensor::Tensor;
 
@@ -108,6 +109,16 @@ impl Layer {
             all.extend(block.leaves_mut().into_iter().flat_map(|block| projections!(block)));
         }
         all
+    }
+
+    /// Gives its grouped attention this window and this RoPE.
+    pub fn set_positions(&mut self, window: Option<usize>, rotary: &Rotary) {
+        for block in self.blocks_mut() {
+            if let Block::Grouped(attention) = block {
+                attention.window = window;
+                attention.rotary = rotary.clone();
+            }
+        }
     }
 
     /// That of its first norm.

@@ -13,6 +13,7 @@ pub mod hf;
 pub mod keys_values;
 pub mod layer;
 pub mod megatron;
+mod multipliers;
 pub mod pass;
 mod query_scale;
 mod rope;
@@ -42,6 +43,8 @@ pub struct Network {
     pub head: Head,
     /// The head's linear layer, in pieces of its rows. A backbone has none.
     output_layer: Vec<Projection>,
+    /// The factor on the output layer's results, before any cap.
+    logit_scale: f32,
     /// Logits become `cap * tanh(logit / cap)`.
     logit_cap: Option<f32>,
     pub mtp: Vec<MtpLayer>,

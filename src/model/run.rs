@@ -219,6 +219,9 @@ impl Run<'_> {
                 let logits = self.pass.project(&network.output_layer[piece], &last[index])?;
                 if self.wanted.logits {
                     self.fetch(index, &logits)?;
+                    if network.logit_scale != 1.0 {
+                        self.values[index].par_iter_mut().for_each(|logit| *logit *= network.logit_scale);
+                    }
                     if let Some(cap) = network.logit_cap {
                         self.values[index]
                             .par_iter_mut()

@@ -34,7 +34,8 @@ impl Network {
             ("embedding_scale", self.embedding.scale.to_string()),
             ("final_logit_softcapping", or_none(self.logit_cap)),
         ];
-        let all = by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole);
+        let scaled = (self.logit_scale != 1.0).then(|| ("logit_scale", self.logit_scale.to_string()));
+        let all = by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole).chain(scaled);
         all.map(|(key, value)| (key.to_owned(), value)).collect()
     }
 }

@@ -18,6 +18,15 @@ impl Settings<'_> {
         }
     }
 
+    /// Refuses a list that is there and has anything but zeros.
+    pub(super) fn allow_only_zeros(&self, key: &str) -> Result<()> {
+        let all_zero = |items: &Vec<Value>| items.iter().all(|item| item.as_f64() == Some(0.0));
+        match self.get(key) {
+            Some(list) if !list.as_array().is_some_and(all_zero) => self.refuse(key),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn refuse<T>(&self, key: &str) -> Result<T> {
         let (name, value) = (self.spelling(key), self.get(key).unwrap_or_default());
         bail!(

@@ -24,12 +24,17 @@ understood:
   hidden_act: {type: name, also: [hidden_activation]}
   attention_bias: {type: flag or bit or null}
   qkv_bias: {type: flag or bit or null}
+  attention_out_bias: {type: flag or bit or null}
   mlp_bias: {type: flag or bit or null}
   use_bias: {type: flag or bit or null}
   use_qk_norm: {type: flag or bit or null}
   swiglu_limit: {type: positive}
   swiglu_alpha: {type: positive}
   query_pre_attn_scalar: {type: positive}
+  attention_multiplier: {type: positive}
+  embedding_multiplier: {type: positive}
+  residual_multiplier: {type: positive}
+  logits_scaling: {type: positive}
   final_logit_softcapping: {type: positive or null}
   use_bidirectional_attention: {type: flag or bit or null}
 
@@ -37,7 +42,10 @@ understood:
   sliding_window: {type: count or null}
   use_sliding_window: {type: flag or bit or null}
   max_window_layers: {type: count or null}
-  sliding_window_pattern: {type: size or null}
+  sliding_window_pattern: {type: count or name or null}
+  sliding_windows: {type: list of count or null}
+  no_rope_layers: {type: list of count or null}
+  no_rope_layer_interval: {type: size}
 
   rope_parameters: {type: object or null, when: any_family}
   rope_scaling: {type: object or null, when: any_family}
@@ -109,6 +117,7 @@ understood:
   routed_scaling_factor: {type: positive, default: 1}
   router_scaling_factor: {type: positive, default: 1}
   scoring_func: {type: name or null}
+  topk_method: {type: name or null, default: noaux_tc}
   n_group: {type: count or null, default: 1}
   topk_group: {type: count or null, default: 1}
   mlp_layer_types: {type: list of name or null}
@@ -121,6 +130,7 @@ understood:
 
   num_nextn_predict_layers: {type: count or null, default: 0}
   mtp_num_hidden_layers: {type: count or null, default: 0}
+  mtp_sliding_windows: {type: list of count or null}
 
 # Published configs state these, and the code of their families has no other way.
 defaults:
@@ -145,7 +155,6 @@ defaults:
   layernorm_full_attention_beta: 1
   layernorm_linear_attention_beta: 1
   layernorm_mlp_beta: 1
-  topk_method: noaux_tc
   use_mrope: false
   rope_interleaved: false
   mtp_use_dedicated_embeddings: false
@@ -168,7 +177,7 @@ harmless: [
   enable_attention_fp32_softmax, enable_lm_head_fp32, enable_moe_fp32_combine, use_grouped_mm,
   use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
-  "*dropout*", "*_pdrop", initializer_range, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
+  "*dropout*", "*_pdrop", "*initializer_range", "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
   multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor,
   time_step_rank, ignore_index,
   # What a call returns.

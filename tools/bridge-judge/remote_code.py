@@ -1,4 +1,4 @@
-"""Stand-ins for the classes that the releases of MiMo, Kimi K2 and Kimi K2.5 bring as remote code.
+"""Stand-ins for the classes that the releases of JoyAI, MiMo, Kimi K2 and Kimi K2.5 bring as remote code.
 
 Bridge needs a config class to open a folder. Each model is one that transformers has, under another name.
 Kimi K2.5's tower only holds weights, under the release's names.
@@ -31,6 +31,14 @@ class MiMoConfig(Qwen2Config):
 
 class MiMoForCausalLM(Qwen2ForCausalLM):
     config_class = MiMoConfig
+
+
+class JoyAIConfig(DeepseekV3Config):
+    model_type = "joyai_llm_flash"
+
+
+class JoyAIForCausalLM(DeepseekV3ForCausalLM):
+    config_class = JoyAIConfig
 
 
 class KimiK2Config(DeepseekV3Config):
@@ -91,8 +99,9 @@ def tower_class(reference: str, *_: Any, **__: Any) -> Any:
 
 def register() -> None:
     modeling_kimi_k25_vl.get_class_from_dynamic_module = tower_class
-    for config, model in ((MiMoConfig, MiMoForCausalLM), (KimiK2Config, KimiK2ForCausalLM)):
-        AutoConfig.register(config.model_type, config)
-        AutoModelForCausalLM.register(config, model)
+    for model in (JoyAIForCausalLM, KimiK2ForCausalLM, MiMoForCausalLM):
+        AutoConfig.register(model.config_class.model_type, model.config_class)
+        AutoModelForCausalLM.register(model.config_class, model)
     # transformers fuses the experts as it loads them, by rules that it looks up by `model_type`.
-    register_checkpoint_conversion_mapping("kimi_k2", get_checkpoint_conversion_mapping("deepseek_v3"))
+    for model_type in ("joyai_llm_flash", "kimi_k2"):
+        register_checkpoint_conversion_mapping(model_type, get_checkpoint_conversion_mapping("deepseek_v3"))

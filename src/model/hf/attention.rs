@@ -1,7 +1,6 @@
 //! The attention blocks of Hugging Face checkpoints.
 
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::head_sizes::HeadSizes;
 use super::{ConfigView, Reader};
@@ -78,12 +77,9 @@ impl Reader<'_> {
             value_size,
             norms: norms.each_head,
         };
-        // Despite its name, this lists a 1 for each layer that has RoPE.
-        let turning = settings.read("no_rope_layers", "a list", Value::as_array)?;
-        let rotary = match turning.and_then(|layers| layers.get(index)?.as_u64()) {
-            _ if self.config.conventions.no_rope => self.rotaries.full.still(),
-            Some(0) => self.rotaries.full.still(),
-            _ => self.rotaries.for_window(window).placed(0, self.config.conventions.interleaved_rope),
+        let rotary = match self.config.has_rope(index, window)? {
+            true => self.rotaries.for_window(window).placed(0, self.config.conventions.interleaved_rope),
+            false => self.rotaries.full.still(),
         };
         Ok(GroupedAttention {
             qkv,

@@ -25,14 +25,22 @@ pub struct Conventions {
     pub inferred: bool,
     /// For a model type that transformers lacks: the one whose config class it uses.
     defaults_of: Option<String>,
+    /// Settings that its code does not read, with the values that it computes.
+    fixed: Object,
+    /// Lists that some of its configs have for other programs, and that the pass takes only if all are 0.
+    pub refused: Vec<String>,
     pub zero_centred_norms: bool,
     pub heads_by_kind: HeadsByKind,
     /// Attention has no positions, whatever the config says of RoPE.
     pub no_rope: bool,
+    /// If the model has a sliding window, the layers without it have no RoPE.
+    pub rope_only_with_window: bool,
     pub interleaved_rope: bool,
     pub interleaved_indexer: bool,
     /// Embeddings are multiplied by the root of their width.
     pub scaled_embedding: bool,
+    /// It has `embedding_multiplier`, `attention_multiplier`, `residual_multiplier` and `logits_scaling`.
+    pub multipliers: bool,
     /// The experts' activation is clamped and offset, with gate and up interleaved where they are fused.
     pub clamped_experts: bool,
     /// MLPs and experts have no gate, and their activation is `mlp_hidden_act`.
@@ -49,6 +57,8 @@ pub struct Conventions {
     pub windows: Windows,
     /// Configs give a window's size even where there is none: only `use_sliding_window` turns it on.
     pub windows_are_opt_in: bool,
+    /// An MTP layer always has RoPE, and the window of `mtp_sliding_windows` or `mtp_layer_types`.
+    pub mtp_has_own_window: bool,
 }
 
 /// Which layers have the sliding window, unless `layer_types` says.
@@ -65,6 +75,10 @@ pub enum Windows {
     Late,
     /// Every other layer, until `max_window_layers`.
     Alternate,
+    /// Those without RoPE, if `use_sliding_window` is on.
+    WithoutRope,
+    /// All but the last of every `sliding_window_pattern`.
+    Periodic,
     /// All but the last of every `sliding_window_pattern`, and with a RoPE base of their own.
     Local,
 }
@@ -75,8 +89,9 @@ pub fn record(model_type: &str) -> Option<(&'static String, &'static Conventions
 
 /// The config with transformers' defaults in place of the mapping's, if its model type is known.
 pub fn with_own_defaults(config: &Config) -> Result<Config> {
-    let defaults = record(config.model_type()?)
-        .and_then(|(name, conventions)| DEFAULTS.get(conventions.defaults_of.as_ref().unwrap_or(name)));
+    let Some((name, conventions)) = record(config.model_type()?) else { return Ok(config.clone()) };
+    let config = conventions.fixed.iter().fold(config.clone(), |all, (key, value)| all.set(key, value.clone()));
+    let defaults = DEFAULTS.get(conventions.defaults_of.as_ref().unwrap_or(name));
     Ok(defaults.map_or_else(|| config.clone(), |defaults| config.with_defaults(defaults.clone())))
 }
 
@@ -91,6 +106,8 @@ impl Conventions {
             inferred: true,
             zero_centred_norms: flags.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
             no_rope: flags.text("position_embedding_type")? == Some("none"),
+            rope_only_with_window: flags.get("no_rope_freq").is_some() && flags.get("window_size").is_some(),
+            mtp_has_own_window: flags.get("zoo_dense_mtp_windows").is_some(),
             ungated_mlps: flags.is_set("squared_relu")?,
             interleaved_rope: flags.is_set("rotary_interleaved")?,
             interleaved_indexer: flags.is_set("dsa_indexer_rope_interleaved")?,
@@ -99,6 +116,7 @@ impl Conventions {
                 || flags.text("moe_router_score_function")? == Some("sigmoid"),
             queries_grow: flags.get("zoo_query_scale_strength").is_some(),
             scaled_embedding: flags.is_set("zoo_scale_embedding")?,
+            multipliers: flags.is_set("use_mup")?,
             windows: match flags.get("window_size") {
                 None => Windows::Never,
                 Some(_) if flags.is_set("zoo_post_layernorms")? => Windows::Local,

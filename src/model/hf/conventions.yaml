@@ -3,27 +3,41 @@
 # The Hugging Face pass judges the mappings, so take these from transformers' source and not from a mapping.
 # After adding a type, renew defaults.yaml with tools/transformers_defaults.py.
 
+arcee: {ungated_mlps: true}
+deepseek_v2: {fixed: {norm_topk_prob: false, scoring_func: softmax, rope_interleave: true}}
 deepseek_v3: {}
 deepseek_v32: {}
+dots1: {windows: late, fixed: {scoring_func: sigmoid, topk_method: noaux_tc}}
 ernie4_5: {interleaved_rope: true}
 ernie4_5_moe: {interleaved_rope: true, always_normalised_router: true}
+exaone4: {windows: periodic, rope_only_with_window: true}
+exaone_moe: {windows: periodic, rope_only_with_window: true, mtp_has_own_window: true,
+  refused: [swiglu_limits]}
 gemma3: {windows: local, zero_centred_norms: true, scaled_embedding: true}
+glm: {interleaved_rope: true}
 glm4: {interleaved_rope: true}
 glm4_moe: {}
 glm4_moe_lite: {}
 glm4v_moe: {}
 glm_moe_dsa: {interleaved_indexer: true}
 gpt_oss: {windows: alternate, clamped_experts: true, always_normalised_router: true}
+granite: {multipliers: true}
+granitemoe: {multipliers: true, always_normalised_router: true}
+helium: {interleaved_rope: true}
 hy_v3: {always_normalised_router: true}
+joyai_llm_flash: {defaults_of: deepseek_v3}
 kimi_k2: {defaults_of: deepseek_v3}
 kimi_k25: {}
 llama: {}
 mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
 minimax_m2: {always_normalised_router: true}
+ministral: {windows: listed}
 # transformers loads a Mistral that has `layer_types` as Ministral, which follows them.
 mistral: {windows: listed}
 mixtral: {windows: always, always_normalised_router: true}
 nemotron_h: {no_rope: true, ungated_mlps: true}
+olmo2: {}
+olmo3: {windows: local, fixed: {sliding_window_pattern: 4, rope_local_base_freq: 500000}}
 olmoe: {}
 phi3: {windows: always, yarn_is_long: true}
 qwen2: {windows: late, windows_are_opt_in: true}
@@ -36,3 +50,7 @@ qwen3_moe: {windows: always, windows_are_opt_in: true}
 qwen3_next: {zero_centred_norms: true}
 qwen3_vl: {}
 qwen3_vl_moe: {always_normalised_router: true}
+seed_oss: {}
+smollm3: {windows: without_rope}
+solar_open: {}
+youtu: {}

@@ -1,4 +1,11 @@
 # transformers' defaults, by model type. Written by tools/transformers_defaults.py.
+arcee: {vocab_size: 32000, hidden_size: 2560, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: relu2, max_position_embeddings: 4096,
+  rope_theta: 10000.0}
+deepseek_v2: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128, qk_rope_head_dim: 64, v_head_dim: 128,
+  topk_method: greedy, norm_topk_prob: false, routed_scaling_factor: 1.0, rope_theta: 10000.0}
 deepseek_v3: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_attention_heads: 128,
   num_key_value_heads: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 4096, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
@@ -10,16 +17,30 @@ deepseek_v32: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num
   qk_rope_head_dim: 64, v_head_dim: 128, index_n_heads: 64, index_head_dim: 128, index_topk: 2048,
   num_experts_per_tok: 8, n_group: 8, topk_group: 4, norm_topk_prob: true, routed_scaling_factor: 2.5,
   rope_theta: 10000.0}
+dots1: {vocab_size: 152064, hidden_size: 4608, num_hidden_layers: 62, num_attention_heads: 32,
+  num_key_value_heads: 32, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 2048, sliding_window: 4096, max_window_layers: 62, n_group: 1, topk_group: 1,
+  norm_topk_prob: false, routed_scaling_factor: 1.0, rope_theta: 10000.0}
 ernie4_5: {vocab_size: 103424, hidden_size: 1024, num_hidden_layers: 18, num_attention_heads: 16,
   num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: true, hidden_act: silu,
   max_position_embeddings: 131072, rope_theta: 500000.0}
 ernie4_5_moe: {vocab_size: 103424, hidden_size: 2560, num_hidden_layers: 28, num_attention_heads: 20,
   num_key_value_heads: 4, rms_norm_eps: 1.0e-05, tie_word_embeddings: true, hidden_act: silu,
   max_position_embeddings: 131072, moe_k: 6, rope_theta: 500000.0}
+exaone4: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, rope_theta: 10000.0}
+exaone_moe: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, num_experts_per_tok: 8,
+  n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
 gemma3: {vocab_size: 262208, hidden_size: 2304, num_hidden_layers: 26, num_attention_heads: 8,
   num_key_value_heads: 4, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_activation: gelu_pytorch_tanh,
   max_position_embeddings: 131072, query_pre_attn_scalar: 256, sliding_window: 4096, rope_theta: 1000000.0,
   rope_local_base_freq: 10000.0}
+glm: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 40, num_attention_heads: 32,
+  num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.5625e-07, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, rope_theta: 10000.0, partial_rotary_factor: 0.5}
 glm4: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 40, num_attention_heads: 32,
   num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.5625e-07, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 131072, rope_theta: 10000.0, partial_rotary_factor: 0.5}
@@ -58,6 +79,9 @@ gpt_oss:
   rope_theta: 150000.0
   rope_parameters: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false,
     original_max_position_embeddings: 4096}
+helium: {vocab_size: 48000, hidden_size: 2560, num_hidden_layers: 24, num_attention_heads: 20,
+  num_key_value_heads: 20, head_dim: 128, rms_norm_eps: 1.0e-08, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 4096, rope_theta: 100000.0}
 hy_v3: {vocab_size: 120832, hidden_size: 4096, num_hidden_layers: 80, num_attention_heads: 64,
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 131072, num_experts_per_tok: 8, router_scaling_factor: 2.826,
@@ -73,6 +97,9 @@ llama: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attenti
 minimax_m2: {vocab_size: 200064, hidden_size: 3072, num_hidden_layers: 62, num_attention_heads: 48,
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 196608, num_experts_per_tok: 8, rope_theta: 5000000.0}
+ministral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}
 mistral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}
@@ -84,6 +111,12 @@ nemotron_h: {vocab_size: 131072, hidden_size: 4096, num_attention_heads: 32, num
   mlp_hidden_act: relu2, mamba_num_heads: 128, mamba_head_dim: 64, n_groups: 8, ssm_state_size: 128,
   conv_kernel: 4, time_step_min: 0.001, num_experts_per_tok: 2, n_group: 1, topk_group: 1, norm_topk_prob: true,
   routed_scaling_factor: 1.0}
+olmo2: {vocab_size: 50304, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  rope_theta: 10000.0}
+olmo3: {vocab_size: 50304, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  sliding_window: 4096, rope_theta: 500000.0, rope_local_base_freq: 500000.0}
 olmoe: {vocab_size: 50304, hidden_size: 2048, num_hidden_layers: 16, num_attention_heads: 16,
   rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 4096,
   num_experts_per_tok: 8, norm_topk_prob: false, rope_theta: 10000.0}
@@ -131,3 +164,17 @@ qwen3_vl: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_att
 qwen3_vl_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_attention_heads: 16,
   num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 128000, num_experts_per_tok: 4, rope_theta: 500000.0}
+seed_oss: {vocab_size: 155136, hidden_size: 4096, num_hidden_layers: 64, num_attention_heads: 80,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 524288, rope_theta: 10000.0}
+smollm3: {vocab_size: 128256, hidden_size: 2048, num_hidden_layers: 36, num_attention_heads: 16,
+  num_key_value_heads: 4, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_act: silu,
+  max_position_embeddings: 32768, use_sliding_window: false, no_rope_layer_interval: 4, rope_theta: 2000000.0}
+solar_open: {vocab_size: 196608, hidden_size: 4096, num_hidden_layers: 48, num_attention_heads: 64,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, num_experts_per_tok: 8, n_group: 1, topk_group: 1,
+  norm_topk_prob: true, routed_scaling_factor: 1.0, rope_theta: 1000000.0}
+youtu: {vocab_size: 128256, hidden_size: 2048, num_hidden_layers: 32, num_attention_heads: 16,
+  num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_act: silu,
+  max_position_embeddings: 131072, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,
+  qk_rope_head_dim: 64, v_head_dim: 128, rope_interleave: true, rope_theta: 10000.0}

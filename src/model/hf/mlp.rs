@@ -97,7 +97,7 @@ impl Reader<'_> {
 
     fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
         let has_weight = |module: &&str| scope.has(&format!("{module}.weight"));
-        let gate = ["router", "router.gate"].into_iter().find(has_weight).unwrap_or("gate");
+        let gate = ["router", "router.gate", "router.layer"].into_iter().find(has_weight).unwrap_or("gate");
         let [count, _] = scope.linear_shape(gate)?;
         let latent = self.latent_projections(scope)?;
         let outer = latent.as_ref().map_or(self.hidden, |[narrow, _]| narrow.outputs());

@@ -7,6 +7,7 @@ mod attention;
 mod conventions;
 mod head_sizes;
 mod mlp;
+mod multipliers;
 mod positions;
 mod single_blocks;
 mod streams;
@@ -40,19 +41,17 @@ const TOWERS: [&str; 5] =
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
 const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
 /// Settings of other architectures that leave no trace in the tensors, and are not computed here.
-const FOREIGN: [&str; 8] = [
+const FOREIGN: &[&str] = &[
     "attn_logit_softcapping",
     "use_bidirectional_attention",
     "attention_chunk_size",
-    "attention_multiplier",
     "clip_qkv",
     "alibi",
     "use_parallel_residual",
     "scale_depth",
 ];
 /// More such settings, which do nothing at 1.
-const FOREIGN_FACTORS: [&str; 5] =
-    ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"];
+const FOREIGN_FACTORS: [&str; 2] = ["logit_scale", "scale_emb"];
 /// Settings that the pass does not ask for: the tensors show them, or `Config` has gathered them elsewhere.
 const IMPLIED_KEYS: &str = "model_type *intermediate_size* *_bias* *_config *_experts* *mtp* *nextn* \
     *max_position_embeddings *rope_theta rope_scaling partial_rotary_factor tie_word_embeddings";
@@ -106,6 +105,7 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object, head: Head) -> R
     let reader = Reader::new(ConfigView::new(&config, flags)?)?;
     let weights = WeightLoader::new(tensors);
     let mut network = reader.network(&weights.root(), head)?;
+    network.multiply(reader.config.multipliers(head)?);
     network.check_streams()?;
     weights.check_all_used(|name| {
         is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
@@ -160,6 +160,7 @@ impl<'a> Reader<'a> {
         FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
         settings.allow("is_causal", &[json!(true)])?;
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
+        config.conventions.refused.iter().try_for_each(|key| settings.allow_only_zeros(key))?;
         let hidden = settings.required_size("hidden_size")?;
         let head_size = match settings.size("qk_rope_head_dim|head_dim")? {
             Some(size) => size,
@@ -196,6 +197,7 @@ impl<'a> Reader<'a> {
             head,
             output_layer,
             logit_cap: logit_cap.map(|cap| cap as f32),
+            logit_scale: 1.0,
             mtp: mtp?,
             notes: Vec::new(),
             unproved: Vec::new(),
@@ -243,6 +245,13 @@ impl<'a> Reader<'a> {
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
+        let has = |module: &str| scope.has(&format!("{module}.weight"));
+        if has("post_feedforward_layernorm") && !has("pre_feedforward_layernorm") && !has("input_layernorm") {
+            let before_norm = |block, module| norm(module).map(|norm| Sublayer { connection: None, before: None, block, after: Some(norm) });
+            let mixer = before_norm(self.mixer(scope, index)?, "post_attention_layernorm")?;
+            let mlp = before_norm(self.feed_forward(scope)?, "post_feedforward_layernorm")?;
+            return Ok(Layer::new(vec![mixer, mlp]));
+        }
         // `post_attention_layernorm` is the norm before the MLP, unless the layer has another for that.
         let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
             ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
@@ -291,13 +300,17 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
+        let mut layer = self.layer(layer, layers - 1)?;
+        if self.config.conventions.mtp_has_own_window {
+            layer.set_positions(self.config.mtp_window(index)?, &self.rotaries.full);
+        }
         Ok(Some(MtpLayer {
             embedding_norm: norm(embedding)?,
             hidden_norm: norm(hidden)?,
             hidden_first: listed.exists(),
             join: joint.linear(join, self.hidden, 2 * self.hidden)?,
             streams: None,
-            layer: self.layer(layer, layers - 1)?,
+            layer,
             norm: norm(last)?,
         }))
     }

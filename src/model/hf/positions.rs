@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::ConfigView;
 use super::conventions::Windows;
-use crate::config::Settings;
+use crate::config::{Settings, as_flag};
 use crate::error::{AddContext, Result};
 use crate::model::query_scale::QueryScale;
 use crate::model::rope::{Rotary, Scaling, yarn_gain};
@@ -181,6 +181,36 @@ impl<'a> ConfigView<'a> {
         })
     }
 
+    /// Whether the config gives a layer RoPE, if it lists the layers or has an interval.
+    fn is_listed_with_rope(&self, layer: usize) -> Result<Option<bool>> {
+        // Despite its name, this has a 1 for each layer that has RoPE.
+        let listed = |list: &Value| as_flag(list.as_array()?.get(layer)?);
+        let is_empty = |list: &Value| list.as_array().is_some_and(Vec::is_empty);
+        if self.settings.get("no_rope_layers").is_some_and(|list| !is_empty(list)) {
+            return self.settings.read("no_rope_layers", "a list with 0 or 1 for each layer", listed);
+        }
+        Ok(self.settings.size("no_rope_layer_interval")?.map(|interval| !(layer + 1).is_multiple_of(interval)))
+    }
+
+    pub(super) fn has_rope(&self, layer: usize, window: Option<usize>) -> Result<bool> {
+        let by_window = self.conventions.rope_only_with_window && self.settings.get("sliding_window").is_some();
+        let usual = window.is_some() || !by_window;
+        Ok(self.is_listed_with_rope(layer)?.unwrap_or(usual) && !self.conventions.no_rope)
+    }
+
+    /// The window of an MTP layer that does not take the last decoder layer's.
+    pub(super) fn mtp_window(&self, depth: usize) -> Result<Option<usize>> {
+        if let Some(size) = self.settings.whole_at("mtp_sliding_windows", depth)? {
+            return Ok(Some(size).filter(|size| *size > 0));
+        }
+        let kind = |kinds: &'a Value| kinds.get(depth)?.as_str();
+        match self.settings.read("mtp_layer_types", "a list with a name for each MTP layer", kind)? {
+            Some("sliding_attention") => self.settings.size("sliding_window"),
+            Some("full_attention") | None => Ok(None),
+            Some(_) => self.settings.refuse("mtp_layer_types"),
+        }
+    }
+
     /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
         let (settings, conventions) = (&self.settings, &self.conventions);
@@ -199,10 +229,19 @@ impl<'a> ConfigView<'a> {
             (Windows::Alternate, None) => {
                 layer.is_multiple_of(2) && border.is_none_or(|border| layer < border)
             }
-            (Windows::Local, None) => {
+            (Windows::WithoutRope, None) => {
+                settings.is_set("use_sliding_window")? && self.is_listed_with_rope(layer)? == Some(false)
+            }
+            (Windows::Periodic, None) if size.is_none() => false,
+            (Windows::Periodic | Windows::Local, None) => {
                 !(layer + 1).is_multiple_of(settings.size("sliding_window_pattern")?.unwrap_or(6))
             }
         };
-        Ok(size.filter(|size| sliding && *size > 0))
+        let window = size.filter(|size| sliding && *size > 0);
+        // Engines read this list where a config has it, and transformers does not.
+        if settings.whole_at("sliding_windows", layer)?.is_some_and(|own| own != window.unwrap_or(0)) {
+            return settings.refuse("sliding_windows");
+        }
+        Ok(window)
     }
 }

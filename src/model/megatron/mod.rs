@@ -13,6 +13,8 @@ mod hybrid;
 mod keys;
 mod mamba;
 mod mlp;
+mod mup;
+mod norms_after;
 mod positions;
 mod spec;
 mod streams;
@@ -46,11 +48,10 @@ const REPEATED_MTP: &str = "mtp_use_repeated_layer";
 /// Megatron has no defaults for these.
 const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"];
 /// Arguments that change the result unless they are off, and are not computed here.
-const FOREIGN: [&str; 16] = [
+const FOREIGN: &[&str] = &[
     "apply_residual_connection_post_layernorm",
     "qk_l2_norm",
     "openai_gelu",
-    "use_mup",
     "wide_residual|wide_residual_num_streams",
     "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
     "activation_func_tanh_clamp_scale",
@@ -74,6 +75,9 @@ const UNSTATED: &[(&str, &str)] = &[
     ("zoo_query_scale_strength", "scale of queries by position"),
     ("zoo_qk_norm_across_heads", "norms across heads"),
     ("zoo_post_layernorms", "norms after each block"),
+    ("zoo_only_post_layernorms", "norms after each block and none before"),
+    ("zoo_dense_mtp_windows", "MTP layers"),
+    ("zoo_residual_multiplier", "residual multiplier"),
     ("zoo_final_logit_softcapping", "logit cap"),
     ("zoo_router_score_function", "router scores"),
     ("zoo_router_weights", "router weights"),
@@ -219,7 +223,7 @@ impl<'a> Reader<'a> {
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));
-            let layer = self.mtp(&scope)?;
+            let layer = self.mtp(&scope, index)?;
             self.check_keys(&scope).map(|()| layer)
         };
         let depths = self.pattern.as_ref().map_or(0, |pattern| pattern.mtp_depths);
@@ -232,7 +236,7 @@ impl<'a> Reader<'a> {
         }
         let mtp = (0..depths).map(mtp).collect::<Result<_>>()?;
         let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
-        let network = Network {
+        let mut network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
             streams: self.streams(&root.at("decoder"))?,
@@ -240,10 +244,12 @@ impl<'a> Reader<'a> {
             head,
             output_layer,
             logit_cap: logit_cap.map(|cap| cap as f32),
+            logit_scale: 1.0,
             mtp,
             notes: self.notes.take().into_iter().map(String::from).collect(),
             unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
         };
+        network.multiply(self.multipliers()?);
         self.check_keys(&weights.root())?;
         Ok(network)
     }
@@ -373,6 +379,9 @@ impl<'a> Reader<'a> {
 
     /// A layer of a `GPTModel`.
     fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
+        if self.args.is_set("zoo_only_post_layernorms")? {
+            return self.layer_with_norms_after(scope, place);
+        }
         Ok(Layer::new(vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?]))
     }
 
@@ -416,7 +425,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A `GPTModel` builds it like the last layer of the decoder, and a `HybridModel` by its pattern.
-    fn layer_within_mtp(&self, scope: &Scope) -> Result<Layer> {
+    fn layer_within_mtp(&self, scope: &Scope, depth: usize) -> Result<Layer> {
         let place = Place { index: self.layers - 1, is_mtp: true, letter: None };
         if let Some(pattern) = &self.pattern {
             let letters =
@@ -427,10 +436,15 @@ impl<'a> Reader<'a> {
         }
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
-        self.layer(&layer, place)
+        let Some(window) = self.args.whole_at("zoo_dense_mtp_windows", depth)? else {
+            return self.layer(&layer, place);
+        };
+        let mut dense = self.layer(&layer, Place { letter: Some(Letter::Mlp), ..place })?;
+        dense.set_positions(Some(window).filter(|size| *size > 0), &self.rotaries.full);
+        Ok(dense)
     }
 
-    fn mtp(&self, scope: &Scope) -> Result<MtpLayer> {
+    fn mtp(&self, scope: &Scope, depth: usize) -> Result<MtpLayer> {
         if self.spec.hidden_first {
             self.notes.borrow_mut().insert(
                 "the trainer of this layer spec stores eh_proj with its halves swapped, and the forward \
@@ -446,7 +460,7 @@ impl<'a> Reader<'a> {
             hidden_first: self.spec.hidden_first,
             join: scope.linear(join, self.hidden, inputs)?,
             streams,
-            layer: self.layer_within_mtp(scope)?,
+            layer: self.layer_within_mtp(scope, depth)?,
             norm: self.hidden_norm(scope, &["final_layernorm.weight"])?,
         })
     }

@@ -1,0 +1,27 @@
+//! What `--use-mup` changes in a forward pass.
+
+use super::Reader;
+use super::positions::head_size;
+use crate::error::Result;
+use crate::model::multipliers::Multipliers;
+
+impl Reader<'_> {
+    pub(super) fn multipliers(&self) -> Result<Multipliers> {
+        let args = self.args;
+        let or = |key, usual| args.positive(key).map(|value| value.unwrap_or(usual));
+        let residual = or("zoo_residual_multiplier", 1.0)?;
+        if !args.is_set("use_mup")? {
+            return Ok(Multipliers { residual, ..Multipliers::NONE });
+        }
+        let power = args.number("mup_attn_scale_power")?.unwrap_or(1.0);
+        let scores = or("mup_base_head_dim", 1.0)?.sqrt() / (head_size(args)? as f64).powf(power);
+        // Left at 1, the factor on the logits undoes the growth in width.
+        let (logits, hidden) = (or("mup_output_mult", 1.0)?, self.hidden as f64);
+        Ok(Multipliers {
+            embedding: or("mup_embedding_mult", 1.0)?,
+            scores: Some(or("softmax_scale", scores)?),
+            residual,
+            logits: if logits == 1.0 { or("mup_base_hidden_size", hidden)? / hidden } else { logits },
+        })
+    }
+}
