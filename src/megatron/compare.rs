@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::table::{
-    self, CATALOG, HYBRID_PATTERN, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, NO_ROPE_LAYERS, SPEC, WINDOW_LAYERS, When,
+    self, CATALOG, HYBRID_PATTERN, KNOWN, Known, LINEAR_LAYERS, MOE_LAYERS, NO_ROPE_LAYERS, SPEC,
+    WINDOW_LAYERS, When,
 };
 use super::words;
 use crate::config::as_integer;

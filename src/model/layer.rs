@@ -7,8 +7,8 @@ use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
 use super::branches::Branch;
-use super::streams::Connection;
 use super::rope::Rotary;
+use super::streams::Connection;
 use crate::device::Norm;
 use crate::tensor::Tensor;
 

@@ -35,7 +35,8 @@ impl Network {
             ("final_logit_softcapping", or_none(self.logit_cap)),
         ];
         let scaled = (self.logit_scale != 1.0).then(|| ("logit_scale", self.logit_scale.to_string()));
-        let all = by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole).chain(scaled);
+        let all =
+            by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole).chain(scaled);
         all.map(|(key, value)| (key.to_owned(), value)).collect()
     }
 }

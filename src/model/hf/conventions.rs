@@ -90,7 +90,8 @@ pub fn record(model_type: &str) -> Option<(&'static String, &'static Conventions
 /// The config with transformers' defaults in place of the mapping's, if its model type is known.
 pub fn with_own_defaults(config: &Config) -> Result<Config> {
     let Some((name, conventions)) = record(config.model_type()?) else { return Ok(config.clone()) };
-    let config = conventions.fixed.iter().fold(config.clone(), |all, (key, value)| all.set(key, value.clone()));
+    let config =
+        conventions.fixed.iter().fold(config.clone(), |all, (key, value)| all.set(key, value.clone()));
     let defaults = DEFAULTS.get(conventions.defaults_of.as_ref().unwrap_or(name));
     Ok(defaults.map_or_else(|| config.clone(), |defaults| config.with_defaults(defaults.clone())))
 }

@@ -79,6 +79,14 @@ gpt_oss:
   rope_theta: 150000.0
   rope_parameters: {rope_type: yarn, factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false,
     original_max_position_embeddings: 4096}
+granite: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  embedding_multiplier: 1.0, attention_multiplier: 1.0, residual_multiplier: 1.0, logits_scaling: 1.0,
+  rope_theta: 10000.0}
+granitemoe: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
+  embedding_multiplier: 1.0, attention_multiplier: 1.0, residual_multiplier: 1.0, logits_scaling: 1.0,
+  num_experts_per_tok: 2, rope_theta: 10000.0}
 helium: {vocab_size: 48000, hidden_size: 2560, num_hidden_layers: 24, num_attention_heads: 20,
   num_key_value_heads: 20, head_dim: 128, rms_norm_eps: 1.0e-08, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 4096, rope_theta: 100000.0}

@@ -247,7 +247,9 @@ impl<'a> Reader<'a> {
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
         let has = |module: &str| scope.has(&format!("{module}.weight"));
         if has("post_feedforward_layernorm") && !has("pre_feedforward_layernorm") && !has("input_layernorm") {
-            let before_norm = |block, module| norm(module).map(|norm| Sublayer { connection: None, before: None, block, after: Some(norm) });
+            let before_norm = |block, module| {
+                norm(module).map(|norm| Sublayer { connection: None, before: None, block, after: Some(norm) })
+            };
             let mixer = before_norm(self.mixer(scope, index)?, "post_attention_layernorm")?;
             let mlp = before_norm(self.feed_forward(scope)?, "post_feedforward_layernorm")?;
             return Ok(Layer::new(vec![mixer, mlp]));

@@ -189,11 +189,15 @@ impl<'a> ConfigView<'a> {
         if self.settings.get("no_rope_layers").is_some_and(|list| !is_empty(list)) {
             return self.settings.read("no_rope_layers", "a list with 0 or 1 for each layer", listed);
         }
-        Ok(self.settings.size("no_rope_layer_interval")?.map(|interval| !(layer + 1).is_multiple_of(interval)))
+        Ok(self
+            .settings
+            .size("no_rope_layer_interval")?
+            .map(|interval| !(layer + 1).is_multiple_of(interval)))
     }
 
     pub(super) fn has_rope(&self, layer: usize, window: Option<usize>) -> Result<bool> {
-        let by_window = self.conventions.rope_only_with_window && self.settings.get("sliding_window").is_some();
+        let by_window =
+            self.conventions.rope_only_with_window && self.settings.get("sliding_window").is_some();
         let usual = window.is_some() || !by_window;
         Ok(self.is_listed_with_rope(layer)?.unwrap_or(usual) && !self.conventions.no_rope)
     }

@@ -144,7 +144,12 @@ impl Reader<'_> {
         scope.head_norms(["q_layernorm.weight", "k_layernorm.weight"], sizes, across, self.norms)
     }
 
-    pub(super) fn grouped_attention(&self, scope: &Scope, module: &str, index: usize) -> Result<GroupedAttention> {
+    pub(super) fn grouped_attention(
+        &self,
+        scope: &Scope,
+        module: &str,
+        index: usize,
+    ) -> Result<GroupedAttention> {
         let (args, size) = (&self.args, head_size(self.args)?);
         let heads = args.required_size("num_attention_heads")?;
         let grouped = args.flag("group_query_attention")? != Some(false);
