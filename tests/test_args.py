@@ -19,6 +19,7 @@ SIZES = """model_type text_config vision_config vocab_size hidden_size intermedi
     num_attention_heads max_position_embeddings moe_intermediate_size num_experts num_local_experts
     n_routed_experts moe_num_experts""".split()
 NO_DEFAULT = dict.fromkeys(["deepseek_v2", "dots1"], ["num_experts_per_tok"])
+HEADS = dict(helium=40)  # A multiple of its default number of KV heads.
 
 
 
@@ -191,7 +192,7 @@ def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path
         kept = {key: value for key, value in config.items() if key in SIZES + NO_DEFAULT.get(family, [])}
         if "text_config" in kept:
             return kept | dict(text_config=sizes_of(kept["text_config"]))
-        return kept | dict(num_attention_heads=32, hidden_size=64, num_hidden_layers=8)
+        return kept | dict(num_attention_heads=HEADS.get(family, 32), hidden_size=64, num_hidden_layers=8)
 
     bare = sizes_of(json.loads((tiny(family) / "config.json").read_text()))
     if family in newer_transformers.MODEL_TYPES:

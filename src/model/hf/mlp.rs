@@ -19,6 +19,9 @@ const ROUTER_BIASES: [&str; 5] = [
     "gate.moe_statics.e_score_correction_bias",
 ];
 
+/// All experts' gate and up, and their down, where these lie beside the router.
+const STACKED_LINEARS: [&str; 2] = ["input_linear.weight", "output_linear.weight"];
+
 /// The activation that a setting names, in transformers' words.
 pub fn activation(settings: &Settings, key: &'static str) -> Result<Option<Activation>> {
     let named = |name| match name {
@@ -74,7 +77,8 @@ impl Reader<'_> {
     }
 
     pub(super) fn mlp_or_experts(&self, scope: &Scope) -> Result<Block> {
-        Ok(match scope.any(&["experts"]) {
+        let beside_router = scope.has(STACKED_LINEARS[0]).then(|| scope.at("experts"));
+        Ok(match scope.any(&["experts"]).or(beside_router) {
             Some(experts) => Block::Moe(self.moe(scope, &experts)?),
             None => Block::Mlp(self.mlp(scope, self.hidden, None)?),
         })
@@ -107,7 +111,9 @@ impl Reader<'_> {
                 fused_ungated_expert(experts, [count, outer], index)?
             } else if experts.has("gate_up_proj") && !self.config.conventions.ungated_mlps && latent.is_none()
             {
-                self.fused_expert(experts, count, index)?
+                self.fused_expert(experts, experts, ["gate_up_proj", "down_proj"], count, index)?
+            } else if scope.has(STACKED_LINEARS[0]) && latent.is_none() {
+                self.fused_expert(experts, scope, STACKED_LINEARS, count, index)?
             } else {
                 let mlp = self.mlp(&experts.at(index), outer, downs.first().map(Projection::inputs))?;
                 (mlp.up, mlp.down)
@@ -137,24 +143,30 @@ impl Reader<'_> {
         Ok(Some([narrow, scope.linear("fc2_latent_proj", self.hidden, size)?]))
     }
 
-    /// One expert of tensors that hold them all, under the names that it would have alone.
-    fn fused_expert(&self, experts: &Scope, count: usize, index: usize) -> Result<(Projection, Projection)> {
+    /// One expert of tensors that hold them all, `up` and `down` of `stacks`, under the names that it
+    /// would have alone among `experts`.
+    fn fused_expert(
+        &self,
+        experts: &Scope,
+        stacks: &Scope,
+        [up, down]: [&'static str; 2],
+        count: usize,
+        index: usize,
+    ) -> Result<(Projection, Projection)> {
         let hidden = self.hidden;
-        let stored = experts.of_rank("down_proj", 3)?.shape();
+        let stored = stacks.of_rank(down, 3)?.shape();
         let width = stored[1] * stored[2] / hidden;
         // Some checkpoints store each expert's matrices transposed.
-        let upright =
-            stored[1] == hidden && experts.of_rank("gate_up_proj", 3)?.shape()[1..] == [2 * width, hidden];
+        let upright = stored[1] == hidden && stacks.of_rank(up, 3)?.shape()[1..] == [2 * width, hidden];
         let matrix = |name, outputs, inputs| match upright {
-            true => experts.tensor(name, &[count, outputs, inputs])?.select(0, index),
-            false => experts.tensor(name, &[count, inputs, outputs])?.select(0, index)?.permute(&[1, 0]),
+            true => stacks.tensor(name, &[count, outputs, inputs])?.select(0, index),
+            false => stacks.tensor(name, &[count, inputs, outputs])?.select(0, index)?.permute(&[1, 0]),
         };
         let bias =
             |name, size| experts.optional(name, &[count, size])?.map(|all| all.select(0, index)).transpose();
         let name = |module: &str| experts.name(&format!("{index}.{module}.weight"));
 
-        let (weight, biases) =
-            (matrix("gate_up_proj", 2 * width, hidden)?, bias("gate_up_proj_bias", 2 * width)?);
+        let (weight, biases) = (matrix(up, 2 * width, hidden)?, bias("gate_up_proj_bias", 2 * width)?);
         let half = |module, half: usize| -> Result<Projection> {
             let rows = |both: &Tensor| match self.config.conventions.clamped_experts {
                 true => both.reshape([&[width, 2], &both.shape()[1..]].concat())?.select(1, half),
@@ -162,11 +174,8 @@ impl Reader<'_> {
             };
             Ok(Projection::new(name(module), rows(&weight)?, biases.as_ref().map(rows).transpose()?))
         };
-        let down = Projection::new(
-            name("down_proj"),
-            matrix("down_proj", hidden, width)?,
-            bias("down_proj_bias", hidden)?,
-        );
+        let down =
+            Projection::new(name("down_proj"), matrix(down, hidden, width)?, bias("down_proj_bias", hidden)?);
         Ok((Projection::packed(&[half("gate_proj", 0)?, half("up_proj", 1)?])?, down))
     }
 
