@@ -112,14 +112,18 @@ SIZES = {
     "solar_open": HEADS | EXPERTS,
     "youtu": LATENT,
 }
-FAMILIES = sorted([*SIZES, "joyai_llm_flash", "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"])
+FAMILIES = sorted(
+    [*SIZES, "joyai_llm_flash", "kimi_k2", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_nested"]
+)
 WITH_EXPERTS = [
     family
     for family in FAMILIES
     if re.search("deepseek|dots|joyai|solar|moe|gpt_oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
 ]
 WITH_MTP = [
-    family for family in FAMILIES if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
+    family
+    for family in FAMILIES
+    if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
 ]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {

@@ -22,7 +22,6 @@ NO_DEFAULT = dict.fromkeys(["deepseek_v2", "dots1"], ["num_experts_per_tok"])
 HEADS = dict(helium=40)  # A multiple of its default number of KV heads.
 
 
-
 def flags_of(model, *options):
     return zoo_json("args", model, *options)["flags"]
 

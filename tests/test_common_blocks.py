@@ -13,7 +13,9 @@ from verifying import to_dist
 FULL, SLIDING = "full_attention", "sliding_attention"
 TIED, UNTIED = dict(tie_word_embeddings=True), dict(tie_word_embeddings=False)
 BIASES = dict(attention_bias=True, mlp_bias=True)
-WIDER = dict(hidden_size=64, num_attention_heads=4, num_key_value_heads=4, num_hidden_layers=3, vocab_size=130)
+WIDER = dict(
+    hidden_size=64, num_attention_heads=4, num_key_value_heads=4, num_hidden_layers=3, vocab_size=130
+)
 YARN = dict(rope_type="yarn", rope_theta=5000.0, factor=4.0, original_max_position_embeddings=64)
 LATENT_YARN = YARN | dict(mscale=0.707, mscale_all_dim=0.707)
 LLAMA3 = YARN | dict(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0)
@@ -33,7 +35,10 @@ JUDGED = [
     ("olmo2", WIDER | TIED),
     ("olmo3", WIDER | dict(layer_types=[FULL, SLIDING, FULL], head_dim=12)),
     ("seed_oss", BIASES | WIDER | dict(attention_out_bias=True)),
-    ("smollm3", BIASES | UNTIED | dict(no_rope_layers=[0, 1, 1, 0], use_sliding_window=True, sliding_window=5)),
+    (
+        "smollm3",
+        BIASES | UNTIED | dict(no_rope_layers=[0, 1, 1, 0], use_sliding_window=True, sliding_window=5),
+    ),
     ("solar_open", WIDER | dict(attention_bias=True, rope_parameters=YARN, n_shared_experts=1)),
     ("youtu", WIDER | UNTIED | dict(q_lora_rank=None, rope_parameters=LATENT_YARN)),
 ]
@@ -186,4 +191,7 @@ def test_what_megatron_lm_cannot_compute_gets_a_note(family, config, saying, tmp
 def test_a_period_of_layers_without_rope_equals_its_list():
     words = zoo_json("args", tiny("smollm3"))["words"]
     zoo("args", tiny("smollm3"), "--check", "--", *words, "--no-rope-freq", 3)
-    assert "--no-rope-freq" in zoo("args", tiny("smollm3"), "--check", "--", *words, "--no-rope-freq", 4, status=1).stdout
+    assert (
+        "--no-rope-freq"
+        in zoo("args", tiny("smollm3"), "--check", "--", *words, "--no-rope-freq", 4, status=1).stdout
+    )

@@ -60,7 +60,10 @@ CASES = {
     "norms after each block": ("exaone4", dict(target_modules="all-linear", modules_to_save=["q_norm"])),
     "a dense MTP layer": ("exaone_moe", EXPERTS | dict(target_modules=PROJECTIONS)),
     "experts under other names": ("granitemoe", EXPERTS | dict(target_modules=["q_proj"])),
-    "softmax experts and latent attention": ("deepseek_v2", EXPERTS | dict(target_modules=["q_b_proj", "o_proj"])),
+    "softmax experts and latent attention": (
+        "deepseek_v2",
+        EXPERTS | dict(target_modules=["q_b_proj", "o_proj"]),
+    ),
     "an ungated MLP": ("arcee", dict(target_modules="all-linear")),
     "norms across heads": ("olmoe", EXPERTS | dict(modules_to_save=["q_norm"])),
     "a tower with a merger": ("glm4v_moe", EXPERTS | dict(target_modules=["q_proj", "qkv", "merger.proj"])),

@@ -51,7 +51,9 @@ def move_norms_after(model: GPTModel, make_norm: MakeNorm) -> None:
         for linear in (attention.linear_proj, layer.mlp.linear_fc2):
             linear.post_layernorm = make_norm(config.hidden_size)
             _change_output(linear, linear.post_layernorm)
-        for name, heads in dict(q_layernorm=config.num_attention_heads, k_layernorm=config.num_query_groups).items():
+        for name, heads in dict(
+            q_layernorm=config.num_attention_heads, k_layernorm=config.num_query_groups
+        ).items():
             norm = _across_heads(make_norm(heads * config.kv_channels))
             norm.register_forward_hook(lambda _module, _inputs, x: x.unflatten(-1, (-1, config.kv_channels)))
             setattr(attention, name, norm)
