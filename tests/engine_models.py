@@ -51,6 +51,11 @@ DEEPSEEK = LATENT | EXPERTS | MTP | SIGMOID | dict(rope_parameters=YARN)
 EVERY_TOKEN = dict(index_topk=2048)  # The vLLM judge does not run the indexer.
 QWEN3_5 = HEADS | DELTA | TOWER | mrope([4, 2, 2], mrope_interleaved=True, partial_rotary_factor=0.25)
 QWEN3_VL = HEADS | TOWER | mrope([16, 8, 8], mrope_interleaved=True)
+GATED = QWEN3_5 | dict(
+    hc_count=4, hc_lowrank=128, indexer_n_heads=4, indexer_head_dim=128, indexer_budget=2048
+)
+N_GRAMS = dict(ple_layer_ids=[1], ple_embed_dim=256, ple_conv_kernel_size=4, split_ngram_parts=4)
+QWEN4_MOE = GATED | N_GRAMS | EXPERTS | SHARED | dict(num_experts=4, mtp_num_hidden_layers=1)
 SIZES = {
     "arcee": HEADS,
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
@@ -107,6 +112,7 @@ SIZES = {
     "qwen3_next": HEADS | DELTA | EXPERTS | SHARED,
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL | dict(moe_intermediate_size=384, norm_topk_prob=True),
+    "qwen4_exp": QWEN4_MOE,
     "seed_oss": HEADS,
     "smollm3": dict(no_rope_layer_interval=2),
     "solar_open": HEADS | EXPERTS,
@@ -119,17 +125,19 @@ WITH_EXPERTS = [
     family
     for family in FAMILIES
     if re.search("deepseek|dots|joyai|solar|moe|gpt_oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
+    or family == "qwen4_exp"
 ]
 WITH_MTP = [
     family
     for family in FAMILIES
-    if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|next|nemotron", family)
+    if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|qwen4|next|nemotron", family)
 ]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
+    "qwen4_exp": dict(full_attention_interval=2),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
 }
 

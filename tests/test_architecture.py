@@ -97,7 +97,7 @@ def test_no_family_is_named_outside_the_help():
     assert {"qwen", "deepseek", "gpt_oss"} <= makers
     named = re.compile(r"(?<![a-z])(" + "|".join(makers).replace("_", ".?") + r")(?![a-z])", re.I)
     # Values of config.json, which any family may have: a kind of RoPE, and one of layer. And an engine.
-    values = re.compile(r"llama3|deepseek_sparse_attention|llama\.cpp", re.I)
+    values = re.compile(r"llama3|(deepseek|qwen)_sparse_attention|minimax_m3_sparse|llama\.cpp", re.I)
     found = [
         f"{path}: {line.strip()}"
         for path, text in sources().items()

@@ -57,7 +57,11 @@ FAMILIES = {
     "qwen3_next": dict(mtp_num_hidden_layers=1),  # Bridge builds no MTP layer that is not announced.
     "qwen3_vl": {},
     "qwen3_vl_moe": {},
+    "qwen4_exp": {},
+    "qwen4_exp_text": {},
 }
+# Bridge builds these from a run_config.yaml, and has no import for them. Other files judge their logits.
+NOT_IMPORTED = {"qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
 
 
 def model(family, to):
@@ -67,7 +71,7 @@ def model(family, to):
     if family == "kimi_k2":
         deepseek = tiny("deepseek_v3", **FAMILIES[family])
         return copy_of(deepseek, to, model_type=family, architectures=["KimiK2ForCausalLM"])
-    if family in ("qwen3_5_text", "qwen3_5_moe_text"):
+    if family in ("qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"):
         return text_half(model(family.removesuffix("_text"), to))
     return copy_of(tiny(family, **FAMILIES[family]), to)
 
@@ -93,7 +97,7 @@ def held_by_bf16(name, tensor):
     """Bridge's import casts to bf16, and subtracts 1 from one norm. These values lose nothing by it."""
     if name.endswith("linear_attn.norm.weight"):
         return (tensor * 64).round() / 64
-    return tensor.bfloat16().to(tensor.dtype)
+    return tensor.bfloat16().to(tensor.dtype) if tensor.is_floating_point() else tensor
 
 
 def in_bf16(hf):
@@ -106,7 +110,7 @@ def weight_keys(dist):
 
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
-    sizes = ["--tp", 2, "--pp", 2, *expert_parallel(hf)]
+    sizes = ["--tp", 2, "--pp", 1 if family.startswith("qwen4") else 2, *expert_parallel(hf)]
     dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
@@ -163,7 +167,10 @@ def test_gemma_3_gets_its_tower_and_no_note_on_megatron_lm(tmp_path):
 
 def test_the_families_here_are_those_that_name_bridge():
     models = zoo_json("models")
-    assert {entry["model_type"] for entry in models if "bridge" in entry["trainers"]} == set(FAMILIES)
+    assert {entry["model_type"] for entry in models if "bridge" in entry["trainers"]} == {
+        *FAMILIES,
+        *NOT_IMPORTED,
+    }
 
 
 @pytest.mark.slow

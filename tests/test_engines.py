@@ -89,11 +89,15 @@ SAMPLE = {
     "qwen3_next int4 mtp": [("sglang", None)],
     "qwen3_vl channel layer": [],
     "qwen3_vl_moe int4 experts": [],
+    "qwen4_exp compressed all": [],
+    "qwen4_exp fp8 all": [("sglang", None)],
     "seed_oss fp8 all": [],
     "smollm3 int4 layer": [],
     "solar_open fp8 all": [],
     "youtu fp8 all": [],
 }
+# Model types that one of the three judges has no class for.
+NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
 
 
 def cases():
@@ -147,7 +151,7 @@ def test_the_sample_covers_every_family_scheme_and_choice():
     assert (schemes, choices) == ({*SCHEMES, *MORE_SCHEMES}, {*CHOICES, *MORE_CHOICES})
     mappings = "".join(path.read_text() for path in ROOT.glob("mappings/*.zoo"))
     model_types = re.findall(r"\w+", " ".join(re.findall(r"^family (.*?)(?: for .*)?$", mappings, re.M)))
-    assert families == set(FAMILIES) >= set(model_types)
+    assert families == set(FAMILIES) >= set(model_types) - set(NOT_JUDGED)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,18 @@ def long_rope(original):
 
 
 SHORT = dict(original_max_position_embeddings=32)
+OTHER_N_GRAMS = dict(
+    ple_layer_ids=[3],
+    ple_embed_dim=None,
+    ngram_size=4,
+    heads_per_ngram=1,
+    split_ngram_parts=1,
+    eos_token_id=[17, 2],
+    hc_count=2,
+    indexer_budget=15,
+    indexer_compress_ratio=3,
+    tie_word_embeddings=True,
+)
 VARIANTS = {
     "llama3-rope": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
     "linear-rope": ("llama", rope("linear", factor=4.0) | dict(attention_bias=True, mlp_bias=True)),
@@ -48,6 +60,8 @@ VARIANTS = {
     "no-shared-expert": ("deepseek_v3", dict(n_shared_experts=0)),
     "shared-index": ("glm_moe_dsa", dict(index_topk_freq=2, index_skip_topk_offset=1)),
     "nested-mtp": ("glm4v_moe", dict(num_nextn_predict_layers=1)),
+    "other-n-grams": ("qwen4_exp", OTHER_N_GRAMS),
+    "no-n-grams": ("qwen4_exp", dict(ple_layer_ids=None, output_gate_type=None, norm_topk_prob=False)),
     "gemma-scaled": (
         "gemma3_text",
         dict(rope_scaling=dict(rope_type="linear", factor=8), query_pre_attn_scalar=9),

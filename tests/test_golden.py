@@ -35,6 +35,8 @@ TARGETS = targets_by_family()
 
 def values(name, like):
     """Values that depend on nothing but the name and the shape, through exact arithmetic."""
+    if not like.is_floating_point():  # A hash's constants.
+        return like
     stream = bytearray(hashlib.shake_128(name.encode()).digest(2 * like.numel()))
     noise = torch.frombuffer(stream, dtype=torch.int16).reshape(like.shape).float() / 2**15
     if like.ndim > 1:

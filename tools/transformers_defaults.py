@@ -26,6 +26,8 @@ READ_BY_THE_PASS = """
     index_n_heads index_head_dim index_topk
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     linear_conv_kernel_dim
+    hc_count hc_lowrank ngram_size heads_per_ngram ple_conv_kernel_size
+    indexer_n_heads indexer_head_dim indexer_budget indexer_compress_ratio
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
     time_step_min topk_method embedding_multiplier attention_multiplier residual_multiplier logits_scaling
     num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor router_scaling_factor

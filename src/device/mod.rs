@@ -7,6 +7,7 @@
 
 pub mod cpu;
 pub mod cuda;
+mod keyed_gate;
 mod router;
 mod state_space;
 mod streams;
@@ -17,7 +18,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-pub use self::cpu::Cpu;
+pub use self::cpu::{BlockChoice, BlockScore, Cpu};
 pub use self::router::{Groups, Router, Score};
 pub use self::state_space::{StateSizes, StateSpace};
 pub use self::streams::StreamWeights;
@@ -167,6 +168,27 @@ pub trait Device {
     /// `Σ_h weights[t, h] * relu(query[t, h] · key[s])` for query `t >= s`. Returns rows of `length`:
     /// 1 at the best `keep` keys (the earlier on a tie), and 0 elsewhere.
     fn select_keys(&self, heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix>;
+
+    /// The same rows from a block indexer, whose queries and one key `layout` finds in `x`.
+    fn choose_blocks(
+        &self,
+        x: &Matrix,
+        layout: &HeadLayout,
+        rope: &Rope,
+        choice: &BlockChoice,
+        length: usize,
+    ) -> Result<Matrix> {
+        self.upload(&choice.compute(self.values(x)?, x.columns, layout, rope, length)?, length)
+    }
+
+    /// `keys` and `queries` are streams of the width of `values`. For each stream, with
+    /// `s = key · query / sqrt(width)`: `sigmoid(sign(s) * sqrt(max(|s|, 1e-6))) * value`.
+    fn gate_by_keys(&self, keys: &Matrix, queries: &Matrix, values: &Matrix) -> Result<Matrix> {
+        let sizes = [keys.columns / values.columns, values.columns];
+        let gated =
+            keyed_gate::compute(self.values(keys)?, &self.values(queries)?, &self.values(values)?, sizes);
+        self.upload(&gated, keys.columns)
+    }
 
     /// SiLU of a causal convolution of each column with its row of `taps` [columns, width], whose
     /// last entry meets the current token.

@@ -12,11 +12,12 @@ use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-const READ_BY_ZOO: [&str; 30] = [
+const READ_BY_ZOO: [&str; 31] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
     "has_mtp",
+    "leaves_out_mtp",
     "has_vision",
     "default_etp",
     "fleet",
@@ -104,7 +105,8 @@ impl Family {
     pub fn leaves_out_mtp(&self, config: &Config, framework: Framework) -> Result<bool> {
         // Bridge reads the file, and knows nothing of the mapping's defaults.
         let as_written = || config.with_defaults(Object::new());
-        Ok(framework == Framework::Bridge && self.holds("bridge.leaves_out_mtp", &as_written())?)
+        Ok(self.holds("leaves_out_mtp", config)?
+            || (framework == Framework::Bridge && self.holds("bridge.leaves_out_mtp", &as_written())?))
     }
 
     fn holds(&self, name: &str, config: &Config) -> Result<bool> {

@@ -116,6 +116,7 @@ impl<'a> Evaluator<'a> {
             }
         }
         let Some(definition) = self.family.definition(DefinitionKind::Value, word) else {
+            self.spend(Value::cost_of_call(word, &arguments), name)?;
             return self.blame(name, Value::call(word, &arguments));
         };
         let expr = match &definition.body {

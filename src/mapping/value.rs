@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use serde_json::Value as Json;
 
+use super::primes::primes;
 use super::syntax::Operator;
 use crate::config::whole_number;
 
@@ -25,8 +26,17 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 8] =
-    [("len", 1), ("all", 1), ("any", 1), ("sum", 1), ("int", 1), ("min", 2), ("max", 2), ("join", 1)];
+pub const FUNCTIONS: [(&str, usize); 9] = [
+    ("len", 1),
+    ("all", 1),
+    ("any", 1),
+    ("sum", 1),
+    ("int", 1),
+    ("min", 2),
+    ("max", 2),
+    ("join", 1),
+    ("primes", 2),
+];
 
 impl Value {
     pub fn from_json(json: &Json) -> Self {
@@ -164,6 +174,16 @@ impl Value {
         }
     }
 
+    /// The work of one of [`FUNCTIONS`], beyond going through its arguments.
+    pub fn cost_of_call(function: &str, arguments: &[Self]) -> usize {
+        match (function, arguments) {
+            ("primes", [Self::Number(start), Self::Number(count)]) => {
+                (count * (16.0 + start.sqrt() / 16.0)) as usize
+            }
+            _ => 0,
+        }
+    }
+
     /// One of [`FUNCTIONS`].
     pub fn call(function: &str, arguments: &[Self]) -> Outcome {
         let as_number = |value: &Self| match value {
@@ -180,6 +200,10 @@ impl Value {
                 Self::Text(list.list()?.iter().map(Self::to_string).collect::<String>().into())
             }
             ("int", [value]) => Self::Number(as_number(value)?.trunc()),
+            ("primes", [start, count]) => {
+                let found = primes(start.count()?, count.count()?)?;
+                Self::List(found.into_iter().map(|prime| Self::Number(prime as f64)).collect())
+            }
             ("min", [a, b]) => Self::Number(a.number()?.min(b.number()?)),
             ("max", [a, b]) => Self::Number(a.number()?.max(b.number()?)),
             _ => return Err(format!("`{function}` is not defined")),

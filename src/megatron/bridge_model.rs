@@ -7,7 +7,7 @@
 use serde_json::{Value, json};
 
 use super::saved;
-use super::table::{HYBRID_PATTERN, Known};
+use super::table::{HYBRID_PATTERN, KNOWN, Known};
 use crate::config::{Config, Object};
 use crate::error::{AddContext, Result, bail};
 use crate::mapping::{Family, Flags, Setting};
@@ -15,16 +15,13 @@ use crate::option::{TEXT_ONLY, TRAINER};
 use crate::tensor::DType;
 
 /// Fields of `args`, and what Bridge calls them.
-const RENAMED: [(&str, &str); 9] = [
+const RENAMED: [(&str, &str); 6] = [
     ("num_experts", "num_moe_experts"),
     ("max_position_embeddings", "seq_length"),
     ("use_rope_scaling", "rope_scaling"),
     ("rotary_seq_len_interpolation_factor", "seq_len_interpolation_factor"),
     ("decoder_first_pipeline_num_layers", "num_layers_in_first_pipeline_stage"),
     ("decoder_last_pipeline_num_layers", "num_layers_in_last_pipeline_stage"),
-    ("zoo_beta_fast", "beta_fast"),
-    ("zoo_beta_slow", "beta_slow"),
-    ("zoo_original_max_position_embeddings", "original_max_position_embeddings"),
 ];
 /// Fields of `args` that Bridge has no use for, or has under another name already.
 const ONLY_IN_ARGS: [&str; 6] = [
@@ -170,19 +167,25 @@ fn attention_backend(name: &Value) -> Result<Value> {
     Ok(json!({"_target_": class, "_call_": true, "_name_": name, "_args_": [place + 1]}))
 }
 
-/// An object of config.json, such as `vision_config`, as an instance of transformers' class.
+/// An object of config.json, such as `vision_config`, as an instance of transformers' class, if one is named.
 fn part_of_config(config: &Config, key: &str, class: Value) -> Value {
     let mut part = config.json().get(key).and_then(Value::as_object).cloned().unwrap_or_default();
     // Bridge gives a key with an underscore in front a meaning of its own, and the class knows its type.
     part.retain(|key, _| !key.starts_with('_') && key != "model_type");
-    part.insert("_target_".into(), class);
+    if class != "" {
+        part.insert("_target_".into(), class);
+    }
     part.into()
 }
 
 fn from_flags(flags: &Flags, setting: &Setting) -> Object {
     let sizes = &setting.parallelism;
     let mut fields = saved::from_flags(flags, sizes);
-    for (ours, theirs) in RENAMED {
+    // `zoo_beta_fast` and others stand for fields that only some trainers have flags for.
+    let without_flags =
+        KNOWN.iter().flat_map(|known| known.entry.also.iter().map(|also| (also.as_str(), known.field)));
+    let without_flags = without_flags.filter(|(ours, theirs)| ours.strip_prefix("zoo_") == Some(theirs));
+    for (ours, theirs) in RENAMED.into_iter().chain(without_flags) {
         if let Some(value) = fields.shift_remove(ours) {
             fields.insert(theirs.into(), value);
         }

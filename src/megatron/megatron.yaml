@@ -127,6 +127,26 @@ understood:
     when: LatentYarn
     also: [zoo_original_max_position_embeddings]
 
+  # Fields of Bridge's gated residual streams, block indexer and n-gram table, which have no flags either.
+  mhc_variant: {meaning: kind of residual streams, also: [zoo_mhc_variant]}
+  mhc_gated_residual_rank: {meaning: rank of the streams' gates, also: [zoo_mhc_gated_residual_rank]}
+  linear_attention_output_gate_activation:
+    {meaning: linear attention's gate, default: silu, also: [zoo_linear_attention_output_gate_activation]}
+  qsa_indexer_n_heads: {meaning: the block indexer's heads, also: [zoo_qsa_indexer_n_heads]}
+  qsa_indexer_kv_heads: {meaning: the block indexer's key heads, default: 1}
+  qsa_indexer_head_dim: {meaning: size of the block indexer's heads, also: [zoo_qsa_indexer_head_dim]}
+  qsa_indexer_budget: {meaning: tokens that the block indexer picks, also: [zoo_qsa_indexer_budget]}
+  qsa_indexer_compress_ratio: {meaning: tokens in an indexer's block, also: [zoo_qsa_indexer_compress_ratio]}
+  ple_layer_ids: {meaning: layers with an n-gram table, also: [zoo_ple_layer_ids]}
+  ple_embed_dim: {meaning: width of the n-grams' rows, also: [zoo_ple_embed_dim]}
+  ple_conv_kernel_size: {meaning: the n-grams' kernel, default: 4, also: [zoo_ple_conv_kernel_size]}
+  ple_ngram_size: {meaning: longest n-gram, default: 3, also: [zoo_ple_ngram_size]}
+  ple_heads_per_ngram: {meaning: hashes of an n-gram, default: 8, also: [zoo_ple_heads_per_ngram]}
+  ple_ngram_vocab_size_base: {meaning: rows for each hash, default: 20000000, also: [zoo_ple_ngram_vocab_size_base]}
+  ple_ngram_vocab_divisible_by:
+    {meaning: the n-gram table's padding, default: 128, also: [zoo_ple_ngram_vocab_divisible_by]}
+  ple_eos_token_id: {meaning: token that ends n-grams, also: [zoo_ple_eos_token_id]}
+
   # Megatron has no flag for these, and always computes the default.
   zoo_router_weights: {meaning: "router weights, by norm_topk_prob", default: Megatron's own, when: Experts}
   zoo_rope_scaling: {meaning: RoPE scaling for which Megatron has no flags, default: none}
@@ -226,6 +246,7 @@ harmless: [
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
   mup_width_mult, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
+  ple_seed, ple_unigram_vocab_size, ple_freeze_*, ple_embedding_sharding, qsa_force_sparse, qwen4_mrope,
   mamba_chunk_size, mamba_replay_*, keep_mtp_spec_in_bf16,
   is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hash_moe_vocab_size,
   relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,

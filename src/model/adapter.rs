@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Network;
 use super::blocks::{Bypass, Moe, Projection};
 use super::layer::Block;
+use super::streams::Streams;
 use crate::device::Linear;
 use crate::error::{Result, ensure, some_of};
 use crate::tensor::{DType, Tensor};
@@ -40,7 +41,9 @@ impl Network {
             .chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join))
             .try_for_each(&mut attach)?;
         let streams = self.mtp.iter_mut().flat_map(|mtp| &mut mtp.streams);
-        streams.map(|streams| &mut streams.hidden).try_for_each(&mut attach)?;
+        let of_mtp =
+            streams.flat_map(|mtp| mtp.streams.projections_mut().into_iter().chain([&mut mtp.hidden]));
+        self.streams.iter_mut().flat_map(Streams::projections_mut).chain(of_mtp).try_for_each(&mut attach)?;
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             layer.projections_mut().into_iter().try_for_each(&mut attach)?;
             for block in layer.blocks_mut() {

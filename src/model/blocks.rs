@@ -6,10 +6,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rayon::prelude::*;
 
 use super::LowRank;
+use super::block_indexer::BlockIndexer;
 use super::keys_values::{Sharing, Values};
 use super::query_scale::QueryScale;
 use super::rope::Rotary;
-use crate::device::{DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace};
+use crate::device::{
+    Activation, DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace,
+};
 use crate::error::Result;
 use crate::tensor::{DType, Region, Tensor};
 
@@ -158,6 +161,7 @@ pub struct GroupedAttention {
     pub score_cap: Option<f32>,
     pub window: Option<usize>,
     pub sinks: Option<Tensor>,
+    pub indexer: Option<BlockIndexer>,
     pub output: Projection,
 }
 
@@ -218,6 +222,7 @@ pub struct DeltaNet {
     pub qkv: Vec<u32>,
     pub rates: Vec<u32>,
     pub gate: Vec<u32>,
+    pub gate_activation: Activation,
     pub taps: Tensor,
     pub rule: DeltaRule,
     pub norm: Norm,

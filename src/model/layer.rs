@@ -3,10 +3,13 @@
 //! A [`Layer`] is a list of [`Sublayer`]s, each of which adds what one [`Block`] makes of the hidden
 //! state to that state. Most layers have two: attention, and then an MLP.
 
+use super::block_indexer::BlockIndexer;
 use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
 use super::branches::Branch;
+use super::gated_streams::Gates;
+use super::ngrams::NGrams;
 use super::rope::Rotary;
 use super::streams::Connection;
 use crate::device::Norm;
@@ -35,6 +38,7 @@ pub enum Block {
     Mamba(Mamba),
     Mlp(Mlp),
     Moe(Moe),
+    NGrams(NGrams),
     /// The sum of branches that read one input. A single branch gives a block a factor.
     Parallel(Vec<Branch>),
 }
@@ -44,8 +48,15 @@ macro_rules! projections {
     ($block:expr) => {{
         let mut all = Vec::new();
         match $block {
-            Block::Grouped(GroupedAttention { qkv: input, output, .. })
-            | Block::Delta(DeltaNet { input, output, .. })
+            Block::Grouped(GroupedAttention { qkv, indexer, output, .. }) => {
+                all.push(qkv);
+                if let Some(BlockIndexer { input, .. }) = indexer {
+                    all.push(input);
+                }
+                all.push(output);
+            }
+            Block::NGrams(NGrams { key, value, .. }) => all.extend([key, value]),
+            Block::Delta(DeltaNet { input, output, .. })
             | Block::Mamba(Mamba { input, output, .. })
             | Block::Mlp(Mlp { up: input, down: output, .. }) => all.extend([input, output]),
             Block::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
@@ -81,6 +92,15 @@ macro_rules! projections {
 impl Layer {
     pub fn new(sublayers: Vec<Sublayer>) -> Self {
         Self { sublayers, scale: None }
+    }
+
+    /// Blocks between gated streams, after an n-gram table if there is one.
+    pub(super) fn between_gates(ngrams: Option<NGrams>, blocks: [(Gates, Block); 2]) -> Self {
+        let gated = blocks.map(|(gates, block)| (Some(Connection::Gated(gates)), block));
+        let all = ngrams.map(|table| (None, Block::NGrams(table))).into_iter().chain(gated);
+        let sublayers =
+            all.map(|(connection, block)| Sublayer { connection, before: None, block, after: None });
+        Self::new(sublayers.collect())
     }
 
     /// In the order of use.

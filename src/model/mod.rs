@@ -6,14 +6,17 @@
 //! computes networks side by side on a device, and holds no weights.
 
 mod adapter;
+mod block_indexer;
 pub mod blocks;
 pub mod branches;
 mod epsilon;
+mod gated_streams;
 pub mod hf;
 pub mod keys_values;
 pub mod layer;
 pub mod megatron;
 mod multipliers;
+mod ngrams;
 pub mod pass;
 mod query_scale;
 mod rope;
@@ -39,7 +42,8 @@ pub struct Network {
     pub layers: Vec<Layer>,
     /// Present if there are several residual streams.
     streams: Option<Streams>,
-    norm: Norm,
+    /// Gated streams have norms of their own in its place.
+    norm: Option<Norm>,
     pub head: Head,
     /// The head's linear layer, in pieces of its rows. A backbone has none.
     output_layer: Vec<Projection>,
@@ -62,7 +66,7 @@ pub struct MtpLayer {
     join: Projection,
     streams: Option<MtpStreams>,
     layer: Layer,
-    norm: Norm,
+    norm: Option<Norm>,
 }
 
 impl Network {

@@ -107,6 +107,7 @@ impl Pass<'_> {
             }
             Block::Mlp(mlp) => self.mlp(mlp, x),
             Block::Moe(moe) => self.moe(moe, x),
+            Block::NGrams(block) => self.ngrams(block, x),
             Block::Parallel(all) => self.branches(all, x, |block, x| self.block(block, x, selected, kept)),
         }
     }
@@ -156,7 +157,11 @@ impl Pass<'_> {
             sinks: block.sinks.as_ref(),
             selected: None,
         };
-        let mut mixed = device.attend(&heads, &attention)?;
+        let by_blocks = |indexer| self.attend_to_blocks(indexer, x, (packed, packing), &rope, &attention);
+        let mut mixed = match block.indexer.as_ref().map(by_blocks).transpose()?.flatten() {
+            Some(mixed) => mixed,
+            None => device.attend(&heads, &attention)?,
+        };
         if let Some(gates) = &block.gates {
             let gates = device.pick_columns(&qkv, None, &spans(gates, layout.value_size))?;
             device.gate(&mut mixed, &gates, Activation::Sigmoid)?;
@@ -248,7 +253,7 @@ impl Pass<'_> {
         let qkv = device.convolve(&pick(&block.qkv)?, &block.taps, self.length)?;
         let recalled = device.delta_rule(&qkv, &pick(&block.rates)?, &block.rule, self.length)?;
         let mut mixed = device.norm(&recalled, &block.norm)?;
-        device.gate(&mut mixed, &pick(&block.gate)?, Activation::Silu)?;
+        device.gate(&mut mixed, &pick(&block.gate)?, block.gate_activation)?;
         self.project(&block.output, &mixed)
     }
 

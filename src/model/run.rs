@@ -204,7 +204,10 @@ impl Run<'_> {
             Some(mtp) => (mtp.streams.as_ref().map(|mtp| &mtp.streams), &mtp.norm),
         };
         let collapsed = streams.map(|streams| self.pass.collapse(streams, hidden)).transpose()?;
-        self.pass.device.norm(collapsed.as_ref().unwrap_or(hidden), norm)
+        match norm {
+            Some(norm) => self.pass.device.norm(collapsed.as_ref().unwrap_or(hidden), norm),
+            None => collapsed.context("the model has no final norm"),
+        }
     }
 
     fn output(&mut self, mtp: Option<usize>, last: &[Matrix]) -> Result<()> {

@@ -5,6 +5,8 @@
 //! all. Before a final norm, a [`Collapse`] makes them one again.
 
 use super::blocks::{Projection, starts};
+use super::gated_streams::{Gates, Mixer};
+use super::layer::{Block, Sublayer};
 use super::pass::Pass;
 use super::{Network, Stage};
 use crate::device::{Matrix, StreamWeights};
@@ -25,10 +27,13 @@ pub enum Collapse {
     Mean,
     /// A sum by weights to read by, the only ones that this connection has.
     Weighted(HyperConnection),
+    Gated(Mixer),
 }
 
+#[allow(clippy::large_enum_variant)]
 pub enum Connection {
     Hyper(HyperConnection),
+    Gated(Gates),
 }
 
 /// A manifold-constrained hyper-connection: each token's streams give their own weights.
@@ -65,7 +70,10 @@ impl Network {
             .enumerate()
             .map(|(index, mtp)| (Stage::Mtp(index), &mtp.layer, mtp.streams.is_some()));
         for (stage, layer, several) in decoder.chain(mtp) {
-            let fits = layer.sublayers.iter().all(|sublayer| sublayer.connection.is_some() == several);
+            // An n-gram table reads and writes all the streams itself.
+            let is_connected =
+                |one: &Sublayer| one.connection.is_some() || matches!(one.block, Block::NGrams(_));
+            let fits = layer.sublayers.iter().all(|sublayer| is_connected(sublayer) == several);
             let fault = if several {
                 "lacks a connection to the residual streams"
             } else {
@@ -82,6 +90,15 @@ impl Streams {
         match &self.collapse {
             Collapse::Mean => Vec::new(),
             Collapse::Weighted(connection) => vec![&connection.logits],
+            Collapse::Gated(Mixer { down, up, .. }) => vec![down, up],
+        }
+    }
+
+    pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
+        match &mut self.collapse {
+            Collapse::Mean => Vec::new(),
+            Collapse::Weighted(connection) => vec![&mut connection.logits],
+            Collapse::Gated(Mixer { down, up, .. }) => vec![down, up],
         }
     }
 }
@@ -90,18 +107,21 @@ impl Connection {
     pub fn projections(&self) -> Vec<&Projection> {
         match self {
             Self::Hyper(connection) => vec![&connection.logits],
+            Self::Gated(Gates { mixer: Mixer { down, up, .. }, inject }) => vec![down, up, inject],
         }
     }
 
     pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
         match self {
             Self::Hyper(connection) => vec![&mut connection.logits],
+            Self::Gated(Gates { mixer: Mixer { down, up, .. }, inject }) => vec![down, up, inject],
         }
     }
 
     /// For [`super::Network::settings`].
     pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
         match self {
+            Self::Gated(gates) => gates.settings(),
             Self::Hyper(HyperConnection { weights, .. }) => vec![
                 ("hc_mult", weights.count.to_string()),
                 ("hc_sinkhorn_iters", weights.iterations.to_string()),
@@ -126,6 +146,7 @@ impl Pass<'_> {
         let weights = match &streams.collapse {
             Collapse::Mean => self.device.upload(&vec![1.0 / count as f32; x.rows * count], count)?,
             Collapse::Weighted(connection) => self.stream_weights(connection, x)?,
+            Collapse::Gated(mixer) => return self.mix_streams(mixer, x),
         };
         self.device.read_streams(x, &weights)
     }
@@ -133,6 +154,10 @@ impl Pass<'_> {
     /// A block's input.
     pub(super) fn read_streams(&self, connection: &Connection, x: &Matrix) -> Result<(Matrix, Writing)> {
         match connection {
+            Connection::Gated(gates) => {
+                let (input, gains) = self.read_gated_streams(gates, x)?;
+                Ok((input, Writing { gains, mixing: None }))
+            }
             Connection::Hyper(connection) => {
                 let (weights, count) = (self.stream_weights(connection, x)?, connection.weights.count);
                 let part = |first, size| self.device.pick_columns(&weights, None, &starts(first, size, 1));

@@ -9,7 +9,7 @@ use super::keys_values::Values;
 use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
 use super::streams::Connection;
-use crate::device::{Groups, Router};
+use crate::device::{Activation, Groups, Router};
 
 impl Network {
     /// Each setting that affects the result and is not a weight, under config.json's name where it
@@ -74,6 +74,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
     match block {
         Block::Grouped(block) => {
             all.extend(rope_settings(&block.rotary));
+            all.extend(block.indexer.iter().flat_map(|indexer| indexer.settings()));
             all.extend([
                 ("num_attention_heads", block.layout.queries.len().to_string()),
                 ("num_key_value_heads", block.layout.keys.len().to_string()),
@@ -97,9 +98,13 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
             }
         }
         Block::Delta(block) => {
+            if block.gate_activation == Activation::Sigmoid {
+                all.push(("output_gate_type", "sigmoid".into()));
+            }
             all.push(("linear_num_key_heads", block.rule.key_heads.to_string()));
             all.push(("linear_num_value_heads", block.rule.value_heads.to_string()));
         }
+        Block::NGrams(block) => all.extend(block.settings()),
         Block::Mamba(block) => {
             all.push(("mamba_num_heads", block.space.sizes.heads.to_string()));
             all.push(("n_groups", block.space.sizes.groups.to_string()));

@@ -176,6 +176,23 @@ impl<'a> Scope<'a> {
         tensor.reshape(shape.to_vec())
     }
 
+    /// A tensor of whole numbers of this shape.
+    pub fn integers(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let full = self.name(name);
+        let found =
+            self.weights.tensors.get_key_value(&full).filter(|(_, tensor)| !tensor.dtype().is_float());
+        match found {
+            Some((name, tensor)) if tensor.shape() == shape => {
+                self.weights.used.borrow_mut().insert(name);
+                Ok(tensor.clone())
+            }
+            None if self.weights.exact && !self.has(name) => self.tensor(name, shape),
+            _ => Err(Error::damaged(format!(
+                "the forward pass needs {full} as integers of the shape {shape:?}"
+            ))),
+        }
+    }
+
     pub fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
         self.has(name).then(|| self.tensor(name, shape)).transpose()
     }

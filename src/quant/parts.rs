@@ -14,6 +14,8 @@ use crate::tensor::{DType, Tensor};
 pub(super) enum Form {
     /// A byte each, under the weight's own name.
     Bytes,
+    /// The same, in a part of a table whose parts all have this one scale.
+    TablePart(String, Tensor),
     /// compressed-tensors' `weight_packed`.
     Packed,
     /// `_blocks`, of stacked experts in MXFP4.
@@ -31,6 +33,9 @@ impl Form {
     pub fn of(name: &str, tensors: &Tensors, declared: &Declared) -> Option<(String, Self)> {
         if let Some(module) = name.strip_suffix(".qweight").filter(|_| declared.container.is_transposed()) {
             return Some((format!("{module}.weight"), Self::Transposed));
+        }
+        if let Some((scale, tensor)) = scale_of_table(name, tensors) {
+            return Some((name.to_owned(), Self::TablePart(scale.clone(), tensor.clone())));
         }
         let is_weight = name.ends_with(".weight");
         let (weight, form) = match tensors[name].dtype() {
@@ -51,6 +56,13 @@ impl Form {
     }
 }
 
+/// For FP8 codes under `table.shard_3.weight`, the tensor `table.weight_scale`.
+fn scale_of_table<'a>(name: &str, tensors: &'a Tensors) -> Option<(&'a String, &'a Tensor)> {
+    let (table, part) = name.strip_suffix(".weight")?.rsplit_once(".shard_")?;
+    let is_part = tensors[name].dtype() == DType::F8E4M3 && part.parse::<usize>().is_ok();
+    tensors.get_key_value(&format!("{table}.weight_scale")).filter(|_| is_part)
+}
+
 /// The tensors of one weight, and what they stand for.
 pub(super) struct Found {
     pub scheme: Option<Scheme>,
@@ -63,6 +75,7 @@ pub(super) fn take_weight(name: &str, form: Form, declared: &Declared, rest: &mu
     let mut parts = Parts { name, declared, rest, taken: Tensors::new() };
     let (scheme, matrices) = match form {
         Form::Bytes => parts.bytes()?,
+        Form::TablePart(scale_name, scale) => (None, parts.table_part(scale_name, scale)?),
         Form::Packed => parts.packed()?,
         Form::Blocks => parts.blocks()?,
         Form::Nibbles => parts.nibbles()?,
@@ -185,6 +198,17 @@ impl Parts<'_> {
         };
         let matrices = (0..count).map(|index| matrix(codes.select(0, index)?, scales.select(0, index)?));
         Ok((scheme, Matrices::Stacked(matrices.collect::<Result<_>>()?)))
+    }
+
+    fn table_part(&mut self, scale_name: String, scale: Tensor) -> Result<Matrices> {
+        let codes = self.need("")?;
+        let &[rows, columns] = codes.shape() else { return Err(self.misfit("codes", &codes)) };
+        self.rest.remove(&scale_name);
+        self.taken.insert(scale_name, scale.clone());
+        let packed = Packed::new(codes, as_matrix(scale)?);
+        Ok(Matrices::One(
+            Decoder::new(self.name, Code::E4M3, [rows, columns], [rows, columns], packed)?.into(),
+        ))
     }
 
     fn packed(&mut self) -> Result<(Option<Scheme>, Matrices)> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::declared::Declared;
 use super::decode::Decoder;
 use super::{Code, Container, Declaration, Loaders, Method, Scheme, skip};
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensors, module_of};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
 
@@ -108,6 +108,12 @@ impl QuantizedWeight {
         self.parts.keys().any(|name| name.ends_with(".qweight"))
     }
 
+    /// Whether it is a part of a table, with the whole table's scale.
+    fn is_table_part(&self) -> bool {
+        let mut modules = self.parts.keys().map(|name| module_of(name));
+        modules.next().is_some_and(|first| modules.any(|other| other != first))
+    }
+
     pub(super) fn has_global_scale(&self) -> bool {
         self.decoder().packed.global_scale.is_some()
     }
@@ -138,6 +144,11 @@ impl Quantization {
     /// Its `quantization_config`, or else what a quantizer's own file says, in that form.
     pub fn declared(&self) -> &Value {
         if self.config.is_null() { &self.declaration.block } else { &self.config }
+    }
+
+    /// The weights that the config speaks of. Engines tell a table in FP8 by its tensors.
+    pub fn declared_weights(&self) -> impl Iterator<Item = (&String, &QuantizedWeight)> {
+        self.weights.iter().filter(|(_, weight)| !weight.is_table_part())
     }
 
     /// The weights' forms, in words.

@@ -92,6 +92,22 @@ understood:
   linear_value_head_dim: {type: size}
   linear_conv_kernel_dim: {type: size}
 
+  output_gate_type: {type: name or null}
+  hc_count: {type: size}
+  hc_lowrank: {type: size}
+  indexer_n_heads: {type: size or null}
+  indexer_kv_heads: {type: size or null}
+  indexer_head_dim: {type: size or null}
+  indexer_budget: {type: size or null}
+  indexer_compress_ratio: {type: size or null}
+  ple_layer_ids: {type: list of size or null}
+  ple_embed_dim: {type: size or null}
+  ple_conv_kernel_size: {type: size}
+  ngram_size: {type: size}
+  heads_per_ngram: {type: size}
+  split_ngram_parts: {type: size}
+  make_ngram_vocab_size_divisible_by: {type: size}
+
   layers_block_type: {type: list of name or null}
   hybrid_override_pattern: {type: text or null}
   mtp_layers_block_type: {type: list of name or null}
@@ -188,7 +204,7 @@ harmless: [
   do_sample, early_stopping, num_beam*, num_return_sequences, temperature, top_k, top_p, typical_p, "*_penalty",
   "*no_repeat_ngram_size", remove_invalid_values, max_sequence_length, max_seq_len, seq_length, model_max_length,
   # Numbers that follow from others.
-  qk_head_dim, initial_context_length, num_mtp_layers,
+  qk_head_dim, initial_context_length, num_mtp_layers, number_of_conv_states,
   # How an engine drafts. The tensors say which MTP layers there are.
-  use_mtp, num_mtp_modules, mtp_transformer_layers, index_share_for_mtp_iteration,
+  use_mtp, num_mtp_modules, mtp_transformer_layers, index_share_for_mtp_iteration, mtp, mtp_layer_types,
 ]

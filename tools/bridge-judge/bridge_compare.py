@@ -9,6 +9,7 @@ import torch
 import transformers
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
+from safetensors.torch import load_file
 
 from bridge_model import Model
 
@@ -68,9 +69,9 @@ def megatron_logits(model: Model, ids: torch.Tensor) -> torch.Tensor:
     module = unwrap_model(model[0]).eval()
     text = getattr(module, "language_model", module)
     text.config.mtp_num_layers, text.mtp_process = None, False
-    positions = torch.arange(TOKENS)[None]
+    positions = torch.arange(ids.shape[1])[None]
     if text.position_embedding_type == "mrope":
-        positions = positions.expand(3, 1, TOKENS)
+        positions = positions.expand(3, 1, -1)
     # No mask means a causal one. Every TP rank gets the whole vocabulary.
     return text(ids, positions, attention_mask=None, runtime_gather_output=True)
 
@@ -94,7 +95,17 @@ def compare_logits(model: Model, hf: Path) -> str:
         got = megatron_logits(model, ids)
     except Exception as error:  # A missing GPU kernel shows as almost any exception.
         return f"logits not compared (no forward pass on CPU: {error!r:.160})"
-    want = _transformers_logits(hf, ids)
+    return _agreement(got, _transformers_logits(hf, ids))
+
+
+@torch.no_grad()
+def compare_with_file(model: Model, path: Path) -> str:
+    """For a model type that Bridge's transformers lacks. The file has one `input_ids` and its `logits`."""
+    expected = load_file(path)
+    return _agreement(megatron_logits(model, expected["input_ids"][None]), expected["logits"][None])
+
+
+def _agreement(got: torch.Tensor, want: torch.Tensor) -> str:
     relative = float((got[..., : want.shape[-1]] - want).abs().max() / want.abs().max())
     if not relative <= TOLERANCE:
         raise SystemExit(f"logits differ from transformers': relative_error={relative:.1e}")

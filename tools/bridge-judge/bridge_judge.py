@@ -23,7 +23,7 @@ from megatron.bridge import AutoBridge
 from megatron.core.utils import unwrap_model
 
 import remote_code
-from bridge_compare import compare_logits, compare_tensors
+from bridge_compare import compare_logits, compare_tensors, compare_with_file
 from bridge_model import Model, Ranks, build, load_by_itself, load_for_training
 
 
@@ -49,6 +49,8 @@ def check_job(job: argparse.Namespace, ranks: Ranks) -> tuple[Model, str]:
 
 def autoload_job(job: argparse.Namespace, ranks: Ranks) -> tuple[Model, str]:
     model = load_by_itself(job.dist, ranks, job.hf)
+    if job.logits:
+        return model, compare_with_file(model, job.logits)
     return model, compare(model, job.hf, ranks) if job.hf else "loaded"
 
 
@@ -90,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     command = commands.add_parser("autoload", parents=[common], help="AutoBridge.load_megatron_model(DIST)")
     command.add_argument("dist", type=Path, metavar="DIST")
     command.add_argument("--hf", type=Path, help="also try `from_auto_config`, and compare as `check` does")
+    command.add_argument("--logits", type=Path, help="compare with `input_ids` and `logits` in this file")
     command.set_defaults(work=autoload_job)
 
     command = commands.add_parser("batch", help="run one of the other commands for each line of FILE")

@@ -25,6 +25,7 @@ WANTED = re.compile(
     r"|glm4(_moe(_lite)?(_nextn)?)?|qwen2(_moe|_5_vl)?|qwen3(_moe|_next|_5|_5_text|_vl|_vl_moe)?(_mtp)?"
     r"|nemotron_h(_mtp)?"
     r"|arcee|exaone4|exaone_moe(_mtp)?|granite(moe)?|olmo2"
+    r"|qwen4_exp(_mtp)?|minimax_m3(_vl)?"
     r"|glm4v_moe|hunyuan_v3(_nextn)?|kimi_k25|olmoe"
 )
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]

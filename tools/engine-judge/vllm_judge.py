@@ -29,6 +29,8 @@ from watched_load import Load, watched_load
 
 TOKENS = [(37 * i * i + 11 * i) % 180 + 10 for i in range(24)]
 TOLERANCE = 2e-3
+# Most of these models' code calls kernels, so they are only loaded.
+NOT_RUN = ("Qwen4",)
 
 
 def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
@@ -43,12 +45,15 @@ def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
         use_tqdm_on_load=False,
         compilation_config=dict(custom_ops=["none"]),
     )
-    return arguments.create_engine_config()
+    config = arguments.create_engine_config()
+    if config.engram_config:  # An n-gram table would lie in memory that is pinned for a GPU.
+        config.engram_config.cpu_offload = False
+    return config
 
 
 def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     # The stored type has been accepted, so compute exactly from here. This draft would check it again.
-    if "NemotronHMTPModel" not in model_config.architectures:
+    if not model_config.architectures[0].startswith(("NemotronHMTPModel", *NOT_RUN)):
         model_config.dtype = torch.float32
     with set_default_torch_dtype(model_config.dtype):
         model = initialize_model(config, model_config=model_config)
@@ -90,7 +95,8 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
         depth = config.model_config.hf_text_config.num_hidden_layers
         loaded.keep_to(depth, job.draft)
         verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
-        if job.zoo and verdict.passes() and job.tp == 1 and not job.draft:
+        runs = job.tp == 1 and not job.draft and not type(model).__name__.startswith(NOT_RUN)
+        if job.zoo and verdict.passes() and runs:
             expected = zoo_logits(job.zoo, job.reference or job.folder).log_softmax(-1)
             error = (vllm_logits(model, config).log_softmax(-1) - expected).abs().max().item()
             if error <= TOLERANCE:

@@ -65,12 +65,12 @@ pub fn rows_of(heads: &Heads) -> Result<impl Iterator<Item = &[f32]>> {
     Ok(heads.storage.get::<Values>()?.chunks_exact(row_width(heads)))
 }
 
-fn row_width(heads: &Heads) -> usize {
+pub(super) fn row_width(heads: &Heads) -> usize {
     heads.query_heads * heads.key_size + heads.key_heads * (heads.key_size + heads.value_size)
 }
 
 /// Calls `work` on blocks of rows, with the first row of the block's sequence and its position there.
-fn each_block(
+pub(super) fn each_block(
     out: &mut [f32],
     columns: usize,
     length: usize,

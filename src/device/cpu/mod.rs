@@ -5,6 +5,7 @@
 
 mod attention;
 mod delta;
+mod key_blocks;
 pub mod product;
 mod vector;
 
@@ -14,6 +15,7 @@ use std::sync::{Mutex, PoisonError};
 use rayon::prelude::*;
 
 pub use self::attention::rows_of;
+pub use self::key_blocks::{BlockChoice, BlockScore};
 use self::product::{View, accumulate, multiply};
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,

@@ -86,7 +86,8 @@ impl Cursor {
         let (mut parts, mut axes) = (Vec::new(), 0);
         loop {
             let text = self.take_while(|c| is_word(c) || ".-/*".contains(c));
-            let ends_in_dot = text.as_str().ends_with('.');
+            let axis_may_follow = text.as_str().ends_with('.')
+                || (text.as_str().ends_with('_') && self.has_name_after_brackets());
             if !text.range.is_empty() && (text.as_str() != "_" || !parts.is_empty()) {
                 parts.push(NamePart::Text(text));
             }
@@ -96,7 +97,7 @@ impl Cursor {
                     let mark = if this.eat("@") { Some(this.one_of(&LAYER_MARKS)?) } else { None };
                     Ok(NamePart::Value(value, mark))
                 })?);
-            } else if ends_in_dot && self.eat_here("[") {
+            } else if axis_may_follow && self.eat_here("[") {
                 parts.push(NamePart::Axis(self.until("]", Self::axis)?));
                 axes += 1;
             } else {
@@ -111,6 +112,12 @@ impl Cursor {
             return Err(span.error("only a tensor of a rule may have an axis in its name, and only one"));
         }
         Ok(Name { span, parts })
+    }
+
+    /// Tells the axis in `part_[N].weight` from the shape in `weight_[N]`.
+    fn has_name_after_brackets(&self) -> bool {
+        let inner = self.rest().strip_prefix('[').and_then(|rest| rest.split_once(']'));
+        inner.is_some_and(|(_, after)| after.starts_with('.'))
     }
 
     fn axis(&mut self) -> Result<Axis> {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::head_sizes::HeadSizes;
 use super::{ConfigView, Reader};
-use crate::device::{DeltaRule, HeadLayout};
+use crate::device::{Activation, DeltaRule, HeadLayout};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
@@ -34,7 +34,9 @@ impl Reader<'_> {
         } else if attention.has("kv_b_proj.weight") {
             Block::Latent(self.latent_attention(&attention)?)
         } else {
-            Block::Grouped(self.grouped_attention(&attention, index, window)?)
+            Block::Grouped(
+                self.with_block_indexer(&attention, self.grouped_attention(&attention, index, window)?)?,
+            )
         })
     }
 
@@ -94,6 +96,7 @@ impl Reader<'_> {
             score_cap: None,
             window,
             sinks: scope.optional("sinks", &[heads])?,
+            indexer: None,
             output: scope.linear("o_proj", hidden, heads * value_size)?,
         })
     }
@@ -187,6 +190,7 @@ pub fn delta_net(scope: &Scope, inputs: DeltaInputs, config: &ConfigView, hidden
         qkv,
         rates,
         gate,
+        gate_activation: Activation::Silu,
         taps: scope.tensor("conv1d.weight", &[mixed, 1, width])?.reshape(vec![mixed, width])?,
         rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },
         norm: scope.norm(

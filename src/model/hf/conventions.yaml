@@ -50,6 +50,9 @@ qwen3_moe: {windows: always, windows_are_opt_in: true}
 qwen3_next: {zero_centred_norms: true}
 qwen3_vl: {}
 qwen3_vl_moe: {always_normalised_router: true}
+qwen4: {zero_centred_norms: true}
+qwen4_exp: {zero_centred_norms: true}
+qwen4_moe: {zero_centred_norms: true}
 seed_oss: {}
 smollm3: {windows: without_rope}
 solar_open: {}

@@ -172,6 +172,25 @@ qwen3_vl: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_att
 qwen3_vl_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_attention_heads: 16,
   num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 128000, num_experts_per_tok: 4, rope_theta: 500000.0}
+qwen4: {vocab_size: 248320, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, hc_count: 4,
+  hc_lowrank: 320, indexer_n_heads: 16, indexer_head_dim: 256, indexer_budget: 2048, indexer_compress_ratio: 4,
+  rope_theta: 10000.0}
+qwen4_exp: {vocab_size: 248320, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, hc_count: 4,
+  hc_lowrank: 320, ngram_size: 3, heads_per_ngram: 8, ple_conv_kernel_size: 4, num_experts_per_tok: 10,
+  norm_topk_prob: true, rope_theta: 10000.0}
+qwen4_moe: {vocab_size: 248320, hidden_size: 2048, num_hidden_layers: 40, num_attention_heads: 16,
+  num_key_value_heads: 2, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
+  linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, hc_count: 4,
+  hc_lowrank: 320, ngram_size: 3, heads_per_ngram: 8, ple_conv_kernel_size: 4, indexer_n_heads: 4,
+  indexer_head_dim: 256, indexer_budget: 2048, indexer_compress_ratio: 4, num_experts_per_tok: 10,
+  norm_topk_prob: true, rope_theta: 10000.0}
 seed_oss: {vocab_size: 155136, hidden_size: 4096, num_hidden_layers: 64, num_attention_heads: 80,
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 524288, rope_theta: 10000.0}

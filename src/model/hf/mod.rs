@@ -4,7 +4,9 @@
 //! built of known ones.
 
 mod attention;
+mod block_indexer;
 mod conventions;
+mod gated_streams;
 mod head_sizes;
 mod mlp;
 mod multipliers;
@@ -189,11 +191,13 @@ impl<'a> Reader<'a> {
             Some(_) => self.mtp_of_single_blocks(root),
             None => (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose()).collect(),
         };
+        let gated = self.gated_streams(&decoder)?;
+        let norm = || decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, self.norms);
         Ok(Network {
             embedding: Embedding::new(decoder.name(embedding), table, scale),
             layers,
-            streams: self.streams(&decoder)?,
-            norm: decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, self.norms)?,
+            norm: gated.is_none().then(norm).transpose()?,
+            streams: gated.or(self.streams(&decoder)?),
             head,
             output_layer,
             logit_cap: logit_cap.map(|cap| cap as f32),
@@ -242,6 +246,9 @@ impl<'a> Reader<'a> {
         if self.config.single_blocks()?.is_some() {
             return Ok(Layer::new(vec![self.single_block(scope, index)?]));
         }
+        if let Some(layer) = self.gated_layer(scope, index)? {
+            return Ok(layer);
+        }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =
             |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
@@ -283,6 +290,9 @@ impl<'a> Reader<'a> {
         layers: usize,
         index: usize,
     ) -> Result<Option<MtpLayer>> {
+        if let Some(layer) = self.gated_mtp(&root.at("mtp"), index, layers - 1)? {
+            return Ok(Some(layer));
+        }
         let appended = decoder.at(format_args!("layers.{}", layers + index));
         let listed = decoder.at(format_args!("mtp_layers.{index}"));
         let apart = root.at(format_args!("mtp.layers.{index}"));
@@ -313,7 +323,7 @@ impl<'a> Reader<'a> {
             join: joint.linear(join, self.hidden, 2 * self.hidden)?,
             streams: None,
             layer,
-            norm: norm(last)?,
+            norm: Some(norm(last)?),
         }))
     }
 }

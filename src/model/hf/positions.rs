@@ -14,7 +14,7 @@ use crate::model::rope::{Rotary, Scaling, yarn_gain};
 const SUBJECT: &str = "config.json: rope_parameters";
 /// The kinds of layers that the pass computes, in the spellings of all versions of transformers.
 /// Apart from the window, the tensors tell them apart.
-const LAYER_TYPES: [&str; 11] = [
+const LAYER_TYPES: [&str; 13] = [
     "full_attention",
     "attention",
     "sliding_attention",
@@ -23,6 +23,8 @@ const LAYER_TYPES: [&str; 11] = [
     "conv",
     "indexed_attention",
     "deepseek_sparse_attention",
+    "qwen_sparse_attention",
+    "minimax_m3_sparse",
     "moe",
     "sparse",
     "dense",

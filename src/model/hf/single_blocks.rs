@@ -60,7 +60,7 @@ impl Reader<'_> {
                 join: first.linear("eh_proj", self.hidden, 2 * self.hidden)?,
                 streams: None,
                 layer: Layer::new(sublayers),
-                norm: norm(&last, "final_layernorm.weight")?,
+                norm: Some(norm(&last, "final_layernorm.weight")?),
             });
         }
         Ok(depths)

@@ -7,7 +7,7 @@ use super::positions::{Mark, head_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
-use crate::device::{DeltaRule, HeadLayout, Norm};
+use crate::device::{Activation, DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, stack_rows, starts,
@@ -196,6 +196,7 @@ impl Reader<'_> {
             score_cap: None,
             window,
             sinks,
+            indexer: None,
             output: scope.biased("linear_proj", self.hidden, heads * size, self.biased)?,
         })
     }
@@ -314,7 +315,7 @@ impl Reader<'_> {
         })
     }
 
-    fn delta_net(&self, scope: &Scope) -> Result<DeltaNet> {
+    pub(super) fn delta_net(&self, scope: &Scope) -> Result<DeltaNet> {
         let sizes @ DeltaSizes { key_heads, key_size, value_heads, value_size } = DeltaSizes::of(self.args)?;
         if !value_heads.is_multiple_of(key_heads) {
             return Err(unfit(format!("{value_heads} value heads cannot share {key_heads} key heads")));
@@ -332,6 +333,7 @@ impl Reader<'_> {
             input: Projection::new(scope.name("in_proj.weight"), input, None),
             qkv: starts(0, mixed, 1),
             gate: starts(mixed, values, 1),
+            gate_activation: Activation::Silu,
             rates: starts(mixed + values, 2 * value_heads, 1),
             taps: joined("conv1d.weight", &parts[..3], &[1, width])?.reshape(vec![mixed, width])?,
             rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },

@@ -25,6 +25,10 @@ impl Run<'_> {
         if name.contains(".linear_attn.") {
             return Ok(Cut::Whole);
         }
+        // Of an n-gram table's module, only the table is cut.
+        if name.contains(".per_layer_embedding.") {
+            return Ok(if name.ends_with(".ngram_embedding.weight") { Cut::Rows } else { Cut::Whole });
+        }
         let mut names = name.rsplit('.');
         let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
         let is_mamba = name.contains(".mixer.");

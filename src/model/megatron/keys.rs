@@ -14,10 +14,13 @@ use crate::model::hf::is_vision;
 
 const LAYERS: &str = "decoder.layers.";
 /// Parts of the names of modules that are not Transformer Engine's, and so have no `_extra_state`.
-const STATELESS: [&str; 7] = [
+const STATELESS: [&str; 10] = [
     "word_embeddings",
     "output_layer",
     ".router",
+    "_hyper_connection.",
+    ".final_norm.",
+    ".per_layer_embedding.",
     ".conv1d",
     ".mixer.norm",
     ".linear_attn.",

@@ -9,6 +9,7 @@
 
 mod attention;
 mod cuts;
+mod gated_streams;
 mod hybrid;
 mod keys;
 mod mamba;
@@ -236,11 +237,13 @@ impl<'a> Reader<'a> {
         }
         let mtp = (0..depths).map(mtp).collect::<Result<_>>()?;
         let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
+        let gated = self.gated_streams(&root.at("decoder"))?;
+        let norm = || root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms);
         let mut network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
-            streams: self.streams(&root.at("decoder"))?,
-            norm: root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms)?,
+            norm: gated.is_none().then(norm).transpose()?,
+            streams: gated.or(self.streams(&root.at("decoder"))?),
             head,
             output_layer,
             logit_cap: logit_cap.map(|cap| cap as f32),
@@ -365,6 +368,9 @@ impl<'a> Reader<'a> {
 
     fn decoder_layer(&self, root: &Scope, index: usize) -> Result<Layer> {
         let scope = |number: usize| root.at(format_args!("decoder.layers.{number}"));
+        if let Some(layer) = self.gated_layer(&scope(index), index)? {
+            return Ok(layer);
+        }
         let place = Place { index, is_mtp: false, letter: None };
         let Some(Pattern { decoder, per_layer, .. }) = &self.pattern else {
             let layer = self.layer(&scope(index), place)?;
@@ -461,7 +467,7 @@ impl<'a> Reader<'a> {
             join: scope.linear(join, self.hidden, inputs)?,
             streams,
             layer: self.layer_within_mtp(scope, depth)?,
-            norm: self.hidden_norm(scope, &["final_layernorm.weight"])?,
+            norm: Some(self.hidden_norm(scope, &["final_layernorm.weight"])?),
         })
     }
 }

@@ -24,7 +24,7 @@ impl Reader<'_> {
         self.bounded("mhc_num_residual_streams", 4, MOST_STREAMS).map(Some)
     }
 
-    fn bounded(&self, argument: &str, default: usize, most: usize) -> Result<usize> {
+    pub(super) fn bounded(&self, argument: &str, default: usize, most: usize) -> Result<usize> {
         let value = self.args.size(argument)?.unwrap_or(default);
         if value > most { Err(unfit(format!("{argument} is above {most}"))) } else { Ok(value) }
     }

@@ -71,7 +71,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
     let block = &quantization.declaration.block;
     let targets = Targets::of(block)?;
     let has_cache = block["kv_cache_scheme"].is_object();
-    for (name, weight) in &quantization.weights {
+    for (name, weight) in quantization.declared_weights() {
         let mut top = Fields { weight: name, path: String::new(), object: block, faults };
         if block["quantization_status"] != "compressed" && !weight.decoder().is_simulated() {
             top.differs("compressed", "quantization_status");

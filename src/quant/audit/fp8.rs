@@ -11,7 +11,7 @@ const INPUT_SCALES: [&str; 2] = ["input_scale", "activation_scale"];
 
 pub fn check(quantization: &Quantization, faults: &mut Faults) {
     let (block, subject) = (&quantization.declaration.block, quantization.declaration.subject);
-    for (name, weight) in &quantization.weights {
+    for (name, weight) in quantization.declared_weights() {
         let mut differs = |stored: &str, key: &str| {
             faults.add(name, format!("stored {stored}, but {subject} has {key} = {}", shown(&block[key])));
         };

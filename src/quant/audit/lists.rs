@@ -82,7 +82,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
         let is_target = |name: &str| {
             names_of(module_of(name), loaders).any(|module| targets.include(&module, class_of(name, modules)))
         };
-        for name in quantization.weights.keys() {
+        for (name, _) in quantization.declared_weights() {
             if is_skipped(name) {
                 faults.add(name, format!("stored quantized, but {subject} skips them in {key}"));
             } else if !is_target(name) {

@@ -10,7 +10,7 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
     if block["dynamic"].as_object().is_some_and(|entries| entries.keys().any(|it| !it.starts_with("-:"))) {
         return;
     }
-    for (name, weight) in &quantization.weights {
+    for (name, weight) in quantization.declared_weights() {
         let mut differs = |stored: &str, key: &str| {
             faults.add(name, format!("stored {stored}, but {subject} has {key} = {}", shown(&block[key])));
         };

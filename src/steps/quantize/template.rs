@@ -33,6 +33,9 @@ impl Template {
         };
         let mut notes = Vec::new();
         let mut scheme = scheme_of(quantization, &mut notes)?;
+        if quantization.declared_weights().count() < quantization.weights.len() {
+            notes.push("the release has a table in FP8, which zoo only reads: here it stays as it is".into());
+        }
         let has_scale = |leaves: &[&str]| {
             quantization.extras.keys().any(|name| leaves.iter().any(|leaf| name.ends_with(leaf)))
         };
@@ -81,7 +84,7 @@ fn ending(name: &str) -> &str {
 }
 
 fn scheme_of(quantization: &Quantization, notes: &mut Vec<String>) -> Result<Scheme> {
-    let mut schemes = quantization.weights.values().map(|weight| weight.scheme);
+    let mut schemes = quantization.declared_weights().map(|(_, weight)| weight.scheme);
     let first = schemes.next().flatten();
     let Some(mut scheme) = first.filter(|_| schemes.all(|scheme| scheme == first)) else {
         bail!("zoo does not write its form, {}", quantization.describe(); "choose a format by its option");
@@ -98,7 +101,7 @@ fn scheme_of(quantization: &Quantization, notes: &mut Vec<String>) -> Result<Sch
         scheme.container = Container::CompressedTensors;
     }
     // slime states a weight's shape in I32, and compressed-tensors in I64. Each has its own grid.
-    let mut parts = quantization.weights.values().take(1).flat_map(|weight| weight.parts.values());
+    let mut parts = quantization.declared_weights().take(1).flat_map(|(_, weight)| weight.parts.values());
     let is_slimes = is_written && parts.all(|part| part.dtype() != DType::I64);
     if let Codec::Int4(int4) = scheme.codec
         && quantization.method().is_none()

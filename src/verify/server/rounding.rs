@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use crate::checkpoint::module_of;
 use crate::device::{
-    Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router, StateSpace, StreamWeights,
+    Activation, Attention, BlockChoice, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm,
+    Precision, Rope, Router, StateSpace, StreamWeights,
 };
 use crate::error::Result;
 use crate::model::Network;
@@ -231,6 +231,8 @@ impl Device for RoundingDevice<'_> {
         fn mix_rows(x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix>;
         fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix>;
         fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix>;
+        fn choose_blocks(x: &Matrix, layout: &HeadLayout, rope: &Rope, choice: &BlockChoice, length: usize) -> Result<Matrix>;
+        fn gate_by_keys(keys: &Matrix, queries: &Matrix, values: &Matrix) -> Result<Matrix>;
         fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
         fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
         fn state_space(x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix>;
