@@ -44,6 +44,7 @@ impl KernelFile {
     pub const ROWS: Self = source!("rows.cu");
     pub const SCORES: Self = source!("scores.cu");
     pub const STATE_SPACE: Self = source!("state_space.cu");
+    pub const STREAMS: Self = source!("streams.cu");
 
     pub fn text(self) -> &'static str {
         self.text

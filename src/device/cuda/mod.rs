@@ -19,6 +19,7 @@ mod quantize;
 mod router;
 mod signature;
 mod state_space;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -39,7 +40,7 @@ pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router, StateSpace, Storage,
+    Router, StateSpace, Storage, StreamWeights,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
@@ -297,6 +298,25 @@ impl Device for Cuda {
 
     fn state_space(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {
         self.scan(x, space, length)
+    }
+
+    fn stream_weights(&self, x: &Matrix, logits: &Matrix, weights: &StreamWeights) -> Result<Matrix> {
+        self.weigh(x, logits, weights)
+    }
+
+    fn read_streams(&self, x: &Matrix, weights: &Matrix) -> Result<Matrix> {
+        self.sum_streams(x, weights)
+    }
+
+    fn write_streams(
+        &self,
+        x: &mut Matrix,
+        change: &Matrix,
+        gains: &Matrix,
+        mixing: Option<&Matrix>,
+    ) -> Result<()> {
+        *x = self.mix_streams(x, change, gains, mixing)?;
+        Ok(())
     }
 
     fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()> {

@@ -488,6 +488,39 @@ fn state_spaces_and_squared_relu() {
 }
 
 #[test]
+fn residual_streams() {
+    let devices = devices();
+    for (count, size, iterations) in [(4, 1032, 20), (3, 13, 1), (2, 8, 0)] {
+        let streams = |device: &dyn Device| matrix(device, 1, 9, count * size);
+        for (parts, logits) in [(1, count), (3, count * (2 + count))] {
+            let (scales, bias) = (tensor(2, &[parts]), tensor(3, &[logits]));
+            let weights = StreamWeights {
+                count,
+                scales,
+                bias,
+                under_root: 0.1,
+                beside_root: 0.2,
+                epsilon: 0.03,
+                iterations,
+            };
+            agree(&devices, "weights", |device| {
+                device.stream_weights(&streams(device)?, &matrix(device, 4, 9, logits)?, &weights)
+            });
+        }
+        agree(&devices, "read", |device| {
+            device.read_streams(&streams(device)?, &matrix(device, 5, 9, count)?)
+        });
+        for mixes in [false, true] {
+            agree(&devices, "write", |device| {
+                let (mut x, mixing) = (streams(device)?, matrix(device, 6, 9, count * count)?);
+                let (change, gains) = (matrix(device, 7, 9, size)?, matrix(device, 8, 9, count)?);
+                device.write_streams(&mut x, &change, &gains, mixes.then_some(&mixing)).map(|()| x)
+            });
+        }
+    }
+}
+
+#[test]
 fn gram_matrices_are_added_in_slabs() {
     let gram = |device: &dyn Device| {
         let mut sum = vec![0.5; 21 * 21];
@@ -535,6 +568,7 @@ fn every_kernel_compiles() {
         KernelFile::DELTA_RULE,
         KernelFile::EXPERTS,
         KernelFile::STATE_SPACE,
+        KernelFile::STREAMS,
     ];
     let plain = plain.into_iter().chain([KernelFile::ROUTER, KernelFile::QUANTIZE]);
     for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
