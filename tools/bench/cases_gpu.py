@@ -7,7 +7,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -41,18 +40,18 @@ def gpu_mib(command: Command) -> float:
         return max(map(float, watcher.communicate()[0].split())) - before
 
 
-def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
+def beside_transformers(bench: Bench, name: str, model: Path) -> None:
+    """zoo's whole process in f32 against theirs in bf16, which writes nothing. Then the passes alone."""
     forward: Command = [bench.zoo, "forward", model, "--tokens", TOKENS, "--device=cuda", "--out", bench.out]
     in_bf16: Command = [*forward, "--precision=bf16"]
-    logits = [bench.derived(forward), bench.derived(in_bf16)]
-    script = HERE / "gpu_transformers.py"
-    peer = json.loads(timed([sys.executable, script, model, TOKENS, str(time.time()), *logits]).stdout)
+    theirs: Command = [sys.executable, HERE / "gpu_transformers.py", model, TOKENS]
+    peer = json.loads(timed([*theirs, bench.derived(forward), bench.derived(in_bf16)]).stdout)
 
     def error(whose: str) -> str:
         return f"error {peer[f'{whose}_worst']:.1e} (median token {peer[f'{whose}_median']:.1e})"
 
-    note = f"transformers {peer['first_logits']:.1f} s; {error('zoo_f32')}"
-    bench.within(f"{name}: forward", forward, 4.0, note=note)
+    print(f"{name}: in f32, {error('zoo_f32')}", flush=True)
+    bench.against(f"{name}: forward", forward, "transformers", theirs, limit=0.25)
 
     ours = statistics.median(
         json.loads(bench.run([*in_bf16, "--repeat=10", "--json"]).stdout)["repeat_seconds"]
@@ -63,6 +62,9 @@ def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
     row.baseline, row.baseline_seconds = "transformers", peer["pass"]
     bench.record(row)
 
+
+def passes(bench: Bench, name: str, model: Path, *layout: str) -> None:
+    beside_transformers(bench, name, model)
     dist = bench.derived([bench.zoo, "convert", "hf-to-dist", model, bench.out, "--no-sync", *layout])
     verify: Command = [bench.zoo, "verify", model, dist, "--device=cuda", f"--seq-len={LENGTH}"]
     bench.record(Row(f"{name}: verify, GPU memory", 0.0, peak_mib=gpu_mib(verify), memory_limit_mib=8192))

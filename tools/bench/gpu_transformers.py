@@ -1,8 +1,8 @@
 """Run a model with transformers on the GPU, and print as JSON its times and how far zoo's logits lie.
 
-gpu_transformers.py MODEL TOKENS STARTED F32_LOGITS BF16_LOGITS
+gpu_transformers.py MODEL TOKENS [F32_LOGITS BF16_LOGITS]
 
-STARTED is the Unix time at which this process was started.
+Without zoo's logits it ends as soon as it has its own.
 """
 
 import json
@@ -17,8 +17,11 @@ from transformers import AutoModelForCausalLM
 
 @torch.inference_mode()
 def main() -> None:
-    folder, tokens, started, *files = sys.argv[1:]
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
+    folder, tokens, *files = sys.argv[1:]
+    options = dict(dtype=torch.bfloat16, device_map="cuda", output_loading_info=True)
+    model, faults = AutoModelForCausalLM.from_pretrained(folder, **options)
+    if any(faults.values()):
+        sys.exit(f"the tensors are not those of the model: {faults}")
     ids = torch.tensor([list(map(int, tokens.split(",")))], device="cuda")
 
     def run() -> tuple[torch.Tensor, float]:
@@ -28,8 +31,9 @@ def main() -> None:
         return logits, time.perf_counter() - start
 
     own, _ = run()
-    result = {"first_logits": time.time() - float(started)}
-    result["pass"] = statistics.median(run()[1] for _ in range(10))
+    if not files:
+        return
+    result = {"pass": statistics.median(run()[1] for _ in range(10))}
 
     model.float()
     exact, _ = run()

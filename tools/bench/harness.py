@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 MAKE_MODEL = Path(__file__).resolve().parent.parent / "make_model.py"
 Command = Sequence[str | Path]
@@ -132,15 +134,26 @@ class Bench:
             config.setdefault("vocab_size", SMALL_VOCABULARY)
         layers = layers or self.layers(preset)
         changes = [f"{key}={json.dumps(value)}" for key, value in config.items()]
-        path = self._models / "-".join([preset, str(layers), *changes, *["sparse"] * sparse])
+        name = "-".join([preset, str(layers), *changes])
+        return self._kept(name, sparse, preset, f"--layers={layers}", *(f"--set={it}" for it in changes))
+
+    def model_of(self, config: dict[str, Any], sparse: bool = False) -> Path:
+        """The same for any config, with the tensors that zoo expects of it."""
+        text = json.dumps(config)
+        with tempfile.NamedTemporaryFile("w") as file:
+            print(text, file=file, flush=True)
+            name = f"{config['model_type']}-{zlib.crc32(text.encode()):08x}"
+            return self._kept(name, sparse, file.name, f"--zoo={self.zoo}")
+
+    def _kept(self, name: str, sparse: bool, preset: str, *options: str) -> Path:
+        path = self._models / (name + "-sparse" * sparse)
         self._in_use.add(path)
         if not path.exists():
             for other in set(self._models.iterdir()) - self._in_use:
                 if shutil.disk_usage(self.work).free < ROOM_NEEDED[self.size]:
                     remove(other)
-            options = [f"--set={change}" for change in changes] + ["--sparse"] * sparse
             remove(self.out)
-            timed([sys.executable, MAKE_MODEL, preset, self.out, f"--layers={layers}", *options])
+            timed([sys.executable, MAKE_MODEL, preset, self.out, *options, *["--sparse"] * sparse])
             self.out.rename(path)
             os.sync()
         return path
