@@ -31,6 +31,8 @@ FAMILIES = {
     "exaone_moe": {},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
+    "gemma4": dict(num_global_key_value_heads=2),
+    "gemma4_text": {},
     "glm4_moe": MTP,
     "glm4_moe_lite": MTP,
     "glm4v_moe": GLM4V,
@@ -42,6 +44,8 @@ FAMILIES = {
     "kimi_k25": {},
     "llama": {},
     "mimo": {},
+    # Bridge and its transformers take this key for different windows, so neither may show.
+    "mimo_v2_flash": dict(sliding_window=30, sliding_window_size=30),
     "minimax_m2": {},
     "mistral": {},
     "nemotron_h": {},
@@ -110,7 +114,8 @@ def weight_keys(dist):
 
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
-    sizes = ["--tp", 2, "--pp", 1 if family.startswith("qwen4") else 2, *expert_parallel(hf)]
+    stages = 1 if family.startswith("qwen4") or family == "gemma4_text" else 2  # Bridge has none for these.
+    sizes = ["--tp", 2, "--pp", stages, *expert_parallel(hf)]
     dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 

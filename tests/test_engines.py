@@ -98,6 +98,7 @@ SAMPLE = {
 }
 # Model types that one of the three judges has no class for.
 NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
+NOT_JUDGED += "gemma gemma2 gemma4 gemma4_text gemma4_unified gemma4_unified_text mimo_v2_flash".split()
 
 
 def cases():

@@ -47,8 +47,10 @@ TIED = dict(tie_word_embeddings=True)
 
 def load(kind, folder, **options):
     """The model in f32, which must find every weight that it has."""
+    # Only eager attention caps its scores.
+    eager = dict(attn_implementation="eager", experts_implementation="eager")
     model, report = AUTO[kind].from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True, **options
+        folder, dtype=torch.float32, output_loading_info=True, **eager, **options
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return model.eval()

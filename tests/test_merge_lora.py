@@ -82,6 +82,9 @@ CASES = {
             target_parameters=["experts.up_proj", "experts.down_proj"],
         ),
     ),
+    "experts beside an MLP": ("gemma4", EXPERTS | dict(target_modules=r".*language_model.*(proj|gate)")),
+    "per-layer embeddings and shared keys": ("gemma4_text", dict(target_modules="all-linear")),
+    "narrower values": ("mimo_v2_flash", EXPERTS | dict(target_modules=PROJECTIONS)),
     "scaled embedding": ("gemma3_text", dict(target_modules=["embed_tokens"])),
 }
 

@@ -21,6 +21,7 @@ READ_BY_THE_PASS = """
     vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim rms_norm_eps
     tie_word_embeddings hidden_act hidden_activation swiglu_alpha swiglu_limit final_logit_softcapping
     max_position_embeddings original_max_position_embeddings query_pre_attn_scalar
+    attn_logit_softcapping attention_value_scale hidden_size_per_layer_input vocab_size_per_layer_input
     sliding_window use_sliding_window max_window_layers sliding_window_pattern no_rope_layer_interval
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
     index_n_heads index_head_dim index_topk

@@ -4,9 +4,9 @@
 //! index along each named size, so two forms hold the same elements if their pieces pair up.
 
 use super::span::Span;
-use super::syntax::{Axis, Factor, Form, Part, Rule};
+use super::syntax::{Axis, Factor, Filling, Form, Part, Rule, Spare};
 use crate::error::Result;
-use crate::tensor::Step;
+use crate::tensor::{self, Lattice, Step};
 
 /// Sums within products multiply, so a short shape can have very many pieces.
 const MAX_PIECES: usize = 64;
@@ -18,11 +18,22 @@ pub type Sizes<'a> = dyn FnMut(&Span) -> Result<usize> + 'a;
 /// Where a piece of a form lies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Piece {
+    /// Its labels, joined. Pieces with the same hold the same elements in every form of a checked rule.
+    pub label: String,
     /// Which tensor of the form holds it.
     pub slot: usize,
     pub start: Vec<usize>,
     /// The length and step of each named size, in the order of their names.
     pub steps: Vec<(usize, Step)>,
+}
+
+impl Piece {
+    /// How its elements move to a piece of the same sizes.
+    pub fn lattice(&self, to: &Self) -> Lattice {
+        let steps = self.steps.iter().zip(&to.steps);
+        let factors = steps.map(|(&(len, from), &(_, to))| tensor::Factor { len, from, to }).collect();
+        Lattice { from: self.start.clone(), to: to.start.clone(), factors }
+    }
 }
 
 /// A named size within a term.
@@ -132,11 +143,12 @@ fn terms<'a>(form: &'a Form, sizes: &mut Sizes) -> Result<Vec<Term<'a>>> {
     Ok(all)
 }
 
-/// A form's pieces. Piece `i` holds the same elements in every form of a checked rule.
+/// A form's pieces, in the order of their labels.
 pub fn pieces(form: &Form, sizes: &mut Sizes) -> Result<Vec<Piece>> {
-    let pieces = terms(form, sizes)?.into_iter().map(|Term { slot, start, mut sizes, .. }| {
+    let pieces = terms(form, sizes)?.into_iter().map(|Term { labels, slot, start, mut sizes, .. }| {
         sizes.sort_by_key(|size| size.name);
-        Piece { slot, start, steps: sizes.into_iter().map(|size| (size.len, size.step)).collect() }
+        let steps = sizes.into_iter().map(|size| (size.len, size.step)).collect();
+        Piece { label: labels.join(":"), slot, start, steps }
     });
     Ok(pieces.collect())
 }
@@ -154,7 +166,7 @@ impl Term<'_> {
     }
 
     /// Why this term does not hold the same elements as `other`, if it does not.
-    fn difference(&self, other: &Self) -> Option<String> {
+    fn difference(&self, other: &Self, its_form: &str) -> Option<String> {
         let (ours, theirs) = (self.names(), other.names());
         // Sizes of one name pair up by their order, which would pass over a transpose.
         let moved =
@@ -166,27 +178,62 @@ impl Term<'_> {
         sorted.iter_mut().for_each(|names| names.sort_unstable());
         if sorted[0] != sorted[1] {
             let (part, ours, theirs) = (self.describe(), ours.join("*"), theirs.join("*"));
-            return Some(format!("{part} is {ours} here, but {theirs} in the rule's first form"));
+            return Some(format!("{part} is {ours} here, but {theirs} in {its_form}"));
         }
         let twice = sorted[0].windows(2).find(|pair| pair[0] == pair[1])?[0];
         Some(format!("{twice} stands twice in {}, so give one of them another name", self.describe()))
     }
 }
 
+/// Checks that each spare part exists, and has the sizes of the part that it copies.
+fn check_spares(rule: &Rule, all: &[Term]) -> Result<()> {
+    let find = |label: &str| {
+        let term = all.iter().find(|term| term.labels == [label]);
+        term.ok_or_else(|| rule.span.error(format!("the sharded side has no part `{label}`")))
+    };
+    for (index, Spare { label, filling }) in rule.spares.iter().enumerate() {
+        let is_later =
+            |label: &String, from: usize| rule.spares[from..].iter().any(|spare| spare.label == *label);
+        let sizes = find(label)?.names();
+        let problem = match filling {
+            _ if is_later(label, index + 1) => "is spare twice",
+            Filling::Copy(original) if is_later(original, index) => {
+                "copies a part that is spare, and not listed before it"
+            }
+            Filling::Copy(original) if find(original)?.names() != sizes => {
+                "has other sizes than the part that it copies"
+            }
+            _ => continue,
+        };
+        return Err(rule.span.error(format!("the part `{label}` {problem}")));
+    }
+    Ok(())
+}
+
 /// Checks that every form of a rule lists the same elements, each once, whatever the sizes are.
+/// Only a Hugging Face form may lack a spare part.
 pub fn check(rule: &Rule) -> Result<()> {
-    let first = terms(&rule.hf[0], &mut |_| Ok(1))?;
-    for form in rule.hf.iter().chain(&rule.sharded) {
+    let (fullest, called) = match rule.spares.is_empty() {
+        true => (&rule.hf[0], "the rule's first form"),
+        false => (&rule.sharded[0], "the first form on the right"),
+    };
+    let first = terms(fullest, &mut |_| Ok(1))?;
+    check_spares(rule, &first)?;
+    for (index, form) in rule.hf.iter().chain(&rule.sharded).enumerate() {
+        let is_spare = |term: &Term| {
+            index < rule.hf.len() && rule.spares.iter().any(|spare| term.labels == [&*spare.label])
+        };
         let ours = terms(form, &mut |_| Ok(1))?;
         let lacks = |terms: &[Term], term: &Term| terms.iter().all(|other| other.labels != term.labels);
         let problem = if let Some(pair) = ours.windows(2).find(|pair| pair[0].labels == pair[1].labels) {
             Some(format!("{} stands twice: give each part a label of its own", pair[0].describe()))
         } else if let Some(extra) = ours.iter().find(|term| lacks(&first, term)) {
-            Some(format!("{} is not in the rule's first form", extra.describe()))
-        } else if let Some(absent) = first.iter().find(|term| lacks(&ours, term)) {
+            Some(format!("{} is not in {called}", extra.describe()))
+        } else if let Some(absent) = first.iter().find(|term| lacks(&ours, term) && !is_spare(term)) {
             Some(format!("{} is missing here", absent.describe()))
         } else {
-            ours.iter().zip(&first).find_map(|(ours, theirs)| ours.difference(theirs))
+            let present = first.iter().filter(|term| !lacks(&ours, term));
+            ours.iter().zip(present).find_map(|(ours, theirs)| ours.difference(theirs, called))
         };
         if let Some(problem) = problem {
             return Err(form.span.error(problem).hint("both sides must list every element exactly once"));

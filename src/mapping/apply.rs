@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use super::bind::{Bound, widened};
 use super::layout::{Alias, Form, Layout, Rule, Slot};
+use super::syntax::Spare;
 use super::terms::Side;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, ensure};
-use crate::tensor::{DType, Factor, Lattice, Tensor};
+use crate::tensor::{DType, Lattice, Tensor};
 
 /// Which Hugging Face form to give a rule that has several.
 #[derive(Clone, Copy)]
@@ -22,24 +23,23 @@ pub enum FormChoice<'a> {
 
 impl Form {
     /// How each piece moves to another form of the same rule: the slot here, the slot there, and
-    /// the lattice between their [`Slot::whole_shape`]s.
+    /// the lattice between their [`Slot::whole_shape`]s. A spare part that either lacks does not move.
     pub fn lattices<'a>(&'a self, to: &'a Self) -> impl Iterator<Item = (usize, usize, Lattice)> {
-        self.pieces.iter().zip(&to.pieces).map(|(from, to)| {
-            let steps = from.steps.iter().zip(&to.steps);
-            let factors = steps.map(|(&(len, from), &(_, to))| Factor { len, from, to }).collect();
-            (from.slot, to.slot, Lattice { from: from.start.clone(), to: to.start.clone(), factors })
+        self.pieces.iter().filter_map(|from| {
+            let to = to.pieces.iter().find(|piece| piece.label == from.label)?;
+            Some((from.slot, to.slot, from.lattice(to)))
         })
     }
 }
 
 impl Bound<'_> {
     /// The tensors of another form of the same rule, by name.
-    fn restated(&self, form: &Form) -> Result<Vec<(String, Tensor)>> {
+    fn restated(&self, form: &Form, spares: &[Spare]) -> Result<Vec<(String, Tensor)>> {
         let mut named = Vec::new();
         for (index, slot) in form.slots.iter().enumerate() {
-            let moves = self.form.lattices(form).filter(|(_, to, _)| *to == index);
+            let own = form.pieces.iter().filter(|piece| piece.slot == index);
             let (sources, lattices): (Vec<Tensor>, Vec<Lattice>) =
-                moves.map(|(from, _, lattice)| (self.tensors[from].clone(), lattice)).unzip();
+                own.map(|piece| self.source(&piece.label, piece, spares)).collect::<Result<_>>()?;
             let pieces = widened(sources).with_context(|| slot.name(0))?.into_iter().zip(lattices).collect();
             let whole = Tensor::gather(slot.whole_shape(), pieces)?;
             for (index, name) in slot.names().enumerate() {
@@ -84,7 +84,7 @@ impl Layout {
         for rule in &self.rules {
             let Some(bound) = rule.bind(Side::Hf, &hf)? else { continue };
             let bound = if rule.minus_one { bound.plus(-1.0)? } else { bound };
-            for (key, tensor) in bound.restated(&rule.sharded[0])? {
+            for (key, tensor) in bound.restated(&rule.sharded[0], &rule.spares)? {
                 match rule.stack(Side::Sharded) {
                     Some(layer) => stacks.entry(key).or_default().insert(layer.index, tensor),
                     None => sharded.insert(key, tensor),
@@ -109,7 +109,7 @@ impl Layout {
         for rule in &self.rules {
             let Some(bound) = rule.bind(Side::Sharded, &sharded)? else { continue };
             let bound = if rule.minus_one { bound.plus(1.0)? } else { bound };
-            hf.extend(bound.restated(rule.hf_form(FormChoice::Like(origin)))?);
+            hf.extend(bound.restated(rule.hf_form(FormChoice::Like(origin)), &[])?);
         }
         self.restore_copies(&mut hf, origin);
         Ok(hf)
@@ -140,12 +140,15 @@ impl Layout {
         let (mut rest, mut restated) = (self.with_originals(Side::Hf, hf), Tensors::new());
         for (ours, theirs) in self.rules.iter().zip(&layout.rules) {
             let Some(form) = ours.form_in(Side::Hf, &rest)? else { continue };
-            let wanted = theirs.hf_form(storage);
+            // Another form would gain or lose a spare part.
+            let same = ours.hf.iter().zip(&theirs.hf).find(|(own, _)| std::ptr::eq(*own, form));
+            let same = same.filter(|_| !ours.spares.is_empty());
+            let wanted = same.map_or_else(|| theirs.hf_form(storage), |(_, same)| same);
             if form.slots == wanted.slots {
                 continue;
             }
             if let Some(bound) = ours.bind(Side::Hf, &rest)? {
-                restated.extend(bound.restated(wanted)?);
+                restated.extend(bound.restated(wanted, &ours.spares)?);
             }
             form.slots.iter().flat_map(Slot::names).for_each(|name| drop(rest.remove(&name)));
         }

@@ -120,6 +120,7 @@ impl<'a> Checker<'a> {
                 self.block(body)
             }
             Statement::Section { body, .. } | Statement::Unchanged(body) => self.block(body),
+            Statement::Stack { kinds, body } => self.expr(kinds).and_then(|()| self.block(body)),
             Statement::Require { condition, message, way_out } => {
                 self.exprs([condition, message].into_iter().chain(way_out))
             }

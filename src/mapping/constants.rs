@@ -12,7 +12,7 @@ use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-const READ_BY_ZOO: [&str; 31] = [
+const READ_BY_ZOO: [&str; 33] = [
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
@@ -39,6 +39,8 @@ const READ_BY_ZOO: [&str; 31] = [
     "bridge.transformer_class",
     "bridge.vision_class",
     "bridge.text_class",
+    "bridge.audio_class",
+    "bridge.parts_in_transformer",
     "bridge.layer_spec",
     "bridge.block_spec",
     "bridge.stack_spec",

@@ -6,7 +6,7 @@ use super::algebra;
 use super::eval::{Evaluator, Locals};
 use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Layout, Rule, Slot};
 use super::span::Span;
-use super::syntax::{self, Body, DefinitionKind, Factor, LayerMark, Name, NamePart, Statement};
+use super::syntax::{self, Body, DefinitionKind, Expr, Factor, LayerMark, Name, NamePart, Statement};
 use super::terms::{Head, Layer, LayerKeys, Section, Segment, Side};
 use super::value::Value;
 use crate::error::{Error, Result};
@@ -167,6 +167,10 @@ impl<'a> Expansion<'a> {
             Statement::Unchanged(body) => {
                 self.run(body, at, locals, &Place { unchanged: true, ..place.clone() })?
             }
+            Statement::Stack { kinds, body } => {
+                let layer = Some(self.among_its_kind(layer, kinds, locals)?);
+                self.run(body, &kinds.span, locals, &Place { layer, ..place.clone() })?;
+            }
             Statement::Require { condition, message, way_out } => {
                 let is_first = self.layout.refusals.iter().all(|(refused, _)| *refused != section);
                 if !self.evaluator.eval(condition, locals)?.is_true() && is_first {
@@ -204,6 +208,28 @@ impl<'a> Expansion<'a> {
         Ok(())
     }
 
+    /// The layer within `stack by`.
+    fn among_its_kind(
+        &mut self,
+        layer: Option<Layer>,
+        kinds: &'a Expr,
+        locals: &mut Locals<'a>,
+    ) -> Result<Layer> {
+        let layer = layer.ok_or_else(|| {
+            kinds.span.error("`stack by` stands within a layer that has a mark such as @pp")
+        })?;
+        let value = self.evaluator.eval(kinds, locals)?;
+        self.evaluator.spend(value.cost(), &kinds.span)?;
+        let all = self.evaluator.blame(&kinds.span, value.list())?;
+        if all.len() != layer.count {
+            let message = format!("this lists {} layers, and there are {}", all.len(), layer.count);
+            return Err(self.evaluator.error(&kinds.span, message));
+        }
+        let own = all[layer.index].to_json();
+        let count = |some: &[Value]| some.iter().filter(|kind| kind.to_json() == own).count();
+        Ok(Layer { place: count(&all[..layer.index]), height: count(all), ..layer })
+    }
+
     /// The place within `under`.
     fn under(
         &mut self,
@@ -224,12 +250,14 @@ impl<'a> Expansion<'a> {
                 if inner.layer.is_some() || index >= place.turns {
                     return Err(expr.span.error("a marked index must be that of one loop over layers"));
                 }
+                let count = place.turns;
                 let pipelined = *mark == LayerMark::Pipeline;
                 let stacked = !pipelined || self.stacks_layers;
                 let numbered =
                     self.spell(&place.sharded, kept.iter().copied().chain([part]), &sharded.span, locals)?;
                 let offset = numbered.len() - index.to_string().len();
-                inner.layer = Some(Layer { index, count: place.turns, pipelined, stacked, offset });
+                inner.layer =
+                    Some(Layer { index, count, pipelined, stacked, offset, place: index, height: count });
                 if stacked {
                     continue;
                 }
@@ -285,7 +313,16 @@ impl<'a> Expansion<'a> {
         };
         let Place { section, layer, unchanged, .. } = *place;
         let minus_one = rule.minus_one && !unchanged;
-        let made = Rule { role: rule.role, section, layer, hf, sharded, minus_one, unchanged };
+        let made = Rule {
+            role: rule.role,
+            section,
+            layer,
+            hf,
+            sharded,
+            minus_one,
+            spares: rule.spares.clone(),
+            unchanged,
+        };
         self.claim(&made, &rule.span)?;
         self.layout.rules.push(made);
         Ok(())

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::algebra::Piece;
 use super::memory::Memory;
+use super::syntax::Spare;
 use super::terms::{Framework, Head, Layer, LayerKeys, Role, Section, Segment, Side};
 use crate::checkpoint::Tensors;
 use crate::error::{Error, Result};
@@ -70,6 +71,8 @@ pub struct Rule {
     pub sharded: Vec<Form>,
     /// The sharded side holds each value minus 1.
     pub minus_one: bool,
+    /// The parts that a Hugging Face form may lack.
+    pub(super) spares: Vec<Spare>,
     /// Under `unchanged`: no Transformer Engine module holds it.
     pub(super) unchanged: bool,
 }
@@ -86,7 +89,7 @@ impl Rule {
 
     /// The stack that this rule's tensors are a layer of, on that side.
     pub fn stack(&self, side: Side) -> Option<Layer> {
-        self.layer.filter(|layer| layer.stacked && side == Side::Sharded)
+        self.layer.and_then(Layer::in_stack).filter(|_| side == Side::Sharded)
     }
 }
 

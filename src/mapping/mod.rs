@@ -27,6 +27,7 @@ mod parse;
 mod primes;
 mod setting;
 mod span;
+mod spare;
 mod stored;
 mod surgery;
 mod syntax;

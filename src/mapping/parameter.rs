@@ -165,7 +165,7 @@ struct Key<'a> {
 
 impl Key<'_> {
     fn place_in_stack(&self) -> Option<usize> {
-        self.layer.filter(|layer| layer.stacked).map(|layer| layer.index)
+        self.layer.and_then(Layer::in_stack).map(|layer| layer.index)
     }
 
     fn experts(&self) -> Option<usize> {
@@ -212,7 +212,7 @@ impl Layout {
             keys.iter().map(|key| ((&key.text, key.place_in_stack()), key)).collect();
         let mut copies = Vec::new();
         for &Alias { ref name, ref of, section, layer, .. } in self.aliases_on(Side::Sharded) {
-            let place = layer.filter(|layer| layer.stacked).map(|layer| layer.index);
+            let place = layer.and_then(Layer::in_stack).map(|layer| layer.index);
             let original = originals.get(&(of, place));
             let original = original.with_context(|| format!("{name} copies {of}, which no rank holds"))?;
             copies.push(Key { text: name.clone(), section, layer, ..**original });

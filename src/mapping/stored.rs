@@ -13,7 +13,8 @@ use crate::tensor::Region;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
     pub role: Role,
-    depth: Depth,
+    /// That of each layer that it holds.
+    depths: Vec<Depth>,
     /// Its layer, or if it is a stack, the first of them.
     pub layer: Option<Layer>,
     /// Without the axis of stacked layers.
@@ -22,7 +23,7 @@ pub struct Stored {
 
 impl Stored {
     pub fn stack(&self) -> Option<Layer> {
-        self.layer.filter(|layer| layer.stacked)
+        self.layer.and_then(Layer::in_stack)
     }
 
     /// How many layers it holds.
@@ -32,11 +33,7 @@ impl Stored {
 
     /// The stage that holds it; of a stack, that of the layer `index`.
     pub fn stage(&self, index: usize, parallelism: &Parallelism) -> Result<usize> {
-        let depth = match self.depth {
-            Depth::Layer { index: first, count } => Depth::Layer { index: first + index, count },
-            other => other,
-        };
-        Ok(parallelism.place(depth, 1)?.pp)
+        Ok(parallelism.place(self.depths[index], 1)?.pp)
     }
 
     /// How many elements of one layer of it a rank holds. Fails where Megatron could not cut it.
@@ -95,24 +92,29 @@ impl Layout {
         // What each rule says of a key: one rule for each layer of a stack.
         let mut by_key = BTreeMap::<String, Vec<Stored>>::new();
         for rule in &self.rules {
-            let layer =
-                rule.layer.map(|layer| if layer.stacked { Layer { index: 0, ..layer } } else { layer });
+            let layer = rule.layer;
             for slot in &rule.sharded[0].slots {
                 let axes = slot.axes[usize::from(slot.is_indexed())..].to_vec();
                 let depth = self.memory.depth(&slot.pattern, Some(rule.role), rule.section, layer);
-                let stored = Stored { role: rule.role, depth, layer, axes };
+                let stored = Stored { role: rule.role, depths: vec![depth], layer, axes };
                 slot.names().for_each(|key| by_key.entry(key).or_default().push(stored.clone()));
             }
         }
         let mut all = BTreeMap::new();
         for (key, mut layers) in by_key {
-            if layers.len() != layers[0].layers() || layers.iter().any(|layer| *layer != layers[0]) {
+            layers.sort_by_key(|stored| stored.layer.map(|layer| layer.place));
+            let first = &layers[0];
+            let is_alike = |stored: &Stored| {
+                (stored.role, &stored.axes, stored.layers()) == (first.role, &first.axes, layers.len())
+            };
+            if !layers.iter().all(is_alike) {
                 bail!(
                     "{key} is not alike in every layer, so the layers cannot be stacked";
                     "this model needs per-layer keys"
                 );
             }
-            all.insert(key, layers.swap_remove(0));
+            let depths = layers.iter().map(|stored| stored.depths[0]).collect();
+            all.insert(key, Stored { depths, ..layers.swap_remove(0) });
         }
         for alias in self.aliases_on(Side::Sharded) {
             all.extend(all.get(&alias.of).map(|stored| (alias.name.clone(), stored.clone())));
@@ -143,7 +145,7 @@ impl Layout {
     pub fn extra_states(&self) -> BTreeSet<String> {
         let mut keys = BTreeSet::new();
         for ExtraState { module, layer, experts, .. } in self.stateful_modules() {
-            let stack = layer.filter(|layer| layer.stacked);
+            let stack = layer.and_then(Layer::in_stack);
             let key = |expert| match (stack, experts) {
                 (Some(Layer { index, count, .. }), Some(experts)) => {
                     format!("{index}.{expert}_{count}.{experts}")

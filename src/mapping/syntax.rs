@@ -50,6 +50,7 @@ pub enum Statement {
     Under { hf: Name, sharded: Name, body: Vec<Statement> },
     Section { section: Section, body: Vec<Statement> },
     Unchanged(Vec<Statement>),
+    Stack { kinds: Expr, body: Vec<Statement> },
     Require { condition: Expr, message: Expr, way_out: Option<Expr> },
     Note(Expr),
     Copy { side: Side, optional: bool, name: Name, of: Name },
@@ -64,6 +65,21 @@ pub struct Rule {
     pub hf: Vec<Form>,
     pub sharded: Vec<Form>,
     pub minus_one: bool,
+    pub spares: Vec<Spare>,
+}
+
+/// A part of the sharded side that a Hugging Face form may lack.
+#[derive(Clone, Debug)]
+pub struct Spare {
+    pub label: String,
+    pub filling: Filling,
+}
+
+#[derive(Clone, Debug)]
+pub enum Filling {
+    Number(f32),
+    /// The part with this label. If that is spare too, it is listed earlier.
+    Copy(String),
 }
 
 /// One way to store a rule's elements.

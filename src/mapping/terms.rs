@@ -208,4 +208,15 @@ pub struct Layer {
     pub stacked: bool,
     /// Where its number stands in a sharded key, or would if it were not stacked: 15 in `decoder.layers.7.mlp`.
     pub offset: usize,
+    /// Its place among the layers that it would be stacked with, and how many those are. Under `stack by`
+    /// they are fewer than all.
+    pub place: usize,
+    pub height: usize,
+}
+
+impl Layer {
+    /// If it is stacked, the same with the `index` and `count` that it has within its stack.
+    pub fn in_stack(self) -> Option<Self> {
+        self.stacked.then_some(Self { index: self.place, count: self.height, ..self })
+    }
 }

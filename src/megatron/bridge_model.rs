@@ -39,6 +39,9 @@ const FROM_CONFIG: [(&str, &str); 4] = [
     ("aux_loss_alpha", "moe_aux_loss_coeff"),
     ("router_aux_loss_coef", "moe_aux_loss_coeff"),
 ];
+/// Fields that `from_auto_config` gives to transformers, which takes no integer for them.
+const FLOATS: [&str; 3] =
+    ["attention_value_scale", "final_logit_softcapping", "moe_router_topk_scaling_factor"];
 /// The `bridge.…` values that name a function, and their fields.
 const FUNCTIONS: [(&str, &str); 3] = [
     ("layer_spec", "transformer_layer_spec"),
@@ -90,6 +93,7 @@ pub fn model(
     let required = |name: &str| {
         class(name)?.with_context(|| format!("the mapping of {} has no `let bridge.{name}`", family.name()))
     };
+    let nests_parts = family.constant("bridge.parts_in_transformer", config, setting)? == true;
     let mut fields = from_flags(flags, setting);
     add_precision(&mut fields, dtype);
     fields.insert("attention_dropout".into(), 0.0.into());
@@ -113,12 +117,19 @@ pub fn model(
         fields.extend(TOKENS.iter().filter_map(|key| Some((key.to_string(), config.get(key)?.clone()))));
         fields.insert("vision_config".into(), part_of_config(config, "vision_config", tower));
         let text = class("text_class")?.map(|class| part_of_config(config, "text_config", class));
-        fields.extend(text.map(|text| ("hf_text_config".into(), text)));
+        fields.extend(
+            text.map(|text| (if nests_parts { "text_config" } else { "hf_text_config" }.into(), text)),
+        );
+        let audio = class("audio_class")?.map(|class| part_of_config(config, "audio_config", class));
+        fields.extend(audio.map(|audio| ("audio_config".into(), audio)));
     }
     for (path, value) in family.run_config_fields(config, setting)? {
         set(&mut fields, &path, value);
     }
     fields.retain(|_, value| !value.is_null());
+    for (_, value) in fields.iter_mut().filter(|(field, _)| FLOATS.contains(&field.as_str())) {
+        *value = value.as_f64().map_or_else(|| value.clone(), Value::from);
+    }
     if let Some(backend) = fields.get_mut("attention_backend") {
         *backend = attention_backend(backend)?;
     }
@@ -135,6 +146,8 @@ pub fn model(
         let is_outside = OF_THE_MODEL.contains(&field.as_str()) || TOKENS.contains(&field.as_str());
         // Latent attention makes its own RoPE.
         let is_outside = is_outside && !(is_latent && field.starts_with("rotary_"));
+        let is_outside =
+            is_outside && !(nests_parts && ["vision_config", "image_token_id"].contains(&&*field));
         if is_outside { &mut model } else { &mut transformer }.insert(field, value);
     }
     model.insert("transformer".into(), transformer.into());

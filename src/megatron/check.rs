@@ -326,9 +326,9 @@ fn other_spec(given: &Flags, expected: &Flags, is_unknown: bool) -> Option<Disag
     differs.then(|| Disagreement::new(SPEC, given, expected.get(SPEC).cloned().unwrap_or_default()))
 }
 
-/// How many MTP layers a run may ask for: one, where the config is silent.
+/// How many MTP layers a run may ask for: one, where the config is silent, and any if it has no key for them.
 fn most_mtp_layers(family: &Family, config: &Config, framework: Framework) -> Result<usize> {
     let with_one = family.flags(config, &Setting { framework, mtp_layers: 1, ..Setting::default() })?;
-    let announced = family.mtp_key(config)?.map(|key| config.size(&key)).transpose()?.flatten();
+    let announced = family.mtp_key(config)?.map_or(Ok(Some(MAX_RANKS)), |key| config.size(&key))?;
     Ok(if with_one.contains_key(MTP_LAYERS) { announced.unwrap_or(1) } else { 0 })
 }

@@ -45,6 +45,7 @@ understood:
   mup_base_hidden_size: {meaning: muP's base width, when: Mup}
   mup_base_head_dim: {meaning: muP's base head size, when: Mup}
   mup_attn_scale_power: {meaning: muP's power of the head size, default: 1, when: Mup}
+  attn_logit_softcapping: {meaning: cap on attention scores}
   window_size: {meaning: sliding window}
   window_attn_skip_freq: {meaning: layers with the window, when: Windows}
   position_embedding_type: {meaning: kind of positions, default: learned_absolute}
@@ -174,6 +175,17 @@ understood:
   zoo_rope_global_factor: {meaning: the RoPE scaling of global layers}
   zoo_sliding_windows: {meaning: each layer's window, also: [sliding_windows]}
   zoo_residual_multiplier: {meaning: the factor on each block's output}
+  zoo_global_kv_channels: {meaning: the head size of global layers}
+  zoo_global_query_groups: {meaning: the KV heads of global layers}
+  zoo_global_rotary_percent: {meaning: the share of pairs that turn in global layers}
+  zoo_keys_as_values: {meaning: keys that serve as values}
+  zoo_kv_shared_layers: {meaning: the layers that share keys and values}
+  zoo_double_wide_mlp: {meaning: wider MLPs in the layers that share keys and values}
+  zoo_layer_input_size: {meaning: the size of per-layer embeddings}
+  zoo_layer_input_vocab_size: {meaning: the vocabulary of per-layer embeddings}
+  zoo_local_query_groups: {meaning: the KV heads of local layers}
+  zoo_value_head_size: {meaning: the size of a value head}
+  zoo_attention_value_scale: {meaning: the scale of values}
   zoo_router_score_function: {meaning: the router's scores}
   zoo_index_topk: {meaning: "index_topk, which is 2048 in slime"}
   zoo_indexer_rope_halves: {meaning: "indexer_rope_interleave, which is on in slime"}
@@ -183,7 +195,6 @@ understood:
   enable_mhc_connections: {meaning: hyper-connections, default: false}
   wide_residual: {meaning: several residual streams, also: [wide_residual_num_streams]}
   heterogeneous_layers_config_path: {meaning: layers that differ, also: [heterogeneous_layers_config_encoded_json]}
-  attn_logit_softcapping: {meaning: cap on attention scores}
   attention_latent_norm_epsilon: {meaning: epsilon of the latent norms, when: LatentAttention}
   activation_func_tanh_clamp_scale: {meaning: soft limit in the activation}
   activation_func_tanh_clamp_scale_linear: {meaning: soft limit in the activation}
@@ -264,7 +275,7 @@ harmless: [
   # Bridge's vision towers, which are checked by their tensors.
   vision_*, language_*, max_vision_*, use_hf_vision_model, "*patch_size", spatial_merge_size, in_channels,
   num_position_embeddings, out_hidden_size, deepstack_visual_indexes, is_vision_language, mm_tokens_per_image,
-  add_encoder, add_decoder, "*dist_train", modality_keys, head_dim,
+  add_encoder, add_decoder, "*dist_train", modality_keys, head_dim, text_config, audio_config,
   # slime's and miles's own: rollouts, rewards and the way weights reach the engine.
   "*rollout*", sglang_*, no_sglang_*, router_*, "*miles_*", "*eval_*", actor_*, critic_*, ref_*, ci_*, debug_*,
   check_*, dump*, "*_debug_*", custom_*_function_path, custom_*_hook_path, custom_*_post_*, custom_rm_path,

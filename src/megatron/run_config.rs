@@ -8,6 +8,28 @@ use serde_json::{Value, json};
 use super::table::MAX_LAYERS;
 use crate::config::Object;
 
+/// Fields that only some of Bridge's models have, and the mapping's flags for the same.
+const OWN_FIELDS: [(&str, &str); 18] = [
+    ("attention_k_eq_v", "zoo_keys_as_values"),
+    ("attention_value_scale", "zoo_attention_value_scale"),
+    ("final_logit_softcapping", "zoo_final_logit_softcapping"),
+    ("full_attention_rope_base", "rotary_base"),
+    ("full_attention_rope_partial_factor", "zoo_global_rotary_percent"),
+    ("full_attn_num_query_groups", "num_query_groups"),
+    ("global_head_dim", "zoo_global_kv_channels"),
+    ("global_kv_channels", "zoo_global_kv_channels"),
+    ("global_rotary_percent", "zoo_global_rotary_percent"),
+    ("num_global_key_value_heads", "zoo_global_query_groups"),
+    ("num_global_query_groups", "zoo_global_query_groups"),
+    ("num_kv_shared_layers", "zoo_kv_shared_layers"),
+    ("per_layer_embed_dim", "zoo_layer_input_size"),
+    ("per_layer_embed_vocab_size", "zoo_layer_input_vocab_size"),
+    ("scale_embeddings_by_hidden_size", "zoo_scale_embedding"),
+    ("sliding_window_rope_base", "zoo_rope_local_base_freq"),
+    ("swa_num_query_groups", "zoo_local_query_groups"),
+    ("use_double_wide_mlp", "zoo_double_wide_mlp"),
+];
+
 /// `model` is the file's section of that name. From Bridge 0.8 on, most fields are in its `transformer`.
 pub fn as_args(mut model: Object) -> Object {
     let mut args = match model.shift_remove("transformer") {
@@ -27,6 +49,7 @@ pub fn as_args(mut model: Object) -> Object {
     keep_foreign_code(&mut args);
     translate_activation(&mut args);
     translate_local_layers(&mut args);
+    translate_own_fields(&mut args);
     args
 }
 
@@ -91,10 +114,32 @@ fn translate_activation(args: &mut Object) {
 
 /// A model with local and global layers has a pattern of them, a plain window size and two RoPE bases.
 fn translate_local_layers(args: &mut Object) {
-    let Some(pattern) = args.shift_remove("interleaved_attn_pattern") else { return };
-    if let (Some(local), Some(1)) = (pattern[0].as_u64(), pattern[1].as_u64()) {
-        args.insert("window_attn_skip_freq".into(), local.saturating_add(1).into());
+    if let Some(layers) = args.shift_remove("hybrid_attention_pattern") {
+        args.insert("window_attn_skip_freq".into(), layers);
+        let value_size = args.shift_remove("v_head_dim");
+        args.extend(value_size.map(|size| ("zoo_value_head_size".into(), size)));
+        return translate_window_and_bases(args);
     }
+    let Some(pattern) = args.shift_remove("interleaved_attn_pattern") else { return };
+    let layers = args.get("num_layers").and_then(Value::as_u64).unwrap_or(0).min(MAX_LAYERS as u64);
+    let local_layers = match (pattern[0].as_u64(), pattern[1].as_u64()) {
+        (Some(local), Some(1)) => Some(local.saturating_add(1).into()),
+        (Some(local), Some(global)) => {
+            let period = local.saturating_add(global).max(1);
+            Some((0..layers).map(|layer| u8::from(layer % period < local)).collect())
+        }
+        _ => pattern
+            .as_array()
+            .map(|kinds| kinds.iter().map(|kind| u8::from(kind == "sliding_attention")).collect()),
+    };
+    args.extend(local_layers.map(|layers: Value| ("window_attn_skip_freq".into(), layers)));
+    translate_window_and_bases(args);
+    if let Some(factor) = args.shift_remove("rope_scaling_factor") {
+        args.insert("zoo_rope_global_factor".into(), factor);
+    }
+}
+
+fn translate_window_and_bases(args: &mut Object) {
     if let Some(tokens) = args.get("window_size").and_then(Value::as_i64) {
         args.insert("window_size".into(), json!([tokens.saturating_sub(1), 0]));
     }
@@ -102,8 +147,31 @@ fn translate_local_layers(args: &mut Object) {
         args.insert("zoo_rope_local_base_freq".into(), bases[0].clone());
         args.insert("rotary_base".into(), bases[1].clone());
     }
-    if let Some(factor) = args.shift_remove("rope_scaling_factor") {
-        args.insert("zoo_rope_global_factor".into(), factor);
+}
+
+fn translate_own_fields(args: &mut Object) {
+    for (field, ours) in OWN_FIELDS {
+        if let Some(value) = args.shift_remove(field) {
+            args.insert(ours.into(), value);
+        }
+    }
+    // The attention that has this field gives every other layer the window.
+    if let Some(size) = args.shift_remove("query_pre_attn_scalar") {
+        args.insert("zoo_query_pre_attn_scalar".into(), size);
+        args.insert("window_attn_skip_freq".into(), 2.into());
+    }
+    // Bridge takes a cap of 0 for none.
+    if let Some(cap) = args.get_mut("zoo_final_logit_softcapping").filter(|cap| cap.as_f64() == Some(0.0)) {
+        *cap = Value::Null;
+    }
+    // Attention with global heads of their own has these norms, whatever the field says.
+    if args.contains_key("zoo_global_kv_channels") {
+        args.insert("qk_layernorm".into(), true.into());
+    }
+    if let Some(Value::Array(layers)) = args.get_mut("window_attn_skip_freq") {
+        for layer in layers.iter_mut().filter(|layer| !layer.is_number()) {
+            *layer = u8::from(*layer == true || *layer == "sliding_attention").into();
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::blocks::{
 };
 use super::branches::Branch;
 use super::gated_streams::Gates;
+use super::layer_inputs::LayerInput;
 use super::ngrams::NGrams;
 use super::rope::Rotary;
 use super::streams::Connection;
@@ -35,6 +36,7 @@ pub enum Block {
     Grouped(GroupedAttention),
     Latent(LatentAttention),
     Delta(DeltaNet),
+    LayerInput(LayerInput),
     Mamba(Mamba),
     Mlp(Mlp),
     Moe(Moe),
@@ -66,6 +68,9 @@ macro_rules! projections {
                     all.extend([query, key, weights]);
                 }
                 all.push(output);
+            }
+            Block::LayerInput(LayerInput { projection, gate, output, .. }) => {
+                all.extend([projection, gate, output])
             }
             Block::Moe(Moe { logits, ups, downs, latent, shared, shared_gate, .. }) => {
                 all.push(logits);

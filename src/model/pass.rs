@@ -61,6 +61,7 @@ pub struct Routes {
 
 impl Pass<'_> {
     pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
+        self.keep_embedding(layer, state)?;
         for sublayer in &layer.sublayers {
             if let Some(connection) = &sublayer.connection {
                 let (x, writing) = self.read_streams(connection, &state.hidden)?;
@@ -101,6 +102,7 @@ impl Pass<'_> {
             Block::Grouped(block) => self.grouped_attention(block, x, kept),
             Block::Latent(block) => self.latent_attention(block, x, selected),
             Block::Delta(block) => self.delta_net(block, x),
+            Block::LayerInput(block) => self.layer_input(block, x, kept),
             Block::Mamba(block) => {
                 let all = self.project(&block.input, x)?;
                 self.project(&block.output, &self.device.state_space(&all, &block.space, self.length)?)

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use super::Network;
 use super::blocks::{Keys, Nonlinearity};
-use super::keys_values::Values;
+use super::keys_values::{Sharing, Values};
 use super::layer::{Block, Layer};
 use super::rope::{Rotary, Scaling};
 use super::streams::Connection;
@@ -83,6 +83,9 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("query_scale_by_position", or_none(block.query_scale)),
             ]);
             all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
+            if block.sharing == Sharing::Reads {
+                all.push(("shares_keys_and_values", "true".into()));
+            }
             if let Values::Scaled(factor) = block.values {
                 all.push(("attention_value_scale", factor.to_string()));
             }
@@ -114,7 +117,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
             all.extend(router_settings(&moe.router));
             all.extend(mlp_settings(moe.nonlinearity));
         }
-        Block::Parallel(_) => {}
+        Block::LayerInput(_) | Block::Parallel(_) => {}
     }
     all
 }

@@ -6,7 +6,7 @@ use super::PLAIN_WAY_OUT;
 use super::config::{quantization_of, with_quantization};
 use super::declared::Declared;
 use super::parts::{Form, Found, take_weight};
-use super::{Declaration, Loaders, Quantization, QuantizedWeight};
+use super::{Declaration, Loaders, Quantization, QuantizedWeight, joint_blocks};
 use crate::checkpoint::{Checkpoint, Tensors, leaf_of, module_of};
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
@@ -50,7 +50,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
     let block = quantization_of(&config).cloned().unwrap_or_default();
     let declared = Declared::read(&declaration.block).context("config.json: quantization_config")?;
 
-    let mut found = Vec::new();
+    let mut found = joint_blocks::take_all(&mut tensors, &declared, &config)?;
     let forms: Vec<_> = tensors.keys().filter_map(|name| Form::of(name, &tensors, &declared)).collect();
     for (name, form) in forms {
         let weight = take_weight(&name, form, &declared, &mut tensors)?;

@@ -20,6 +20,7 @@ mod dequantize;
 mod encode;
 mod importance;
 mod input;
+mod joint_blocks;
 mod kernels;
 mod loaders;
 mod modelopt;

@@ -36,7 +36,18 @@ understood:
   residual_multiplier: {type: positive}
   logits_scaling: {type: positive}
   final_logit_softcapping: {type: positive or null}
-  use_bidirectional_attention: {type: flag or bit or null}
+  use_bidirectional_attention: {type: flag or bit or 'vision' or 'all' or null}
+  attn_logit_softcapping: {type: positive or null}
+  attention_value_scale: {type: positive or null}
+  global_head_dim: {type: size}
+  num_global_key_value_heads: {type: size or null}
+  attention_k_eq_v: {type: flag or bit or null}
+  num_kv_shared_layers: {type: count}
+  use_double_wide_mlp: {type: flag or bit or null}
+  hidden_size_per_layer_input: {type: count or null}
+  vocab_size_per_layer_input: {type: count or null}
+  enable_moe_block: {type: flag or bit or null}
+  top_k_experts: {type: count or null}
 
   layer_types: {type: list of name or null}
   sliding_window: {type: count or null}
@@ -130,7 +141,7 @@ understood:
   n_shared_experts: {type: count or null, also: [moe_num_shared_experts, num_shared_experts]}
   shared_expert_intermediate_size: {type: count or null}
   norm_topk_prob: {type: flag or bit, default: true}
-  routed_scaling_factor: {type: positive, default: 1}
+  routed_scaling_factor: {type: positive or null, default: 1}
   router_scaling_factor: {type: positive, default: 1}
   scoring_func: {type: name or null}
   topk_method: {type: name or null, default: noaux_tc}
@@ -186,7 +197,7 @@ harmless: [
   is_encoder_decoder, is_decoder, add_cross_attention, tie_encoder_decoder, tf_legacy_loss,
   # Parts that are checked elsewhere.
   quantization_config, vision_config, mm_tokens_per_image, projection_layer_norm_eps, use_unified_vision_chunk,
-  video_placeholder,
+  video_placeholder, audio_config, vision_soft_tokens_per_image,
   # Precision, kernels and caches.
   "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
   pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,

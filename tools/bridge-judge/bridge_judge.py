@@ -23,6 +23,7 @@ from megatron.bridge import AutoBridge
 from megatron.core.utils import unwrap_model
 
 import remote_code
+import retired_families
 from bridge_compare import compare_logits, compare_tensors, compare_with_file
 from bridge_model import Model, Ranks, build, load_by_itself, load_for_training
 
@@ -103,6 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> int:
     transformers.logging.disable_progress_bar()
     remote_code.register()
+    retired_families.register()
     gc.freeze()  # A rank's collector would otherwise visit, and so copy, all that the imports made.
     parser = make_parser()
     command = parser.parse_args()

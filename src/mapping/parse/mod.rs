@@ -246,6 +246,10 @@ impl Cursor {
                 Statement::Section { section, body: self.block()? }
             }
             "unchanged" => Statement::Unchanged(self.block()?),
+            "stack" => {
+                self.expect("by")?;
+                Statement::Stack { kinds: self.expr()?, body: self.block()? }
+            }
             "require" => {
                 let condition = self.expr()?;
                 self.expect(",")?;

@@ -4,7 +4,9 @@ use super::cursor::{Cursor, is_word};
 use crate::error::Result;
 use crate::mapping::algebra;
 use crate::mapping::span::Span;
-use crate::mapping::syntax::{Axis, Factor, Form, Item, LayerMark, Name, NamePart, Part, Rule};
+use crate::mapping::syntax::{
+    Axis, Factor, Filling, Form, Item, LayerMark, Name, NamePart, Part, Rule, Spare,
+};
 use crate::mapping::terms::{Mark, Role};
 
 const MARKS: [(&str, Mark); 4] =
@@ -23,6 +25,7 @@ impl Cursor {
         if minus_one {
             self.expect("1")?;
         }
+        let spares = if self.eat_joint("spare") { self.commas(Self::spare)? } else { Vec::new() };
         let (given_hf, given_sharded) = (hf.clone(), sharded.clone());
         fill_shapes(&mut hf, [&given_hf, &given_sharded])?;
         fill_shapes(&mut sharded, [&given_sharded, &given_hf])?;
@@ -30,9 +33,20 @@ impl Cursor {
         if let Some(marked) = hf.iter().find(|form| form.has_mark() && !sharded[0].has_mark()) {
             return Err(marked.span.error("a mark such as @tp belongs on the right of `<=>`"));
         }
-        let rule = Rule { span: self.since(start), role, hf, sharded, minus_one };
+        let rule = Rule { span: self.since(start), role, hf, sharded, minus_one, spares };
         algebra::check(&rule)?;
         Ok(rule)
+    }
+
+    fn spare(&mut self) -> Result<Spare> {
+        let label = self.word("a part's label")?.as_str().to_owned();
+        self.expect("=")?;
+        let filling = match self.word("0, 1 or another part's label")?.as_str() {
+            "0" => Filling::Number(0.0),
+            "1" => Filling::Number(1.0),
+            other => Filling::Copy(other.to_owned()),
+        };
+        Ok(Spare { label, filling })
     }
 
     fn forms(&mut self) -> Result<Vec<Form>> {

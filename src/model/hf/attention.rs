@@ -46,13 +46,8 @@ impl Reader<'_> {
         index: usize,
         window: Option<usize>,
     ) -> Result<GroupedAttention> {
-        let (settings, hidden, sliding) = (&self.config.settings, self.hidden, window.is_some());
-        let HeadSizes { heads, groups, key_size: size, value_size } =
-            self.config.head_sizes(index, sliding, self.head_size)?;
-        ensure!(
-            size == self.config.head_size_of_kind(sliding, self.head_size)?,
-            "config.json: per_layer_config gives layers of one kind unlike values of head_dim"
-        );
+        let (settings, hidden) = (&self.config.settings, self.hidden);
+        let HeadSizes { heads, groups, key_size: size, value_size } = self.sizes_of_layer(index, window)?;
         let fused = scope.has("qkv_proj.weight");
         // A gated query head is followed by its gate.
         let gated = !fused && scope.linear_shape("q_proj")?[0] == 2 * heads * size;
@@ -83,19 +78,24 @@ impl Reader<'_> {
             true => self.rotaries.for_window(window).placed(0, self.config.conventions.interleaved_rope),
             false => self.rotaries.full.still(),
         };
+        let own = |key| match self.config.conventions.own_settings.iter().any(|own| own == key) {
+            true => settings.positive(key),
+            false => Ok(None),
+        };
+        let (value_scale, score_cap) = (own("attention_value_scale")?, own("attn_logit_softcapping")?);
         Ok(GroupedAttention {
             qkv,
             layout,
             query_scale: self.config.query_scale()?,
             wide_norms: norms.across_heads,
             gates: gated.then(|| starts(size, heads, step)),
-            values: Values::Plain,
+            values: value_scale.map_or(Values::Plain, |factor| Values::Scaled(factor as f32)),
             sharing: Sharing::Own,
             rotary,
             scale: settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5) as f32,
-            score_cap: None,
+            score_cap: score_cap.map(|cap| cap as f32),
             window,
-            sinks: scope.optional("sinks", &[heads])?,
+            sinks: scope.optional(scope.either(&["sinks", "attention_sink_bias"]), &[heads])?,
             indexer: None,
             output: scope.linear("o_proj", hidden, heads * value_size)?,
         })

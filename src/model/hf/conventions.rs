@@ -31,6 +31,12 @@ pub struct Conventions {
     pub refused: Vec<String>,
     pub zero_centred_norms: bool,
     pub heads_by_kind: HeadsByKind,
+    /// Settings that are refused for other model types, and that this one computes or does not read.
+    pub own_settings: Vec<String>,
+    /// Its layers are [scaled ones](crate::model::scaled_layers), and the last never has a window.
+    pub scaled_layers: bool,
+    /// `gelu` is an old name of GELU's tanh approximation.
+    pub gelu_is_tanh: bool,
     /// Attention has no positions, whatever the config says of RoPE.
     pub no_rope: bool,
     /// If the model has a sliding window, the layers without it have no RoPE.
@@ -81,6 +87,8 @@ pub enum Windows {
     Periodic,
     /// All but the last of every `sliding_window_pattern`, and with a RoPE base of their own.
     Local,
+    /// Those of `hybrid_layer_pattern`, or else all but the first and every sixth. MTP layers have it too.
+    Inner,
 }
 
 pub fn record(model_type: &str) -> Option<(&'static String, &'static Conventions)> {
@@ -103,8 +111,12 @@ impl Conventions {
     }
 
     fn from_flags(flags: &Settings) -> Result<Self> {
+        let scaled_layers = flags.get("zoo_global_kv_channels").is_some();
         Ok(Self {
             inferred: true,
+            scaled_layers,
+            heads_by_kind: if scaled_layers { HeadsByKind::GlobalKeys } else { HeadsByKind::Alike },
+            always_normalised_router: scaled_layers,
             zero_centred_norms: flags.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
             no_rope: flags.text("position_embedding_type")? == Some("none"),
             rope_only_with_window: flags.get("no_rope_freq").is_some() && flags.get("window_size").is_some(),
@@ -120,7 +132,7 @@ impl Conventions {
             multipliers: flags.is_set("use_mup")?,
             windows: match flags.get("window_size") {
                 None => Windows::Never,
-                Some(_) if flags.is_set("zoo_post_layernorms")? => Windows::Local,
+                Some(_) if scaled_layers || flags.is_set("zoo_post_layernorms")? => Windows::Local,
                 Some(_) => Windows::Late,
             },
             ..Self::default()

@@ -13,7 +13,14 @@ ernie4_5_moe: {interleaved_rope: true, always_normalised_router: true}
 exaone4: {windows: periodic, rope_only_with_window: true}
 exaone_moe: {windows: periodic, rope_only_with_window: true, mtp_has_own_window: true,
   refused: [swiglu_limits]}
+gemma: {zero_centred_norms: true, scaled_embedding: true, gelu_is_tanh: true}
+gemma2: {windows: alternate, zero_centred_norms: true, scaled_embedding: true,
+  own_settings: [attn_logit_softcapping]}
 gemma3: {windows: local, zero_centred_norms: true, scaled_embedding: true}
+gemma4: {scaled_layers: true, windows: local, heads_by_kind: global_keys, scaled_embedding: true,
+  always_normalised_router: true, own_settings: [use_bidirectional_attention]}
+gemma4_unified: {scaled_layers: true, windows: local, heads_by_kind: global_keys, scaled_embedding: true,
+  own_settings: [use_bidirectional_attention]}
 glm: {interleaved_rope: true}
 glm4: {interleaved_rope: true}
 glm4_moe: {}
@@ -30,6 +37,8 @@ kimi_k2: {defaults_of: deepseek_v3}
 kimi_k25: {}
 llama: {}
 mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
+mimo_v2_flash: {windows: inner, heads_by_kind: twice_local,
+  own_settings: [attention_chunk_size, attention_value_scale]}
 minimax_m2: {always_normalised_router: true}
 ministral: {windows: listed}
 # transformers loads a Mistral that has `layer_types` as Ministral, which follows them.

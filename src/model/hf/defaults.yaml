@@ -34,10 +34,51 @@ exaone_moe: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_a
   num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, num_experts_per_tok: 8,
   n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
+gemma: {vocab_size: 256000, hidden_size: 3072, num_hidden_layers: 28, num_attention_heads: 16,
+  num_key_value_heads: 16, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true,
+  hidden_act: gelu_pytorch_tanh, max_position_embeddings: 8192, rope_theta: 10000.0}
+gemma2: {vocab_size: 256000, hidden_size: 2304, num_hidden_layers: 26, num_attention_heads: 8,
+  num_key_value_heads: 4, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_activation: gelu_pytorch_tanh,
+  final_logit_softcapping: 30.0, max_position_embeddings: 8192, query_pre_attn_scalar: 256,
+  attn_logit_softcapping: 50.0, sliding_window: 4096, rope_theta: 10000.0}
 gemma3: {vocab_size: 262208, hidden_size: 2304, num_hidden_layers: 26, num_attention_heads: 8,
   num_key_value_heads: 4, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_activation: gelu_pytorch_tanh,
   max_position_embeddings: 131072, query_pre_attn_scalar: 256, sliding_window: 4096, rope_theta: 1000000.0,
   rope_local_base_freq: 10000.0}
+gemma4:
+  vocab_size: 262144
+  hidden_size: 2304
+  num_hidden_layers: 30
+  num_attention_heads: 8
+  num_key_value_heads: 4
+  head_dim: 256
+  rms_norm_eps: 1.0e-06
+  tie_word_embeddings: true
+  hidden_activation: gelu_pytorch_tanh
+  max_position_embeddings: 131072
+  hidden_size_per_layer_input: 256
+  vocab_size_per_layer_input: 262144
+  sliding_window: 512
+  rope_theta: 1000000.0
+  partial_rotary_factor: 0.25
+  rope_parameters: {rope_type: proportional}
+  rope_local_base_freq: 10000.0
+gemma4_unified:
+  vocab_size: 262144
+  hidden_size: 2304
+  num_hidden_layers: 30
+  num_attention_heads: 8
+  num_key_value_heads: 4
+  head_dim: 256
+  rms_norm_eps: 1.0e-06
+  tie_word_embeddings: true
+  hidden_activation: gelu_pytorch_tanh
+  max_position_embeddings: 262144
+  sliding_window: 1024
+  rope_theta: 1000000.0
+  partial_rotary_factor: 0.25
+  rope_parameters: {rope_type: proportional}
+  rope_local_base_freq: 10000.0
 glm: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 40, num_attention_heads: 32,
   num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.5625e-07, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 131072, rope_theta: 10000.0, partial_rotary_factor: 0.5}
@@ -102,6 +143,11 @@ kimi_k25: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_att
 llama: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
   rope_theta: 10000.0}
+mimo_v2_flash: {vocab_size: 152576, hidden_size: 4096, num_hidden_layers: 48, num_attention_heads: 64,
+  num_key_value_heads: 4, head_dim: 192, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, attention_value_scale: 0.707, sliding_window: 128,
+  v_head_dim: 128, num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true,
+  routed_scaling_factor: 1.0, rope_theta: 5000000.0, partial_rotary_factor: 0.334, rope_local_base_freq: 10000.0}
 minimax_m2: {vocab_size: 200064, hidden_size: 3072, num_hidden_layers: 62, num_attention_heads: 48,
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 196608, num_experts_per_tok: 8, rope_theta: 5000000.0}

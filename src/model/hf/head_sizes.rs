@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::ConfigView;
+use super::{ConfigView, Reader};
 use crate::config::{Object, PER_LAYER, Settings};
 use crate::error::{Result, bail, ensure};
 
@@ -29,8 +29,19 @@ pub enum HeadsByKind {
     /// Without `per_layer_config`, the others have `global_head_dim`. Where their keys serve as values,
     /// they also have `num_global_key_value_heads`.
     GlobalKeys,
-    /// They have twice the key heads. In both kinds, values have `v_head_dim`.
+    /// They have twice the key heads, or `swa_num_key_value_heads`. In both kinds, values have `v_head_dim`.
     TwiceLocal,
+}
+
+impl Reader<'_> {
+    pub(super) fn sizes_of_layer(&self, layer: usize, window: Option<usize>) -> Result<HeadSizes> {
+        let sizes = self.config.head_sizes(layer, window.is_some(), self.head_size)?;
+        ensure!(
+            sizes.key_size == self.config.head_size_of_kind(window.is_some(), self.head_size)?,
+            "config.json: per_layer_config gives layers of one kind unlike values of head_dim"
+        );
+        Ok(sizes)
+    }
 }
 
 impl ConfigView<'_> {
@@ -61,7 +72,7 @@ impl ConfigView<'_> {
     }
 
     /// `usual` is the size of a head where nothing says otherwise.
-    pub(super) fn head_sizes(&self, layer: usize, sliding: bool, usual: usize) -> Result<HeadSizes> {
+    fn head_sizes(&self, layer: usize, sliding: bool, usual: usize) -> Result<HeadSizes> {
         let (settings, kind, own) =
             (&self.settings, self.conventions.heads_by_kind, self.own_settings(layer)?);
         let own = Settings::new("config.json: per_layer_config", [&own]);
@@ -79,7 +90,9 @@ impl ConfigView<'_> {
         }
         let mut value_size = key_size;
         if kind == HeadsByKind::TwiceLocal {
-            groups *= 1 + usize::from(sliding);
+            if sliding {
+                groups = settings.size("swa_num_key_value_heads")?.unwrap_or(2 * groups);
+            }
             value_size = settings.required_size("v_head_dim")?;
         }
         ensure!(heads.is_multiple_of(groups), "config.json: {heads} heads cannot share {groups} key heads");

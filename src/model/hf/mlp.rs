@@ -61,6 +61,8 @@ impl Reader<'_> {
     fn glu(&self) -> Result<Glu> {
         let settings = &self.config.settings;
         let activation = activation(settings, "hidden_activation|hidden_act")?;
+        let is_tanh = activation == Some(Activation::Gelu) && self.config.conventions.gelu_is_tanh;
+        let activation = if is_tanh { Some(Activation::GeluTanh) } else { activation };
         if self.config.conventions.clamped_experts {
             // The kernels have this one slope built in, as Megatron has.
             settings.allow("swiglu_alpha", &[json!(1.702)])?;
@@ -85,7 +87,7 @@ impl Reader<'_> {
     }
 
     /// An MLP of the given inner width, or else of the one that its tensors have.
-    fn mlp(&self, scope: &Scope, hidden: usize, width: Option<usize>) -> Result<Mlp> {
+    pub(super) fn mlp(&self, scope: &Scope, hidden: usize, width: Option<usize>) -> Result<Mlp> {
         let [gate, up, down] =
             if scope.has("w2.weight") { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
         let width = width.unwrap_or(scope.linear_shape(down)?[1]);
@@ -99,9 +101,12 @@ impl Reader<'_> {
         Ok(Mlp { up, nonlinearity: self.nonlinearity()?, down: scope.linear(down, hidden, width)? })
     }
 
-    fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
+    pub(super) fn moe(&self, scope: &Scope, experts: &Scope) -> Result<Moe> {
         let has_weight = |module: &&str| scope.has(&format!("{module}.weight"));
-        let gate = ["router", "router.gate", "router.layer"].into_iter().find(has_weight).unwrap_or("gate");
+        let gate = ["router", "router.gate", "router.layer", "router.proj"]
+            .into_iter()
+            .find(has_weight)
+            .unwrap_or("gate");
         let [count, _] = scope.linear_shape(gate)?;
         let latent = self.latent_projections(scope)?;
         let outer = latent.as_ref().map_or(self.hidden, |[narrow, _]| narrow.outputs());
@@ -204,7 +209,7 @@ impl Reader<'_> {
             score,
             bias,
             groups: groups.map(|((count, kept), best)| Groups { count, kept, best }),
-            top_k: settings.required_size("num_experts_per_tok|moe_k|experts_per_token")?,
+            top_k: settings.required_size("num_experts_per_tok|moe_k|experts_per_token|top_k_experts")?,
             normalise: normalise || conventions.always_normalised_router,
             scale: settings.number("router_scaling_factor|routed_scaling_factor")?.unwrap_or(1.0) as f32,
         };

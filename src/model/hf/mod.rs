@@ -11,6 +11,7 @@ mod head_sizes;
 mod mlp;
 mod multipliers;
 mod positions;
+mod scaled_layers;
 mod single_blocks;
 mod streams;
 
@@ -38,8 +39,15 @@ const DECODERS: [&str; 5] =
     ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
 const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
 /// Modules that only images and video reach.
-const TOWERS: [&str; 5] =
-    ["visual.", "vision_tower.", "vision_model.", "multi_modal_projector.", "mm_projector."];
+const TOWERS: [&str; 7] = [
+    "embed_vision.",
+    "vision_embedder.",
+    "visual.",
+    "vision_tower.",
+    "vision_model.",
+    "multi_modal_projector.",
+    "mm_projector.",
+];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
 const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
 /// Settings of other architectures that leave no trace in the tensors, and are not computed here.
@@ -76,6 +84,7 @@ impl<'a> ConfigView<'a> {
         let keys = match self.single_blocks()? {
             // Such configs may have the other keys too, which their code does not read.
             Some(_) => "layer_norm_epsilon",
+            None if self.conventions.windows == Windows::Inner => "layernorm_epsilon|rms_norm_eps",
             None => "rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps",
         };
         let epsilon = self.settings.required(keys, Settings::number)?;
@@ -159,7 +168,8 @@ pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
 impl<'a> Reader<'a> {
     fn new(config: ConfigView<'a>) -> Result<Self> {
         let settings = &config.settings;
-        FOREIGN.iter().try_for_each(|key| settings.allow(key, &[json!(false)]))?;
+        let is_foreign = |key: &&&str| !config.conventions.own_settings.iter().any(|own| own == **key);
+        FOREIGN.iter().filter(is_foreign).try_for_each(|key| settings.allow(key, &[json!(false)]))?;
         settings.allow("is_causal", &[json!(true)])?;
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
         config.conventions.refused.iter().try_for_each(|key| settings.allow_only_zeros(key))?;
@@ -185,7 +195,10 @@ impl<'a> Reader<'a> {
         let single_blocks = self.config.single_blocks()?;
         let count = single_blocks.map_or_else(|| settings.required_size("num_hidden_layers"), Ok)?;
         let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
-        let layers = (0..count).map(layer).collect::<Result<Vec<_>>>()?;
+        let layers = match self.config.conventions.scaled_layers {
+            true => self.scaled_layers(&decoder, count)?,
+            false => (0..count).map(layer).collect::<Result<Vec<_>>>()?,
+        };
         check_first_indexer(&layers)?;
         let mtp = match single_blocks {
             Some(_) => self.mtp_of_single_blocks(root),
@@ -264,6 +277,8 @@ impl<'a> Reader<'a> {
         // `post_attention_layernorm` is the norm before the MLP, unless the layer has another for that.
         let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
             ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+        } else if scope.has("pre_mlp_layernorm.weight") {
+            ["post_self_attn_layernorm", "pre_mlp_layernorm", "post_mlp_layernorm"]
         } else {
             ["post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"]
         };
@@ -282,7 +297,7 @@ impl<'a> Reader<'a> {
         Ok(Layer::new(vec![mixer, mlp]))
     }
 
-    /// MTP layer `index`, under any of the three sets of names that checkpoints use for it.
+    /// MTP layer `index`, under any of the sets of names that checkpoints use for it.
     fn mtp<'w>(
         &self,
         root: &Scope<'w>,
@@ -295,11 +310,14 @@ impl<'a> Reader<'a> {
         }
         let appended = decoder.at(format_args!("layers.{}", layers + index));
         let listed = decoder.at(format_args!("mtp_layers.{index}"));
+        let windowed = decoder.at(format_args!("mtp.layers.{index}"));
         let apart = root.at(format_args!("mtp.layers.{index}"));
         let (layer, joint, [embedding, hidden, join, last]) = if appended.has("eh_proj.weight") {
             let last =
                 if appended.has("final_layernorm.weight") { "final_layernorm" } else { "shared_head.norm" };
             (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", last])
+        } else if windowed.exists() {
+            (&windowed, windowed.clone(), ["enorm", "hnorm", "eh_proj", "final_layernorm"])
         } else if listed.exists() {
             (
                 &listed,
@@ -312,7 +330,7 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let mut layer = self.layer(layer, layers - 1)?;
+        let mut layer = self.layer(layer, self.config.layer_like_mtp(layers)?)?;
         if self.config.conventions.mtp_has_own_window {
             layer.set_positions(self.config.mtp_window(index)?, &self.rotaries.full);
         }

@@ -46,12 +46,16 @@ impl<'a> ConfigView<'a> {
         let all = self.settings.get("rope_parameters").and_then(Value::as_object);
         let kind = if sliding { "sliding_attention" } else { "full_attention" };
         let own = all.and_then(|all| all.get(kind)?.as_object());
-        let apart = sliding && self.has_local_rope();
+        let apart = (sliding && self.has_local_rope()) || (own.is_some() && self.conventions.scaled_layers);
         Settings::new(SUBJECT, own.into_iter().chain(all.filter(|_| !apart)))
     }
 
     fn rope_base(&self, sliding: bool) -> Result<f64> {
         let local = self.settings.positive("rope_local_base_freq")?.filter(|_| sliding);
+        if sliding && self.conventions.windows == Windows::Inner {
+            let keys = "rope_parameters.sliding_attention.rope_theta|swa_rope_theta|rope_local_base_freq";
+            return self.settings.required(keys, Settings::positive);
+        }
         Ok(self.rope(sliding).positive("rope_theta")?.or(local).unwrap_or(10_000.0))
     }
 
@@ -65,6 +69,7 @@ impl<'a> ConfigView<'a> {
                 .context("config.json");
         }
         let size = match rope.number("partial_rotary_factor")? {
+            _ if self.conventions.scaled_layers && self.rope_scaling(sliding)? == Scaling::None => head_size,
             Some(share) => (head_size as f64 * share) as usize,
             None => self.settings.whole("rotary_dim")?.unwrap_or(head_size),
         };
@@ -217,6 +222,16 @@ impl<'a> ConfigView<'a> {
         }
     }
 
+    /// The one of the decoder's `layers` whose settings an MTP layer has.
+    pub(super) fn layer_like_mtp(&self, layers: usize) -> Result<usize> {
+        if self.conventions.windows != Windows::Inner {
+            return Ok(layers - 1);
+        }
+        let windows = (0..layers).map(|layer| self.window(layer)).collect::<Result<Vec<_>>>()?;
+        let first = windows.iter().position(Option::is_some);
+        first.context("config.json: the MTP layers have the sliding window, and no layer of the decoder has")
+    }
+
     /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
         let (settings, conventions) = (&self.settings, &self.conventions);
@@ -227,10 +242,19 @@ impl<'a> ConfigView<'a> {
         };
         let sliding = match (conventions.windows, self.layer_type(layer)?) {
             _ if !switched_on => false,
+            _ if conventions.scaled_layers && Some(layer + 1) == settings.size("num_hidden_layers")? => false,
             (Windows::Always, _) | (Windows::Listed, None) => true,
             (Windows::Never, _) if !conventions.inferred => false,
             (_, Some(kind)) => kind == "sliding_attention",
             (Windows::Never, None) => false,
+            (Windows::Inner, None) => {
+                match settings.read("hybrid_layer_pattern", "a list", Value::as_array)? {
+                    Some(kinds) => kinds
+                        .get(layer)
+                        .map_or_else(|| settings.refuse("hybrid_layer_pattern"), |kind| Ok(kind == 1))?,
+                    None => layer > 0 && !(layer + 1).is_multiple_of(6),
+                }
+            }
             (Windows::Late, None) => layer >= border.unwrap_or(0),
             (Windows::Alternate, None) => {
                 layer.is_multiple_of(2) && border.is_none_or(|border| layer < border)

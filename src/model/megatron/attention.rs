@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::hybrid::{Attention, Letter};
-use super::positions::{Mark, head_size};
+use super::positions::Mark;
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
@@ -150,10 +150,11 @@ impl Reader<'_> {
         module: &str,
         index: usize,
     ) -> Result<GroupedAttention> {
-        let (args, size) = (&self.args, head_size(self.args)?);
+        let (args, window) = (&self.args, self.window(index)?);
+        let (own_groups, size, value_size) = self.heads_of_kind(window.is_some())?;
         let heads = args.required_size("num_attention_heads")?;
         let grouped = args.flag("group_query_attention")? != Some(false);
-        let groups = args.size("num_query_groups")?.filter(|_| grouped).unwrap_or(heads);
+        let groups = own_groups.or(args.size("num_query_groups")?.filter(|_| grouped)).unwrap_or(heads);
         if !heads.is_multiple_of(groups) {
             return Err(unfit(format!("{heads} heads do not form {groups} query groups")));
         }
@@ -161,7 +162,7 @@ impl Reader<'_> {
             (heads / groups, args.is_set("attention_output_gate")? || args.is_set("use_gated_attention")?);
 
         // Each group holds its queries, their gates, its key and its value.
-        let group = (share * (1 + usize::from(gated)) + 2) * size;
+        let group = (share * (1 + usize::from(gated)) + 1) * size + value_size;
         let biased = self.biased || args.is_set("add_qkv_bias")?;
         let qkv = scope.biased(module, groups * group, self.hidden, biased)?;
         let per_query =
@@ -169,35 +170,35 @@ impl Reader<'_> {
         let norms = self.head_norms(scope, [heads, groups, size])?;
         let layout = HeadLayout {
             queries: per_query(0),
-            keys: starts(group - 2 * size, groups, group),
-            values: starts(group - size, groups, group),
+            keys: starts(group - size - value_size, groups, group),
+            values: starts(group - value_size, groups, group),
             key_size: size,
-            value_size: size,
+            value_size,
             norms: norms.each_head,
         };
-        let sinks = match args.text("softmax_type")? {
+        let sinks = match self.softmax_type(window.is_some())? {
             Some("learnable") => Some(scope.tensor("core_attention.softmax_offset", &[heads])?),
             Some("off-by-one") => Some(Tensor::zeros(DType::F32, vec![heads])),
             Some("vanilla") | None => None,
             Some(_) => return args.refuse("softmax_type"),
         };
         let usual_scale = args.positive("zoo_query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5);
-        let window = self.window(index)?;
+        let value_scale = args.positive("zoo_attention_value_scale")?;
         Ok(GroupedAttention {
             qkv,
             layout,
             query_scale: self.query_scale()?,
             wide_norms: norms.across_heads,
             gates: gated.then(|| per_query(share * size)),
-            values: Values::Plain,
+            values: value_scale.map_or(Values::Plain, |factor| Values::Scaled(factor as f32)),
             sharing: Sharing::Own,
             rotary: self.rotary(index, window)?,
             scale: args.positive("softmax_scale")?.unwrap_or(usual_scale) as f32,
-            score_cap: None,
+            score_cap: args.positive("attn_logit_softcapping")?.map(|cap| cap as f32),
             window,
             sinks,
             indexer: None,
-            output: scope.biased("linear_proj", self.hidden, heads * size, self.biased)?,
+            output: scope.biased("linear_proj", self.hidden, heads * value_size, self.biased)?,
         })
     }
 
@@ -205,6 +206,7 @@ impl Reader<'_> {
         let (args, hidden) = (self.args, self.hidden);
         args.allow("rotary_interleaved", &[json!(false)])?;
         args.allow("window_size", &[])?;
+        args.allow("attn_logit_softcapping", &[])?;
         args.allow("softmax_type", &[json!("vanilla")])?;
         args.allow("attention_output_gate", &[json!(false)])?;
         args.allow("no_rope_freq", &[])?;

@@ -40,6 +40,7 @@ impl Run<'_> {
             ("output_layer", _) if self.source.head.is_scores() => Cut::Whole,
             (_, "A_log" | "dt_bias" | "softmax_offset") => Cut::Rows,
             ("word_embeddings" | "output_layer" | "eh_proj", "weight") => Cut::Rows,
+            ("per_layer_embedding" | "per_layer_model_proj", "weight") => Cut::Rows,
             ("linear_qkv" | "linear_qgkv", "weight" | "bias") => Cut::Rows,
             ("linear_q_proj" | "linear_q_up_proj" | "linear_kv_up_proj", "weight") => Cut::Rows,
             ("linear_fc1", "weight" | "bias") => Cut::Gated,

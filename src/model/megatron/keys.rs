@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::Run;
 use super::hybrid::is_hybrid;
+use super::scaled_layers::{is_of_one_kind, plain_modules};
 use super::spec::Spec;
 use crate::checkpoint::Tensors;
 use crate::config::as_integer;
@@ -48,6 +49,10 @@ pub(super) fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
             all.insert(key.clone(), tensor.clone());
             continue;
         };
+        if is_of_one_kind(key) {
+            all.insert(key.clone(), tensor.clone());
+            continue;
+        }
         if tensor.shape().first() != Some(&count) {
             return Err(Error::damaged(format!("{key} is {tensor:?}, but num_layers is {count}")));
         }
@@ -70,11 +75,11 @@ fn stateful(key: &str) -> Vec<String> {
 
 /// The objects that Transformer Engine's modules ask `torch_dist` for, where the language model has these tensors.
 pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
-    let mut states = BTreeSet::new();
+    let (mut states, is_plain) = (BTreeSet::new(), plain_modules(tensors));
     for (key, tensor) in tensors {
         let axes = usize::from(stacked(key).is_some()) + usize::from(key.contains(".experts.experts."));
         let shards = shards(tensor.shape().get(..axes).unwrap_or_default());
-        for module in stateful(key) {
+        for module in stateful(key).into_iter().filter(|module| !is_plain(module)) {
             states.extend(shards.iter().map(|shard| format!("{module}._extra_state/shard_{shard}")));
         }
     }
@@ -83,7 +88,9 @@ pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
 
 /// The same for the state dict of one rank.
 pub fn rank_states(tensors: &Tensors) -> BTreeSet<String> {
-    tensors.keys().flat_map(|key| stateful(key)).map(|module| format!("{module}._extra_state")).collect()
+    let is_plain = plain_modules(tensors);
+    let modules = tensors.keys().flat_map(|key| stateful(key)).filter(|module| !is_plain(module));
+    modules.map(|module| format!("{module}._extra_state")).collect()
 }
 
 /// Each place in a grid of layers and experts, as `PLACE_GRID`.

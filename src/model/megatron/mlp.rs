@@ -30,7 +30,7 @@ impl Reader<'_> {
         })
     }
 
-    fn dense_width(&self) -> Result<usize> {
+    pub(super) fn dense_width(&self) -> Result<usize> {
         let usual = if self.args.is_set("swiglu")? { 8 * self.hidden / 3 / 64 * 64 } else { 4 * self.hidden };
         Ok(self.args.size("ffn_hidden_size")?.unwrap_or(usual))
     }
@@ -68,7 +68,7 @@ impl Reader<'_> {
         })
     }
 
-    fn mlp(&self, scope: &Scope, width: usize) -> Result<Mlp> {
+    pub(super) fn mlp(&self, scope: &Scope, width: usize) -> Result<Mlp> {
         let nonlinearity = self.nonlinearity()?;
         Ok(Mlp {
             nonlinearity,
@@ -77,7 +77,7 @@ impl Reader<'_> {
         })
     }
 
-    fn moe(&self, scope: &Scope, count: usize) -> Result<Moe> {
+    pub(super) fn moe(&self, scope: &Scope, count: usize) -> Result<Moe> {
         let (args, hidden) = (self.args, self.hidden);
         let width = args.size("moe_ffn_hidden_size")?.unwrap_or(self.dense_width()?);
         let experts = |module, outputs, inputs| -> Result<Vec<Projection>> {

@@ -12,11 +12,13 @@ mod cuts;
 mod gated_streams;
 mod hybrid;
 mod keys;
+mod local_heads;
 mod mamba;
 mod mlp;
 mod mup;
 mod norms_after;
 mod positions;
+mod scaled_layers;
 mod spec;
 mod streams;
 
@@ -63,7 +65,6 @@ const FOREIGN: &[&str] = &[
     "moe_router_force_load_balancing",
     "moe_router_force_biased",
     "moe_shortcut_connection",
-    "attn_logit_softcapping",
     "final_logit_softcapping",
 ];
 
@@ -80,6 +81,8 @@ const UNSTATED: &[(&str, &str)] = &[
     ("zoo_dense_mtp_windows", "MTP layers"),
     ("zoo_residual_multiplier", "residual multiplier"),
     ("zoo_final_logit_softcapping", "logit cap"),
+    ("zoo_global_kv_channels", "global heads"),
+    ("zoo_local_query_groups", "local heads"),
     ("zoo_router_score_function", "router scores"),
     ("zoo_router_weights", "router weights"),
     ("zoo_router_group_best", "expert groups"),
@@ -132,7 +135,10 @@ impl<'a> Run<'a> {
         }
         let config = hf::with_own_defaults(self.source.config)?;
         let by_layer = keys::by_layer(tensors, self.args.required_size("num_layers")?)?;
-        let read = |spec| Reader::new(self, &config, spec, has_stacks(tensors))?.network(&by_layer);
+        let read = |spec| {
+            let reader = Reader::new(self, &config, spec, has_stacks(tensors))?;
+            reader.network(&reader.unstack_attention(&by_layer)?)
+        };
         let Some(name) = Spec::name(&self.args)? else { return read(Spec::default()) };
         if let Some(spec) = Spec::find(&name) {
             return read(spec);
@@ -219,8 +225,12 @@ impl<'a> Reader<'a> {
         let output_layer = self.output_layer(&root, &table)?;
         let head = self.source.head;
         let logit_cap = args.positive("zoo_final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
-        let layers =
-            (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?;
+        let layers = match args.get(scaled_layers::GLOBAL_HEAD_SIZE) {
+            Some(_) => self.scaled_layers(&root)?,
+            None => {
+                (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?
+            }
+        };
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));
@@ -443,7 +453,7 @@ impl<'a> Reader<'a> {
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
         let Some(window) = self.args.whole_at("zoo_dense_mtp_windows", depth)? else {
-            return self.layer(&layer, place);
+            return self.layer(&layer, self.place_of_mtp(place)?);
         };
         let mut dense = self.layer(&layer, Place { letter: Some(Letter::Mlp), ..place })?;
         dense.set_positions(Some(window).filter(|size| *size > 0), &self.rotaries.full);

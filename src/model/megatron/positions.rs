@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::local_heads::rotaries_by_kind;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
 use crate::error::{AddContext, Result};
@@ -30,9 +31,10 @@ pub fn rotaries(args: &Settings, config: &ConfigView) -> Result<Rotaries> {
     let scaling = if from_config { config.rope_scaling(false)? } else { scaling(args, latent)? };
     let full = Rotary::new(size, head, args.positive("rotary_base")?.unwrap_or(10_000.0), scaling)
         .context(SUBJECT)?;
-    let sliding =
-        if from_config && config.has_local_rope() { config.rotary(head, true)? } else { full.clone() };
-    Ok(Rotaries { full, sliding })
+    if from_config && config.has_local_rope() {
+        return Ok(Rotaries { full, sliding: config.rotary(head, true)? });
+    }
+    rotaries_by_kind(args, full)
 }
 
 fn scaling(args: &Settings, latent: bool) -> Result<Scaling> {
