@@ -1,12 +1,18 @@
 """Adapters that PEFT itself saves, and the logits that it computes with them unmerged."""
 
 import json
+import sys
 import warnings
 
 import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+
+from support import JUDGE
+
+sys.path.append(str(JUDGE))
+from language_models import load_language_model  # noqa: E402
 
 torch.set_num_threads(1)  # On models this small, more threads only spin.
 transformers.logging.set_verbosity_error()
@@ -19,10 +25,7 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 def load(folder, dtype=torch.float32):
-    config = transformers.AutoConfig.from_pretrained(folder)
-    multimodal = hasattr(config, "vision_config")
-    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    model, report = auto.from_pretrained(
+    model, report = load_language_model(
         folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report

@@ -24,7 +24,9 @@ SHARED = dict(shared_expert_intermediate_size=128)
 NARROW = dict(intermediate_size=128)
 MTP = dict(num_nextn_predict_layers=1)
 TOWER = dict(vision_config=dict(hidden_size=128, intermediate_size=256, num_heads=2))
+SOUND = dict(audio_config=dict(d_model=128, encoder_ffn_dim=256))
 MOONVIT = dict(vision_config=dict(vt_hidden_size=128, vt_intermediate_size=256))
+ENCODER = dict(vision_config=dict(hidden_size=128, intermediate_size=256))
 DELTA = dict(
     linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=64, linear_value_head_dim=64
 )
@@ -46,6 +48,8 @@ YARN = dict(
     beta_fast=32.0,
     beta_slow=1.0,
 )
+# vLLM does not scale queries by their position, so the judge's tokens stay within the first period.
+MINISTRAL = HEADS | dict(rope_parameters=YARN | dict(llama_4_scaling_beta=0.1))
 SIGMOID = dict(topk_method="noaux_tc", scoring_func="sigmoid")
 DEEPSEEK = LATENT | EXPERTS | MTP | SIGMOID | dict(rope_parameters=YARN)
 EVERY_TOKEN = dict(index_topk=2048)  # The vLLM judge does not run the indexer.
@@ -65,6 +69,7 @@ SIZES = {
     "ernie4_5": HEADS,
     "ernie4_5_moe": EXPERTS,
     "exaone4": HEADS,
+    "exaone4_5": HEADS | TOWER,
     "exaone_moe": HEADS | EXPERTS | SIGMOID,
     "gemma3": HEADS | TOWER,
     "gemma3_text": HEADS,
@@ -72,19 +77,24 @@ SIZES = {
     "glm4": HEADS,
     "glm4_moe": HEADS | EXPERTS | MTP,
     "glm4_moe_lite": LATENT | EXPERTS | MTP,
+    "glm4v": TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
     "glm4v_moe": HEADS | EXPERTS | TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
     "glm_moe_dsa": DEEPSEEK | EVERY_TOKEN,
+    "glm_ocr": HEADS | TOWER | mrope([16, 8, 8], partial_rotary_factor=1.0),
     "gpt_oss": HEADS | NARROW | dict(rms_norm_eps=1e-5),
     "granite": {},
     "granitemoe": NARROW,
     "helium": HEADS,
     "hy_v3": HEADS | EXPERTS | dict(expert_hidden_dim=128),
+    "internvl": ENCODER,
     "kimi_k25": DEEPSEEK | MOONVIT | dict(num_nextn_predict_layers=0),
     "llama": {},
     "mimo": {},
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "ministral": HEADS,
+    "ministral3": MINISTRAL,
     "mistral": {},
+    "mistral3": MINISTRAL | ENCODER,
     "mixtral": NARROW,
     "nemotron_h": HEADS
     | EXPERTS
@@ -103,13 +113,21 @@ SIZES = {
     "olmoe": NARROW | dict(num_key_value_heads=4),
     "phi3": {},
     "qwen2": {},
+    "qwen2_5_omni": TOWER | SOUND | mrope([16, 8, 8]),
     "qwen2_5_vl": TOWER | mrope([16, 8, 8]),
+    "qwen2_audio": SOUND,
     "qwen2_moe": EXPERTS | SHARED,
+    "qwen2_vl": dict(vision_config=dict(embed_dim=128, in_chans=3)) | mrope([16, 8, 8]),
     "qwen3": HEADS,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5 | EXPERTS | SHARED,
+    "qwen3_asr": HEADS | SOUND | mrope([16, 8, 8], mrope_interleaved=True),
     "qwen3_moe": HEADS | EXPERTS,
     "qwen3_next": HEADS | DELTA | EXPERTS | SHARED,
+    "qwen3_omni_moe": QWEN3_VL
+    | SOUND
+    | EXPERTS
+    | dict(vision_config=TOWER["vision_config"] | dict(image_size=20, apply_vit_abs_pos_embed=True)),
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL | dict(moe_intermediate_size=384, norm_topk_prob=True),
     "qwen4_exp": QWEN4_MOE,
@@ -130,12 +148,16 @@ WITH_EXPERTS = [
 WITH_MTP = [
     family
     for family in FAMILIES
-    if re.search("deepseek_v[34]|exaone_moe|joyai|glm4?_moe|hy_v3|mimo|qwen3_5|qwen4|next|nemotron", family)
+    if re.search(
+        "deepseek_v[34]|exaone(4_5|_moe)|joyai|glm4?_moe|ocr|hy_v3|mimo|qwen3_5|qwen4|next|nemotron", family
+    )
 ]
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    "glm4v": dict(attention_bias=True),
+    "glm_ocr": dict(attention_bias=False),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "qwen4_exp": dict(full_attention_interval=2),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
@@ -154,6 +176,9 @@ def engine_model(family, to, **sizes):
     if family == "qwen3_5_nested":  # A text model that keeps the multimodal one's names.
         return text_half(engine_model("qwen3_5", to, **sizes), "model.language_model.")
     model = copy_of(tiny(family, **COMMON | SIZES[family] | sizes), to)
+    if family == "exaone4_5":  # As released. vLLM's draft reads it there.
+        path = model / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | dict(vocab_size=COMMON["vocab_size"])))
     if family == "gemma3":  # As released. SGLang does not know the shorter names of transformers 5.
         tower = {name.replace("tower.", "tower.vision_model."): t for name, t in read_hf(model).items()}
         write_hf(model, tower)

@@ -10,7 +10,9 @@ from support import ROOT, ZOO, read_hf, zoo
 
 JUDGES = ROOT / "tools" / "engine-judge"
 HARDWARE = {"a GPU": "--gpu", "a Blackwell GPU": "--blackwell"}
-OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo"]  # Their releases bring the classes that transformers lacks.
+# Their releases bring the classes that transformers lacks.
+OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo", "qwen3_asr"]
+UNKNOWN_TO_SGLANG = ["exaone4_5", "internvl", "qwen2_5_omni"]
 
 
 class Judges(ExitStack):
@@ -43,7 +45,8 @@ class Judges(ExitStack):
 def has_mtp(model):
     config = json.loads((model / "config.json").read_text())
     depth = config.get("text_config", config).get("num_hidden_layers")
-    return any(name.startswith(("mtp.", "model.mtp_", f"model.layers.{depth}.")) for name in read_hf(model))
+    starts = ("mtp.", "model.mtp_", f"model.layers.{depth}.", f"model.language_model.layers.{depth}.")
+    return any(name.startswith(starts) for name in read_hf(model))
 
 
 def cure_of(limit):
@@ -60,11 +63,12 @@ def disagreements(judges, model, limits):
     plain = model.with_name(f"{model.name}-plain")
     zoo("dequantize", model, plain, "--no-sync")
     options = dict(vllm=["--zoo", ZOO], sglang=["--reference", plain], transformers=["--reference", plain])
-    uses = [("vllm", False), ("sglang", False)]
-    if json.loads((model / "config.json").read_text())["model_type"] not in OWN_CODE:
+    model_type = json.loads((model / "config.json").read_text())["model_type"]
+    uses = [("vllm", False)] + [("sglang", False)] * (model_type not in UNKNOWN_TO_SGLANG)
+    if model_type not in OWN_CODE:
         uses += [("transformers", False)]
     if has_mtp(plain):
-        uses += [("vllm", True), ("sglang", True)]
+        uses += [(engine, True) for engine, _ in uses if engine != "transformers"]
 
     found = []
     for engine, draft in uses:

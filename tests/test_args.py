@@ -189,11 +189,18 @@ def test_the_flags_survive_a_shell_array_and_their_own_check(family, tmp_path):
 def test_what_a_config_leaves_out_is_what_transformers_fills_in(family, tmp_path):
     def sizes_of(config):
         kept = {key: value for key, value in config.items() if key in SIZES + NO_DEFAULT.get(family, [])}
+        if "thinker_config" in config:
+            return kept | dict(thinker_config=sizes_of(config["thinker_config"]))
         if "text_config" in kept:
             return kept | dict(text_config=sizes_of(kept["text_config"]))
         return kept | dict(num_attention_heads=HEADS.get(family, 32), hidden_size=64, num_hidden_layers=8)
 
     bare = sizes_of(json.loads((tiny(family) / "config.json").read_text()))
+    if family == "qwen3_asr":  # transformers knows its config only without a thinker.
+        bare = dict(model_type=family, text_config=bare["thinker_config"]["text_config"])
+    if family in ("internvl", "mistral3", "qwen3_asr"):
+        # Releases that are silent on it have a head of their own, which transformers then does not tie.
+        bare["tie_word_embeddings"] = False
     if family in newer_transformers.MODEL_TYPES:
         filled = newer_transformers.call("newer_transformers.filled_config", bare)
     else:

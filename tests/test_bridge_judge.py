@@ -17,6 +17,7 @@ QWEN2_5_VL = dict(
     num_attention_heads=2,
     rope_parameters=dict(rope_type="default", rope_theta=10000, mrope_section=[16, 24, 24]),
 )
+MISTRAL3 = dict(rope_parameters=None)  # transformers' default is the releases'.
 GLM4V = dict(
     head_dim=128,
     rope_parameters=dict(
@@ -28,6 +29,7 @@ FAMILIES = {
     "deepseek_v3": MTP,
     "ernie4_5_moe": {},
     "exaone4": {},
+    "exaone4_5": {},
     "exaone_moe": {},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
@@ -48,17 +50,22 @@ FAMILIES = {
     "mimo_v2_flash": dict(sliding_window=30, sliding_window_size=30),
     "minimax_m2": {},
     "mistral": {},
+    "mistral3": MISTRAL3,
     "nemotron_h": {},
     "olmoe": {},
     "qwen2": {},
+    "qwen2_5_omni": {},
     "qwen2_5_vl": QWEN2_5_VL,
+    "qwen2_audio": {},
     "qwen3": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
     "qwen3_5_moe_text": {},
     "qwen3_5_text": {},
+    "qwen3_asr": {},
     "qwen3_moe": {},
     "qwen3_next": dict(mtp_num_hidden_layers=1),  # Bridge builds no MTP layer that is not announced.
+    "qwen3_omni_moe": {},
     "qwen3_vl": {},
     "qwen3_vl_moe": {},
     "qwen4_exp": {},

@@ -16,6 +16,7 @@ from verifying import sensitive_to_latent_epsilon, to_dist
 
 sys.path.append(str(JUDGE))
 import newer_transformers  # noqa: E402
+from language_models import load_language_model  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 TOLERANCE = 1e-4
@@ -102,9 +103,7 @@ def load(folder):
     if config["model_type"] == "mimo":  # Unknown to transformers: Qwen2 with MTP layers.
         settings = transformers.Qwen2Config.from_dict(config | dict(model_type="qwen2"))
         return transformers.Qwen2ForCausalLM.from_pretrained(folder, config=settings, dtype=torch.float32)
-    multimodal = "vision_config" in config
-    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return load_language_model(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 @functools.cache

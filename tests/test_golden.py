@@ -51,7 +51,7 @@ def model_of(family, folder):
     for name in tensors:
         for copy, original in [
             (r"\d\.shared_head\.head\.", "lm_head"),
-            (r"\d\.embed_tokens\.", "model.embed_tokens"),
+            (r"\d\.embed_tokens\.", re.sub(r"layers\..*", "embed_tokens", name)),
         ]:
             if re.search(copy, name):
                 tensors[name] = tensors[f"{original}.weight"]

@@ -75,6 +75,17 @@ CASES = {
         "qwen2_5_vl",
         dict(target_modules=["q_proj", "up_proj", "qkv", "proj", "merger.mlp.0"]),
     ),
+    "exaone4_5": ("exaone4_5", dict(target_modules=["q_proj", "up_proj", "qkv"])),
+    "glm4v": ("glm4v", dict(target_modules=["q_proj", "gate_up_proj", "qkv"])),
+    "glm_ocr": ("glm_ocr", dict(target_modules=["q_proj", "down_proj"])),
+    "internvl": ("internvl", dict(target_modules=["q_proj", "linear_1"])),
+    "ministral3": ("ministral3", dict(target_modules="all-linear")),
+    "mistral3": ("mistral3", dict(target_modules=["q_proj", "up_proj", "linear_2", "lm_head"])),
+    "qwen2_5_omni": ("qwen2_5_omni", dict(target_modules=["q_proj", "up_proj", "attn.q", "lm_head"])),
+    "qwen2_audio": ("qwen2_audio", dict(target_modules=["q_proj", "linear"])),
+    "qwen2_vl": ("qwen2_vl", dict(target_modules=["q_proj", "fc1"])),
+    "qwen3_asr": ("qwen3_asr", dict(target_modules=["q_proj", "up_proj", "fc1"])),
+    "qwen3_omni_moe": ("qwen3_omni_moe", EXPERTS | dict(target_modules=["q_proj", "qkv"])),
     "mamba and ungated experts": (
         "nemotron_h",
         dict(

@@ -10,7 +10,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 import yaml
 
 from saved_args import CATALOG, as_trained, read_args, write_args
@@ -18,6 +17,7 @@ from support import JUDGE, ROOT, copy_of, tiny, zoo, zoo_json
 
 sys.path.append(str(JUDGE))
 import newer_transformers  # noqa: E402
+from language_models import load_language_model  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 KEYS = yaml.safe_load((ROOT / "src" / "settings" / "config.yaml").read_text())["understood"]
@@ -58,7 +58,8 @@ def changed_configs(config, rng):
     for usual, entry in KEYS.items():
         for key in [usual, *entry.get("also", [])]:
             changed = json.loads(json.dumps(config))
-            place = changed.get("text_config", changed)
+            place = changed.get("thinker_config", changed)
+            place = place.get("text_config", place)
             *outer, name = key.split(".")
             if outer:
                 place = place.setdefault(outer[0], {})
@@ -74,10 +75,7 @@ def changed_configs(config, rng):
 def logits(folder):
     if newer_transformers.is_needed_for(folder):
         return newer_transformers.call("newer_transformers.logits", folder, list(range(10, 34)))
-    config = transformers.AutoConfig.from_pretrained(folder)
-    multimodal = hasattr(config, "vision_config")
-    kind = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = load_language_model(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
         return model(input_ids=torch.arange(10, 34)[None]).logits
 

@@ -59,8 +59,15 @@ def defaults_of(model_type: str, conventions: dict[str, Any]) -> dict[str, Any]:
     config = transformers.AutoConfig.for_model(model_type)
     text = config.get_text_config()
     # The outer model of a multimodal one owns the output layer.
-    found = declared(text) | declared(config)
-    return found if conventions.get("no_rope") else found | rope(text.rope_parameters)
+    found = declared(text) | declared(getattr(config, "thinker_config", config))
+    if conventions.get("no_rope"):
+        return found
+    found |= rope(text.rope_parameters)
+    # The default scaling may have a base of its own, which a config's scaling does not inherit.
+    if "factor" in text.rope_parameters and found["rope_theta"] != text.default_theta:
+        found["rope_parameters"]["rope_theta"] = found["rope_theta"]
+        found["rope_theta"] = text.default_theta
+    return found
 
 
 def defaults() -> dict[str, dict[str, Any]]:
@@ -70,7 +77,7 @@ def defaults() -> dict[str, dict[str, Any]]:
             found[model_type] = newer_transformers.call(
                 "transformers_defaults.defaults_of", model_type, conventions
             )
-        elif "defaults_of" not in conventions:
+        elif not {"defaults_of", "text_types"} & conventions.keys():
             found[model_type] = defaults_of(model_type, conventions)
     return found
 

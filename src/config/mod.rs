@@ -18,12 +18,15 @@ use crate::error::{AddContext, Error, Result, bail};
 /// The most bytes of a config or an index. The largest published index, of a trillion parameters, has 14 MB.
 pub const LONGEST_JSON: u64 = 64 << 20;
 
+/// Where a model that also hears or speaks has the config of the part that writes text.
+pub const THINKER: &str = "thinker_config";
+
 /// A JSON object.
 pub type Object = Map<String, Value>;
 
 /// `config.json`. It is written back byte for byte unless it was edited.
 ///
-/// The getters see the language model's settings: `text_config` first, then the top level, then the
+/// The getters see the language model's settings: `text_config` first, then the levels around it, then the
 /// family's defaults, with the older spellings of RoPE gathered under `rope_parameters`.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -84,7 +87,7 @@ impl Config {
         let value = value.into();
         self.edit(|json| {
             let on_top = json.contains_key(key);
-            if let Some(Value::Object(text)) = json.get_mut("text_config")
+            if let Some(text) = text_config_mut(json)
                 && (!on_top || text.contains_key(key))
             {
                 text.insert(key.into(), value.clone());
@@ -98,13 +101,8 @@ impl Config {
 
     /// A copy that names another dtype, in the spelling and the places in which it names one.
     pub fn with_dtype(&self, name: &str) -> Self {
-        let rename = |object: &mut Object| {
-            let values = object.iter_mut().filter(|(key, _)| matches!(key.as_str(), "dtype" | "torch_dtype"));
-            values.map(|(_, value)| *value = name.into()).count()
-        };
         self.edit(|json| {
-            let inner: usize = json.values_mut().filter_map(Value::as_object_mut).map(rename).sum();
-            if rename(json) + inner == 0 {
+            if rename_dtypes(json, name, true) == 0 {
                 json.insert("dtype".into(), name.into());
             }
         })
@@ -132,6 +130,42 @@ impl Config {
     pub fn text(&self, path: &str) -> Result<Option<&str>> {
         self.reader().text(path)
     }
+}
+
+/// Returns how many there were. Below the second level, only the configs of a model's parts count.
+fn rename_dtypes(object: &mut Object, name: &str, is_top: bool) -> usize {
+    let rename = |(key, value): (&String, &mut Value)| match value {
+        _ if matches!(key.as_str(), "dtype" | "torch_dtype") => {
+            *value = name.into();
+            1
+        }
+        Value::Object(inner) if is_top || key.ends_with("_config") => rename_dtypes(inner, name, false),
+        _ => 0,
+    };
+    object.iter_mut().map(rename).sum()
+}
+
+/// The level that has `text_config` and the towers' configs.
+pub fn multimodal_level(json: &Object) -> &Object {
+    json.get(THINKER).and_then(Value::as_object).unwrap_or(json)
+}
+
+pub fn text_config(json: &Object) -> Option<&Object> {
+    multimodal_level(json).get("text_config")?.as_object()
+}
+
+pub fn text_config_mut(json: &mut Object) -> Option<&mut Object> {
+    let has_thinker = json.get(THINKER).is_some_and(Value::is_object);
+    let level = if has_thinker { json.get_mut(THINKER)?.as_object_mut()? } else { json };
+    level.get_mut("text_config")?.as_object_mut()
+}
+
+/// The file's keys, under those of each level down to the language model's.
+pub fn flattened(json: &Object) -> Object {
+    let mut all = json.clone();
+    let inner = [json.get(THINKER).and_then(Value::as_object), text_config(json)];
+    all.extend(inner.into_iter().flatten().flat_map(Object::clone));
+    all
 }
 
 /// An integer, also where it is written as a float (`4096.0`).
@@ -172,13 +206,11 @@ pub fn parse_json(bytes: &[u8]) -> Result<Value> {
 
 fn settings(json: &Object, defaults: &Object) -> Object {
     let mut all = defaults.clone();
-    all.extend(json.clone());
-    if let Some(Value::Object(text)) = json.get("text_config") {
-        all.extend(text.clone());
-        // The outer model owns the output layer.
-        if let Some(tied) = json.get("tie_word_embeddings").and_then(as_flag) {
-            all.insert("tie_word_embeddings".into(), tied.into());
-        }
+    all.extend(flattened(json));
+    // The outer model owns the output layer.
+    let tied = multimodal_level(json).get("tie_word_embeddings").and_then(as_flag);
+    if let Some(tied) = tied.filter(|_| text_config(json).is_some()) {
+        all.insert("tie_word_embeddings".into(), tied.into());
     }
     let by_layer =
         all.get(PER_LAYER).and_then(|stated| per_layer_lists(stated, all.get("num_hidden_layers")));

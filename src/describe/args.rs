@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::format::Format;
 use crate::hub::Download;
-use crate::mapping::{Family, Flags, Framework, Head, Library, Setting};
+use crate::mapping::{Family, Flags, Framework, Head, Library, Section, Setting};
 use crate::megatron::table::{self, KNOWN, SPEC};
 use crate::megatron::trainer::{layout_of, positions_against_mtp, taken_by, usual_trainer};
 use crate::megatron::words;
@@ -86,14 +86,14 @@ impl Subject {
         let Self { family, config, setting: stored, is_megatron, warnings } = self;
         let usual = if *is_megatron { stored.framework } else { usual_trainer(family)? };
         let framework = trainer.unwrap_or(usual);
-        let has_vision = family.has_vision(config)?;
+        let tower = family.main_tower(config)?;
         let as_stored = *is_megatron && framework == stored.framework;
         let no_mtp = no_mtp || (!as_stored && family.leaves_out_mtp(config, framework)?);
         let mut setting = Setting {
             framework,
             layer_keys: stored.layer_keys.filter(|_| framework == stored.framework),
             mtp_layers: if no_mtp { 0 } else { stored.mtp_layers },
-            vision: has_vision && vision.unwrap_or(stored.vision),
+            vision: tower.is_some() && vision.unwrap_or(stored.vision),
             ..stored.clone()
         };
         let mut notes = Vec::new();
@@ -119,14 +119,18 @@ impl Subject {
                 }
             }
         }
-        let on_tower = if setting.vision && !flags.contains_key(SPEC) {
-            Some("no flag describes the vision tower, which the trainer builds from config.json")
-        } else if has_vision && !setting.vision && !is_megatron {
-            Some("these flags load the text model: give them to hf-to-dist, or convert with --text-only")
-        } else {
-            None
-        };
-        notes.extend(on_tower.map(str::to_owned));
+        match tower.map(Section::describe) {
+            Some(tower) if setting.vision && !flags.contains_key(SPEC) => {
+                notes.push(format!(
+                    "no flag describes the {tower}, which the trainer builds from config.json"
+                ));
+            }
+            Some(_) if !setting.vision && !is_megatron => notes.push(
+                "these flags load the text model: give them to hf-to-dist, or convert with --text-only"
+                    .into(),
+            ),
+            _ => {}
+        }
         flags.iter().try_for_each(|(flag, value)| words::check_plain(flag, value))?;
         let words = flags.iter().flat_map(|(flag, value)| words::write(flag, value)).collect();
         Ok(Launch {

@@ -24,7 +24,7 @@ pub fn check(path: &Path, config: Option<&Config>) -> Result<Checked> {
     let family = load(&[path.to_owned()])?.0.load(&name_of(path))?;
     let expand = |config: &Config| {
         let config = family.complete(config)?;
-        let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
+        let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.is_multimodal(&config)?);
         let count = |&framework: &Framework| -> Result<(Framework, usize)> {
             let setting = Setting { framework, mtp_layers, vision, ..Setting::default() };
             let layout = family.expand(&config, &setting)?;

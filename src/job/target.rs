@@ -237,7 +237,7 @@ impl Sharding {
         };
         // Only slime's flags say outright whether there is a tower.
         let is_certain = run.trainer.map(Framework::parent) == Some(Framework::Slime)
-            && model.mapped()?.family.has_vision(&model.checkpoint.config)?;
+            && model.mapped()?.family.is_multimodal(&model.checkpoint.config)?;
         let name = if self.vision == Some(true) { option::VISION } else { option::TEXT_ONLY };
         Ok(Request {
             trainer: self.trainer.map(Trainer::framework).or(run.trainer),

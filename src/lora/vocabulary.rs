@@ -28,7 +28,10 @@ impl Vocabulary {
         let stored_head = shortest(base, &HEADS);
         let embedding = shortest(base, &EMBEDDINGS).or_else(|| shaped_like(base, stored_head.as_ref()?));
         let Some(embedding) = embedding else { return Ok(None) };
-        let outer = if embedding.starts_with("language_model.") { "language_model." } else { "" };
+        let outer = ["language_model.", "thinker."]
+            .into_iter()
+            .find(|outer| embedding.starts_with(outer))
+            .unwrap_or_default();
         let head = stored_head.unwrap_or_else(|| format!("{outer}lm_head.weight"));
         Ok(Some(Self { embedding, head, may_be_tied: may_be_tied(base)? }))
     }

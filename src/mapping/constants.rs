@@ -6,19 +6,20 @@ use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
 use super::syntax::DefinitionKind;
-use super::terms::Framework;
+use super::terms::{Framework, Section};
 use crate::checkpoint::MAX_RANKS;
 use crate::config::{Config, Object};
 use crate::error::{Result, bail};
 
 /// The values that zoo itself reads, where a mapping defines them.
-const READ_BY_ZOO: [&str; 33] = [
+const READ_BY_ZOO: &[&str] = &[
     "per_layer_keys",
     "preferred_form",
     "mtp_key",
     "has_mtp",
     "leaves_out_mtp",
     "has_vision",
+    "main_tower",
     "default_etp",
     "fleet",
     "loads_mxfp4",
@@ -41,6 +42,8 @@ const READ_BY_ZOO: [&str; 33] = [
     "bridge.text_class",
     "bridge.audio_class",
     "bridge.parts_in_transformer",
+    "bridge.thinker_class",
+    "bridge.whole_class",
     "bridge.layer_spec",
     "bridge.block_spec",
     "bridge.stack_spec",
@@ -117,6 +120,24 @@ impl Family {
 
     pub fn has_vision(&self, config: &Config) -> Result<bool> {
         self.holds("has_vision", config)
+    }
+
+    /// The section with which the sharded side is the multimodal model, and without which it is the text model.
+    pub fn main_tower(&self, config: &Config) -> Result<Option<Section>> {
+        if self.has_vision(config)? {
+            return Ok(Some(Section::Vision));
+        }
+        let name = self.constant("main_tower", config, &Setting::default())?;
+        match name.as_str().and_then(Section::from_name).filter(|section| section.is_named()) {
+            None if !name.is_null() => {
+                bail!("the mapping of {}: main_tower must name a section of its own, not {name}", self.name())
+            }
+            section => Ok(section),
+        }
+    }
+
+    pub fn is_multimodal(&self, config: &Config) -> Result<bool> {
+        Ok(self.main_tower(config)?.is_some())
     }
 
     /// Whether its loaders take stacked experts in MXFP4.

@@ -39,8 +39,9 @@ impl Layout {
         self.rules.iter().map(points).sum()
     }
 
-    fn has_vision_tower(&self, is_there: impl Fn(&Rule) -> bool) -> bool {
-        self.rules.iter().any(|rule| rule.section == Section::Vision && is_there(rule))
+    /// Whether the vision tower is there, or the `main` tower of a model that does not see.
+    fn has_tower(&self, main: Option<Section>, is_there: impl Fn(&Rule) -> bool) -> bool {
+        self.rules.iter().any(|rule| rule.section == main.unwrap_or(Section::Vision) && is_there(rule))
     }
 
     /// The kind of layer keys that it does not have, if the kind makes a difference to it.
@@ -98,7 +99,7 @@ impl Family {
         let all = vary(all, frameworks, |setting, framework| {
             (setting.framework, setting.layer_keys) = (framework, layer_keys)
         });
-        let towers: &[bool] = if self.has_vision(config)? { &[false, true] } else { &[false] };
+        let towers: &[bool] = if self.is_multimodal(config)? { &[false, true] } else { &[false] };
         Ok(vary(all, towers, |setting, vision| setting.vision = vision))
     }
 
@@ -111,7 +112,7 @@ impl Family {
         };
         let mut fit = Fit { rules: layout.score(is_there), ..Fit::default() };
         if !matches!(evidence, Evidence::Hf(_)) {
-            fit.vision = layout.has_vision_tower(is_there) == setting.vision;
+            fit.vision = layout.has_tower(self.main_tower(config)?, is_there) == setting.vision;
         }
         if let Evidence::Sharded { origin, .. } | Evidence::Ranks { origin, .. } = evidence
             && !origin.is_empty()
@@ -182,7 +183,7 @@ impl Family {
         }
         let Candidate { mut setting, mut layout, .. } = best;
         if let Evidence::Hf(tensors) = evidence {
-            setting.vision = layout.has_vision_tower(|rule| rule.is_in(Side::Hf, tensors));
+            setting.vision = layout.has_tower(self.main_tower(config)?, |rule| rule.is_in(Side::Hf, tensors));
             layout.own_head = self.own_head(config, &layout, tensors)?;
         }
         Ok((setting, layout))

@@ -26,7 +26,7 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 9] = [
+pub const FUNCTIONS: [(&str, usize); 10] = [
     ("len", 1),
     ("all", 1),
     ("any", 1),
@@ -36,6 +36,7 @@ pub const FUNCTIONS: [(&str, usize); 9] = [
     ("max", 2),
     ("join", 1),
     ("primes", 2),
+    ("is_list", 1),
 ];
 
 impl Value {
@@ -199,6 +200,7 @@ impl Value {
             ("join", [list]) => {
                 Self::Text(list.list()?.iter().map(Self::to_string).collect::<String>().into())
             }
+            ("is_list", [value]) => Self::Bool(matches!(value, Self::List(_))),
             ("int", [value]) => Self::Number(as_number(value)?.trunc()),
             ("primes", [start, count]) => {
                 let found = primes(start.count()?, count.count()?)?;

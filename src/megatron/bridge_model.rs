@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::saved;
 use super::table::{HYBRID_PATTERN, KNOWN, Known};
-use crate::config::{Config, Object};
-use crate::error::{AddContext, Result, bail};
+use crate::config::{Config, Object, THINKER, multimodal_level};
+use crate::error::{AddContext, Result, ensure};
 use crate::mapping::{Family, Flags, Setting};
 use crate::option::{TEXT_ONLY, TRAINER};
 use crate::tensor::DType;
@@ -48,6 +48,8 @@ const FUNCTIONS: [(&str, &str); 3] = [
     ("stack_spec", "hybrid_stack_spec"),
     ("mtp_spec_transform", "mtp_layer_spec_transform"),
 ];
+/// Of the words in the name of a field within others.
+const DEEPEST_FIELD: usize = 8;
 /// The tokens that a multimodal model is told of. They have the same names in config.json.
 const TOKENS: [&str; 6] = [
     "bos_token_id",
@@ -108,22 +110,29 @@ pub fn model(
         fields.insert("transformer_layer_spec".into(), spec);
     }
     if setting.vision {
-        let Some(tower) = class("vision_class")? else {
-            bail!(
-                "the mapping of {} does not describe its vision tower for run_config.yaml", family.name();
-                "give {TEXT_ONLY}, or {TRAINER} megatron, whose output Bridge takes as a pretrained_checkpoint"
-            );
-        };
         fields.extend(TOKENS.iter().filter_map(|key| Some((key.to_string(), config.get(key)?.clone()))));
-        fields.insert("vision_config".into(), part_of_config(config, "vision_config", tower));
-        let text = class("text_class")?.map(|class| part_of_config(config, "text_config", class));
-        fields.extend(
-            text.map(|text| (if nests_parts { "text_config" } else { "hf_text_config" }.into(), text)),
+        let json = config.json();
+        let part = |key: &str| json.get(key).and_then(Value::as_object);
+        for (name, field, part) in [
+            ("vision_class", "vision_config", part("vision_config")),
+            ("text_class", if nests_parts { "text_config" } else { "hf_text_config" }, part("text_config")),
+            ("audio_class", "audio_config", part("audio_config")),
+            ("thinker_class", THINKER, Some(multimodal_level(json))),
+            ("whole_class", "hf_config", Some(json)),
+        ] {
+            fields.extend(class(name)?.map(|class| (field.into(), instance(class, part))));
+        }
+        ensure!(
+            ["vision_config", THINKER, "hf_config"].iter().any(|field| fields.contains_key(*field)),
+            "the mapping of {} does not describe its vision tower for run_config.yaml", family.name();
+            "give {TEXT_ONLY}, or {TRAINER} megatron, whose output Bridge takes as a pretrained_checkpoint"
         );
-        let audio = class("audio_class")?.map(|class| part_of_config(config, "audio_config", class));
-        fields.extend(audio.map(|audio| ("audio_config".into(), audio)));
     }
     for (path, value) in family.run_config_fields(config, setting)? {
+        ensure!(
+            path.split('.').count() <= DEEPEST_FIELD,
+            "the mapping's run_config.{path} is nested too deep"
+        );
         set(&mut fields, &path, value);
     }
     fields.retain(|_, value| !value.is_null());
@@ -181,14 +190,21 @@ fn attention_backend(name: &Value) -> Result<Value> {
 }
 
 /// An object of config.json, such as `vision_config`, as an instance of transformers' class, if one is named.
-fn part_of_config(config: &Config, key: &str, class: Value) -> Value {
-    let mut part = config.json().get(key).and_then(Value::as_object).cloned().unwrap_or_default();
-    // Bridge gives a key with an underscore in front a meaning of its own, and the class knows its type.
-    part.retain(|key, _| !key.starts_with('_') && key != "model_type");
+fn instance(class: Value, part: Option<&Object>) -> Value {
+    let mut part = part.cloned().unwrap_or_default();
+    drop_private_keys(&mut part);
+    // The class knows its type.
+    part.shift_remove("model_type");
     if class != "" {
         part.insert("_target_".into(), class);
     }
     part.into()
+}
+
+/// Bridge gives a key with an underscore in front a meaning of its own, at any depth.
+fn drop_private_keys(object: &mut Object) {
+    object.retain(|key, _| !key.starts_with('_'));
+    object.values_mut().filter_map(Value::as_object_mut).for_each(drop_private_keys);
 }
 
 fn from_flags(flags: &Flags, setting: &Setting) -> Object {

@@ -147,7 +147,7 @@ pub fn check(
     };
     let expected = family.flags(config, &setting)?;
     // The flags show only whether a run has a vision tower, and say nothing of one that stands alone.
-    if !family.has_vision(config)?
+    if !family.is_multimodal(config)?
         && family.expand(config, &setting).is_ok_and(|layout| layout.has_named_section())
     {
         run.vision = None;

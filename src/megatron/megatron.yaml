@@ -160,6 +160,7 @@ understood:
   zoo_only_post_layernorms: {meaning: norms after each block and none before, default: false, when: Never}
   zoo_dense_mtp_windows:
     {meaning: windows of MTP layers without experts, when: Never, also: [mtp_sliding_windows]}
+  zoo_post_layernorms_in_blocks: {meaning: norms within attention and the MLP, default: false, when: Never}
   zoo_qk_norm_across_heads: {meaning: one norm for all heads, default: false, when: Never}
 
   zoo_like_spec: {meaning: another trainer's module whose spec builds the same, default: false, when: Never}
@@ -276,6 +277,9 @@ harmless: [
   vision_*, language_*, max_vision_*, use_hf_vision_model, "*patch_size", spatial_merge_size, in_channels,
   num_position_embeddings, out_hidden_size, deepstack_visual_indexes, is_vision_language, mm_tokens_per_image,
   add_encoder, add_decoder, "*dist_train", modality_keys, head_dim, text_config, audio_config,
+  # Its towers for sound, and the parts that speak, which it does not build.
+  thinker_config, talker_config, token2wav_config, code2wav_config, position_id_per_seconds, seconds_per_chunk,
+  multimodal_attn_impl, vit_gradient_checkpointing,
   # slime's and miles's own: rollouts, rewards and the way weights reach the engine.
   "*rollout*", sglang_*, no_sglang_*, router_*, "*miles_*", "*eval_*", actor_*, critic_*, ref_*, ci_*, debug_*,
   check_*, dump*, "*_debug_*", custom_*_function_path, custom_*_hook_path, custom_*_post_*, custom_rm_path,

@@ -12,7 +12,8 @@ pub fn usual_trainer(family: &Family) -> Result<Framework> {
 /// The layout that a run builds: with a vision tower only if the setting has one. Further towers go with that.
 pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<Layout> {
     let layout = family.expand(config, setting)?;
-    let is_text_only = !setting.vision && layout.optional_sections().contains(&Section::Vision);
+    let tower = family.main_tower(config)?.unwrap_or(Section::Vision);
+    let is_text_only = !setting.vision && layout.optional_sections().contains(&tower);
     Ok(layout.without(|section| is_text_only && section.is_tower()))
 }
 

@@ -26,6 +26,10 @@ impl QueryScale {
         Ok(Some(Self { strength, period: settings.required_size(period)?, offset }))
     }
 
+    pub fn of_flags(flags: &Settings) -> Result<Option<Self>> {
+        Self::read(flags, ["zoo_query_scale_strength", "zoo_query_scale_period"], 0)
+    }
+
     fn at(self, position: usize) -> f32 {
         let steps = position.saturating_add(self.offset) / self.period;
         (1.0 + self.strength * (steps as f64).ln_1p()) as f32

@@ -175,13 +175,14 @@ impl Model {
         let listed = Checkpoint { tensors: origin.inventory.clone(), ..self.checkpoint.clone() };
         let theirs = Mapped::of_hf(mapped.family.clone(), &listed)?.layout;
         // Of an origin that lists no tensors, the config vouches for a tower, but not for MTP layers.
-        let unlisted_tower = origin.inventory.is_empty() && mapped.family.has_vision(&listed.config)?;
+        let unlisted_tower =
+            mapped.family.main_tower(&listed.config)?.filter(|_| origin.inventory.is_empty());
         let (mut absent, mut sections) = (Vec::new(), theirs.optional_sections());
         sections.insert(Section::Vision);
         for section in sections.into_iter().filter(|section| !self.has(*section)) {
             let names: Vec<String> =
                 theirs.tensors_of(section, &origin.inventory).map(|(name, _)| name.clone()).collect();
-            if !names.is_empty() || (section == Section::Vision && unlisted_tower) {
+            if !names.is_empty() || unlisted_tower == Some(section) {
                 absent.push((section, names));
             }
         }

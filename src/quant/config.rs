@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::codec::MX_GROUP;
 use super::{Code, Codec, Container, Fp8, Scheme, Strategy};
-use crate::config::Config;
+use crate::config::{Config, text_config_mut};
 use crate::tensor::DType;
 
 /// slime's live weight sync looks for this name.
@@ -23,7 +23,7 @@ pub fn with_quantization(config: &Config, block: Option<Value>) -> Config {
     config.edit(|json| {
         let is_other = |key: &String, value: &mut Value| value.is_null() || (key != KEY && key != OLD_KEY);
         json.retain(is_other);
-        if let Some(Value::Object(text)) = json.get_mut("text_config") {
+        if let Some(text) = text_config_mut(json) {
             text.retain(is_other);
         }
         json.extend(block.map(|block| (KEY.to_owned(), block)));

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 use super::{Catalog, Kind, Stated, is_default, same, warning};
-use crate::config::{Config, Object, PER_LAYER, per_layer_lists};
+use crate::config::{Config, Object, PER_LAYER, flattened, per_layer_lists};
 use crate::error::{Result, bail};
 
 const SUBJECT: &str = "config.json";
@@ -100,10 +100,7 @@ fn contradictions(settings: &Object) -> Vec<String> {
 
 /// What the file itself says of the language model, with RoPE's settings as dotted keys.
 fn stated(config: &Config) -> Object {
-    let mut settings = config.json().clone();
-    if let Some(Value::Object(text)) = settings.get("text_config").cloned() {
-        settings.extend(text);
-    }
+    let mut settings = flattened(config.json());
     for key in [ROPE, "rope_scaling"] {
         if let Some(Value::Object(rope)) = settings.get(key).cloned() {
             settings.shift_remove(key);

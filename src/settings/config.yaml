@@ -1,5 +1,5 @@
-# The keys of a model's config.json. Those of text_config count as its own, and the keys of rope_scaling as
-# those of rope_parameters.
+# The keys of a model's config.json. Those of text_config and thinker_config count as its own, and the keys of
+# rope_scaling as those of rope_parameters.
 #
 # A key is known for a model if its family's mapping reads it. The types here are checked before that
 # happens. A key that the mapping does not read must be harmless, or at its default.
@@ -10,6 +10,7 @@
 understood:
   model_type: {type: name, when: any_family}
   text_config: {type: object or null, when: any_family}
+  thinker_config: {type: object or null, when: any_family}
 
   num_hidden_layers: {type: size}
   hidden_size: {type: size}
@@ -75,6 +76,7 @@ understood:
   rope_parameters.mscale_all_dim: {type: number or null}
   rope_parameters.attention_factor: {type: number or null}
   rope_parameters.truncate: {type: flag or bit}
+  rope_parameters.llama_4_scaling_beta: {type: number or null}
   rope_parameters.mrope_section: {type: list of count or null}
   rope_parameters.short_factor: {type: list of positive or null, when: any_family}
   rope_parameters.long_factor: {type: list of positive or null, when: any_family}
@@ -198,6 +200,10 @@ harmless: [
   # Parts that are checked elsewhere.
   quantization_config, vision_config, mm_tokens_per_image, projection_layer_norm_eps, use_unified_vision_chunk,
   video_placeholder, audio_config, vision_soft_tokens_per_image,
+  # How images and sound become tokens, and text becomes speech. No pass computes these.
+  talker_config, token2wav_config, code2wav_config, enable_audio_output, enable_talker,
+  position_id_per_seconds, seconds_per_chunk, support_languages, projector_hidden_act, image_seq_length,
+  vision_feature_layer, vision_feature_select_strategy,
   # Precision, kernels and caches.
   "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
   pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,
@@ -215,6 +221,7 @@ harmless: [
   do_sample, early_stopping, num_beam*, num_return_sequences, temperature, top_k, top_p, typical_p, "*_penalty",
   "*no_repeat_ngram_size", remove_invalid_values, max_sequence_length, max_seq_len, seq_length, model_max_length,
   # Numbers that follow from others.
+  rope_parameters.max_position_embeddings,
   qk_head_dim, initial_context_length, num_mtp_layers, number_of_conv_states,
   # How an engine drafts. The tensors say which MTP layers there are.
   use_mtp, num_mtp_modules, mtp_transformer_layers, index_share_for_mtp_iteration, mtp, mtp_layer_types,

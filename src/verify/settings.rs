@@ -24,10 +24,11 @@ const UNUSED_KEYS: &str = "*dropout* *_pdrop* *initializer* *architectures* *aut
     *output_scores* *output_past* *tokenizer_class* *_implementation* *bos_token* *pad_token* *model_type* \
     *num_nextn_predict_layers* *mtp_num_hidden_layers*";
 /// Keys that matter although a pass over text may not show it.
-const UNSEEN_ON_TEXT: &str =
-    "tie_word_embeddings* vision_* image_token* video_token* mm_* rope_parameters.mrope*";
+const UNSEEN_ON_TEXT: &str = "tie_word_embeddings* vision_* image_token* video_token* mm_* rope_parameters.mrope* \
+    audio_* projector_* spatial_merge_size* downsample_ratio* position_id_per_seconds* seconds_per_chunk*";
 /// Keys that `Config` has gathered elsewhere.
-const GATHERED: [&str; 4] = ["text_config", "rope_scaling", "rope_theta", "partial_rotary_factor"];
+const GATHERED: [&str; 5] =
+    ["text_config", "thinker_config", "rope_scaling", "rope_theta", "partial_rotary_factor"];
 
 /// How many of the two models the forward pass can compute.
 #[derive(Clone, Copy, PartialEq)]

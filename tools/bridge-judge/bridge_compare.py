@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -12,6 +11,7 @@ from megatron.core.utils import unwrap_model
 from safetensors.torch import load_file
 
 from bridge_model import Model
+from language_models import config_of, load_language_model
 
 TOKENS = 24
 TOLERANCE = 1e-4  # Of the largest error over the largest logit.
@@ -35,7 +35,7 @@ def _tensors(model: Model, vocabulary: int) -> dict[str, torch.Tensor]:
 
 
 def _vocabulary(hf: Path) -> int:
-    return transformers.AutoConfig.from_pretrained(hf).get_text_config().vocab_size
+    return config_of(hf).get_text_config().vocab_size
 
 
 def _equal(got: torch.Tensor | None, want: torch.Tensor | None) -> bool:
@@ -67,6 +67,7 @@ def token_ids(hf: Path) -> torch.Tensor:
 
 def megatron_logits(model: Model, ids: torch.Tensor) -> torch.Tensor:
     module = unwrap_model(model[0]).eval()
+    module = getattr(module, "thinker", module)
     text = getattr(module, "language_model", module)
     text.config.mtp_num_layers, text.mtp_process = None, False
     positions = torch.arange(ids.shape[1])[None]
@@ -77,10 +78,8 @@ def megatron_logits(model: Model, ids: torch.Tensor) -> torch.Tensor:
 
 
 def _transformers_logits(hf: Path, ids: torch.Tensor) -> torch.Tensor:
-    multimodal = hasattr(transformers.AutoConfig.from_pretrained(hf), "vision_config")
-    auto: Any = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     eager = dict(attn_implementation="eager", experts_implementation="eager")
-    return auto.from_pretrained(hf, dtype=torch.float32, **eager)(input_ids=ids, use_cache=False).logits
+    return load_language_model(hf, dtype=torch.float32, **eager)(input_ids=ids, use_cache=False).logits
 
 
 @torch.no_grad()

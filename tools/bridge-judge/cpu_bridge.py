@@ -129,6 +129,7 @@ def _import_bridge() -> None:
     importlib.import_module("megatron.bridge.training.checkpointing")
     _fill_names_left_empty()
     _set("bridge.models.minimax_m2.minimax_m2_bridge", torch=TorchOnCpu())
+    _set("bridge.models.qwen_omni.qwen3_omni_provider", HAVE_TE=True)  # It would build layers of other keys.
 
 
 logging.disable(logging.WARNING)

@@ -65,6 +65,10 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
         with loader.set_default_torch_dtype(config.dtype):
             quantization = loader._get_quantization_config(config, LoadConfig())
             model = loader._initialize_model(config, LoadConfig(), quantization)
+            if (
+                type(model).__name__ == "GlmOcrForConditionalGeneration"
+            ):  # It inherits them, and runs neither.
+                del model.visual.embeddings, model.visual.post_conv_layernorm
             loaded = watched_load(model, weights)
     if not any(".experts." in name and name.endswith("bias") for name, _ in weights):
         loaded.allow(unfilled=r"\.w(13|2)_weight_bias$")  # MXFP4's experts always have these, as zeros.

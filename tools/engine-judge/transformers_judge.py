@@ -42,11 +42,13 @@ def values_of(model: Any) -> dict[str, torch.Tensor]:
 
 
 def faults_of(folder: str, plain: dict[str, torch.Tensor], run: bool) -> dict[str, list[str]]:
-    load = model_class(folder).from_pretrained
-    model, loading = load(folder, dtype=torch.bfloat16, output_loading_info=True)
+    # Qwen2.5-Omni's own method, which adds its voices, cannot return a report.
+    load = transformers.PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    model, loading = load(model_class(folder), folder, dtype=torch.bfloat16, output_loading_info=True)
     depth = model.config.get_text_config().num_hidden_layers
     if run:
-        model(torch.arange(10, 14)[None])  # compressed-tensors decodes the weights in the first pass.
+        # compressed-tensors decodes the weights in the first pass.
+        getattr(model, "thinker", model)(torch.arange(10, 14)[None])
     held = values_of(model)
     # It decodes experts as it reads them, and then leaves their inputs plain.
     unread = [name for name in loading["unexpected_keys"] if not re.search(r"experts\..*\.input_\w+$", name)]

@@ -60,6 +60,7 @@ def choose_no_kernels() -> None:
         returning(None)
     )  # It sets up the CPU's kernels and workers.
     registry._run_in_subprocess = lambda inspect: inspect()  # There is no CUDA to keep clean.
+    torch.ops._C.gelu_quick = None  # A tower looks this kernel up as it is built.
     # Sparse attention has no CPU backend. Its indexer is still built and loaded.
     MLAAttention.__init__ = partialmethod(dense, MLAAttention.__init__)
     CPURouter.__init__ = partialmethod(one_group, CPURouter.__init__)

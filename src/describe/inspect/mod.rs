@@ -143,7 +143,7 @@ fn saved_parallelism(args: &Object) -> Option<SavedParallelism> {
 fn of_config(config: &Config, library: &Library, asked: Option<&Sharding>) -> Result<Description> {
     let family = library.find(config)?;
     let config = family.complete(config)?;
-    let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.has_vision(&config)?);
+    let (mtp_layers, vision) = (family.announced_mtp_layers(&config)?, family.is_multimodal(&config)?);
     let setting = Setting { framework: family.frameworks()[0], mtp_layers, vision, ..Setting::default() };
     let layout = family.expand(&config, &setting)?;
     let named = config.text("dtype")?.or(config.text("torch_dtype")?);

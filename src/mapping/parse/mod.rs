@@ -129,7 +129,7 @@ impl Cursor {
         let first = self.word(what)?;
         if self.eat_here(".") {
             self.word(what)?;
-            if first.as_str() == "run_config" && self.eat_here(".") {
+            while first.as_str() == "run_config" && self.eat_here(".") {
                 self.word(what)?;
             }
         }

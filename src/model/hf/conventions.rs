@@ -9,8 +9,9 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 
 use super::head_sizes::HeadsByKind;
-use crate::config::{Config, Object, Settings};
+use crate::config::{Config, Object, Settings, text_config};
 use crate::error::Result;
+use crate::model::query_scale::QueryScale;
 
 static CONVENTIONS: LazyLock<BTreeMap<String, Conventions>> =
     LazyLock::new(|| serde_saphyr::from_str(include_str!("conventions.yaml")).expect("a valid table"));
@@ -29,6 +30,9 @@ pub struct Conventions {
     fixed: Object,
     /// Lists that some of its configs have for other programs, and that the pass takes only if all are 0.
     pub refused: Vec<String>,
+    /// For a model type that only wraps a text model: the types that this may have, the usual one first.
+    /// The defaults and conventions are then that type's, but for `windows` if it is given here.
+    text_types: Vec<String>,
     pub zero_centred_norms: bool,
     pub heads_by_kind: HeadsByKind,
     /// Settings that are refused for other model types, and that this one computes or does not read.
@@ -56,8 +60,11 @@ pub struct Conventions {
     pub usually_normalised_router: bool,
     /// `norm_topk_prob` is not read.
     pub always_normalised_router: bool,
-    /// Queries are scaled by their position, with the strength and the period that `rope_parameters` has.
-    pub queries_grow: bool,
+    /// The key of `rope_parameters` that says how strongly queries are scaled by their position.
+    pub query_scale_key: Option<String>,
+    /// That scale, for a model type that is new to zoo.
+    #[serde(skip)]
+    pub flagged_query_scale: Option<QueryScale>,
     /// `yarn` is an old name of LongRoPE.
     pub yarn_is_long: bool,
     pub windows: Windows,
@@ -65,6 +72,8 @@ pub struct Conventions {
     pub windows_are_opt_in: bool,
     /// An MTP layer always has RoPE, and the window of `mtp_sliding_windows` or `mtp_layer_types`.
     pub mtp_has_own_window: bool,
+    /// An MTP layer has the settings of the decoder layer with its number, and not those of the last.
+    pub mtp_like_first_layers: bool,
 }
 
 /// Which layers have the sliding window, unless `layer_types` says.
@@ -97,7 +106,8 @@ pub fn record(model_type: &str) -> Option<(&'static String, &'static Conventions
 
 /// The config with transformers' defaults in place of the mapping's, if its model type is known.
 pub fn with_own_defaults(config: &Config) -> Result<Config> {
-    let Some((name, conventions)) = record(config.model_type()?) else { return Ok(config.clone()) };
+    let Some(own) = record(config.model_type()?) else { return Ok(config.clone()) };
+    let (name, conventions) = own.1.text_type(config)?.and_then(record).unwrap_or(own);
     let config =
         conventions.fixed.iter().fold(config.clone(), |all, (key, value)| all.set(key, value.clone()));
     let defaults = DEFAULTS.get(conventions.defaults_of.as_ref().unwrap_or(name));
@@ -108,6 +118,23 @@ impl Conventions {
     /// For a model type that is not listed, the mapping's Megatron `flags` say the same things.
     pub fn of(model_type: &str, flags: &Settings) -> Result<Self> {
         record(model_type).map_or_else(|| Self::from_flags(flags), |(_, known)| Ok(known.clone()))
+    }
+
+    /// None unless the model type only wraps a text model.
+    fn text_type<'a>(&'a self, config: &'a Config) -> Result<Option<&'a str>> {
+        let Some(usual) = self.text_types.first() else { return Ok(None) };
+        let text = Settings::new("config.json: text_config", text_config(config.json()));
+        text.allow(
+            "model_type",
+            &self.text_types.iter().map(|name| name.as_str().into()).collect::<Vec<_>>(),
+        )?;
+        Ok(Some(text.text("model_type")?.unwrap_or(usual)))
+    }
+
+    pub fn of_text_model(self, config: &Config) -> Result<Self> {
+        let Some((_, text)) = self.text_type(config)?.and_then(record) else { return Ok(self) };
+        let windows = if self.windows == Windows::Never { text.windows } else { self.windows };
+        Ok(Self { windows, ..text.clone() })
     }
 
     fn from_flags(flags: &Settings) -> Result<Self> {
@@ -127,7 +154,7 @@ impl Conventions {
             clamped_experts: flags.is_set("quick_geglu")?,
             usually_normalised_router: !flags.is_set("moe_router_pre_softmax")?
                 || flags.text("moe_router_score_function")? == Some("sigmoid"),
-            queries_grow: flags.get("zoo_query_scale_strength").is_some(),
+            flagged_query_scale: QueryScale::of_flags(flags)?,
             scaled_embedding: flags.is_set("zoo_scale_embedding")?,
             multipliers: flags.is_set("use_mup")?,
             windows: match flags.get("window_size") {

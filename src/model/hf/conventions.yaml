@@ -11,6 +11,7 @@ dots1: {windows: late, fixed: {scoring_func: sigmoid, topk_method: noaux_tc}}
 ernie4_5: {interleaved_rope: true}
 ernie4_5_moe: {interleaved_rope: true, always_normalised_router: true}
 exaone4: {windows: periodic, rope_only_with_window: true}
+exaone4_5: {windows: periodic, rope_only_with_window: true, mtp_like_first_layers: true}
 exaone_moe: {windows: periodic, rope_only_with_window: true, mtp_has_own_window: true,
   refused: [swiglu_limits]}
 gemma: {zero_centred_norms: true, scaled_embedding: true, gelu_is_tanh: true}
@@ -25,13 +26,16 @@ glm: {interleaved_rope: true}
 glm4: {interleaved_rope: true}
 glm4_moe: {}
 glm4_moe_lite: {}
+glm4v: {interleaved_rope: true}
 glm4v_moe: {}
 glm_moe_dsa: {interleaved_indexer: true}
+glm_ocr: {interleaved_rope: true}
 gpt_oss: {windows: alternate, clamped_experts: true, always_normalised_router: true}
 granite: {multipliers: true}
 granitemoe: {multipliers: true, always_normalised_router: true}
 helium: {interleaved_rope: true}
 hy_v3: {always_normalised_router: true}
+internvl: {text_types: [qwen2, qwen3]}
 joyai_llm_flash: {defaults_of: deepseek_v3}
 kimi_k2: {defaults_of: deepseek_v3}
 kimi_k25: {}
@@ -41,8 +45,10 @@ mimo_v2_flash: {windows: inner, heads_by_kind: twice_local,
   own_settings: [attention_chunk_size, attention_value_scale]}
 minimax_m2: {always_normalised_router: true}
 ministral: {windows: listed}
+ministral3: {windows: always, query_scale_key: llama_4_scaling_beta}
 # transformers loads a Mistral that has `layer_types` as Ministral, which follows them.
 mistral: {windows: listed}
+mistral3: {text_types: [mistral, ministral3], windows: always}
 mixtral: {windows: always, always_normalised_router: true}
 nemotron_h: {no_rope: true, ungated_mlps: true}
 olmo2: {}
@@ -50,13 +56,18 @@ olmo3: {windows: local, fixed: {sliding_window_pattern: 4, rope_local_base_freq:
 olmoe: {}
 phi3: {windows: always, yarn_is_long: true}
 qwen2: {windows: late, windows_are_opt_in: true}
+qwen2_5_omni: {windows: late, windows_are_opt_in: true}
 qwen2_5_vl: {windows: late, windows_are_opt_in: true}
+qwen2_audio: {text_types: [qwen2]}
 qwen2_moe: {windows: alternate, windows_are_opt_in: true}
+qwen2_vl: {windows: late, windows_are_opt_in: true}
 qwen3: {windows: late, windows_are_opt_in: true}
 qwen3_5: {zero_centred_norms: true}
 qwen3_5_moe: {zero_centred_norms: true, always_normalised_router: true}
+qwen3_asr: {defaults_of: qwen3, text_types: [qwen3, qwen3_asr_text]}
 qwen3_moe: {windows: always, windows_are_opt_in: true}
 qwen3_next: {zero_centred_norms: true}
+qwen3_omni_moe: {}
 qwen3_vl: {}
 qwen3_vl_moe: {always_normalised_router: true}
 qwen4: {zero_centred_norms: true}

@@ -30,6 +30,9 @@ ernie4_5_moe: {vocab_size: 103424, hidden_size: 2560, num_hidden_layers: 28, num
 exaone4: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, rope_theta: 10000.0}
+exaone4_5: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, rope_theta: 10000.0}
 exaone_moe: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, num_experts_per_tok: 8,
@@ -94,6 +97,9 @@ glm4_moe_lite: {vocab_size: 154880, hidden_size: 2048, num_hidden_layers: 47, nu
   max_position_embeddings: 202752, q_lora_rank: 768, kv_lora_rank: 512, qk_nope_head_dim: 192,
   qk_rope_head_dim: 64, v_head_dim: 256, rope_interleave: true, num_experts_per_tok: 4, n_group: 1,
   topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 1.8, rope_theta: 10000.0}
+glm4v: {vocab_size: 151552, hidden_size: 4096, num_hidden_layers: 40, num_attention_heads: 32,
+  num_key_value_heads: 2, rms_norm_eps: 1.0e-05, hidden_act: silu, max_position_embeddings: 32768,
+  tie_word_embeddings: false, rope_theta: 10000.0}
 glm4v_moe: {vocab_size: 151424, hidden_size: 4096, num_hidden_layers: 46, num_attention_heads: 96,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 65536, num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true,
@@ -104,6 +110,9 @@ glm_moe_dsa: {vocab_size: 154880, hidden_size: 6144, num_hidden_layers: 78, num_
   qk_rope_head_dim: 64, v_head_dim: 256, index_n_heads: 32, index_head_dim: 128, index_topk: 2048,
   num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5,
   rope_theta: 10000.0}
+glm_ocr: {vocab_size: 59392, hidden_size: 1024, num_hidden_layers: 16, num_attention_heads: 16,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: silu, max_position_embeddings: 131072,
+  tie_word_embeddings: false, rope_theta: 10000.0}
 gpt_oss:
   vocab_size: 201088
   hidden_size: 2880
@@ -154,6 +163,21 @@ minimax_m2: {vocab_size: 200064, hidden_size: 3072, num_hidden_layers: 62, num_a
 ministral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}
+ministral3:
+  vocab_size: 131072
+  hidden_size: 4096
+  num_hidden_layers: 34
+  num_attention_heads: 32
+  num_key_value_heads: 8
+  head_dim: 128
+  rms_norm_eps: 1.0e-05
+  tie_word_embeddings: false
+  hidden_act: silu
+  max_position_embeddings: 262144
+  rope_theta: 10000.0
+  rope_parameters: {type: yarn, factor: 16.0, original_max_position_embeddings: 16384, max_position_embeddings: 262144,
+    beta_fast: 32.0, beta_slow: 1.0, mscale_all_dim: 1.0, mscale: 1.0, llama_4_scaling_beta: 0.1,
+    rope_type: yarn, rope_theta: 1000000.0}
 mistral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}
@@ -181,6 +205,10 @@ qwen2: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attent
   num_key_value_heads: 32, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false, max_window_layers: 28,
   rope_theta: 10000.0}
+qwen2_5_omni: {vocab_size: 152064, hidden_size: 3584, num_hidden_layers: 28, num_attention_heads: 28,
+  num_key_value_heads: 4, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 32768, sliding_window: 32768, use_sliding_window: false, max_window_layers: 28,
+  rope_theta: 1000000.0}
 qwen2_5_vl: {vocab_size: 152064, hidden_size: 8192, num_hidden_layers: 80, num_attention_heads: 64,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: silu, max_position_embeddings: 32768,
   sliding_window: 4096, use_sliding_window: false, max_window_layers: 80, tie_word_embeddings: false,
@@ -189,6 +217,10 @@ qwen2_moe: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 24, num_at
   num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false, max_window_layers: 28,
   num_experts_per_tok: 4, norm_topk_prob: false, rope_theta: 10000.0}
+qwen2_vl: {vocab_size: 152064, hidden_size: 8192, num_hidden_layers: 80, num_attention_heads: 64,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, hidden_act: silu, max_position_embeddings: 32768,
+  sliding_window: 4096, use_sliding_window: false, max_window_layers: 80, tie_word_embeddings: false,
+  rope_theta: 1000000.0}
 qwen3: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 32, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 32768, sliding_window: 4096, use_sliding_window: false,
@@ -212,6 +244,9 @@ qwen3_next: {vocab_size: 151936, hidden_size: 2048, num_hidden_layers: 48, num_a
   hidden_act: silu, max_position_embeddings: 32768, linear_num_key_heads: 16, linear_num_value_heads: 32,
   linear_key_head_dim: 128, linear_value_head_dim: 128, linear_conv_kernel_dim: 4, num_experts_per_tok: 10,
   norm_topk_prob: true, rope_theta: 10000.0, partial_rotary_factor: 0.25}
+qwen3_omni_moe: {vocab_size: 3584, hidden_size: 2048, num_hidden_layers: 28, num_attention_heads: 28,
+  num_key_value_heads: 4, rms_norm_eps: 1.0e-06, hidden_act: silu, max_position_embeddings: 32768,
+  num_experts_per_tok: 8, norm_topk_prob: true, tie_word_embeddings: false, rope_theta: 1000000.0}
 qwen3_vl: {vocab_size: 151936, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 32, head_dim: 128, rms_norm_eps: 1.0e-06, hidden_act: silu, max_position_embeddings: 128000,
   tie_word_embeddings: false, rope_theta: 500000.0}

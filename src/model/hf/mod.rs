@@ -35,8 +35,15 @@ use crate::settings::config::is_harmless;
 use crate::tensor::Tensor;
 
 /// Where checkpoints keep the decoder.
-const DECODERS: [&str; 5] =
-    ["model.language_model", "language_model.model", "model", "language_model", "backbone"];
+const DECODERS: &[&str] = &[
+    "model.language_model",
+    "language_model.model",
+    "language_model.model.model",
+    "model",
+    "language_model",
+    "backbone",
+    "thinker.model",
+];
 const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 7] = [
@@ -77,6 +84,7 @@ impl<'a> ConfigView<'a> {
     pub fn new(config: &'a Config, flags: &'a Object) -> Result<Self> {
         let model_type = config.model_type()?;
         let conventions = Conventions::of(model_type, &Settings::new("the mapping's flags", [flags]))?;
+        let conventions = conventions.of_text_model(config)?;
         Ok(Self { settings: config.reader(), model_type, conventions })
     }
 
@@ -152,7 +160,9 @@ fn is_unknown_mtp(name: &str) -> bool {
 }
 
 pub fn is_vision(name: &str) -> bool {
-    TOWERS.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower))
+    TOWERS
+        .iter()
+        .any(|tower| name.trim_start_matches("thinker.").trim_start_matches("model.").starts_with(tower))
 }
 
 pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
@@ -225,7 +235,8 @@ impl<'a> Reader<'a> {
     fn output_layer(&self, root: &Scope, table: &Tensor, head: Head) -> Result<Vec<Projection>> {
         let (output, rows) = match head {
             Head::Vocabulary => (
-                root.any(&["language_model.lm_head"]).unwrap_or_else(|| root.at("lm_head")),
+                root.any(&["language_model.lm_head", "thinker.lm_head"])
+                    .unwrap_or_else(|| root.at("lm_head")),
                 table.shape()[0],
             ),
             Head::Scores { labels, .. } => (root.at("score"), labels),
@@ -330,7 +341,11 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let mut layer = self.layer(layer, self.config.layer_like_mtp(layers)?)?;
+        let like = match self.config.conventions.mtp_like_first_layers {
+            true => index.min(layers - 1),
+            false => self.config.layer_like_mtp(layers)?,
+        };
+        let mut layer = self.layer(layer, like)?;
         if self.config.conventions.mtp_has_own_window {
             layer.set_positions(self.config.mtp_window(index)?, &self.rotaries.full);
         }

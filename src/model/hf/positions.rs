@@ -147,10 +147,10 @@ impl<'a> ConfigView<'a> {
     }
 
     pub(super) fn query_scale(&self) -> Result<Option<QueryScale>> {
-        if !self.conventions.queries_grow {
-            return Ok(None);
-        }
-        QueryScale::read(&self.rope(false), ["llama_4_scaling_beta", "original_max_position_embeddings"], 0)
+        let Some(strength) = &self.conventions.query_scale_key else {
+            return Ok(self.conventions.flagged_query_scale);
+        };
+        QueryScale::read(&self.rope(false), [strength, "original_max_position_embeddings"], 0)
     }
 
     /// What YaRN multiplies the scores of latent attention by.

@@ -80,6 +80,7 @@ const UNSTATED: &[(&str, &str)] = &[
     ("zoo_only_post_layernorms", "norms after each block and none before"),
     ("zoo_dense_mtp_windows", "MTP layers"),
     ("zoo_residual_multiplier", "residual multiplier"),
+    ("zoo_post_layernorms_in_blocks", "norms at the end of each block"),
     ("zoo_final_logit_softcapping", "logit cap"),
     ("zoo_global_kv_channels", "global heads"),
     ("zoo_local_query_groups", "local heads"),
@@ -286,14 +287,12 @@ impl<'a> Reader<'a> {
 
     /// A multimodal model has it as a module beside the tower.
     fn language_model<'w>(&self, root: &Scope<'w>, tensors: &Tensors) -> Result<Scope<'w>> {
-        let nested = root.at("language_model");
+        let nested = root.any(&["thinker.language_model"]).unwrap_or_else(|| root.at("language_model"));
+        let is_announced = self.config.settings.get("vision_config|audio_config").is_some();
         let is_multimodal = match Spec::name(self.args)?.and_then(|name| Spec::find(&name)) {
             Some(spec) => spec.multimodal,
             // No argument speaks of a tower. A run that trains only the text may leave it out of its files.
-            None => {
-                tensors.keys().any(|key| hf::is_vision(key))
-                    || (nested.exists() && self.config.settings.get("vision_config").is_some())
-            }
+            None => tensors.keys().any(|key| hf::is_vision(key)) || (nested.exists() && is_announced),
         };
         Ok(if is_multimodal { nested } else { root.clone() })
     }
@@ -370,6 +369,9 @@ impl<'a> Reader<'a> {
             format!("{argument}.weight")
         } else if self.args.is_set("zoo_post_layernorms")? {
             format!("{last_linear}.post_layernorm.weight")
+        } else if self.args.is_set("zoo_post_layernorms_in_blocks")? {
+            // ms-swift's are modules of the attention and of the MLP.
+            format!("{}.{argument}.weight", last_linear.split('.').next().unwrap_or_default())
         } else {
             return Ok(None);
         };

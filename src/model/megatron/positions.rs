@@ -120,7 +120,7 @@ impl Reader<'_> {
 
     /// Megatron has no arguments for it: a trainer's own attention reads config.json.
     pub(super) fn query_scale(&self) -> Result<Option<QueryScale>> {
-        QueryScale::read(self.args, ["zoo_query_scale_strength", "zoo_query_scale_period"], 0)
+        QueryScale::of_flags(self.args)
     }
 
     pub(super) fn rotary(&self, layer: usize, window: Option<usize>) -> Result<Rotary> {

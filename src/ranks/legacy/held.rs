@@ -9,8 +9,13 @@ use crate::ranks::view::{EMBEDDING, OUTPUT_LAYER};
 use crate::tensor::Tensor;
 
 /// The lists of layers that each of Megatron's stages numbers from 0.
-const LAYER_LISTS: [&str; 4] =
-    ["decoder.layers.", "mtp.layers.", "language_model.decoder.layers.", "language_model.mtp.layers."];
+const LAYER_LISTS: [&str; 5] = [
+    "decoder.layers.",
+    "mtp.layers.",
+    "language_model.decoder.layers.",
+    "language_model.mtp.layers.",
+    "thinker.language_model.decoder.layers.",
+];
 
 /// One file's tensor.
 #[derive(Clone)]

@@ -114,7 +114,8 @@ fn for_framework(model: &Model, request: &Request, framework: Framework) -> Resu
     // A mapping may have a section's rules whatever the setting says.
     let present = layout.sections_in(Side::Hf, &model.checkpoint.tensors);
     // Further towers go where the vision tower goes. Without one, they stay unless text alone is asked for.
-    let has_towers = if model.has(Section::Vision) { setting.vision } else { request.vision != Some(false) };
+    let tower = family.main_tower(config)?.unwrap_or(Section::Vision);
+    let has_towers = if model.has(tower) { setting.vision } else { request.vision != Some(false) };
     let layout = layout.without(|section| !present.contains(&section) || (section.is_tower() && !has_towers));
     Ok((setting, layout))
 }
@@ -141,11 +142,12 @@ fn setting_for(model: &Model, request: &Request, framework: Framework) -> Result
         "the flags ask for {mtp_layers} MTP layer(s), and the model has {}", source.mtp_layers;
         "take --mtp-num-layers out, or add the layers with {GRAFT_MTP}"
     );
-    let has_tower = model.has(Section::Vision);
+    let tower = family.main_tower(config)?.unwrap_or(Section::Vision);
+    let has_tower = model.has(tower);
     let wanted =
         request.vision.unwrap_or(has_tower && (as_source || framework.parent() == Framework::Megatron));
-    let vision = wanted && family.has_vision(config)?;
-    ensure!(has_tower || !vision, "the source has no vision tower to write"; "give {TEXT_ONLY}");
+    let vision = wanted && family.is_multimodal(config)?;
+    ensure!(has_tower || !vision, "the source has no {} to write", tower.describe(); "give {TEXT_ONLY}");
     let layer_keys = match request.format {
         // A rank's file has its modules' own names.
         Format::Legacy | Format::Paddle => Some(LayerKeys::PerLayer),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::checkpoint::Tensors;
-use crate::config::Config;
+use crate::config::{Config, THINKER};
 use crate::error::{Result, ensure, some_of};
 use crate::format::file_names::Names;
 use crate::format::hf::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Folder, PICKLED_ADAPTER_WEIGHTS};
@@ -99,7 +99,7 @@ fn other_settings(folder: &Folder, base: &Model) -> Vec<String> {
                 return !ours.is_some_and(|ours| same(ours, value));
             }
             let matters = match file {
-                CONFIG => !is_harmless(key) && *key != "text_config",
+                CONFIG => !is_harmless(key) && !["text_config", THINKER].contains(&key.as_str()),
                 _ => !key.starts_with('_') && !key.ends_with("_version"),
             };
             matters && ours.is_some_and(|ours| !same(ours, value))

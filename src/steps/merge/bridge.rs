@@ -42,7 +42,7 @@ pub(super) fn read(
 
 /// The layouts that a run may have had, the usual one first. Not all exist for every model.
 fn layouts(Mapped { family, setting, .. }: &Mapped, base: &Checkpoint) -> Result<Vec<Result<Layout>>> {
-    let towers: &[bool] = if family.has_vision(&base.config)? { &[false, true] } else { &[false] };
+    let towers: &[bool] = if family.is_multimodal(&base.config)? { &[false, true] } else { &[false] };
     let mut layouts = Vec::new();
     for layer_keys in [None, Some(LayerKeys::Stacked), Some(LayerKeys::PerLayer)] {
         for &vision in towers {
