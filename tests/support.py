@@ -133,6 +133,11 @@ def tiny(family, *options, **config):
     return folder
 
 
+def usual_tp(family):
+    """2, unless Megatron runs the family only whole."""
+    return 1 if family == "deepseek_v4" else 2
+
+
 def download(model):
     """A model's folder in the Hugging Face cache. The test is skipped if it cannot be had."""
     import pytest

@@ -7,7 +7,18 @@ import pytest
 import torch
 import yaml
 
-from support import assert_same, bridge_judge, copy_of, dist_metadata, read_hf, tiny, write_hf, zoo, zoo_json
+from support import (
+    assert_same,
+    bridge_judge,
+    copy_of,
+    dist_metadata,
+    read_hf,
+    tiny,
+    usual_tp,
+    write_hf,
+    zoo,
+    zoo_json,
+)
 
 MTP = dict(num_nextn_predict_layers=1)
 # Bridge takes these from the releases, whatever the config says.
@@ -27,6 +38,7 @@ GLM4V = dict(
 # By `model_type`: what its tiny model has other than the usual.
 FAMILIES = {
     "deepseek_v3": MTP,
+    "deepseek_v4": {},
     "ernie4_5_moe": {},
     "exaone4": {},
     "exaone4_5": {},
@@ -122,7 +134,7 @@ def weight_keys(dist):
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
     stages = 1 if family.startswith("qwen4") or family == "gemma4_text" else 2  # Bridge has none for these.
-    sizes = ["--tp", 2, "--pp", stages, *expert_parallel(hf)]
+    sizes = ["--tp", usual_tp(family), "--pp", stages, *expert_parallel(hf)]
     dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
@@ -138,7 +150,7 @@ def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
 def assert_zoo_reads_bridges_save(bridge, family, folder):
     hf, saved = in_bf16(model(family, folder / "hf")), folder / "saved"
     original = {name: tensor.clone() for name, tensor in read_hf(hf).items()}
-    bridge_judge(bridge, "import", hf, saved, "--tp", 2, *expert_parallel(hf))
+    bridge_judge(bridge, "import", hf, saved, "--tp", usual_tp(family), *expert_parallel(hf))
     # Bridge's loader passes over keys that it does not know, so `check` would not see one too many.
     assert weight_keys(to_dist(hf, folder / "dist")) == weight_keys(saved)
     write_hf(hf, {name: torch.zeros_like(tensor) for name, tensor in original.items()})
@@ -149,8 +161,8 @@ def assert_zoo_reads_bridges_save(bridge, family, folder):
 def assert_a_wrong_layout_fails(bridge, family, folder):
     hf = model(family, folder / "hf")
     tensors = read_hf(hf)
-    gate = min(name for name in tensors if name.endswith("gate_proj.weight"))
-    up = gate.replace("gate_proj", "up_proj")
+    gate = min(name for name in tensors if name.endswith(("gate_proj.weight", "w1.weight")))
+    up = gate.replace("gate_proj", "up_proj").replace("w1", "w3")
     swapped = write_hf(copy_of(hf, folder / "swapped"), tensors | {gate: tensors[up], up: tensors[gate]})
     printed = bridge_judge(bridge, "check", hf, to_dist(swapped, folder / "dist"), passes=False)
     assert re.search(r": 1 of \d+ tensors differ from Bridge's import: .*linear_fc1", printed), printed
@@ -182,6 +194,7 @@ def test_the_families_here_are_those_that_name_bridge():
     assert {entry["model_type"] for entry in models if "bridge" in entry["trainers"]} == {
         *FAMILIES,
         *NOT_IMPORTED,
+        "deepseek_ref",  # SGLang's name for deepseek_v4.
     }
 
 
@@ -191,6 +204,11 @@ def test_bridge_does_not_load_a_hybrid_model_in_gpt_models_numbering(family, bri
     hf = model(family, tmp_path / "hf")
     dist = to_dist(hf, tmp_path / "dist", trainer="megatron")
     assert "decoder." in bridge_judge(bridge, "check", hf, dist, passes=False)
+
+
+@pytest.mark.slow
+def test_a_wrong_layout_of_deepseek_v4_fails(bridge, tmp_path):
+    assert_a_wrong_layout_fails(bridge, "deepseek_v4", tmp_path)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from support import (
     read_hf,
     refused,
     tiny,
+    usual_tp,
     write_hf,
     zoo,
     zoo_json,
@@ -102,7 +103,7 @@ def models():
 def test_a_round_trip_keeps_every_bit(family, models, tmp_path):
     hf = tiny(family)
     for trainer in {"megatron", "slime"} & set(models[family]["trainers"]):
-        dist = to_dist(hf, tmp_path / trainer, "--trainer", trainer, "--tp", 2, "--vision")
+        dist = to_dist(hf, tmp_path / trainer, "--trainer", trainer, "--tp", usual_tp(family), "--vision")
         assert_same(to_hf(dist, tmp_path / f"{trainer}-hf"), read_hf(hf))
         assert config_of(tmp_path / f"{trainer}-hf") == config_of(hf)
 

@@ -14,7 +14,7 @@ import re
 import pytest
 import torch
 
-from support import ROOT, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
+from support import ROOT, copy_of, read_hf, tiny, usual_tp, write_hf, zoo, zoo_json
 
 GOLDEN = ROOT / "tests" / "golden"
 RENEW = os.environ.get("ZOO_RENEW_GOLDEN") == "1"
@@ -35,10 +35,13 @@ TARGETS = targets_by_family()
 
 def values(name, like):
     """Values that depend on nothing but the name and the shape, through exact arithmetic."""
-    if not like.is_floating_point():  # A hash's constants.
+    if not like.is_floating_point() and not name.endswith("tid2eid"):  # A hash's constants.
         return like
     stream = bytearray(hashlib.shake_128(name.encode()).digest(2 * like.numel()))
     noise = torch.frombuffer(stream, dtype=torch.int16).reshape(like.shape).float() / 2**15
+    if not like.is_floating_point():  # A table that names different experts for each token.
+        first = (noise[:, :1].abs() * 2**15).long()
+        return (first + torch.arange(like.shape[1])) % (like.max() + 1)
     if like.ndim > 1:
         return (noise * 2 / 2 ** (like.shape[-1].bit_length() // 2)).to(like.dtype)
     return (noise / 2 + ("norm" in name and name.endswith("weight"))).to(like.dtype)
@@ -60,7 +63,7 @@ def model_of(family, folder):
 
 def layouts(family, has_experts):
     """The arguments of `zoo convert` for each layout."""
-    ranks = ["--tp", "2", "--pp", "2", *["--ep", "2"] * has_experts]
+    ranks = ["--tp", str(usual_tp(family)), "--pp", "2", *["--ep", "2"] * has_experts]
     for target in TARGETS[family]:
         if target == "torchtitan":  # Only read.
             continue

@@ -24,6 +24,7 @@ from support import (
     refused,
     run_judge_script,
     tiny,
+    usual_tp,
     weights_dir,
     write_hf,
     zoo,
@@ -140,7 +141,7 @@ def test_what_transformers_saves(kind, family, request, tmp_path):
     if family == "kimi_k25":
         request.applymarker(pytest.mark.xfail(strict=True, reason="zoo reads only the release's names"))
     hf = saved_as(kind, tiny(family), tmp_path / "hf", labels=2)
-    goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", 2, "--pp", 2)
+    goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", usual_tp(family), "--pp", 2)
 
 
 JUDGED = [

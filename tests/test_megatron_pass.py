@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mutations import Mutation, contents, mutations, outcome, without_key
-from support import FIXTURES, copy_of, judge, tiny, weights_dir
+from support import FIXTURES, copy_of, judge, tiny, usual_tp, weights_dir
 from test_golden import TARGETS
 from test_legacy import FILE, load, megatron_ranks
 from verifying import to_dist, verify
@@ -33,7 +33,9 @@ def not_proved(report):
 def test_every_right_conversion_passes(family, trainer, tmp_path):
     hf = tiny(family)
     experts = ["--ep=2"] * ("experts" in (hf / "config.json").read_text())
-    for name, layout in dict(dist=[], ranks=[*LEGACY, "--pp=2", *experts]).items():
+    for name, layout in dict(
+        dist=[], ranks=["--format=legacy", f"--tp={usual_tp(family)}", "--pp=2", *experts]
+    ).items():
         dist = to_dist(hf, tmp_path / name, "--trainer", trainer, "--vision", *layout)
         report = verify(hf, dist, "--trainer", trainer, "--seq-len", 12)
         assert not_proved(report) <= {"the vision tower", "what a training run computes"}

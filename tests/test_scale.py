@@ -61,6 +61,14 @@ def test_one_part_of_deepseek_v3_in_fp8(tmp_path):
     assert 2.6e9 < written_beside(tmp_path / "out") < 2.8e9
 
 
+@pytest.mark.slow
+def test_a_plan_of_deepseek_v4(published_configs, tmp_path):
+    config = published_configs / "more" / "aic.deepseek-ai--DeepSeek-V4-Pro.json"
+    model = synthetic(tmp_path / "model", config, "--sparse", "--zoo", ZOO, quantization_config="null")
+    command = ["convert", "hf-to-dist", model, tmp_path / "out", "--trainer=megatron", "--dry-run"]
+    assert peak_memory(*command)[0] <= 512 * MIB
+
+
 def test_more_files_than_may_be_open(tmp_path):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

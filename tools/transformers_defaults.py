@@ -27,6 +27,7 @@ READ_BY_THE_PASS = """
     index_n_heads index_head_dim index_topk
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     linear_conv_kernel_dim
+    hc_mult hc_eps hc_sinkhorn_iters o_groups o_lora_rank compress_rope_theta
     hc_count hc_lowrank ngram_size heads_per_ngram ple_conv_kernel_size
     indexer_n_heads indexer_head_dim indexer_budget indexer_compress_ratio
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
@@ -46,6 +47,8 @@ def rope(parameters: dict[str, Any]) -> dict[str, Any]:
     if "sliding_attention" in parameters:
         local = parameters["sliding_attention"]["rope_theta"]
         return rope(parameters["full_attention"]) | {"rope_local_base_freq": local}
+    if "main" in parameters:  # The rotated share follows from qk_rope_head_dim, where a config has that.
+        return {"rope_theta": parameters["main"]["rope_theta"]}
     scaling = dict(parameters)
     found = {"rope_theta": scaling.pop("rope_theta")}
     if (share := scaling.pop("partial_rotary_factor", 1)) != 1:

@@ -5,6 +5,7 @@
 //! device reads when it needs them or, given a [`Device::schedule`], ahead of that. Callers check
 //! shapes; a device may rely on them.
 
+mod compressed;
 pub mod cpu;
 pub mod cuda;
 mod keyed_gate;
@@ -18,6 +19,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub use self::compressed::{Entries, RunPooling, WindowAttention};
+use self::compressed::{HostEntries, QuerySizes};
 pub use self::cpu::{BlockChoice, BlockScore, Cpu};
 pub use self::router::{Groups, Router, Score};
 pub use self::state_space::{StateSizes, StateSpace};
@@ -188,6 +191,53 @@ pub trait Device {
         let gated =
             keyed_gate::compute(self.values(keys)?, &self.values(queries)?, &self.values(values)?, sizes);
         self.upload(&gated, keys.columns)
+    }
+
+    /// Turns each head of `size` where it stands. A sequence has as many rows as the table.
+    fn rotate(&self, x: &mut Matrix, size: usize, rope: &Rope) -> Result<()> {
+        let mut values = self.values(x)?;
+        compressed::rotate_heads(&mut values, x.columns, size, rope)?;
+        *x = self.upload(&values, x.columns)?;
+        Ok(())
+    }
+
+    /// From rows `values + scores` to entries, of which a sequence has at least one.
+    fn pool_runs(&self, x: &Matrix, pooling: &RunPooling, length: usize) -> Result<Matrix> {
+        self.upload(&pooling.compute(&self.values(x)?, length)?, pooling.size)
+    }
+
+    /// As [`Device::select_keys`], among the entries that a query sees. Returns rows of `length / ratio`.
+    fn select_entries(
+        &self,
+        queries: &Matrix,
+        weights: &Matrix,
+        entries: Entries,
+        keep: usize,
+        length: usize,
+    ) -> Result<Matrix> {
+        let sizes = QuerySizes { heads: weights.columns, size: entries.keys.columns, length };
+        let (queries, keys, weights) =
+            (self.values(queries)?, self.values(entries.keys)?, self.values(weights)?);
+        let marks = compressed::select([&queries, &keys, &weights], sizes, entries.ratio, keep);
+        self.upload(&marks, length / entries.ratio)
+    }
+
+    /// Each token has one key, which is also its value. The result has the shape of `queries`.
+    fn attend_window(
+        &self,
+        queries: &Matrix,
+        keys: &Matrix,
+        attention: &WindowAttention,
+        length: usize,
+    ) -> Result<Matrix> {
+        let sizes = QuerySizes { heads: queries.columns / keys.columns, size: keys.columns, length };
+        let on_host = |Entries { keys, ratio, selected }| -> Result<_> {
+            let selected = selected.map(|marks| self.values(marks)).transpose()?;
+            Ok(HostEntries { keys: self.values(keys)?, ratio, selected })
+        };
+        let entries = attention.entries.map(on_host).transpose()?;
+        let mixed = attention.compute([&self.values(queries)?, &self.values(keys)?], sizes, entries)?;
+        self.upload(&mixed, queries.columns)
     }
 
     /// SiLU of a causal convolution of each column with its row of `taps` [columns, width], whose

@@ -21,6 +21,8 @@ pub struct Router {
 pub enum Score {
     Softmax,
     Sigmoid,
+    /// `sqrt(ln(1 + exp(logit)))`.
+    SqrtSoftplus,
 }
 
 /// Limits a token to the `kept` best of `count` groups, each judged by the sum of its `best` scores.
@@ -60,8 +62,21 @@ impl Router {
         Ok((chosen, weights))
     }
 
-    fn choose(&self, logits: &[f32], bias: &[f32], chosen: &mut [u32], weights: &mut [f32]) {
-        let scores: Vec<f32> = match self.score {
+    /// The weights of experts that were chosen otherwise, `top_k` for each row of logits.
+    pub fn weigh_all(&self, logits: &[f32], chosen: &[u32]) -> Vec<f32> {
+        let mut weights = vec![0.0; chosen.len()];
+        let rows = weights.par_chunks_mut(self.top_k).zip(chosen.par_chunks(self.top_k));
+        rows.zip(logits.par_chunks(self.experts))
+            .with_min_len(32)
+            .for_each(|((weights, chosen), logits)| self.weigh(&self.scores(logits), chosen, weights));
+        weights
+    }
+
+    fn scores(&self, logits: &[f32]) -> Vec<f32> {
+        match self.score {
+            Score::SqrtSoftplus => {
+                logits.iter().map(|logit| (logit.max(0.0) + (-logit.abs()).exp().ln_1p()).sqrt()).collect()
+            }
             Score::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
             Score::Softmax => {
                 let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
@@ -69,7 +84,11 @@ impl Router {
                 let total: f32 = powers.iter().sum();
                 powers.into_iter().map(|power| power / total).collect()
             }
-        };
+        }
+    }
+
+    fn choose(&self, logits: &[f32], bias: &[f32], chosen: &mut [u32], weights: &mut [f32]) {
+        let scores = self.scores(logits);
         let mut merits: Vec<f32> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
         if let Some(Groups { count, kept, best }) = self.groups {
             let size = self.experts / count;
@@ -78,11 +97,17 @@ impl Router {
             let dropped = merits.chunks_mut(size).enumerate().filter(|(group, _)| !kept.contains(group));
             dropped.for_each(|(_, group)| group.fill(f32::NEG_INFINITY));
         }
-        let best = largest(&merits, self.top_k);
-        let total = best.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
-        for ((choice, weight), expert) in chosen.iter_mut().zip(weights).zip(best) {
+        for (choice, expert) in chosen.iter_mut().zip(largest(&merits, self.top_k)) {
             *choice = expert as u32;
-            *weight = self.scale * if self.normalise { scores[expert] / total } else { scores[expert] };
+        }
+        self.weigh(&scores, chosen, weights);
+    }
+
+    fn weigh(&self, scores: &[f32], chosen: &[u32], weights: &mut [f32]) {
+        let scores = chosen.iter().map(|&expert| scores[expert as usize]);
+        let total = scores.clone().sum::<f32>() + 1e-20;
+        for (weight, score) in weights.iter_mut().zip(scores) {
+            *weight = self.scale * if self.normalise { score / total } else { score };
         }
     }
 }

@@ -23,7 +23,7 @@ use crate::engine::Part;
 use crate::error::{Error, Result, ensure};
 use crate::forward;
 use crate::open::{self, Model};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use crate::verify::tiles::{defer_checks, failed_checks};
 use crate::verify::view::{self, ComparedWeight, Weights};
 
@@ -51,7 +51,7 @@ impl Digests {
                 if let Err(error) = &model.mapped {
                     notes.push(format!("{error}; tensors count as they are named"));
                 }
-                view::weights(model)
+                with_wide_indices(view::weights(model), model.mapped.is_ok())?
             }
             _ => {
                 let plain =
@@ -89,6 +89,14 @@ impl Digests {
         }
         Ok(())
     }
+}
+
+/// Trainers keep a mapped table of indices as I32, and Hugging Face as I64.
+fn with_wide_indices(mut weights: Weights, is_mapped: bool) -> Result<Weights> {
+    for weight in weights.values_mut().filter(|weight| is_mapped && weight.tensor.dtype().is_index()) {
+        weight.tensor = weight.tensor.cast_indices(DType::I64)?;
+    }
+    Ok(weights)
 }
 
 /// A copy, such as a tied head, is listed only if it differs from its original.

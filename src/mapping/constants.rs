@@ -33,6 +33,9 @@ const READ_BY_ZOO: &[&str] = &[
     "loaders.engine_names",
     "loaders.expert_probes",
     "loaders.scalar_scales",
+    "loaders.unlisted_modules",
+    "loaders.block_scale",
+    "loaders.expert_dtype_key",
     "loaders.skipped_modules",
     "loaders.mxfp4_skipped_modules",
     "bridge.config_class",
@@ -110,7 +113,8 @@ impl Family {
     pub fn leaves_out_mtp(&self, config: &Config, framework: Framework) -> Result<bool> {
         // Bridge reads the file, and knows nothing of the mapping's defaults.
         let as_written = || config.with_defaults(Object::new());
-        Ok(self.holds("leaves_out_mtp", config)?
+        let its_own = Setting { framework, ..Setting::default() };
+        Ok(self.constant("leaves_out_mtp", config, &its_own)? == true
             || (framework == Framework::Bridge && self.holds("bridge.leaves_out_mtp", &as_written())?))
     }
 

@@ -77,6 +77,8 @@ pub enum Role {
     Router,
     /// Never narrowed.
     RouterBias,
+    /// Integers, which no optimizer changes.
+    Indices,
     Bias,
     Param,
 }

@@ -276,17 +276,18 @@ fn by_spec(
     whole: bool,
 ) -> Result<(Option<Framework>, Option<bool>)> {
     let (trainers, has_vision) = (family.trainers(), family.has_vision(config)?);
+    // miles stands in for slime where only it has the family.
+    let framework = if trainers.contains(&Framework::Miles) { Framework::Miles } else { Framework::Slime };
     let slime_spec = |vision| -> Result<Option<Value>> {
-        let flags =
-            family.flags(config, &Setting { framework: Framework::Slime, vision, ..Setting::default() })?;
-        Ok(spec_function(&flags).filter(|_| trainers.contains(&Framework::Slime)).cloned())
+        let flags = family.flags(config, &Setting { framework, vision, ..Setting::default() })?;
+        Ok(spec_function(&flags).filter(|_| trainers.contains(&framework)).cloned())
     };
     let (text, multimodal) = (slime_spec(false)?, slime_spec(has_vision)?);
     let owner = spec_owner(given.get(SPEC));
     if let Some(function) = spec_function(given).filter(|_| text.is_some()) {
         let is = |spec: &Option<Value>| spec.as_ref() == Some(function);
         if is(&text) || is(&multimodal) || owner.is_some() {
-            let trainer = owner.filter(|owner| family.has(*owner)).unwrap_or(Framework::Slime);
+            let trainer = owner.filter(|owner| family.has(*owner)).unwrap_or(framework);
             return Ok((Some(trainer), Some(is(&multimodal) && !is(&text))));
         }
     }

@@ -69,6 +69,7 @@ impl Resolved {
         this.resolve_hybrid_pattern();
         this.resolve_sizes(flags);
         this.resolve_positions(flags);
+        this.resolve_compressed_attention();
         this.resolve_routing();
         this.list_layers();
         // transformers fixes this epsilon at 1e-6 and vLLM takes the model's, so either is right.
@@ -167,9 +168,29 @@ impl Resolved {
             self.set(KIND, "rope");
         }
         let runs_yarn = if latent { self.get("--rope-type") != "rope" } else { self.get(KIND) == "yarn" };
-        if !runs_yarn {
+        if !runs_yarn && !self.has_compressed_attention() {
             self.set("--rotary-scaling-factor", 1);
         }
+    }
+
+    /// Compressed attention has YaRN without a gain, whatever `--rope-type` says, and one size for a head.
+    fn resolve_compressed_attention(&mut self) {
+        const RATIOS: &str = "--dsv4-compress-ratios";
+        if !self.has_compressed_attention() {
+            return;
+        }
+        ["--mscale", "--mscale-all-dim", "--qk-head-dim"].iter().for_each(|flag| self.set(flag, Value::Null));
+        if self.get("--experimental-attention-variant") == "dsv4_hybrid" {
+            self.set("--kv-lora-rank", Value::Null);
+        }
+        // Scripts also list the MTP layer's.
+        if let Some(ratios) = self.get(RATIOS).as_array() {
+            self.set(RATIOS, ratios.iter().take(table::layers(&self.0)).cloned().collect::<Value>());
+        }
+    }
+
+    fn has_compressed_attention(&self) -> bool {
+        matches!(self.get("--experimental-attention-variant").as_str(), Some("dsv4" | "dsv4_hybrid"))
     }
 
     fn resolve_routing(&mut self) {
@@ -229,7 +250,10 @@ impl Resolved {
             When::SoftmaxRouter => experts && self.get("--moe-router-score-function") == "softmax",
             When::SharedExpert => self.has("--moe-shared-expert-intermediate-size"),
             When::DeltaNet => variant == "gated_delta_net",
-            When::Indexer => variant == "dsa",
+            When::Streams => self.has("--enable-mhc-connections"),
+            When::Indexer => variant == "dsa" || self.has_compressed_attention(),
+            When::Compressed => variant == "dsv4_hybrid",
+            When::CompressedBySpec => variant == "dsv4",
         }
     }
 }

@@ -94,6 +94,30 @@ understood:
   dsa_indexer_rope_interleaved:
     {meaning: the indexer's RoPE on neighbouring pairs, default: false, when: Indexer}
   dsa_indexer_k_norm_epsilon: {meaning: the indexer's norm epsilon, when: Indexer}
+  csa_window_size: {meaning: window of compressed attention, default: 128, when: Compressed}
+  csa_compress_rotary_base: {meaning: RoPE base beside a compressor, default: 40000, when: Compressed}
+  csa_dense_mode: {meaning: compressed attention without an indexer, default: false, when: Compressed}
+  output_projection_groups: {meaning: groups of the output projection, default: 8, when: Compressed}
+  output_projection_lora_rank: {meaning: rank of each output group, default: 1024, when: Compressed}
+  dsv4_compress_ratios: {meaning: runs that each layer pools, when: CompressedBySpec}
+  dsv4_window_size: {meaning: window of compressed attention, default: 4096, when: CompressedBySpec}
+  dsv4_compress_rope_theta: {meaning: RoPE base beside a compressor, default: 40000, when: CompressedBySpec}
+  dsv4_o_groups: {meaning: groups of the output projection, when: CompressedBySpec}
+  dsv4_o_lora_rank: {meaning: rank of each output group, when: CompressedBySpec}
+  dsv4_n_hash_layers: {meaning: layers that route by token, default: 0, when: CompressedBySpec}
+  dsv4_hc_mult: {meaning: residual streams, when: CompressedBySpec}
+  dsv4_hc_sinkhorn_iters: {meaning: Sinkhorn iterations, default: 20, when: CompressedBySpec}
+  dsv4_hc_eps: {meaning: epsilon of the hyper-connections, default: 1.0e-6, when: CompressedBySpec}
+  enable_mhc_connections: {meaning: hyper-connections, default: false}
+  mhc_num_residual_streams: {meaning: residual streams, default: 4}
+  mhc_sinkhorn_iterations: {meaning: Sinkhorn iterations, default: 20, when: Streams}
+  mhc_norm_eps_inside_sqrt: {meaning: usual norm in hyper-connections, default: false, when: Streams}
+  no_mhc_learned_output_contract:
+    meaning: mean of the residual streams
+    default: false
+    when: Streams
+    also: [disable_mhc_learned_output_contract]
+    opposite: mhc_learned_output_contract
   num_experts: {meaning: experts, also: [num_moe_experts]}
   moe_ffn_hidden_size: {meaning: width of an expert, when: Experts}
   moe_layer_freq: {meaning: layers with experts, default: 1, when: Experts}
@@ -109,6 +133,10 @@ understood:
   moe_shared_expert_intermediate_size: {meaning: width of the shared expert, when: Experts}
   moe_shared_expert_gate: {meaning: gate on the shared expert, default: false, when: SharedExpert}
   moe_apply_probs_on_input: {meaning: router weights before the experts, default: false, when: Experts}
+  moe_num_hash_layers: {meaning: layers that route by token, default: 0, when: Experts}
+  hash_moe_vocab_size: {meaning: rows of a hash router's table, when: Never}
+  no_activation_func_clamp_shared_expert:
+    {meaning: shared expert without a limit, default: false, when: Never, opposite: activation_func_clamp_shared_expert}
   moe_latent_size: {meaning: latent experts, when: Experts}
   moe_grouped_gemm: {meaning: expert kernel, default: false, when: Never}
   mtp_num_layers: {meaning: MTP layers, when: Never}
@@ -151,6 +179,7 @@ understood:
   # Megatron has no flag for these, and always computes the default.
   zoo_router_weights: {meaning: "router weights, by norm_topk_prob", default: Megatron's own, when: Experts}
   zoo_rope_scaling: {meaning: RoPE scaling for which Megatron has no flags, default: none}
+  zoo_hc_eps: {meaning: epsilon of the hyper-connections, default: 1.0e-6}
   zoo_swiglu_alpha: {meaning: slope in the gated activation, default: 1.702}
   zoo_rope_interleave: {meaning: rotated pairs in latent attention, default: neighbours}
 
@@ -193,7 +222,6 @@ understood:
   zoo_router_group_best: {meaning: the rating of expert groups}
 
   # No built-in family has these, so a run that sets one is another model.
-  enable_mhc_connections: {meaning: hyper-connections, default: false}
   wide_residual: {meaning: several residual streams, also: [wide_residual_num_streams]}
   heterogeneous_layers_config_path: {meaning: layers that differ, also: [heterogeneous_layers_config_encoded_json]}
   attention_latent_norm_epsilon: {meaning: epsilon of the latent norms, when: LatentAttention}
@@ -210,7 +238,6 @@ understood:
   moe_router_load_balancing_type: {meaning: Sinkhorn routing, default: aux_loss, when: Experts}
   moe_router_force_load_balancing: {meaning: random routing, default: false, when: Experts}
   moe_router_force_biased: {meaning: random routing, when: Experts}
-  moe_num_hash_layers: {meaning: layers that route by token, default: 0, when: Experts}
   moe_shortcut_connection: {meaning: experts on a shortcut, default: false, when: Experts}
   moe_use_norm_before_up_proj: {meaning: norm after latent experts, default: false, when: Experts}
   moe_mlp_glu_interleave_size:
@@ -257,10 +284,10 @@ harmless: [
   "*_sync_func", "*_grads_func", "*_scale_func",
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
-  mup_width_mult, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_*, output_projection_*,
+  mup_width_mult, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_compress_ratios, dsv4_mode,
   ple_seed, ple_unigram_vocab_size, ple_freeze_*, ple_embedding_sharding, qsa_force_sparse, qwen4_mrope,
   mamba_chunk_size, mamba_replay_*, keep_mtp_spec_in_bf16,
-  is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern, hash_moe_vocab_size,
+  is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern,
   relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,
   # Bridge's names for what each layer's window says too.
   layer_types, mtp_layer_types,

@@ -48,7 +48,13 @@ pub enum When {
     SoftmaxRouter,
     SharedExpert,
     DeltaNet,
+    /// Hyper-connections.
+    Streams,
     Indexer,
+    /// Megatron-Core's compressed attention.
+    Compressed,
+    /// That of a spec.
+    CompressedBySpec,
 }
 
 /// What `tools/megatron_arguments.py` derives from Megatron's parser.
@@ -145,6 +151,12 @@ pub fn is_zoos_own(flag: &str) -> bool {
     flag.starts_with("--zoo-")
 }
 
+/// Whether a run of slime or miles has a spec that goes by config.json. That of compressed attention has flags.
+pub fn spec_reads_config(flags: &Flags) -> bool {
+    flags.contains_key(SPEC)
+        && flags.get("--experimental-attention-variant").is_none_or(|kind| kind != "dsv4")
+}
+
 /// Whether slime's specs take this from config.json, for modules of their own.
 pub fn is_read_by_slime_spec(flag: &str) -> bool {
     flag == "--experimental-attention-variant"
@@ -193,5 +205,8 @@ pub fn ask_for(keys: Option<LayerKeys>, flags: &mut Flags) {
 pub fn has_paired_layers(flags: &Flags) -> bool {
     let Some(pattern) = flags.get(HYBRID_PATTERN).and_then(Value::as_str) else { return false };
     let letters = pattern.split('/').next().unwrap_or_default().replace('|', "");
-    letters.as_bytes().chunks(2).all(|pair| matches!(pair, [b'*' | b'G' | b'+' | b'D', b'-' | b'E']))
+    letters
+        .as_bytes()
+        .chunks(2)
+        .all(|pair| matches!(pair, [b'*' | b'G' | b'+' | b'D' | b'W' | b'C' | b'H', b'-' | b'E']))
 }

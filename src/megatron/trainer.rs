@@ -1,6 +1,6 @@
 //! What differs between the trainers that build on Megatron.
 
-use super::table::{SPEC, is_read_by_slime_spec, is_zoos_own};
+use super::table::{is_read_by_slime_spec, is_zoos_own, spec_reads_config};
 use crate::config::Config;
 use crate::error::{AddContext, Result};
 use crate::mapping::{Family, Flags, Framework, Layout, Section, Setting};
@@ -19,7 +19,7 @@ pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<
 
 /// Those of a mapping's flags that a trainer takes on its command line.
 pub fn taken_by(trainer: Framework, mut flags: Flags) -> Flags {
-    let by_spec = trainer.parent() == Framework::Slime && flags.contains_key(SPEC);
+    let by_spec = trainer.parent() == Framework::Slime && spec_reads_config(&flags);
     flags.retain(|flag, _| !(is_zoos_own(flag) || by_spec && is_read_by_slime_spec(flag)));
     flags
 }

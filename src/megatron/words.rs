@@ -10,7 +10,7 @@ use crate::mapping::Flags;
 use crate::settings::shown;
 
 const PATTERNS: [&str; 4] = [MOE_LAYERS, LINEAR_LAYERS, WINDOW_LAYERS, NO_ROPE_LAYERS];
-const LISTS: [&str; 2] = [SPEC, "--mrope-section"];
+const LISTS: [&str; 3] = [SPEC, "--mrope-section", "--dsv4-compress-ratios"];
 
 /// The flags among these words, under their usual names. As in Megatron, the last of a name counts.
 pub fn read(words: &[String]) -> Result<Flags> {

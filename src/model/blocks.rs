@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::LowRank;
 use super::block_indexer::BlockIndexer;
+use super::expert_table::ExpertTable;
 use super::keys_values::{Sharing, Values};
 use super::query_scale::QueryScale;
 use super::rope::Rotary;
@@ -269,6 +270,8 @@ pub struct Moe {
     pub input_norms: Option<[Norm; 2]>,
     pub logits: Projection,
     pub router: Router,
+    /// Chooses in the router's place.
+    pub table: Option<ExpertTable>,
     /// A factor on each expert's weight, applied after the router's own.
     pub expert_scales: Option<Tensor>,
     /// For each expert, as in [`Mlp`].

@@ -8,6 +8,7 @@ use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
 use super::branches::Branch;
+use super::compressed::{self, CompressedAttention};
 use super::gated_streams::Gates;
 use super::layer_inputs::LayerInput;
 use super::ngrams::NGrams;
@@ -35,6 +36,7 @@ pub struct Sublayer {
 pub enum Block {
     Grouped(GroupedAttention),
     Latent(LatentAttention),
+    Compressed(CompressedAttention),
     Delta(DeltaNet),
     LayerInput(LayerInput),
     Mamba(Mamba),
@@ -61,6 +63,7 @@ macro_rules! projections {
             Block::Delta(DeltaNet { input, output, .. })
             | Block::Mamba(Mamba { input, output, .. })
             | Block::Mlp(Mlp { up: input, down: output, .. }) => all.extend([input, output]),
+            Block::Compressed(block) => all.extend(compressed::projections!(block)),
             Block::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
                 all.extend(query_down);
                 all.extend([query, kv_down, kv_up]);

@@ -101,6 +101,7 @@ impl Pass<'_> {
         match block {
             Block::Grouped(block) => self.grouped_attention(block, x, kept),
             Block::Latent(block) => self.latent_attention(block, x, selected),
+            Block::Compressed(block) => self.compressed_attention(block, x),
             Block::Delta(block) => self.delta_net(block, x),
             Block::LayerInput(block) => self.layer_input(block, x, kept),
             Block::Mamba(block) => {
@@ -264,8 +265,11 @@ impl Pass<'_> {
     }
 
     fn route(&self, moe: &Moe, x: &Matrix) -> Result<Routes> {
-        let (chosen, mut weights) =
-            self.device.choose_experts(&self.project(&moe.logits, x)?, &moe.router)?;
+        let logits = self.project(&moe.logits, x)?;
+        let (chosen, mut weights) = match &moe.table {
+            Some(table) => self.look_up_experts(table, &moe.router, &logits)?,
+            None => self.device.choose_experts(&logits, &moe.router)?,
+        };
         if let Some(scales) = &moe.expert_scales {
             let scales = scales.to_f32()?;
             weights.iter_mut().zip(&chosen).for_each(|(weight, &expert)| *weight *= scales[expert as usize]);

@@ -100,6 +100,9 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
             }
         }
+        Block::Compressed(block) => {
+            all.extend(rope_settings(&block.rotary).into_iter().chain(block.settings()))
+        }
         Block::Delta(block) => {
             if block.gate_activation == Activation::Sigmoid {
                 all.push(("output_gate_type", "sigmoid".into()));
@@ -115,6 +118,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
         Block::Mlp(mlp) => all.extend(mlp_settings(mlp.nonlinearity)),
         Block::Moe(moe) => {
             all.extend(router_settings(&moe.router));
+            all.extend(moe.table.as_ref().map(|_| ("mlp_layer_types", "hash_moe".to_owned())));
             all.extend(mlp_settings(moe.nonlinearity));
         }
         Block::LayerInput(_) | Block::Parallel(_) => {}

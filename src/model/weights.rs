@@ -134,7 +134,7 @@ impl<'a> Scope<'a> {
 
     /// A float tensor of any shape with this many axes.
     pub fn of_rank(&self, name: &str, rank: usize) -> Result<&'a Tensor> {
-        let tensor = self.find(name)?;
+        let tensor = self.find(name, DType::is_float)?;
         ensure!(
             tensor.shape().len() == rank,
             "{} is {tensor:?}; the forward pass expects {rank} axes",
@@ -143,13 +143,13 @@ impl<'a> Scope<'a> {
         Ok(tensor)
     }
 
-    fn find(&self, name: &str) -> Result<&'a Tensor> {
+    fn find(&self, name: &str, is_right: fn(DType) -> bool) -> Result<&'a Tensor> {
         let name = self.name(name);
         let Some((name, tensor)) = self.weights.tensors.get_key_value(&name) else {
             bail!("the forward pass needs {name}, which is missing");
         };
         ensure!(
-            tensor.dtype().is_float() && tensor.elements() > 0,
+            is_right(tensor.dtype()) && tensor.elements() > 0,
             "{name} is {tensor:?}, which is no weight"
         );
         self.weights.used.borrow_mut().insert(name);
@@ -158,12 +158,21 @@ impl<'a> Scope<'a> {
 
     /// A float tensor of this shape. Unless the loader is exact, `[1, 8]` passes for `[8]`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.of_shape(name, shape, DType::is_float)
+    }
+
+    /// The same for a table of indices.
+    pub fn indices(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.of_shape(name, shape, DType::is_index)
+    }
+
+    fn of_shape(&self, name: &str, shape: &[usize], is_right: fn(DType) -> bool) -> Result<Tensor> {
         if self.weights.exact && !self.has(name) {
             self.weights.missing.borrow_mut().push(self.name(name));
             checked_bytes(DType::F32, shape)?;
             return Ok(Tensor::zeros(DType::F32, shape.to_vec()));
         }
-        let tensor = self.find(name)?;
+        let tensor = self.find(name, is_right)?;
         let long = |size: &&usize| self.weights.exact || **size != 1;
         if !tensor.shape().iter().filter(long).eq(shape.iter().filter(long)) {
             let message = format!(

@@ -117,6 +117,9 @@ impl Model {
         let mut narrowed = BTreeMap::<(DType, DType), Vec<String>>::new();
         for (name, tensor) in &mut self.checkpoint.tensors {
             let from = tensor.dtype();
+            if let Some(to) = wanted(name).filter(|to| to.is_index() && from.is_index()) {
+                *tensor = tensor.cast_indices(to)?;
+            }
             let Some(to) = wanted(name).filter(|to| to.is_float() && from.is_float()) else { continue };
             if !to.holds(from) {
                 if is_router_bias(name, kinds.get(name)) {

@@ -16,7 +16,7 @@ use crate::format::Saved;
 use crate::format::hf::{self, Folder};
 use crate::mapping::{Flags, Framework};
 use crate::megatron::stated::{self, Disagreement, Expected};
-use crate::megatron::table::SPEC;
+use crate::megatron::table::spec_reads_config;
 use crate::megatron::{accept, run_config};
 use crate::option::VOCAB_SIZE;
 use crate::settings::shown;
@@ -50,7 +50,7 @@ pub fn review(stored: &mut Saved, mapped: &Mapped, config: &Config, options: &Op
     }
     let flags = mapped.family.flags(config, &mapped.setting)?;
     let expected = Expected {
-        by_slime_spec: mapped.setting.framework.parent() == Framework::Slime && flags.contains_key(SPEC),
+        by_slime_spec: mapped.setting.framework.parent() == Framework::Slime && spec_reads_config(&flags),
         written_from: flags_written_from(&stored.dir, mapped),
         flags,
     };

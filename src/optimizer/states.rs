@@ -131,7 +131,8 @@ impl States {
             keys.remove(&copy.name);
         }
         keys.retain(|key, stored| {
-            stored.role != Role::RouterBias && !self.each().any(|(_, tensors)| tensors.contains_key(key))
+            !matches!(stored.role, Role::RouterBias | Role::Indices)
+                && !self.each().any(|(_, tensors)| tensors.contains_key(key))
         });
         let note = format!("the optimizer has no state for {}, as if they were frozen", some_of(keys.keys()));
         Ok((!keys.is_empty()).then_some(note))

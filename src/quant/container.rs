@@ -17,7 +17,7 @@ use crate::tensor::{DType, Tensor};
 #[serde(rename_all = "kebab-case")]
 pub enum Container {
     CompressedTensors,
-    /// `weight_scale_inv` for blocks, and `weight_scale` otherwise.
+    /// `weight_scale_inv` for blocks, and `weight_scale` otherwise. Experts may be MXFP4.
     #[default]
     Fp8,
     /// `_blocks` and `_scales`, for experts that are stacked as `[experts, in, out]`.
@@ -53,6 +53,9 @@ impl Container {
                     ("_scales", scales.reshape(vec![experts, rows, groups])?),
                 ]
             }
+            Self::Fp8 if matches!(codec, Codec::Mxfp4 { .. }) => {
+                vec![("", retyped(codes, DType::I8)), ("_scale_inv", retyped(scales, DType::F8E8M0))]
+            }
             Self::Fp8 if matches!(codec.strategy(), Strategy::Block(_)) => {
                 vec![("", codes), ("_scale_inv", scales)]
             }
@@ -72,6 +75,15 @@ impl Container {
     pub(super) fn global_scale_suffix(self) -> &'static str {
         if self == Self::Modelopt { "_scale_2" } else { "_global_scale" }
     }
+}
+
+/// The same bytes, as another type of one byte.
+pub(super) fn retyped(part: Tensor, dtype: DType) -> Tensor {
+    if part.dtype() == dtype {
+        return part;
+    }
+    let (shape, inputs) = (part.shape().to_vec(), vec![part.clone()]);
+    Tensor::computed(dtype, shape, inputs, move |region, out| part.fill(region, out))
 }
 
 /// slime writes a weight's shape as I32, and compressed-tensors as I64. Every loader takes both.

@@ -70,6 +70,10 @@ pub struct Loaders {
     renames: Vec<Rename>,
     pub(super) expert_probes: Vec<String>,
     scalar_scales: Vec<String>,
+    /// What the scales of FP8 blocks are called beside their weight, if not `weight_scale_inv`.
+    block_scale: Option<String>,
+    pub expert_dtype_key: Option<String>,
+    unlisted: Vec<String>,
     pub skipped: Vec<String>,
     pub mxfp4_skipped: Vec<String>,
     pub mxfp4_owners: Vec<String>,
@@ -98,6 +102,9 @@ impl Loaders {
                 .collect::<Result<_>>()?,
             expert_probes: list("loaders.expert_probes")?,
             scalar_scales: list("loaders.scalar_scales")?,
+            block_scale: list("loaders.block_scale")?.into_iter().next(),
+            expert_dtype_key: list("loaders.expert_dtype_key")?.into_iter().next(),
+            unlisted: list("loaders.unlisted_modules")?,
             skipped: list("loaders.skipped_modules")?,
             mxfp4_skipped: list("loaders.mxfp4_skipped_modules")?,
             mxfp4_owners: usual.texts("loaders.mxfp4_owners", config)?,
@@ -120,6 +127,19 @@ impl Loaders {
     /// Whether a scale of a whole weight is stored with the shape `[]`, and not `[1]`.
     pub fn has_scalar_scales(&self, name: &str) -> bool {
         self.scalar_scales.iter().any(|module| module == leaf_of(module_of(name)))
+    }
+
+    /// Whether a weight may be plain though no skip list says so.
+    pub fn may_be_unlisted(&self, name: &str) -> bool {
+        self.unlisted.iter().any(|module| module == leaf_of(module_of(name)))
+    }
+
+    /// The name under which loaders want a part of a quantized weight.
+    pub fn part_name(&self, usual: String) -> String {
+        match usual.strip_suffix(".weight_scale_inv").zip(self.block_scale.as_ref()) {
+            Some((module, leaf)) => format!("{module}.{leaf}"),
+            None => usual,
+        }
     }
 
     /// The name that an engine looks for in a skip list.

@@ -10,6 +10,14 @@ use crate::checkpoint::{Tensors, module_of};
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Tensor};
 
+/// The usual name of the scales of blocks, and that of some releases.
+pub(super) const BLOCK_SCALES: [&str; 2] = ["_scale_inv", ".scale"];
+
+/// A suffix that starts with a dot follows the name of the weight's module.
+pub(super) fn part_name(weight: &str, suffix: &str) -> String {
+    format!("{}{suffix}", if suffix.starts_with('.') { module_of(weight) } else { weight })
+}
+
 /// How a weight's codes are named.
 pub(super) enum Form {
     /// A byte each, under the weight's own name.
@@ -22,6 +30,8 @@ pub(super) enum Form {
     Blocks,
     /// Two to a byte, under the weight's own name: ModelOpt's NVFP4.
     Nibbles,
+    /// The same in MXFP4, which some FP8 models have for their experts.
+    Microscaled,
     /// AWQ's and GPTQ's `qweight`.
     Transposed,
     /// No codes but floats, to be rounded to these.
@@ -38,9 +48,15 @@ impl Form {
             return Some((name.to_owned(), Self::TablePart(scale.clone(), tensor.clone())));
         }
         let is_weight = name.ends_with(".weight");
+        let has_block_scale = || BLOCK_SCALES.iter().any(|end| tensors.contains_key(&part_name(name, end)));
         let (weight, form) = match tensors[name].dtype() {
             _ if name.ends_with(".weight_packed") => (name.strip_suffix("_packed")?, Self::Packed),
             DType::U8 if declared.container == Container::Modelopt && is_weight => (name, Self::Nibbles),
+            DType::I8 | DType::U8
+                if is_weight && declared.container == Container::Fp8 && has_block_scale() =>
+            {
+                (name, Self::Microscaled)
+            }
             DType::U8 => (name.strip_suffix("_blocks")?, Self::Blocks),
             DType::F8E4M3 if !name.ends_with("_scale") && !name.ends_with("_zero_point") => {
                 (name, Self::Bytes)
@@ -79,6 +95,7 @@ pub(super) fn take_weight(name: &str, form: Form, declared: &Declared, rest: &mu
         Form::Packed => parts.packed()?,
         Form::Blocks => parts.blocks()?,
         Form::Nibbles => parts.nibbles()?,
+        Form::Microscaled => parts.microscaled()?,
         Form::Transposed => parts.transposed()?,
         Form::Uncompressed(code) => (None, parts.uncompressed(code?)?),
     };
@@ -93,9 +110,8 @@ struct Parts<'a> {
 }
 
 impl Parts<'_> {
-    /// A suffix that starts with a dot follows the name of the weight's module.
     fn name_of(&self, suffix: &str) -> String {
-        format!("{}{suffix}", if suffix.starts_with('.') { module_of(self.name) } else { self.name })
+        part_name(self.name, suffix)
     }
 
     fn take(&mut self, suffix: &str) -> Option<Tensor> {
@@ -166,7 +182,8 @@ impl Parts<'_> {
         let codes = self.need("")?;
         let by_block = !self.declared.is_compressed_tensors() && !self.declared.blocks.is_empty();
         let [usual, other] = if by_block { ["_scale_inv", "_scale"] } else { ["_scale", "_scale_inv"] };
-        let scales = self.take(other).map_or_else(|| self.need(usual), Ok)?;
+        let scales = self.take(other).or_else(|| self.take(usual)).or_else(|| self.take(BLOCK_SCALES[1]));
+        let scales = scales.map_or_else(|| self.need(usual), Ok)?;
         let code = if codes.dtype() == DType::I8 { Code::Int8 } else { Code::E4M3 };
         // Older versions of compressed-tensors save zero points for floats too, all zero.
         let zero_points = self.take("_zero_point").filter(|_| code == Code::Int8);
@@ -268,6 +285,17 @@ impl Parts<'_> {
         let packed = Packed { global_scale, ..Packed::new(codes, scales) };
         let decoder = Decoder::new(self.name, Code::E2M1, [rows, bytes * 2], [1, NV_GROUP], packed)?;
         Ok((Some(Scheme::new(self.nvfp4(), Container::Modelopt)), Matrices::One(decoder.into())))
+    }
+
+    fn microscaled(&mut self) -> Result<(Option<Scheme>, Matrices)> {
+        let [usual, other] = BLOCK_SCALES;
+        let (codes, scales) = (self.need("")?, self.take(usual).map_or_else(|| self.need(other), Ok)?);
+        let &[rows, bytes] = codes.shape() else { return Err(self.misfit("codes", &codes)) };
+        let scheme = Scheme::new(Codec::Mxfp4 { exponent: Exponent::Covering }, Container::Fp8);
+        let scheme = matches!(scales.dtype(), DType::U8 | DType::F8E8M0).then_some(scheme);
+        let packed = Packed::new(codes, scales);
+        let decoder = Decoder::new(self.name, Code::E2M1, [rows, bytes * 2], [1, MX_GROUP], packed)?;
+        Ok((scheme, Matrices::One(decoder.into())))
     }
 
     fn transposed(&mut self) -> Result<(Option<Scheme>, Matrices)> {

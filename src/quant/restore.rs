@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::container::retyped;
 use super::declaration::side_json;
+use super::parts::{BLOCK_SCALES, part_name};
 use super::{Clash, Codec, Container, Encoding, Packed, Quantization, QuantizedWeight, Scheme, SkipList};
 use super::{modelopt, with_quantization};
 use crate::checkpoint::{Checkpoint, Tensors, module_of, parents_of};
@@ -100,17 +102,19 @@ impl QuantizedWeight {
             );
         };
         let packed = self.encode(scheme, name, tensor)?;
-        let part = |suffix: &str| self.parts.get_key_value(&format!("{name}{suffix}"));
+        let part = |suffix: &str| self.parts.get_key_value(&part_name(name, suffix));
         let alike = tensor.shape() == self.values.shape();
-        if let Codec::Fp8(_) = scheme.codec {
-            // Its makers differ on the scales' name and shape.
-            let (scale_name, scales) = part("_scale_inv").or(part("_scale")).context("no scales")?;
+        if matches!(scheme.codec, Codec::Fp8(_)) || scheme.container == Container::Fp8 {
+            // Its makers differ on the scales' name and shape, and on the types of bytes.
+            let (scale_name, scales) =
+                BLOCK_SCALES.into_iter().chain(["_scale"]).find_map(part).context("no scales")?;
             let shape = if alike { scales.shape() } else { packed.scales.shape() };
-            let scales = packed.scales.reshape(shape.to_vec())?;
-            return Ok([(name.to_owned(), packed.codes), (scale_name.clone(), scales)].into());
+            let scales = retyped(packed.scales.reshape(shape.to_vec())?, scales.dtype());
+            let codes = retyped(packed.codes, part("").context("no codes")?.1.dtype());
+            return Ok([(name.to_owned(), codes), (scale_name.clone(), scales)].into());
         }
         let mut parts = scheme.store(name, tensor.shape(), packed)?;
-        let group_index = self.parts.get_key_value(&format!("{}.g_idx", module_of(name)));
+        let group_index = part(".g_idx");
         let kept = part("_shape").filter(|_| alike).into_iter().chain(group_index);
         parts.extend(kept.map(|(name, part)| (name.clone(), part.clone())));
         Ok(parts)

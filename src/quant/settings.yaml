@@ -12,7 +12,7 @@ fp8:
     modules_to_not_convert: {type: list of text or null}
     ignored_layers: {type: list of text or null}
     activation_scale_ub: {type: positive or null}
-  harmless: [dequantize]
+  harmless: [dequantize, expert_dtype]
 
 mxfp4:
   understood:

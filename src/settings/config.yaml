@@ -98,12 +98,25 @@ understood:
   indexer_types: {type: list of name or null}
   indexer_rope_interleave: {type: flag or bit or null}
 
+  compress_ratios: {type: list of count or null}
+  compress_rates: {type: object or null}
+  compress_rate_csa: {type: size or null}
+  compress_rate_hca: {type: size or null}
+  compress_rope_theta: {type: positive}
+  o_groups: {type: size}
+  o_lora_rank: {type: size}
+  num_hash_layers: {type: count or null}
+
   full_attention_interval: {type: size or null}
   linear_num_key_heads: {type: size}
   linear_num_value_heads: {type: size}
   linear_key_head_dim: {type: size}
   linear_value_head_dim: {type: size}
   linear_conv_kernel_dim: {type: size}
+
+  hc_mult: {type: size}
+  hc_sinkhorn_iters: {type: size}
+  hc_eps: {type: number}
 
   output_gate_type: {type: name or null}
   hc_count: {type: size}

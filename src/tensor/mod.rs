@@ -11,6 +11,7 @@ mod crc;
 mod describe;
 mod dtype;
 mod gather;
+mod integers;
 mod joint;
 mod layout;
 mod region;

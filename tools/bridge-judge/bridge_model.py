@@ -100,6 +100,9 @@ def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool
     for name, value in settings.items():
         if hasattr(config, name):
             setattr(config, name, value)
+    # Bridge's runner calls this after it has changed the sizes.
+    if ranks.pp > 1 and (lay_out := getattr(config, "_pipeline_model_parallel_layout_builder", None)):
+        config.pipeline_model_parallel_layout = lay_out(ranks.pp, ranks.vpp)
     if has_builder:
         bare: dict[str, Any] = dict(wrap_with_ddp=False, mixed_precision_wrapper=None)
         return config, bridge.get_model(config, load_weights=weights, **bare)

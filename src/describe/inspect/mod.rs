@@ -151,7 +151,11 @@ fn of_config(config: &Config, library: &Library, asked: Option<&Sharding>) -> Re
 
     let mut tensors = Tensors::new();
     for rule in &layout.rules {
-        let dtype = if rule.role == Role::RouterBias { DType::F32 } else { dtype };
+        let dtype = match rule.role {
+            Role::RouterBias => DType::F32,
+            Role::Indices => DType::I64,
+            _ => dtype,
+        };
         for slot in &rule.hf[0].slots {
             let blank = Tensor::zeros(dtype, slot.shape());
             tensors.extend(slot.names().map(|name| (name, blank.clone())));

@@ -48,7 +48,7 @@ pub fn pack_heads(x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -
     })
 }
 
-fn rotate(part: &mut [f32], turns: &[[f32; 2]], interleaved: bool) {
+pub fn rotate(part: &mut [f32], turns: &[[f32; 2]], interleaved: bool) {
     let turn = |a: &mut f32, b: &mut f32, &[cos, sin]: &[f32; 2]| {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     };

@@ -7,13 +7,14 @@ mod attention;
 mod delta;
 mod key_blocks;
 pub mod product;
-mod vector;
+pub(super) mod vector;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
+pub(super) use self::attention::rotate;
 pub use self::attention::rows_of;
 pub use self::key_blocks::{BlockChoice, BlockScore};
 use self::product::{View, accumulate, multiply};

@@ -20,7 +20,7 @@ const VERSION: &str = "1";
 pub const MAX_FILE_BYTES: usize = 256 << 10;
 const MAX_WORDS: usize = 64;
 /// The words with which a rule starts.
-const ROLES: [(&str, Role); 10] = [
+const ROLES: [(&str, Role); 11] = [
     ("embedding", Role::Embedding),
     ("head", Role::Head),
     ("norm", Role::Norm),
@@ -30,6 +30,7 @@ const ROLES: [(&str, Role); 10] = [
     ("router", Role::Router),
     ("router_bias", Role::RouterBias),
     ("bias", Role::Bias),
+    ("indices", Role::Indices),
     ("param", Role::Param),
 ];
 

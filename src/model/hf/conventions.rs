@@ -53,6 +53,10 @@ pub struct Conventions {
     pub multipliers: bool,
     /// The experts' activation is clamped and offset, with gate and up interleaved where they are fused.
     pub clamped_experts: bool,
+    /// Gate and up are clamped by `swiglu_limit`, in MLPs and experts.
+    pub clamped_mlps: bool,
+    /// Attention is a window and pooled runs of tokens, and the first routers go by a table.
+    pub compressed_attention: bool,
     /// MLPs and experts have no gate, and their activation is `mlp_hidden_act`.
     pub ungated_mlps: bool,
     /// `norm_topk_prob` is true where neither the config nor its defaults have it.
@@ -152,6 +156,11 @@ impl Conventions {
             interleaved_rope: flags.is_set("rotary_interleaved")?,
             interleaved_indexer: flags.is_set("dsa_indexer_rope_interleaved")?,
             clamped_experts: flags.is_set("quick_geglu")?,
+            clamped_mlps: flags.is_set("swiglu")? && flags.get("activation_func_clamp_value").is_some(),
+            compressed_attention: matches!(
+                flags.text("experimental_attention_variant")?,
+                Some("dsv4" | "dsv4_hybrid")
+            ),
             usually_normalised_router: !flags.is_set("moe_router_pre_softmax")?
                 || flags.text("moe_router_score_function")? == Some("sigmoid"),
             flagged_query_scale: QueryScale::of_flags(flags)?,

@@ -4,9 +4,12 @@
 # After adding a type, renew defaults.yaml with tools/transformers_defaults.py.
 
 arcee: {ungated_mlps: true}
+deepseek_ref:
+  {defaults_of: deepseek_v4, compressed_attention: true, clamped_mlps: true, always_normalised_router: true}
 deepseek_v2: {fixed: {norm_topk_prob: false, scoring_func: softmax, rope_interleave: true}}
 deepseek_v3: {}
 deepseek_v32: {}
+deepseek_v4: {compressed_attention: true, clamped_mlps: true, always_normalised_router: true}
 dots1: {windows: late, fixed: {scoring_func: sigmoid, topk_method: noaux_tc}}
 ernie4_5: {interleaved_rope: true}
 ernie4_5_moe: {interleaved_rope: true, always_normalised_router: true}

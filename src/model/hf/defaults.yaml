@@ -17,6 +17,12 @@ deepseek_v32: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num
   qk_rope_head_dim: 64, v_head_dim: 128, index_n_heads: 64, index_head_dim: 128, index_topk: 2048,
   num_experts_per_tok: 8, n_group: 8, topk_group: 4, norm_topk_prob: true, routed_scaling_factor: 2.5,
   rope_theta: 10000.0}
+deepseek_v4: {vocab_size: 129280, hidden_size: 4096, num_hidden_layers: 43, num_attention_heads: 64,
+  num_key_value_heads: 1, head_dim: 512, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, swiglu_limit: 10.0, max_position_embeddings: 1048576, sliding_window: 128,
+  q_lora_rank: 1024, index_n_heads: 64, index_head_dim: 128, index_topk: 512, hc_mult: 4, hc_eps: 1.0e-06,
+  hc_sinkhorn_iters: 20, o_groups: 8, o_lora_rank: 1024, compress_rope_theta: 160000.0, num_experts_per_tok: 6,
+  norm_topk_prob: true, routed_scaling_factor: 1.5, rope_theta: 10000.0}
 dots1: {vocab_size: 152064, hidden_size: 4608, num_hidden_layers: 62, num_attention_heads: 32,
   num_key_value_heads: 32, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 2048, sliding_window: 4096, max_window_layers: 62, n_group: 1, topk_group: 1,

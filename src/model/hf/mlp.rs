@@ -70,6 +70,12 @@ impl Reader<'_> {
             return Ok(Glu { activation: Activation::QuickGelu, limit, offset: 1.0 });
         }
         settings.allow("swiglu_alpha", &[])?;
+        if self.config.conventions.clamped_mlps {
+            // The experts have SiLU, whatever the config says.
+            settings.allow("hidden_act", &[json!("silu"), json!("swish")])?;
+            let limit = settings.required("swiglu_limit", Settings::positive)? as f32;
+            return Ok(Glu { activation: Activation::Silu, limit, offset: 0.0 });
+        }
         settings.allow("swiglu_limit", &[])?;
         Ok(Glu { activation: activation.unwrap_or(Activation::Silu), limit: f32::INFINITY, offset: 0.0 })
     }
@@ -130,6 +136,7 @@ impl Reader<'_> {
         let gated = scope.has("shared_expert_gate.weight");
         Ok(Moe {
             input_norms: None,
+            table: None,
             expert_scales: None,
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
@@ -190,6 +197,7 @@ impl Reader<'_> {
         let bias = scope.optional(bias_name, &[experts])?;
         let score = match settings.text("scoring_func")? {
             Some("sigmoid") => Score::Sigmoid,
+            Some("sqrtsoftplus") => Score::SqrtSoftplus,
             // A selection bias means sigmoid scores, except one under `moe_statics`, which is added to softmax.
             None if bias.is_some() && !bias_name.contains("moe_statics") => Score::Sigmoid,
             Some("softmax") | None => Score::Softmax,

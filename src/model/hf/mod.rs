@@ -5,6 +5,7 @@
 
 mod attention;
 mod block_indexer;
+mod compressed;
 mod conventions;
 mod gated_streams;
 mod head_sizes;
@@ -44,7 +45,8 @@ const DECODERS: &[&str] = &[
     "backbone",
     "thinker.model",
 ];
-const EMBEDDINGS: [&str; 3] = ["embed_tokens.weight", "embeddings.weight", "embedding.weight"];
+const EMBEDDINGS: [&str; 4] =
+    ["embed_tokens.weight", "embeddings.weight", "embedding.weight", "embed.weight"];
 /// Modules that only images and video reach.
 const TOWERS: [&str; 7] = [
     "embed_vision.",
@@ -189,7 +191,10 @@ impl<'a> Reader<'a> {
             None => hidden / settings.required_size("num_attention_heads")?,
         };
         let rotary = |sliding| config.rotary(config.head_size_of_kind(sliding, head_size)?, sliding);
-        let rotaries = Rotaries { full: rotary(false)?, sliding: rotary(true)? };
+        let rotaries = match config.has_compressed_attention() {
+            true => config.compressed_rotaries()?,
+            false => Rotaries { full: rotary(false)?, sliding: rotary(true)? },
+        };
         Ok(Self { hidden, norms: config.norm_style()?, head_size, rotaries, config })
     }
 
@@ -212,6 +217,7 @@ impl<'a> Reader<'a> {
         check_first_indexer(&layers)?;
         let mtp = match single_blocks {
             Some(_) => self.mtp_of_single_blocks(root),
+            None if self.config.has_compressed_attention() => self.mtp_of_compressed_layers(root, vocab),
             None => (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose()).collect(),
         };
         let gated = self.gated_streams(&decoder)?;
@@ -235,7 +241,7 @@ impl<'a> Reader<'a> {
     fn output_layer(&self, root: &Scope, table: &Tensor, head: Head) -> Result<Vec<Projection>> {
         let (output, rows) = match head {
             Head::Vocabulary => (
-                root.any(&["language_model.lm_head", "thinker.lm_head"])
+                root.any(&["language_model.lm_head", "thinker.lm_head", "head"])
                     .unwrap_or_else(|| root.at("lm_head")),
                 table.shape()[0],
             ),
@@ -272,6 +278,9 @@ impl<'a> Reader<'a> {
         }
         if let Some(layer) = self.gated_layer(scope, index)? {
             return Ok(layer);
+        }
+        if self.config.has_compressed_attention() {
+            return self.compressed_layer(scope, Some(index));
         }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let optional =

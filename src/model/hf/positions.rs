@@ -177,7 +177,9 @@ impl<'a> ConfigView<'a> {
     /// The entries of `layer_types` that are new to zoo. The tensors choose the blocks of such layers.
     pub(super) fn new_layer_types(&self) -> BTreeSet<&'a str> {
         let kinds = self.settings.get("layer_types").and_then(Value::as_array).into_iter().flatten();
-        kinds.filter_map(Value::as_str).filter(|kind| !LAYER_TYPES.contains(kind)).collect()
+        // Compressed attention refuses any other kind than its own.
+        let is_new = |kind: &&str| !LAYER_TYPES.contains(kind) && !self.has_compressed_attention();
+        kinds.filter_map(Value::as_str).filter(is_new).collect()
     }
 
     pub fn has_linear_attention(&self, layer: usize) -> Result<bool> {

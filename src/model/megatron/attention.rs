@@ -83,8 +83,12 @@ pub(super) fn latent_rank(args: &Settings, module: &str) -> Result<usize> {
 impl Reader<'_> {
     /// A layer's first norm, and the block after it.
     pub(super) fn mixer(&self, layer: &Scope, place: Place) -> Result<(Norm, Block)> {
-        self.args.allow(VARIANT, &[json!("gated_delta_net"), json!("gdn"), json!("dsa")])?;
         let scope = layer.at("self_attention");
+        if let Some(ratio) = self.compression(place)? {
+            let block = self.compressed_attention(&scope, ratio)?;
+            return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Block::Compressed(block)));
+        }
+        self.args.allow(VARIANT, &[json!("gated_delta_net"), json!("gdn"), json!("dsa")])?;
         let norm_in = |linear: &str| {
             self.hidden_norm(layer, &[&format!("self_attention.{linear}.layer_norm_weight"), INPUT_NORM])
         };

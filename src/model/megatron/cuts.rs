@@ -32,6 +32,7 @@ impl Run<'_> {
         let mut names = name.rsplit('.');
         let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
         let is_mamba = name.contains(".mixer.");
+        let is_compressed = self.args.text("experimental_attention_variant")? == Some("dsv4");
         Ok(match (module, tensor) {
             ("mixer", "D") | ("norm", "weight") if is_mamba => Cut::Rows,
             ("in_proj", "weight") if is_mamba => Cut::Parts(state_sizes(&self.args)?.parts().into()),
@@ -43,6 +44,8 @@ impl Run<'_> {
             ("per_layer_embedding" | "per_layer_model_proj", "weight") => Cut::Rows,
             ("linear_qkv" | "linear_qgkv", "weight" | "bias") => Cut::Rows,
             ("linear_q_proj" | "linear_q_up_proj" | "linear_kv_up_proj", "weight") => Cut::Rows,
+            ("wq_b" | "wo_a", "weight") | (_, "attn_sink") if is_compressed => Cut::Rows,
+            ("wo_b", "weight") => Cut::Columns,
             ("linear_fc1", "weight" | "bias") => Cut::Gated,
             ("linear_proj" | "linear_fc2" | "out_proj", "weight") => Cut::Columns,
             ("in_proj", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts().into()),

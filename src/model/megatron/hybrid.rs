@@ -13,6 +13,8 @@ const MTP_PATTERN: &str = "mtp_hybrid_override_pattern";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Attention {
     Grouped,
+    /// With the length of the runs that it pools, or 0.
+    Compressed(usize),
     Delta,
     Latent,
     Sparse,
@@ -67,6 +69,9 @@ fn letters(text: &str) -> Option<Vec<Letter>> {
         'G' => Some(Letter::Attention(Attention::Delta)),
         '+' => Some(Letter::Attention(Attention::Latent)),
         'D' => Some(Letter::Attention(Attention::Sparse)),
+        'W' => Some(Letter::Attention(Attention::Compressed(0))),
+        'C' => Some(Letter::Attention(Attention::Compressed(4))),
+        'H' => Some(Letter::Attention(Attention::Compressed(128))),
         'M' => Some(Letter::Mamba),
         '-' => Some(Letter::Mlp),
         'E' => Some(Letter::Experts),

@@ -15,7 +15,7 @@ use crate::model::hf::is_vision;
 
 const LAYERS: &str = "decoder.layers.";
 /// Parts of the names of modules that are not Transformer Engine's, and so have no `_extra_state`.
-const STATELESS: [&str; 10] = [
+const STATELESS: &[&str] = &[
     "word_embeddings",
     "output_layer",
     ".router",
@@ -23,9 +23,12 @@ const STATELESS: [&str; 10] = [
     ".final_norm.",
     ".per_layer_embedding.",
     ".conv1d",
+    ".mapping_proj",
     ".mixer.norm",
     ".linear_attn.",
     "self_attention.input_layernorm",
+    "self_attention.compressor.",
+    "self_attention.indexer.compressor.",
 ];
 
 /// What stands before and after the missing layer number, in the key of a stack of decoder layers.
@@ -64,12 +67,15 @@ pub(super) fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
 }
 
 /// The modules that have an `_extra_state` on account of one tensor.
-fn stateful(key: &str) -> Vec<String> {
+fn stateful(key: &str, all: &Tensors) -> Vec<String> {
     // Besides `weight`, there are `weight.query` for a part, and `weight3` for a rank's expert.
     let module = key.rsplit_once(".weight").map(|(module, _)| module);
     let has_state = |module: &&str| !is_vision(module) && !STATELESS.iter().any(|part| module.contains(part));
     let Some(module) = module.filter(has_state) else { return Vec::new() };
+    // Compressed attention has a core of its own.
+    let is_usual = |core: &String| !all.contains_key(&format!("{core}.attn_sink"));
     let attention = module.strip_suffix("linear_proj").map(|parent| format!("{parent}core_attention"));
+    let attention = attention.filter(is_usual);
     [module.to_owned()].into_iter().chain(attention).collect()
 }
 
@@ -79,7 +85,7 @@ pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
     for (key, tensor) in tensors {
         let axes = usize::from(stacked(key).is_some()) + usize::from(key.contains(".experts.experts."));
         let shards = shards(tensor.shape().get(..axes).unwrap_or_default());
-        for module in stateful(key).into_iter().filter(|module| !is_plain(module)) {
+        for module in stateful(key, tensors).into_iter().filter(|module| !is_plain(module)) {
             states.extend(shards.iter().map(|shard| format!("{module}._extra_state/shard_{shard}")));
         }
     }
@@ -89,7 +95,7 @@ pub fn extra_states(tensors: &Tensors) -> BTreeSet<String> {
 /// The same for the state dict of one rank.
 pub fn rank_states(tensors: &Tensors) -> BTreeSet<String> {
     let is_plain = plain_modules(tensors);
-    let modules = tensors.keys().flat_map(|key| stateful(key)).filter(|module| !is_plain(module));
+    let modules = tensors.keys().flat_map(|key| stateful(key, tensors)).filter(|module| !is_plain(module));
     modules.map(|module| format!("{module}._extra_state")).collect()
 }
 

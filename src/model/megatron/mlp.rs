@@ -7,6 +7,7 @@ use super::{Reader, unfit};
 use crate::device::{Activation, Glu, Groups, Router, Score};
 use crate::error::Result;
 use crate::model::blocks::{Mlp, Moe, Nonlinearity, Projection};
+use crate::model::expert_table::ExpertTable;
 use crate::model::hf;
 use crate::model::layer::Block;
 use crate::model::weights::Scope;
@@ -25,7 +26,7 @@ impl Reader<'_> {
             ),
         };
         Ok(match experts.filter(|_| !is_dense) {
-            Some(experts) => Block::Moe(self.moe(scope, experts)?),
+            Some(experts) => Block::Moe(self.moe(scope, experts, self.expert_table(scope, place)?)?),
             None => Block::Mlp(self.mlp(scope, self.dense_width()?)?),
         })
     }
@@ -77,7 +78,17 @@ impl Reader<'_> {
         })
     }
 
-    pub(super) fn moe(&self, scope: &Scope, count: usize) -> Result<Moe> {
+    fn shared_expert(&self, scope: &Scope, width: usize) -> Result<Mlp> {
+        let mut mlp = self.mlp(scope, width)?;
+        if let Nonlinearity::Gated(glu) = &mut mlp.nonlinearity
+            && self.args.flag("activation_func_clamp_shared_expert")? == Some(false)
+        {
+            glu.limit = f32::INFINITY;
+        }
+        Ok(mlp)
+    }
+
+    pub(super) fn moe(&self, scope: &Scope, count: usize, table: Option<ExpertTable>) -> Result<Moe> {
         let (args, hidden) = (self.args, self.hidden);
         let width = args.size("moe_ffn_hidden_size")?.unwrap_or(self.dense_width()?);
         let experts = |module, outputs, inputs| -> Result<Vec<Projection>> {
@@ -106,22 +117,24 @@ impl Reader<'_> {
             nonlinearity,
             latent: latent.map(projections).transpose()?,
             logits: scope.biased("router", count, hidden, self.biased)?,
-            router: self.router(scope, count)?,
+            router: self.router(scope, count, table.is_some())?,
+            table,
             ups: experts("linear_fc1", nonlinearity.inputs(width), outer)?,
             downs: experts("linear_fc2", outer, width)?,
-            shared: shared_width.map(|width| self.mlp(&shared, width)).transpose()?,
+            shared: shared_width.map(|width| self.shared_expert(&shared, width)).transpose()?,
             shared_gate: gate.map(|weight| Projection::new(shared.name("gate_weight"), weight, None)),
         })
     }
 
-    fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
+    fn router(&self, scope: &Scope, experts: usize, by_table: bool) -> Result<Router> {
         let args = &self.args;
         if args.get("moe_router_load_balancing_type").is_some_and(|kind| kind == "sinkhorn") {
             return args.refuse("moe_router_load_balancing_type");
         }
         let top_k = args.size("moe_router_topk")?.unwrap_or(2);
         let has_bias = args.is_set("moe_router_enable_expert_bias")?;
-        let bias = has_bias.then(|| scope.tensor("router.expert_bias", &[experts])).transpose()?;
+        let bias =
+            (has_bias && !by_table).then(|| scope.tensor("router.expert_bias", &[experts])).transpose()?;
         let kept = args.size("moe_router_group_topk")?;
         let groups = args.size("moe_router_num_groups")?.zip(kept);
         let stated = args.text("moe_router_score_function")?.unwrap_or("softmax");
@@ -133,6 +146,7 @@ impl Reader<'_> {
         let (score, normalise) = match args.text("zoo_router_score_function")?.unwrap_or(stated) {
             "softmax" if bias.is_some() => (Score::Softmax, true),
             "sigmoid" => (Score::Sigmoid, top_k > 1),
+            "sqrtsoftplus" => (Score::SqrtSoftplus, top_k > 1 || self.spec.compressed),
             "softmax" if args.is_set("moe_router_pre_softmax")? => (Score::Softmax, false),
             // A softmax over the chosen logits is the same as one over all, normalised. Only groups
             // would be ranked differently.

@@ -8,6 +8,7 @@
 //! gives the size of the vocabulary, and the settings that a spec's own modules read from it.
 
 mod attention;
+mod compressed;
 mod cuts;
 mod gated_streams;
 mod hybrid;
@@ -59,7 +60,6 @@ const FOREIGN: &[&str] = &[
     "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
-    "moe_num_hash_layers",
     "moe_use_norm_before_up_proj",
     "moe_apply_probs_on_input",
     "moe_router_force_load_balancing",
@@ -71,6 +71,7 @@ const FOREIGN: &[&str] = &[
 /// The mapping's flags for what Megatron-LM would compute otherwise.
 const UNSTATED: &[(&str, &str)] = &[
     ("zoo_rope_from_config", "RoPE"),
+    ("zoo_hc_eps", "epsilon of the hyper-connections"),
     ("zoo_activation", "activation"),
     ("zoo_scale_embedding", "embedding scale"),
     ("zoo_query_pre_attn_scalar", "attention scale"),
@@ -400,7 +401,13 @@ impl<'a> Reader<'a> {
         if self.args.is_set("zoo_only_post_layernorms")? {
             return self.layer_with_norms_after(scope, place);
         }
-        Ok(Layer::new(vec![self.attention_sublayer(scope, place)?, self.mlp_sublayer(scope, place)?]))
+        let connected = |stem, sublayer| {
+            self.spec_connection(scope, stem).map(|connection| Sublayer { connection, ..sublayer })
+        };
+        Ok(Layer::new(vec![
+            connected("hc_attn", self.attention_sublayer(scope, place)?)?,
+            connected("hc_ffn", self.mlp_sublayer(scope, place)?)?,
+        ]))
     }
 
     /// A layer of a `HybridModel`.

@@ -145,7 +145,7 @@ impl Reader<'_> {
         let (attention, scope) = self.attention_of_kind(layer, index, self.norms.epsilon)?;
         let (before, after) = ("linear_qkv.layer_norm_weight", "linear_proj.post_layernorm.weight");
         let norm = |name| self.hidden_norm(layer, &[name]);
-        let mut moe = self.moe(&layer.at("mlp"), experts)?;
+        let mut moe = self.moe(&layer.at("mlp"), experts, None)?;
         // This router normalises the weights that Megatron's gives it.
         (moe.router.normalise, moe.router.scale) = (true, 1.0);
         moe.expert_scales = Some(layer.tensor("mlp.router.per_expert_scale", &[experts])?);

@@ -24,6 +24,8 @@ pub struct Spec {
     pub delta_net: Option<DeltaInputs>,
     /// An indexer on the attention module itself, with the sizes of config.json.
     pub indexer: Option<IndexerHeads>,
+    /// Compressed attention, hash routers and hyper-connections, by the arguments that start with `dsv4_`.
+    pub compressed: bool,
     /// `q_norm` and `k_norm`, across all heads.
     pub wide_norms: bool,
     /// Whether it obeys `--post-self-attn-layernorm` and `--post-mlp-layernorm`.

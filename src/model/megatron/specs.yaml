@@ -12,6 +12,7 @@ slime_plugins.models.qwen3_5 get_qwen3_5_spec: {delta_net: apart}
 slime_plugins.models.qwen3_5_vl get_qwen3_5_vl_model_provider: {delta_net: apart, multimodal: true}
 slime_plugins.models.qwen3_next get_qwen3_next_spec: {delta_net: by_key_head, hidden_first: true}
 
+miles_plugins.models.deepseek_v4.deepseek_v4 get_dsv4_spec: {compressed: true}
 miles_plugins.models.glm4 get_glm_spec: {post_norms: true}
 miles_plugins.models.glm5.glm5 get_glm5_spec: {indexer: rotated_last_if_interleaved}
 miles_plugins.models.qwen3_5 get_qwen3_5_spec: {delta_net: apart}

@@ -31,6 +31,9 @@ impl Reader<'_> {
 
     /// The streams of the decoder or of an MTP layer, if there are several.
     pub(super) fn streams(&self, scope: &Scope) -> Result<Option<Streams>> {
+        if self.spec.compressed {
+            return self.spec_streams(scope).map(Some);
+        }
         let Some(count) = self.stream_count()? else { return Ok(None) };
         if self.args.flag("mhc_learned_output_contract")? == Some(false) {
             return Ok(Some(Streams { count, collapse: Collapse::Mean }));
@@ -71,7 +74,7 @@ impl Reader<'_> {
                 bias: scope.tensor("bias", &[logits])?,
                 under_root: if inside { self.norms.epsilon } else { 0.0 },
                 beside_root: if inside { 0.0 } else { EPSILON },
-                epsilon: EPSILON,
+                epsilon: self.args.number("zoo_hc_eps")?.map_or(EPSILON, |epsilon| epsilon as f32),
                 iterations: self.bounded("mhc_sinkhorn_iterations", 20, MOST_ITERATIONS)?,
             },
         };

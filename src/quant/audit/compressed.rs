@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Faults;
-use super::lists::{Module, Modules, class_of, names_of};
+use super::lists::{Module, Modules, class_of, targeted_names};
 use crate::checkpoint::module_of;
 use crate::config::as_integer;
 use crate::error::Result;
@@ -78,7 +78,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
         }
         check_format(&mut top, weight);
         let class = class_of(name, modules);
-        let Some(group_name) = names_of(module_of(name), &quantization.loaders)
+        let Some(group_name) = targeted_names(module_of(name), &quantization.loaders)
             .find_map(|module| targets.group_of(&module, class))
         else {
             continue;

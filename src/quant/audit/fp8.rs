@@ -15,6 +15,9 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
         let mut differs = |stored: &str, key: &str| {
             faults.add(name, format!("stored {stored}, but {subject} has {key} = {}", shown(&block[key])));
         };
+        if weight.code() == Code::E2M1 && block["quant_method"] == "fp8" && takes_fp4(quantization, name) {
+            continue;
+        }
         let fits_method = match block["quant_method"].as_str() {
             Some("mxfp4") => weight.scheme.is_some_and(|scheme| scheme.is_stacked()),
             Some("modelopt") => weight.has_global_scale(),
@@ -43,8 +46,9 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
             if block["weight_block_size"].is_null() && weight.scale_shape() != [1, 1] {
                 differs(&format!("as {}", weight.describe()), "weight_block_size");
             }
-            if !block["weight_block_size"].is_null()
-                && !weight.parts.contains_key(&format!("{name}_scale_inv"))
+            let usual = format!("{name}_scale_inv");
+            let names = [quantization.loaders.part_name(usual.clone()), usual];
+            if !block["weight_block_size"].is_null() && !names.iter().any(|it| weight.parts.contains_key(it))
             {
                 differs("without the weight_scale_inv that blocks have", "weight_block_size");
             }
@@ -67,6 +71,11 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
     if block["kv_cache_scheme"] == "static" && !has_cache_scales {
         faults.add("k_scale", format!("not stored, but {subject} has kv_cache_scheme = \"static\""));
     }
+}
+
+/// Whether the family's loaders take a weight in MXFP4 among others in FP8.
+fn takes_fp4(Quantization { loaders, .. }: &Quantization, name: &str) -> bool {
+    loaders.expert_dtype_key.is_some() && loaders.experts_of(name).is_some()
 }
 
 fn is_by_channel(weight: &QuantizedWeight) -> bool {

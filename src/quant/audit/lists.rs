@@ -9,7 +9,7 @@ use crate::checkpoint::module_of;
 use crate::error::Result;
 use crate::quant::modelopt;
 use crate::quant::skip::{KEYS, LINEAR, Targets, is_compressed_tensors};
-use crate::quant::{Loaders, Quantization, SkipList};
+use crate::quant::{Engine, Loaders, Quantization, SkipList};
 
 /// The kinds of modules that a loader may quantize.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,9 +34,14 @@ pub fn class_of(weight: &str, modules: &Modules) -> &'static str {
 }
 
 /// The names under which a loader may meet a module. Stacked experts are loaded one by one.
-pub fn names_of(module: &str, loaders: &Loaders) -> impl Iterator<Item = String> {
+fn names_of(module: &str, loaders: &Loaders) -> impl Iterator<Item = String> {
     let first_expert = module.ends_with("experts").then(|| format!("{module}.0.down_proj"));
     [module.to_owned()].into_iter().chain(first_expert).chain(loaders.loaded_names(module))
+}
+
+/// The names by which a target may mean a module. Some releases have only vLLM's.
+pub fn targeted_names(module: &str, loaders: &Loaders) -> impl Iterator<Item = String> {
+    names_of(module, loaders).chain([loaders.engine_name(Engine::Vllm, module)])
 }
 
 /// A skip list, and how its reader treats it.
@@ -80,7 +85,8 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
                 || (compressed_tensors && list.entries.contains(class_of(name, modules)))
         };
         let is_target = |name: &str| {
-            names_of(module_of(name), loaders).any(|module| targets.include(&module, class_of(name, modules)))
+            targeted_names(module_of(name), loaders)
+                .any(|module| targets.include(&module, class_of(name, modules)))
         };
         for (name, _) in quantization.declared_weights() {
             if is_skipped(name) {
@@ -98,7 +104,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
                 Module::Minor => takes_all,
                 Module::Widened | Module::Embedding => compressed_tensors,
             };
-            if is_expected && is_target(name) && !is_skipped(name) {
+            if is_expected && is_target(name) && !is_skipped(name) && !loaders.may_be_unlisted(name) {
                 let key = if block[key].is_null() && key == KEYS[2] { KEYS[1] } else { key };
                 faults
                     .add(name, format!("stored unquantized, but missing from {subject}'s skip list, {key}"));

@@ -57,6 +57,7 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
     };
     let mut layouts = frameworks.iter().map(|&framework| for_framework(model, request, framework));
     let Some(first) = layouts.next() else { bail!("{} has no Megatron layout", family.name()) };
+    let rl = if frameworks.contains(&Framework::Miles) { Framework::Miles } else { Framework::Slime }.name();
     for other in layouts {
         let agree = match (&first, other) {
             (Ok((_, first)), Ok((_, other))) => first.writes_as(&other),
@@ -64,9 +65,9 @@ pub fn choose(model: &Model, request: &Request) -> Result<(Setting, Layout)> {
         };
         ensure!(
             agree,
-            "slime and Megatron-Core want different keys for {}, and slime would start from random weights on the wrong ones",
+            "{rl} and Megatron-Core want different keys for {}, and {rl} would start from random weights on the wrong ones",
             model.checkpoint.config.model_type()?;
-            "give {TRAINER} slime or {TRAINER} megatron, or {MEGATRON_FLAGS}"
+            "give {TRAINER} {rl} or {TRAINER} megatron, or {MEGATRON_FLAGS}"
         );
     }
     let (setting, layout) = first?;

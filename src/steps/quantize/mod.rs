@@ -30,7 +30,9 @@ use crate::error::{AddContext, Result, bail, ensure, some_of};
 use crate::mapping::{Layout, Role, Side};
 use crate::open::Model;
 use crate::option::{IGNORE, NOT_ONLY_EXPERTS, REQUANTIZE};
-use crate::quant::{Encoding, Loaders, Scheme, SharedAmax, checked_finite, with_inputs, with_quantization};
+use crate::quant::{
+    Container, Encoding, Loaders, Scheme, SharedAmax, checked_finite, with_inputs, with_quantization,
+};
 
 #[derive(Clone, Debug)]
 pub struct QuantizeOptions {
@@ -61,6 +63,8 @@ pub struct Open {
 /// What is quantized and how, checked before any weight is read.
 struct Recipe {
     selection: Selection,
+    /// The scheme of the routed experts, if that is not the report's.
+    experts: Option<Scheme>,
     /// One for each chosen weight.
     encodings: BTreeMap<String, Encoding>,
     /// The `quantization_config`.
@@ -107,7 +111,10 @@ impl Recipe {
         let scheme = loaders::choose(scheme, options, &rules, &mut selection)?;
         let caveats = loaders::check(&scheme, &selection, &mapped.family, &source.config)?;
         check_not_empty(&selection, options, source.config.model_type()?)?;
-        selection.shapes().try_for_each(|(name, shape)| scheme.check(name, shape))?;
+        let experts = options.template.as_ref().and_then(|template| template.experts);
+        selection.shapes().try_for_each(|(name, shape)| {
+            experts.filter(|_| selection.is_expert(name)).unwrap_or(scheme).check(name, shape)
+        })?;
 
         let quantized = selection.chosen.len();
         let method = scheme.codec.method().map(|method| format!(" ({method})")).unwrap_or_default();
@@ -141,7 +148,7 @@ impl Recipe {
             notes,
         };
         let encodings = encodings(&selection, options.share_scales && scheme.codec.has_tensor_scale())?;
-        Ok(Self { selection, encodings, block, source, report })
+        Ok(Self { selection, experts, encodings, block, source, report })
     }
 
     /// The lazy quantized checkpoint, with the codes and scales that calibration has `learned`.
@@ -156,6 +163,7 @@ impl Recipe {
         }
         for (name, encoding) in self.encodings {
             let weight = &selection.tensors[&name];
+            let scheme = self.experts.as_ref().filter(|_| selection.is_expert(&name)).unwrap_or(scheme);
             // SGLang takes one scalar for the parts of some fused modules, so they must share it.
             let is_shared = encoding.shared.is_some() || !scheme.codec.has_tensor_scale();
             let is_scalar = is_shared && selection.loaders.has_scalar_scales(&name);
@@ -171,12 +179,19 @@ impl Recipe {
                 let range = range.map_err(|error| error.hint(format!("leave it out with {IGNORE}")))?;
                 parts.extend([scheme.input_scale(&name, *range)?]);
             }
-            tensors.extend(if is_scalar { loaders::with_scalar_scales(parts)? } else { parts });
+            let parts = if is_scalar { loaders::with_scalar_scales(parts)? } else { parts };
+            tensors.extend(parts.into_iter().map(|(name, part)| (selection.loaders.part_name(name), part)));
         }
         for (attention, ranges) in learned.ranges.caches {
             tensors.extend(scheme.cache_scales(&attention, ranges)?);
         }
-        let config = with_quantization(&self.source.config, Some(self.block));
+        let mut config = with_quantization(&self.source.config, Some(self.block));
+        if let Some(key) =
+            selection.loaders.expert_dtype_key.clone().filter(|_| scheme.container == Container::Fp8)
+        {
+            let stated = if self.experts.is_some() { "fp4" } else { "fp8" };
+            config = config.edit(|json| json.extend([(key, stated.into())]));
+        }
         Ok((Checkpoint { tensors, config, ..self.source }, self.report))
     }
 }

@@ -17,6 +17,8 @@ type Place = (Section, String);
 pub struct Template {
     /// With the static scales that the release has.
     pub scheme: Scheme,
+    /// That of the routed experts, where an FP8 release has them in MXFP4.
+    pub experts: Option<Scheme>,
     /// Its `input_activations`, where those need no calibration.
     pub inputs: Option<Value>,
     pub layers: usize,
@@ -32,6 +34,8 @@ impl Template {
             bail!("it has no quantized weights"; "name a quantized release");
         };
         let mut notes = Vec::new();
+        let experts = quantization.weights.values().find_map(|weight| weight.scheme.filter(is_fp4_in_fp8));
+        notes.extend(experts.map(|scheme| format!("of those, the routed experts become {scheme}")));
         let mut scheme = scheme_of(quantization, &mut notes)?;
         if quantization.declared_weights().count() < quantization.weights.len() {
             notes.push("the release has a table in FP8, which zoo only reads: here it stays as it is".into());
@@ -66,7 +70,7 @@ impl Template {
             *majority.entry((kind.section, unnumbered(ending(name)))).or_default() += if is { 1 } else { -1 };
         }
         let (inputs, layers) = (inputs.map(|inputs| (*inputs).clone()), layout.pipeline_layers());
-        Ok(Self { scheme, inputs, layers, notes, is_quantized, majority })
+        Ok(Self { scheme, experts, inputs, layers, notes, is_quantized, majority })
     }
 
     /// Whether the release quantizes this tensor, or else most of its like. `None` if it has no such tensor.
@@ -83,8 +87,14 @@ fn ending(name: &str) -> &str {
     &name[numbered.or(dots.iter().nth_back(1)).copied().unwrap_or(0)..]
 }
 
+fn is_fp4_in_fp8(scheme: &Scheme) -> bool {
+    scheme.container == Container::Fp8 && matches!(scheme.codec, Codec::Mxfp4 { .. })
+}
+
+/// The one scheme of all weights but such experts.
 fn scheme_of(quantization: &Quantization, notes: &mut Vec<String>) -> Result<Scheme> {
-    let mut schemes = quantization.declared_weights().map(|(_, weight)| weight.scheme);
+    let schemes = quantization.declared_weights().map(|(_, weight)| weight.scheme);
+    let mut schemes = schemes.filter(|scheme| !scheme.as_ref().is_some_and(is_fp4_in_fp8));
     let first = schemes.next().flatten();
     let Some(mut scheme) = first.filter(|_| schemes.all(|scheme| scheme == first)) else {
         bail!("zoo does not write its form, {}", quantization.describe(); "choose a format by its option");

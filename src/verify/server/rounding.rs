@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use crate::checkpoint::module_of;
 use crate::device::{
-    Activation, Attention, BlockChoice, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm,
-    Precision, Rope, Router, StateSpace, StreamWeights,
+    Activation, Attention, BlockChoice, DeltaRule, Device, Entries, Glu, HeadLayout, Heads, Linear, Matrix,
+    Norm, Precision, Rope, Router, RunPooling, StateSpace, StreamWeights, WindowAttention,
 };
 use crate::error::Result;
 use crate::model::Network;
@@ -233,6 +233,14 @@ impl Device for RoundingDevice<'_> {
         fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix>;
         fn choose_blocks(x: &Matrix, layout: &HeadLayout, rope: &Rope, choice: &BlockChoice, length: usize) -> Result<Matrix>;
         fn gate_by_keys(keys: &Matrix, queries: &Matrix, values: &Matrix) -> Result<Matrix>;
+        fn rotate(x: &mut Matrix, size: usize, rope: &Rope) -> Result<()>;
+        fn pool_runs(x: &Matrix, pooling: &RunPooling, length: usize) -> Result<Matrix>;
+        fn select_entries(
+            queries: &Matrix, weights: &Matrix, entries: Entries, keep: usize, length: usize
+        ) -> Result<Matrix>;
+        fn attend_window(
+            queries: &Matrix, keys: &Matrix, attention: &WindowAttention, length: usize
+        ) -> Result<Matrix>;
         fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
         fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
         fn state_space(x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix>;
