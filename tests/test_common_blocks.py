@@ -98,7 +98,7 @@ def without(hf, to, *keys, **changes):
         ("exaone4", ["layer_types", "sliding_window_pattern"], {}),
         ("exaone_moe", ["layer_types", "mlp_layer_types"], dict(is_moe_layer=[False, True, True, True])),
         ("granite", ["attention_multiplier", "embedding_multiplier"], {}),
-        ("olmo3", ["layer_types", "rope_parameters"], dict(rope_theta=500000, rope_scaling=YARN)),
+        ("olmo3", ["layer_types", "rope_parameters"], dict(rope_theta=5000.0, rope_scaling=YARN)),
         ("smollm3", ["layer_types", "no_rope_layers"], dict(use_sliding_window=True, sliding_window=5)),
     ],
 )

@@ -30,7 +30,7 @@ const LEAST_STEP: f32 = 1e-5;
 /// Values this far below a tensor's largest may fall under the smallest code of a float grid.
 const UNDERFLOW: f32 = 1.0 / (1 << 17) as f32;
 /// Calibration moves values off the nearest code. These bound its RMS error, in steps.
-/// GPTQ on SmolLM2 reaches 0.45 for a tensor, and 2.4 for a group that feeds a massive activation.
+/// GPTQ on a small real model reaches 0.45 for a tensor, and 2.4 for a group that feeds a massive activation.
 const CALIBRATED_TENSOR_STEPS: f64 = 0.7;
 const CALIBRATED_GROUP_STEPS: f32 = 4.0;
 /// How far calibration may scale a whole tensor, beyond what its error explains.
