@@ -171,6 +171,8 @@ WITH_MTP = [
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    "exaone4": dict(sliding_window_pattern="LG"),
+    "exaone_moe": dict(sliding_window_pattern="LG", is_moe_layer=[False, True]),
     "glm4v": dict(attention_bias=True),
     "glm_ocr": dict(attention_bias=False),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),

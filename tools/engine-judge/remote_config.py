@@ -1,6 +1,10 @@
-"""A stand-in for the config class that MiMo's release brings with it, and that transformers does not have."""
+"""Stand-ins for the config classes that the releases of JoyAI and MiMo bring, and that transformers does not have."""
 
 import transformers
+
+
+class JoyAIConfig(transformers.DeepseekV3Config):
+    model_type = "joyai_llm_flash"
 
 
 class MiMoConfig(transformers.Qwen2Config):
@@ -8,4 +12,5 @@ class MiMoConfig(transformers.Qwen2Config):
 
 
 def register() -> None:
+    transformers.AutoConfig.register("joyai_llm_flash", JoyAIConfig)
     transformers.AutoConfig.register("mimo", MiMoConfig)

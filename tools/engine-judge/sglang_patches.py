@@ -36,6 +36,7 @@ from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers import quantization
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, glm4v_moe, qwen2_moe, registry  # noqa: F401
+from sglang.srt.models import transformers as generic
 
 
 def submit_now(pool: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
@@ -51,6 +52,7 @@ def choose_as_on(capability: tuple[int, int]) -> None:
 quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Otherwise only where it has a kernel.
 ThreadPoolExecutor.submit = submit_now  # type: ignore[method-assign,assignment]  # A load is watched in one thread.
 pynccl.PyNcclCommunicator = lambda *args, **kwargs: None  # Ranks that only load exchange nothing.
+generic.get_device = lambda: "cpu"  # Where its class for any other family puts the remaining parameters.
 # On a GPU, the indexer may join two of its matrices.
 dsa_indexer.Indexer._can_use_dsa_indexer_fusion = patch.object(dsa_indexer, "_is_cuda", True)(
     dsa_indexer.Indexer._can_use_dsa_indexer_fusion

@@ -56,7 +56,7 @@ def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     if not model_config.architectures[0].startswith(("NemotronHMTPModel", *NOT_RUN)):
         model_config.dtype = torch.float32
     with set_default_torch_dtype(model_config.dtype):
-        model = initialize_model(config, model_config=model_config)
+        model = initialize_model(config, model_config=model_config).eval()
     weights = get_model_loader(config.load_config).get_all_weights(model_config, model)
     loaded = watched_load(model, weights)
     if any(getattr(getattr(module, "quant_method", None), "use_a16", False) for module in model.modules()):
