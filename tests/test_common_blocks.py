@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load_file, save_file
 
-from support import assert_same, copy_of, judge, read_hf, refused, tiny, write_hf, zoo, zoo_json
+from support import assert_same, bridge_judge, copy_of, judge, read_hf, refused, tiny, write_hf, zoo, zoo_json
+from test_families import write_hollow
 from test_forward import TOKENS, TOLERANCE, error, load, reference
 from verifying import to_dist
 
@@ -29,7 +31,7 @@ JUDGED = [
     ("dots1", WIDER | dict(sliding_window=5, max_window_layers=1, n_group=1, topk_group=1)),
     ("glm", WIDER | dict(attention_bias=False, partial_rotary_factor=0.25)),
     ("granite", BIASES | WIDER | UNTIED | dict(residual_multiplier=1.0, logits_scaling=1.0)),
-    ("granitemoe", WIDER | TIED | dict(num_experts_per_tok=1, intermediate_size=32)),
+    ("granitemoe", WIDER | TIED | dict(num_experts_per_tok=3, intermediate_size=32)),
     ("helium", WIDER | TIED | dict(head_dim=16, attention_bias=True)),
     ("ministral", WIDER | dict(layer_types=[FULL, SLIDING, SLIDING])),
     ("olmo2", WIDER | TIED),
@@ -50,6 +52,7 @@ OTHERS = [
     ("exaone4", dict(layer_types=[FULL] * 4)),
     ("exaone_moe", WIDER | dict(mlp_layer_types=["sparse", "dense", "sparse"], n_group=2, topk_group=1)),
     ("exaone_moe", dict(norm_topk_prob=False, mtp_layer_types=[SLIDING], mtp_sliding_windows=[3])),
+    ("granitemoe", dict(num_experts_per_tok=1)),
     ("olmo3", dict(rope_scaling=YARN | dict(attention_factor=1.2))),
     ("olmo3", dict(rope_theta=10000.0)),
 ]
@@ -81,6 +84,38 @@ def test_both_passes_with_other_settings(family, config, tmp_path):
 def test_megatron_with_other_settings(family, config, tmp_path):
     hf = tiny(family, **config)
     judge(hf, to_dist(hf, tmp_path / "dist"), "--portable")
+
+
+@pytest.mark.slow
+def test_the_flags_of_mup_give_granites_logits_in_the_newer_megatron(bridge, tmp_path):
+    """Bridge has no Granite, but builds a plain model from any flags. None states the residual multiplier."""
+    hf, logits = tiny("granite", residual_multiplier=1.0), tmp_path / "logits.safetensors"
+    tokens = TOKENS[:24]
+    expected = reference(hf, tuple(tokens))
+    save_file(dict(input_ids=torch.tensor(tokens), logits=expected.contiguous()), logits)
+    for name, change in dict(right="", wrong="flag --mup-base-head-dim = 1").items():
+        mapping = tmp_path / f"{name}.zoo"
+        mapping.write_text(f"zoo 1\nfamily granite for bridge\ninclude granite\n{change}\n")
+        dist = to_dist(hf, tmp_path / name, "--trainer", "bridge", "--mapping", mapping)
+        printed = bridge_judge(bridge, "autoload", dist, "--logits", logits, passes=not change)
+        assert ("logits differ" if change else "logits agree") in printed, printed
+
+
+@pytest.mark.parametrize(
+    "family",
+    """arcee exaone4 exaone_moe glm granite granitemoe helium ministral olmo2 olmo3 seed_oss smollm3 solar_open
+    youtu""".split(),
+)
+def test_the_sizes_that_transformers_has_by_default_plan(family, tmp_path):
+    """They are of the order of the releases'."""
+    config = transformers.AutoConfig.for_model(family, **dict(ministral=dict(head_dim=128)).get(family, {}))
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    if config.tie_word_embeddings:
+        del state["lm_head.weight"]
+    write_hollow(tmp_path / "hf", config.to_dict(), {name: tensor.shape for name, tensor in state.items()})
+    plan = zoo_json("convert", "hf-to-dist", tmp_path / "hf", tmp_path / "out", "--dry-run", "--tp=2")
+    assert plan["warnings"] == []
 
 
 def without(hf, to, *keys, **changes):

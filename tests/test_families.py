@@ -420,7 +420,8 @@ def write_hollow(folder, config, shapes):
 
 
 PUBLISHED = """DeepSeek-V3 GLM-5 Llama-3.1-8B MiMo-7B MiniMax-M2.7 Qwen3-0.6B Qwen3-30B-A3B Qwen3-30B-A3B-FP8
-    Qwen3-Next-80B-A3B Qwen3-VL-30B-A3B-Instruct Qwen3.5-27B Qwen3.5-35B-A3B gpt-oss-20b""".split()
+    Qwen3-Next-80B-A3B Qwen3-VL-30B-A3B-Instruct Qwen3.5-27B Qwen3.5-35B-A3B gpt-oss-20b
+    more/veomni.deepseek-DeepseekV2_236B""".split()
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -251,6 +251,7 @@ impl<'a> Reader<'a> {
         let scale = if args.is_set("zoo_scale_embedding")? { (hidden as f32).sqrt() } else { 1.0 };
         let gated = self.gated_streams(&root.at("decoder"))?;
         let norm = || root.norm(&format!("{}.weight", self.final_norm()), hidden, self.norms);
+        let multipliers = self.multipliers()?;
         let mut network = Network {
             embedding: Embedding::new(root.name(EMBEDDING), table, scale),
             layers,
@@ -264,7 +265,7 @@ impl<'a> Reader<'a> {
             notes: self.notes.take().into_iter().map(String::from).collect(),
             unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
         };
-        network.multiply(self.multipliers()?);
+        network.multiply(multipliers);
         self.check_keys(&weights.root())?;
         Ok(network)
     }

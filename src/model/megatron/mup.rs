@@ -3,6 +3,7 @@
 use super::Reader;
 use super::positions::head_size;
 use crate::error::Result;
+use crate::mapping::Head;
 use crate::model::multipliers::Multipliers;
 
 impl Reader<'_> {
@@ -17,11 +18,16 @@ impl Reader<'_> {
         let scores = or("mup_base_head_dim", 1.0)?.sqrt() / (head_size(args)? as f64).powf(power);
         // Left at 1, the factor on the logits undoes the growth in width.
         let (logits, hidden) = (or("mup_output_mult", 1.0)?, self.hidden as f64);
+        let logits = if logits == 1.0 { or("mup_base_hidden_size", hidden)? / hidden } else { logits };
+        if self.source.head.is_scores() && logits != 1.0 {
+            let note = "a run multiplies the scores by mup_output_mult too, and the forward pass does not";
+            self.notes.borrow_mut().insert(note);
+        }
         Ok(Multipliers {
             embedding: or("mup_embedding_mult", 1.0)?,
             scores: Some(or("softmax_scale", scores)?),
             residual,
-            logits: if logits == 1.0 { or("mup_base_hidden_size", hidden)? / hidden } else { logits },
+            logits: if self.source.head == Head::Vocabulary { logits } else { 1.0 },
         })
     }
 }
