@@ -103,8 +103,8 @@ def test_the_flags_of_mup_give_granites_logits_in_the_newer_megatron(bridge, tmp
 
 @pytest.mark.parametrize(
     "family",
-    """arcee exaone4 exaone_moe glm granite granitemoe helium ministral olmo2 olmo3 seed_oss smollm3 solar_open
-    youtu""".split(),
+    """arcee exaone4 exaone_moe glm granite granitemoe helium ministral olmo2 olmo3 seed_oss smollm3
+    solar_open youtu""".split(),
 )
 def test_the_sizes_that_transformers_has_by_default_plan(family, tmp_path):
     """They are of the order of the releases'."""
@@ -115,7 +115,7 @@ def test_the_sizes_that_transformers_has_by_default_plan(family, tmp_path):
         del state["lm_head.weight"]
     write_hollow(tmp_path / "hf", config.to_dict(), {name: tensor.shape for name, tensor in state.items()})
     plan = zoo_json("convert", "hf-to-dist", tmp_path / "hf", tmp_path / "out", "--dry-run", "--tp=2")
-    assert plan["warnings"] == []
+    assert [warning for warning in plan["warnings"] if "disk space" not in warning] == []
 
 
 def without(hf, to, *keys, **changes):

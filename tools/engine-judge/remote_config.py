@@ -1,4 +1,4 @@
-"""Stand-ins for the config classes that the releases of JoyAI and MiMo bring, and that transformers does not have."""
+"""Stand-ins for the config classes that the releases of JoyAI and MiMo bring with them."""
 
 import transformers
 
