@@ -11,8 +11,8 @@ from support import ROOT, SMOLLM2, download, judge_process  # noqa: E402
 # Between them these have each kind of block and of layout. CI runs every test on them.
 SAMPLE = """
     deepseek_v3 deepseek_v32 deepseek_v4 ernie4_5 ernie4_5_moe gemma3 gemma4 glm4 glm4_moe glm5_next
-    glm_moe_dsa gpt_oss kimi_k2 llama mimo minimax_m2 mistral mixtral nemotron_h phi3 qwen2 qwen2_5_vl
-    qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp
+    glm_moe_dsa gpt_oss kimi_k2 llama mimo minimax_m2 minimax_m3_vl mistral mixtral nemotron_h phi3 qwen2
+    qwen2_5_vl qwen2_moe qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen4_exp
 """.split()
 # And these on every family.
 FOR_EVERY_FAMILY = re.compile(r"test_golden\.py|_pass_is_transformers")

@@ -27,6 +27,16 @@ TOWER = dict(vision_config=dict(hidden_size=128, intermediate_size=256, num_head
 SOUND = dict(audio_config=dict(d_model=128, encoder_ffn_dim=256))
 MOONVIT = dict(vision_config=dict(vt_hidden_size=128, vt_intermediate_size=256))
 ENCODER = dict(vision_config=dict(hidden_size=128, intermediate_size=256))
+CLIP_3D = dict(
+    hidden_size=128,
+    intermediate_size=256,
+    position_embedding_type="rope",
+    rope_mode="3d",
+    vision_segment_max_frames=4,
+    img_token_compression_config=dict(
+        image_token_compression_method="patch_merge", spatial_merge_size=2, temporal_patch_size=2
+    ),
+)
 DELTA = dict(
     linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=64, linear_value_head_dim=64
 )
@@ -58,7 +68,8 @@ QWEN3_VL = HEADS | TOWER | mrope([16, 8, 8], mrope_interleaved=True)
 GATED = QWEN3_5 | dict(
     hc_count=4, hc_lowrank=128, indexer_n_heads=4, indexer_head_dim=128, indexer_budget=2048
 )
-N_GRAMS = dict(ple_layer_ids=[1], ple_embed_dim=256, ple_conv_kernel_size=4, split_ngram_parts=4)
+N_GRAMS = dict(make_ngram_vocab_size_divisible_by=128)  # SGLang would pad any other table.
+N_GRAMS |= dict(ple_layer_ids=[1], ple_embed_dim=256, ple_conv_kernel_size=4, split_ngram_parts=4)
 QWEN4_MOE = GATED | N_GRAMS | EXPERTS | SHARED | dict(num_experts=4, mtp_num_hidden_layers=1)
 SIZES = {
     "arcee": HEADS,
@@ -106,6 +117,11 @@ SIZES = {
     "llama": {},
     "mimo": {},
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
+    "minimax_m3_vl": NARROW
+    | dict(vision_config=CLIP_3D)
+    | dict(head_dim=128, rotary_dim=64, dense_intermediate_size=384, shared_intermediate_size=128)
+    | dict(mlp_layer_types=["dense", "sparse"], layer_types=["full_attention", "minimax_m3_sparse"])
+    | dict(index_head_dim=128, index_block_size=128, index_topk_blocks=16),
     "ministral": HEADS,
     "ministral3": MINISTRAL,
     "mistral": {},
@@ -167,6 +183,20 @@ WITH_MTP = [
         "deepseek_v[34]|exaone(4_5|_moe)|joyai|glm4?_moe|ocr|hy_v3|mimo|qwen3_5|qwen4|next|nemotron", family
     )
 ]
+SPARSE_KEYS = dict(
+    sparse_attention_config=dict(
+        use_sparse_attention=True,
+        sparse_attention_freq=[0, 1],
+        sparse_disable_index_value=[0, 1],
+        sparse_num_index_heads=2,
+        sparse_index_dim=128,
+        sparse_block_size=128,
+        sparse_topk_blocks=16,
+        sparse_init_block=0,
+        sparse_local_block=1,
+        sparse_score_type="max",
+    )
+)
 # Released configs have these and engines need them, but transformers does not write them.
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
@@ -178,6 +208,10 @@ RELEASED_KEYS = {
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "qwen4_exp": dict(full_attention_interval=2),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
+    "minimax_m3_vl": SPARSE_KEYS
+    | dict(hidden_act="swigluoai", use_gemma_norm=True, use_qk_norm=True, qk_norm_type="per_head")
+    | dict(moe_layer_freq=[0, 1], n_shared_experts=1, scoring_func="sigmoid", use_routing_bias=True)
+    | dict(rope_theta=5e6, architectures=["MiniMaxM3SparseForCausalLM"]),
 }
 
 

@@ -61,6 +61,7 @@ FAMILIES = {
     # Bridge and its transformers take this key for different windows, so neither may show.
     "mimo_v2_flash": dict(sliding_window=30, sliding_window_size=30),
     "minimax_m2": {},
+    "minimax_m3_vl": dict(index_topk_blocks=5),  # All of the judge's tokens: Bridge runs no indexer.
     "mistral": {},
     "mistral3": MISTRAL3,
     "nemotron_h": {},
@@ -84,7 +85,7 @@ FAMILIES = {
     "qwen4_exp_text": {},
 }
 # Bridge builds these from a run_config.yaml, and has no import for them. Other files judge their logits.
-NOT_IMPORTED = {"qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
+NOT_IMPORTED = {"minimax_m3", "minimax_m3_vl_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
 
 
 def model(family, to):

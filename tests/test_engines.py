@@ -71,6 +71,7 @@ SAMPLE = {
     "llama cache all": [],
     "mimo fp8 mtp": [("sglang", None)],
     "minimax_m2 int4 layer": [],
+    "minimax_m3_vl fp8 all": [],
     "ministral fp8 all": [],
     "ministral3 fp8 all": [],
     "mistral fp8 layer": [],
@@ -100,8 +101,7 @@ SAMPLE = {
     "qwen3_omni_moe int4 experts": [("sglang", None)],
     "qwen3_vl channel layer": [],
     "qwen3_vl_moe int4 experts": [],
-    "qwen4_exp compressed all": [],
-    "qwen4_exp fp8 all": [("sglang", None)],
+    "qwen4_exp fp8 all": [],
     "seed_oss fp8 all": [],
     "smollm3 int4 layer": [("sglang", None)],
     "solar_open fp8 all": [],
@@ -110,6 +110,7 @@ SAMPLE = {
 # Model types that one of the three judges has no class for.
 NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
 NOT_JUDGED += "gemma gemma2 gemma4 gemma4_text gemma4_unified gemma4_unified_text mimo_v2_flash".split()
+NOT_JUDGED += ["minimax_m3", "minimax_m3_vl_text"]
 
 
 def cases():

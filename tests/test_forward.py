@@ -63,6 +63,8 @@ VARIANTS = {
     "nested-mtp": ("glm4v_moe", dict(num_nextn_predict_layers=1)),
     "other-n-grams": ("qwen4_exp", OTHER_N_GRAMS),
     "no-n-grams": ("qwen4_exp", dict(ple_layer_ids=None, output_gate_type=None, norm_topk_prob=False)),
+    "no-local-block": ("minimax_m3_vl", dict(index_local_blocks=0, index_block_size=1, index_topk_blocks=9)),
+    "more-index-heads": ("minimax_m3_vl", dict(index_n_heads=3, index_local_blocks=2, rotary_dim=4)),
     "gemma-scaled": (
         "gemma3_text",
         dict(rope_scaling=dict(rope_type="linear", factor=8), query_pre_attn_scalar=9),

@@ -138,7 +138,7 @@ EVERY_CLASS = [
 
 @pytest.mark.parametrize(("kind", "family"), EVERY_CLASS)
 def test_what_transformers_saves(kind, family, request, tmp_path):
-    if family == "kimi_k25":
+    if family in ("kimi_k25", "minimax_m3_vl"):
         request.applymarker(pytest.mark.xfail(strict=True, reason="zoo reads only the release's names"))
     hf = saved_as(kind, tiny(family), tmp_path / "hf", labels=2)
     goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", usual_tp(family), "--pp", 2)

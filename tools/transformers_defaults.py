@@ -24,7 +24,7 @@ READ_BY_THE_PASS = """
     attn_logit_softcapping attention_value_scale hidden_size_per_layer_input vocab_size_per_layer_input
     sliding_window use_sliding_window max_window_layers sliding_window_pattern no_rope_layer_interval
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
-    index_n_heads index_head_dim index_topk
+    index_n_heads index_head_dim index_topk index_block_size index_topk_blocks index_local_blocks
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
     linear_conv_kernel_dim
     hc_mult hc_eps hc_sinkhorn_iters o_groups o_lora_rank compress_rope_theta

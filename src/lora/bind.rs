@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::config::{AdapterConfig, FILE, endings};
 use super::delta::{Delta, Placed, as_matrix};
 use super::keys::{AdaptedModule, Pair};
+use super::paths::halves;
 use super::scaling::{Scaler, Scaling};
 use super::{Adapted, kernel};
 use crate::error::{AddContext, Result, bail, ensure, some_of};
@@ -178,7 +179,15 @@ impl Binder<'_> {
             }
             Some(weight) => weight.place_one(pair, scaling)?,
             None => {
-                return Ok(vec![Placed { delta: self.delta_of(&name, pair, scaling)?, name, expert: None }]);
+                let whole = |name: String, pair: &Pair| {
+                    Ok(Placed { delta: self.delta_of(&name, pair, scaling)?, name, expert: None })
+                };
+                let is_absent = !self.model.checkpoint.tensors.contains_key(&name);
+                let Some(both) = halves(module).filter(|_| is_absent) else {
+                    return Ok(vec![whole(name, pair)?]);
+                };
+                let half = |(index, half)| whole(format!("{half}.{parameter}"), &pair.half(index)?);
+                return both.into_iter().enumerate().map(half).collect();
             }
         };
         ensure!(

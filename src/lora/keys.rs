@@ -76,6 +76,22 @@ impl Pair {
         Ok(())
     }
 
+    /// The pair for the first or the second half of the outputs.
+    pub fn half(&self, index: usize) -> Result<Self> {
+        let half = |all: &Tensor| {
+            let rows = all.shape().first().copied().filter(|rows| rows.is_multiple_of(2));
+            let rows = rows.with_context(|| format!("{all:?} has no two halves for gate and up"))? / 2;
+            all.slice(0, index * rows..(index + 1) * rows)
+        };
+        Ok(Self {
+            a: self.a.clone(),
+            b: half(&self.b)?,
+            is_embedding: self.is_embedding,
+            magnitude: self.magnitude.as_ref().map(half).transpose()?,
+            bias: self.bias.as_ref().map(half).transpose()?,
+        })
+    }
+
     /// Whether either factor is all zeros.
     pub fn is_zero(&self) -> Result<bool> {
         let is_zero =

@@ -167,8 +167,16 @@ impl<'b> Paths<'b> {
     }
 
     fn holds(&self, path: &str) -> bool {
-        self.modules.contains(path) || self.experts.has_module(path)
+        let in_halves =
+            || halves(path).is_some_and(|both| both.iter().all(|half| self.modules.contains(half)));
+        self.modules.contains(path) || self.experts.has_module(path) || in_halves()
     }
+}
+
+/// The two modules that transformers may join into this one as it loads them.
+pub fn halves(module: &str) -> Option<[String; 2]> {
+    let mlp = module.strip_suffix(".gate_up_proj")?;
+    Some(["gate", "up"].map(|half| format!("{mlp}.{half}_proj")))
 }
 
 /// Cuts a path before its list of layers, or else before its last level.

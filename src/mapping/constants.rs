@@ -45,6 +45,7 @@ const READ_BY_ZOO: &[&str] = &[
     "bridge.text_class",
     "bridge.audio_class",
     "bridge.parts_in_transformer",
+    "bridge.tokens_in_transformer",
     "bridge.thinker_class",
     "bridge.whole_class",
     "bridge.layer_spec",

@@ -89,6 +89,8 @@ pub enum Section {
     #[default]
     Language,
     Mtp,
+    /// Indexers of attention that a trainer stores beside its language model.
+    Indexer,
     Vision,
     /// A further tower, of which zoo knows only what its mapping says: `section audio`. The name
     /// is held in place and padded with zeros, so that a section can be copied.
@@ -104,6 +106,7 @@ impl Section {
         padded.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
         match name {
             "mtp" => Some(Self::Mtp),
+            "indexer" => Some(Self::Indexer),
             "vision" => Some(Self::Vision),
             _ if name == "language" || name.contains(char::is_uppercase) => None,
             _ => Some(Self::Named(padded)),
@@ -114,6 +117,7 @@ impl Section {
         match self {
             Self::Language => "language",
             Self::Mtp => "mtp",
+            Self::Indexer => "indexer",
             Self::Vision => "vision",
             Self::Named(padded) => str::from_utf8(padded).unwrap_or_default().trim_end_matches('\0'),
         }
@@ -123,6 +127,7 @@ impl Section {
         match self {
             Self::Language => "language model".into(),
             Self::Mtp => "MTP layers".into(),
+            Self::Indexer => "indexers".into(),
             Self::Vision => "vision tower".into(),
             Self::Named(_) => format!("{} section", self.name()),
         }
@@ -135,6 +140,16 @@ impl Section {
     /// Whether it stands beside the language model. No forward pass runs a tower.
     pub fn is_tower(self) -> bool {
         self == Self::Vision || self.is_named()
+    }
+
+    /// Whether a trainer's model for text alone lacks it.
+    pub fn goes_with_towers(self) -> bool {
+        self == Self::Indexer || self.is_tower()
+    }
+
+    /// Whether it lies in the decoder's layers on the Hugging Face side.
+    pub fn is_of_the_decoder(self) -> bool {
+        matches!(self, Self::Language | Self::Indexer)
     }
 }
 

@@ -26,7 +26,7 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 10] = [
+pub const FUNCTIONS: [(&str, usize); 11] = [
     ("len", 1),
     ("all", 1),
     ("any", 1),
@@ -35,6 +35,7 @@ pub const FUNCTIONS: [(&str, usize); 10] = [
     ("min", 2),
     ("max", 2),
     ("join", 1),
+    ("places", 1),
     ("primes", 2),
     ("is_list", 1),
 ];
@@ -202,6 +203,10 @@ impl Value {
             }
             ("is_list", [value]) => Self::Bool(matches!(value, Self::List(_))),
             ("int", [value]) => Self::Number(as_number(value)?.trunc()),
+            ("places", [list]) => {
+                let true_ones = list.list()?.iter().enumerate().filter(|(_, entry)| entry.is_true());
+                Self::List(true_ones.map(|(place, _)| Self::Number(place as f64)).collect())
+            }
             ("primes", [start, count]) => {
                 let found = primes(start.count()?, count.count()?)?;
                 Self::List(found.into_iter().map(|prime| Self::Number(prime as f64)).collect())

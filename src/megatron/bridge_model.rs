@@ -151,8 +151,10 @@ pub fn model(
     model.insert("_builder_".into(), builder);
     let mut transformer = Object::from_iter([("_target_".into(), required("transformer_class")?)]);
     let is_latent = flags.contains_key("--multi-latent-attention");
+    let nests_tokens = family.constant("bridge.tokens_in_transformer", config, setting)? == true;
     for (field, value) in fields {
-        let is_outside = OF_THE_MODEL.contains(&field.as_str()) || TOKENS.contains(&field.as_str());
+        let is_outside =
+            OF_THE_MODEL.contains(&field.as_str()) || (TOKENS.contains(&field.as_str()) && !nests_tokens);
         // Latent attention makes its own RoPE.
         let is_outside = is_outside && !(is_latent && field.starts_with("rotary_"));
         let is_outside =

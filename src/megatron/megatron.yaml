@@ -304,6 +304,9 @@ harmless: [
   vision_*, language_*, max_vision_*, use_hf_vision_model, "*patch_size", spatial_merge_size, in_channels,
   num_position_embeddings, out_hidden_size, deepstack_visual_indexes, is_vision_language, mm_tokens_per_image,
   add_encoder, add_decoder, "*dist_train", modality_keys, head_dim, text_config, audio_config,
+  projector_hidden_size, multimodal_projector_bias,
+  # The shapes of indexers that Bridge stores and does not run.
+  lightning_indexer_layers, index_n_heads, index_head_dim,
   # Its towers for sound, and the parts that speak, which it does not build.
   thinker_config, talker_config, token2wav_config, code2wav_config, position_id_per_seconds, seconds_per_chunk,
   multimodal_attn_impl, vit_gradient_checkpointing,

@@ -14,7 +14,7 @@ pub fn layout_of(family: &Family, config: &Config, setting: &Setting) -> Result<
     let layout = family.expand(config, setting)?;
     let tower = family.main_tower(config)?.unwrap_or(Section::Vision);
     let is_text_only = !setting.vision && layout.optional_sections().contains(&tower);
-    Ok(layout.without(|section| is_text_only && section.is_tower()))
+    Ok(layout.without(|section| is_text_only && section.goes_with_towers()))
 }
 
 /// Those of a mapping's flags that a trainer takes on its command line.

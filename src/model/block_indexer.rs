@@ -15,7 +15,7 @@ pub struct BlockIndexer {
 }
 
 impl GroupedAttention {
-    pub(super) fn with_indexer(self, indexer: BlockIndexer) -> Result<Self> {
+    pub(super) fn set_indexer(&mut self, indexer: BlockIndexer) -> Result<()> {
         let (size, choosers) = (indexer.head_size(), indexer.choosers().len());
         let (rotated, heads) = (self.rotary.size, self.layout.queries.len());
         ensure!(rotated <= size, "RoPE cannot turn {rotated} entries of an indexer's head of {size}");
@@ -27,7 +27,8 @@ impl GroupedAttention {
             self.wide_norms.is_none() && self.sinks.is_none() && self.window.is_none(),
             "the forward pass cannot compute a block indexer with sinks, a window or norms across heads"
         );
-        Ok(Self { indexer: Some(indexer), ..self })
+        self.indexer = Some(indexer);
+        Ok(())
     }
 }
 

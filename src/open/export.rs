@@ -154,7 +154,7 @@ impl Model {
                 continue;
             }
             ensure!(
-                !section.is_tower(),
+                !section.goes_with_towers(),
                 "the checkpoint has no {}, and its origin has one", section.describe();
                 "take it from the origin with {ORIGIN} and {ADD_MISSING}"
             );

@@ -76,7 +76,7 @@ pub enum Place {
 impl Place {
     pub fn of(name: &str, section: Section) -> Self {
         match name.split('.').find_map(|word| word.parse().ok()) {
-            _ if section != Section::Language => Self::Apart(section),
+            _ if !section.is_of_the_decoder() => Self::Apart(section),
             Some(layer) => Self::Layer(layer),
             None if name.contains("embed") => Self::Embedding,
             None => Self::Output,

@@ -75,7 +75,8 @@ fn absent_sections(model: &Model, Mapped { family, layout, .. }: &Mapped) -> Res
         (Section::Vision, family.has_vision(config)?),
     ];
     let present = view::optional_sections(&view::weights(model));
-    let named = layout.rules.iter().map(|rule| rule.section).filter(|section| section.is_named());
+    let is_announced_by_rules = |section: &Section| section.is_named() || *section == Section::Indexer;
+    let named = layout.rules.iter().map(|rule| rule.section).filter(is_announced_by_rules);
     let announced =
         announced.into_iter().filter_map(|(section, is_announced)| is_announced.then_some(section));
     let announced: BTreeSet<Section> = announced.chain(named).collect();

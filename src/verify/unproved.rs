@@ -88,7 +88,7 @@ impl Report {
         let same_layout = models.iter().all(has_hf_layout);
         for section in view::optional_sections(&weights) {
             let is_compared = !self.absent_sections.iter().any(|absent| absent.section == section);
-            if !is_compared || (section == Section::Mtp && mtp_was_run) {
+            if !is_compared || section.is_of_the_decoder() || (section == Section::Mtp && mtp_was_run) {
                 continue;
             }
             let name = name_of(section);

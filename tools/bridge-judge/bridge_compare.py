@@ -17,7 +17,6 @@ TOKENS = 24
 TOLERANCE = 1e-4  # Of the largest error over the largest logit.
 OTHER_ARITHMETIC = {
     "gemma3": "its causal mask is an attention bias, which only Transformer Engine takes",
-    "minimax_m3_vl": "Bridge does not run the block indexer",
 }
 
 
@@ -87,8 +86,12 @@ def compare_logits(model: Model, hf: Path) -> str:
     """Says what was compared, or why nothing was; exits if the logits differ."""
     if parallel_state.get_pipeline_model_parallel_world_size() > 1:
         return "logits not compared (PP above 1)"
-    if reason := OTHER_ARITHMETIC.get(transformers.AutoConfig.from_pretrained(hf).model_type):
+    config = transformers.AutoConfig.from_pretrained(hf)
+    if reason := OTHER_ARITHMETIC.get(config.model_type):
         return f"logits not compared ({reason})"
+    text = config.get_text_config()
+    if config.model_type == "minimax_m3_vl" and text.index_topk_blocks * text.index_block_size < TOKENS:
+        return "logits not compared (Bridge does not run the block indexer)"
     ids = token_ids(hf)
     try:
         got = megatron_logits(model, ids)

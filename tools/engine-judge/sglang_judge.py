@@ -72,6 +72,8 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
             loaded = watched_load(model, weights)
     if not any(".experts." in name and name.endswith("bias") for name, _ in weights):
         loaded.allow(unfilled=r"\.w(13|2)_weight_bias$")  # MXFP4's experts always have these, as zeros.
+    if type(model).__name__.startswith("MiniMaxM3"):
+        loaded.allow(unfilled=r"\.post_layernorm\.")  # SGLang builds this norm, which the release lacks.
     loaded.unread = [name for name in loaded.unread if not repeats_a_scale(name, dict(weights))]
     return model, loaded
 

@@ -30,7 +30,7 @@ from watched_load import Load, watched_load
 TOKENS = [(37 * i * i + 11 * i) % 180 + 10 for i in range(24)]
 TOLERANCE = 2e-3
 # Most of these models' code calls kernels, so they are only loaded.
-NOT_RUN = ("Qwen4",)
+NOT_RUN = ("MiniMaxM3", "Qwen4")
 
 
 def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:

@@ -56,6 +56,11 @@ def one_group(router: Any, init: Any, **kwargs: Any) -> None:
 
 def choose_no_kernels() -> None:
     """Lets vLLM build its layers. Call it once, before any model."""
+    # MiniMax-M3's module imports these, which need CUTLASS.
+    for module in ("index_decode_score", "dense_gemm1_mxfp8"):
+        sys.modules[f"vllm.models.minimax_m3.nvidia.ops.{module}"] = MagicMock(
+            can_fuse_gemm1=returning(False)
+        )
     CpuPlatform.check_and_update_config = staticmethod(
         returning(None)
     )  # It sets up the CPU's kernels and workers.

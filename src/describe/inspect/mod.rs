@@ -102,7 +102,8 @@ fn of_model(model: &Model, asked: Option<&Sharding>) -> Result<Description> {
     }
     let mut mapped = model.mapped()?.clone();
     let present = mapped.layout.sections_in(Side::Hf, &checkpoint.tensors);
-    mapped.layout = mapped.layout.without(|section| section.is_tower() && !present.contains(&section));
+    mapped.layout =
+        mapped.layout.without(|section| section.goes_with_towers() && !present.contains(&section));
     if *format != Format::HuggingFace && !format.is_state_dict() {
         description.trainer = Some(mapped.setting.framework);
         description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());

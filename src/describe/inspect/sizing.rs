@@ -74,7 +74,7 @@ impl Sizing {
         let present = mapped.layout.optional_sections();
         let layout = family.expand(config, &setting)?.without(|section| match section {
             Section::Vision => !setting.vision,
-            _ => section.is_named() && !present.contains(&section),
+            _ => section.goes_with_towers() && !present.contains(&section),
         });
         let has_experts = layout.rules.iter().any(|rule| rule.role == Role::Expert);
         let sizer = Sizer { family, config, setting, stored: layout.stored()?, has_experts };

@@ -53,6 +53,8 @@ pub struct Conventions {
     pub multipliers: bool,
     /// The experts' activation is clamped and offset, with gate and up interleaved where they are fused.
     pub clamped_experts: bool,
+    /// Fused experts have gate before up, even if they are clamped.
+    pub gate_before_up: bool,
     /// Gate and up are clamped by `swiglu_limit`, in MLPs and experts.
     pub clamped_mlps: bool,
     /// Attention is a window and pooled runs of tokens, and the first routers go by a table.

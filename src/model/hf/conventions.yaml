@@ -47,6 +47,12 @@ mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
 mimo_v2_flash: {windows: inner, heads_by_kind: twice_local,
   own_settings: [attention_chunk_size, attention_value_scale]}
 minimax_m2: {always_normalised_router: true}
+minimax_m3: {defaults_of: minimax_m3_vl, zero_centred_norms: true, clamped_experts: true,
+  gate_before_up: true, always_normalised_router: true,
+  fixed: {hidden_act: silu, rotary_dim: null, scoring_func: sigmoid}}
+minimax_m3_vl: {zero_centred_norms: true, clamped_experts: true,
+  gate_before_up: true, always_normalised_router: true,
+  fixed: {hidden_act: silu, rotary_dim: null, scoring_func: sigmoid}}
 ministral: {windows: listed}
 ministral3: {windows: always, query_scale_key: llama_4_scaling_beta}
 # transformers loads a Mistral that has `layer_types` as Ministral, which follows them.

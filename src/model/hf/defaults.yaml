@@ -166,6 +166,11 @@ mimo_v2_flash: {vocab_size: 152576, hidden_size: 4096, num_hidden_layers: 48, nu
 minimax_m2: {vocab_size: 200064, hidden_size: 3072, num_hidden_layers: 62, num_attention_heads: 48,
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 196608, num_experts_per_tok: 8, rope_theta: 5000000.0}
+minimax_m3_vl: {vocab_size: 200064, hidden_size: 6144, num_hidden_layers: 60, num_attention_heads: 64,
+  num_key_value_heads: 4, head_dim: 128, rms_norm_eps: 1.0e-06, tie_word_embeddings: false,
+  hidden_act: silu, swiglu_alpha: 1.702, swiglu_limit: 7.0, max_position_embeddings: 524288,
+  index_n_heads: 4, index_head_dim: 128, index_block_size: 128, index_topk_blocks: 16, index_local_blocks: 1,
+  num_experts_per_tok: 4, routed_scaling_factor: 2.0, rope_theta: 5000000.0}
 ministral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, sliding_window: 4096, rope_theta: 10000.0}

@@ -165,7 +165,7 @@ impl Reader<'_> {
         count: usize,
         index: usize,
     ) -> Result<(Projection, Projection)> {
-        let hidden = self.hidden;
+        let (hidden, conventions) = (self.hidden, &self.config.conventions);
         let stored = stacks.of_rank(down, 3)?.shape();
         let width = stored[1] * stored[2] / hidden;
         // Some checkpoints store each expert's matrices transposed.
@@ -180,7 +180,7 @@ impl Reader<'_> {
 
         let (weight, biases) = (matrix(up, 2 * width, hidden)?, bias("gate_up_proj_bias", 2 * width)?);
         let half = |module, half: usize| -> Result<Projection> {
-            let rows = |both: &Tensor| match self.config.conventions.clamped_experts {
+            let rows = |both: &Tensor| match conventions.clamped_experts && !conventions.gate_before_up {
                 true => both.reshape([&[width, 2], &both.shape()[1..]].concat())?.select(1, half),
                 false => both.slice(0, half * width..(half + 1) * width),
             };

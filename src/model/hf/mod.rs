@@ -19,6 +19,7 @@ mod streams;
 use serde_json::json;
 
 pub(super) use self::attention::{DeltaInputs, delta_net};
+pub(super) use self::block_indexer::indexer_by_best_key;
 pub(super) use self::conventions::with_own_defaults;
 use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
@@ -48,7 +49,7 @@ const DECODERS: &[&str] = &[
 const EMBEDDINGS: [&str; 4] =
     ["embed_tokens.weight", "embeddings.weight", "embedding.weight", "embed.weight"];
 /// Modules that only images and video reach.
-const TOWERS: [&str; 7] = [
+const TOWERS: &[&str] = &[
     "embed_vision.",
     "vision_embedder.",
     "visual.",
@@ -56,6 +57,7 @@ const TOWERS: [&str; 7] = [
     "vision_model.",
     "multi_modal_projector.",
     "mm_projector.",
+    "patch_merge_mlp.",
 ];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
 const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];

@@ -86,7 +86,7 @@ impl Reader<'_> {
     }
 
     fn indexed_attention(&self, attention: &Scope, index: usize) -> Result<GroupedAttention> {
-        let block = self.grouped_attention(attention, "linear_qkv", index)?;
+        let mut block = self.grouped_attention(attention, "linear_qkv", index)?;
         let Some(heads) = self.args.size(&field("qsa_indexer_n_heads"))? else { return Ok(block) };
         self.args.allow("qsa_indexer_kv_heads", &[json!(1)])?;
         let (scope, head_size) = (attention.at("indexer"), self.needed_size("qsa_indexer_head_dim")?);
@@ -101,7 +101,8 @@ impl Reader<'_> {
             norms: [norm("q_layernorm.weight")?, norm("k_layernorm.weight")?],
             choice: BlockChoice { size, keep: budget / size, score: BlockScore::MeanKey },
         };
-        block.with_indexer(indexer).map_err(unfit)
+        block.set_indexer(indexer).map_err(unfit)?;
+        Ok(block)
     }
 
     /// The table of layer `index`, if it has one.

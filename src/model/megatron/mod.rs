@@ -21,6 +21,7 @@ mod norms_after;
 mod positions;
 mod scaled_layers;
 mod spec;
+mod stored_indexers;
 mod streams;
 
 use std::cell::RefCell;
@@ -227,12 +228,13 @@ impl<'a> Reader<'a> {
         let output_layer = self.output_layer(&root, &table)?;
         let head = self.source.head;
         let logit_cap = args.positive("zoo_final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
-        let layers = match args.get(scaled_layers::GLOBAL_HEAD_SIZE) {
+        let mut layers = match args.get(scaled_layers::GLOBAL_HEAD_SIZE) {
             Some(_) => self.scaled_layers(&root)?,
             None => {
                 (0..self.layers).map(|index| self.decoder_layer(&root, index)).collect::<Result<Vec<_>>>()?
             }
         };
+        self.add_stored_indexers(&weights.root(), &mut layers)?;
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));

@@ -117,7 +117,8 @@ fn for_framework(model: &Model, request: &Request, framework: Framework) -> Resu
     // Further towers go where the vision tower goes. Without one, they stay unless text alone is asked for.
     let tower = family.main_tower(config)?.unwrap_or(Section::Vision);
     let has_towers = if model.has(tower) { setting.vision } else { request.vision != Some(false) };
-    let layout = layout.without(|section| !present.contains(&section) || (section.is_tower() && !has_towers));
+    let layout =
+        layout.without(|section| !present.contains(&section) || (section.goes_with_towers() && !has_towers));
     Ok((setting, layout))
 }
 

@@ -11,6 +11,7 @@ use crate::error::{Result, bail};
 use crate::glob::has_parts;
 use crate::mapping::{Role, Section};
 use crate::quant::{Codec, Container, Fp8, Int4, Scheme, Strategy};
+use crate::tensor::DType;
 
 /// A quantized model, or its MTP layers, as an engine meets it.
 #[derive(Clone, Copy)]
@@ -26,7 +27,7 @@ pub struct Output<'a> {
 
 type Test = fn(&Output) -> bool;
 
-const WORDS: [(&str, Test); 20] = [
+const WORDS: [(&str, Test); 21] = [
     ("int4", |it| matches!(it.scheme.codec, Codec::Int4(_))),
     ("int8", |it| it.scheme.codec == Codec::Int8),
     ("fp8", |it| it.fp8_strategy().is_some()),
@@ -34,6 +35,7 @@ const WORDS: [(&str, Test); 20] = [
     ("mxfp4", |it| matches!(it.scheme.codec, Codec::Mxfp4 { .. })),
     ("nvfp4", |it| matches!(it.scheme.codec, Codec::Nvfp4 { .. })),
     ("block", |it| it.block().is_some()),
+    ("byte_scales", |it| matches!(it.scheme.codec, Codec::Fp8(Fp8 { scale_dtype: DType::U8, .. }))),
     ("channel", |it| it.scheme.codec.strategy() == Strategy::Channel),
     ("tensor", |it| it.fp8_strategy() == Some(Strategy::Tensor)),
     ("asymmetric", |it| matches!(it.scheme.codec, Codec::Int4(Int4 { asymmetric: true, .. }))),

@@ -49,7 +49,7 @@ impl Selection {
         for (name, tensor) in &tensors {
             let ignored = is_ignored(name);
             let Some(kind) = kinds.get(name) else { continue };
-            if ignored || ignored_rules.contains(&kind.rule) || is_kept(layout, kind, options.keep) {
+            if ignored || ignored_rules.contains(&kind.rule) || is_kept(layout, name, kind, options.keep) {
                 continue;
             }
             let is_matrix = !experts_only && matches!(tensor.shape(), [rows, _] if *rows > 1);
@@ -66,7 +66,7 @@ impl Selection {
             let reason = match is_wanted {
                 Some(true) if is_matrix && !is_possible => "zoo quantizes no embedding, head or router",
                 Some(true) if !is_possible => continue,
-                Some(true) if scheme.static_inputs && kind.section != Section::Language => {
+                Some(true) if scheme.static_inputs && !kind.section.is_of_the_decoder() => {
                     "calibration does not reach their inputs"
                 }
                 Some(true) => {
@@ -169,9 +169,16 @@ fn kept_note(reason: &str, names: &[impl Display]) -> String {
 }
 
 /// Whether a tensor lies in the `first` or the `last` layers of the decoder.
-fn is_kept(layout: &Layout, kind: &Kind, [first, last]: [usize; 2]) -> bool {
-    let layer = layout.rules[kind.rule].layer.filter(|_| kind.section == Section::Language);
-    layer.is_some_and(|layer| layer.index < first || layer.count - layer.index <= last)
+fn is_kept(layout: &Layout, name: &str, kind: &Kind, [first, last]: [usize; 2]) -> bool {
+    let place = match kind.section {
+        Section::Language => layout.rules[kind.rule].layer.map(|layer| (layer.index, layer.count)),
+        // Its rules lie outside the decoder's loop, so only the name has the layer.
+        Section::Indexer => {
+            name.split('.').find_map(|word| word.parse().ok()).zip(Some(layout.pipeline_layers()))
+        }
+        _ => None,
+    };
+    place.is_some_and(|(index, count)| index < first || count <= index.saturating_add(last))
 }
 
 /// An entry of `--ignore`.
