@@ -76,21 +76,6 @@ SIZES = {
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK | EVERY_TOKEN,
-    "deepseek_v4": NARROW
-    | EXPERTS
-    | dict(
-        num_hidden_layers=3,
-        num_key_value_heads=1,
-        head_dim=512,
-        qk_rope_head_dim=64,
-        q_lora_rank=128,
-        o_lora_rank=128,
-        sliding_window=128,
-        compress_ratios=[0, 4, 128, 0],
-        index_head_dim=128,
-        index_topk=512,
-        hc_mult=4,
-    ),
     "dots1": HEADS | EXPERTS,
     "ernie4_5": HEADS,
     "ernie4_5_moe": EXPERTS,

@@ -107,10 +107,11 @@ SAMPLE = {
     "solar_open fp8 all": [],
     "youtu fp8 all": [],
 }
-# Model types that one of the three judges has no class for.
+# Model types that one of the three judges cannot build.
 NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
 NOT_JUDGED += "gemma gemma2 gemma4 gemma4_text gemma4_unified gemma4_unified_text mimo_v2_flash".split()
 NOT_JUDGED += ["minimax_m3", "minimax_m3_vl_text"]
+NOT_JUDGED += ["deepseek_ref", "deepseek_v4"]
 
 
 def cases():

@@ -84,10 +84,10 @@ def cases(names):
     return [pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.slow) for name in names]
 
 
-def trained(name, tmp_path):
+def trained(name, tmp_path, trainer="megatron"):
     family, options = MODELS[name]
     model = tiny(family, **options)
-    trainer = "slime" if family == "glm4" else "megatron"
+    trainer = "slime" if family == "glm4" else trainer
     return model, as_trained(model, tmp_path / "run", "--trainer", trainer)
 
 
@@ -125,9 +125,10 @@ def test_a_changed_config(name, tmp_path):
 
 def test_a_changed_argument(tmp_path):
     rng, unnoticed = random.Random(13), set(CATALOG["understood"])
-    for name in SAMPLE:
-        (tmp_path / name).mkdir()
-        model, run = trained(name, tmp_path / name)
+    runs = [(name, "megatron") for name in [*SAMPLE, "deepseek_v4"]] + [("deepseek_v4", "miles")]
+    for name, trainer in runs:
+        (tmp_path / name).mkdir(exist_ok=True)
+        model, run = trained(name, tmp_path / name, trainer)
         args = read_args(run)
         export = ["convert", "dist-to-hf", run, tmp_path / "out", "--dry-run", "--origin", model]
         assert zoo_json(*export)["warnings"] == []

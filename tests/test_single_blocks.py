@@ -123,3 +123,27 @@ def test_what_megatron_cannot_hold_is_refused(tmp_path):
     short = copy_of(edited(tiny(FAMILY), tmp_path / "edited", narrowed), tmp_path / "short", conv_kernel=3)
     refused("convert", "hf-to-dist", short, out, output=out, saying="width 4")
     assert_close(forward(short, tmp_path), expected(short))
+
+
+def test_modelopts_fp8_converts_as_its_values(tmp_path):
+    """As in NVIDIA's releases: one scale for each matrix, and a declaration only in hf_quant_config.json."""
+    plain, stored, skipped = read_hf(tiny(FAMILY)), read_hf(tiny(FAMILY)), []
+    for name, weight in read_hf(tiny(FAMILY)).items():
+        module = name.removesuffix(".weight")
+        if name.startswith("backbone") and module.endswith(("in_proj", "out_proj", "up_proj", "down_proj")):
+            stored[name] = (weight.float() * 256).to(torch.float8_e4m3fn)
+            plain[name] = (stored[name].float() / 256).bfloat16()
+            stored[f"{module}.weight_scale"] = torch.tensor(1 / 256)
+            stored[f"{module}.input_scale"] = torch.tensor(0.1)
+        elif module.endswith(("_proj", "lm_head")):
+            skipped.append(module)
+            if module.endswith(("k_proj", "v_proj")):
+                stored[f"{module}.{module[-6]}_scale"] = torch.tensor(1.0)
+    release = write_hf(copy_of(tiny(FAMILY), tmp_path / "release"), stored)
+    declared = dict(quant_algo="FP8", kv_cache_quant_algo="FP8", exclude_modules=skipped)
+    file = dict(producer=dict(name="modelopt", version="0.41.0"), quantization=declared)
+    (release / "hf_quant_config.json").write_text(json.dumps(file))
+    values = write_hf(copy_of(tiny(FAMILY), tmp_path / "plain"), plain)
+    dist = to_dist(release, tmp_path / "dist")
+    assert_same(read_dist(dist)[0], read_dist(to_dist(values, tmp_path / "expected"))[0])
+    verify(release, dist, "--weights-only")
