@@ -10,6 +10,8 @@ use crate::tensor::{self, Lattice, Step};
 
 /// Sums within products multiply, so a short shape can have very many pieces.
 const MAX_PIECES: usize = 64;
+/// Each copy is a tensor to gather, and one to compare.
+const MAX_COPIES: usize = 1024;
 const MAX_ELEMENTS: usize = 1 << 48;
 
 /// The value of a named size.
@@ -25,6 +27,8 @@ pub struct Piece {
     pub start: Vec<usize>,
     /// The length and step of each named size, in the order of their names.
     pub steps: Vec<(usize, Step)>,
+    /// The same for its copies, if the form holds it several times.
+    pub copies: Option<(usize, Step)>,
 }
 
 impl Piece {
@@ -33,6 +37,19 @@ impl Piece {
         let steps = self.steps.iter().zip(&to.steps);
         let factors = steps.map(|(&(len, from), &(_, to))| tensor::Factor { len, from, to }).collect();
         Lattice { from: self.start.clone(), to: to.start.clone(), factors }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.copies.map_or(1, |(count, _)| count)
+    }
+
+    /// Where one of its copies starts; the first, if it has no such copy.
+    pub(super) fn start_of(&self, copy: usize) -> Vec<usize> {
+        let mut start = self.start.clone();
+        if let Some((_, step)) = self.copies.filter(|(count, _)| copy < *count) {
+            start[step.axis] += copy * step.by;
+        }
+        start
     }
 }
 
@@ -53,6 +70,8 @@ struct Term<'a> {
     slot: usize,
     start: Vec<usize>,
     sizes: Vec<Size<'a>>,
+    /// Those written with `~`.
+    copies: Vec<Size<'a>>,
 }
 
 /// The terms along one axis, and its length.
@@ -73,6 +92,7 @@ fn pair<'a>(
         term.labels.extend(&inner.labels);
         term.cuts.extend(&inner.cuts);
         term.sizes.extend(&inner.sizes);
+        term.copies.extend(&inner.copies);
         term
     });
     joined.collect()
@@ -90,13 +110,23 @@ fn product<'a>(part: &'a Part, axis: usize, sizes: &mut Sizes) -> Result<Line<'a
                 let sizes = vec![Size { name: name.as_str(), len, step: Step { axis, by: 1 } }];
                 Line { terms: vec![Term { start: vec![0], sizes, ..Term::default() }], len }
             }
+            Factor::Copies(name) => {
+                let len = sizes(name)?;
+                if len > MAX_COPIES {
+                    return Err(name.error(format!("{len} copies pass the limit of {MAX_COPIES}")));
+                }
+                let copies = vec![Size { name: name.as_str(), len, step: Step { axis, by: 1 } }];
+                Line { terms: vec![Term { start: vec![0], copies, ..Term::default() }], len }
+            }
             Factor::Sum(parts) => sum(parts, axis, sizes)?,
         };
         // A saturated length is refused once the whole shape is known.
         line.len = line.len.saturating_mul(inner.len);
         line.terms = pair(&line.terms, &inner.terms, |term, within| {
             term.start[0] = term.start[0].saturating_mul(inner.len).saturating_add(within.start[0]);
-            term.sizes.iter_mut().for_each(|size| size.step.by = size.step.by.saturating_mul(inner.len));
+            for size in term.sizes.iter_mut().chain(&mut term.copies) {
+                size.step.by = size.step.by.saturating_mul(inner.len);
+            }
         });
     }
     Ok(line)
@@ -145,11 +175,13 @@ fn terms<'a>(form: &'a Form, sizes: &mut Sizes) -> Result<Vec<Term<'a>>> {
 
 /// A form's pieces, in the order of their labels.
 pub fn pieces(form: &Form, sizes: &mut Sizes) -> Result<Vec<Piece>> {
-    let pieces = terms(form, sizes)?.into_iter().map(|Term { labels, slot, start, mut sizes, .. }| {
-        sizes.sort_by_key(|size| size.name);
-        let steps = sizes.into_iter().map(|size| (size.len, size.step)).collect();
-        Piece { label: labels.join(":"), slot, start, steps }
-    });
+    let pieces =
+        terms(form, sizes)?.into_iter().map(|Term { labels, slot, start, mut sizes, copies, .. }| {
+            sizes.sort_by_key(|size| size.name);
+            let steps = sizes.into_iter().map(|size| (size.len, size.step)).collect();
+            let copies = copies.first().map(|size| (size.len, size.step));
+            Piece { label: labels.join(":"), slot, start, steps, copies }
+        });
     Ok(pieces.collect())
 }
 
@@ -224,6 +256,9 @@ pub fn check(rule: &Rule) -> Result<()> {
             index < rule.hf.len() && rule.spares.iter().any(|spare| term.labels == [&*spare.label])
         };
         let ours = terms(form, &mut |_| Ok(1))?;
+        if ours.iter().any(|term| term.copies.len() > usize::from(index >= rule.hf.len())) {
+            return Err(form.span.error("a part may have one `~`, and only on the right of `<=>`"));
+        }
         let lacks = |terms: &[Term], term: &Term| terms.iter().all(|other| other.labels != term.labels);
         let problem = if let Some(pair) = ours.windows(2).find(|pair| pair[0].labels == pair[1].labels) {
             Some(format!("{} stands twice: give each part a label of its own", pair[0].describe()))

@@ -7,7 +7,7 @@ use super::layout::{Alias, Form, Layout, Rule, Slot};
 use super::syntax::Spare;
 use super::terms::Side;
 use crate::checkpoint::Tensors;
-use crate::error::{AddContext, Result, ensure};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::tensor::{DType, Lattice, Tensor};
 
 /// Which Hugging Face form to give a rule that has several.
@@ -24,24 +24,60 @@ pub enum FormChoice<'a> {
 impl Form {
     /// How each piece moves to another form of the same rule: the slot here, the slot there, and
     /// the lattice between their [`Slot::whole_shape`]s. A spare part that either lacks does not move.
+    /// Of a piece with copies, the first moves.
     pub fn lattices<'a>(&'a self, to: &'a Self) -> impl Iterator<Item = (usize, usize, Lattice)> {
         self.pieces.iter().filter_map(|from| {
             let to = to.pieces.iter().find(|piece| piece.label == from.label)?;
             Some((from.slot, to.slot, from.lattice(to)))
         })
     }
+
+    /// Whether it holds some elements several times, as `~D` says.
+    pub fn has_copies(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.copies.is_some())
+    }
 }
 
 impl Bound<'_> {
+    /// One slot of another form, made from one copy of each piece that has several here.
+    fn gathered(&self, form: &Form, index: usize, copy: usize, spares: &[Spare]) -> Result<Tensor> {
+        let (mut sources, mut lattices) = (Vec::new(), Vec::new());
+        for to in form.pieces.iter().filter(|piece| piece.slot == index) {
+            let (source, mut lattice) = self.source(&to.label, to, spares)?;
+            if let Some(from) = self.form.pieces.iter().find(|piece| piece.label == to.label) {
+                lattice.from = from.start_of(copy);
+            }
+            for place in 0..to.count() {
+                sources.push(source.clone());
+                lattices.push(Lattice { to: to.start_of(place), ..lattice.clone() });
+            }
+        }
+        let slot = &form.slots[index];
+        let sources = widened(sources).with_context(|| slot.name(0))?;
+        Tensor::gather(slot.whole_shape(), sources.into_iter().zip(lattices).collect())
+    }
+
+    /// The same from all copies. Reading it fails where they differ.
+    fn agreed(&self, form: &Form, index: usize, spares: &[Spare]) -> Result<Tensor> {
+        let is_wanted = |label: &str| form.pieces.iter().any(|to| to.slot == index && to.label == label);
+        let copied = self.form.pieces.iter().filter(|from| from.count() > 1 && is_wanted(&from.label));
+        let Some(piece) = copied.max_by_key(|from| from.count()) else {
+            return self.gathered(form, index, 0, spares);
+        };
+        let (count, ours, theirs) =
+            (piece.count(), self.form.slots[piece.slot].name(0), form.slots[index].name(0));
+        let copies =
+            (0..count).map(|copy| self.gathered(form, index, copy, spares)).collect::<Result<_>>()?;
+        let differs = Error::new(format!("{ours} holds {count} copies of {theirs}, and they differ"))
+            .hint("training has moved them apart, and Hugging Face's model has room for only one");
+        Ok(Tensor::first_of_equal(copies, move |_| differs.clone()))
+    }
+
     /// The tensors of another form of the same rule, by name.
     fn restated(&self, form: &Form, spares: &[Spare]) -> Result<Vec<(String, Tensor)>> {
         let mut named = Vec::new();
         for (index, slot) in form.slots.iter().enumerate() {
-            let own = form.pieces.iter().filter(|piece| piece.slot == index);
-            let (sources, lattices): (Vec<Tensor>, Vec<Lattice>) =
-                own.map(|piece| self.source(&piece.label, piece, spares)).collect::<Result<_>>()?;
-            let pieces = widened(sources).with_context(|| slot.name(0))?.into_iter().zip(lattices).collect();
-            let whole = Tensor::gather(slot.whole_shape(), pieces)?;
+            let whole = self.agreed(form, index, spares)?;
             for (index, name) in slot.names().enumerate() {
                 named.push((name, if slot.is_indexed() { whole.select(0, index)? } else { whole.clone() }));
             }

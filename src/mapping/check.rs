@@ -165,8 +165,8 @@ impl<'a> Checker<'a> {
 
     fn axis(&mut self, axis: &'a Axis) -> Result<()> {
         axis.iter().flat_map(|part| &part.factors).try_for_each(|factor| match factor {
-            Factor::Size(name) if name.as_str().parse::<u32>().is_ok() => Ok(()),
-            Factor::Size(name) => self.refer(DefinitionKind::Value, name, 0),
+            Factor::Size(name) | Factor::Copies(name) if name.as_str().parse::<u32>().is_ok() => Ok(()),
+            Factor::Size(name) | Factor::Copies(name) => self.refer(DefinitionKind::Value, name, 0),
             Factor::Sum(inner) => self.axis(inner),
         })
     }

@@ -385,7 +385,7 @@ impl<'a> Expansion<'a> {
             let axes = item.axes().map(|axis| axis.iter().map(&mut segment).collect());
             slots.push(Slot { pattern, axes: axes.collect::<Result<_>>()? });
         }
-        let steps: usize = pieces.iter().map(|piece| PIECE_STEPS + piece.steps.len()).sum();
+        let steps: usize = pieces.iter().map(|piece| (PIECE_STEPS + piece.steps.len()) * piece.count()).sum();
         self.evaluator.spend(steps, &form.span)?;
         Ok(Form { slots, pieces })
     }

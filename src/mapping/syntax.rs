@@ -135,6 +135,8 @@ pub struct Part {
 pub enum Factor {
     /// A named size or a number.
     Size(Span),
+    /// `~D`: so many copies of each element.
+    Copies(Span),
     Sum(Axis),
 }
 

@@ -62,6 +62,13 @@ fn an_index_moves_from_the_name_to_an_axis_from_any_form() {
 }
 
 #[test]
+fn elements_repeat() {
+    let text = "block model { param a: a [2], b: b [2] <=> x [2*(a:1 + b:~3)] }";
+    let hf = [("a", counting(0, &[2])), ("b", counting(10, &[2]))];
+    assert_maps(text, &hf, &[8], &[0, 10, 10, 10, 1, 11, 11, 11]);
+}
+
+#[test]
 fn layers_stack_and_lose_one() {
     let text = "block model {\n for l in 2 {\n under n.{l} <=> {l @pp} { norm w <=> x [2] minus 1 }\n }\n}";
     assert_maps(
@@ -83,6 +90,7 @@ fn expressions_read_as_in_python() {
         ("[7 % -2, -7 % 2, -7 // 2, 1E+2]", "[-1,1,-4,100]"),
         ("[config.tower != null, config.tower == null, config.absent == null]", "[true,false,true]"),
         ("not 1 > 2 and \"b\" in config.kinds", "true"),
+        ("[sum(numbers(\"3, 14,\")), len(numbers([5]))]", "[17,1]"),
         ("[int(kind == \"a\") for kind in config.kinds]", "[1,0]"),
         ("\"{config.kinds[1]}{-1e-1}\" if max(1, 2) == 2 else null", "\"b-0.1\""),
     ] {
@@ -99,6 +107,8 @@ fn mistakes_are_named_with_their_place() {
         ("block model { param a [2], b [2] <=> x [2] }", "stands twice"),
         ("block model { param w [2, 3, 2] <=> x [2, 2, 3] }", "2 stands twice"),
         ("block model { param w [2, a:2 + b:2] <=> x [a:2 + b:2, 2] }", "2 stands twice"),
+        ("block model { param w [2*~3] <=> x [2] }", "only on the right"),
+        ("block model { param w [2] <=> x [2*~3*~4] }", "may have one `~`"),
         ("block model { param w <=> x }", "needs a shape"),
         ("block model { param w [2 @tp, 3] <=> x [3, 2] }", "belongs on the right"),
         ("block model { for l in 2 { under a.{l @pp} <=> b.{l} {} } }", "belongs on the right"),

@@ -38,6 +38,7 @@ pub const FUNCTIONS: [(&str, usize); 11] = [
     ("places", 1),
     ("primes", 2),
     ("is_list", 1),
+    ("numbers", 1),
 ];
 
 impl Value {
@@ -202,6 +203,15 @@ impl Value {
                 Self::Text(list.list()?.iter().map(Self::to_string).collect::<String>().into())
             }
             ("is_list", [value]) => Self::Bool(matches!(value, Self::List(_))),
+            ("numbers", [Self::Text(text)]) => {
+                let number = |word: &str| match word.parse::<u32>() {
+                    Ok(number) => Ok(Self::Number(number.into())),
+                    Err(_) => Err(format!("expected whole numbers with commas between them, not {text:?}")),
+                };
+                let words = text.split(',').map(str::trim).filter(|word| !word.is_empty());
+                Self::List(words.map(number).collect::<Outcome<Vec<_>>>()?.into())
+            }
+            ("numbers", [list]) => Self::List(list.list()?.into()),
             ("int", [value]) => Self::Number(as_number(value)?.trunc()),
             ("places", [list]) => {
                 let true_ones = list.list()?.iter().enumerate().filter(|(_, entry)| entry.is_true());

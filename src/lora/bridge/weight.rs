@@ -73,7 +73,12 @@ impl<'a> FusedWeight<'a> {
             Some(whole) => self.split_whole(&whole, tp, base)?,
             None => Named::new(),
         };
-        let qkv = QKV.into_iter().map(&mut read).collect::<Result<_>>()?;
+        let qkv: Vec<_> = QKV.into_iter().map(&mut read).collect::<Result<_>>()?;
+        ensure!(
+            !self.form.has_copies() || (named.is_empty() && qkv.iter().all(Option::is_none)),
+            "{} holds some rows several times, and an adapter changes each copy in its own way", self.module;
+            "Hugging Face's model has room for only one: leave that module out of the adapter's targets"
+        );
         let mut gate_up: Vec<_> = GATE_UP.into_iter().map(&mut read).collect::<Result<_>>()?;
         for factors in gate_up.iter_mut().flatten() {
             factors.b = without_swiglu_order(&factors.b, axis, tp)?;

@@ -150,6 +150,10 @@ impl Cursor {
             if factors.len() == MAX_COUNT {
                 return Err(self.since(start).error(format!("this passes the limit of {MAX_COUNT} factors")));
             }
+            if self.eat("~") {
+                factors.push(Factor::Copies(self.word("a number of copies, such as D")?));
+                continue;
+            }
             if !self.eat("(") {
                 factors.push(Factor::Size(self.word("a size, such as H")?));
                 continue;
