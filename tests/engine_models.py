@@ -71,6 +71,26 @@ GATED = QWEN3_5 | dict(
 N_GRAMS = dict(make_ngram_vocab_size_divisible_by=128)  # SGLang would pad any other table.
 N_GRAMS |= dict(ple_layer_ids=[1], ple_embed_dim=256, ple_conv_kernel_size=4, split_ngram_parts=4)
 QWEN4_MOE = GATED | N_GRAMS | EXPERTS | SHARED | dict(num_experts=4, mtp_num_hidden_layers=1)
+LLAMA4 = (
+    HEADS
+    | NARROW
+    | dict(intermediate_size_mlp=384, no_rope_layer_interval=2, attention_chunk_size=8192, floor_scale=8192)
+)
+LLAMA4_TOWER = dict(hidden_size=128, intermediate_size=512) | dict.fromkeys(
+    ["projector_input_dim", "projector_output_dim", "vision_output_dim"], 128
+)
+STEP = (HEADS | EXPERTS | MTP) | dict(
+    layer_types=["full_attention", "sliding_attention", "sliding_attention"],
+    attention_other_setting=dict(attention_type="sliding_attention", num_attention_heads=6),
+    rope_theta=[50000.0, 1000.0, 1000.0],
+    partial_rotary_factors=[0.5, 1.0, 1.0],
+    yarn_only_types=["full_attention"],
+    moe_layers_enum="1",
+    share_expert_dim=128,
+    swiglu_limits=[0.0] * 3,
+    swiglu_limits_shared=[0.0] * 3,
+)
+OTHER_HEADS = dict(attention_type="sliding_attention", num_attention_heads=4)
 SIZES = {
     "arcee": HEADS,
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
@@ -100,6 +120,8 @@ SIZES = {
     "internvl": ENCODER,
     "kimi_k25": DEEPSEEK | MOONVIT | dict(num_nextn_predict_layers=0),
     "llama": {},
+    "llama4": LLAMA4 | dict(vision_config=LLAMA4_TOWER),
+    "llama4_text": LLAMA4,
     "mimo": {},
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "minimax_m3_vl": NARROW
@@ -112,6 +134,8 @@ SIZES = {
     "mistral": {},
     "mistral3": MINISTRAL | ENCODER,
     "mixtral": NARROW,
+    "muse_glimmer": HEADS | dict(vision_config=dict(hidden_size=128, intermediate_size=256)),
+    "muse_glimmer_text": HEADS,
     "nemotron_h": HEADS
     | EXPERTS
     | dict(
@@ -147,6 +171,12 @@ SIZES = {
     "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL | dict(moe_intermediate_size=384, norm_topk_prob=True),
     "qwen4_exp": QWEN4_MOE,
+    "step3p5": STEP,
+    # Without the release's own config class, engines take it only with the same heads in every layer.
+    "step3p7": STEP
+    | dict(
+        attention_other_setting=OTHER_HEADS, vision_config=dict(width=128, mlp_ratio=2.0, hidden_act="gelu")
+    ),
     "seed_oss": HEADS,
     "smollm3": dict(no_rope_layer_interval=2),
     "solar_open": HEADS | EXPERTS,
@@ -160,6 +190,7 @@ WITH_EXPERTS = [
     for family in FAMILIES
     if re.search("deepseek|dots|joyai|solar|moe|gpt_oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
     or family == "qwen4_exp"
+    or family.startswith(("llama4", "step3"))
 ]
 WITH_MTP = [
     family
@@ -167,6 +198,7 @@ WITH_MTP = [
     if re.search(
         "deepseek_v[34]|exaone(4_5|_moe)|joyai|glm4?_moe|ocr|hy_v3|mimo|qwen3_5|qwen4|next|nemotron", family
     )
+    or family.startswith("step3")
 ]
 SPARSE_KEYS = dict(
     sparse_attention_config=dict(
@@ -192,6 +224,7 @@ RELEASED_KEYS = {
     "glm_ocr": dict(attention_bias=False),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "qwen4_exp": dict(full_attention_interval=2),
+    "step3p7": dict(architectures=["Step3p5ForCausalLM"]),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
     "minimax_m3_vl": SPARSE_KEYS
     | dict(hidden_act="swigluoai", use_gemma_norm=True, use_qk_norm=True, qk_norm_type="per_head")

@@ -10,8 +10,8 @@ from support import ROOT, ZOO, read_hf, zoo
 
 JUDGES = ROOT / "tools" / "engine-judge"
 HARDWARE = {"a GPU": "--gpu", "a Blackwell GPU": "--blackwell"}
-# Their releases bring the classes that transformers lacks.
-OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo", "qwen3_asr"]
+# transformers has no class for these with an output layer.
+OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo", "muse_glimmer_text", "qwen3_asr", "step3p5"]
 UNKNOWN_TO_SGLANG = ["exaone4_5", "internvl", "qwen2_5_omni"]
 
 

@@ -2,16 +2,19 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 import torch
 import yaml
 
 from support import (
+    BRIDGE_JUDGE,
     assert_same,
     bridge_judge,
     copy_of,
     dist_metadata,
+    read_dist,
     read_hf,
     tiny,
     usual_tp,
@@ -35,6 +38,9 @@ GLM4V = dict(
         rope_type="default", rope_theta=10000, mrope_section=[8, 12, 12], partial_rotary_factor=0.5
     ),
 )
+# Megatron-Core 0.21 has one RoPE for all layers, and clamps before the activation.
+STEP = dict(rope_theta=5000.0, partial_rotary_factors=None, swiglu_limits=None, swiglu_limits_shared=None)
+STEP_LAYERS = ["full_attention", "sliding_attention"] * 2
 # By `model_type`: what its tiny model has other than the usual.
 FAMILIES = {
     "deepseek_v3": MTP,
@@ -64,6 +70,7 @@ FAMILIES = {
     "minimax_m3_vl": dict(index_topk_blocks=5),  # All of the judge's tokens: Bridge runs no indexer.
     "mistral": {},
     "mistral3": MISTRAL3,
+    "muse_glimmer": {},
     "nemotron_h": {},
     "olmoe": {},
     "qwen2": {},
@@ -83,6 +90,8 @@ FAMILIES = {
     "qwen3_vl_moe": {},
     "qwen4_exp": {},
     "qwen4_exp_text": {},
+    "step3p5": STEP | dict(layer_types=STEP_LAYERS + ["full_attention"] * 2),  # See the test of its MTP.
+    "step3p7": STEP | dict(attention_output_gate=True, num_nextn_predict_layers=0, layer_types=STEP_LAYERS),
 }
 # Bridge builds these from a run_config.yaml, and has no import for them. Other files judge their logits.
 NOT_IMPORTED = {"minimax_m3", "minimax_m3_vl_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
@@ -109,7 +118,7 @@ def text_half(hf):
 
 
 def expert_parallel(hf):
-    return ["--ep", 2] if any(".experts." in name for name in read_hf(hf)) else []
+    return ["--ep", 2] if any(re.search(r"\.(experts|moe)\.", name) for name in read_hf(hf)) else []
 
 
 def to_dist(hf, out, *options, trainer="bridge"):
@@ -119,7 +128,7 @@ def to_dist(hf, out, *options, trainer="bridge"):
 
 def held_by_bf16(name, tensor):
     """Bridge's import casts to bf16, and subtracts 1 from one norm. These values lose nothing by it."""
-    if name.endswith("linear_attn.norm.weight"):
+    if name.endswith(("linear_attn.norm.weight", "language_model.norm.weight")):
         return (tensor * 64).round() / 64
     return tensor.bfloat16().to(tensor.dtype) if tensor.is_floating_point() else tensor
 
@@ -178,6 +187,42 @@ def test_a_sample(bridge, tmp_path_factory):
     for family in ("qwen3_5_moe", "glm_moe_dsa", "qwen3"):
         assert_bridge_builds_it_from_the_run_config(bridge, family, tmp_path_factory.mktemp("builds"))
     assert_a_wrong_layout_fails(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("wrong"))
+
+
+@pytest.mark.slow
+def test_steps_mtp_layers_have_their_window_at_pp_1_and_a_note_above(bridge, tmp_path):
+    hf = tiny("step3p5", **STEP)
+    dist = to_dist(hf, tmp_path / "dist")
+    assert "logits agree" in bridge_judge(bridge, "check", hf, dist, "--tp", 2)
+    assert "mtp.layers.0" in bridge_judge(bridge, "check", hf, dist, "--pp", 2, passes=False)
+    assert "PP above 1" in zoo("args", hf, "--trainer", "bridge", "--pp", 2).stderr
+
+
+@pytest.mark.slow
+def test_steps_gates_follow_the_last_group_as_bridge_merges_them(bridge_python, tmp_path):
+    """No released Megatron has `head_wise_attn_gate`, so only Bridge's function can be asked."""
+    hf = copy_of(tiny("step3p5"), tmp_path / "hf", attention_output_gate=False)
+    key = "decoder.layers.1.self_attention.linear_qkv.weight"
+    parts = [read_hf(hf)[f"model.layers.1.self_attn.{part}_proj.weight"] for part in "qkvg"]
+    torch.save((parts, read_dist(to_dist(hf, tmp_path / "dist"))[0][key]), tmp_path / "tensors.pt")
+    script = f"""if True:
+        import cpu_bridge, torch, types
+        from megatron.bridge.models.conversion.param_mapping import merge_qkvg_weights
+        parts, ours = torch.load("{tmp_path}/tensors.pt")
+        sizes = dict(num_attention_heads=10, num_query_groups=2, kv_channels=16, hidden_size=48)
+        assert torch.equal(merge_qkvg_weights(types.SimpleNamespace(**sizes), *parts), ours)"""
+    subprocess.run([bridge_python, "-c", script], cwd=BRIDGE_JUDGE, check=True)
+
+
+@pytest.mark.slow
+def test_zoo_follows_the_lists_that_bridge_saves_for_step(bridge, tmp_path):
+    hf, saved = in_bf16(copy_of(tiny("step3p5"), tmp_path / "hf")), tmp_path / "saved"
+    bridge_judge(bridge, "import", hf, saved)
+    assert zoo_json("convert", "dist-to-hf", saved, tmp_path / "back", "--origin", hf)["warnings"] == []
+    assert zoo_json("verify", hf, saved, "--seq-len", 24)["forward"]
+    other = copy_of(hf, tmp_path / "other", partial_rotary_factors=[0.5] * 6, swiglu_limits=[0.0] * 6)
+    said = zoo("convert", "dist-to-hf", saved, tmp_path / "out", "--origin", other, status=2).stderr
+    assert "rope_local_percent" in said and "swiglu_limits" in said
 
 
 def test_gemma_3_gets_its_tower_and_no_note_on_megatron_lm(tmp_path):

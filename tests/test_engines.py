@@ -69,6 +69,8 @@ SAMPLE = {
     "kimi_k25 int4 experts": [],
     "llama fp8 all": [],
     "llama cache all": [],
+    "llama4 fp8 all": [],
+    "llama4_text int4 experts": [("sglang", None)],
     "mimo fp8 mtp": [("sglang", None)],
     "minimax_m2 int4 layer": [],
     "minimax_m3_vl fp8 all": [],
@@ -77,6 +79,8 @@ SAMPLE = {
     "mistral fp8 layer": [],
     "mistral3 int4 layer": [],
     "mixtral int4 layer": [],
+    "muse_glimmer fp8 all": [],
+    "muse_glimmer_text int4 all": [("sglang", None)],
     "nemotron_h fp8 all": [],
     "olmo2 fp8 all": [],
     "olmo3 int4 all": [],
@@ -102,6 +106,8 @@ SAMPLE = {
     "qwen3_vl channel layer": [],
     "qwen3_vl_moe int4 experts": [],
     "qwen4_exp fp8 all": [],
+    "step3p5 fp8 all": [("sglang", None)],
+    "step3p7 fp8 all": [("sglang", None)],
     "seed_oss fp8 all": [],
     "smollm3 int4 layer": [("sglang", None)],
     "solar_open fp8 all": [],
@@ -124,7 +130,9 @@ def cases():
                 continue
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
-            if (scheme, choice) == ("mxfp4", "layer") and re.match("ernie4_5_moe|glm4v|kimi|nemo", family):
+            if (scheme, choice) == ("mxfp4", "layer") and re.match(
+                "ernie4_5_moe|glm4v|kimi|nemo|step", family
+            ):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
 

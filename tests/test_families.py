@@ -29,6 +29,8 @@ from support import (
 sys.path.append(str(JUDGE))
 from tiny_families import FAMILIES  # noqa: E402
 
+# As released. Megatron has neither chunks nor queries that grow, which start at this position.
+ONE_CHUNK = dict(attention_chunk_size=8192, floor_scale=8192)
 # test_convert.py judges llama, mistral, qwen2, qwen3 and qwen3_moe.
 JUDGED = {
     "mixtral": {},
@@ -46,6 +48,7 @@ JUDGED = {
     "ministral3": {},
     "phi3": {},
     "qwen2_vl": {},
+    **dict.fromkeys(["llama4", "llama4_text"], ONE_CHUNK),
     "ernie4_5": {},
     "ernie4_5_moe": {},
     **dict.fromkeys(["arcee", "deepseek_v2", "dots1", "glm", "granite", "granitemoe", "helium"], {}),
@@ -53,6 +56,7 @@ JUDGED = {
 }
 YARN = dict(rope_type="yarn", rope_theta=10000, factor=4.0, original_max_position_embeddings=64)
 OPTIONS = [
+    ("llama4_text", ONE_CHUNK | dict(use_qk_norm=False, interleave_moe_layer_step=1)),
     ("llama", dict(attention_bias=False, num_key_value_heads=6, head_dim=16)),
     ("mixtral", dict(sliding_window=5, tie_word_embeddings=True)),
     ("qwen2", dict(use_sliding_window=True, sliding_window=5, max_window_layers=2)),

@@ -65,6 +65,7 @@ VARIANTS = {
     "no-n-grams": ("qwen4_exp", dict(ple_layer_ids=None, output_gate_type=None, norm_topk_prob=False)),
     "no-local-block": ("minimax_m3_vl", dict(index_local_blocks=0, index_block_size=1, index_topk_blocks=9)),
     "more-index-heads": ("minimax_m3_vl", dict(index_n_heads=3, index_local_blocks=2, rotary_dim=4)),
+    "two-weighted-inputs": ("llama4_text", dict(num_experts_per_tok=2, no_rope_layers=[0, 1, 1, 0])),
     "gemma-scaled": (
         "gemma3_text",
         dict(rope_scaling=dict(rope_type="linear", factor=8), query_pre_attn_scalar=9),

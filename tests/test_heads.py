@@ -123,6 +123,8 @@ def goes_everywhere(hf, expected, tmp_path, *options):
 def has_class(kind, family):
     if family in newer_transformers.MODEL_TYPES:
         return False
+    if (kind, family) == ("backbone", "llama4"):  # Its AutoModel is the whole model, with the output layer.
+        return False
     return type(transformers.AutoConfig.for_model(family)) in AUTO[kind]._model_mapping
 
 

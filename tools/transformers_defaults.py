@@ -32,6 +32,8 @@ READ_BY_THE_PASS = """
     indexer_n_heads indexer_head_dim indexer_budget indexer_compress_ratio
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
     time_step_min topk_method embedding_multiplier attention_multiplier residual_multiplier logits_scaling
+    post_norm_eps qk_scale_factor output_multiplier
+    attention_chunk_size attn_temperature_tuning attn_scale floor_scale
     num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor router_scaling_factor
 """.split()
 
@@ -49,7 +51,7 @@ def rope(parameters: dict[str, Any]) -> dict[str, Any]:
         return rope(parameters["full_attention"]) | {"rope_local_base_freq": local}
     if "main" in parameters:  # The rotated share follows from qk_rope_head_dim, where a config has that.
         return {"rope_theta": parameters["main"]["rope_theta"]}
-    scaling = dict(parameters)
+    scaling = dict(parameters.get("full_attention", parameters))
     found = {"rope_theta": scaling.pop("rope_theta")}
     if (share := scaling.pop("partial_rotary_factor", 1)) != 1:
         found["partial_rotary_factor"] = share

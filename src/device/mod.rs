@@ -28,7 +28,7 @@ pub use self::streams::StreamWeights;
 use crate::context::{Event, report};
 use crate::error::{AddContext, Result, bail};
 use crate::option::{DEVICE, PRECISION};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// The type of activations and of the operands of matrix products. Sums are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +137,19 @@ pub trait Device {
 
     /// `activation(min(gate, limit)) * (clamp(up, ±limit) + offset)` of rows `gate + up`.
     fn glu(&self, x: &Matrix, glu: Glu) -> Result<Matrix>;
+
+    /// `min(silu(gate), limit) * clamp(up, ±limit)` of rows `gate + up`.
+    fn clamped_swiglu(&self, x: &Matrix, limit: f32) -> Result<Matrix> {
+        let (values, width) = (self.values(x)?, x.columns / 2);
+        let mut out = vec![0.0; x.rows * width];
+        out.par_chunks_mut(width).zip(values.par_chunks(x.columns)).for_each(|(out, row)| {
+            for ((out, gate), up) in out.iter_mut().zip(row).zip(&row[width..]) {
+                *out =
+                    (gate / (1.0 + (-gate).exp())).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit);
+            }
+        });
+        self.upload(&out, width)
+    }
 
     /// `max(x, 0)²`.
     fn squared_relu(&self, x: &Matrix) -> Result<Matrix> {
@@ -340,6 +353,14 @@ pub struct Norm {
     pub scale: Tensor,
     pub bias: Option<Tensor>,
     pub epsilon: f32,
+}
+
+impl Norm {
+    /// An RMSNorm whose scale is all ones.
+    pub fn weightless(size: usize, epsilon: f32) -> Result<Self> {
+        let ones = bytemuck::cast_slice(&vec![1.0f32; size]).to_vec();
+        Ok(Self { scale: Tensor::from_bytes(DType::F32, vec![size], ones)?, bias: None, epsilon })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

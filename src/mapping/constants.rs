@@ -24,6 +24,7 @@ const READ_BY_ZOO: &[&str] = &[
     "fleet",
     "loads_mxfp4",
     "loads_split_experts",
+    "loads_stacked_fp8",
     "draft_class",
     "checked_against",
     "loaders.fused_modules",
@@ -148,6 +149,11 @@ impl Family {
     /// Whether its loaders take stacked experts in MXFP4.
     pub fn loads_mxfp4(&self, config: &Config) -> Result<bool> {
         self.holds("loads_mxfp4", config)
+    }
+
+    /// Whether its loaders take experts in FP8 blocks as a stack of each matrix.
+    pub fn loads_stacked_fp8(&self, config: &Config) -> Result<bool> {
+        self.holds("loads_stacked_fp8", config)
     }
 
     /// Whether transformers loads its experts when they are stored one by one.

@@ -26,7 +26,7 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 11] = [
+pub const FUNCTIONS: [(&str, usize); 12] = [
     ("len", 1),
     ("all", 1),
     ("any", 1),

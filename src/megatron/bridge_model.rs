@@ -40,8 +40,13 @@ const FROM_CONFIG: [(&str, &str); 4] = [
     ("router_aux_loss_coef", "moe_aux_loss_coeff"),
 ];
 /// Fields that `from_auto_config` gives to transformers, which takes no integer for them.
-const FLOATS: [&str; 3] =
-    ["attention_value_scale", "final_logit_softcapping", "moe_router_topk_scaling_factor"];
+const FLOATS: [&str; 5] = [
+    "attention_value_scale",
+    "final_logit_softcapping",
+    "moe_router_topk_scaling_factor",
+    "output_multiplier",
+    "post_norm_epsilon",
+];
 /// The `bridge.…` values that name a function, and their fields.
 const FUNCTIONS: [(&str, &str); 3] = [
     ("layer_spec", "transformer_layer_spec"),
@@ -60,13 +65,17 @@ const TOKENS: [&str; 6] = [
     "vision_end_token_id",
 ];
 /// With `TOKENS`, the fields that stay outside `transformer`.
-const OF_THE_MODEL: [&str; 17] = [
+const OF_THE_MODEL: &[&str] = &[
     "hf_model_text_only",
     "hf_text_config",
     "hybrid_layer_pattern",
     "hybrid_stack_spec",
+    "language_max_sequence_length",
     "make_vocab_size_divisible_by",
     "position_embedding_type",
+    "projector_bias",
+    "projector_hidden_activation",
+    "projector_hidden_size",
     "rope_scaling",
     "rope_scaling_factor",
     "rotary_base",
@@ -76,7 +85,10 @@ const OF_THE_MODEL: [&str; 17] = [
     "share_embeddings_and_output_weights",
     "should_pad_vocab",
     "transformer_layer_spec",
+    "understand_projector_stride",
+    "vision",
     "vision_config",
+    "vision_output_size",
     "vocab_size",
 ];
 

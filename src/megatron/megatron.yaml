@@ -190,12 +190,25 @@ understood:
   zoo_dense_mtp_windows:
     {meaning: windows of MTP layers without experts, when: Never, also: [mtp_sliding_windows]}
   zoo_post_layernorms_in_blocks: {meaning: norms within attention and the MLP, default: false, when: Never}
+  zoo_attention_layers_hold_mlps: {meaning: whole layers in a HybridModel, default: false, when: Never}
+  zoo_head_wise_attn_gate: {meaning: one gate for each head, default: false, when: Never, also: [head_wise_attn_gate]}
+  zoo_normalise_embedding: {meaning: a norm on the embedding, default: false, when: Never}
+  zoo_weightless_qk_norms: {meaning: norms without weights on queries and keys, default: false, when: Never}
   zoo_qk_norm_across_heads: {meaning: one norm for all heads, default: false, when: Never}
 
   zoo_like_spec: {meaning: another trainer's module whose spec builds the same, default: false, when: Never}
 
   # A trainer's own code may build these, and its `args` do not show whether it did.
   zoo_activation: {meaning: the activation}
+  zoo_attention_chunks: {meaning: each layer's chunk of attention}
+  zoo_output_multiplier: {meaning: the factor on logits}
+  zoo_post_norm_epsilon: {meaning: the epsilon of the norms after each block}
+  zoo_qk_l2_norm_only_with_rope: {meaning: the layers with L2 norms}
+  zoo_query_scale_without_rope: {meaning: the layers whose queries grow}
+  zoo_rope_local_percent: {meaning: the rotated share in local layers}
+  zoo_swiglu_limits: {meaning: each layer's limit in its routed experts}
+  zoo_swiglu_limits_shared: {meaning: each layer's limit in its other MLP}
+  zoo_window_heads: {meaning: the heads of layers with a window}
   zoo_scale_embedding: {meaning: the embedding's scale}
   zoo_query_pre_attn_scalar: {meaning: the attention's scale}
   zoo_query_scale_strength: {meaning: the scale of queries by position}
@@ -303,6 +316,7 @@ harmless: [
   # Bridge's vision towers, which are checked by their tensors.
   vision_*, language_*, max_vision_*, use_hf_vision_model, "*patch_size", spatial_merge_size, in_channels,
   num_position_embeddings, out_hidden_size, deepstack_visual_indexes, is_vision_language, mm_tokens_per_image,
+  vision, projector_*, understand_projector_stride,
   add_encoder, add_decoder, "*dist_train", modality_keys, head_dim, text_config, audio_config,
   projector_hidden_size, multimodal_projector_bias,
   # The shapes of indexers that Bridge stores and does not run.

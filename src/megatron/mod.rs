@@ -6,6 +6,7 @@ pub mod accept;
 pub mod bridge_model;
 pub mod check;
 pub mod compare;
+mod layer_lists;
 mod pattern;
 pub mod run_config;
 pub mod saved;

@@ -9,7 +9,7 @@ use super::table::MAX_LAYERS;
 use crate::config::Object;
 
 /// Fields that only some of Bridge's models have, and the mapping's flags for the same.
-const OWN_FIELDS: [(&str, &str); 18] = [
+const OWN_FIELDS: [(&str, &str); 20] = [
     ("attention_k_eq_v", "zoo_keys_as_values"),
     ("attention_value_scale", "zoo_attention_value_scale"),
     ("final_logit_softcapping", "zoo_final_logit_softcapping"),
@@ -22,8 +22,10 @@ const OWN_FIELDS: [(&str, &str); 18] = [
     ("num_global_key_value_heads", "zoo_global_query_groups"),
     ("num_global_query_groups", "zoo_global_query_groups"),
     ("num_kv_shared_layers", "zoo_kv_shared_layers"),
+    ("output_multiplier", "zoo_output_multiplier"),
     ("per_layer_embed_dim", "zoo_layer_input_size"),
     ("per_layer_embed_vocab_size", "zoo_layer_input_vocab_size"),
+    ("post_norm_epsilon", "zoo_post_norm_epsilon"),
     ("scale_embeddings_by_hidden_size", "zoo_scale_embedding"),
     ("sliding_window_rope_base", "zoo_rope_local_base_freq"),
     ("swa_num_query_groups", "zoo_local_query_groups"),
@@ -50,6 +52,7 @@ pub fn as_args(mut model: Object) -> Object {
     translate_activation(&mut args);
     translate_local_layers(&mut args);
     translate_own_fields(&mut args);
+    super::layer_lists::translate(&mut args);
     args
 }
 

@@ -153,8 +153,11 @@ fn as_flags(args: &Object, model: &Flags) -> Flags {
         flags.insert("--attention-output-gate".into(), true.into());
     }
     if let Some(scale) = args.get(SCALE).and_then(Value::as_f64) {
-        let size = Value::from((scale.powi(-2) * 1e3).round() / 1e3);
-        flags.insert("--zoo-query-pre-attn-scalar".into(), as_integer(&size).map_or(size, Value::from));
+        // The scale is a root, so the size comes back only nearly.
+        let (size, flag) = (scale.powi(-2), "--zoo-query-pre-attn-scalar");
+        let expected = model.get(flag).and_then(Value::as_f64).filter(|own| (own / size - 1.0).abs() < 1e-9);
+        let size = Value::from(expected.unwrap_or((size * 1e3).round() / 1e3));
+        flags.insert(flag.into(), as_integer(&size).map_or(size, Value::from));
     }
     flags
 }

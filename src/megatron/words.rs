@@ -99,5 +99,9 @@ pub fn check_plain(flag: &str, value: &Value) -> Result<()> {
 }
 
 pub fn write(flag: &str, value: &Value) -> Vec<String> {
+    // By itself, a shell would take `****` for all the files in its folder.
+    if let Some(stars) = value.as_str().filter(|word| word.chars().all(|letter| letter == '*')) {
+        return vec![format!("{flag}={stars}")];
+    }
     [vec![flag.to_owned()], values(flag, value)].concat()
 }

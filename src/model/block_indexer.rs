@@ -102,6 +102,9 @@ impl Pass<'_> {
         if indexer.choice.keeps_all(self.length) {
             return Ok(None);
         }
+        if let Some(watcher) = self.watcher {
+            watcher.heads(qkv, layout, rope, self.length)?;
+        }
         let (choosers, mut all) = (indexer.choosers(), None);
         for (number, chooser) in choosers.iter().enumerate() {
             let selected = device.choose_blocks(&index, chooser, rope, &indexer.choice, self.length)?;

@@ -24,6 +24,8 @@ pub struct Embedding {
     pub name: String,
     pub table: Tensor,
     pub scale: f32,
+    /// That of an RMSNorm without weights on each row, if there is one.
+    pub norm_epsilon: Option<f32>,
     pub low_rank: Option<LowRank>,
     /// The rows last looked up. Fresh memory would cost a GPU's pass milliseconds of page faults.
     rows: Mutex<Vec<f32>>,
@@ -31,7 +33,7 @@ pub struct Embedding {
 
 impl Embedding {
     pub fn new(name: String, table: Tensor, scale: f32) -> Self {
-        Self { name, table, scale, low_rank: None, rows: Mutex::default() }
+        Self { name, table, scale, norm_epsilon: None, low_rank: None, rows: Mutex::default() }
     }
 
     /// The rows of these tokens, and no others, read from the table.
@@ -53,6 +55,11 @@ impl Embedding {
                 for (share, basis) in shares.iter().zip(down.chunks(width)) {
                     out.iter_mut().zip(basis).for_each(|(value, basis)| *value += share * basis);
                 }
+            }
+            if let Some(epsilon) = self.norm_epsilon {
+                let squares: f64 = out.iter().map(|value| f64::from(*value).powi(2)).sum();
+                let root = ((squares / width as f64) as f32 + epsilon).sqrt();
+                out.iter_mut().for_each(|value| *value /= root);
             }
             if self.scale != 1.0 {
                 out.iter_mut().for_each(|value| *value *= self.scale);
@@ -151,7 +158,7 @@ pub struct GroupedAttention {
     pub layout: HeadLayout,
     /// Norms over all query heads together, and over all key heads.
     pub wide_norms: Option<[Norm; 2]>,
-    /// Where each head's output gate starts in `qkv`.
+    /// Where the output's gates start in `qkv`, in runs of equal length: one for each head, or for each value.
     pub gates: Option<Vec<u32>>,
     pub values: Values,
     pub sharing: Sharing,
@@ -161,6 +168,8 @@ pub struct GroupedAttention {
     /// Scores become `cap * tanh(score / cap)`.
     pub score_cap: Option<f32>,
     pub window: Option<usize>,
+    /// A token sees only those in its own run of so many.
+    pub chunk: Option<usize>,
     pub sinks: Option<Tensor>,
     pub indexer: Option<BlockIndexer>,
     pub output: Projection,
@@ -241,18 +250,21 @@ pub struct Mamba {
 #[derive(Clone, Copy)]
 pub enum Nonlinearity {
     Gated(Glu),
+    /// Gated SiLU with a limit that holds after the activation.
+    ClampedSwiglu(f32),
     SquaredRelu,
 }
 
 impl Nonlinearity {
     /// How many values it reads to give `width`.
     pub fn inputs(self, width: usize) -> usize {
-        if matches!(self, Self::Gated(_)) { 2 * width } else { width }
+        if matches!(self, Self::Gated(_) | Self::ClampedSwiglu(_)) { 2 * width } else { width }
     }
 
     pub fn apply(self, device: &dyn Device, x: &Matrix) -> Result<Matrix> {
         match self {
             Self::Gated(glu) => device.glu(x, glu),
+            Self::ClampedSwiglu(limit) => device.clamped_swiglu(x, limit),
             Self::SquaredRelu => device.squared_relu(x),
         }
     }
@@ -274,6 +286,8 @@ pub struct Moe {
     pub table: Option<ExpertTable>,
     /// A factor on each expert's weight, applied after the router's own.
     pub expert_scales: Option<Tensor>,
+    /// Whether an expert's weight multiplies its input, and not its output.
+    pub weighs_inputs: bool,
     /// For each expert, as in [`Mlp`].
     pub ups: Vec<Projection>,
     pub nonlinearity: Nonlinearity,

@@ -133,7 +133,7 @@ impl Pass<'_> {
         Ok(y)
     }
 
-    fn heads(&self, qkv: &Matrix, layout: &HeadLayout, rope: &Rope) -> Result<Heads> {
+    pub(super) fn heads(&self, qkv: &Matrix, layout: &HeadLayout, rope: &Rope) -> Result<Heads> {
         if let Some(watcher) = self.watcher {
             watcher.heads(qkv, layout, rope, self.length)?;
         }
@@ -146,13 +146,9 @@ impl Pass<'_> {
         let rope = block.rotary.at(self.length)?;
         let changed = self.keys_and_values(block, &qkv, kept)?;
         let (packed, packing) = changed.as_ref().map_or((&qkv, layout), |(all, layout)| (all, layout));
-        let heads = match &block.wide_norms {
-            None => self.heads(packed, packing, &rope)?,
-            Some(norms) => {
-                let (normalised, layout) = self.normalise_across_heads(packed, packing, norms)?;
-                self.heads(&normalised, &layout, &rope)?
-            }
-        };
+        let across = |norms| self.normalise_across_heads(packed, packing, norms);
+        let normalised = block.wide_norms.as_ref().map(across).transpose()?;
+        let (packed, packing) = normalised.as_ref().map_or((packed, packing), |(all, layout)| (all, layout));
         let attention = Attention {
             scale: block.scale,
             cap: block.score_cap,
@@ -163,10 +159,10 @@ impl Pass<'_> {
         let by_blocks = |indexer| self.attend_to_blocks(indexer, x, (packed, packing), &rope, &attention);
         let mut mixed = match block.indexer.as_ref().map(by_blocks).transpose()?.flatten() {
             Some(mixed) => mixed,
-            None => device.attend(&heads, &attention)?,
+            None => self.attend(packed, packing, &rope, &attention, block.chunk)?,
         };
         if let Some(gates) = &block.gates {
-            let gates = device.pick_columns(&qkv, None, &spans(gates, layout.value_size))?;
+            let gates = device.pick_columns(&qkv, None, &spans(gates, mixed.columns / gates.len()))?;
             device.gate(&mut mixed, &gates, Activation::Sigmoid)?;
         }
         self.project(&block.output, &mixed)
@@ -318,9 +314,20 @@ impl Pass<'_> {
         if !self.watcher.map_or(Ok(true), |watcher| watcher.routed(x, routes))? {
             return device.upload(&vec![0.0; x.rows * x.columns], x.columns);
         }
-        let inner = self.experts(&moe.ups, &routes.counts, &device.pick_rows(x, &routes.tokens)?)?;
+        let (inputs, weights) = if moe.weighs_inputs {
+            let mut by_place = vec![0.0; routes.weights.len()];
+            routes
+                .places
+                .iter()
+                .zip(&routes.weights)
+                .for_each(|(&place, &weight)| by_place[place as usize] = weight);
+            (device.mix_rows(x, &routes.tokens, &by_place, 1)?, &vec![1.0; by_place.len()])
+        } else {
+            (device.pick_rows(x, &routes.tokens)?, &routes.weights)
+        };
+        let inner = self.experts(&moe.ups, &routes.counts, &inputs)?;
         let outputs = self.experts(&moe.downs, &routes.counts, &moe.nonlinearity.apply(device, &inner)?)?;
-        device.mix_rows(&outputs, &routes.places, &routes.weights, moe.router.top_k)
+        device.mix_rows(&outputs, &routes.places, weights, moe.router.top_k)
     }
 
     /// Each expert on its count of rows. Either all of them have a bypass or none has.
@@ -344,6 +351,11 @@ impl Pass<'_> {
 }
 
 impl HeadLayout {
+    /// The column of each output value's gate, where each head has one and they stand from `first` on.
+    pub(super) fn one_gate_each(&self, first: usize) -> Vec<u32> {
+        (first..first + self.queries.len()).flat_map(|column| starts(column, self.value_size, 0)).collect()
+    }
+
     /// All queries, then all keys, then all values, with no norms.
     pub(super) fn end_to_end(queries: usize, keys: usize, key_size: usize, value_size: usize) -> Self {
         Self {

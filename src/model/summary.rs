@@ -82,6 +82,7 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("sliding_window", or_none(block.window)),
                 ("query_scale_by_position", or_none(block.query_scale)),
             ]);
+            all.extend(block.chunk.map(|chunk| ("attention_chunk_size", chunk.to_string())));
             all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
             if block.sharing == Sharing::Reads {
                 all.push(("shares_keys_and_values", "true".into()));
@@ -127,6 +128,12 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
 }
 
 fn mlp_settings(nonlinearity: Nonlinearity) -> Vec<(&'static str, String)> {
+    if let Nonlinearity::ClampedSwiglu(limit) = nonlinearity {
+        return vec![
+            ("hidden_act", "silu".into()),
+            ("swiglu_limit", format!("{limit} after the activation")),
+        ];
+    }
     let Nonlinearity::Gated(glu) = nonlinearity else { return vec![("hidden_act", "relu2".into())] };
     vec![
         ("hidden_act", format!("{:?}", glu.activation).to_lowercase()),

@@ -42,6 +42,12 @@ impl Reads {
 /// Fails on a key that the family reads, and whose value has the wrong type.
 pub fn check_types(config: &Config, reads: &Reads) -> Result<()> {
     let mut settings = stated(config);
+    // A family that lists RoPE by layer may have a list here.
+    if reads.has("partial_rotary_factors") && settings.get("rope_theta").is_some_and(Value::is_array) {
+        let bases = settings.shift_remove("rope_theta").into_iter();
+        let listed = bases.map(|bases| ("layer_rope_theta".to_owned(), bases)).collect();
+        CATALOG.check_types(&format!("{SUBJECT}: rope_theta, as"), &listed)?;
+    }
     settings.retain(|key, _| reads.has(key) && !reads.own.contains(key));
     for (key, _) in settings.iter().filter(|(_, value)| value.is_null()) {
         if let Some((_, entry)) = CATALOG.find(key).filter(|(_, entry)| !entry.kind.admits(&Value::Null)) {

@@ -17,7 +17,7 @@ understood:
   vocab_size: {type: size}
   intermediate_size: {type: count or null}
   num_attention_heads: {type: size}
-  num_key_value_heads: {type: size or null}
+  num_key_value_heads: {type: size or null, also: [num_attention_groups]}
   head_dim: {type: count or null}
   max_position_embeddings: {type: size}
   tie_word_embeddings: {type: flag or bit or null}
@@ -50,6 +50,17 @@ understood:
   enable_moe_block: {type: flag or bit or null}
   top_k_experts: {type: count or null}
 
+  post_norm_eps: {type: number}
+  qk_scale_factor: {type: positive}
+  output_multiplier: {type: positive}
+  attention_chunk_size: {type: size or null}
+  attn_temperature_tuning: {type: flag or count}
+  attn_scale: {type: number}
+  floor_scale: {type: size}
+  num_sliding_attention_heads: {type: size or null}
+  swiglu_limits: {type: list or null}
+  swiglu_limits_shared: {type: list or null}
+
   layer_types: {type: list of name or null}
   sliding_window: {type: count or null}
   use_sliding_window: {type: flag or bit or null}
@@ -80,6 +91,8 @@ understood:
   rope_parameters.mrope_section: {type: list of count or null}
   rope_parameters.short_factor: {type: list of positive or null, when: any_family}
   rope_parameters.long_factor: {type: list of positive or null, when: any_family}
+  layer_rope_theta: {type: list of number or null}
+  partial_rotary_factors: {type: list of positive or null}
   rope_local_base_freq: {type: positive}
   rotary_dim: {type: count or null}
 
@@ -151,18 +164,22 @@ understood:
 
   num_experts:
     {type: count or null, also: [num_local_experts, n_routed_experts, moe_num_experts, num_routed_experts]}
-  num_experts_per_tok: {type: count, also: [moe_k, experts_per_token]}
+  num_experts_per_tok: {type: count, also: [moe_k, experts_per_token, moe_top_k]}
   moe_intermediate_size: {type: count or null, also: [expert_hidden_dim]}
   n_shared_experts: {type: count or null, also: [moe_num_shared_experts, num_shared_experts]}
   shared_expert_intermediate_size: {type: count or null}
   norm_topk_prob: {type: flag or bit, default: true}
   routed_scaling_factor: {type: positive or null, default: 1}
   router_scaling_factor: {type: positive, default: 1}
+  moe_router_scaling_factor: {type: positive}
   scoring_func: {type: name or null}
   topk_method: {type: name or null, default: noaux_tc}
   n_group: {type: count or null, default: 1}
   topk_group: {type: count or null, default: 1}
   mlp_layer_types: {type: list of name or null}
+  moe_layers: {type: list of count or null}
+  moe_layers_enum: {type: text or list of count or null}
+  interleave_moe_layer_step: {type: size}
   mlp_only_layers: {type: list of count or null}
   decoder_sparse_step: {type: size or null, default: 1}
   first_k_dense_replace: {type: count or null}
@@ -176,11 +193,13 @@ understood:
 
 # Published configs state these, and the code of their families has no other way.
 defaults:
+  att_impl_type: GQA
   attn_output_gate: true
   attn_type_list: 1
   full_attn_mod: 1
   interpolate_factor: 1
   is_causal: true
+  moe_every_n_layer: 1
   moe_gate: topk
   moe_layer_freq: 1
   moe_norm_min: 1.0e-12
@@ -197,6 +216,9 @@ defaults:
   layernorm_full_attention_beta: 1
   layernorm_linear_attention_beta: 1
   layernorm_mlp_beta: 1
+  use_head_wise_attn_gate: true
+  use_moe: true
+  use_moe_router_bias: true
   use_mrope: false
   rope_interleaved: false
   mtp_use_dedicated_embeddings: false
@@ -221,7 +243,7 @@ harmless: [
   "*dtype", "*_in_fp32", use_bfloat16, use_cache, cache_implementation, "*_implementation", "*flash_att*",
   pretraining_tp, ep_size, chunk_size_feed_forward, torchscript, gradient_checkpointing, fuse_*, use_fused_*,
   enable_attention_fp32_softmax, enable_lm_head_fp32, enable_moe_fp32_combine, use_grouped_mm,
-  use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
+  need_fp32_gate, for_llm_compressor, use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
   "*dropout*", "*_pdrop", "*initializer_range", "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
   multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor,

@@ -22,6 +22,7 @@ import transformers
 from megatron.bridge import AutoBridge
 from megatron.core.utils import unwrap_model
 
+import gated_models
 import remote_code
 import retired_families
 from bridge_compare import compare_logits, compare_tensors, compare_with_file
@@ -103,6 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     transformers.logging.disable_progress_bar()
+    gated_models.register()
     remote_code.register()
     retired_families.register()
     gc.freeze()  # A rank's collector would otherwise visit, and so copy, all that the imports made.

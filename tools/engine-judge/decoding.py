@@ -98,7 +98,9 @@ def differing(model: Any, plain: Any, skip: list[str]) -> list[str]:
         if name in skip or want.is_meta or not want.numel():
             continue
         path, _, leaf = name.rpartition(".")
-        if leaf in ("weight", "w13_weight", "w2_weight"):
+        if path not in modules and path.endswith("qkv_proj"):  # A model may join only plain projections.
+            have = torch.cat([decode(modules[path.replace("qkv_", f"{part}_")]) for part in "qkv"])
+        elif leaf in ("weight", "w13_weight", "w2_weight"):
             have = decode(modules[path], leaf.removesuffix("weight"))
         else:
             have = getattr(modules[path], leaf, None)

@@ -23,6 +23,7 @@ import torch
 WANTED = re.compile(
     r"transformers|llama|mistral|mixtral|ernie4|gemma3_(causal|mm)|gpt_oss|mimo(_mtp)?|minimax_m2|deepseek_(v2|nextn)"
     r"|glm4(_moe(_lite)?(_nextn)?)?|qwen2(_moe|_5_vl)?|qwen3(_moe|_next|_5|_5_text|_vl|_vl_moe)?(_mtp)?"
+    r"|m?llama4|muse_glimmer|step3p[57](_mtp)?"
     r"|nemotron_h(_mtp)?"
     r"|arcee|exaone4|exaone_moe(_mtp)?|granite(moe)?|olmo2"
     r"|qwen4_exp(_mtp)?|minimax_m3(_vl)?"

@@ -17,6 +17,7 @@ from unittest.mock import patch
 import compressed_tensors  # noqa: F401  # Imported once, before the forks.
 import torch
 import transformers.integrations.finegrained_fp8
+from transformers.quantizers.base import SequentialLlama4TextExperts
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import batch
@@ -38,6 +39,17 @@ def values_of(model: Any) -> dict[str, torch.Tensor]:
         block = model.config.quantization_config.weight_block_size or codes.shape[-2:]
         scale = scale.reshape(*codes.shape[:-2], *(scale.shape[-2:] or [1, 1]))
         state[name] = codes.float() * over_blocks(scale, codes, block)
+    return state | stacked_experts(model)
+
+
+def stacked_experts(model: Any) -> dict[str, torch.Tensor]:
+    """Llama 4's experts as a plain model holds them. Under compressed-tensors, each is a module."""
+    state = {}
+    for name, experts in model.named_modules():
+        if isinstance(experts, SequentialLlama4TextExperts):
+            ups = [torch.cat([one.gate_proj.weight, one.up_proj.weight]) for one in experts]
+            state[f"{name}.gate_up_proj"] = torch.stack(ups).mT
+            state[f"{name}.down_proj"] = torch.stack([one.down_proj.weight for one in experts]).mT
     return state
 
 

@@ -53,7 +53,7 @@ def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
 
 def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     # The stored type has been accepted, so compute exactly from here. This draft would check it again.
-    if not model_config.architectures[0].startswith(("NemotronHMTPModel", *NOT_RUN)):
+    if not model_config.architectures[0].startswith(("NemotronHMTPModel", "Step3p5MTP", *NOT_RUN)):
         model_config.dtype = torch.float32
     with set_default_torch_dtype(model_config.dtype):
         model = initialize_model(config, model_config=model_config).eval()

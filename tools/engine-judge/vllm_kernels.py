@@ -119,7 +119,9 @@ def experts(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **kwa
 
     out = torch.zeros_like(x)
     for expert in topk_ids.unique().tolist():
-        hidden = linear(x, "w13", expert)
+        share = (topk_weights * (topk_ids == expert)).sum(-1, keepdim=True)
+        on_input = layer.apply_router_weight_on_input
+        hidden = linear(x * share if on_input else x, "w13", expert)
         if "oai" in str(layer.activation).lower():
             gate, up = hidden[:, ::2].clamp(max=7), hidden[:, 1::2].clamp(-7, 7)
             hidden = (up + 1) * gate * torch.sigmoid(1.702 * gate)
@@ -128,8 +130,7 @@ def experts(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **kwa
         else:
             gate, up = hidden.chunk(2, -1)
             hidden = F.silu(gate) * up
-        share = (topk_weights * (topk_ids == expert)).sum(-1, keepdim=True)
-        out += linear(hidden, "w2", expert) * share
+        out += linear(hidden, "w2", expert) * (share != 0 if on_input else share)
     return out
 
 

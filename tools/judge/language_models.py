@@ -7,6 +7,11 @@ from typing import Any
 import transformers
 from safetensors.torch import load_file
 
+from text_models import Step3p5ForCausalLM
+
+# Megatron-Bridge gives these model types config classes of its own, which the Auto classes do not know.
+_BY_TYPE = dict(step3p5=Step3p5ForCausalLM, step3p7=transformers.Step3p7ForConditionalGeneration)
+
 
 def config_of(folder: Path) -> Any:
     """Also of Qwen3-ASR's first release, which transformers knows only without the level of its thinker."""
@@ -26,6 +31,8 @@ def _without_thinker(name: str) -> str:
 
 
 def load_language_model(folder: Path, **options: Any) -> Any:
+    if own := _BY_TYPE.get(json.loads((folder / "config.json").read_text())["model_type"]):
+        return own.from_pretrained(folder, **options)
     config = config_of(folder)
     if hasattr(config, "thinker_config"):
         name = type(config.thinker_config).__name__.replace("Config", "ForConditionalGeneration")

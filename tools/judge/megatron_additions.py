@@ -1,4 +1,4 @@
-"""What OLMo and Granite compute and Megatron-Core 0.16 does not, added to a model that it has built.
+"""What OLMo, Granite and Llama 4 compute and Megatron-Core 0.16 does not, added to a model that it has built.
 
 Loading, the linear layers, attention, the experts and their cuts among ranks stay Megatron's.
 """
@@ -57,6 +57,13 @@ def move_norms_after(model: GPTModel, make_norm: MakeNorm) -> None:
             norm = _across_heads(make_norm(heads * config.kv_channels))
             norm.register_forward_hook(lambda _module, _inputs, x: x.unflatten(-1, (-1, config.kv_channels)))
             setattr(attention, name, norm)
+
+
+def drop_norms_without_rope(model: GPTModel) -> None:
+    """Llama 4 normalises queries and keys only in its layers with RoPE. ms-swift makes the same change."""
+    for layer in model.decoder.layers:
+        if model.config.no_rope_freq[layer.layer_number - 1]:
+            layer.self_attention.q_layernorm = layer.self_attention.k_layernorm = IdentityOp()
 
 
 def add_multipliers(model: GPTModel, hf: PretrainedConfig) -> None:

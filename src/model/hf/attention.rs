@@ -34,9 +34,9 @@ impl Reader<'_> {
         } else if attention.has("kv_b_proj.weight") {
             Block::Latent(self.latent_attention(&attention)?)
         } else {
-            Block::Grouped(
-                self.with_block_indexer(&attention, self.grouped_attention(&attention, index, window)?)?,
-            )
+            let block =
+                self.with_extras(self.grouped_attention(&attention, index, window)?, &attention, index)?;
+            Block::Grouped(self.with_block_indexer(&attention, block)?)
         })
     }
 
@@ -95,6 +95,7 @@ impl Reader<'_> {
             scale: settings.positive("query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5) as f32,
             score_cap: score_cap.map(|cap| cap as f32),
             window,
+            chunk: None,
             sinks: scope.optional(scope.either(&["sinks", "attention_sink_bias"]), &[heads])?,
             indexer: None,
             output: scope.linear("o_proj", hidden, heads * value_size)?,

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
+use super::gated_attention::WeightlessNorms;
 use super::head_sizes::HeadsByKind;
 use crate::config::{Config, Object, Settings, text_config};
 use crate::error::Result;
@@ -34,6 +35,15 @@ pub struct Conventions {
     /// The defaults and conventions are then that type's, but for `windows` if it is given here.
     text_types: Vec<String>,
     pub zero_centred_norms: bool,
+    /// The norm after the last layer is not zero-centred, though the others are.
+    pub plain_last_norm: bool,
+    pub weightless_norms: WeightlessNorms,
+    /// Layers with RoPE attend within chunks, and the queries of the others grow with their position.
+    pub chunks: bool,
+    /// The config lists settings layer by layer, as `layer_lists.rs` describes.
+    pub layer_lists: bool,
+    /// A chosen expert's sigmoid score multiplies its input.
+    pub weighted_expert_inputs: bool,
     pub heads_by_kind: HeadsByKind,
     /// Settings that are refused for other model types, and that this one computes or does not read.
     pub own_settings: Vec<String>,
@@ -96,6 +106,8 @@ pub enum Windows {
     Late,
     /// Every other layer, until `max_window_layers`.
     Alternate,
+    /// All but every fourth, counted back from the last.
+    FromLast,
     /// Those without RoPE, if `use_sliding_window` is on.
     WithoutRope,
     /// All but the last of every `sliding_window_pattern`.
@@ -117,7 +129,8 @@ pub fn with_own_defaults(config: &Config) -> Result<Config> {
     let config =
         conventions.fixed.iter().fold(config.clone(), |all, (key, value)| all.set(key, value.clone()));
     let defaults = DEFAULTS.get(conventions.defaults_of.as_ref().unwrap_or(name));
-    Ok(defaults.map_or_else(|| config.clone(), |defaults| config.with_defaults(defaults.clone())))
+    let config = defaults.map_or_else(|| config.clone(), |defaults| config.with_defaults(defaults.clone()));
+    if conventions.layer_lists { super::layer_lists::by_kind(&config) } else { Ok(config) }
 }
 
 impl Conventions {
@@ -190,6 +203,7 @@ mod tests {
                 let bare = Config::parse(format!(r#"{{"model_type": "{model_type}"}}"#).as_bytes()).unwrap();
                 let filled = with_own_defaults(&bare).unwrap();
                 let no_rope = record(model_type).is_some_and(|(_, known)| known.no_rope);
+                let no_rope = no_rope || record(model_type).is_some_and(|(_, known)| known.layer_lists);
                 let key = if no_rope { "hidden_size" } else { "rope_parameters.rope_theta" };
                 assert!(filled.get(key).is_some(), "{model_type}");
             }

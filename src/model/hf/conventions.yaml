@@ -43,6 +43,8 @@ joyai_llm_flash: {defaults_of: deepseek_v3}
 kimi_k2: {defaults_of: deepseek_v3}
 kimi_k25: {}
 llama: {}
+llama4: {interleaved_rope: true, chunks: true, weightless_norms: rotated_heads, weighted_expert_inputs: true,
+  own_settings: [attention_chunk_size]}
 mimo: {defaults_of: qwen2, windows: late, windows_are_opt_in: true}
 mimo_v2_flash: {windows: inner, heads_by_kind: twice_local,
   own_settings: [attention_chunk_size, attention_value_scale]}
@@ -59,6 +61,8 @@ ministral3: {windows: always, query_scale_key: llama_4_scaling_beta}
 mistral: {windows: listed}
 mistral3: {text_types: [mistral, ministral3], windows: always}
 mixtral: {windows: always, always_normalised_router: true}
+muse_glimmer:
+  {windows: from_last, zero_centred_norms: true, plain_last_norm: true, weightless_norms: embedding_and_heads}
 nemotron_h: {no_rope: true, ungated_mlps: true}
 olmo2: {}
 olmo3: {windows: local, fixed: {sliding_window_pattern: 4, rope_local_base_freq: 500000}}
@@ -85,4 +89,8 @@ qwen4_moe: {zero_centred_norms: true}
 seed_oss: {}
 smollm3: {windows: without_rope}
 solar_open: {}
+step3p5: &step
+  {windows: local, layer_lists: true, heads_by_kind: more_local, zero_centred_norms: true,
+   always_normalised_router: true}
+step3p7: *step
 youtu: {}

@@ -158,6 +158,11 @@ kimi_k25: {vocab_size: 129280, hidden_size: 7168, num_hidden_layers: 61, num_att
 llama: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   rms_norm_eps: 1.0e-06, tie_word_embeddings: false, hidden_act: silu, max_position_embeddings: 2048,
   rope_theta: 10000.0}
+llama4: {vocab_size: 202048, hidden_size: 5120, num_hidden_layers: 48, num_attention_heads: 40,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 131072, no_rope_layer_interval: 4, attention_chunk_size: 8192,
+  attn_temperature_tuning: true, attn_scale: 0.1, floor_scale: 8192, num_experts_per_tok: 1,
+  rope_theta: 500000.0}
 mimo_v2_flash: {vocab_size: 152576, hidden_size: 4096, num_hidden_layers: 48, num_attention_heads: 64,
   num_key_value_heads: 4, head_dim: 192, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 131072, attention_value_scale: 0.707, sliding_window: 128,
@@ -195,6 +200,10 @@ mistral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_atten
 mixtral: {vocab_size: 32000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 131072, num_experts_per_tok: 2, rope_theta: 1000000.0}
+muse_glimmer: {vocab_size: 202048, hidden_size: 6656, num_hidden_layers: 52, num_attention_heads: 32,
+  num_key_value_heads: 2, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_activation: silu, final_logit_softcapping: 20.0, max_position_embeddings: 131072, sliding_window: 2048,
+  post_norm_eps: 1.0e-08, qk_scale_factor: 3.87, output_multiplier: 0.19611613513818404, rope_theta: 10000.0}
 nemotron_h: {vocab_size: 131072, hidden_size: 4096, num_attention_heads: 32, num_key_value_heads: 8,
   head_dim: 128, tie_word_embeddings: false, max_position_embeddings: 4096, layer_norm_epsilon: 1.0e-05,
   mlp_hidden_act: relu2, mamba_num_heads: 128, mamba_head_dim: 64, n_groups: 8, ssm_state_size: 128,
@@ -293,6 +302,12 @@ solar_open: {vocab_size: 196608, hidden_size: 4096, num_hidden_layers: 48, num_a
   num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 131072, num_experts_per_tok: 8, n_group: 1, topk_group: 1,
   norm_topk_prob: true, routed_scaling_factor: 1.0, rope_theta: 1000000.0}
+step3p5: {vocab_size: 128815, hidden_size: 4096, num_hidden_layers: 45, num_attention_heads: 64,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 128000, num_experts_per_tok: 8, rope_theta: 10000.0}
+step3p7: {vocab_size: 128815, hidden_size: 4096, num_hidden_layers: 45, num_attention_heads: 64,
+  num_key_value_heads: 8, head_dim: 128, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
+  hidden_act: silu, max_position_embeddings: 128000, num_experts_per_tok: 8, rope_theta: 10000.0}
 youtu: {vocab_size: 128256, hidden_size: 2048, num_hidden_layers: 32, num_attention_heads: 16,
   num_key_value_heads: 16, rms_norm_eps: 1.0e-06, tie_word_embeddings: true, hidden_act: silu,
   max_position_embeddings: 131072, q_lora_rank: 1536, kv_lora_rank: 512, qk_nope_head_dim: 128,

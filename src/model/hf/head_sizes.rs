@@ -31,6 +31,8 @@ pub enum HeadsByKind {
     GlobalKeys,
     /// They have twice the key heads, or `swa_num_key_value_heads`. In both kinds, values have `v_head_dim`.
     TwiceLocal,
+    /// They have `num_sliding_attention_heads`, or the heads of `attention_other_setting`.
+    MoreLocal,
 }
 
 impl Reader<'_> {
@@ -77,7 +79,10 @@ impl ConfigView<'_> {
             (&self.settings, self.conventions.heads_by_kind, self.own_settings(layer)?);
         let own = Settings::new("config.json: per_layer_config", [&own]);
         let size = |key| own.size(key)?.map_or_else(|| settings.size(key), |size| Ok(Some(size)));
-        let Some(heads) = size("num_attention_heads")? else {
+        let local = "num_sliding_attention_heads|attention_other_setting.num_attention_heads";
+        let of_kind = if kind == HeadsByKind::MoreLocal && sliding { settings.size(local)? } else { None };
+        let Some(heads) = own.size("num_attention_heads")?.or(of_kind).or(size("num_attention_heads")?)
+        else {
             bail!("config.json: num_attention_heads is missing")
         };
         let mut groups = size("num_key_value_heads")?.unwrap_or(heads);

@@ -11,10 +11,11 @@ use crate::model::layer::Block;
 use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
-const ROUTER_BIASES: [&str; 5] = [
+const ROUTER_BIASES: &[&str] = &[
     "gate.e_score_correction_bias",
     "e_score_correction_bias",
     "expert_bias",
+    "router_bias",
     "moe_statics.e_score_correction_bias",
     "gate.moe_statics.e_score_correction_bias",
 ];
@@ -49,6 +50,21 @@ fn fused_ungated_expert(
     Ok((matrix("up_proj", width, outer)?, matrix("down_proj", outer, width)?))
 }
 
+/// One of `count` gated experts, which read and write `outer` values, of three stacks of matrices.
+fn stacked_expert(
+    stacks: &Scope,
+    [count, outer]: [usize; 2],
+    index: usize,
+) -> Result<(Projection, Projection)> {
+    let width = stacks.of_rank("up_proj.weight", 3)?.shape()[1];
+    let matrix = |module: &str, outputs, inputs| -> Result<Projection> {
+        let weight = stacks.at(module).tensor("weight", &[count, outputs, inputs])?.select(0, index)?;
+        Ok(Projection::new(stacks.name(&format!("experts.{index}.{module}.weight")), weight, None))
+    };
+    let up = Projection::packed(&[matrix("gate_proj", width, outer)?, matrix("up_proj", width, outer)?])?;
+    Ok((up, matrix("down_proj", outer, width)?))
+}
+
 impl Reader<'_> {
     fn nonlinearity(&self) -> Result<Nonlinearity> {
         if !self.config.conventions.ungated_mlps {
@@ -81,13 +97,24 @@ impl Reader<'_> {
     }
 
     pub(super) fn feed_forward(&self, layer: &Scope) -> Result<Block> {
-        self.mlp_or_experts(&layer.any(&["block_sparse_moe"]).unwrap_or_else(|| layer.at("mlp")))
+        let scope =
+            layer.any(&["block_sparse_moe", "feed_forward", "moe"]).unwrap_or_else(|| layer.at("mlp"));
+        let mut block = self.mlp_or_experts(&scope)?;
+        // This shared expert stands beside the module of the routed ones.
+        if let (Block::Moe(Moe { shared: shared @ None, .. }), Some(scope)) =
+            (&mut block, layer.any(&["share_expert"]))
+        {
+            *shared = Some(self.mlp(&scope, self.hidden, None)?);
+        }
+        Ok(block)
     }
 
     pub(super) fn mlp_or_experts(&self, scope: &Scope) -> Result<Block> {
         let beside_router = scope.has(STACKED_LINEARS[0]).then(|| scope.at("experts"));
         Ok(match scope.any(&["experts"]).or(beside_router) {
             Some(experts) => Block::Moe(self.moe(scope, &experts)?),
+            // Each of the three matrices is a stack of all experts'.
+            None if scope.has("gate.weight") => Block::Moe(self.moe(scope, scope)?),
             None => Block::Mlp(self.mlp(scope, self.hidden, None)?),
         })
     }
@@ -125,6 +152,8 @@ impl Reader<'_> {
                 self.fused_expert(experts, experts, ["gate_up_proj", "down_proj"], count, index)?
             } else if scope.has(STACKED_LINEARS[0]) && latent.is_none() {
                 self.fused_expert(experts, scope, STACKED_LINEARS, count, index)?
+            } else if experts.has("down_proj.weight") {
+                stacked_expert(experts, [count, outer], index)?
             } else {
                 let mlp = self.mlp(&experts.at(index), outer, downs.first().map(Projection::inputs))?;
                 (mlp.up, mlp.down)
@@ -138,6 +167,7 @@ impl Reader<'_> {
             input_norms: None,
             table: None,
             expert_scales: None,
+            weighs_inputs: self.config.conventions.weighted_expert_inputs,
             logits: scope.linear(gate, count, self.hidden)?,
             router: self.router(scope, count)?,
             ups,
@@ -193,11 +223,12 @@ impl Reader<'_> {
 
     fn router(&self, scope: &Scope, experts: usize) -> Result<Router> {
         let (settings, conventions) = (&self.config.settings, &self.config.conventions);
-        let bias_name = scope.either(&ROUTER_BIASES);
+        let bias_name = scope.either(ROUTER_BIASES);
         let bias = scope.optional(bias_name, &[experts])?;
         let score = match settings.text("scoring_func")? {
             Some("sigmoid") => Score::Sigmoid,
             Some("sqrtsoftplus") => Score::SqrtSoftplus,
+            None if conventions.weighted_expert_inputs => Score::Sigmoid,
             // A selection bias means sigmoid scores, except one under `moe_statics`, which is added to softmax.
             None if bias.is_some() && !bias_name.contains("moe_statics") => Score::Sigmoid,
             Some("softmax") | None => Score::Softmax,

@@ -7,8 +7,10 @@ mod attention;
 mod block_indexer;
 mod compressed;
 mod conventions;
+mod gated_attention;
 mod gated_streams;
 mod head_sizes;
+mod layer_lists;
 mod mlp;
 mod multipliers;
 mod positions;
@@ -51,21 +53,27 @@ const EMBEDDINGS: [&str; 4] =
 /// Modules that only images and video reach.
 const TOWERS: &[&str] = &[
     "embed_vision.",
-    "vision_embedder.",
-    "visual.",
-    "vision_tower.",
-    "vision_model.",
-    "multi_modal_projector.",
+    "image_insert_embedding.",
     "mm_projector.",
+    "multi_modal_projector.",
     "patch_merge_mlp.",
+    "vision_adapter.",
+    "vision_embedder.",
+    "vision_model.",
+    "vision_projection.",
+    "vision_tower.",
+    "visual.",
+    "vit_large_projector.",
 ];
 /// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
 const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
+/// The end of the name of an MTP layer's output layer, where that is no copy.
+const OWN_MTP_HEAD: &str = ".transformer.shared_head.output.weight";
 /// Settings of other architectures that leave no trace in the tensors, and are not computed here.
 const FOREIGN: &[&str] = &[
     "attn_logit_softcapping",
-    "use_bidirectional_attention",
     "attention_chunk_size",
+    "use_bidirectional_attention",
     "clip_qkv",
     "alibi",
     "use_parallel_residual",
@@ -129,12 +137,21 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object, head: Head) -> R
     let weights = WeightLoader::new(tensors);
     let mut network = reader.network(&weights.root(), head)?;
     network.multiply(reader.config.multipliers(head)?);
+    reader.normalise_embedding(&mut network)?;
     network.check_streams()?;
     weights.check_all_used(|name| {
-        is_vision(name) || is_unknown_mtp(name) || REDUNDANT.iter().any(|end| name.ends_with(end))
+        is_vision(name)
+            || is_unknown_mtp(name)
+            || name.ends_with(OWN_MTP_HEAD)
+            || REDUNDANT.iter().any(|end| name.ends_with(end))
     })?;
     if tensors.keys().any(|name| is_unknown_mtp(name)) {
         network.notes.push("the forward pass leaves out the MTP layers under model.mtp_*".into());
+    }
+    if tensors.keys().any(|name| name.ends_with(OWN_MTP_HEAD)) {
+        let why =
+            "the MTP layers have output layers of their own, and the pass uses the model's, as Megatron does";
+        network.unproved.push(("the output layers of MTP", why.into()));
     }
     network.notes.extend(reader.caveat());
     let new_kinds = reader.config.new_layer_types();
@@ -209,6 +226,9 @@ impl<'a> Reader<'a> {
         let logit_cap = settings.positive("final_logit_softcapping")?.filter(|_| head == Head::Vocabulary);
         let scale = if self.config.conventions.scaled_embedding { (hidden as f32).sqrt() } else { 1.0 };
 
+        let zero_centred = self.norms.zero_centred && !self.config.conventions.plain_last_norm;
+        let last_norm = NormStyle { zero_centred, ..self.norms };
+
         let single_blocks = self.config.single_blocks()?;
         let count = single_blocks.map_or_else(|| settings.required_size("num_hidden_layers"), Ok)?;
         let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
@@ -223,7 +243,7 @@ impl<'a> Reader<'a> {
             None => (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose()).collect(),
         };
         let gated = self.gated_streams(&decoder)?;
-        let norm = || decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, self.norms);
+        let norm = || decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, last_norm);
         Ok(Network {
             embedding: Embedding::new(decoder.name(embedding), table, scale),
             layers,
@@ -285,8 +305,10 @@ impl<'a> Reader<'a> {
             return self.compressed_layer(scope, Some(index));
         }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let optional =
-            |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, self.norms);
+        let epsilon =
+            self.config.settings.number("post_norm_eps")?.map_or(self.norms.epsilon, |own| own as f32);
+        let after = NormStyle { epsilon, ..self.norms };
+        let optional = |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, after);
         let has = |module: &str| scope.has(&format!("{module}.weight"));
         if has("post_feedforward_layernorm") && !has("pre_feedforward_layernorm") && !has("input_layernorm") {
             let before_norm = |block, module| {
@@ -313,7 +335,7 @@ impl<'a> Reader<'a> {
         let mlp = Sublayer {
             connection: self.connection(scope, "ffn")?,
             before: Some(norm(before_mlp)?),
-            block: self.feed_forward(scope)?,
+            block: self.with_listed_limits(self.feed_forward(scope)?, index)?,
             after: optional(after_mlp)?,
         };
         Ok(Layer::new(vec![mixer, mlp]))
@@ -335,8 +357,9 @@ impl<'a> Reader<'a> {
         let windowed = decoder.at(format_args!("mtp.layers.{index}"));
         let apart = root.at(format_args!("mtp.layers.{index}"));
         let (layer, joint, [embedding, hidden, join, last]) = if appended.has("eh_proj.weight") {
-            let last =
-                if appended.has("final_layernorm.weight") { "final_layernorm" } else { "shared_head.norm" };
+            let names =
+                ["shared_head.norm.weight", "final_layernorm.weight", "transformer.shared_head.norm.weight"];
+            let last = appended.either(&names).trim_end_matches(".weight");
             (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", last])
         } else if windowed.exists() {
             (&windowed, windowed.clone(), ["enorm", "hnorm", "eh_proj", "final_layernorm"])
@@ -352,9 +375,10 @@ impl<'a> Reader<'a> {
             return Ok(None);
         };
         let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let like = match self.config.conventions.mtp_like_first_layers {
-            true => index.min(layers - 1),
-            false => self.config.layer_like_mtp(layers)?,
+        let like = match &self.config.conventions {
+            Conventions { mtp_like_first_layers: true, .. } => index.min(layers - 1),
+            Conventions { layer_lists: true, .. } => layers + index,
+            _ => self.config.layer_like_mtp(layers)?,
         };
         let mut layer = self.layer(layer, like)?;
         if self.config.conventions.mtp_has_own_window {

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::ConfigView;
 use super::conventions::Windows;
+use super::gated_attention::CHUNKED;
 use crate::config::{Settings, as_flag};
 use crate::error::{AddContext, Result};
 use crate::model::query_scale::QueryScale;
@@ -164,11 +165,12 @@ impl<'a> ConfigView<'a> {
     }
 
     /// The layer's entry in `layer_types`, if the config has that list.
-    fn layer_type(&self, layer: usize) -> Result<Option<&'a str>> {
+    pub(super) fn layer_type(&self, layer: usize) -> Result<Option<&'a str>> {
         let Some(kinds) = self.settings.read("layer_types", "a list", Value::as_array)? else {
             return Ok(None);
         };
         match kinds.get(layer).and_then(Value::as_str) {
+            Some(CHUNKED) if self.conventions.chunks => Ok(Some(CHUNKED)),
             Some(kind) if !FOREIGN_LAYER_TYPES.contains(&kind) => Ok(Some(kind)),
             _ => self.settings.refuse("layer_types"),
         }
@@ -178,7 +180,8 @@ impl<'a> ConfigView<'a> {
     pub(super) fn new_layer_types(&self) -> BTreeSet<&'a str> {
         let kinds = self.settings.get("layer_types").and_then(Value::as_array).into_iter().flatten();
         // Compressed attention refuses any other kind than its own.
-        let is_new = |kind: &&str| !LAYER_TYPES.contains(kind) && !self.has_compressed_attention();
+        let is_new =
+            |kind: &&str| !LAYER_TYPES.contains(kind) && *kind != CHUNKED && !self.has_compressed_attention();
         kinds.filter_map(Value::as_str).filter(is_new).collect()
     }
 
@@ -234,6 +237,11 @@ impl<'a> ConfigView<'a> {
         first.context("config.json: the MTP layers have the sliding window, and no layer of the decoder has")
     }
 
+    /// The last layer is such a one.
+    pub(super) fn is_fourth_from_last(&self, layer: usize) -> Result<bool> {
+        Ok(self.settings.required_size("num_hidden_layers")?.saturating_sub(layer + 1).is_multiple_of(4))
+    }
+
     /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
         let (settings, conventions) = (&self.settings, &self.conventions);
@@ -261,6 +269,7 @@ impl<'a> ConfigView<'a> {
             (Windows::Alternate, None) => {
                 layer.is_multiple_of(2) && border.is_none_or(|border| layer < border)
             }
+            (Windows::FromLast, None) => !self.is_fourth_from_last(layer)?,
             (Windows::WithoutRope, None) => {
                 settings.is_set("use_sliding_window")? && self.is_listed_with_rope(layer)? == Some(false)
             }

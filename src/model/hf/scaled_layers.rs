@@ -90,6 +90,7 @@ impl Reader<'_> {
             scale: 1.0,
             score_cap: None,
             window,
+            chunk: None,
             sinks: None,
             indexer: None,
             output: scope.linear("o_proj", self.hidden, heads * size)?,

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::gated_attention::WEIGHTLESS;
 use super::hybrid::{Attention, Letter};
 use super::positions::Mark;
 use super::spec::IndexerHeads;
@@ -27,7 +28,7 @@ const INPUT_NORM: &str = "input_layernorm.weight";
 /// Which layer is being built.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    /// The decoder layer whose arguments it has.
+    /// The decoder layer whose arguments it has. An MTP layer with arguments of its own counts on from the last.
     pub index: usize,
     pub is_mtp: bool,
     /// That of the block, in a `HybridModel`.
@@ -141,7 +142,10 @@ impl Reader<'_> {
         if self.spec.wide_norms {
             return scope.head_norms(["q_norm.weight", "k_norm.weight"], sizes, true, self.norms);
         }
-        if !self.args.is_set("qk_layernorm")? {
+        if !self.args.is_set("qk_layernorm")?
+            || self.args.is_set("qk_l2_norm")?
+            || self.args.is_set(WEIGHTLESS)?
+        {
             return Ok(HeadNorms::default());
         }
         let across = self.args.is_set("zoo_qk_norm_across_heads")?;
@@ -156,7 +160,8 @@ impl Reader<'_> {
     ) -> Result<GroupedAttention> {
         let (args, window) = (&self.args, self.window(index)?);
         let (own_groups, size, value_size) = self.heads_of_kind(window.is_some())?;
-        let heads = args.required_size("num_attention_heads")?;
+        let heads = args.size("zoo_window_heads")?.filter(|_| window.is_some());
+        let heads = heads.unwrap_or(args.required_size("num_attention_heads")?);
         let grouped = args.flag("group_query_attention")? != Some(false);
         let groups = own_groups.or(args.size("num_query_groups")?.filter(|_| grouped)).unwrap_or(heads);
         if !heads.is_multiple_of(groups) {
@@ -168,7 +173,9 @@ impl Reader<'_> {
         // Each group holds its queries, their gates, its key and its value.
         let group = (share * (1 + usize::from(gated)) + 1) * size + value_size;
         let biased = self.biased || args.is_set("add_qkv_bias")?;
-        let qkv = scope.biased(module, groups * group, self.hidden, biased)?;
+        // Gates that have one row for each head follow the last group.
+        let by_head = !gated && args.is_set("zoo_head_wise_attn_gate")?;
+        let qkv = scope.biased(module, groups * group + usize::from(by_head) * heads, self.hidden, biased)?;
         let per_query =
             |first| (0..groups).flat_map(|index| starts(index * group + first, share, size)).collect();
         let norms = self.head_norms(scope, [heads, groups, size])?;
@@ -188,22 +195,29 @@ impl Reader<'_> {
         };
         let usual_scale = args.positive("zoo_query_pre_attn_scalar")?.unwrap_or(size as f64).powf(-0.5);
         let value_scale = args.positive("zoo_attention_value_scale")?;
-        Ok(GroupedAttention {
+        let gates = if gated {
+            Some(per_query(share * size))
+        } else {
+            by_head.then(|| layout.one_gate_each(groups * group))
+        };
+        let block = GroupedAttention {
             qkv,
             layout,
             query_scale: self.query_scale()?,
             wide_norms: norms.across_heads,
-            gates: gated.then(|| per_query(share * size)),
+            gates,
             values: value_scale.map_or(Values::Plain, |factor| Values::Scaled(factor as f32)),
             sharing: Sharing::Own,
             rotary: self.rotary(index, window)?,
             scale: args.positive("softmax_scale")?.unwrap_or(usual_scale) as f32,
             score_cap: args.positive("attn_logit_softcapping")?.map(|cap| cap as f32),
             window,
+            chunk: None,
             sinks,
             indexer: None,
             output: scope.biased("linear_proj", self.hidden, heads * value_size, self.biased)?,
-        })
+        };
+        self.with_extras(block, index)
     }
 
     fn latent_attention(&self, scope: &Scope, place: Place, kind: Attention) -> Result<LatentAttention> {
@@ -214,6 +228,7 @@ impl Reader<'_> {
         args.allow("softmax_type", &[json!("vanilla")])?;
         args.allow("attention_output_gate", &[json!(false)])?;
         args.allow("no_rope_freq", &[])?;
+        args.allow("qk_l2_norm", &[json!(false)])?;
         if !args.is_set("qk_layernorm")? {
             // The Hugging Face pass always has these norms, so this is never the same model.
             return Err(unfit("qk_layernorm is off, so no module reads linear_kv_up_proj.layer_norm_weight"));

@@ -4,6 +4,7 @@
 //! A pattern of *pairs*, such as `G-*-`, is a kind of attention and then a kind of MLP, over and over.
 //! Hugging Face counts such a pair as one layer, and so does the pass.
 
+use super::gated_attention::WHOLE_LAYERS;
 use crate::config::Settings;
 use crate::error::Result;
 
@@ -54,8 +55,12 @@ impl Pattern {
             Some(_) => return args.refuse(PATTERN),
         };
         // These count the layers of a `GPTModel`.
-        args.allow("window_size", &[])?;
-        args.allow("no_rope_freq", &[])?;
+        if !args.is_set(WHOLE_LAYERS)? {
+            args.allow("window_size", &[])?;
+            args.allow("no_rope_freq", &[])?;
+        } else if decoder.iter().any(|letter| *letter != Letter::Attention(Attention::Grouped)) {
+            return args.refuse(PATTERN);
+        }
         let is_pair = |pair: &[Letter]| matches!(pair, [Letter::Attention(_), Letter::Mlp | Letter::Experts]);
         let per_layer = if !single_blocks && decoder.chunks(2).all(is_pair) { 2 } else { 1 };
         Ok(Some(Self { decoder, per_layer, mtp, mtp_depths: depths.len() }))

@@ -70,7 +70,7 @@ pub(super) fn by_layer(tensors: &Tensors, count: usize) -> Result<Tensors> {
 fn stateful(key: &str, all: &Tensors) -> Vec<String> {
     // Besides `weight`, there are `weight.query` for a part, and `weight3` for a rank's expert.
     let module = key.rsplit_once(".weight").map(|(module, _)| module);
-    let has_state = |module: &&str| !is_vision(module) && !STATELESS.iter().any(|part| module.contains(part));
+    let has_state = |module: &&str| !is_vision(key) && !STATELESS.iter().any(|part| module.contains(part));
     let Some(module) = module.filter(has_state) else { return Vec::new() };
     // Compressed attention has a core of its own.
     let is_usual = |core: &String| !all.contains_key(&format!("{core}.attn_sink"));

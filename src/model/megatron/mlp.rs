@@ -114,6 +114,7 @@ impl Reader<'_> {
         Ok(Moe {
             input_norms: None,
             expert_scales: None,
+            weighs_inputs: args.is_set("moe_apply_probs_on_input")?,
             nonlinearity,
             latent: latent.map(projections).transpose()?,
             logits: scope.biased("router", count, hidden, self.biased)?,

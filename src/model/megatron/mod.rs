@@ -10,6 +10,7 @@
 mod attention;
 mod compressed;
 mod cuts;
+mod gated_attention;
 mod gated_streams;
 mod hybrid;
 mod keys;
@@ -31,6 +32,7 @@ use serde_json::json;
 
 use self::attention::Place;
 pub use self::cuts::Cut;
+use self::gated_attention::WHOLE_LAYERS;
 use self::hybrid::{Letter, Pattern};
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
@@ -55,14 +57,12 @@ const REQUIRED: [&str; 3] = ["num_layers", "hidden_size", "num_attention_heads"]
 /// Arguments that change the result unless they are off, and are not computed here.
 const FOREIGN: &[&str] = &[
     "apply_residual_connection_post_layernorm",
-    "qk_l2_norm",
     "openai_gelu",
     "wide_residual|wide_residual_num_streams",
     "heterogeneous_layers_config_path|heterogeneous_layers_config_encoded_json",
     "activation_func_tanh_clamp_scale",
     "activation_func_tanh_clamp_scale_linear",
     "moe_use_norm_before_up_proj",
-    "moe_apply_probs_on_input",
     "moe_router_force_load_balancing",
     "moe_router_force_biased",
     "moe_shortcut_connection",
@@ -74,6 +74,12 @@ const UNSTATED: &[(&str, &str)] = &[
     ("zoo_rope_from_config", "RoPE"),
     ("zoo_hc_eps", "epsilon of the hyper-connections"),
     ("zoo_activation", "activation"),
+    ("zoo_attention_chunks", "chunked attention"),
+    (WHOLE_LAYERS, "layers"),
+    ("zoo_normalise_embedding", "norm of the embedding"),
+    ("zoo_qk_l2_norm_only_with_rope", "layers without L2 norms"),
+    ("zoo_swiglu_limits|zoo_swiglu_limits_shared", "limits after the activation"),
+    ("zoo_window_heads", "heads of layers with a window"),
     ("zoo_scale_embedding", "embedding scale"),
     ("zoo_query_pre_attn_scalar", "attention scale"),
     ("zoo_query_scale_strength", "scale of queries by position"),
@@ -268,6 +274,10 @@ impl<'a> Reader<'a> {
             unproved: Vec::from_iter(self.unstated().map(|why| ("what a training run computes", why))),
         };
         network.multiply(multipliers);
+        network.embedding.norm_epsilon =
+            args.is_set("zoo_normalise_embedding")?.then_some(self.norms.epsilon);
+        let multiplier = args.positive("zoo_output_multiplier")?.filter(|_| head == Head::Vocabulary);
+        network.logit_scale *= multiplier.unwrap_or(1.0) as f32;
         self.check_keys(&weights.root())?;
         Ok(network)
     }
@@ -298,7 +308,7 @@ impl<'a> Reader<'a> {
             // No argument speaks of a tower. A run that trains only the text may leave it out of its files.
             None => tensors.keys().any(|key| hf::is_vision(key)) || (nested.exists() && is_announced),
         };
-        Ok(if is_multimodal { nested } else { root.clone() })
+        Ok(if is_multimodal && !self.args.is_set(WHOLE_LAYERS)? { nested } else { root.clone() })
     }
 
     /// Fails unless the keys under a scope are those that were asked for.
@@ -388,6 +398,10 @@ impl<'a> Reader<'a> {
             return Ok(layer);
         }
         let place = Place { index, is_mtp: false, letter: None };
+        if self.args.is_set(WHOLE_LAYERS)? {
+            let layer = self.whole_layer(&scope(index), place)?;
+            return self.check_keys(&scope(index)).map(|()| layer);
+        }
         let Some(Pattern { decoder, per_layer, .. }) = &self.pattern else {
             let layer = self.layer(&scope(index), place)?;
             return self.check_keys(&scope(index)).map(|()| layer);
@@ -440,7 +454,12 @@ impl<'a> Reader<'a> {
     }
 
     fn mlp_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
-        let block = self.feed_forward(&scope.at("mlp"), place)?;
+        let mut block = self.feed_forward(&scope.at("mlp"), place)?;
+        block.limit_after_activation(
+            self.args,
+            ["zoo_swiglu_limits", "zoo_swiglu_limits_shared"],
+            place.index,
+        )?;
         // Transformer Engine keeps a norm in the next linear layer, where only one follows.
         let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
         let names = if matches!(block, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
@@ -464,12 +483,10 @@ impl<'a> Reader<'a> {
         }
         let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
         let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
-        let Some(window) = self.args.whole_at("zoo_dense_mtp_windows", depth)? else {
+        if self.args.get("zoo_dense_mtp_windows").is_none() {
             return self.layer(&layer, self.place_of_mtp(place)?);
-        };
-        let mut dense = self.layer(&layer, Place { letter: Some(Letter::Mlp), ..place })?;
-        dense.set_positions(Some(window).filter(|size| *size > 0), &self.rotaries.full);
-        Ok(dense)
+        }
+        self.layer(&layer, Place { index: self.layers + depth, letter: Some(Letter::Mlp), ..place })
     }
 
     fn mtp(&self, scope: &Scope, depth: usize) -> Result<MtpLayer> {

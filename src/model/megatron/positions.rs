@@ -79,6 +79,9 @@ pub(super) enum Mark {
 
 impl Reader<'_> {
     pub(super) fn mark(&self, key: &'static str, layer: usize) -> Result<Option<Mark>> {
+        if layer >= self.layers {
+            return Ok(None);
+        }
         if let Some(Value::Array(listed)) = self.args.get(key)
             && listed.len() != self.layers
         {
@@ -100,6 +103,9 @@ impl Reader<'_> {
 
     /// How many tokens a layer sees, if it has a sliding window.
     pub(super) fn window(&self, layer: usize) -> Result<Option<usize>> {
+        if let Some(depth) = layer.checked_sub(self.layers) {
+            return Ok(self.args.whole_at("zoo_dense_mtp_windows", depth)?.filter(|size| *size > 0));
+        }
         // A pair, or its spelling on the command line.
         let earlier = |value: &Value| {
             let spelled =

@@ -9,7 +9,7 @@ use crate::checkpoint::module_of;
 use crate::error::Result;
 use crate::quant::modelopt;
 use crate::quant::skip::{KEYS, LINEAR, Targets, is_compressed_tensors};
-use crate::quant::{Engine, Loaders, Quantization, SkipList};
+use crate::quant::{Engine, Loaders, Quantization, QuantizedWeight, SkipList};
 
 /// The kinds of modules that a loader may quantize.
 #[derive(Clone, Copy, PartialEq)]
@@ -79,8 +79,11 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
     let (compressed_tensors, only_experts) = (is_compressed_tensors(block), block["quant_method"] == "mxfp4");
     for Reader { key, list, takes_all } in readers(block, subject)? {
         let is_skipped = |name: &str| {
-            let is_listed =
-                |module: String| list.skips(&module) || (takes_all && list.skips_loosely(&module));
+            // transformers meets a stack such as `moe.gate_proj.weight` only within its module of experts.
+            let is_stack =
+                |weight: &QuantizedWeight| name.ends_with(".weight") && weight.values.shape().len() == 3;
+            let loosely = takes_all && !quantization.weights.get(name).is_some_and(is_stack);
+            let is_listed = |module: String| list.skips(&module) || (loosely && list.skips_loosely(&module));
             names_of(module_of(name), loaders).any(is_listed)
                 || (compressed_tensors && list.entries.contains(class_of(name, modules)))
         };

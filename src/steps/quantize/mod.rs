@@ -8,6 +8,7 @@ mod limits;
 mod loaders;
 mod run;
 mod select;
+mod stacks;
 mod template;
 mod tp_sizes;
 
@@ -69,6 +70,8 @@ struct Recipe {
     encodings: BTreeMap<String, Encoding>,
     /// The `quantization_config`.
     block: Value,
+    /// The experts that are written stacked, if they all come out in FP8 blocks.
+    stacks: Vec<(String, Vec<String>)>,
     source: Checkpoint,
     report: Report,
 }
@@ -148,7 +151,9 @@ impl Recipe {
             notes,
         };
         let encodings = encodings(&selection, options.share_scales && scheme.codec.has_tensor_scale())?;
-        Ok(Self { selection, experts, encodings, block, source, report })
+        let is_stacked = mapped.family.loads_stacked_fp8(&source.config)?;
+        let stacks = if is_stacked { stacks::stacks(&mapped.layout) } else { Vec::new() };
+        Ok(Self { selection, experts, encodings, block, stacks, source, report })
     }
 
     /// The lazy quantized checkpoint, with the codes and scales that calibration has `learned`.
@@ -182,6 +187,7 @@ impl Recipe {
             let parts = if is_scalar { loaders::with_scalar_scales(parts)? } else { parts };
             tensors.extend(parts.into_iter().map(|(name, part)| (selection.loaders.part_name(name), part)));
         }
+        stacks::join(&mut tensors, &self.stacks)?;
         for (attention, ranges) in learned.ranges.caches {
             tensors.extend(scheme.cache_scales(&attention, ranges)?);
         }

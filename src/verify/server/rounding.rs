@@ -225,6 +225,7 @@ impl Device for RoundingDevice<'_> {
         fn norm(x: &Matrix, norm: &Norm) -> Result<Matrix>;
         fn gate(x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()>;
         fn glu(x: &Matrix, glu: Glu) -> Result<Matrix>;
+        fn clamped_swiglu(x: &Matrix, limit: f32) -> Result<Matrix>;
         fn squared_relu(x: &Matrix) -> Result<Matrix>;
         fn pick_columns(x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
         fn pick_rows(x: &Matrix, rows: &[u32]) -> Result<Matrix>;
