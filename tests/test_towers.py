@@ -168,6 +168,24 @@ def test_a_model_that_only_hears_is_a_plain_gpt_without_its_tower(tmp_path):
     refused("convert", "dist-to-hf", text, out, output=out, saying=["audio section", "--add-missing"])
 
 
+@pytest.mark.parametrize(
+    ("family", "outer", "text"),
+    [
+        ("exaone4_5", {}, dict(model_type="exaone4_5_text", mtp_share_layers=True)),
+        ("qwen2_5_omni", dict(architectures=["Qwen2_5OmniModel"]), dict(init_std=0.02)),
+        ("qwen3_omni_moe", {}, dict(shared_expert_intermediate_size=0, use_qk_norm=True)),
+    ],
+    ids=["a shared MTP layer", "a class that ends as a backbone's", "keys of the talker"],
+)
+def test_what_only_the_releases_state(family, outer, text, tmp_path):
+    hf = copy_of(tiny(family), tmp_path / "hf", **outer)
+    with_config(hf, lambda config: config.get("thinker_config", config)["text_config"].update(text))
+    assert zoo_json("args", hf)["warnings"] == []
+    dist = to_dist(hf, tmp_path / "dist", "--trainer=bridge")
+    assert error(logits(dist, tmp_path), reference(tiny(family))) <= TOLERANCE
+    assert_same(to_hf(dist, tmp_path / "back"), read_hf(hf))
+
+
 def test_the_audio_towers_settings_are_compared(tmp_path):
     hf = copy_of(tiny("qwen3_omni_moe"), tmp_path / "hf")
     with_config(hf, lambda config: config["thinker_config"]["audio_config"].update(n_window=7))

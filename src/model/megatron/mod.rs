@@ -200,7 +200,8 @@ impl<'a> Reader<'a> {
             zero_centred: args.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
         };
         let pattern = Pattern::of(args, config.single_blocks()?.is_some())?;
-        if pattern.is_none() {
+        // At one depth there is nothing to repeat.
+        if pattern.is_none() && args.whole("mtp_num_layers")? != Some(1) {
             args.allow(REPEATED_MTP, &[json!(false), json!(0)])?;
         }
         if pattern.is_some() && stacked {
