@@ -34,6 +34,7 @@ from test_legacy import models, weights
 
 sys.path.append(str(JUDGE))
 import newer_transformers  # noqa: E402
+from language_models import load_language_model  # noqa: E402
 from tiny_families import FAMILIES  # noqa: E402
 
 CRITIC = FIXTURES / "trainers" / "critic"
@@ -142,7 +143,10 @@ EVERY_CLASS = [
 def test_what_transformers_saves(kind, family, request, tmp_path):
     if family in ("kimi_k25", "minimax_m3_vl"):
         request.applymarker(pytest.mark.xfail(strict=True, reason="zoo reads only the release's names"))
-    hf = saved_as(kind, tiny(family), tmp_path / "hf", labels=2)
+    base = tiny(family)
+    if family == "qwen3_asr":  # transformers reads only its own form of it.
+        load_language_model(base).save_pretrained(base := tmp_path / "base")
+    hf = saved_as(kind, base, tmp_path / "hf", labels=2)
     goes_everywhere(hf, outputs(load(kind, hf)), tmp_path, "--tp", usual_tp(family), "--pp", 2)
 
 

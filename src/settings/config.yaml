@@ -245,7 +245,7 @@ harmless: [
   enable_attention_fp32_softmax, enable_lm_head_fp32, enable_moe_fp32_combine, use_grouped_mm,
   need_fp32_gate, for_llm_compressor, use_mamba_kernels, chunk_size, moe_shared_expert_overlap,
   # Training.
-  "*dropout*", "*_pdrop", "*initializer_range", "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
+  "*dropout*", "*_pdrop", "*initializer_range", init_std, "*_loss*", seq_aux, "*_jitter*", moe_capacity, mlp_lambda,
   multi_token_pred_lambda, sinkhorn_*, rescale_prenorm_residual, time_step_max, time_step_floor,
   time_step_rank, ignore_index,
   # What a call returns.
