@@ -91,6 +91,9 @@ STEP = (HEADS | EXPERTS | MTP) | dict(
     swiglu_limits_shared=[0.0] * 3,
 )
 OTHER_HEADS = dict(attention_type="sliding_attention", num_attention_heads=4)
+GEMMA4 = HEADS | dict(global_head_dim=128, layer_types=["sliding_attention", "full_attention"])
+GEMMA4_TOWER = dict(hidden_size=128, intermediate_size=256, head_dim=64)
+GEMMA4_AUDIO = dict(hidden_size=128, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=128)
 SIZES = {
     "arcee": HEADS,
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
@@ -102,8 +105,19 @@ SIZES = {
     "exaone4": HEADS,
     "exaone4_5": HEADS | TOWER,
     "exaone_moe": HEADS | EXPERTS | SIGMOID,
+    "gemma": HEADS,
+    "gemma2": HEADS,
     "gemma3": HEADS | TOWER,
     "gemma3_text": HEADS,
+    "gemma4": GEMMA4 | EXPERTS | dict(vision_config=GEMMA4_TOWER, audio_config=GEMMA4_AUDIO),
+    "gemma4_text": GEMMA4
+    | dict(
+        num_hidden_layers=4,
+        layer_types=GEMMA4["layer_types"] * 2,
+        hidden_size_per_layer_input=128,
+        vocab_size_per_layer_input=512,
+    ),
+    "gemma4_unified": GEMMA4,
     "glm": HEADS,
     "glm4": HEADS,
     "glm4_moe": HEADS | EXPERTS | MTP,
@@ -123,6 +137,8 @@ SIZES = {
     "llama4": LLAMA4 | dict(vision_config=LLAMA4_TOWER),
     "llama4_text": LLAMA4,
     "mimo": {},
+    "mimo_v2_flash": EXPERTS
+    | dict(head_dim=192, v_head_dim=128, layer_types=["full_attention", "sliding_attention"]),
     "minimax_m2": HEADS | NARROW | dict(rotary_dim=32, scoring_func="sigmoid", use_routing_bias=True),
     "minimax_m3_vl": NARROW
     | dict(vision_config=CLIP_3D)
@@ -189,7 +205,7 @@ WITH_EXPERTS = [
     family
     for family in FAMILIES
     if re.search("deepseek|dots|joyai|solar|moe|gpt_oss|hy_v3|kimi|minimax|mixtral|next|nemotron", family)
-    or family == "qwen4_exp"
+    or family in ("gemma4", "mimo_v2_flash", "qwen4_exp")
     or family.startswith(("llama4", "step3"))
 ]
 WITH_MTP = [
@@ -222,9 +238,15 @@ RELEASED_KEYS = {
     "exaone_moe": dict(sliding_window_pattern="LG", is_moe_layer=[False, True]),
     "glm4v": dict(attention_bias=True),
     "glm_ocr": dict(attention_bias=False),
+    "gemma2": dict(hidden_act="gelu_pytorch_tanh"),
+    "gemma4_unified": dict(hidden_size_per_layer_input=0),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "qwen4_exp": dict(full_attention_interval=2),
     "step3p7": dict(architectures=["Step3p5ForCausalLM"]),
+    "mimo_v2_flash": dict(
+        swa_num_attention_heads=4, swa_head_dim=192, swa_v_head_dim=128, sliding_window_size=4
+    )
+    | dict(add_swa_attention_sink_bias=True, rope_parameters=None, topk_method="noaux_tc"),
     "minimax_m2": dict(use_qk_norm=True, qk_norm_type="per_layer"),
     "minimax_m3_vl": SPARSE_KEYS
     | dict(hidden_act="swigluoai", use_gemma_norm=True, use_qk_norm=True, qk_norm_type="per_head")
@@ -248,6 +270,13 @@ def engine_model(family, to, **sizes):
     if family == "exaone4_5":  # As released. vLLM's draft reads it there.
         path = model / "config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | dict(vocab_size=COMMON["vocab_size"])))
+    if family == "mimo_v2_flash":  # Engines draft with only the first.
+        write_hf(model, {name: t for name, t in read_hf(model).items() if ".mtp.layers.1." not in name})
+    if family == "gemma4_unified":  # SGLang needs these keys, which transformers derives.
+        config = json.loads((model / "config.json").read_text())
+        config["vision_config"]["model_patch_size"] = 6
+        config["audio_config"]["output_proj_dims"] = 20
+        (model / "config.json").write_text(json.dumps(config))
     if family == "gemma3":  # As released. SGLang does not know the shorter names of transformers 5.
         tower = {name.replace("tower.", "tower.vision_model."): t for name, t in read_hf(model).items()}
         write_hf(model, tower)

@@ -45,7 +45,7 @@ class Judges(ExitStack):
 def has_mtp(model):
     config = json.loads((model / "config.json").read_text())
     depth = config.get("text_config", config).get("num_hidden_layers")
-    starts = ("mtp.", "model.mtp_", f"model.layers.{depth}.", f"model.language_model.layers.{depth}.")
+    starts = ("mtp.", "model.mtp", f"model.layers.{depth}.", f"model.language_model.layers.{depth}.")
     return any(name.startswith(starts) for name in read_hf(model))
 
 

@@ -47,8 +47,13 @@ SAMPLE = {
     "exaone4 fp8 all": [],
     "exaone4_5 fp8 all": [],
     "exaone_moe fp8 all": [],
+    "gemma fp8 all": [],
+    "gemma2 int4 all": [],
     "gemma3 int4 all": [],
     "gemma3_text mxfp8 all": [("sglang", "--blackwell")],
+    "gemma4 fp8 all": [],
+    "gemma4_text int4 all": [],
+    "gemma4_unified fp8 all": [],
     "glm int4 layer": [("sglang", None)],
     "glm4 int8 layer": [],
     "glm4_moe int4 experts": [("sglang", NO_FUSION)],
@@ -72,6 +77,7 @@ SAMPLE = {
     "llama4 fp8 all": [],
     "llama4_text int4 experts": [("sglang", None)],
     "mimo fp8 mtp": [("sglang", None)],
+    "mimo_v2_flash fp8 all": [],
     "minimax_m2 int4 layer": [],
     "minimax_m3_vl fp8 all": [],
     "ministral fp8 all": [],
@@ -115,7 +121,7 @@ SAMPLE = {
 }
 # Model types that one of the three judges cannot build.
 NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
-NOT_JUDGED += "gemma gemma2 gemma4 gemma4_text gemma4_unified gemma4_unified_text mimo_v2_flash".split()
+NOT_JUDGED += ["gemma4_unified_text"]
 NOT_JUDGED += ["minimax_m3", "minimax_m3_vl_text"]
 NOT_JUDGED += ["deepseek_ref", "deepseek_v4"]
 

@@ -9,7 +9,7 @@ from support import bridge_judge, judge_process, tiny
 from verifying import to_dist, verify
 
 pytestmark = pytest.mark.slow
-WHEEL = ["megatron-bridge==0.6.2", "--no-deps", "--only-binary=:all:", "--python-version=3.12"]
+WHEEL = ["megatron-bridge==0.6.2", "--no-deps", "--only-binary=:all:", "--ignore-requires-python"]
 
 
 @pytest.fixture(scope="module")

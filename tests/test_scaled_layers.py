@@ -54,7 +54,7 @@ OTHER_EXPERTS = dict(
     layer_types=[GLOBAL, LOCAL, LOCAL, GLOBAL],
     top_k_experts=3,
     head_dim=8,
-    rms_norm_eps=1e-2,
+    rms_norm_eps=1e-5,  # Megatron-Bridge has no other for the norm after attention.
 )
 VARIANTS = {"small": SMALL, "other experts": OTHER_EXPERTS}
 HEADS = dict(head_dim=24, num_key_value_heads=1)

@@ -11,6 +11,10 @@ class MiMoConfig(transformers.Qwen2Config):
     model_type = "mimo"
 
 
+class MiMoV2FlashConfig(transformers.PreTrainedConfig):
+    model_type = "mimo_v2_flash"
+
+
 # The keys of Step 3.7's tower, and transformers' for them.
 TOWER_KEYS = dict(
     width="hidden_size",
@@ -33,4 +37,5 @@ def register() -> None:
     for key, value in TOWER_DEFAULTS.items():
         setattr(transformers.Step3p7VisionConfig, key, value)
     transformers.AutoConfig.register("joyai_llm_flash", JoyAIConfig)
+    transformers.AutoConfig.register("mimo_v2_flash", MiMoV2FlashConfig, exist_ok=True)
     transformers.AutoConfig.register("mimo", MiMoConfig)

@@ -26,6 +26,7 @@ WANTED = re.compile(
     r"|m?llama4|muse_glimmer|step3p[57](_mtp)?"
     r"|nemotron_h(_mtp)?"
     r"|arcee|exaone4|exaone_moe(_mtp)?|granite(moe)?|olmo2"
+    r"|gemma2?|gemma4_(causal|mm|unified)|mimo_v2(_nextn)?"
     r"|qwen4_exp(_mtp)?|minimax_m3(_vl)?"
     r"|glm4v|glm_ocr(_nextn)?|llava|ministral3|pixtral|qwen2_(audio|vl)|qwen3_(asr|omni_moe)"
     r"|glm4v_moe|hunyuan_v3(_nextn)?|kimi_k25|olmoe"

@@ -7,6 +7,7 @@ import offline  # noqa: F401
 
 # isort: split
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -61,6 +62,11 @@ def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     loaded = watched_load(model, weights)
     if any(getattr(getattr(module, "quant_method", None), "use_a16", False) for module in model.modules()):
         loaded.allow(unfilled=r"\.w(13|2)_input_global_scale$")  # Made, but not used for plain inputs.
+    for name, module in model.named_modules():
+        if getattr(
+            module, "is_kv_shared_layer", False
+        ):  # Releases have these weights, and nothing uses them.
+            loaded.allow(unread=re.escape(name.partition(".layers")[2]) + r"\.[kv]_(proj|norm)\.")
     return model, loaded
 
 

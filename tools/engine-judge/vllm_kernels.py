@@ -23,6 +23,8 @@ from vllm.platforms.cpu import CpuPlatform
 
 from decoding import decode
 
+CACHE: dict[str, tuple[Tensor, Tensor]] = {}  # Each layer's keys and values, which a later one may share.
+
 
 class NoKernel:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -86,11 +88,15 @@ def choose_no_kernels() -> None:
         replace_everywhere(select, returning((backend, experts)))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, sinks: Tensor | None, cap: float = 0
+) -> Tensor:
     """Causal attention. Each input is [tokens, heads, size]."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     behind = torch.arange(len(q))[:, None] - torch.arange(len(q))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
     scores = scores.masked_fill((behind < 0) | (behind >= (window or len(q))), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
@@ -99,8 +105,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, si
 
 def attention(layer: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     q = q.reshape(len(q), layer.num_heads, -1)
+    k, v = CACHE[layer.layer_name] = CACHE.get(layer.kv_sharing_target_layer_name, (k, v))
     k, v = (t.reshape(len(t), layer.num_kv_heads, -1) for t in (k, v))
-    return attend(q, k, v, layer.impl.scale, layer.sliding_window, getattr(layer.impl, "sinks", None))
+    sinks, cap = getattr(layer.impl, "sinks", None), getattr(layer.impl, "logits_soft_cap", 0)
+    return attend(q, k, v, layer.impl.scale, layer.sliding_window, sinks, cap)
 
 
 def latent_attention(layer: Any, q: Tensor, latent: Tensor, k_rope: Tensor, **kwargs: Any) -> Tensor:
@@ -125,6 +133,9 @@ def experts(layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **kwa
         if "oai" in str(layer.activation).lower():
             gate, up = hidden[:, ::2].clamp(max=7), hidden[:, 1::2].clamp(-7, 7)
             hidden = (up + 1) * gate * torch.sigmoid(1.702 * gate)
+        elif "gelu_tanh" in str(layer.activation).lower():
+            gate, up = hidden.chunk(2, -1)
+            hidden = F.gelu(gate, approximate="tanh") * up
         elif "relu2" in str(layer.activation).lower():
             hidden = hidden.relu().square()
         else:

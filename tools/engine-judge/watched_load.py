@@ -95,5 +95,6 @@ def watched_load(model: Any, weights: Iterable[tuple[str, torch.Tensor]]) -> Loa
 def is_mtp(name: str, depth: int) -> bool:
     """Whether a tensor belongs to the MTP layers of a model of `depth` layers."""
     return (
-        re.match(rf"mtp\.|model\.mtp_layers\.|model\.(language_model\.)?layers\.{depth}\.", name) is not None
+        re.match(rf"mtp\.|model\.mtp[._]layers\.|model\.(language_model\.)?layers\.{depth}\.", name)
+        is not None
     )
