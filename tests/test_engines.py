@@ -79,7 +79,7 @@ SAMPLE = {
     "mimo fp8 mtp": [("sglang", None)],
     "mimo_v2_flash fp8 all": [],
     "minimax_m2 int4 layer": [],
-    "minimax_m3_vl fp8 all": [],
+    "minimax_m3_vl fp8 all": [("vllm", None)],
     "ministral fp8 all": [],
     "ministral3 fp8 all": [],
     "mistral fp8 layer": [],
