@@ -195,7 +195,8 @@ def test_steps_mtp_layers_have_their_window_at_pp_1_and_a_note_above(bridge, tmp
     dist = to_dist(hf, tmp_path / "dist")
     assert "logits agree" in bridge_judge(bridge, "check", hf, dist, "--tp", 2)
     assert "mtp.layers.0" in bridge_judge(bridge, "check", hf, dist, "--pp", 2, passes=False)
-    assert "PP above 1" in zoo("args", hf, "--trainer", "bridge", "--pp", 2).stderr
+    report = zoo_json("convert", "hf-to-dist", hf, tmp_path / "staged", "--trainer", "bridge", "--pp", 2)
+    assert "PP above 1" in str(report)
 
 
 @pytest.mark.slow
