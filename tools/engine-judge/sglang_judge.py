@@ -74,6 +74,7 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
         loaded.allow(unfilled=r"\.w(13|2)_weight_bias$")  # MXFP4's experts always have these, as zeros.
     if type(model).__name__.startswith("MiniMaxM3"):
         loaded.allow(unfilled=r"\.post_layernorm\.")  # SGLang builds this norm, which the release lacks.
+        model.vision_tower.vision_model.post_layernorm = None
     if getattr(model, "has_vision", True) is False:  # It builds Llama 4's tower only on request.
         loaded.allow(unread=r"^(vision_model|multi_modal_projector)\.")
     loaded.unread = [name for name in loaded.unread if not repeats_a_scale(name, dict(weights))]
