@@ -94,6 +94,18 @@ OTHER_HEADS = dict(attention_type="sliding_attention", num_attention_heads=4)
 GEMMA4 = HEADS | dict(global_head_dim=128, layer_types=["sliding_attention", "full_attention"])
 GEMMA4_TOWER = dict(hidden_size=128, intermediate_size=256, head_dim=64)
 GEMMA4_AUDIO = dict(hidden_size=128, num_hidden_layers=1, num_attention_heads=2, output_proj_dims=128)
+CHANNEL_DELTA = dict(
+    layer_types=["linear_attention", "deepseek_sparse_attention"],
+    mlp_layer_types=["dense", "sparse"],
+    linear_attn_config=dict(num_heads=2, head_dim=128, short_conv_kernel_size=4, gate_lower_bound=-5.0)
+    | dict(kda_layers=[0], full_attn_layers=[1]),
+    qk_rope_head_dim=0,
+    index_head_dim=128,
+    index_kpool=4,
+    hc_mult=4,
+    swiglu_limit=10.0,
+    rms_norm_eps=1e-5,  # vLLM has no other in KDA.
+)
 SIZES = {
     "arcee": HEADS,
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
@@ -105,6 +117,7 @@ SIZES = {
     "exaone4": HEADS,
     "exaone4_5": HEADS | TOWER,
     "exaone_moe": HEADS | EXPERTS | SIGMOID,
+    "falcon_h1": HEADS | dict(mamba_d_ssm=512, mamba_n_heads=128, mamba_n_groups=8, mamba_d_state=16),
     "gemma": HEADS,
     "gemma2": HEADS,
     "gemma3": HEADS | TOWER,
@@ -124,6 +137,7 @@ SIZES = {
     "glm4_moe_lite": LATENT | EXPERTS | MTP,
     "glm4v": TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
     "glm4v_moe": HEADS | EXPERTS | TOWER | mrope([8, 4, 4], partial_rotary_factor=0.5),
+    "glm5_next": LATENT | EXPERTS | SIGMOID | EVERY_TOKEN | TOWER | CHANNEL_DELTA,
     "glm_moe_dsa": DEEPSEEK | EVERY_TOKEN,
     "glm_ocr": HEADS | TOWER | mrope([16, 8, 8], partial_rotary_factor=1.0),
     "gpt_oss": HEADS | NARROW | dict(rms_norm_eps=1e-5),
@@ -240,6 +254,7 @@ RELEASED_KEYS = {
     "glm_ocr": dict(attention_bias=False),
     "gemma2": dict(hidden_act="gelu_pytorch_tanh"),
     "gemma4_unified": dict(hidden_size_per_layer_input=0),
+    "glm5_next": dict(mhc=True, mla_use_nope=True, index_kpool_compress=True, indexer_rope_interleave=True),
     "kimi_k25": dict(moe_layer_freq=1, architectures=["DeepseekV3ForCausalLM"]),
     "qwen4_exp": dict(full_attention_interval=2),
     "step3p7": dict(architectures=["Step3p5ForCausalLM"]),

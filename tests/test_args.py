@@ -19,7 +19,7 @@ SIZES = """model_type text_config vision_config vocab_size hidden_size intermedi
     num_attention_heads max_position_embeddings moe_intermediate_size num_experts num_local_experts
     n_routed_experts moe_num_experts""".split()
 NO_DEFAULT = dict.fromkeys(["deepseek_v2", "dots1"], ["num_experts_per_tok"])
-HEADS = dict(helium=40)  # A multiple of its default number of KV heads.
+HEADS = dict(glm5_next=64, helium=40)  # A multiple of its default number of KV heads.
 
 
 def flags_of(model, *options):

@@ -49,6 +49,7 @@ FAMILIES = {
     "exaone4": {},
     "exaone4_5": {},
     "exaone_moe": {},
+    "falcon_h1": {},
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,
     "gemma4": dict(num_global_key_value_heads=2),
@@ -56,6 +57,7 @@ FAMILIES = {
     "glm4_moe": MTP,
     "glm4_moe_lite": MTP,
     "glm4v_moe": GLM4V,
+    "glm5_next": {},
     "glm_moe_dsa": dict(indexer_rope_interleave=True),
     "gpt_oss": {},
     "hy_v3": {},
@@ -71,7 +73,7 @@ FAMILIES = {
     "mistral": {},
     "mistral3": MISTRAL3,
     "muse_glimmer": {},
-    "nemotron_h": {},
+    "nemotron_h": dict(layer_norm_epsilon=1e-5, time_step_min=1e-9),
     "olmoe": {},
     "qwen2": {},
     "qwen2_5_omni": {},
@@ -95,6 +97,8 @@ FAMILIES = {
 }
 # Bridge builds these from a run_config.yaml, and has no import for them. Other files judge their logits.
 NOT_IMPORTED = {"minimax_m3", "minimax_m3_vl_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
+# Above that, Bridge can neither save nor load it: its ranks all claim to own the norms.
+TP = dict(falcon_h1=1)
 
 
 def model(family, to):
@@ -144,7 +148,7 @@ def weight_keys(dist):
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
     stages = 1 if family.startswith("qwen4") or family == "gemma4_text" else 2  # Bridge has none for these.
-    sizes = ["--tp", usual_tp(family), "--pp", stages, *expert_parallel(hf)]
+    sizes = ["--tp", TP.get(family, usual_tp(family)), "--pp", stages, *expert_parallel(hf)]
     dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
@@ -153,14 +157,14 @@ def assert_bridge_builds_it_from_the_run_config(bridge, family, folder):
     hf = model(family, folder / "hf")
     dist = to_dist(hf, folder / "dist")
     printed = bridge_judge(bridge, "autoload", dist, "--hf", hf)
-    # The attention of Gemma 3 with its tower needs Transformer Engine, and Mamba its kernels.
-    assert ("tensors equal" if family in ("gemma3", "nemotron_h") else "logits agree") in printed, printed
+    # The attention of Gemma 3 with its tower needs Transformer Engine.
+    assert ("tensors equal" if family == "gemma3" else "logits agree") in printed, printed
 
 
 def assert_zoo_reads_bridges_save(bridge, family, folder):
     hf, saved = in_bf16(model(family, folder / "hf")), folder / "saved"
     original = {name: tensor.clone() for name, tensor in read_hf(hf).items()}
-    bridge_judge(bridge, "import", hf, saved, "--tp", usual_tp(family), *expert_parallel(hf))
+    bridge_judge(bridge, "import", hf, saved, "--tp", TP.get(family, usual_tp(family)), *expert_parallel(hf))
     # Bridge's loader passes over keys that it does not know, so `check` would not see one too many.
     assert weight_keys(to_dist(hf, folder / "dist")) == weight_keys(saved)
     write_hf(hf, {name: torch.zeros_like(tensor) for name, tensor in original.items()})

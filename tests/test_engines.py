@@ -47,6 +47,7 @@ SAMPLE = {
     "exaone4 fp8 all": [],
     "exaone4_5 fp8 all": [],
     "exaone_moe fp8 all": [],
+    "falcon_h1 fp8 all": [],
     "gemma fp8 all": [],
     "gemma2 int4 all": [],
     "gemma3 int4 all": [],
@@ -60,6 +61,8 @@ SAMPLE = {
     "glm4_moe_lite fp8 mtp": [],
     "glm4v fp8 layer": [],
     "glm4v_moe fp8 all": [],
+    "glm5_next fp8 all": [],
+    "glm5_next int4 experts": [("vllm", None)],
     "glm_moe_dsa nvfp4 all": [],
     "glm_ocr fp8 mtp": [],
     "gpt_oss mxfp4 all": [],
@@ -137,7 +140,7 @@ def cases():
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
             if (scheme, choice) == ("mxfp4", "layer") and re.match(
-                "ernie4_5_moe|glm4v|kimi|nemo|step", family
+                "ernie4_5_moe|glm4v|glm5|kimi|nemo|step", family
             ):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"

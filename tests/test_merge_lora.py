@@ -66,6 +66,11 @@ CASES = {
     ),
     "an ungated MLP": ("arcee", dict(target_modules="all-linear")),
     "norms across heads": ("olmoe", EXPERTS | dict(modules_to_save=["q_norm"])),
+    "gates of linear attention": (
+        "glm5_next",
+        EXPERTS | dict(target_modules=["q_proj", "b_proj", "f_a_proj", "g_b_proj", "q_b_proj", "wk"]),
+    ),
+    "factors after the adapter": ("falcon_h1", dict(target_modules=["in_proj", "k_proj", "gate_proj"])),
     "a tower with a merger": ("glm4v_moe", EXPERTS | dict(target_modules=["q_proj", "qkv", "merger.proj"])),
     "a gate on attention": ("muse_glimmer", dict(target_modules=[*PROJECTIONS, "vision_projection"])),
     "a gate for each head": ("step3p7", EXPERTS | dict(target_modules=r".*(language.*_proj|mlp\.fc1)")),

@@ -125,7 +125,7 @@ def test_a_changed_config(name, tmp_path):
 
 def test_a_changed_argument(tmp_path):
     rng, unnoticed = random.Random(13), set(CATALOG["understood"])
-    runs = [(name, "megatron") for name in [*SAMPLE, "deepseek_v4"]] + [("deepseek_v4", "miles")]
+    runs = [(name, "megatron") for name in [*SAMPLE, "deepseek_v4", "glm5_next"]] + [("deepseek_v4", "miles")]
     for name, trainer in runs:
         (tmp_path / name).mkdir(exist_ok=True)
         model, run = trained(name, tmp_path / name, trainer)
@@ -141,6 +141,8 @@ def test_a_changed_argument(tmp_path):
             change = dict.fromkeys(spellings, other_than(value, "", rng))
             if "opposite" in entry:
                 change = {entry["opposite"]: args.get(entry["opposite"]) is False}
+            if isinstance(entry.get("default"), list):
+                change = {field: [2 * factor for factor in value]}
             if field == "moe_router_load_balancing_type":
                 change = {field: "sinkhorn"}
             write_args(run, args | change)

@@ -26,14 +26,15 @@ READ_BY_THE_PASS = """
     q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
     index_n_heads index_head_dim index_topk index_block_size index_topk_blocks index_local_blocks
     linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim
-    linear_conv_kernel_dim
-    hc_mult hc_eps hc_sinkhorn_iters o_groups o_lora_rank compress_rope_theta
+    linear_conv_kernel_dim linear_num_heads linear_head_dim linear_lower_bound
+    hc_mult hc_eps hc_sinkhorn_iters index_kpool o_groups o_lora_rank compress_rope_theta
     hc_count hc_lowrank ngram_size heads_per_ngram ple_conv_kernel_size
     indexer_n_heads indexer_head_dim indexer_budget indexer_compress_ratio
     layer_norm_epsilon mlp_hidden_act mamba_num_heads mamba_head_dim n_groups ssm_state_size conv_kernel
     time_step_min topk_method embedding_multiplier attention_multiplier residual_multiplier logits_scaling
     post_norm_eps qk_scale_factor output_multiplier
     attention_chunk_size attn_temperature_tuning attn_scale floor_scale
+    mamba_n_heads mamba_n_groups mamba_d_state mamba_d_conv mamba_d_ssm mamba_expand mamba_norm_before_gate
     num_experts_per_tok moe_k n_group topk_group norm_topk_prob routed_scaling_factor router_scaling_factor
 """.split()
 

@@ -5,9 +5,11 @@
 //! device reads when it needs them or, given a [`Device::schedule`], ahead of that. Callers check
 //! shapes; a device may rely on them.
 
+mod channel_delta;
 mod compressed;
 pub mod cpu;
 pub mod cuda;
+mod key_pools;
 mod keyed_gate;
 mod router;
 mod state_space;
@@ -19,9 +21,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub use self::channel_delta::ChannelDeltaRule;
 pub use self::compressed::{Entries, RunPooling, WindowAttention};
 use self::compressed::{HostEntries, QuerySizes};
 pub use self::cpu::{BlockChoice, BlockScore, Cpu};
+pub use self::key_pools::KeyPools;
 pub use self::router::{Groups, Router, Score};
 pub use self::state_space::{StateSizes, StateSpace};
 pub use self::streams::StreamWeights;
@@ -160,6 +164,16 @@ pub trait Device {
         self.upload(&values, x.columns)
     }
 
+    /// Multiplies each column by its factor.
+    fn scale_columns(&self, x: &mut Matrix, factors: &[f32]) -> Result<()> {
+        let mut values = self.values(x)?;
+        let scale =
+            |row: &mut [f32]| row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+        values.par_chunks_mut(x.columns).for_each(scale);
+        *x = self.upload(&values, x.columns)?;
+        Ok(())
+    }
+
     /// The given columns of one or two matrices side by side.
     fn pick_columns(&self, x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
 
@@ -253,6 +267,21 @@ pub trait Device {
         self.upload(&mixed, queries.columns)
     }
 
+    /// As [`Device::select_keys`], by pools of keys. `gates` has the shape of `keys`.
+    fn select_pools(
+        &self,
+        queries: &Matrix,
+        keys: &Matrix,
+        gates: &Matrix,
+        weights: &Matrix,
+        pools: &KeyPools,
+        length: usize,
+    ) -> Result<Matrix> {
+        let (queries, weights) = (self.values(queries)?, self.values(weights)?);
+        let (keys, gates) = (self.values(keys)?, self.values(gates)?);
+        self.upload(&pools.select([&queries, &keys, &gates, &weights], length)?, length)
+    }
+
     /// SiLU of a causal convolution of each column with its row of `taps` [columns, width], whose
     /// last entry meets the current token.
     fn convolve(&self, x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
@@ -260,6 +289,19 @@ pub trait Device {
     /// The gated delta rule on rows `query + key + value` and `beta + alpha`, all head by head.
     /// Returns rows of `value_heads * value_size`.
     fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
+
+    /// KDA on rows `query + key + value`. `alpha` has the columns of one of them, and `beta` one for each head.
+    fn channel_delta_rule(
+        &self,
+        qkv: &Matrix,
+        alpha: &Matrix,
+        beta: &Matrix,
+        rule: &ChannelDeltaRule,
+        length: usize,
+    ) -> Result<Matrix> {
+        let (qkv, alpha, beta) = (self.values(qkv)?, self.values(alpha)?, self.values(beta)?);
+        self.upload(&rule.compute(&qkv, &alpha, &beta, length)?, rule.width())
+    }
 
     /// Mamba-2 on rows `z + x + B + C + dt`. Returns rows of `heads * head_size`.
     fn state_space(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {

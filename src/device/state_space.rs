@@ -39,7 +39,7 @@ impl StateSizes {
 /// `x`, `B` and `C` pass through a causal convolution and SiLU. Then for each head, from a zero state
 /// `S` [state_size, head_size], token by token, with `step = max(softplus(dt + dt_bias), least_step)`:
 /// `S = exp(-exp(a_log) * step) * S + step * B ⊗ x`; `y = C·S + skip * x`.
-/// The result is the RMSNorm of `y * silu(z)` within each group.
+/// The result is the RMSNorm of `y * silu(z)` within each group, unless the last fields say otherwise.
 #[derive(Clone, Debug)]
 pub struct StateSpace {
     pub sizes: StateSizes,
@@ -50,8 +50,10 @@ pub struct StateSpace {
     pub dt_bias: Tensor,
     pub least_step: f32,
     pub skip: Tensor,
-    /// [inner].
-    pub norm_scale: Tensor,
+    /// [inner]. Without it there is no norm.
+    pub norm_scale: Option<Tensor>,
+    /// Whether the norm takes `y` alone, and `silu(z)` multiplies its result.
+    pub norm_before_gate: bool,
     pub epsilon: f32,
 }
 
@@ -59,7 +61,8 @@ impl StateSpace {
     /// From rows of [`StateSizes::inputs`] to rows of [`StateSizes::inner`], in sequences of `length`.
     pub(super) fn compute(&self, rows: &[f32], length: usize) -> Result<Vec<f32>> {
         let StateSizes { heads, head_size, groups, .. } = self.sizes;
-        let (by_head, scale) = (self.scan(rows, length)?, self.norm_scale.to_f32()?);
+        let by_head = self.scan(rows, length)?;
+        let scale = self.norm_scale.as_ref().map_or(Ok(Vec::new()), Tensor::to_f32)?;
         let (inner, inputs) = (self.sizes.inner(), self.sizes.inputs());
         let mut out = vec![0.0; by_head.len()];
         out.par_chunks_mut(inner).enumerate().for_each(|(row, out)| {
@@ -67,11 +70,19 @@ impl StateSpace {
                 let run = row / length * heads + head;
                 out.copy_from_slice(&by_head[(run * length + row % length) * head_size..][..head_size]);
             }
-            out.iter_mut().zip(&rows[row * inputs..]).for_each(|(value, gate)| *value *= silu(*gate));
+            let gate = |out: &mut [f32]| {
+                out.iter_mut().zip(&rows[row * inputs..]).for_each(|(value, gate)| *value *= silu(*gate));
+            };
+            if !self.norm_before_gate {
+                gate(out);
+            }
             for (group, scale) in out.chunks_mut(inner / groups).zip(scale.chunks(inner / groups)) {
                 let mean = group.iter().map(|value| value * value).sum::<f32>() / group.len() as f32;
                 let unit = 1.0 / (mean + self.epsilon).sqrt();
                 group.iter_mut().zip(scale).for_each(|(value, scale)| *value *= unit * scale);
+            }
+            if self.norm_before_gate {
+                gate(out);
             }
         });
         Ok(out)

@@ -134,6 +134,7 @@ impl Layout {
         for alias in self.aliases_on(Side::Sharded) {
             sharded.extend(sharded.get(&alias.of).map(|tensor| (alias.name.clone(), tensor.clone())));
         }
+        self.add_initials(&mut sharded)?;
         Ok(sharded)
     }
 

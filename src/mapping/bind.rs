@@ -155,6 +155,11 @@ impl Layout {
         for alias in self.aliases_on(side) {
             unclaimed.remove(&*alias.name);
         }
+        for initial in &self.initials {
+            if initial.rule.form_in(side, tensors)?.is_some() {
+                unclaimed.remove(&*initial.key());
+            }
+        }
         unclaimed.retain(|name| !self.own_head.contains(*name));
         let (ignored, unknown): (Vec<&str>, Vec<&str>) =
             unclaimed.into_iter().partition(|name| side == Side::Hf && self.ignores(name).is_some());

@@ -127,6 +127,12 @@ impl<'a> Checker<'a> {
             Statement::Note(message) => self.expr(message),
             Statement::Copy { name, of, .. } => self.name(name).and_then(|()| self.name(of)),
             Statement::Ignore(name) | Statement::ExtraState(name) => self.name(name),
+            Statement::Initial { rule, value } => {
+                let item = &rule.sharded[0].items[0];
+                self.name(&item.name)?;
+                item.axes().try_for_each(|axis| self.axis(axis))?;
+                self.expr(value)
+            }
             Statement::Rule(rule) => {
                 rule.hf.iter().chain(&rule.sharded).flat_map(|form| &form.items).try_for_each(|item| {
                     self.name(&item.name)?;

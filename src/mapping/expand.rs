@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::algebra;
 use super::eval::{Evaluator, Locals};
-use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Layout, Rule, Slot};
+use super::layout::{Alias, ExtraState, Form, INDEX, Ignored, Initial, Layout, Rule, Slot};
 use super::span::Span;
 use super::syntax::{self, Body, DefinitionKind, Expr, Factor, LayerMark, Name, NamePart, Statement};
 use super::terms::{Head, Layer, LayerKeys, Section, Segment, Side};
@@ -46,7 +46,7 @@ struct Expansion<'a> {
     preferred_form: String,
     layout: Layout,
     tensors: usize,
-    /// By the rule's place in the layout.
+    /// By the number of rules and initial tensors before the owner.
     owners: HashMap<Claim, usize>,
     /// Where each alias of the layout names its original.
     originals: Vec<&'a Span>,
@@ -203,6 +203,7 @@ impl<'a> Expansion<'a> {
                 let module = self.name(&place.sharded, module, locals)?;
                 self.layout.states.push(ExtraState { module, section, layer, experts: None });
             }
+            Statement::Initial { rule, value } => self.initial(rule, value, locals, place)?,
             Statement::Rule(rule) => self.rule(rule, locals, place)?,
         }
         Ok(())
@@ -328,9 +329,39 @@ impl<'a> Expansion<'a> {
         Ok(())
     }
 
+    fn initial(
+        &mut self,
+        rule: &'a syntax::Rule,
+        value: &'a Expr,
+        locals: &mut Locals<'a>,
+        place: &Place,
+    ) -> Result<()> {
+        let Place { section, layer, .. } = *place;
+        if layer.is_some_and(|layer| layer.stacked) {
+            return Err(rule.span.error("an initial tensor cannot be in stacked layers"));
+        }
+        let Value::Number(number) = self.evaluator.eval(value, locals)? else {
+            return Err(value.span.error("an initial value must be a number"));
+        };
+        let sharded = self.forms(&rule.sharded, &place.sharded, locals)?;
+        let made = Rule {
+            role: rule.role,
+            section,
+            layer,
+            hf: Vec::new(),
+            sharded,
+            minus_one: false,
+            spares: Vec::new(),
+            unchanged: false,
+        };
+        self.claim(&made, &rule.span)?;
+        self.layout.initials.push(Initial { rule: made, value: number as f32 });
+        Ok(())
+    }
+
     /// Refuses a rule that names a tensor of another rule, or one of its own twice.
     fn claim(&mut self, rule: &Rule, span: &Span) -> Result<()> {
-        let number = self.layout.rules.len();
+        let number = self.layout.rules.len() + self.layout.initials.len();
         for side in [Side::Hf, Side::Sharded] {
             let layer = rule.stack(side).map_or(0, |layer| layer.index);
             for form in rule.forms(side) {

@@ -105,6 +105,14 @@ pub struct Alias {
     pub optional: bool,
 }
 
+/// A tensor that only the sharded side has.
+#[derive(Clone, Debug)]
+pub(super) struct Initial {
+    /// Has one tensor, and no Hugging Face form.
+    pub rule: Rule,
+    pub value: f32,
+}
+
 /// A module that has an `_extra_state`.
 #[derive(Clone, Debug)]
 pub(super) struct ExtraState {
@@ -149,6 +157,7 @@ pub struct Layout {
     pub aliases: Vec<Alias>,
     /// What the mapping wants a user of the sharded side to know.
     pub notes: Vec<String>,
+    pub(super) initials: Vec<Initial>,
     pub(super) ignored: Vec<Ignored>,
     /// The modules that have an `_extra_state` and no weight.
     pub(super) states: Vec<ExtraState>,
@@ -171,6 +180,7 @@ impl Layout {
         self.rules.retain(|rule| stays(rule.section));
         self.aliases.retain(|alias| stays(alias.section));
         self.ignored.retain(|ignored| stays(ignored.section));
+        self.initials.retain(|initial| stays(initial.rule.section));
         self.states.retain(|state| stays(state.section));
         self.refusals.retain(|(section, _)| stays(*section));
         self

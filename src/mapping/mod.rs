@@ -17,6 +17,7 @@ mod evidence;
 mod expand;
 mod family;
 mod head;
+mod initial;
 mod keys;
 mod layout;
 mod library;

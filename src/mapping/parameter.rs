@@ -206,7 +206,7 @@ impl Layout {
     /// In the order of the rules, with the copies last.
     fn written_keys(&self) -> Result<Vec<Key<'_>>> {
         let slots =
-            self.rules.iter().flat_map(|rule| rule.sharded[0].slots.iter().map(move |slot| (rule, slot)));
+            self.sharded_rules().flat_map(|rule| rule.sharded[0].slots.iter().map(move |slot| (rule, slot)));
         let mut keys: Vec<Key> = slots.flat_map(|(rule, slot)| keys_of(rule, slot)).collect();
         let originals: BTreeMap<_, _> =
             keys.iter().map(|key| ((&key.text, key.place_in_stack()), key)).collect();
@@ -305,7 +305,7 @@ impl Layout {
     pub fn outlines(&self, is_wanted: impl Fn(Section) -> bool) -> BTreeSet<String> {
         let copies = self.aliases_on(Side::Sharded).filter(|alias| is_wanted(alias.section));
         let mut names: Vec<String> = copies.map(|alias| alias.name.clone()).collect();
-        for rule in self.rules.iter().filter(|rule| is_wanted(rule.section)) {
+        for rule in self.sharded_rules().filter(|rule| is_wanted(rule.section)) {
             names.extend(rule.sharded.iter().flat_map(|form| &form.slots).map(|slot| slot.name(0)));
             names.extend(self.names_in_memory(rule));
         }

@@ -91,7 +91,7 @@ impl Layout {
     pub fn stored(&self) -> Result<BTreeMap<String, Stored>> {
         // What each rule says of a key: one rule for each layer of a stack.
         let mut by_key = BTreeMap::<String, Vec<Stored>>::new();
-        for rule in &self.rules {
+        for rule in self.sharded_rules() {
             let layer = rule.layer;
             for slot in &rule.sharded[0].slots {
                 let axes = slot.axes[usize::from(slot.is_indexed())..].to_vec();

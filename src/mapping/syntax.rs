@@ -55,6 +55,7 @@ pub enum Statement {
     Note(Expr),
     Copy { side: Side, optional: bool, name: Name, of: Name },
     Ignore(Name),
+    Initial { rule: Rule, value: Expr },
     ExtraState(Name),
     Rule(Rule),
 }

@@ -196,7 +196,9 @@ pub fn check(
 
 fn layer_keys(given: &Flags, expected: &Flags, whole: bool) -> Option<LayerKeys> {
     // slime's specs for linear attention ask for a key per layer by themselves.
-    if table::layer_keys(given) == LayerKeys::PerLayer || expected.contains_key(table::LINEAR_LAYERS) {
+    if table::layer_keys(given) == LayerKeys::PerLayer
+        || [table::LINEAR_LAYERS, table::BESIDE_MAMBA].iter().any(|flag| expected.contains_key(*flag))
+    {
         return Some(LayerKeys::PerLayer);
     }
     (whole || given.contains_key(table::MOE_LAYERS)).then_some(LayerKeys::Stacked)

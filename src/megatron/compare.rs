@@ -244,13 +244,20 @@ impl Resolved {
             When::ScaledRope => self.has("--use-rope-scaling"),
             When::Yarn => self.get("--position-embedding-type") == "yarn",
             When::Stretched => stretches(self) || stretches(run),
-            When::Mamba => self.get(HYBRID_PATTERN).as_str().is_some_and(|letters| letters.contains('M')),
+            When::Mamba => {
+                self.has(table::BESIDE_MAMBA)
+                    || self.get(HYBRID_PATTERN).as_str().is_some_and(|letters| letters.contains('M'))
+            }
             When::Mup => self.has("--use-mup"),
             When::Experts => experts,
             When::SoftmaxRouter => experts && self.get("--moe-router-score-function") == "softmax",
             When::SharedExpert => self.has("--moe-shared-expert-intermediate-size"),
-            When::DeltaNet => variant == "gated_delta_net",
+            When::DeltaNet => {
+                variant == "gated_delta_net"
+                    || self.get(HYBRID_PATTERN).as_str().is_some_and(|letters| letters.contains('K'))
+            }
             When::Streams => self.has("--enable-mhc-connections"),
+            When::KeyPools => self.get("--dsa-indexer-kpool").as_f64() > Some(1.0),
             When::Indexer => variant == "dsa" || self.has_compressed_attention(),
             When::Compressed => variant == "dsv4_hybrid",
             When::CompressedBySpec => variant == "dsv4",

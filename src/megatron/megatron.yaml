@@ -94,6 +94,13 @@ understood:
   dsa_indexer_rope_interleaved:
     {meaning: the indexer's RoPE on neighbouring pairs, default: false, when: Indexer}
   dsa_indexer_k_norm_epsilon: {meaning: the indexer's norm epsilon, when: Indexer}
+  dsa_indexer_kpool: {meaning: pooled keys in the indexer, default: 1, when: Indexer}
+  no_dsa_indexer_kpool_always_select_tail:
+    meaning: indexer without the last pool
+    default: false
+    when: KeyPools
+    also: [disable_dsa_indexer_kpool_always_select_tail]
+    opposite: dsa_indexer_kpool_always_select_tail
   csa_window_size: {meaning: window of compressed attention, default: 128, when: Compressed}
   csa_compress_rotary_base: {meaning: RoPE base beside a compressor, default: 40000, when: Compressed}
   csa_dense_mode: {meaning: compressed attention without an indexer, default: false, when: Compressed}
@@ -148,6 +155,18 @@ understood:
   use_gated_attention: {meaning: slime's older flag for gated attention, default: false, when: Never}
 
   # Only some trainers have these flags, so a mapping states them with --zoo- in front.
+  kda_two_stage_gates: {meaning: KDA's low-rank gates, default: false, also: [zoo_kda_two_stage_gates]}
+  kda_lower_bound: {meaning: the floor of KDA's decay, also: [zoo_kda_lower_bound]}
+  embedding_multiplier: {meaning: factor on the embedding, default: 1, also: [zoo_embedding_multiplier]}
+  lm_head_multiplier: {meaning: factor on the logits, default: 1, also: [zoo_lm_head_multiplier]}
+  key_multiplier: {meaning: factor on the keys, default: 1, also: [zoo_key_multiplier]}
+  attention_in_multiplier: {meaning: factor on attention's input, default: 1, also: [zoo_attention_in_multiplier]}
+  attention_out_multiplier: {meaning: factor on attention's output, default: 1, also: [zoo_attention_out_multiplier]}
+  ssm_in_multiplier: {meaning: factor on Mamba's input, default: 1, also: [zoo_ssm_in_multiplier]}
+  ssm_out_multiplier: {meaning: factor on Mamba's output, default: 1, also: [zoo_ssm_out_multiplier]}
+  ssm_multipliers: {meaning: factors within Mamba, default: [1, 1, 1, 1, 1], also: [zoo_ssm_multipliers]}
+  mlp_multipliers: {meaning: factors within the MLP, default: [1, 1], also: [zoo_mlp_multipliers]}
+  d_conv: {meaning: width of Mamba's convolution, default: 4, when: Mamba, also: [zoo_d_conv]}
   beta_fast: {meaning: YaRN's beta_fast in latent attention, default: 32, also: [zoo_beta_fast]}
   beta_slow: {meaning: YaRN's beta_slow in latent attention, default: 1, also: [zoo_beta_slow]}
   original_max_position_embeddings:
@@ -185,6 +204,9 @@ understood:
 
   # The forward pass reads these. The tensors, or the flags above, show the same.
   zoo_rope_from_config: {meaning: RoPE as config.json has it, default: false, when: Never}
+  zoo_mtp_one_stream: {meaning: MTP layers without hyper-connections, default: false, when: Never}
+  zoo_mamba_beside_attention: {meaning: Mamba beside attention, default: false, when: Never}
+  zoo_mamba_without_norm: {meaning: Mamba without a norm, default: false, when: Never, opposite: rmsnorm}
   zoo_post_layernorms: {meaning: norms after attention and the MLP, default: false, when: Never}
   zoo_only_post_layernorms: {meaning: norms after each block and none before, default: false, when: Never}
   zoo_dense_mtp_windows:
@@ -241,7 +263,6 @@ understood:
   activation_func_tanh_clamp_scale: {meaning: soft limit in the activation}
   activation_func_tanh_clamp_scale_linear: {meaning: soft limit in the activation}
   dsa_indexer_mode: {meaning: kind of indexer, default: standard, when: Indexer}
-  dsa_indexer_kpool: {meaning: pooled keys in the indexer, default: 1, when: Indexer}
   no_dsa_indexer_scoring_relu:
     meaning: indexer without ReLU
     default: false
@@ -259,7 +280,9 @@ understood:
     {meaning: "gate and up rows in turns, which only Megatron 0.21 arranges as it loads", when: SharedExpert}
 
 # Of fields that Megatron's newest parser lacks.
-defaults: {hybrid_attention_ratio: 0, hybrid_mlp_ratio: 0, lora_rank: 0, decoder_sparse_step: 1}
+defaults: {hybrid_attention_ratio: 0, hybrid_mlp_ratio: 0, lora_rank: 0, decoder_sparse_step: 1,
+  falconh1_ratio: 1, use_mamba: true, use_attention: true, use_mlp: true, conv_bias: true, norm_before_gate: false,
+  D_has_hdim: false}
 
 harmless: [
   # Parallelism, and the overlap of its traffic.
@@ -298,10 +321,12 @@ harmless: [
   no_weight_decay_cond_type, kd_config, teacher*, distill_*, restore_modelopt_state,
   # Sizes of features that a setting above turns on.
   mup_width_mult, mhc_*, wide_residual_*, moe_shortcut_*, use_mamba_*, gdp_*, csa_compress_ratios, dsv4_mode,
+  kda_safe_gate, kda_disable_fp8,
+  A_init_*, conv_init, dt_min, dt_max, dt_init*, dt_scale, expand, chunk_size, d_inner, falconh1_stack_spec,
   ple_seed, ple_unigram_vocab_size, ple_freeze_*, ple_embedding_sharding, qsa_force_sparse, qwen4_mrope,
   mamba_chunk_size, mamba_replay_*, keep_mtp_spec_in_bf16,
   is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern,
-  relative_attention_*, add_position_embedding, dsa_indexer_kpool_*, linear_attention_type,
+  relative_attention_*, add_position_embedding, linear_attention_type,
   # Bridge's names for what each layer's window says too.
   layer_types, mtp_layer_types,
   # Other kinds of model, and what older versions saved.

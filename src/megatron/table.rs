@@ -20,6 +20,8 @@ pub const LINEAR_LAYERS: &str = "--linear-attention-freq";
 pub const WINDOW_LAYERS: &str = "--window-attn-skip-freq";
 pub const NO_ROPE_LAYERS: &str = "--no-rope-freq";
 pub const HYBRID_PATTERN: &str = "--hybrid-layer-pattern";
+/// A trainer's own stack of layers, which has a key for each.
+pub const BESIDE_MAMBA: &str = "--zoo-mamba-beside-attention";
 /// Bounds the lists that have an item for each layer.
 pub const MAX_LAYERS: usize = 1 << 16;
 
@@ -50,6 +52,8 @@ pub enum When {
     DeltaNet,
     /// Hyper-connections.
     Streams,
+    /// An indexer that chooses pools of keys.
+    KeyPools,
     Indexer,
     /// Megatron-Core's compressed attention.
     Compressed,
@@ -183,7 +187,8 @@ pub fn layers(flags: &Flags) -> usize {
 pub fn layer_keys(flags: &Flags) -> LayerKeys {
     let is_mixed = |value: &Value| value.is_array() || as_integer(value).is_some_and(|period| period > 1);
     let per_layer = [MOE_LAYERS, LINEAR_LAYERS].iter().any(|flag| flags.get(*flag).is_some_and(is_mixed));
-    if per_layer || flags.contains_key(HYBRID_PATTERN) { LayerKeys::PerLayer } else { LayerKeys::Stacked }
+    let has_own_stack = flags.contains_key(HYBRID_PATTERN) || flags.contains_key(BESIDE_MAMBA);
+    if per_layer || has_own_stack { LayerKeys::PerLayer } else { LayerKeys::Stacked }
 }
 
 /// Makes flags ask for these keys, if there is a choice, without changing the model that they describe.
@@ -208,5 +213,5 @@ pub fn has_paired_layers(flags: &Flags) -> bool {
     letters
         .as_bytes()
         .chunks(2)
-        .all(|pair| matches!(pair, [b'*' | b'G' | b'+' | b'D' | b'W' | b'C' | b'H', b'-' | b'E']))
+        .all(|pair| matches!(pair, [b'*' | b'G' | b'K' | b'+' | b'D' | b'W' | b'C' | b'H', b'-' | b'E']))
 }

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::LowRank;
 use super::block_indexer::BlockIndexer;
 use super::expert_table::ExpertTable;
+use super::key_pools::Pooling;
 use super::keys_values::{Sharing, Values};
 use super::query_scale::QueryScale;
 use super::rope::Rotary;
@@ -77,6 +78,8 @@ pub struct Projection {
     /// Where its rows come from, in order.
     pub parts: Vec<WeightRows>,
     pub bypass: Option<Bypass>,
+    /// Constants by which its outputs are multiplied last. Routed experts have none.
+    pub factors: Option<Vec<f32>>,
 }
 
 /// An unmerged adapter: a projection's output gains `up(down(x))`.
@@ -98,7 +101,7 @@ pub struct WeightRows {
 impl Projection {
     pub fn new(name: String, weight: Tensor, bias: Option<Tensor>) -> Self {
         let parts = vec![WeightRows { name, rows: 0..weight.shape()[0], weight: weight.clone() }];
-        Self { linear: Linear { weight, bias }, parts, bypass: None }
+        Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None }
     }
 
     pub fn outputs(&self) -> usize {
@@ -107,6 +110,11 @@ impl Projection {
 
     pub fn inputs(&self) -> usize {
         self.linear.weight.shape()[1]
+    }
+
+    /// Gives each output a factor.
+    pub fn multiply(&mut self, factors: Vec<f32>) {
+        self.factors = factors.iter().any(|factor| *factor != 1.0).then_some(factors);
     }
 
     /// One projection whose outputs are those of all, side by side.
@@ -118,7 +126,7 @@ impl Projection {
         let biased = all.iter().any(|each| each.linear.bias.is_some());
         let bias = biased.then(|| stack_rows(all.iter().map(bias).collect())).transpose()?;
         let parts = all.iter().flat_map(|each| each.parts.clone()).collect();
-        Ok(Self { linear: Linear { weight, bias }, parts, bypass: None })
+        Ok(Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None })
     }
 
     /// An output layer, cut so that neither it nor the logits are ever whole in memory.
@@ -185,6 +193,8 @@ pub struct LatentAttention {
     /// Gives `latent + rotated`; the second is shared by all key heads.
     pub kv_down: Projection,
     pub kv_norm: Norm,
+    /// Whether transformers gives these two norms an epsilon of its own.
+    pub has_fixed_epsilon: bool,
     /// Gives `heads * (plain + value)`.
     pub kv_up: Projection,
     pub rotary: Rotary,
@@ -223,6 +233,8 @@ pub struct Indexer {
     pub weights: Projection,
     pub rotary: Rotary,
     pub keep: usize,
+    /// Present if it chooses pools of tokens. Its heads are then not rotated.
+    pub pooling: Option<Pooling>,
 }
 
 /// Gated DeltaNet.
@@ -243,6 +255,8 @@ pub struct DeltaNet {
 pub struct Mamba {
     pub input: Projection,
     pub space: StateSpace,
+    /// Whether transformers puts a floor under the time step, which Megatron never does.
+    pub has_floor: bool,
     pub output: Projection,
 }
 

@@ -5,6 +5,7 @@
 //! The same holds for the floor that transformers alone puts under Mamba's time step.
 
 use super::Network;
+use super::blocks::{LatentAttention, Mamba};
 use super::layer::Block;
 
 /// What transformers uses there and in the indexer, whatever `rms_norm_eps` is.
@@ -34,14 +35,15 @@ impl Network {
     pub(super) fn epsilon_note(&self) -> Option<String> {
         let mut blocks = self.layers.iter().flat_map(|layer| layer.blocks().map(move |block| (layer, block)));
         blocks.find_map(|(layer, block)| {
-            if let Block::Mamba(block) = block {
+            if let Block::Mamba(block @ Mamba { has_floor: true, .. }) = block {
                 return Some(format!(
-                    "transformers keeps Mamba's time step above time_step_min and Megatron does not, so their \
-                     results can differ however the model is converted. zoo computed with a floor of {}",
+                    "transformers keeps Mamba's time step above time_step_min or time_step_limit and Megatron does \
+                     not, so their results can differ however the model is converted. zoo computed with \
+                     a floor of {}",
                     block.space.least_step
                 ));
             }
-            let Block::Latent(block) = block else { return None };
+            let Block::Latent(block @ LatentAttention { has_fixed_epsilon: true, .. }) = block else { return None };
             let (model, used) = (layer.epsilon()?, block.kv_norm.epsilon);
             (model != FIXED_EPSILON).then(|| {
                 format!(

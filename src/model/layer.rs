@@ -8,8 +8,10 @@ use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
 use super::branches::Branch;
+use super::channel_delta::{ChannelDeltaNet, Factored};
 use super::compressed::{self, CompressedAttention};
 use super::gated_streams::Gates;
+use super::key_pools::Pooling;
 use super::layer_inputs::LayerInput;
 use super::ngrams::NGrams;
 use super::rope::Rotary;
@@ -37,6 +39,7 @@ pub enum Block {
     Grouped(GroupedAttention),
     Latent(LatentAttention),
     Compressed(CompressedAttention),
+    ChannelDelta(ChannelDeltaNet),
     Delta(DeltaNet),
     LayerInput(LayerInput),
     Mamba(Mamba),
@@ -64,11 +67,22 @@ macro_rules! projections {
             | Block::Mamba(Mamba { input, output, .. })
             | Block::Mlp(Mlp { up: input, down: output, .. }) => all.extend([input, output]),
             Block::Compressed(block) => all.extend(compressed::projections!(block)),
+            Block::ChannelDelta(ChannelDeltaNet { qkv, beta, alpha, gate, output, .. }) => {
+                all.extend([qkv, beta]);
+                for Factored { down, up } in [alpha, gate] {
+                    all.extend(down);
+                    all.push(up);
+                }
+                all.push(output);
+            }
             Block::Latent(LatentAttention { query_down, query, kv_down, kv_up, keys, output, .. }) => {
                 all.extend(query_down);
                 all.extend([query, kv_down, kv_up]);
-                if let Keys::Chosen(Indexer { query, key, weights, .. }) = keys {
+                if let Keys::Chosen(Indexer { query, key, weights, pooling, .. }) = keys {
                     all.extend([query, key, weights]);
+                    if let Some(Pooling { gate, .. }) = pooling {
+                        all.push(gate);
+                    }
                 }
                 all.push(output);
             }

@@ -6,15 +6,18 @@
 //! computes networks side by side on a device, and holds no weights.
 
 mod adapter;
+mod beside_mamba;
 mod block_indexer;
 pub mod blocks;
 pub mod branches;
+mod channel_delta;
 mod chunks;
 mod compressed;
 mod epsilon;
 mod expert_table;
 mod gated_streams;
 pub mod hf;
+mod key_pools;
 pub mod keys_values;
 pub mod layer;
 mod layer_inputs;

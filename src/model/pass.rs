@@ -102,6 +102,7 @@ impl Pass<'_> {
             Block::Grouped(block) => self.grouped_attention(block, x, kept),
             Block::Latent(block) => self.latent_attention(block, x, selected),
             Block::Compressed(block) => self.compressed_attention(block, x),
+            Block::ChannelDelta(block) => self.channel_delta_net(block, x),
             Block::Delta(block) => self.delta_net(block, x),
             Block::LayerInput(block) => self.layer_input(block, x, kept),
             Block::Mamba(block) => {
@@ -129,6 +130,9 @@ impl Pass<'_> {
         let mut y = self.device.linear(x, &projection.linear)?;
         if let Some(Bypass { down, up }) = &projection.bypass {
             self.device.add(&mut y, &self.device.linear(&self.device.linear(x, down)?, up)?)?;
+        }
+        if let Some(factors) = &projection.factors {
+            self.device.scale_columns(&mut y, factors)?;
         }
         Ok(y)
     }
@@ -236,8 +240,15 @@ impl Pass<'_> {
         let queries = self.project(&indexer.query, query_latent)?;
         let key = self.device.norm(&self.project(&indexer.key, x)?, &indexer.key_norm)?;
         let weights = self.project(&indexer.weights, x)?;
+        let gates = indexer.pooling.as_ref().map(|pooling| self.project(&pooling.gate, x)).transpose()?;
         if self.length <= indexer.keep {
             return Ok(None);
+        }
+        if let Some((pooling, gates)) = indexer.pooling.as_ref().zip(gates) {
+            return self
+                .device
+                .select_pools(&queries, &key, &gates, &weights, &pooling.pools, self.length)
+                .map(Some);
         }
         let layout = HeadLayout::end_to_end(weights.columns, 1, key.columns, 0);
         let rope = indexer.rotary.at(self.length)?;

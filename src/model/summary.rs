@@ -63,10 +63,31 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
         .chain(factors)
         .chain(layer.blocks().flat_map(block_settings))
         .collect();
+    all.extend(layer.blocks().filter_map(output_factors));
     // An MLP beside experts has their settings.
     all.sort();
     all.dedup();
     all
+}
+
+/// The factors on the outputs of a block's first linear layer, in words that no layout changes.
+fn output_factors(block: &Block) -> Option<(&'static str, String)> {
+    let (key, factors) = match block {
+        Block::Grouped(block) => {
+            ("key_multiplier", vec![block.qkv.factors.as_ref()?[*block.layout.keys.first()? as usize]])
+        }
+        Block::Mamba(block) => {
+            let (factors, mut end) = (block.input.factors.as_ref()?, 0);
+            let last_of_part = |(_, width): (&str, usize)| {
+                end += width;
+                factors[end - 1]
+            };
+            ("ssm_multipliers", block.space.sizes.parts().map(last_of_part).into())
+        }
+        Block::Mlp(mlp) => ("gate_multiplier", vec![mlp.up.factors.as_ref()?[0]]),
+        _ => return None,
+    };
+    Some((key, format!("{factors:?}")))
 }
 
 fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
@@ -97,13 +118,18 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
             all.push(("attention_scale", format!("{:.5e}", block.scale)));
             if let Keys::Chosen(indexer) = &block.keys {
                 all.push(("index_topk", indexer.keep.to_string()));
+                let pool_size = indexer.pooling.as_ref().map_or(1, |pooling| pooling.pools.size);
+                all.extend((pool_size > 1).then(|| ("index_kpool", pool_size.to_string())));
                 all.push(("indexer_norm_eps", format!("{:e}", indexer.key_norm.epsilon)));
-                all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
+                if indexer.rotary.size > 0 {
+                    all.push(("indexer_rope_interleave", indexer.rotary.interleaved.to_string()));
+                }
             }
         }
         Block::Compressed(block) => {
             all.extend(rope_settings(&block.rotary).into_iter().chain(block.settings()))
         }
+        Block::ChannelDelta(block) => all.extend(block.settings()),
         Block::Delta(block) => {
             if block.gate_activation == Activation::Sigmoid {
                 all.push(("output_gate_type", "sigmoid".into()));
@@ -115,6 +141,9 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
         Block::Mamba(block) => {
             all.push(("mamba_num_heads", block.space.sizes.heads.to_string()));
             all.push(("n_groups", block.space.sizes.groups.to_string()));
+            if block.space.norm_before_gate && block.space.norm_scale.is_some() {
+                all.push(("mamba_norm_before_gate", true.to_string()));
+            }
         }
         Block::Mlp(mlp) => all.extend(mlp_settings(mlp.nonlinearity)),
         Block::Moe(moe) => {

@@ -46,6 +46,9 @@ impl Model {
             }
         }
         changes.notes.extend(self.notes_on_source()?);
+        if let Ok(mapped) = &self.mapped {
+            changes.notes.extend(mapped.layout.note_on_trained(&self.stored.tensors)?);
+        }
         self.cast(dtype, &mut changes)?;
         Ok(changes)
     }

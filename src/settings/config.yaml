@@ -109,6 +109,8 @@ understood:
   index_skip_topk_offset: {type: count or null}
   index_topk_pattern: {type: name or list of name or null}
   indexer_types: {type: list of name or null}
+  index_kpool: {type: size}
+  index_kpool_always_select_tail: {type: flag or bit}
   indexer_rope_interleave: {type: flag or bit or null}
 
   compress_ratios: {type: list of count or null}
@@ -126,6 +128,9 @@ understood:
   linear_key_head_dim: {type: size}
   linear_value_head_dim: {type: size}
   linear_conv_kernel_dim: {type: size}
+  linear_num_heads: {type: size}
+  linear_head_dim: {type: size}
+  linear_attn_config: {type: object or null}
 
   hc_mult: {type: size}
   hc_sinkhorn_iters: {type: size}
@@ -159,6 +164,22 @@ understood:
   ssm_state_size: {type: size}
   n_groups: {type: size}
   conv_kernel: {type: size}
+  mamba_n_heads: {type: size}
+  mamba_n_groups: {type: size}
+  mamba_d_state: {type: size}
+  mamba_d_conv: {type: size}
+  mamba_d_ssm: {type: size or null}
+  mamba_expand: {type: size}
+  mamba_rms_norm: {type: flag or bit or null}
+  mamba_norm_before_gate: {type: flag or bit or null}
+  lm_head_multiplier: {type: number}
+  key_multiplier: {type: number}
+  attention_in_multiplier: {type: number}
+  attention_out_multiplier: {type: number}
+  ssm_in_multiplier: {type: number}
+  ssm_out_multiplier: {type: number}
+  ssm_multipliers: {type: list of number or null}
+  mlp_multipliers: {type: list of number or null}
   moe_latent_size: {type: size or null}
   moe_shared_expert_intermediate_size: {type: count or null}
 
@@ -197,8 +218,11 @@ defaults:
   attn_output_gate: true
   attn_type_list: 1
   full_attn_mod: 1
+  index_kpool_compress: true
   interpolate_factor: 1
   is_causal: true
+  mhc: true
+  mla_use_nope: true
   moe_every_n_layer: 1
   moe_gate: topk
   moe_layer_freq: 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import torch
@@ -15,6 +16,8 @@ from language_models import config_of, load_language_model
 
 TOKENS = 24
 TOLERANCE = 1e-4  # Of the largest error over the largest logit.
+# Tensors that Hugging Face lacks, so that no two imports are equal in them.
+DRAWN_AT_RANDOM = {"glm5_next": r"\.mtp\..*\.mapping_proj\.weight$"}
 OTHER_ARITHMETIC = {
     "gemma3": "its causal mask is an attention bias, which only Transformer Engine takes",
 }
@@ -50,6 +53,9 @@ def compare_tensors(loaded: Model, in_fp32: Model, in_bf16: Model, hf: Path) -> 
     """
     got, exact, rounded = (_tensors(model, _vocabulary(hf)) for model in (loaded, in_fp32, in_bf16))
     names = sorted(got.keys() | exact.keys())
+    if pattern := DRAWN_AT_RANDOM.get(transformers.AutoConfig.from_pretrained(hf).model_type):
+        # The loader must still have filled them: they start as NaN.
+        names = [name for name in names if not (re.search(pattern, name) and got[name].isfinite().all())]
     inexact = [name for name in names if not _equal(got.get(name), exact.get(name))]
     if wrong := [name for name in inexact if not _equal(got.get(name), rounded.get(name))]:
         raise SystemExit(f"{len(wrong)} of {len(names)} tensors differ from Bridge's import: {wrong[:8]}")

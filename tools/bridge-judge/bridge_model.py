@@ -81,6 +81,7 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
         # Sparse attention would round its indexer's head weights to bf16, and choose other tokens near a tie.
         settings["dsa_indexer_weights_proj_output_dtype"] = "fp32"
         settings["dsa_indexer_weights_proj_use_quantization"] = False
+        settings["dsa_indexer_kpool_use_quantization"] = False
     return settings
 
 
@@ -97,6 +98,8 @@ def build(bridge: AutoBridge, ranks: Ranks, dtype: torch.dtype, *, weights: bool
     settings = CPU_SETTINGS | ranks.settings() | precision(dtype)
     if ranks.tp > 1:
         settings["should_pad_vocab"] = True
+        # Sparse attention insists on it, and this family's config does not turn it on again.
+        settings["sequence_parallel"] = bridge.hf_pretrained.config.model_type == "glm5_next"
     for name, value in settings.items():
         if hasattr(config, name):
             setattr(config, name, value)

@@ -100,10 +100,6 @@ def _fill_names_left_empty() -> None:
         names["QuantizedTensor"] = type("QuantizedTensor", (), {})
 
 
-def _needs_gpu(*_args: Any, **_options: Any) -> None:
-    raise NotImplementedError("this kernel needs a GPU")
-
-
 def _replace_kernels() -> None:
     torch.cuda.set_device = lambda *_: None
     torch.cuda.is_current_stream_capturing = lambda: False
@@ -111,11 +107,10 @@ def _replace_kernels() -> None:
     _set("core.ssm.gated_delta_net.common", HAVE_FLA=True)  # Its deterministic mode is plain PyTorch.
     # The Hadamard kernel turns both sides of a dot product alike, so leaving it out changes no score.
     _set("core.transformer.experimental_attention_variant.csa", rotate_activation=lambda x: x)
-    # These two can then be built, loaded and saved, but not run.
-    _set("core.ssm.gated_delta_net.kda", HAVE_FLA=True, HAVE_FLA_KDA=True, chunk_kda=_needs_gpu)
+    for module, kernels in importlib.import_module("recurrent_kernels").BY_MODULE.items():
+        _set(module, **kernels)
     gated_norm = importlib.import_module("te_layers").ExtendedRMSNorm
     _set("core.ssm.mamba_mixer", HAVE_MAMBA_SSM=True, ExtendedRMSNorm=gated_norm)
-    _set("core.ssm.mamba_mixer", mamba_split_conv1d_scan_combined=_needs_gpu)
 
 
 def _import_bridge() -> None:

@@ -69,6 +69,9 @@ def load(config: Any, shared_experts: Any) -> tuple[Any, Load]:
                 type(model).__name__ == "GlmOcrForConditionalGeneration"
             ):  # It inherits them, and runs neither.
                 del model.visual.embeddings, model.visual.post_conv_layernorm
+            if type(model).__name__ == "FalconH1ForCausalLM":
+                for layer in model.model.layers:
+                    del layer.q_norm, layer.k_norm  # Made, and never used.
             loaded = watched_load(model, weights)
     if not any(".experts." in name and name.endswith("bias") for name, _ in weights):
         loaded.allow(unfilled=r"\.w(13|2)_weight_bias$")  # MXFP4's experts always have these, as zeros.
@@ -93,6 +96,10 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
     loaded.keep_to(stored.get("text_config", stored).get("num_hidden_layers"), job.draft)
     verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
     if job.reference and verdict.passes():
+        for module in model.modules():
+            # KDA's projections stay apart under compressed-tensors, and so must the plain model's.
+            if getattr(module, "do_fuse_qkvbfg", True) is False:
+                type(module)._can_fuse_proj = lambda *args: False
         plain_config = ModelConfig.from_server_args(server, job.reference, is_draft_model=job.draft)
         plain, plain_load = load(plain_config, shared_experts)
         verdict.faults["values differ"] = differing(model, plain, skip=plain_load.unfilled)

@@ -29,6 +29,7 @@ WANTED = re.compile(
     r"|gemma2?|gemma4_(causal|mm|unified)|mimo_v2(_nextn)?"
     r"|qwen4_exp(_mtp)?|minimax_m3(_vl)?"
     r"|glm4v|glm_ocr(_nextn)?|llava|ministral3|pixtral|qwen2_(audio|vl)|qwen3_(asr|omni_moe)"
+    r"|falcon_h1|glm5_next(_nextn)?"
     r"|glm4v_moe|hunyuan_v3(_nextn)?|kimi_k25|olmoe"
 )
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]

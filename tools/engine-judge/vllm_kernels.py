@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -167,6 +167,38 @@ def delta_rule(layer: Any, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor) -> No
         out[t] = (state * q[t, :, :, None]).sum(1) * layer.head_k_dim**-0.5
 
 
+def channel_delta_rule(
+    layer: Any, qkv_proj_states: Tensor, g1: Tensor, beta: Tensor, core_attn_out: Tensor, **kwargs: Any
+) -> None:
+    """KDA's convolution and recurrence. The last three are [1, tokens, heads, ...]."""
+    kernel, out = layer.conv1d.weight.reshape(qkv_proj_states.shape[-1], 1, -1), core_attn_out[0]
+    qkv = F.silu(F.conv1d(F.pad(qkv_proj_states.T, (kernel.shape[-1] - 1, 0)), kernel, groups=len(kernel))).T
+    q, k, v = qkv.reshape(len(out), 3, *out.shape[1:]).unbind(1)
+    q, k = (t * (t.square().sum(-1, True) + 1e-6).rsqrt() for t in (q, k))
+    rates = layer.A_log.reshape(-1, 1).exp() * (g1[0] + layer.dt_bias.reshape(out.shape[1:]))
+    decay, state = (layer.kda_lower_bound * rates.sigmoid()).exp(), torch.zeros(*out.shape[1:], out.shape[2])
+    for t in range(len(out)):
+        state = state * decay[t, :, :, None]
+        change = (v[t] - (state * k[t, :, :, None]).sum(1)) * beta[0, t, :, None].sigmoid()
+        state = state + k[t, :, :, None] * change[:, None]
+        out[t] = (state * q[t, :, :, None]).sum(1) * out.shape[2] ** -0.5
+
+
+class TorchInFp32:
+    """`torch`, for vLLM's plain hyper-connections, which insist on bf16."""
+
+    def __getattr__(self, name: str) -> Any:
+        return torch.float32 if name == "bfloat16" else getattr(torch, name)
+
+
+def plain_hyper_connection(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM's plain form leaves out the norm that its kernels apply to the last result."""
+    result = op.forward_native(*args, **kwargs)
+    if (weight := kwargs.get("norm_weight")) is None:
+        return result
+    return *result[:-1], F.rms_norm(result[-1], weight.shape, weight, kwargs["norm_eps"])
+
+
 def state_space(layer: Any, projected: Tensor, out: Tensor) -> None:
     """Mamba-2's convolution and recurrence. `out` is [tokens, heads * size]."""
     heads, inner, kernel = layer.num_heads, out.shape[1], layer.conv1d.weight
@@ -202,5 +234,12 @@ def use_reference_kernels(model: Any, config: Any) -> None:
     for module in model.modules():
         if isinstance(module, (LinearBase, VocabParallelEmbedding)):
             module.quant_method.apply = product
+        if type(module).__name__.startswith("MHC"):
+            module._forward_method = partial(plain_hyper_connection, module)
+            vars(sys.modules["vllm.model_executor.kernels.mhc.torch"])["torch"] = TorchInFp32()
+        if getattr(module, "fuse_qkv_rmsnorm", False):
+            module.fuse_qkv_rmsnorm = False
+        if hasattr(module, "in_proj_qkvbfg_a"):
+            module._forward = partial(channel_delta_rule, module)
         if getattr(module, "is_sparse", False) is True:
             module.is_sparse = False  # The same result, while an indexer may pick every token.

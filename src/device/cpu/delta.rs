@@ -37,7 +37,7 @@ pub fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize)
             let key = &row[(key_heads + group) * key_size..][..key_size];
             let value = &row[2 * key_heads * key_size + head * value_size..][..value_size];
             let decay = (-a_log[head].exp() * softplus(gates[value_heads + head] + dt_bias[head])).exp();
-            step(&mut state, [query, key, value], decay, sigmoid(gates[head]), out);
+            step(&mut state, [query, key, value], &[decay], sigmoid(gates[head]), out);
         }
     });
     Ok(by_rows(qkv.rows, value_heads * value_size, |row, out| {
@@ -48,14 +48,14 @@ pub fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize)
     }))
 }
 
-/// One token of one head. `out` starts at zero.
+/// One token of one head. `out` starts at zero. `decays` has one for each row of the state, or one for all.
 #[multiversion(targets("x86_64+avx2"))]
-fn step(state: &mut [f32], heads: [&[f32]; 3], decay: f32, beta: f32, out: &mut [f32]) {
+pub fn step(state: &mut [f32], heads: [&[f32]; 3], decays: &[f32], beta: f32, out: &mut [f32]) {
     let [query, key, value] = heads;
     let unit = |head: &[f32]| 1.0 / (sum_of_squares(head) + 1e-6).sqrt();
     let (query_scale, key_scale) = (unit(query) / (query.len() as f32).sqrt(), unit(key));
     let mut change = vec![0.0; value.len()];
-    for (row, key) in state.chunks_mut(value.len()).zip(key) {
+    for ((row, key), decay) in state.chunks_mut(value.len()).zip(key).zip(decays.iter().cycle()) {
         for (entry, recalled) in row.iter_mut().zip(&mut change) {
             *entry *= decay;
             *recalled += *entry * (key * key_scale);

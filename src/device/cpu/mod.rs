@@ -4,7 +4,7 @@
 //! Work is cut the same way for any number of threads, which therefore does not change the result.
 
 mod attention;
-mod delta;
+pub(super) mod delta;
 mod key_blocks;
 pub mod product;
 pub(super) mod vector;

@@ -478,7 +478,8 @@ fn state_spaces_and_squared_relu() {
             dt_bias: tensor_of(&[6], &[-9.0, -4.0, -2.0, 0.0, 1.0, 25.0]),
             least_step: 0.01,
             skip: tensor(5, &[6]),
-            norm_scale: tensor(6, &[sizes.inner()]),
+            norm_scale: Some(tensor(6, &[sizes.inner()])),
+            norm_before_gate: false,
             epsilon: 1e-2,
         };
         agree(&devices, &format!("a state of {state_size}"), |device| {

@@ -270,6 +270,11 @@ impl Cursor {
                 Statement::Copy { side, optional: word.as_str() == "optional", name, of: self.name()? }
             }
             "ignore" => Statement::Ignore(self.name()?),
+            "initial" => {
+                let rule = self.lone_tensor()?;
+                self.expect("=")?;
+                Statement::Initial { rule, value: self.expr()? }
+            }
             "extra_state" => Statement::ExtraState(self.name()?),
             other => match ROLES.into_iter().find(|(word, _)| *word == other) {
                 Some((_, role)) => Statement::Rule(self.rule(role)?),

@@ -49,6 +49,30 @@ impl Cursor {
         Ok(Spare { label, filling })
     }
 
+    /// One tensor with its shape, as a rule that keeps it as it is.
+    pub fn lone_tensor(&mut self) -> Result<Rule> {
+        let start = self.start();
+        let item = self.item()?;
+        let span = self.since(start);
+        let is_indexed = item.name.parts.iter().any(|part| matches!(part, NamePart::Axis(_)));
+        if item.shape.is_none() || is_indexed || item.axes().count() > MAX_COUNT {
+            return Err(
+                span.error(format!("this needs a plain name, and a shape of at most {MAX_COUNT} axes"))
+            );
+        }
+        let forms = vec![Form { span: span.clone(), name: None, items: vec![item] }];
+        let rule = Rule {
+            span,
+            role: Role::Param,
+            hf: forms.clone(),
+            sharded: forms,
+            minus_one: false,
+            spares: Vec::new(),
+        };
+        algebra::check(&rule)?;
+        Ok(rule)
+    }
+
     fn forms(&mut self) -> Result<Vec<Form>> {
         let mut forms = Vec::new();
         loop {

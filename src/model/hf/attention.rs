@@ -10,6 +10,7 @@ use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
 };
 use crate::model::epsilon::FIXED_EPSILON;
+use crate::model::key_pools::Pooling;
 use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
@@ -31,6 +32,8 @@ impl Reader<'_> {
             let inputs =
                 if scope.has("in_proj_qkvz.weight") { DeltaInputs::ByKeyHead } else { DeltaInputs::Apart };
             Block::Delta(delta_net(&scope, inputs, &self.config, self.hidden)?)
+        } else if attention.has("b_proj.weight") {
+            Block::ChannelDelta(self.channel_delta_net(&attention)?)
         } else if attention.has("kv_b_proj.weight") {
             Block::Latent(self.latent_attention(&attention)?)
         } else {
@@ -108,12 +111,15 @@ impl Reader<'_> {
             heads: settings.required_size("num_attention_heads")?,
             latent: settings.required_size("kv_lora_rank")?,
             plain: settings.required_size("qk_nope_head_dim")?,
-            rotated: settings.required_size("qk_rope_head_dim")?,
+            rotated: self.head_size,
             value: settings.required_size("v_head_dim")?,
         };
         let LatentSizes { heads, latent, plain, rotated, value } = sizes;
         let rank = scope.has("q_a_proj.weight").then(|| settings.required_size("q_lora_rank")).transpose()?;
-        let style = NormStyle { epsilon: FIXED_EPSILON, ..self.norms };
+        ensure!(settings.get("qk_rope_head_dim").is_some(), "config.json: qk_rope_head_dim is missing");
+        let has_fixed_epsilon = self.config.fixes_latent_epsilon();
+        let style =
+            if has_fixed_epsilon { NormStyle { epsilon: FIXED_EPSILON, ..self.norms } } else { self.norms };
         let keys = match (scope.any(&["indexer"]), settings.get("index_topk")) {
             (Some(scope), _) => Keys::Chosen(self.indexer(&scope, rank.unwrap_or(hidden), rotated)?),
             (None, Some(_)) => Keys::ChosenEarlier,
@@ -127,6 +133,7 @@ impl Reader<'_> {
             query: scope.linear(query, heads * (plain + rotated), rank.unwrap_or(hidden))?,
             kv_down: scope.linear("kv_a_proj_with_mqa", latent + rotated, hidden)?,
             kv_norm: scope.norm("kv_a_layernorm.weight", latent, style)?,
+            has_fixed_epsilon,
             kv_up: scope.linear("kv_b_proj", heads * (plain + value), latent)?,
             rotary: self.rotaries.full.placed(plain, settings.flag("rope_interleave")?.unwrap_or(true)),
             scale: (self.config.latent_gain()? / ((plain + rotated) as f64).sqrt()) as f32,
@@ -140,13 +147,24 @@ impl Reader<'_> {
         let (heads, size) =
             (settings.required_size("index_n_heads")?, settings.required_size("index_head_dim")?);
         ensure!(rotated <= size, "config.json: index_head_dim is below qk_rope_head_dim");
+        let keep = settings.required_size("index_topk")?;
+        let pool_size = settings.size("index_kpool")?;
+        if pool_size > Some(1) {
+            // Without the tail, the first queries would see no key at all.
+            settings.allow("index_kpool_always_select_tail", &[true.into()])?;
+        }
+        if pool_size.is_some() {
+            settings.allow("qk_rope_head_dim", &[0.into()])?;
+        }
+        let pooling = pool_size.map(|pool| Pooling::read(scope, [pool, keep], [size, self.hidden]));
         Ok(Indexer {
             query: scope.linear("wq_b", heads * size, query_inputs)?,
             key: scope.linear("wk", size, self.hidden)?,
             key_norm: scope.layer_norm("k_norm", size, FIXED_EPSILON)?,
             weights: scope.linear("weights_proj", heads, self.hidden)?,
             rotary: self.rotaries.full.placed(0, self.config.interleaves_indexer()?),
-            keep: settings.required_size("index_topk")?,
+            keep,
+            pooling: pooling.transpose()?,
         })
     }
 }

@@ -69,6 +69,10 @@ pub struct Conventions {
     pub clamped_mlps: bool,
     /// Attention is a window and pooled runs of tokens, and the first routers go by a table.
     pub compressed_attention: bool,
+    /// Each layer has Mamba-2 beside attention, and the factors of `beside_mamba.rs` count.
+    pub beside_mamba: bool,
+    /// The norms within latent attention have the epsilon of the others.
+    pub usual_latent_norms: bool,
     /// MLPs and experts have no gate, and their activation is `mlp_hidden_act`.
     pub ungated_mlps: bool,
     /// `norm_topk_prob` is true where neither the config nor its defaults have it.
@@ -163,6 +167,7 @@ impl Conventions {
             scaled_layers,
             heads_by_kind: if scaled_layers { HeadsByKind::GlobalKeys } else { HeadsByKind::Alike },
             always_normalised_router: scaled_layers,
+            beside_mamba: flags.is_set("zoo_mamba_beside_attention")?,
             zero_centred_norms: flags.is_set("layernorm_zero_centered_gamma|apply_layernorm_1p")?,
             no_rope: flags.text("position_embedding_type")? == Some("none"),
             rope_only_with_window: flags.get("no_rope_freq").is_some() && flags.get("window_size").is_some(),

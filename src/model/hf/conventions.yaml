@@ -17,6 +17,7 @@ exaone4: {windows: periodic, rope_only_with_window: true}
 exaone4_5: {windows: periodic, rope_only_with_window: true, mtp_like_first_layers: true}
 exaone_moe: {windows: periodic, rope_only_with_window: true, mtp_has_own_window: true,
   refused: [swiglu_limits]}
+falcon_h1: {beside_mamba: true}
 gemma: {zero_centred_norms: true, scaled_embedding: true, gelu_is_tanh: true}
 gemma2: {windows: alternate, zero_centred_norms: true, scaled_embedding: true,
   own_settings: [attn_logit_softcapping]}
@@ -31,6 +32,7 @@ glm4_moe: {}
 glm4_moe_lite: {}
 glm4v: {interleaved_rope: true}
 glm4v_moe: {}
+glm5_next: {no_rope: true, clamped_mlps: true, usual_latent_norms: true}
 glm_moe_dsa: {interleaved_indexer: true}
 glm_ocr: {interleaved_rope: true}
 gpt_oss: {windows: alternate, clamped_experts: true, always_normalised_router: true}

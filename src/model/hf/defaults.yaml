@@ -43,6 +43,10 @@ exaone_moe: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_a
   num_key_value_heads: 32, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 2048, sliding_window: 4096, sliding_window_pattern: 4, num_experts_per_tok: 8,
   n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
+falcon_h1: {vocab_size: 128000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
+  num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  max_position_embeddings: 8192, mamba_n_heads: 128, mamba_n_groups: 1, mamba_d_state: 256,
+  mamba_d_conv: 4, mamba_d_ssm: 1024, mamba_expand: 2, mamba_norm_before_gate: true, rope_theta: 10000.0}
 gemma: {vocab_size: 256000, hidden_size: 3072, num_hidden_layers: 28, num_attention_heads: 16,
   num_key_value_heads: 16, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true,
   hidden_act: gelu_pytorch_tanh, max_position_embeddings: 8192, rope_theta: 10000.0}
@@ -110,6 +114,13 @@ glm4v_moe: {vocab_size: 151424, hidden_size: 4096, num_hidden_layers: 46, num_at
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
   max_position_embeddings: 65536, num_experts_per_tok: 8, n_group: 1, topk_group: 1, norm_topk_prob: true,
   routed_scaling_factor: 1.0, rope_theta: 10000.0, partial_rotary_factor: 0.5}
+glm5_next: {vocab_size: 154880, hidden_size: 4096, num_hidden_layers: 45, num_attention_heads: 64,
+  num_key_value_heads: 64, head_dim: 0, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
+  swiglu_limit: 10.0, max_position_embeddings: 1048576, q_lora_rank: 1536, kv_lora_rank: 512,
+  qk_nope_head_dim: 256, qk_rope_head_dim: 0, v_head_dim: 256, index_n_heads: 32, index_head_dim: 128,
+  index_topk: 2048, linear_conv_kernel_dim: 4, linear_num_heads: 64, linear_head_dim: 128, linear_lower_bound: -5.0,
+  hc_mult: 4, hc_eps: 1.0e-06, hc_sinkhorn_iters: 20, index_kpool: 16, num_experts_per_tok: 8,
+  n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5}
 glm_moe_dsa: {vocab_size: 154880, hidden_size: 6144, num_hidden_layers: 78, num_attention_heads: 64,
   num_key_value_heads: 64, head_dim: 64, rms_norm_eps: 1.0e-05, tie_word_embeddings: false,
   hidden_act: silu, max_position_embeddings: 202752, q_lora_rank: 2048, kv_lora_rank: 512, qk_nope_head_dim: 192,

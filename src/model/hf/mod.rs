@@ -4,7 +4,9 @@
 //! built of known ones.
 
 mod attention;
+mod beside_mamba;
 mod block_indexer;
+mod channel_delta;
 mod compressed;
 mod conventions;
 mod gated_attention;
@@ -116,6 +118,11 @@ impl<'a> ConfigView<'a> {
         self.conventions.windows == Windows::Local
     }
 
+    /// Whether the norms within latent attention have [`super::epsilon::FIXED_EPSILON`].
+    pub fn fixes_latent_epsilon(&self) -> bool {
+        !self.conventions.usual_latent_norms
+    }
+
     pub fn interleaves_indexer(&self) -> Result<bool> {
         Ok(self.settings.flag("indexer_rope_interleave")?.unwrap_or(self.conventions.interleaved_indexer))
     }
@@ -205,7 +212,9 @@ impl<'a> Reader<'a> {
         FOREIGN_FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;
         config.conventions.refused.iter().try_for_each(|key| settings.allow_only_zeros(key))?;
         let hidden = settings.required_size("hidden_size")?;
-        let head_size = match settings.size("qk_rope_head_dim|head_dim")? {
+        let is_unrotated = settings.whole("qk_rope_head_dim")? == Some(0);
+        let stated = if is_unrotated { Some(0) } else { settings.size("qk_rope_head_dim|head_dim")? };
+        let head_size = match stated {
             Some(size) => size,
             None => hidden / settings.required_size("num_attention_heads")?,
         };
@@ -243,7 +252,13 @@ impl<'a> Reader<'a> {
             None => (0..).map_while(|index| self.mtp(root, &decoder, count, index).transpose()).collect(),
         };
         let gated = self.gated_streams(&decoder)?;
-        let norm = || decoder.norm(decoder.either(&["norm.weight", "norm_f.weight"]), hidden, last_norm);
+        let norm = || {
+            decoder.norm(
+                decoder.either(&["norm.weight", "norm_f.weight", "final_layernorm.weight"]),
+                hidden,
+                last_norm,
+            )
+        };
         Ok(Network {
             embedding: Embedding::new(decoder.name(embedding), table, scale),
             layers,
@@ -303,6 +318,9 @@ impl<'a> Reader<'a> {
         }
         if self.config.has_compressed_attention() {
             return self.compressed_layer(scope, Some(index));
+        }
+        if self.config.conventions.beside_mamba {
+            return self.layer_with_mamba(scope, index);
         }
         let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
         let epsilon =

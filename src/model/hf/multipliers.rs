@@ -5,6 +5,7 @@ use serde_json::json;
 use super::ConfigView;
 use crate::error::Result;
 use crate::mapping::Head;
+use crate::model::beside_mamba::Factors;
 use crate::model::multipliers::Multipliers;
 
 const FACTORS: [&str; 3] = ["embedding_multiplier", "residual_multiplier", "logits_scaling"];
@@ -14,6 +15,9 @@ impl ConfigView<'_> {
     /// Other families use these keys otherwise, so they are refused where the conventions do not name them.
     pub(super) fn multipliers(&self, head: Head) -> Result<Multipliers> {
         let settings = &self.settings;
+        if self.conventions.beside_mamba {
+            return Factors(settings).of_ends(head);
+        }
         if !self.conventions.multipliers {
             settings.allow(SCORES, &[json!(false)])?;
             FACTORS.iter().try_for_each(|key| settings.allow(key, &[json!(1)]))?;

@@ -88,9 +88,11 @@ impl Reader<'_> {
                 dt_bias: scope.tensor("dt_bias", &[heads])?,
                 least_step: least_step as f32,
                 skip: scope.tensor("D", &[heads])?,
-                norm_scale: scope.tensor("norm.weight", &[sizes.inner()])?,
+                norm_scale: Some(scope.tensor("norm.weight", &[sizes.inner()])?),
+                norm_before_gate: false,
                 epsilon: self.norms.epsilon,
             },
+            has_floor: true,
             output: scope.linear("out_proj", self.hidden, sizes.inner())?,
         })
     }

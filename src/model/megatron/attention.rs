@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::gated_attention::WEIGHTLESS;
 use super::hybrid::{Attention, Letter};
-use super::positions::Mark;
+use super::positions::{Mark, rotated_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
@@ -15,6 +15,7 @@ use crate::model::blocks::{
 };
 use crate::model::epsilon::FIXED_EPSILON;
 use crate::model::hf;
+use crate::model::key_pools::Pooling;
 use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::rope::yarn_gain;
@@ -38,10 +39,10 @@ pub(super) struct Place {
 /// The sizes of Megatron-Core's Gated DeltaNet.
 #[derive(Clone, Copy)]
 pub(super) struct DeltaSizes {
-    key_heads: usize,
-    key_size: usize,
-    value_heads: usize,
-    value_size: usize,
+    pub key_heads: usize,
+    pub key_size: usize,
+    pub value_heads: usize,
+    pub value_size: usize,
 }
 
 impl DeltaSizes {
@@ -68,7 +69,7 @@ fn latent_sizes(args: &Settings) -> Result<LatentSizes> {
         heads: args.required_size("num_attention_heads")?,
         latent: args.size("kv_lora_rank")?.unwrap_or(32),
         plain: args.size("qk_head_dim")?.unwrap_or(128),
-        rotated: args.size("qk_pos_emb_head_dim")?.unwrap_or(64),
+        rotated: rotated_size(args)?,
         value: args.size("v_head_dim")?.unwrap_or(128),
     })
 }
@@ -94,6 +95,12 @@ impl Reader<'_> {
             self.hidden_norm(layer, &[&format!("self_attention.{linear}.layer_norm_weight"), INPUT_NORM])
         };
         let kind = self.kind_of_attention(place)?;
+        if kind == Attention::ChannelDelta {
+            return Ok((
+                self.hidden_norm(layer, &[INPUT_NORM])?,
+                Block::ChannelDelta(self.channel_delta_net(&scope)?),
+            ));
+        }
         if kind == Attention::Delta {
             let Some(inputs) = self.spec.delta_net else {
                 return Ok((norm_in("in_proj")?, Block::Delta(self.delta_net(&scope)?)));
@@ -264,6 +271,7 @@ impl Reader<'_> {
             query: scope.linear(query, heads * (plain + rotated), rank.unwrap_or(hidden))?,
             kv_down: scope.linear("linear_kv_down_proj", latent + rotated, hidden)?,
             kv_norm: norm(&["linear_kv_up_proj.layer_norm_weight", "kv_layernorm.weight"], latent)?,
+            has_fixed_epsilon: self.config.fixes_latent_epsilon(),
             kv_up: scope.linear("linear_kv_up_proj", heads * (plain + value), latent)?,
             rotary: self.rotaries.full.placed(plain, true),
             scale: (gain / ((plain + rotated) as f64).sqrt()) as f32,
@@ -290,7 +298,9 @@ impl Reader<'_> {
         }
         args.allow("dsa_indexer_scoring_relu", &[json!(true)])?;
         args.allow("dsa_indexer_mode", &[json!("standard")])?;
-        args.allow("dsa_indexer_kpool", &[json!(1)])?;
+        if rotated > 0 || self.spec.indexer.is_some() {
+            args.allow("dsa_indexer_kpool", &[json!(1)])?;
+        }
         Ok(Keys::Chosen(match self.spec.indexer {
             Some(heads) => self.spec_indexer(attention, heads, query_inputs, rotated)?,
             None => self.native_indexer(&attention.at("core_attention.indexer"), query_inputs, rotated)?,
@@ -303,13 +313,20 @@ impl Reader<'_> {
         let (heads, size) = (need("dsa_indexer_n_heads")?, need("dsa_indexer_head_dim")?);
         ensure!(rotated <= size, "{SUBJECT}: the indexer's heads are smaller than their rotated part");
         let epsilon = args.number("dsa_indexer_k_norm_epsilon")?.map_or(self.norms.epsilon, |own| own as f32);
+        let (keep, pool_size) =
+            (need("dsa_indexer_topk")?, args.size("dsa_indexer_kpool")?.filter(|size| *size > 1));
+        if pool_size.is_some() {
+            args.allow("dsa_indexer_kpool_always_select_tail", &[json!(true)])?;
+        }
+        let pooling = pool_size.map(|pool| Pooling::read(scope, [pool, keep], [size, self.hidden]));
         Ok(Indexer {
             query: scope.linear("linear_wq_b", heads * size, query_inputs)?,
             key: scope.linear("linear_wk", size, self.hidden)?,
             key_norm: scope.layer_norm("k_norm", size, epsilon)?,
             weights: scope.linear("linear_weights_proj", heads, self.hidden)?,
             rotary: self.rotaries.full.placed(0, args.is_set("dsa_indexer_rope_interleaved")?),
-            keep: need("dsa_indexer_topk")?,
+            keep,
+            pooling: pooling.transpose()?,
         })
     }
 
@@ -333,6 +350,7 @@ impl Reader<'_> {
             weights: scope.linear("weights_proj", heads, self.hidden)?,
             rotary: self.rotaries.full.placed(start, self.config.interleaves_indexer()?),
             keep: config.required_size("index_topk")?,
+            pooling: None,
         })
     }
 

@@ -2,6 +2,7 @@
 
 use super::Run;
 use super::attention::{DeltaSizes, latent_rank};
+use super::channel_delta::LOW_RANK_GATES;
 use super::mamba::state_sizes;
 use super::positions::head_size;
 use crate::error::Result;
@@ -31,10 +32,10 @@ impl Run<'_> {
         }
         let mut names = name.rsplit('.');
         let (tensor, module) = (names.next().unwrap_or(name), names.next().unwrap_or_default());
-        let is_mamba = name.contains(".mixer.");
+        let is_mamba = name.contains(".mixer.") || name.contains(".mamba_mixer.");
         let is_compressed = self.args.text("experimental_attention_variant")? == Some("dsv4");
         Ok(match (module, tensor) {
-            ("mixer", "D") | ("norm", "weight") if is_mamba => Cut::Rows,
+            (_, "D") | ("norm", "weight") if is_mamba => Cut::Rows,
             ("in_proj", "weight") if is_mamba => Cut::Parts(state_sizes(&self.args)?.parts().into()),
             ("conv1d", _) if is_mamba => Cut::Parts(state_sizes(&self.args)?.parts()[1..4].into()),
             ("linear_fc1", "weight" | "bias") if self.args.is_set("squared_relu")? => Cut::Rows,
@@ -42,12 +43,16 @@ impl Run<'_> {
             (_, "A_log" | "dt_bias" | "softmax_offset") => Cut::Rows,
             ("word_embeddings" | "output_layer" | "eh_proj", "weight") => Cut::Rows,
             ("per_layer_embedding" | "per_layer_model_proj", "weight") => Cut::Rows,
+            ("e_proj" | "h_proj" | "beta_proj" | "f_b_proj" | "g_b_proj", "weight") => Cut::Rows,
             ("linear_qkv" | "linear_qgkv", "weight" | "bias") => Cut::Rows,
             ("linear_q_proj" | "linear_q_up_proj" | "linear_kv_up_proj", "weight") => Cut::Rows,
             ("wq_b" | "wo_a", "weight") | (_, "attn_sink") if is_compressed => Cut::Rows,
             ("wo_b", "weight") => Cut::Columns,
             ("linear_fc1", "weight" | "bias") => Cut::Gated,
             ("linear_proj" | "linear_fc2" | "out_proj", "weight") => Cut::Columns,
+            ("in_proj", "weight") if self.args.is_set(LOW_RANK_GATES)? => {
+                Cut::Parts(DeltaSizes::of(&self.args)?.parts()[..3].into())
+            }
             ("in_proj", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts().into()),
             ("conv1d", "weight") => Cut::Parts(DeltaSizes::of(&self.args)?.parts()[..3].into()),
             // Some models keep these whole.

@@ -16,6 +16,7 @@ pub enum Attention {
     Grouped,
     /// With the length of the runs that it pools, or 0.
     Compressed(usize),
+    ChannelDelta,
     Delta,
     Latent,
     Sparse,
@@ -72,6 +73,7 @@ fn letters(text: &str) -> Option<Vec<Letter>> {
     let letter = |letter| match letter {
         '*' => Some(Letter::Attention(Attention::Grouped)),
         'G' => Some(Letter::Attention(Attention::Delta)),
+        'K' => Some(Letter::Attention(Attention::ChannelDelta)),
         '+' => Some(Letter::Attention(Attention::Latent)),
         'D' => Some(Letter::Attention(Attention::Sparse)),
         'W' => Some(Letter::Attention(Attention::Compressed(0))),

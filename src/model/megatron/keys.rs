@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::Run;
+use super::beside_mamba::BESIDE_MAMBA;
 use super::hybrid::is_hybrid;
 use super::scaled_layers::{is_of_one_kind, plain_modules};
 use super::spec::Spec;
@@ -24,6 +25,7 @@ const STATELESS: &[&str] = &[
     ".per_layer_embedding.",
     ".conv1d",
     ".mapping_proj",
+    ".mamba_mixer.norm",
     ".mixer.norm",
     ".linear_attn.",
     "self_attention.input_layernorm",
@@ -121,6 +123,7 @@ impl Run<'_> {
         let mixed = ["moe_layer_freq", "linear_attention_freq"]
             .iter()
             .any(|key| self.args.get(key).is_some_and(is_mixed));
-        Ok(spec.map(|spec| !mixed && !is_hybrid(&self.args) && spec.delta_net.is_none()))
+        let has_own_stack = is_hybrid(&self.args) || self.args.is_set(BESIDE_MAMBA)?;
+        Ok(spec.map(|spec| !mixed && !has_own_stack && spec.delta_net.is_none()))
     }
 }

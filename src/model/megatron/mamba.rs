@@ -23,6 +23,11 @@ pub fn state_sizes(args: &Settings) -> Result<StateSizes> {
 
 impl Reader<'_> {
     pub(super) fn mamba(&self, scope: &Scope) -> Result<Mamba> {
+        self.mamba_with(scope, TAPS, true)
+    }
+
+    /// For a model that gives the mixer its other two options.
+    pub(super) fn mamba_with(&self, scope: &Scope, width: usize, has_norm: bool) -> Result<Mamba> {
         let sizes = state_sizes(self.args)?;
         let parts = sizes.parts();
         let joined = |name: &str, parts: &[(&str, usize)], row: &[usize]| {
@@ -30,20 +35,22 @@ impl Reader<'_> {
             stack_rows(parts.iter().map(part).collect::<Result<_>>()?)
         };
         let input = joined("in_proj.weight", &parts, &[self.hidden])?;
-        let taps = joined("conv1d.weight", &parts[1..4], &[1, TAPS])?;
+        let taps = joined("conv1d.weight", &parts[1..4], &[1, width])?;
         Ok(Mamba {
             input: Projection::new(scope.name("in_proj.weight"), input, None),
             space: StateSpace {
                 sizes,
-                taps: taps.reshape(vec![sizes.convolved(), TAPS])?,
+                taps: taps.reshape(vec![sizes.convolved(), width])?,
                 taps_bias: Some(joined("conv1d.bias", &parts[1..4], &[])?),
                 a_log: scope.tensor("A_log", &[sizes.heads])?,
                 dt_bias: scope.tensor("dt_bias", &[sizes.heads])?,
                 least_step: 0.0,
                 skip: scope.tensor("D", &[sizes.heads])?,
-                norm_scale: scope.tensor("norm.weight", &[sizes.inner()])?,
+                norm_scale: has_norm.then(|| scope.tensor("norm.weight", &[sizes.inner()])).transpose()?,
+                norm_before_gate: false,
                 epsilon: self.norms.epsilon,
             },
+            has_floor: true,
             output: scope.linear("out_proj", self.hidden, sizes.inner())?,
         })
     }

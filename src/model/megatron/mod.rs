@@ -8,6 +8,8 @@
 //! gives the size of the vocabulary, and the settings that a spec's own modules read from it.
 
 mod attention;
+mod beside_mamba;
+mod channel_delta;
 mod compressed;
 mod cuts;
 mod gated_attention;
@@ -31,6 +33,7 @@ use indexmap::IndexSet;
 use serde_json::json;
 
 use self::attention::Place;
+use self::beside_mamba::BESIDE_MAMBA;
 pub use self::cuts::Cut;
 use self::gated_attention::WHOLE_LAYERS;
 use self::hybrid::{Letter, Pattern};
@@ -73,6 +76,7 @@ const FOREIGN: &[&str] = &[
 const UNSTATED: &[(&str, &str)] = &[
     ("zoo_rope_from_config", "RoPE"),
     ("zoo_hc_eps", "epsilon of the hyper-connections"),
+    (BESIDE_MAMBA, "layers and their factors"),
     ("zoo_activation", "activation"),
     ("zoo_attention_chunks", "chunked attention"),
     (WHOLE_LAYERS, "layers"),
@@ -245,7 +249,7 @@ impl<'a> Reader<'a> {
         hf::check_first_indexer(&layers)?;
         let mtp = |index| {
             let scope = root.at(format_args!("mtp.layers.{index}"));
-            let layer = self.mtp(&scope, index)?;
+            let layer = self.as_released(self.mtp(&scope, index)?)?;
             self.check_keys(&scope).map(|()| layer)
         };
         let depths = self.pattern.as_ref().map_or(0, |pattern| pattern.mtp_depths);
@@ -297,14 +301,17 @@ impl<'a> Reader<'a> {
     }
 
     fn final_norm(&self) -> &'static str {
-        if self.pattern.is_some() { "decoder.final_norm" } else { "decoder.final_layernorm" }
+        let is_hybrid = self.pattern.is_some() || self.args.get(BESIDE_MAMBA).is_some();
+        if is_hybrid { "decoder.final_norm" } else { "decoder.final_layernorm" }
     }
 
     /// A multimodal model has it as a module beside the tower.
     fn language_model<'w>(&self, root: &Scope<'w>, tensors: &Tensors) -> Result<Scope<'w>> {
         let nested = root.any(&["thinker.language_model"]).unwrap_or_else(|| root.at("language_model"));
         let is_announced = self.config.settings.get("vision_config|audio_config").is_some();
-        let is_multimodal = match Spec::name(self.args)?.and_then(|name| Spec::find(&name)) {
+        // Megatron's own specs describe only the layers.
+        let trainers_spec = Spec::name(self.args)?.filter(|name| !name.starts_with("megatron."));
+        let is_multimodal = match trainers_spec.and_then(|name| Spec::find(&name)) {
             Some(spec) => spec.multimodal,
             // No argument speaks of a tower. A run that trains only the text may leave it out of its files.
             None => tensors.keys().any(|key| hf::is_vision(key)) || (nested.exists() && is_announced),
@@ -416,6 +423,9 @@ impl<'a> Reader<'a> {
 
     /// A layer of a `GPTModel`.
     fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
+        if self.args.is_set(BESIDE_MAMBA)? {
+            return self.layer_with_mamba(scope, place.index);
+        }
         if self.args.is_set("zoo_only_post_layernorms")? {
             return self.layer_with_norms_after(scope, place);
         }

@@ -1,14 +1,20 @@
 //! What `--use-mup` changes in a forward pass.
 
 use super::Reader;
+use super::beside_mamba::BESIDE_MAMBA;
 use super::positions::head_size;
 use crate::error::Result;
 use crate::mapping::Head;
+use crate::model::beside_mamba::Factors;
 use crate::model::multipliers::Multipliers;
 
 impl Reader<'_> {
     pub(super) fn multipliers(&self) -> Result<Multipliers> {
         let args = self.args;
+        if args.is_set(BESIDE_MAMBA)? {
+            args.allow("use_mup", &[false.into()])?;
+            return Factors(args).of_ends(self.source.head);
+        }
         let or = |key, usual| args.positive(key).map(|value| value.unwrap_or(usual));
         let residual = or("zoo_residual_multiplier", 1.0)?;
         if !args.is_set("use_mup")? {

@@ -16,9 +16,15 @@ pub fn head_size(args: &Settings) -> Result<usize> {
         .unwrap_or(args.required_size("hidden_size")? / args.required_size("num_attention_heads")?))
 }
 
+/// The part of a head that latent attention rotates, which may be none.
+pub fn rotated_size(args: &Settings) -> Result<usize> {
+    const KEY: &str = "qk_pos_emb_head_dim";
+    Ok(if args.whole(KEY)? == Some(0) { 0 } else { args.size(KEY)?.unwrap_or(64) })
+}
+
 pub fn rotaries(args: &Settings, config: &ConfigView) -> Result<Rotaries> {
     let latent = args.is_set("multi_latent_attention")?;
-    let head = if latent { args.size("qk_pos_emb_head_dim")?.unwrap_or(64) } else { head_size(args)? };
+    let head = if latent { rotated_size(args)? } else { head_size(args)? };
     let mut size = (head as f64 * args.number("rotary_percent")?.unwrap_or(1.0).min(1.0)) as usize;
     if args.text("position_embedding_type")? == Some("none") && !latent {
         size = 0;

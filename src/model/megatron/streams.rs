@@ -3,11 +3,13 @@
 use super::{Reader, unfit};
 use crate::device::StreamWeights;
 use crate::error::Result;
+use crate::model::MtpLayer;
 use crate::model::blocks::{Projection, stack_rows};
 use crate::model::streams::{
     Collapse, Connection, HyperConnection, MOST_ITERATIONS, MOST_STREAMS, MtpStreams, Streams,
 };
 use crate::model::weights::Scope;
+use crate::tensor::{DType, Tensor};
 
 const ENABLED: &str = "enable_mhc_connections";
 /// Megatron has no argument for it.
@@ -58,6 +60,24 @@ impl Reader<'_> {
     pub(super) fn mtp_streams(&self, scope: &Scope) -> Result<Option<MtpStreams>> {
         let Some(streams) = self.streams(scope)? else { return Ok(None) };
         Ok(Some(MtpStreams { hidden: scope.linear("h_proj", self.hidden, self.hidden)?, streams }))
+    }
+
+    /// Takes the streams out of an MTP layer whose release has none. No weights would make the two equal, and
+    /// only so can the layer's other weights be compared with the release's.
+    pub(super) fn as_released(&self, mut mtp: MtpLayer) -> Result<MtpLayer> {
+        if self.args.is_set("zoo_mtp_one_stream")?
+            && let Some(streams) = mtp.streams.take()
+        {
+            self.notes.borrow_mut().insert(
+                "Megatron gives the MTP layer hyper-connections that the release does not have; the forward \
+                 pass leaves them out, so a training run's MTP logits differ from these",
+            );
+            let halves = [&mtp.join, &streams.hidden].map(|half| half.linear.weight.cast(DType::F32));
+            let halves = halves.into_iter().collect::<Result<_>>()?;
+            mtp.join = Projection::new(mtp.join.parts[0].name.clone(), Tensor::concat(halves, 1)?, None);
+            mtp.layer.sublayers.iter_mut().for_each(|sublayer| sublayer.connection = None);
+        }
+        Ok(mtp)
     }
 
     /// A layer's connection, if it has one, and the scope of its block.

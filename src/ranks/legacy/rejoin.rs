@@ -38,7 +38,7 @@ fn key_of(name: &str) -> (String, Option<usize>) {
         true => name.to_owned(),
         false => name.replace(".mtp_model_layer.", ".transformer_layer."),
     };
-    let name = name.replace(".mixer.conv1d_", ".mixer.conv1d.");
+    let name = name.replace("mixer.conv1d_", "mixer.conv1d.");
     let of_expert = || GROUPED.captures(&name).or_else(|| SEQUENTIAL.captures(&name));
     match name.contains(".experts.").then(of_expert).flatten() {
         Some(found) => {

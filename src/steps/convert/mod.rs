@@ -49,8 +49,10 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
 
     layout.check(Side::Hf, &kept)?;
     let origin_folder = if request.format == Format::Paddle { "" } else { origin::FOLDER };
+    let mut tensors = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;
+    layout.keep_trained(&mut tensors, &model.stored.tensors);
     let contents = Contents {
-        tensors: layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?,
+        tensors,
         carried: origin::files_to_carry(&model.checkpoint, &inventory(&model, dtype), origin_folder)?,
         description: Description::of(&model, &kept, request, &setting)?,
     };

@@ -14,8 +14,9 @@ use serde_json::Value;
 
 use crate::checkpoint::module_of;
 use crate::device::{
-    Activation, Attention, BlockChoice, DeltaRule, Device, Entries, Glu, HeadLayout, Heads, Linear, Matrix,
-    Norm, Precision, Rope, Router, RunPooling, StateSpace, StreamWeights, WindowAttention,
+    Activation, Attention, BlockChoice, ChannelDeltaRule, DeltaRule, Device, Entries, Glu, HeadLayout, Heads,
+    KeyPools, Linear, Matrix, Norm, Precision, Rope, Router, RunPooling, StateSpace, StreamWeights,
+    WindowAttention,
 };
 use crate::error::Result;
 use crate::model::Network;
@@ -227,6 +228,7 @@ impl Device for RoundingDevice<'_> {
         fn glu(x: &Matrix, glu: Glu) -> Result<Matrix>;
         fn clamped_swiglu(x: &Matrix, limit: f32) -> Result<Matrix>;
         fn squared_relu(x: &Matrix) -> Result<Matrix>;
+        fn scale_columns(x: &mut Matrix, factors: &[f32]) -> Result<()>;
         fn pick_columns(x: &Matrix, beside: Option<&Matrix>, columns: &[u32]) -> Result<Matrix>;
         fn pick_rows(x: &Matrix, rows: &[u32]) -> Result<Matrix>;
         fn mix_rows(x: &Matrix, rows: &[u32], weights: &[f32], each: usize) -> Result<Matrix>;
@@ -242,8 +244,14 @@ impl Device for RoundingDevice<'_> {
         fn attend_window(
             queries: &Matrix, keys: &Matrix, attention: &WindowAttention, length: usize
         ) -> Result<Matrix>;
+        fn select_pools(
+            queries: &Matrix, keys: &Matrix, gates: &Matrix, weights: &Matrix, pools: &KeyPools, length: usize
+        ) -> Result<Matrix>;
         fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix>;
         fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix>;
+        fn channel_delta_rule(
+            qkv: &Matrix, alpha: &Matrix, beta: &Matrix, rule: &ChannelDeltaRule, length: usize
+        ) -> Result<Matrix>;
         fn state_space(x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix>;
         fn stream_weights(x: &Matrix, logits: &Matrix, weights: &StreamWeights) -> Result<Matrix>;
         fn read_streams(x: &Matrix, weights: &Matrix) -> Result<Matrix>;
