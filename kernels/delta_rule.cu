@@ -2,12 +2,14 @@
 //
 // The columns of a head's state do not meet, so a block takes 16 of them, and 8 lanes share the KEY_SIZE
 // rows of each. The same 16 groups of lanes first prepare 16 tokens in shared memory, one each.
+// With BY_CHANNEL each row of the state has a decay of its own, which is KDA.
 #include "matrix.cuh"
 
 constexpr int LANES = 8, GROUPS = 16, SHARE = (KEY_SIZE + LANES - 1) / LANES;
+constexpr int DECAYS = BY_CHANNEL ? KEY_SIZE : 1;
 
 struct Token {
-    float query[SHARE * LANES], key[SHARE * LANES], value[GROUPS], decay, beta;
+    float query[SHARE * LANES], key[SHARE * LANES], value[GROUPS], decays[BY_CHANNEL ? SHARE * LANES : 1], beta;
 };
 
 INLINE void read_unit(const Element* from, float* to, float factor) {
@@ -23,13 +25,20 @@ INLINE void read_unit(const Element* from, float* to, float factor) {
     for (int i = 0; i < SHARE; i++) to[i * LANES + lane] = values[i] * factor;
 }
 
+// A positive `floor` stands for none.
+INLINE float decay(float rate, float alpha, float floor) {
+    return expf(floor <= 0.0f ? floor * sigmoid(rate * alpha) : -rate * (alpha > 20.0f ? alpha : log1pf(expf(alpha))));
+}
+
+// A row of `gates` is `beta + alpha`.
 // Blocks run over value heads and sequences along x, and over a head's columns along y.
 KERNEL __launch_bounds__(LANES * GROUPS)
     delta_rule(const Element* qkv
                    COUNT(gridDim.x / value_heads * length * (2 * key_heads * KEY_SIZE + value_heads * value_size)),
-               const Element* gates COUNT(gridDim.x * length * 2), Element* out COUNT(gridDim.x * length * value_size),
-               int key_heads, int value_heads, int value_size, int length, const float* a_log COUNT(value_heads),
-               const float* dt_bias COUNT(value_heads))
+               const Element* gates COUNT(gridDim.x * length * (2 + BY_CHANNEL * (KEY_SIZE - 1))),
+               Element* out COUNT(gridDim.x * length * value_size), int key_heads, int value_heads, int value_size,
+               int length, const float* a_log COUNT(value_heads),
+               const float* dt_bias COUNT(value_heads * (1 + BY_CHANNEL * (KEY_SIZE - 1))), float floor)
     REQUIRES(blockDim.x == 128, gridDim.x % value_heads == 0, value_heads % key_heads == 0, 0 < value_size) {
     DYNAMIC_SHARED(shared);
     Token* tokens = (Token*)shared;
@@ -48,11 +57,12 @@ KERNEL __launch_bounds__(LANES * GROUPS)
         read_unit(from + keys + key_head * KEY_SIZE, own.key, 1.0f);
         for (int i = lane; i < GROUPS; i += LANES)
             own.value[i] = widen(from[2 * keys + head * value_size + min(first_column + i, value_size - 1)]);
-        if (lane == 0) {
-            const float alpha = widen(gates[(2 * row + 1) * value_heads + head]) + dt_bias[head];
-            own.decay = expf(-expf(a_log[head]) * (alpha > 20.0f ? alpha : log1pf(expf(alpha))));
-            own.beta = sigmoid(widen(gates[2 * row * value_heads + head]));
+        const Element* betas = gates + row * value_heads * (1 + DECAYS);
+        for (int i = lane; i < (BY_CHANNEL ? SHARE * LANES : 1); i += LANES) {
+            const int at = head * DECAYS + min(i, DECAYS - 1);
+            own.decays[i] = decay(expf(a_log[head]), widen(betas[value_heads + at]) + dt_bias[at], floor);
         }
+        if (lane == 0) own.beta = sigmoid(widen(betas[head]));
         __syncthreads();
 
         for (int step = 0; step < min(GROUPS, length - first); step++) {
@@ -60,7 +70,7 @@ KERNEL __launch_bounds__(LANES * GROUPS)
             float known = 0.0f, answer = 0.0f;
 #pragma unroll
             for (int i = 0; i < SHARE; i++) {
-                state[i] *= token.decay;
+                state[i] *= token.decays[BY_CHANNEL ? i * LANES + lane : 0];
                 known = fmaf(token.key[i * LANES + lane], state[i], known);
             }
             const float news = token.beta * (token.value[group] - sum_across(LANES, known));

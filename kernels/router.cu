@@ -1,6 +1,9 @@
 // Chooses each token's experts, a warp to a token.
 #include "matrix.cuh"
 
+// In the order of `Score` in Rust.
+enum Score { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
+
 // The place of the largest rank, the earlier on a tie. That rank becomes 0, below any score's.
 INLINE int take_best(unsigned* ranks, int count) {
     unsigned best = 0;
@@ -18,7 +21,7 @@ INLINE int take_best(unsigned* ranks, int count) {
 
 // Shared memory holds three words for each expert and one for each group. With no groups, `groups` is 0.
 KERNEL __launch_bounds__(32)
-    choose_experts(const Element* logits COUNT(gridDim.x * experts), int experts, int softmax,
+    choose_experts(const Element* logits COUNT(gridDim.x * experts), int experts, int score,
                    const float* bias COUNT_OR_NULL(experts), int groups, int kept_groups, int best_of_group, int top_k,
                    int normalise, float scale, unsigned* chosen COUNT(gridDim.x * top_k),
                    float* weights COUNT(gridDim.x * top_k))
@@ -34,7 +37,10 @@ KERNEL __launch_bounds__(32)
     for (int i = threadIdx.x; i < experts; i += 32) total += expf(widen(logits[i]) - top);
     total = sum_across(32, total);
     for (int i = threadIdx.x; i < experts; i += 32) {
-        scores[i] = softmax ? expf(widen(logits[i]) - top) / total : sigmoid(widen(logits[i]));
+        const float logit = widen(logits[i]);
+        scores[i] = score == SOFTMAX   ? expf(logit - top) / total
+                    : score == SIGMOID ? sigmoid(logit)
+                                       : sqrtf(fmaxf(logit, 0.0f) + log1pf(expf(-fabsf(logit))));
         merits[i] = scores[i] + (bias ? bias[i] : 0.0f);
         ranks[i] = rank(merits[i]);
     }

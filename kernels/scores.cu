@@ -33,12 +33,13 @@ INLINE unsigned long long merit(float score, int key) {
     return (unsigned long long)rank(score) << 32 | ~(unsigned)key;
 }
 
-// A block for each query, whose keys start at 0. Head 0's scores make room for the weighted sums.
+// A block for each query, whose keys start at 0 and each stand for `ratio` tokens. Head 0's scores make room
+// for the weighted sums.
 KERNEL select_keys(float* scores COUNT(heads * queries * stride), const Element* weights COUNT(queries * heads),
-                   Element* out COUNT(queries * length), int heads, int queries, int stride, int first_query, int keep,
-                   int length)
-    REQUIRES(gridDim.x <= queries, first_query + queries <= stride, 0 < heads) {
-    const int query = blockIdx.x, keys = first_query + query + 1;
+                   Element* out COUNT(queries * length), int heads, int queries, int stride, int first_query, int ratio,
+                   int keep, int length)
+    REQUIRES(gridDim.x <= queries, (first_query + queries) / ratio <= stride, 0 < heads) {
+    const int query = blockIdx.x, keys = (first_query + query + 1) / ratio;
     scores += (Index)query * stride, weights += (Index)query * heads, out += (Index)query * length;
     for (int key = threadIdx.x; key < keys; key += blockDim.x) {
         float sum = 0.0f;

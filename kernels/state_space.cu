@@ -81,20 +81,20 @@ KERNEL __launch_bounds__(LANES * COLUMNS)
     }
 }
 
-// A block for each group of each row.
+// A block for each group of each row. Without a scale there is no norm.
 KERNEL gated_norm(const Element* rows COUNT(gridDim.x / groups * inputs), const float* y COUNT(gridDim.x * size),
                   Element* out COUNT(gridDim.x * size), int inputs, int groups, int size,
-                  const float* scale COUNT(groups * size), float epsilon)
+                  const float* scale COUNT_OR_NULL(groups * size), int before_gate, float epsilon)
     REQUIRES(blockDim.x == 128, gridDim.x % groups == 0, groups * size <= inputs) {
     const int start = blockIdx.x % groups * size;
     const Element* z = rows + (Index)(blockIdx.x / groups) * inputs + start;
     y += (Index)blockIdx.x * size, out += (Index)blockIdx.x * size;
     float squares = 0.0f;
     for (int at = threadIdx.x; at < size; at += blockDim.x) {
-        const float value = y[at] * silu(widen(z[at]));
+        const float value = before_gate ? y[at] : y[at] * silu(widen(z[at]));
         squares = fmaf(value, value, squares);
     }
     const float factor = inverse_rms(sum_across(blockDim.x, squares), size, epsilon);
     for (int at = threadIdx.x; at < size; at += blockDim.x)
-        store(out + at, y[at] * silu(widen(z[at])) * factor * scale[start + at]);
+        store(out + at, y[at] * silu(widen(z[at])) * (scale ? factor * scale[start + at] : 1.0f));
 }

@@ -103,6 +103,7 @@ impl Cuda {
                     &band.queries.len(),
                     &band.stride(),
                     &band.queries.start,
+                    &1usize,
                     &keep.min(heads.length),
                     &heads.length,
                 ],

@@ -35,6 +35,7 @@ const HEADERS: [KernelFile; 3] = [source!("matrix.cuh"), source!("ptx.cuh"), sou
 
 impl KernelFile {
     pub const ATTENTION: Self = source!("attention.cu");
+    pub const COMPRESSED: Self = source!("compressed.cu");
     pub const DELTA_RULE: Self = source!("delta_rule.cu");
     pub const ELEMENTS: Self = source!("elements.cu");
     pub const EXPERTS: Self = source!("experts.cu");

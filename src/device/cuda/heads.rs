@@ -159,9 +159,20 @@ impl Cuda {
         Ok(Packed { queries, keys_values })
     }
 
+    /// Turns each head of `size` in place.
+    pub(super) fn turn(&self, x: &Matrix, size: usize, rope: &Rope, length: usize) -> Result<()> {
+        let (heads, pairs, table) =
+            (x.columns / size, rope.table.elements() / 2 / length, self.floats(&rope.table)?);
+        self.rows.launch(
+            "rotate",
+            LaunchShape::covering(x.rows * heads * pairs),
+            &[x, &x.rows, &heads, &size, &table, &length, &rope.start, &pairs, &rope.interleaved],
+        )
+    }
+
     fn chain(&self, call: &HeadsCall) -> Result<Packed> {
         let HeadsCall { x, layout, rope, length } = *call;
-        let (size, pairs) = (layout.key_size, call.pairs());
+        let size = layout.key_size;
         let run = |start: u32, size: usize| start..start + size as u32;
         let prepare = |starts: &[u32], index: usize| -> Result<Matrix> {
             let columns: Vec<u32> = starts.iter().flat_map(|&start| run(start, size)).collect();
@@ -169,12 +180,7 @@ impl Cuda {
             if let Some(norms) = &layout.norms {
                 heads = self.norm(&heads, &norms[index])?;
             }
-            let (count, table) = (starts.len(), self.floats(&rope.table)?);
-            self.rows.launch(
-                "rotate",
-                LaunchShape::covering(x.rows * count * pairs),
-                &[&heads, &x.rows, &count, &size, &table, &length, &rope.start, &pairs, &rope.interleaved],
-            )?;
+            self.turn(&heads, size, rope, length)?;
             Ok(heads)
         };
         let (queries, keys) = (prepare(&layout.queries, 0)?, prepare(&layout.keys, 1)?);

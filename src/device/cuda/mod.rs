@@ -8,6 +8,8 @@
 mod attention;
 mod blas;
 mod compiler;
+mod compressed;
+mod delta;
 mod driver;
 mod experts;
 mod gpu;
@@ -39,8 +41,8 @@ use self::kernel::{LaunchShape, Module, Table, Tail};
 pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
-    Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
-    Router, StateSpace, Storage, StreamWeights,
+    Activation, Attention, ChannelDeltaRule, DeltaRule, Device, Entries, Glu, HeadLayout, Heads, Linear,
+    Matrix, Norm, Precision, Rope, Router, RunPooling, StateSpace, Storage, StreamWeights, WindowAttention,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
@@ -282,18 +284,47 @@ impl Device for Cuda {
     }
 
     fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix> {
-        let DeltaRule { key_heads, value_heads, key_size, value_size, .. } = *rule;
-        let out = self.matrix(qkv.rows, value_heads * value_size)?;
-        let (a_log, dt_bias) = (self.floats(&rule.a_log)?, self.floats(&rule.dt_bias)?);
-        // A block has 16 columns of a head's state, and room for 16 of the kernel's `Token`s.
-        let blocks = [qkv.rows / length * value_heads, value_size.div_ceil(16)];
-        let shared_bytes = 16 * 4 * (2 * key_size.next_multiple_of(8) + 18);
-        self.module(KernelFile::DELTA_RULE, [("KEY_SIZE", key_size)])?.launch(
-            "delta_rule",
-            LaunchShape { blocks, threads: 128, shared_bytes },
-            &[qkv, gates, &out, &key_heads, &value_heads, &value_size, &length, &a_log, &dt_bias],
-        )?;
-        Ok(out)
+        self.delta(qkv, gates, rule, None, length)
+    }
+
+    fn channel_delta_rule(
+        &self,
+        qkv: &Matrix,
+        alpha: &Matrix,
+        beta: &Matrix,
+        rule: &ChannelDeltaRule,
+        length: usize,
+    ) -> Result<Matrix> {
+        self.channel_delta(qkv, alpha, beta, rule, length)
+    }
+
+    fn rotate(&self, x: &mut Matrix, size: usize, rope: &Rope) -> Result<()> {
+        self.turn(x, size, rope, rope.table.shape()[0])
+    }
+
+    fn pool_runs(&self, x: &Matrix, pooling: &RunPooling, length: usize) -> Result<Matrix> {
+        self.pool(x, pooling, length)
+    }
+
+    fn select_entries(
+        &self,
+        queries: &Matrix,
+        weights: &Matrix,
+        entries: Entries,
+        keep: usize,
+        length: usize,
+    ) -> Result<Matrix> {
+        self.index_entries(queries, weights, entries, keep, length)
+    }
+
+    fn attend_window(
+        &self,
+        queries: &Matrix,
+        keys: &Matrix,
+        attention: &WindowAttention,
+        length: usize,
+    ) -> Result<Matrix> {
+        self.window_attention(queries, keys, attention, length)
     }
 
     fn state_space(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {

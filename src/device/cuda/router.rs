@@ -3,14 +3,11 @@
 use super::Cuda;
 use super::compiler::KernelFile;
 use super::kernel::{LaunchShape, Tail};
-use crate::device::{Device, Groups, Matrix, Router, Score};
+use crate::device::{Groups, Matrix, Router};
 use crate::error::Result;
 
 impl Cuda {
     pub(super) fn route(&self, logits: &Matrix, router: &Router) -> Result<(Vec<u32>, Vec<f32>)> {
-        if router.score == Score::SqrtSoftplus {
-            return router.choose_all(&self.values(logits)?);
-        }
         let Groups { count, kept, best } = router.groups.unwrap_or(Groups { count: 0, kept: 0, best: 0 });
         let pairs = logits.rows * router.top_k;
         // The experts and then their weights, for one download.
@@ -25,7 +22,7 @@ impl Cuda {
             &[
                 logits,
                 &router.experts,
-                &(router.score == Score::Softmax),
+                &(router.score as usize),
                 &self.optional_floats(router.bias.as_ref())?,
                 &count,
                 &kept,

@@ -3,15 +3,11 @@
 use super::Cuda;
 use super::compiler::KernelFile;
 use super::kernel::LaunchShape;
-use crate::device::{Device, Matrix, StateSizes, StateSpace};
+use crate::device::{Matrix, StateSizes, StateSpace};
 use crate::error::Result;
 
 impl Cuda {
     pub(super) fn scan(&self, x: &Matrix, space: &StateSpace, length: usize) -> Result<Matrix> {
-        let Some(norm_scale) = space.norm_scale.as_ref().filter(|_| !space.norm_before_gate) else {
-            // The kernels have only the norm after the gate.
-            return self.upload(&space.compute(&self.values(x)?, length)?, space.sizes.inner());
-        };
         let StateSizes { heads, head_size, groups, state_size } = space.sizes;
         let (inner, columns) = (space.sizes.inner(), space.sizes.convolved());
         let module = self.module(KernelFile::STATE_SPACE, [("STATE_SIZE", state_size)])?;
@@ -48,11 +44,21 @@ impl Cuda {
             ],
         )?;
 
-        let (out, scale) = (self.matrix(x.rows, inner)?, self.floats(norm_scale)?);
+        let (out, scale) = (self.matrix(x.rows, inner)?, self.optional_floats(space.norm_scale.as_ref())?);
         module.launch(
             "gated_norm",
             LaunchShape::of([x.rows * groups, 1], 128),
-            &[x, &y, &out, &x.columns, &groups, &(inner / groups), &scale, &space.epsilon],
+            &[
+                x,
+                &y,
+                &out,
+                &x.columns,
+                &groups,
+                &(inner / groups),
+                &scale,
+                &space.norm_before_gate,
+                &space.epsilon,
+            ],
         )?;
         Ok(out)
     }

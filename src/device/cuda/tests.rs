@@ -300,6 +300,7 @@ fn routers_choose_the_same_experts_ties_included() {
         (5, Score::Softmax, None, 5, false),
         (128, Score::Softmax, None, 40, false),
         (40, Score::Softmax, grouped(8, 3, 1), 6, false),
+        (70, Score::SqrtSoftplus, None, 7, true),
         (210, Score::Sigmoid, grouped(6, 2, 2), 8, true),
     ];
     for cuda in devices() {
@@ -468,7 +469,9 @@ fn convolution_and_the_delta_rule() {
 fn state_spaces_and_squared_relu() {
     let (devices, length) = (devices(), 45);
     agree(&devices, "squared ReLU", |device| device.squared_relu(&matrix(device, 1, 7, 19)?));
-    for (head_size, state_size, biased) in [(21, 10, false), (64, 128, true)] {
+    for (head_size, state_size, biased, normed) in
+        [(21, 10, false, true), (64, 128, true, true), (8, 8, true, false)]
+    {
         let sizes = StateSizes { heads: 6, head_size, groups: 2, state_size };
         let space = StateSpace {
             sizes,
@@ -478,8 +481,8 @@ fn state_spaces_and_squared_relu() {
             dt_bias: tensor_of(&[6], &[-9.0, -4.0, -2.0, 0.0, 1.0, 25.0]),
             least_step: 0.01,
             skip: tensor(5, &[6]),
-            norm_scale: Some(tensor(6, &[sizes.inner()])),
-            norm_before_gate: false,
+            norm_scale: normed.then(|| tensor(6, &[sizes.inner()])),
+            norm_before_gate: !biased,
             epsilon: 1e-2,
         };
         agree(&devices, &format!("a state of {state_size}"), |device| {
@@ -516,6 +519,60 @@ fn residual_streams() {
                 let (mut x, mixing) = (streams(device)?, matrix(device, 6, 9, count * count)?);
                 let (change, gains) = (matrix(device, 7, 9, size)?, matrix(device, 8, 9, count)?);
                 device.write_streams(&mut x, &change, &gains, mixes.then_some(&mixing)).map(|()| x)
+            });
+        }
+    }
+}
+
+#[test]
+fn the_delta_rule_with_a_decay_for_each_channel() {
+    let (devices, heads, length) = (devices(), 3, 37);
+    for (size, floor) in [(12, None), (128, Some(-0.5))] {
+        let (a_log, dt_bias) = (tensor(3, &[heads]), tensor(4, &[heads * size]));
+        let rule = ChannelDeltaRule { heads, size, a_log, dt_bias, floor };
+        agree(&devices, &format!("keys of {size}"), |device| {
+            let rows = |seed, columns| matrix(device, seed, 2 * length, columns);
+            let (qkv, alpha, beta) = (rows(5, 3 * heads * size)?, rows(6, heads * size)?, rows(7, heads)?);
+            device.channel_delta_rule(&qkv, &alpha, &beta, &rule, length)
+        });
+    }
+}
+
+#[test]
+fn compressed_attention_over_several_bands() {
+    let (devices, heads, size, length) = (devices(), 3, 20, 301);
+    let (rows, sinks) = (2 * length, tensor(1, &[heads]));
+    agree(&devices, "rotation", |device| {
+        let (mut x, table) = (matrix(device, 2, rows, heads * size)?, tensor(3, &[length, 4, 2]));
+        device.rotate(&mut x, size, &Rope { table, start: 12, interleaved: true }).map(|()| x)
+    });
+    for (ratio, overlaps, window) in [(4, true, 9), (140, false, 200)] {
+        let width = size * (1 + usize::from(overlaps));
+        let pooling = RunPooling { ratio, size, overlaps, bias: tensor(4, &[ratio, width]) };
+        agree(&devices, "pooling", |device| {
+            device.pool_runs(&matrix(device, 5, rows, 2 * width)?, &pooling, length)
+        });
+
+        let pooled = |device: &dyn Device| matrix(device, 6, 2 * (length / ratio), size);
+        let queries = |device: &dyn Device| matrix(device, 7, rows, heads * size);
+        let select = |device: &dyn Device| {
+            let entries = Entries { keys: &pooled(device)?, ratio, selected: None };
+            // Positive weights, so that the best entries do not tie at 0.
+            let weights =
+                device.upload(&Vec::from_iter(values(8, rows * heads).iter().map(|it| it.abs())), heads)?;
+            device.select_entries(&queries(device)?, &weights, entries, 5, length)
+        };
+        agree(&devices, "selection", select);
+        for (has_entries, selects) in [(false, false), (true, false), (true, true)] {
+            agree(&devices, "attention", |device| {
+                let (keys, selected) = (pooled(device)?, select(device)?);
+                let entries = has_entries.then_some(Entries {
+                    keys: &keys,
+                    ratio,
+                    selected: selects.then_some(&selected),
+                });
+                let attention = WindowAttention { scale: 0.5, window, sinks: &sinks, entries };
+                device.attend_window(&queries(device)?, &matrix(device, 9, rows, size)?, &attention, length)
             });
         }
     }
@@ -559,7 +616,14 @@ fn fp8_codes_of_all_bfloat16_values_are_the_nearest() {
 fn every_kernel_compiles() {
     let Some(nvrtc) = available(Nvrtc::load(13)) else { return };
     let compiler = Compiler::new(nvrtc, 90).unwrap();
-    let sizes = [("BF16", 1), ("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16), ("STATE_SIZE", 10)];
+    let sizes = [
+        ("BF16", 1),
+        ("F16", 0),
+        ("KEY_SIZE", 32),
+        ("VALUE_SIZE", 16),
+        ("STATE_SIZE", 10),
+        ("BY_CHANNEL", 1),
+    ];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
     let shaped = [(KernelFile::HEADS, &fused[..]), (KernelFile::ATTENTION, &[("STRIPS", 1)])];
     let plain = [
@@ -570,6 +634,7 @@ fn every_kernel_compiles() {
         KernelFile::EXPERTS,
         KernelFile::STATE_SPACE,
         KernelFile::STREAMS,
+        KernelFile::COMPRESSED,
     ];
     let plain = plain.into_iter().chain([KernelFile::ROUTER, KernelFile::QUANTIZE]);
     for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
