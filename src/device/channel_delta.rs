@@ -3,8 +3,7 @@
 use rayon::prelude::*;
 
 use super::cpu::delta::step;
-use super::state_space::softplus;
-use super::streams::sigmoid;
+use super::scalar::{sigmoid, softplus};
 use crate::error::Result;
 use crate::tensor::Tensor;
 

@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::cpu::attention::rotate;
 use super::cpu::product::{View, accumulate, multiply};
-use super::cpu::{rotate, vector};
+use super::cpu::vector;
 use super::{Matrix, Rope};
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -163,11 +164,7 @@ pub(super) fn select(
             {
                 vector::add_scaled(&mut totals, weight, row);
             }
-            let mut order: Vec<usize> = (0..totals.len()).collect();
-            if keep < order.len() {
-                order.select_nth_unstable_by(keep, |&a, &b| totals[b].total_cmp(&totals[a]).then(a.cmp(&b)));
-            }
-            order.iter().take(keep).for_each(|&entry| marks[entry] = 1.0);
+            vector::best(&totals, keep).iter().for_each(|&entry| marks[entry] = 1.0);
         }
     });
     out

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::cpu::product::{View, multiply};
+use super::cpu::vector;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -35,19 +36,15 @@ impl KeyPools {
             marks.par_chunks_mut(length).enumerate().for_each(|(position, marks)| {
                 let (token, complete) = (sequence * length + position, (position + 1) / self.size);
                 marks[complete * self.size..position + 1].fill(1.0);
-                let mut order: Vec<usize> = (0..complete).collect();
-                if self.keep < complete {
-                    let query = &queries[token * heads * width..][..heads * width];
-                    let total =
-                        scores(query, &pooled[..complete * width], &weights[token * heads..][..heads]);
-                    order.select_nth_unstable_by(self.keep, |&a, &b| {
-                        total[b].total_cmp(&total[a]).then(a.cmp(&b))
-                    });
+                if complete <= self.keep {
+                    marks[..complete * self.size].fill(1.0);
+                    return;
                 }
-                order
-                    .iter()
-                    .take(self.keep)
-                    .for_each(|pool| marks[pool * self.size..][..self.size].fill(1.0));
+                let query = &queries[token * heads * width..][..heads * width];
+                let total = scores(query, &pooled[..complete * width], &weights[token * heads..][..heads]);
+                for pool in vector::best(&total, self.keep) {
+                    marks[pool * self.size..][..self.size].fill(1.0);
+                }
             });
         });
         Ok(marks)

@@ -2,6 +2,8 @@
 
 use rayon::prelude::*;
 
+use super::scalar::sigmoid;
+
 /// The least magnitude whose root is taken.
 const FLOOR: f32 = 1e-6;
 
@@ -12,7 +14,7 @@ pub fn compute(mut keys: Vec<f32>, queries: &[f32], values: &[f32], [count, size
         let score = key.iter().zip(query).map(|(key, query)| key * query).sum::<f32>() / (size as f32).sqrt();
         // `signum` keeps a NaN, but gives 1 for a zero.
         let root = if score == 0.0 { 0.0 } else { score.signum() * score.abs().max(FLOOR).sqrt() };
-        let gate = 1.0 / (1.0 + (-root).exp());
+        let gate = sigmoid(root);
         key.iter_mut().zip(&values[stream / count * size..]).for_each(|(out, value)| *out = gate * value);
     });
     keys

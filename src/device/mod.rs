@@ -4,85 +4,43 @@
 //! sequences of one `length`, end to end. Weights are lazy [`Tensor`]s of any float type, which the
 //! device reads when it needs them or, given a [`Device::schedule`], ahead of that. Callers check
 //! shapes; a device may rely on them.
+//!
+//! [`cpu`] and [`cuda`] implement the common operations. Each of the others has a default that computes
+//! on the host, in a file beside this one, so a device needs a kernel for it only to be fast.
 
 mod channel_delta;
+mod choice;
 mod compressed;
 pub mod cpu;
 pub mod cuda;
+mod key_blocks;
 mod key_pools;
 mod keyed_gate;
+mod operands;
 mod router;
+mod scalar;
 mod state_space;
 mod streams;
 
-use std::any::Any;
 use std::ops::Range;
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
 pub use self::channel_delta::ChannelDeltaRule;
+pub use self::choice::{DeviceChoice, Precision, open};
 pub use self::compressed::{Entries, RunPooling, WindowAttention};
 use self::compressed::{HostEntries, QuerySizes};
-pub use self::cpu::{BlockChoice, BlockScore, Cpu};
+pub use self::cpu::Cpu;
+pub use self::key_blocks::{BlockChoice, BlockScore};
 pub use self::key_pools::KeyPools;
+pub use self::operands::{
+    Activation, Attention, DeltaRule, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Rope, Storage,
+};
 pub use self::router::{Groups, Router, Score};
 pub use self::state_space::{StateSizes, StateSpace};
 pub use self::streams::StreamWeights;
-use crate::context::{Event, report};
-use crate::error::{AddContext, Result, bail};
-use crate::option::{DEVICE, PRECISION};
-use crate::tensor::{DType, Tensor};
-
-/// The type of activations and of the operands of matrix products. Sums are always f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Precision {
-    /// `float32`.
-    #[default]
-    F32,
-    /// `bfloat16`, which is faster, less exact, and needs a GPU.
-    Bf16,
-}
-
-/// Which device the user asked for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DeviceChoice {
-    /// A GPU if there is one, and else the CPU.
-    #[default]
-    Auto,
-    /// The CPU.
-    Cpu,
-    /// An NVIDIA GPU.
-    Cuda,
-}
-
-/// Opens a device. An event tells if it is not the one that might have been expected.
-pub fn open(choice: DeviceChoice, precision: Precision) -> Result<Box<dyn Device>> {
-    let only_f32 = if precision == Precision::F32 { "" } else { ", in f32" };
-    match choice {
-        DeviceChoice::Cpu if precision != Precision::F32 => {
-            bail!("the CPU computes in f32 only"; "drop {PRECISION}, or use {DEVICE} cuda")
-        }
-        DeviceChoice::Cpu => Ok(Box::new(Cpu)),
-        DeviceChoice::Cuda => match cuda::open(precision) {
-            Ok(device) => Ok(device),
-            Err(why) => {
-                Err(why.context(format!("{DEVICE} cuda needs a GPU")).hint(format!("use {DEVICE} cpu")))
-            }
-        },
-        DeviceChoice::Auto => Ok(match cuda::open(precision) {
-            Ok(device) => device,
-            Err(why) => {
-                report(Event::Note(&format!("running on the CPU{only_f32}: {why}")));
-                Box::new(Cpu)
-            }
-        }),
-    }
-}
+use crate::error::Result;
+use crate::tensor::Tensor;
 
 /// A place to compute. Operations may return before their work is done; `download` waits.
 pub trait Device {
@@ -148,8 +106,7 @@ pub trait Device {
         let mut out = vec![0.0; x.rows * width];
         out.par_chunks_mut(width).zip(values.par_chunks(x.columns)).for_each(|(out, row)| {
             for ((out, gate), up) in out.iter_mut().zip(row).zip(&row[width..]) {
-                *out =
-                    (gate / (1.0 + (-gate).exp())).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit);
+                *out = scalar::silu(*gate).clamp(f32::NEG_INFINITY, limit) * up.clamp(-limit, limit);
             }
         });
         self.upload(&out, width)
@@ -337,142 +294,4 @@ pub trait Device {
 
     /// `sum += xᵀ · x` over some rows, where `sum` is [columns, columns].
     fn add_gram(&self, x: &Matrix, rows: Range<usize>, sum: &mut [f32]) -> Result<()>;
-}
-
-/// Memory whose form only the device that made it knows.
-pub struct Storage(Box<dyn Any>);
-
-impl Storage {
-    pub fn new(content: impl Any) -> Self {
-        Self(Box::new(content))
-    }
-
-    pub fn get<T: Any>(&self) -> Result<&T> {
-        self.0.downcast_ref().context("a value belongs to another device")
-    }
-
-    pub fn get_mut<T: Any>(&mut self) -> Result<&mut T> {
-        self.0.downcast_mut().context("a value belongs to another device")
-    }
-}
-
-/// Row-major activations.
-pub struct Matrix {
-    pub rows: usize,
-    pub columns: usize,
-    pub storage: Storage,
-}
-
-impl Matrix {
-    /// The same values in rows of another length, which must divide their number.
-    pub fn with_columns(self, columns: usize) -> Self {
-        Self { rows: self.rows * self.columns / columns, columns, storage: self.storage }
-    }
-}
-
-/// Queries, keys and values, packed as the device's attention wants them.
-pub struct Heads {
-    pub rows: usize,
-    pub length: usize,
-    pub query_heads: usize,
-    pub key_heads: usize,
-    pub key_size: usize,
-    pub value_size: usize,
-    pub storage: Storage,
-}
-
-#[derive(Clone, Debug)]
-pub struct Linear {
-    /// [out, in].
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
-}
-
-/// `x / sqrt(mean(x²) + epsilon) * scale`: RMSNorm. With a `bias` it is LayerNorm, which takes the
-/// mean off first and adds the bias last.
-#[derive(Clone, Debug)]
-pub struct Norm {
-    pub scale: Tensor,
-    pub bias: Option<Tensor>,
-    pub epsilon: f32,
-}
-
-impl Norm {
-    /// An RMSNorm whose scale is all ones.
-    pub fn weightless(size: usize, epsilon: f32) -> Result<Self> {
-        let ones = bytemuck::cast_slice(&vec![1.0f32; size]).to_vec();
-        Ok(Self { scale: Tensor::from_bytes(DType::F32, vec![size], ones)?, bias: None, epsilon })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Sigmoid,
-    Silu,
-    /// GELU by the error function.
-    Gelu,
-    /// GELU by its tanh approximation.
-    GeluTanh,
-    /// `x * sigmoid(1.702 x)`.
-    QuickGelu,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Glu {
-    pub activation: Activation,
-    /// Infinite where nothing is clamped.
-    pub limit: f32,
-    pub offset: f32,
-}
-
-/// Where each head starts among the columns of a packed projection.
-#[derive(Clone, Debug)]
-pub struct HeadLayout {
-    pub queries: Vec<u32>,
-    pub keys: Vec<u32>,
-    /// One for each key head, or none at all with a `value_size` of 0.
-    pub values: Vec<u32>,
-    /// The size of a query too.
-    pub key_size: usize,
-    pub value_size: usize,
-    /// RMSNorms of one head, for queries and for keys.
-    pub norms: Option<[Norm; 2]>,
-}
-
-/// Turns pair `i` of a head, `(a, b)`, into `(a cos - b sin, b cos + a sin)` where it stands.
-#[derive(Clone, Debug)]
-pub struct Rope {
-    /// f32 [length, pairs, 2]: the cosine and sine of each position and pair. There may be no pairs.
-    pub table: Tensor,
-    /// Where the rotated part starts within a head.
-    pub start: usize,
-    /// Pairs are `(2i, 2i + 1)` rather than `(i, i + pairs)`.
-    pub interleaved: bool,
-}
-
-pub struct Attention<'a> {
-    /// Multiplies `query · key`.
-    pub scale: f32,
-    /// Scaled scores become `cap * tanh(score / cap)`. Sinks stay as they are.
-    pub cap: Option<f32>,
-    /// How many keys a query sees, its own included.
-    pub window: Option<usize>,
-    /// For each query head, a score that joins the softmax and has no value.
-    pub sinks: Option<&'a Tensor>,
-    /// From [`Device::select_keys`]: the only keys that each query sees.
-    pub selected: Option<&'a Matrix>,
-}
-
-/// For each value head, from a zero state `S` [key_size, value_size], token by token:
-/// `S *= exp(-exp(a_log) * softplus(alpha + dt_bias))`; `S += k ⊗ sigmoid(beta) * (v - k·S)`;
-/// out `= q·S / sqrt(key_size)`. Before that, `q` and `k` are each divided by `sqrt(Σx² + 1e-6)`.
-/// Consecutive value heads share a key head.
-#[derive(Clone, Debug)]
-pub struct DeltaRule {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub key_size: usize,
-    pub value_size: usize,
-    pub a_log: Tensor,
-    pub dt_bias: Tensor,
 }

@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::scalar::sigmoid;
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -77,7 +78,7 @@ impl Router {
             Score::SqrtSoftplus => {
                 logits.iter().map(|logit| (logit.max(0.0) + (-logit.abs()).exp().ln_1p()).sqrt()).collect()
             }
-            Score::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+            Score::Sigmoid => logits.iter().copied().map(sigmoid).collect(),
             Score::Softmax => {
                 let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
                 let powers: Vec<f32> = logits.iter().map(|logit| (logit - largest).exp()).collect();

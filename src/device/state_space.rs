@@ -3,6 +3,7 @@
 use multiversion::multiversion;
 use rayon::prelude::*;
 
+use super::scalar::{silu, softplus};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -129,14 +130,6 @@ impl StateSpace {
         });
         Ok(by_head)
     }
-}
-
-fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
-}
-
-pub(super) fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
 }
 
 /// One token of one head. Adds `C·S` to `out`.

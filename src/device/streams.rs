@@ -4,6 +4,8 @@
 
 use rayon::prelude::*;
 
+use super::cpu::vector::add_scaled;
+use super::scalar::sigmoid;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -76,14 +78,6 @@ impl StreamWeights {
             }
         }
     }
-}
-
-pub(super) fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
-}
-
-fn add_scaled(sum: &mut [f32], weight: f32, values: &[f32]) {
-    sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
 }
 
 /// See [`super::Device::read_streams`]. Each of the `count` streams is `size` wide.

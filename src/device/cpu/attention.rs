@@ -65,12 +65,12 @@ pub fn rows_of(heads: &Heads) -> Result<impl Iterator<Item = &[f32]>> {
     Ok(heads.storage.get::<Values>()?.chunks_exact(row_width(heads)))
 }
 
-pub(super) fn row_width(heads: &Heads) -> usize {
+pub fn row_width(heads: &Heads) -> usize {
     heads.query_heads * heads.key_size + heads.key_heads * (heads.key_size + heads.value_size)
 }
 
 /// Calls `work` on blocks of rows, with the first row of the block's sequence and its position there.
-pub(super) fn each_block(
+pub fn each_block(
     out: &mut [f32],
     columns: usize,
     length: usize,
@@ -154,12 +154,8 @@ pub fn select_keys(heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matri
             }
         }
         for ((marks, total), query) in out.chunks_mut(length).zip(totals.chunks(seen)).zip(position..) {
-            let mut order: Vec<usize> = (0..=query).collect();
-            if keep < order.len() {
-                order.select_nth_unstable_by(keep, |&a, &b| total[b].total_cmp(&total[a]).then(a.cmp(&b)));
-            }
             marks.fill(0.0);
-            order.iter().take(keep).for_each(|&key| marks[key] = 1.0);
+            vector::best(&total[..=query], keep).iter().for_each(|&key| marks[key] = 1.0);
         }
     });
     Ok(matrix(out, length))

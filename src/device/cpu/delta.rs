@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::vector::{sigmoid, sum_of_squares};
 use super::{by_rows, values_of};
-use crate::device::state_space::softplus;
+use crate::device::scalar::softplus;
 use crate::device::{DeltaRule, Matrix};
 use crate::error::Result;
 use crate::tensor::Tensor;

@@ -3,9 +3,8 @@
 //! A weight is read and widened a tile at a time, just before its product, so none is ever held.
 //! Work is cut the same way for any number of threads, which therefore does not change the result.
 
-mod attention;
+pub(super) mod attention;
 pub(super) mod delta;
-mod key_blocks;
 pub mod product;
 pub(super) mod vector;
 
@@ -14,9 +13,7 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
-pub(super) use self::attention::rotate;
 pub use self::attention::rows_of;
-pub use self::key_blocks::{BlockChoice, BlockScore};
 use self::product::{View, accumulate, multiply};
 use super::{
     Activation, Attention, DeltaRule, Device, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Precision, Rope,
@@ -33,7 +30,7 @@ const TOKENS: usize = 1024;
 pub struct Cpu;
 
 /// Activations. They start with arbitrary content, and their memory is reused.
-type Values = Scratch<f32>;
+pub(super) type Values = Scratch<f32>;
 
 fn matrix(values: Values, columns: usize) -> Matrix {
     Matrix { rows: values.len() / columns, columns, storage: Storage::new(values) }

@@ -117,6 +117,16 @@ pub fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
     }
 }
 
+/// The indices of the `keep` best scores, in no order. The earlier wins a tie.
+pub fn best(scores: &[f32], keep: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..scores.len()).collect();
+    if keep < order.len() {
+        order.select_nth_unstable_by(keep, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
+        order.truncate(keep);
+    }
+    order
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

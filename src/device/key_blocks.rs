@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use super::attention::{each_block, pack_heads, row_width};
-use super::product::{View, multiply};
-use super::{Cpu, Values, vector};
-use crate::device::{Device, HeadLayout, Rope};
+use super::cpu::attention::{each_block, pack_heads, row_width};
+use super::cpu::product::{View, multiply};
+use super::cpu::{Values, vector};
+use super::{Cpu, Device, HeadLayout, Rope};
 use crate::error::Result;
 
 /// Each run of `size` tokens from the start of a sequence is a block. A query sees the `keep` blocks that
@@ -36,7 +36,7 @@ impl BlockChoice {
     }
 
     /// `x` has rows of `columns`, in which `layout` finds the queries and one key.
-    pub(in crate::device) fn compute(
+    pub(super) fn compute(
         &self,
         mut x: Vec<f32>,
         columns: usize,
@@ -90,11 +90,7 @@ impl BlockChoice {
                 scores
             }
         };
-        let mut order: Vec<usize> = (0..scores.len()).collect();
-        if self.keep < order.len() {
-            order.select_nth_unstable_by(self.keep, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
-        }
-        for block in order.into_iter().take(self.keep) {
+        for block in vector::best(&scores, self.keep) {
             let end = marks.len().min((block + 1) * self.size);
             marks[block * self.size..end].fill(1.0);
         }
