@@ -78,7 +78,7 @@ impl Digests {
     fn add_fingerprint(&mut self, model: &Model, device: &dyn Device) -> Result<()> {
         let fingerprint = forward::network(model).and_then(|mut network| {
             // One list must serve for every format.
-            network.use_model_epsilon();
+            network.side_with_megatron();
             self.notes.extend(network.notes());
             Fingerprint::of(&network, device)
         });

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::LowRank;
 use super::block_indexer::BlockIndexer;
 use super::expert_table::ExpertTable;
-use super::key_pools::Pooling;
+use super::key_pools::KeyPooling;
 use super::keys_values::{Sharing, Values};
 use super::query_scale::QueryScale;
 use super::rope::Rotary;
@@ -234,7 +234,7 @@ pub struct Indexer {
     pub rotary: Rotary,
     pub keep: usize,
     /// Present if it chooses pools of tokens. Its heads are then not rotated.
-    pub pooling: Option<Pooling>,
+    pub pooling: Option<KeyPooling>,
 }
 
 /// Gated DeltaNet.

@@ -100,12 +100,6 @@ impl Scope<'_> {
     }
 }
 
-/// An RMSNorm without a weight.
-pub(super) fn plain_norm(size: usize, epsilon: f32) -> Result<Norm> {
-    let scale = Tensor::zeros(DType::F32, vec![size]).map(DType::F32, |values| values.fill(1.0))?;
-    Ok(Norm { scale, bias: None, epsilon })
-}
-
 /// One body for shared and for exclusive references.
 macro_rules! projections {
     ($block:expr) => {{

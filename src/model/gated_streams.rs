@@ -15,7 +15,7 @@ use crate::tensor::DType;
 pub struct StreamNorm(Vec<Norm>);
 
 /// Makes one input of the streams.
-pub struct Mixer {
+pub struct StreamMixer {
     /// Also divides by the number of streams, as the gates and the mean all would.
     norm: StreamNorm,
     pub down: Projection,
@@ -23,7 +23,7 @@ pub struct Mixer {
 }
 
 pub struct Gates {
-    pub mixer: Mixer,
+    pub mixer: StreamMixer,
     pub inject: Projection,
 }
 
@@ -55,8 +55,8 @@ impl GateSizes {
         (0..self.count).map(stream).collect::<Result<_>>().map(StreamNorm)
     }
 
-    pub fn mixer(&self, scope: &Scope) -> Result<Mixer> {
-        Ok(Mixer {
+    pub fn mixer(&self, scope: &Scope) -> Result<StreamMixer> {
+        Ok(StreamMixer {
             norm: self.norm(scope, "hc_norm.weight", 1.0 / self.count as f32)?,
             down: scope.biased("input_mix_weight_down", self.rank, self.width(), false)?,
             up: scope.biased("input_mix_weight_up", self.width(), self.rank, false)?,
@@ -87,7 +87,7 @@ impl Pass<'_> {
         (1..norms.len()).try_fold(stream(0)?, |all, index| self.beside(&all, &stream(index)?))
     }
 
-    pub(super) fn mix_streams(&self, mixer: &Mixer, x: &Matrix) -> Result<Matrix> {
+    pub(super) fn mix_streams(&self, mixer: &StreamMixer, x: &Matrix) -> Result<Matrix> {
         let normalised = self.normalise_streams(&mixer.norm, x)?;
         let gates = self.reading_gates(mixer, &normalised)?;
         self.gated_sum(normalised, &gates, mixer)
@@ -104,14 +104,14 @@ impl Pass<'_> {
     }
 
     /// Before their sigmoid.
-    fn reading_gates(&self, mixer: &Mixer, normalised: &Matrix) -> Result<Matrix> {
+    fn reading_gates(&self, mixer: &StreamMixer, normalised: &Matrix) -> Result<Matrix> {
         let narrow = self.project(&mixer.down, normalised)?;
         let mut active = self.device.upload(&vec![1.0; narrow.rows * narrow.columns], narrow.columns)?;
         self.device.gate(&mut active, &narrow, Activation::Silu)?;
         self.project(&mixer.up, &active)
     }
 
-    fn gated_sum(&self, mut normalised: Matrix, gates: &Matrix, mixer: &Mixer) -> Result<Matrix> {
+    fn gated_sum(&self, mut normalised: Matrix, gates: &Matrix, mixer: &StreamMixer) -> Result<Matrix> {
         self.device.gate(&mut normalised, gates, Activation::Sigmoid)?;
         let count = mixer.norm.0.len();
         let size = normalised.columns / count;

@@ -5,13 +5,13 @@ use super::weights::Scope;
 use crate::device::KeyPools;
 use crate::error::{Result, ensure};
 
-pub struct Pooling {
+pub struct KeyPooling {
     /// Weighs the tokens of a pool.
     pub gate: Projection,
     pub pools: KeyPools,
 }
 
-impl Pooling {
+impl KeyPooling {
     /// For pools of `size` keys of `width`, of which a query sees `tokens` in all.
     pub(super) fn read(
         indexer: &Scope,

@@ -11,7 +11,7 @@ use super::branches::Branch;
 use super::channel_delta::{ChannelDeltaNet, Factored};
 use super::compressed::{self, CompressedAttention};
 use super::gated_streams::Gates;
-use super::key_pools::Pooling;
+use super::key_pools::KeyPooling;
 use super::layer_inputs::LayerInput;
 use super::ngrams::NGrams;
 use super::rope::Rotary;
@@ -80,7 +80,7 @@ macro_rules! projections {
                 all.extend([query, kv_down, kv_up]);
                 if let Keys::Chosen(Indexer { query, key, weights, pooling, .. }) = keys {
                     all.extend([query, key, weights]);
-                    if let Some(Pooling { gate, .. }) = pooling {
+                    if let Some(KeyPooling { gate, .. }) = pooling {
                         all.push(gate);
                     }
                 }

@@ -13,7 +13,7 @@ pub mod branches;
 mod channel_delta;
 mod chunks;
 mod compressed;
-mod epsilon;
+mod disagreements;
 mod expert_table;
 mod gated_streams;
 pub mod hf;
@@ -123,6 +123,6 @@ impl Network {
     /// What the user should know about how it is computed.
     pub fn notes(&self) -> Vec<String> {
         let reasons = self.unproved.iter().map(|(_, why)| why);
-        self.notes.iter().chain(reasons).cloned().chain(self.epsilon_note()).collect()
+        self.notes.iter().chain(reasons).cloned().chain(self.disagreement()).collect()
     }
 }

@@ -9,13 +9,7 @@ use super::keys_values::Sharing;
 use super::layer::{Block, Layer};
 use crate::device::Norm;
 use crate::error::{Result, bail};
-use crate::tensor::{DType, Tensor};
-
-/// An RMSNorm without weights.
-pub fn bare_norm(size: usize, epsilon: f32) -> Result<Norm> {
-    let scale = Tensor::zeros(DType::F32, vec![size]).map(DType::F32, |scales| scales.fill(1.0))?;
-    Ok(Norm { scale, bias: None, epsilon })
-}
+use crate::tensor::DType;
 
 /// An MLP and experts side by side, each between two norms. The router divides its own norm's scale by the
 /// root of the hidden size.

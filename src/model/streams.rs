@@ -5,7 +5,7 @@
 //! all. Before a final norm, a [`Collapse`] makes them one again.
 
 use super::blocks::{Projection, starts};
-use super::gated_streams::{Gates, Mixer};
+use super::gated_streams::{Gates, StreamMixer};
 use super::layer::{Block, Sublayer};
 use super::pass::Pass;
 use super::{Network, Stage};
@@ -27,7 +27,7 @@ pub enum Collapse {
     Mean,
     /// A sum by weights to read by, the only ones that this connection has.
     Weighted(HyperConnection),
-    Gated(Mixer),
+    Gated(StreamMixer),
 }
 
 #[allow(clippy::large_enum_variant)]
@@ -90,7 +90,7 @@ impl Streams {
         match &self.collapse {
             Collapse::Mean => Vec::new(),
             Collapse::Weighted(connection) => vec![&connection.logits],
-            Collapse::Gated(Mixer { down, up, .. }) => vec![down, up],
+            Collapse::Gated(StreamMixer { down, up, .. }) => vec![down, up],
         }
     }
 
@@ -98,7 +98,7 @@ impl Streams {
         match &mut self.collapse {
             Collapse::Mean => Vec::new(),
             Collapse::Weighted(connection) => vec![&mut connection.logits],
-            Collapse::Gated(Mixer { down, up, .. }) => vec![down, up],
+            Collapse::Gated(StreamMixer { down, up, .. }) => vec![down, up],
         }
     }
 }
@@ -107,14 +107,14 @@ impl Connection {
     pub fn projections(&self) -> Vec<&Projection> {
         match self {
             Self::Hyper(connection) => vec![&connection.logits],
-            Self::Gated(Gates { mixer: Mixer { down, up, .. }, inject }) => vec![down, up, inject],
+            Self::Gated(Gates { mixer: StreamMixer { down, up, .. }, inject }) => vec![down, up, inject],
         }
     }
 
     pub fn projections_mut(&mut self) -> Vec<&mut Projection> {
         match self {
             Self::Hyper(connection) => vec![&mut connection.logits],
-            Self::Gated(Gates { mixer: Mixer { down, up, .. }, inject }) => vec![down, up, inject],
+            Self::Gated(Gates { mixer: StreamMixer { down, up, .. }, inject }) => vec![down, up, inject],
         }
     }
 

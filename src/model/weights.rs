@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ops::Bound;
 
-use super::blocks::Projection;
+use super::blocks::{Projection, stack_rows};
 use crate::checkpoint::Tensors;
 use crate::device::Norm;
 use crate::error::{Error, Result, bail, ensure, some_of};
@@ -200,6 +200,12 @@ impl<'a> Scope<'a> {
                 "the forward pass needs {full} as integers of the shape {shape:?}"
             ))),
         }
+    }
+
+    /// A tensor that is stored in `parts`, each with its name and its number of rows of the shape `row`.
+    pub fn joined(&self, name: &str, parts: &[(&str, usize)], row: &[usize]) -> Result<Tensor> {
+        let part = |&(part, rows): &(&str, usize)| self.at(name).tensor(part, &[&[rows], row].concat());
+        stack_rows(parts.iter().map(part).collect::<Result<_>>()?)
     }
 
     pub fn optional(&self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {

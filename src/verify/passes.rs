@@ -109,7 +109,7 @@ impl PassPlan {
         plan.drops_mtp = plan.networks.iter().any(|network| network.mtp.len() > mtp);
         plan.networks.iter_mut().for_each(|network| network.mtp.truncate(mtp));
         if models.iter().any(is_megatron) {
-            plan.networks.iter_mut().for_each(Network::use_model_epsilon);
+            plan.networks.iter_mut().for_each(Network::side_with_megatron);
         }
         Ok(plan)
     }

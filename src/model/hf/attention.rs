@@ -9,8 +9,8 @@ use crate::error::{Result, ensure};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
 };
-use crate::model::epsilon::FIXED_EPSILON;
-use crate::model::key_pools::Pooling;
+use crate::model::disagreements::FIXED_EPSILON;
+use crate::model::key_pools::KeyPooling;
 use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
@@ -156,7 +156,7 @@ impl Reader<'_> {
         if pool_size.is_some() {
             settings.allow("qk_rope_head_dim", &[0.into()])?;
         }
-        let pooling = pool_size.map(|pool| Pooling::read(scope, [pool, keep], [size, self.hidden]));
+        let pooling = pool_size.map(|pool| KeyPooling::read(scope, [pool, keep], [size, self.hidden]));
         Ok(Indexer {
             query: scope.linear("wq_b", heads * size, query_inputs)?,
             key: scope.linear("wk", size, self.hidden)?,

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::conventions::Conventions;
 use super::{ConfigView, Reader};
 use crate::config::{Object, Settings};
-use crate::device::Score;
+use crate::device::{Norm, Score};
 use crate::error::{AddContext, Result, ensure};
 use crate::model::MtpLayer;
 use crate::model::compressed::{
-    CompressedAttention, Compressor, CompressorNames, CompressorSizes, EntryIndexer, plain_norm,
+    CompressedAttention, Compressor, CompressorNames, CompressorSizes, EntryIndexer,
 };
 use crate::model::layer::{Block, Layer, Sublayer};
 use crate::model::rope::{Rotaries, Rotary};
@@ -188,7 +188,7 @@ impl Reader<'_> {
             query_down: scope.biased(query_down, rank, hidden, false)?,
             query_norm: norm(&["q_norm.weight", "q_a_norm.weight"], rank)?,
             query: scope.biased(query, heads * size, rank, false)?,
-            head_norm: plain_norm(size, self.norms.epsilon)?,
+            head_norm: Norm::weightless(size, self.norms.epsilon)?,
             key: scope.biased(key, size, hidden, false)?,
             key_norm: norm(&["kv_norm.weight", "norm.weight"], size)?,
             rotary: rotary.clone(),

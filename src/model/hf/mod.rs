@@ -12,9 +12,12 @@ mod conventions;
 mod gated_attention;
 mod gated_streams;
 mod head_sizes;
+mod layer;
 mod layer_lists;
 mod mlp;
+mod mtp;
 mod multipliers;
+mod names;
 mod positions;
 mod scaled_layers;
 mod single_blocks;
@@ -27,11 +30,13 @@ pub(super) use self::block_indexer::indexer_by_best_key;
 pub(super) use self::conventions::with_own_defaults;
 use self::conventions::{Conventions, Windows};
 pub(super) use self::mlp::activation;
+pub use self::names::is_vision;
+use self::names::{EMBEDDINGS, OWN_MTP_HEAD, REDUNDANT, find_decoder, is_unknown_mtp};
+use super::Network;
 use super::blocks::{Embedding, Keys, Projection};
-use super::layer::{Block, Layer, Sublayer};
+use super::layer::{Block, Layer};
 use super::rope::Rotaries;
 use super::weights::{NormStyle, Scope, WeightLoader};
-use super::{MtpLayer, Network};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object, Settings};
 use crate::error::{Result, ensure, some_of};
@@ -40,37 +45,6 @@ use crate::mapping::Head;
 use crate::settings::config::is_harmless;
 use crate::tensor::Tensor;
 
-/// Where checkpoints keep the decoder.
-const DECODERS: &[&str] = &[
-    "model.language_model",
-    "language_model.model",
-    "language_model.model.model",
-    "model",
-    "language_model",
-    "backbone",
-    "thinker.model",
-];
-const EMBEDDINGS: [&str; 4] =
-    ["embed_tokens.weight", "embeddings.weight", "embedding.weight", "embed.weight"];
-/// Modules that only images and video reach.
-const TOWERS: &[&str] = &[
-    "embed_vision.",
-    "image_insert_embedding.",
-    "mm_projector.",
-    "multi_modal_projector.",
-    "patch_merge_mlp.",
-    "vision_adapter.",
-    "vision_embedder.",
-    "vision_model.",
-    "vision_projection.",
-    "vision_tower.",
-    "visual.",
-    "vit_large_projector.",
-];
-/// Ends of the names of buffers, and of MTP's copies of the embedding and the output layer.
-const REDUNDANT: [&str; 3] = [".rotary_emb.inv_freq", ".embed_tokens.weight", ".shared_head.head.weight"];
-/// The end of the name of an MTP layer's output layer, where that is no copy.
-const OWN_MTP_HEAD: &str = ".transformer.shared_head.output.weight";
 /// Settings of other architectures that leave no trace in the tensors, and are not computed here.
 const FOREIGN: &[&str] = &[
     "attn_logit_softcapping",
@@ -118,7 +92,7 @@ impl<'a> ConfigView<'a> {
         self.conventions.windows == Windows::Local
     }
 
-    /// Whether the norms within latent attention have [`super::epsilon::FIXED_EPSILON`].
+    /// Whether the norms within latent attention have [`super::disagreements::FIXED_EPSILON`].
     pub fn fixes_latent_epsilon(&self) -> bool {
         !self.conventions.usual_latent_norms
     }
@@ -174,23 +148,6 @@ pub fn read(tensors: &Tensors, config: &Config, flags: &Object, head: Head) -> R
 /// Whether the pass computes a config's model type by its own record of it, with no help from the mapping.
 pub fn knows(config: &Config) -> bool {
     config.model_type().is_ok_and(|model_type| conventions::record(model_type).is_some())
-}
-
-/// The scope that holds the embedding, or else the usual one, in which it is reported as missing.
-fn find_decoder<'w>(root: &Scope<'w>) -> Scope<'w> {
-    let mut scopes = DECODERS.iter().map(|prefix| root.at(prefix)).chain([root.clone()]);
-    scopes.find(|scope| scope.has(scope.either(&EMBEDDINGS))).unwrap_or_else(|| root.at("model"))
-}
-
-/// MTP layers such as `model.mtp_block.0`, which have no Megatron form and which transformers does not run.
-fn is_unknown_mtp(name: &str) -> bool {
-    name.starts_with("model.mtp_") && !name.starts_with("model.mtp_layers.")
-}
-
-pub fn is_vision(name: &str) -> bool {
-    TOWERS
-        .iter()
-        .any(|tower| name.trim_start_matches("thinker.").trim_start_matches("model.").starts_with(tower))
 }
 
 pub(super) fn check_first_indexer(layers: &[Layer]) -> Result<()> {
@@ -306,110 +263,5 @@ impl<'a> Reader<'a> {
             note += &format!(", and does not use {}", unread.join(", "));
         }
         Some(note)
-    }
-
-    /// `index` chooses among the config's per-layer settings.
-    fn layer(&self, scope: &Scope, index: usize) -> Result<Layer> {
-        if self.config.single_blocks()?.is_some() {
-            return Ok(Layer::new(vec![self.single_block(scope, index)?]));
-        }
-        if let Some(layer) = self.gated_layer(scope, index)? {
-            return Ok(layer);
-        }
-        if self.config.has_compressed_attention() {
-            return self.compressed_layer(scope, Some(index));
-        }
-        if self.config.conventions.beside_mamba {
-            return self.layer_with_mamba(scope, index);
-        }
-        let norm = |module: &str| scope.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let epsilon =
-            self.config.settings.number("post_norm_eps")?.map_or(self.norms.epsilon, |own| own as f32);
-        let after = NormStyle { epsilon, ..self.norms };
-        let optional = |module: &str| scope.optional_norm(&format!("{module}.weight"), self.hidden, after);
-        let has = |module: &str| scope.has(&format!("{module}.weight"));
-        if has("post_feedforward_layernorm") && !has("pre_feedforward_layernorm") && !has("input_layernorm") {
-            let before_norm = |block, module| {
-                norm(module).map(|norm| Sublayer { connection: None, before: None, block, after: Some(norm) })
-            };
-            let mixer = before_norm(self.mixer(scope, index)?, "post_attention_layernorm")?;
-            let mlp = before_norm(self.feed_forward(scope)?, "post_feedforward_layernorm")?;
-            return Ok(Layer::new(vec![mixer, mlp]));
-        }
-        // `post_attention_layernorm` is the norm before the MLP, unless the layer has another for that.
-        let [after_mixer, before_mlp, after_mlp] = if scope.has("pre_feedforward_layernorm.weight") {
-            ["post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
-        } else if scope.has("pre_mlp_layernorm.weight") {
-            ["post_self_attn_layernorm", "pre_mlp_layernorm", "post_mlp_layernorm"]
-        } else {
-            ["post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"]
-        };
-        let mixer = Sublayer {
-            connection: self.connection(scope, "attn")?,
-            before: Some(norm("input_layernorm")?),
-            block: self.mixer(scope, index)?,
-            after: optional(after_mixer)?,
-        };
-        let mlp = Sublayer {
-            connection: self.connection(scope, "ffn")?,
-            before: Some(norm(before_mlp)?),
-            block: self.with_listed_limits(self.feed_forward(scope)?, index)?,
-            after: optional(after_mlp)?,
-        };
-        Ok(Layer::new(vec![mixer, mlp]))
-    }
-
-    /// MTP layer `index`, under any of the sets of names that checkpoints use for it.
-    fn mtp<'w>(
-        &self,
-        root: &Scope<'w>,
-        decoder: &Scope<'w>,
-        layers: usize,
-        index: usize,
-    ) -> Result<Option<MtpLayer>> {
-        if let Some(layer) = self.gated_mtp(&root.at("mtp"), index, layers - 1)? {
-            return Ok(Some(layer));
-        }
-        let appended = decoder.at(format_args!("layers.{}", layers + index));
-        let listed = decoder.at(format_args!("mtp_layers.{index}"));
-        let windowed = decoder.at(format_args!("mtp.layers.{index}"));
-        let apart = root.at(format_args!("mtp.layers.{index}"));
-        let (layer, joint, [embedding, hidden, join, last]) = if appended.has("eh_proj.weight") {
-            let names =
-                ["shared_head.norm.weight", "final_layernorm.weight", "transformer.shared_head.norm.weight"];
-            let last = appended.either(&names).trim_end_matches(".weight");
-            (&appended, appended.clone(), ["enorm", "hnorm", "eh_proj", last])
-        } else if windowed.exists() {
-            (&windowed, windowed.clone(), ["enorm", "hnorm", "eh_proj", "final_layernorm"])
-        } else if listed.exists() {
-            (
-                &listed,
-                listed.clone(),
-                ["token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"],
-            )
-        } else if apart.exists() {
-            (&apart, root.at("mtp"), ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"])
-        } else {
-            return Ok(None);
-        };
-        let norm = |module: &str| joint.norm(&format!("{module}.weight"), self.hidden, self.norms);
-        let like = match &self.config.conventions {
-            Conventions { mtp_like_first_layers: true, .. } => index.min(layers - 1),
-            Conventions { layer_lists: true, .. } => layers + index,
-            _ => self.config.layer_like_mtp(layers)?,
-        };
-        let mut layer = self.layer(layer, like)?;
-        if self.config.conventions.mtp_has_own_window {
-            layer.set_positions(self.config.mtp_window(index)?, &self.rotaries.full);
-        }
-        Ok(Some(MtpLayer {
-            embedding_norm: norm(embedding)?,
-            hidden_norm: norm(hidden)?,
-            hidden_first: listed.exists(),
-            join: joint.linear(join, self.hidden, 2 * self.hidden)?,
-            streams: None,
-            layer,
-            norm: Some(norm(last)?),
-        }))
     }
 }

@@ -5,13 +5,13 @@ use serde_json::json;
 use super::head_sizes::HeadSizes;
 use super::{Reader, activation};
 use crate::config::Settings;
-use crate::device::{Activation, HeadLayout};
+use crate::device::{Activation, HeadLayout, Norm};
 use crate::error::Result;
 use crate::model::blocks::{GroupedAttention, Projection};
 use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::{Block, Layer, Sublayer};
 use crate::model::layer_inputs::LayerInputs;
-use crate::model::scaled_layers::{bare_norm, mlp_beside_experts, share_keys};
+use crate::model::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::weights::Scope;
 
 impl Reader<'_> {
@@ -83,7 +83,7 @@ impl Reader<'_> {
             layout,
             wide_norms: None,
             gates: None,
-            values: Values::Normalised(bare_norm(size, self.norms.epsilon)?),
+            values: Values::Normalised(Norm::weightless(size, self.norms.epsilon)?),
             sharing: Sharing::Own,
             rotary: self.rotaries.for_window(window).clone(),
             query_scale: None,

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::gated_attention::WEIGHTLESS;
-use super::hybrid::{Attention, Letter};
+use super::hybrid::{AttentionKind, Letter};
 use super::positions::{Mark, rotated_size};
 use super::spec::IndexerHeads;
 use super::{Reader, SUBJECT, unfit};
@@ -11,11 +11,11 @@ use crate::config::Settings;
 use crate::device::{Activation, DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
 use crate::model::blocks::{
-    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, stack_rows, starts,
+    DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, starts,
 };
-use crate::model::epsilon::FIXED_EPSILON;
+use crate::model::disagreements::FIXED_EPSILON;
 use crate::model::hf;
-use crate::model::key_pools::Pooling;
+use crate::model::key_pools::KeyPooling;
 use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::rope::yarn_gain;
@@ -95,20 +95,20 @@ impl Reader<'_> {
             self.hidden_norm(layer, &[&format!("self_attention.{linear}.layer_norm_weight"), INPUT_NORM])
         };
         let kind = self.kind_of_attention(place)?;
-        if kind == Attention::ChannelDelta {
+        if kind == AttentionKind::ChannelDelta {
             return Ok((
                 self.hidden_norm(layer, &[INPUT_NORM])?,
                 Block::ChannelDelta(self.channel_delta_net(&scope)?),
             ));
         }
-        if kind == Attention::Delta {
+        if kind == AttentionKind::Delta {
             let Some(inputs) = self.spec.delta_net else {
                 return Ok((norm_in("in_proj")?, Block::Delta(self.delta_net(&scope)?)));
             };
             let block = hf::delta_net(&scope.at("linear_attn"), inputs, &self.config, self.hidden)?;
             return Ok((self.hidden_norm(&scope, &[INPUT_NORM])?, Block::Delta(block)));
         }
-        if kind != Attention::Grouped {
+        if kind != AttentionKind::Grouped {
             let block = self.latent_attention(&scope, place, kind)?;
             return Ok((self.hidden_norm(layer, &[INPUT_NORM])?, Block::Latent(block)));
         }
@@ -121,13 +121,13 @@ impl Reader<'_> {
         Ok((norm_in(qkv)?, Block::Grouped(self.grouped_attention(&scope, qkv, place.index)?)))
     }
 
-    fn kind_of_attention(&self, place: Place) -> Result<Attention> {
+    fn kind_of_attention(&self, place: Place) -> Result<AttentionKind> {
         Ok(match place.letter {
             Some(Letter::Attention(kind)) => kind,
-            _ if self.has_linear_attention(place.index)? => Attention::Delta,
-            _ if !self.args.is_set("multi_latent_attention")? => Attention::Grouped,
-            _ if self.args.text(VARIANT)? == Some("dsa") => Attention::Sparse,
-            _ => Attention::Latent,
+            _ if self.has_linear_attention(place.index)? => AttentionKind::Delta,
+            _ if !self.args.is_set("multi_latent_attention")? => AttentionKind::Grouped,
+            _ if self.args.text(VARIANT)? == Some("dsa") => AttentionKind::Sparse,
+            _ => AttentionKind::Latent,
         })
     }
 
@@ -227,7 +227,7 @@ impl Reader<'_> {
         self.with_extras(block, index)
     }
 
-    fn latent_attention(&self, scope: &Scope, place: Place, kind: Attention) -> Result<LatentAttention> {
+    fn latent_attention(&self, scope: &Scope, place: Place, kind: AttentionKind) -> Result<LatentAttention> {
         let (args, hidden) = (self.args, self.hidden);
         args.allow("rotary_interleaved", &[json!(false)])?;
         args.allow("window_size", &[])?;
@@ -251,7 +251,7 @@ impl Reader<'_> {
         }
         let style = NormStyle { epsilon, ..self.norms };
         // Sparse attention keeps these norms apart from Megatron 0.19 on, and in the next linear layer before.
-        let is_native_sparse = kind == Attention::Sparse && self.spec.indexer.is_none();
+        let is_native_sparse = kind == AttentionKind::Sparse && self.spec.indexer.is_none();
         let norm = |names: &[&str], size| {
             let name = match is_native_sparse {
                 true if place.letter.is_some() => names[1],
@@ -284,7 +284,7 @@ impl Reader<'_> {
         let (args, config) = (self.args, &self.config.settings);
         let (period, offset) = if self.spec.indexer.is_some() {
             (config.whole("index_topk_freq")?, config.whole("index_skip_topk_offset")?.unwrap_or(0))
-        } else if self.kind_of_attention(place)? == Attention::Sparse {
+        } else if self.kind_of_attention(place)? == AttentionKind::Sparse {
             // Megatron-Bridge counts pairs for these two, and doubles them for its `HybridModel`.
             let offset = args.whole("dsa_indexer_skip_topk_offset")?.unwrap_or(0);
             (args.whole("dsa_indexer_topk_freq")?, offset.max(1))
@@ -318,7 +318,7 @@ impl Reader<'_> {
         if pool_size.is_some() {
             args.allow("dsa_indexer_kpool_always_select_tail", &[json!(true)])?;
         }
-        let pooling = pool_size.map(|pool| Pooling::read(scope, [pool, keep], [size, self.hidden]));
+        let pooling = pool_size.map(|pool| KeyPooling::read(scope, [pool, keep], [size, self.hidden]));
         Ok(Indexer {
             query: scope.linear("linear_wq_b", heads * size, query_inputs)?,
             key: scope.linear("linear_wk", size, self.hidden)?,
@@ -361,11 +361,7 @@ impl Reader<'_> {
         }
         let (keys, values, parts) = (key_heads * key_size, value_heads * value_size, sizes.parts());
         let width = self.args.size("linear_conv_kernel_dim")?.unwrap_or(4);
-        let joined = |name: &str, parts: &[(&str, usize)], row: &[usize]| {
-            let part = |&(part, rows): &(&str, usize)| scope.at(name).tensor(part, &[&[rows], row].concat());
-            stack_rows(parts.iter().map(part).collect::<Result<_>>()?)
-        };
-        let (mixed, input) = (2 * keys + values, joined("in_proj.weight", &parts, &[self.hidden])?);
+        let (mixed, input) = (2 * keys + values, scope.joined("in_proj.weight", &parts, &[self.hidden])?);
         let (a_log, dt_bias) =
             (scope.tensor("A_log", &[value_heads])?, scope.tensor("dt_bias", &[value_heads])?);
         Ok(DeltaNet {
@@ -374,7 +370,7 @@ impl Reader<'_> {
             gate: starts(mixed, values, 1),
             gate_activation: Activation::Silu,
             rates: starts(mixed + values, 2 * value_heads, 1),
-            taps: joined("conv1d.weight", &parts[..3], &[1, width])?.reshape(vec![mixed, width])?,
+            taps: scope.joined("conv1d.weight", &parts[..3], &[1, width])?.reshape(vec![mixed, width])?,
             rule: DeltaRule { key_heads, value_heads, key_size, value_size, a_log, dt_bias },
             norm: scope.norm("out_norm.weight", value_size, self.norms)?,
             output: scope.linear("out_proj", self.hidden, values)?,

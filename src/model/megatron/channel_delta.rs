@@ -6,7 +6,7 @@ use super::attention::DeltaSizes;
 use super::{Reader, unfit};
 use crate::device::ChannelDeltaRule;
 use crate::error::Result;
-use crate::model::blocks::{Projection, stack_rows};
+use crate::model::blocks::Projection;
 use crate::model::channel_delta::{ChannelDeltaNet, Factored, read_floor};
 use crate::model::weights::Scope;
 
@@ -23,10 +23,7 @@ impl Reader<'_> {
             return Err(unfit("the forward pass computes KDA only with kda_two_stage_gates"));
         }
         let (width, taps) = (heads * size, args.size("linear_conv_kernel_dim")?.unwrap_or(4));
-        let joined = |name: &str, shape: &[usize]| {
-            let parts = ["query", "key", "value"].iter().map(|part| scope.at(name).tensor(part, shape));
-            stack_rows(parts.collect::<Result<_>>()?)
-        };
+        let parts = ["query", "key", "value"].map(|part| (part, width));
         let factored = |letter: &str| -> Result<Factored> {
             let down = scope.linear(&format!("{letter}_a_proj"), size, hidden)?;
             Ok(Factored { down: Some(down), up: scope.linear(&format!("{letter}_b_proj"), width, size)? })
@@ -34,13 +31,13 @@ impl Reader<'_> {
         Ok(ChannelDeltaNet {
             qkv: Projection::new(
                 scope.name("in_proj.weight"),
-                joined("in_proj.weight", &[width, hidden])?,
+                scope.joined("in_proj.weight", &parts, &[hidden])?,
                 None,
             ),
             beta: scope.linear("beta_proj", heads, hidden)?,
             alpha: factored("f")?,
             gate: factored("g")?,
-            taps: joined("conv1d.weight", &[width, 1, taps])?.reshape(vec![3 * width, taps])?,
+            taps: scope.joined("conv1d.weight", &parts, &[1, taps])?.reshape(vec![3 * width, taps])?,
             rule: ChannelDeltaRule {
                 heads,
                 size,

@@ -5,14 +5,12 @@
 use serde_json::{Value, json};
 
 use super::attention::Place;
-use super::hybrid::{Attention, Letter};
+use super::hybrid::{AttentionKind, Letter};
 use super::{Reader, SUBJECT, unfit};
-use crate::device::StreamWeights;
+use crate::device::{Norm, StreamWeights};
 use crate::error::{AddContext, Result};
 use crate::model::blocks::Projection;
-use crate::model::compressed::{
-    CompressedAttention, CompressorNames, CompressorSizes, EntryIndexer, plain_norm,
-};
+use crate::model::compressed::{CompressedAttention, CompressorNames, CompressorSizes, EntryIndexer};
 use crate::model::expert_table::ExpertTable;
 use crate::model::rope::{Rotary, Scaling};
 use crate::model::streams::{Collapse, Connection, HyperConnection, MOST_ITERATIONS, MOST_STREAMS, Streams};
@@ -79,7 +77,7 @@ impl Reader<'_> {
 
     /// How many tokens make an entry, or 0 where there is only the window. None for other kinds of attention.
     pub(super) fn compression(&self, place: Place) -> Result<Option<usize>> {
-        if let Some(Letter::Attention(Attention::Compressed(ratio))) = place.letter {
+        if let Some(Letter::Attention(AttentionKind::Compressed(ratio))) = place.letter {
             return Ok(Some(ratio));
         }
         if !self.spec.compressed {
@@ -138,7 +136,7 @@ impl Reader<'_> {
             query_down: scope.linear(query_down, rank, hidden)?,
             query_norm: scope.norm(dialect.norms[0], rank, style)?,
             query: scope.linear(query, heads * size, rank)?,
-            head_norm: plain_norm(size, self.norms.epsilon)?,
+            head_norm: Norm::weightless(size, self.norms.epsilon)?,
             key: scope.linear(key, size, hidden)?,
             key_norm: scope.norm(dialect.norms[1], size, style)?,
             window: self.needed(dialect.window)?,

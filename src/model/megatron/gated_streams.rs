@@ -6,7 +6,7 @@
 use serde_json::json;
 
 use super::attention::Place;
-use super::hybrid::{Attention, Letter};
+use super::hybrid::{AttentionKind, Letter};
 use super::{Reader, unfit};
 use crate::config::{Settings, as_integer};
 use crate::device::{Activation, BlockChoice, BlockScore};
@@ -59,8 +59,8 @@ impl Reader<'_> {
         let pattern = self.pattern.as_ref().filter(|pattern| pattern.per_layer == 1);
         let attention = scope.at("self_attention");
         let mixer = match pattern.map(|pattern| pattern.decoder[index]) {
-            Some(Letter::Attention(Attention::Delta)) => Block::Delta(self.gated_delta_net(&attention)?),
-            Some(Letter::Attention(Attention::Grouped)) => {
+            Some(Letter::Attention(AttentionKind::Delta)) => Block::Delta(self.gated_delta_net(&attention)?),
+            Some(Letter::Attention(AttentionKind::Grouped)) => {
                 Block::Grouped(self.indexed_attention(&attention, index)?)
             }
             _ => return Err(unfit("gated residual streams need a hybrid pattern of G and * alone")),

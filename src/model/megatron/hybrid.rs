@@ -12,7 +12,7 @@ const PATTERN: &str = "hybrid_layer_pattern|hybrid_override_pattern";
 const MTP_PATTERN: &str = "mtp_hybrid_override_pattern";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Attention {
+pub enum AttentionKind {
     Grouped,
     /// With the length of the runs that it pools, or 0.
     Compressed(usize),
@@ -24,7 +24,7 @@ pub enum Attention {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Letter {
-    Attention(Attention),
+    Attention(AttentionKind),
     Mamba,
     Mlp,
     Experts,
@@ -59,7 +59,7 @@ impl Pattern {
         if !args.is_set(WHOLE_LAYERS)? {
             args.allow("window_size", &[])?;
             args.allow("no_rope_freq", &[])?;
-        } else if decoder.iter().any(|letter| *letter != Letter::Attention(Attention::Grouped)) {
+        } else if decoder.iter().any(|letter| *letter != Letter::Attention(AttentionKind::Grouped)) {
             return args.refuse(PATTERN);
         }
         let is_pair = |pair: &[Letter]| matches!(pair, [Letter::Attention(_), Letter::Mlp | Letter::Experts]);
@@ -71,14 +71,14 @@ impl Pattern {
 /// None if there are none, or one is unknown.
 fn letters(text: &str) -> Option<Vec<Letter>> {
     let letter = |letter| match letter {
-        '*' => Some(Letter::Attention(Attention::Grouped)),
-        'G' => Some(Letter::Attention(Attention::Delta)),
-        'K' => Some(Letter::Attention(Attention::ChannelDelta)),
-        '+' => Some(Letter::Attention(Attention::Latent)),
-        'D' => Some(Letter::Attention(Attention::Sparse)),
-        'W' => Some(Letter::Attention(Attention::Compressed(0))),
-        'C' => Some(Letter::Attention(Attention::Compressed(4))),
-        'H' => Some(Letter::Attention(Attention::Compressed(128))),
+        '*' => Some(Letter::Attention(AttentionKind::Grouped)),
+        'G' => Some(Letter::Attention(AttentionKind::Delta)),
+        'K' => Some(Letter::Attention(AttentionKind::ChannelDelta)),
+        '+' => Some(Letter::Attention(AttentionKind::Latent)),
+        'D' => Some(Letter::Attention(AttentionKind::Sparse)),
+        'W' => Some(Letter::Attention(AttentionKind::Compressed(0))),
+        'C' => Some(Letter::Attention(AttentionKind::Compressed(4))),
+        'H' => Some(Letter::Attention(AttentionKind::Compressed(128))),
         'M' => Some(Letter::Mamba),
         '-' => Some(Letter::Mlp),
         'E' => Some(Letter::Experts),

@@ -4,7 +4,7 @@ use super::{Reader, unfit};
 use crate::config::Settings;
 use crate::device::{StateSizes, StateSpace};
 use crate::error::Result;
-use crate::model::blocks::{Mamba, Projection, stack_rows};
+use crate::model::blocks::{Mamba, Projection};
 use crate::model::weights::Scope;
 
 /// Megatron has no argument for the convolution's width.
@@ -30,18 +30,14 @@ impl Reader<'_> {
     pub(super) fn mamba_with(&self, scope: &Scope, width: usize, has_norm: bool) -> Result<Mamba> {
         let sizes = state_sizes(self.args)?;
         let parts = sizes.parts();
-        let joined = |name: &str, parts: &[(&str, usize)], row: &[usize]| {
-            let part = |&(part, rows): &(&str, usize)| scope.at(name).tensor(part, &[&[rows], row].concat());
-            stack_rows(parts.iter().map(part).collect::<Result<_>>()?)
-        };
-        let input = joined("in_proj.weight", &parts, &[self.hidden])?;
-        let taps = joined("conv1d.weight", &parts[1..4], &[1, width])?;
+        let input = scope.joined("in_proj.weight", &parts, &[self.hidden])?;
+        let taps = scope.joined("conv1d.weight", &parts[1..4], &[1, width])?;
         Ok(Mamba {
             input: Projection::new(scope.name("in_proj.weight"), input, None),
             space: StateSpace {
                 sizes,
                 taps: taps.reshape(vec![sizes.convolved(), width])?,
-                taps_bias: Some(joined("conv1d.bias", &parts[1..4], &[])?),
+                taps_bias: Some(scope.joined("conv1d.bias", &parts[1..4], &[])?),
                 a_log: scope.tensor("A_log", &[sizes.heads])?,
                 dt_bias: scope.tensor("dt_bias", &[sizes.heads])?,
                 least_step: 0.0,

@@ -16,9 +16,11 @@ mod gated_attention;
 mod gated_streams;
 mod hybrid;
 mod keys;
+mod layer;
 mod local_heads;
 mod mamba;
 mod mlp;
+mod mtp;
 mod mup;
 mod norms_after;
 mod positions;
@@ -26,24 +28,23 @@ mod scaled_layers;
 mod spec;
 mod stored_indexers;
 mod streams;
+mod unstated;
 
 use std::cell::RefCell;
 
 use indexmap::IndexSet;
 use serde_json::json;
 
-use self::attention::Place;
 use self::beside_mamba::BESIDE_MAMBA;
 pub use self::cuts::Cut;
 use self::gated_attention::WHOLE_LAYERS;
-use self::hybrid::{Letter, Pattern};
+use self::hybrid::Pattern;
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
 use super::blocks::{Embedding, Projection};
-use super::layer::{Block, Layer, Sublayer};
 use super::rope::Rotaries;
 use super::weights::{NormStyle, Scope, WeightLoader};
-use super::{MtpLayer, Network, hf};
+use super::{Network, hf};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object, Settings};
 use crate::device::Norm;
@@ -70,35 +71,6 @@ const FOREIGN: &[&str] = &[
     "moe_router_force_biased",
     "moe_shortcut_connection",
     "final_logit_softcapping",
-];
-
-/// The mapping's flags for what Megatron-LM would compute otherwise.
-const UNSTATED: &[(&str, &str)] = &[
-    ("zoo_rope_from_config", "RoPE"),
-    ("zoo_hc_eps", "epsilon of the hyper-connections"),
-    (BESIDE_MAMBA, "layers and their factors"),
-    ("zoo_activation", "activation"),
-    ("zoo_attention_chunks", "chunked attention"),
-    (WHOLE_LAYERS, "layers"),
-    ("zoo_normalise_embedding", "norm of the embedding"),
-    ("zoo_qk_l2_norm_only_with_rope", "layers without L2 norms"),
-    ("zoo_swiglu_limits|zoo_swiglu_limits_shared", "limits after the activation"),
-    ("zoo_window_heads", "heads of layers with a window"),
-    ("zoo_scale_embedding", "embedding scale"),
-    ("zoo_query_pre_attn_scalar", "attention scale"),
-    ("zoo_query_scale_strength", "scale of queries by position"),
-    ("zoo_qk_norm_across_heads", "norms across heads"),
-    ("zoo_post_layernorms", "norms after each block"),
-    ("zoo_only_post_layernorms", "norms after each block and none before"),
-    ("zoo_dense_mtp_windows", "MTP layers"),
-    ("zoo_residual_multiplier", "residual multiplier"),
-    ("zoo_post_layernorms_in_blocks", "norms at the end of each block"),
-    ("zoo_final_logit_softcapping", "logit cap"),
-    ("zoo_global_kv_channels", "global heads"),
-    ("zoo_local_query_groups", "local heads"),
-    ("zoo_router_score_function", "router scores"),
-    ("zoo_router_weights", "router weights"),
-    ("zoo_router_group_best", "expert groups"),
 ];
 
 /// Where a run's arguments come from. Both kinds are spelled like `num_layers`.
@@ -362,20 +334,6 @@ impl<'a> Reader<'a> {
         root.tensor(name, &[rows, self.hidden])?.slice(0, 0..vocab)
     }
 
-    /// Tells of the settings that come from the mapping alone, if there are any.
-    fn unstated(&self) -> Option<String> {
-        let by_spec = |key: &str| key == "zoo_qk_norm_across_heads" && self.spec.wide_norms;
-        let unstated = UNSTATED.iter().filter(|(key, _)| self.args.get(key).is_some() && !by_spec(key));
-        let unstated: Vec<&str> = unstated.map(|(_, what)| *what).collect();
-        (!unstated.is_empty()).then(|| {
-            format!(
-                "Megatron-LM has no arguments for this model's {}; the forward pass follows the mapping, \
-                 so it checks the weights and not what a training run computes",
-                unstated.join(", ")
-            )
-        })
-    }
-
     /// The usual name of a tensor, which is the first, unless a trainer has written it under another.
     fn spelling<'n>(&self, scope: &Scope, names: &[&'n str]) -> &'n str {
         if self.source.usual_names { names[0] } else { scope.either(names) }
@@ -383,141 +341,5 @@ impl<'a> Reader<'a> {
 
     fn hidden_norm(&self, scope: &Scope, names: &[&str]) -> Result<Norm> {
         scope.norm(self.spelling(scope, names), self.hidden, self.norms)
-    }
-
-    /// The norm after a block: that of a spec, if `argument` asks for it, or else that of Megatron-Bridge.
-    fn post_norm(&self, scope: &Scope, argument: &'static str, last_linear: &str) -> Result<Option<Norm>> {
-        let name = if self.spec.post_norms && self.args.is_set(argument)? {
-            format!("{argument}.weight")
-        } else if self.args.is_set("zoo_post_layernorms")? {
-            format!("{last_linear}.post_layernorm.weight")
-        } else if self.args.is_set("zoo_post_layernorms_in_blocks")? {
-            // ms-swift's are modules of the attention and of the MLP.
-            format!("{}.{argument}.weight", last_linear.split('.').next().unwrap_or_default())
-        } else {
-            return Ok(None);
-        };
-        self.hidden_norm(scope, &[&name]).map(Some)
-    }
-
-    fn decoder_layer(&self, root: &Scope, index: usize) -> Result<Layer> {
-        let scope = |number: usize| root.at(format_args!("decoder.layers.{number}"));
-        if let Some(layer) = self.gated_layer(&scope(index), index)? {
-            return Ok(layer);
-        }
-        let place = Place { index, is_mtp: false, letter: None };
-        if self.args.is_set(WHOLE_LAYERS)? {
-            let layer = self.whole_layer(&scope(index), place)?;
-            return self.check_keys(&scope(index)).map(|()| layer);
-        }
-        let Some(Pattern { decoder, per_layer, .. }) = &self.pattern else {
-            let layer = self.layer(&scope(index), place)?;
-            return self.check_keys(&scope(index)).map(|()| layer);
-        };
-        let numbers = index * per_layer..(index + 1) * per_layer;
-        let sublayer = |number| self.lettered(&scope(number), decoder[number], place);
-        let sublayers = numbers.clone().map(sublayer).collect::<Result<_>>()?;
-        numbers.into_iter().try_for_each(|number| self.check_keys(&scope(number)))?;
-        Ok(Layer::new(sublayers))
-    }
-
-    /// A layer of a `GPTModel`.
-    fn layer(&self, scope: &Scope, place: Place) -> Result<Layer> {
-        if self.args.is_set(BESIDE_MAMBA)? {
-            return self.layer_with_mamba(scope, place.index);
-        }
-        if self.args.is_set("zoo_only_post_layernorms")? {
-            return self.layer_with_norms_after(scope, place);
-        }
-        let connected = |stem, sublayer| {
-            self.spec_connection(scope, stem).map(|connection| Sublayer { connection, ..sublayer })
-        };
-        Ok(Layer::new(vec![
-            connected("hc_attn", self.attention_sublayer(scope, place)?)?,
-            connected("hc_ffn", self.mlp_sublayer(scope, place)?)?,
-        ]))
-    }
-
-    /// A layer of a `HybridModel`.
-    fn lettered(&self, scope: &Scope, letter: Letter, place: Place) -> Result<Sublayer> {
-        let place = Place { letter: Some(letter), ..place };
-        let (connection, scope) = self.connection(scope)?;
-        Ok(Sublayer { connection, ..self.unconnected(&scope, letter, place)? })
-    }
-
-    fn unconnected(&self, scope: &Scope, letter: Letter, place: Place) -> Result<Sublayer> {
-        match letter {
-            Letter::Attention(_) => self.attention_sublayer(scope, place),
-            Letter::Mlp | Letter::Experts => self.mlp_sublayer(scope, place),
-            Letter::Mamba => Ok(Sublayer {
-                connection: None,
-                before: Some(self.hidden_norm(scope, &["mixer.in_proj.layer_norm_weight", "norm.weight"])?),
-                block: Block::Mamba(self.mamba(&scope.at("mixer"))?),
-                after: None,
-            }),
-        }
-    }
-
-    fn attention_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
-        let (before, block) = self.mixer(scope, place)?;
-        let after = self.post_norm(scope, "post_self_attn_layernorm", "self_attention.linear_proj")?;
-        Ok(Sublayer { connection: None, before: Some(before), block, after })
-    }
-
-    fn mlp_sublayer(&self, scope: &Scope, place: Place) -> Result<Sublayer> {
-        let mut block = self.feed_forward(&scope.at("mlp"), place)?;
-        block.limit_after_activation(
-            self.args,
-            ["zoo_swiglu_limits", "zoo_swiglu_limits_shared"],
-            place.index,
-        )?;
-        // Transformer Engine keeps a norm in the next linear layer, where only one follows.
-        let (fused, apart) = ("mlp.linear_fc1.layer_norm_weight", "pre_mlp_layernorm.weight");
-        let names = if matches!(block, Block::Mlp(_)) { [fused, apart] } else { [apart, fused] };
-        Ok(Sublayer {
-            connection: None,
-            before: Some(self.hidden_norm(scope, &names)?),
-            block,
-            after: self.post_norm(scope, "post_mlp_layernorm", "mlp.linear_fc2")?,
-        })
-    }
-
-    /// A `GPTModel` builds it like the last layer of the decoder, and a `HybridModel` by its pattern.
-    fn layer_within_mtp(&self, scope: &Scope, depth: usize) -> Result<Layer> {
-        let place = Place { index: self.layers - 1, is_mtp: true, letter: None };
-        if let Some(pattern) = &self.pattern {
-            let letters =
-                pattern.mtp.as_ref().ok_or_else(|| unfit("the hybrid pattern has no MTP layers"))?;
-            let inner = scope.at("mtp_model_layer.layers");
-            let sublayer = |(number, &letter)| self.lettered(&inner.at(number), letter, place);
-            return Ok(Layer::new(letters.iter().enumerate().map(sublayer).collect::<Result<_>>()?));
-        }
-        let renamed = scope.any(&["mtp_model_layer"]).filter(|_| !self.source.usual_names);
-        let layer = renamed.unwrap_or_else(|| scope.at("transformer_layer"));
-        if self.args.get("zoo_dense_mtp_windows").is_none() {
-            return self.layer(&layer, self.place_of_mtp(place)?);
-        }
-        self.layer(&layer, Place { index: self.layers + depth, letter: Some(Letter::Mlp), ..place })
-    }
-
-    fn mtp(&self, scope: &Scope, depth: usize) -> Result<MtpLayer> {
-        if self.spec.hidden_first {
-            self.notes.borrow_mut().insert(
-                "the trainer of this layer spec stores eh_proj with its halves swapped, and the forward \
-                 pass undoes that; the training run does not, so its MTP logits differ from these",
-            );
-        }
-        let streams = self.mtp_streams(scope)?;
-        let (join, inputs) =
-            if streams.is_some() { ("e_proj", self.hidden) } else { ("eh_proj", 2 * self.hidden) };
-        Ok(MtpLayer {
-            embedding_norm: self.hidden_norm(scope, &["enorm.weight"])?,
-            hidden_norm: self.hidden_norm(scope, &["hnorm.weight"])?,
-            hidden_first: self.spec.hidden_first,
-            join: scope.linear(join, self.hidden, inputs)?,
-            streams,
-            layer: self.layer_within_mtp(scope, depth)?,
-            norm: Some(self.hidden_norm(scope, &["final_layernorm.weight"])?),
-        })
     }
 }

@@ -5,13 +5,13 @@
 
 use super::{Reader, unfit};
 use crate::checkpoint::Tensors;
-use crate::device::Activation;
+use crate::device::{Activation, Norm};
 use crate::error::{AddContext, Error, Result};
 use crate::model::blocks::GroupedAttention;
 use crate::model::keys_values::Values;
 use crate::model::layer::{Block, Layer, Sublayer};
 use crate::model::layer_inputs::LayerInputs;
-use crate::model::scaled_layers::{bare_norm, mlp_beside_experts, share_keys};
+use crate::model::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::weights::Scope;
 
 /// Only a model of such layers has this argument.
@@ -109,7 +109,7 @@ impl Reader<'_> {
         let scope = if is_in_memory { in_memory } else { layer.at(ATTENTION[usize::from(sliding)]) };
         let mut block = self.grouped_attention(&scope, "linear_qkv", index)?;
         block.scale = self.args.positive("softmax_scale")?.unwrap_or(1.0) as f32;
-        block.values = Values::Normalised(bare_norm(block.layout.value_size, epsilon)?);
+        block.values = Values::Normalised(Norm::weightless(block.layout.value_size, epsilon)?);
         if !sliding && self.args.is_set("zoo_keys_as_values")? {
             block.layout.values.clone_from(&block.layout.keys);
         }

@@ -88,7 +88,7 @@ fn open_model(options: &Verify, open: &OpenOptions, report: &mut Report) -> Resu
         network.output_name()
     );
     network.mtp.clear();
-    network.use_model_epsilon();
+    network.side_with_megatron();
     Ok(Some((model, network)))
 }
 

@@ -1,19 +1,21 @@
-//! The epsilon of the norms within latent attention, on which implementations disagree.
+//! Where transformers and Megatron compute one model differently.
 //!
-//! transformers fixes it. vLLM takes the model's, and so does Megatron unless a newer run says otherwise.
-//! No conversion can remove that difference, so comparisons leave it out and tell of it.
-//! The same holds for the floor that transformers alone puts under Mamba's time step.
+//! - transformers fixes the epsilon of the norms within latent attention. vLLM takes the model's, and so
+//!   does Megatron unless a newer run says otherwise.
+//! - transformers alone puts a floor under Mamba's time step.
+//!
+//! No conversion can remove these differences, so comparisons leave them out and tell of them.
 
 use super::Network;
 use super::blocks::{LatentAttention, Mamba};
 use super::layer::Block;
 
-/// What transformers uses there and in the indexer, whatever `rms_norm_eps` is.
+/// What transformers uses within latent attention and in the indexer, whatever `rms_norm_eps` is.
 pub(super) const FIXED_EPSILON: f32 = 1e-6;
 
 impl Network {
     /// Gives the norms within latent attention the model's epsilon and Mamba no floor, as the Megatron pass has it.
-    pub fn use_model_epsilon(&mut self) {
+    pub fn side_with_megatron(&mut self) {
         for layer in self.layers.iter_mut().chain(self.mtp.iter_mut().map(|mtp| &mut mtp.layer)) {
             let Some(epsilon) = layer.epsilon() else { continue };
             for block in layer.blocks_mut() {
@@ -32,7 +34,7 @@ impl Network {
     }
 
     /// None where the implementations agree on this model.
-    pub(super) fn epsilon_note(&self) -> Option<String> {
+    pub(super) fn disagreement(&self) -> Option<String> {
         let mut blocks = self.layers.iter().flat_map(|layer| layer.blocks().map(move |block| (layer, block)));
         blocks.find_map(|(layer, block)| {
             if let Block::Mamba(block @ Mamba { has_floor: true, .. }) = block {
