@@ -1,35 +1,22 @@
 //! Reference forward passes.
 //!
-//! A [`Network`] describes a language model as shared [`blocks`] over lazy tensors. Two readers
-//! build one: [`hf`] takes tensors as transformers does, and [`megatron`] as Megatron does. Neither
-//! knows the mappings, so where their results agree, the conversion between them is right. [`run`]
-//! computes networks side by side on a device, and holds no weights.
+//! A [`Network`] describes a language model as shared [`blocks`] over lazy tensors. They make up
+//! each [`layer`], which adds to one hidden state or to several [`streams`].
+//!
+//! Two readers build a network: [`hf`] takes tensors as transformers does, and [`megatron`] as Megatron
+//! does. Neither knows the mappings, so where their results agree, the conversion between them is right.
+//!
+//! [`pass`] computes a layer on a device, and [`run`] whole networks side by side. Neither holds weights.
 
 mod adapter;
-mod beside_mamba;
-mod block_indexer;
 pub mod blocks;
-pub mod branches;
-mod channel_delta;
-mod chunks;
-mod compressed;
 mod disagreements;
-mod expert_table;
-mod gated_streams;
 pub mod hf;
-mod key_pools;
-pub mod keys_values;
 pub mod layer;
-mod layer_inputs;
-mod limits;
 pub mod megatron;
 mod multipliers;
-mod ngrams;
 pub mod pass;
-mod query_scale;
-mod rope;
 mod run;
-mod scaled_layers;
 pub mod streams;
 mod summary;
 mod tokens;

@@ -1,7 +1,7 @@
 //! Constant factors on a model's embedding, attention scores, blocks and logits, as muP has them.
 
 use super::Network;
-use super::branches::Branch;
+use super::blocks::branches::Branch;
 use super::layer::Block;
 
 #[derive(Clone, Copy)]

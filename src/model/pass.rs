@@ -1,10 +1,10 @@
 //! Computes one layer.
 
+use super::blocks::keys_values::Kept;
 use super::blocks::{
     Bypass, DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mlp, Moe, Projection,
     spans, starts,
 };
-use super::keys_values::Kept;
 use super::layer::{Block, Layer, Sublayer};
 use crate::device::{Activation, Attention, Device, HeadLayout, Heads, Linear, Matrix, Norm, Rope};
 use crate::error::Result;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::blocks::Projection;
-use super::keys_values::Kept;
+use super::blocks::keys_values::Kept;
 use super::pass::{Pass, State};
 use super::streams::Streams;
 use super::{MtpLayer, Network, Tokens};

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use super::Network;
+use super::blocks::keys_values::{Sharing, Values};
+use super::blocks::rope::{Rotary, Scaling};
 use super::blocks::{Keys, Nonlinearity};
-use super::keys_values::{Sharing, Values};
 use super::layer::{Block, Layer};
-use super::rope::{Rotary, Scaling};
 use super::streams::Connection;
 use crate::device::{Activation, Groups, Router};
 

@@ -6,12 +6,12 @@ use super::head_sizes::HeadSizes;
 use super::{ConfigView, Reader};
 use crate::device::{Activation, DeltaRule, HeadLayout};
 use crate::error::{Result, ensure};
+use crate::model::blocks::key_pools::KeyPooling;
+use crate::model::blocks::keys_values::{Sharing, Values};
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, spans, starts,
 };
 use crate::model::disagreements::FIXED_EPSILON;
-use crate::model::key_pools::KeyPooling;
-use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 

@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::Reader;
 use crate::device::{StateSizes, StateSpace};
 use crate::error::{Result, ensure};
-use crate::model::beside_mamba::{Factors, Parts};
 use crate::model::blocks::Mamba;
 use crate::model::layer::Layer;
+use crate::model::layer::beside_mamba::{Factors, Parts};
 use crate::model::weights::Scope;
 
 const LIMITS: &str = "time_step_limit";

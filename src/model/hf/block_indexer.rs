@@ -6,7 +6,7 @@ use super::Reader;
 use crate::config::Settings;
 use crate::device::{BlockChoice, BlockScore};
 use crate::error::{AddContext, Result, ensure};
-use crate::model::block_indexer::BlockIndexer;
+use crate::model::blocks::block_indexer::BlockIndexer;
 use crate::model::blocks::{GroupedAttention, Projection};
 use crate::model::weights::{NormStyle, Scope};
 

@@ -4,8 +4,8 @@ use super::Reader;
 use crate::config::Settings;
 use crate::device::ChannelDeltaRule;
 use crate::error::Result;
+use crate::model::blocks::channel_delta::{ChannelDeltaNet, Factored, read_floor};
 use crate::model::blocks::{Projection, stack_rows};
-use crate::model::channel_delta::{ChannelDeltaNet, Factored, read_floor};
 use crate::model::weights::Scope;
 
 const QKV: [&str; 3] = ["q", "k", "v"];

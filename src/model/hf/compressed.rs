@@ -10,11 +10,11 @@ use crate::config::{Object, Settings};
 use crate::device::{Norm, Score};
 use crate::error::{AddContext, Result, ensure};
 use crate::model::MtpLayer;
-use crate::model::compressed::{
+use crate::model::blocks::compressed::{
     CompressedAttention, Compressor, CompressorNames, CompressorSizes, EntryIndexer,
 };
+use crate::model::blocks::rope::{Rotaries, Rotary};
 use crate::model::layer::{Block, Layer, Sublayer};
-use crate::model::rope::{Rotaries, Rotary};
 use crate::model::streams::MtpStreams;
 use crate::model::weights::Scope;
 

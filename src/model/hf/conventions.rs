@@ -12,7 +12,7 @@ use super::gated_attention::WeightlessNorms;
 use super::head_sizes::HeadsByKind;
 use crate::config::{Config, Object, Settings, text_config};
 use crate::error::Result;
-use crate::model::query_scale::QueryScale;
+use crate::model::blocks::query_scale::QueryScale;
 
 static CONVENTIONS: LazyLock<BTreeMap<String, Conventions>> =
     LazyLock::new(|| serde_saphyr::from_str(include_str!("conventions.yaml")).expect("a valid table"));
@@ -47,7 +47,7 @@ pub struct Conventions {
     pub heads_by_kind: HeadsByKind,
     /// Settings that are refused for other model types, and that this one computes or does not read.
     pub own_settings: Vec<String>,
-    /// Its layers are [scaled ones](crate::model::scaled_layers), and the last never has a window.
+    /// Its layers are [scaled ones](crate::model::layer::scaled_layers), and the last never has a window.
     pub scaled_layers: bool,
     /// `gelu` is an old name of GELU's tanh approximation.
     pub gelu_is_tanh: bool,

@@ -9,9 +9,9 @@ use crate::device::Norm;
 use crate::error::{Result, ensure};
 use crate::mapping::Head;
 use crate::model::Network;
+use crate::model::blocks::query_scale::QueryScale;
+use crate::model::blocks::rope::Scaling;
 use crate::model::blocks::{GroupedAttention, Projection, starts};
-use crate::model::query_scale::QueryScale;
-use crate::model::rope::Scaling;
 use crate::model::weights::Scope;
 
 /// Where a model has RMSNorms without weights.

@@ -7,10 +7,10 @@ use crate::config::as_integer;
 use crate::device::Activation;
 use crate::error::{AddContext, Result, ensure};
 use crate::model::MtpLayer;
+use crate::model::blocks::ngrams::{NGramSizes, NGrams};
 use crate::model::blocks::stack_rows;
-use crate::model::gated_streams::GateSizes;
 use crate::model::layer::{Block, Layer};
-use crate::model::ngrams::{NGramSizes, NGrams};
+use crate::model::streams::gated::GateSizes;
 use crate::model::streams::{Collapse, MOST_STREAMS, MtpStreams, Streams};
 use crate::model::weights::Scope;
 

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::ConfigView;
 use crate::error::Result;
 use crate::mapping::Head;
-use crate::model::beside_mamba::Factors;
+use crate::model::layer::beside_mamba::Factors;
 use crate::model::multipliers::Multipliers;
 
 const FACTORS: [&str; 3] = ["embedding_multiplier", "residual_multiplier", "logits_scaling"];

@@ -9,8 +9,8 @@ use super::conventions::Windows;
 use super::gated_attention::CHUNKED;
 use crate::config::{Settings, as_flag};
 use crate::error::{AddContext, Result};
-use crate::model::query_scale::QueryScale;
-use crate::model::rope::{Rotary, Scaling, yarn_gain};
+use crate::model::blocks::query_scale::QueryScale;
+use crate::model::blocks::rope::{Rotary, Scaling, yarn_gain};
 
 const SUBJECT: &str = "config.json: rope_parameters";
 /// The kinds of layers that the pass computes, in the spellings of all versions of transformers.

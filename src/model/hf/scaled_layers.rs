@@ -1,4 +1,4 @@
-//! [Scaled layers](crate::model::scaled_layers), as transformers has them.
+//! [Scaled layers](crate::model::layer::scaled_layers), as transformers has them.
 
 use serde_json::json;
 
@@ -7,11 +7,11 @@ use super::{Reader, activation};
 use crate::config::Settings;
 use crate::device::{Activation, HeadLayout, Norm};
 use crate::error::Result;
+use crate::model::blocks::keys_values::{Sharing, Values};
+use crate::model::blocks::layer_inputs::LayerInputs;
 use crate::model::blocks::{GroupedAttention, Projection};
-use crate::model::keys_values::{Sharing, Values};
+use crate::model::layer::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::layer::{Block, Layer, Sublayer};
-use crate::model::layer_inputs::LayerInputs;
-use crate::model::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::weights::Scope;
 
 impl Reader<'_> {

@@ -10,15 +10,15 @@ use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
 use crate::device::{Activation, DeltaRule, HeadLayout, Norm};
 use crate::error::{Result, ensure};
+use crate::model::blocks::key_pools::KeyPooling;
+use crate::model::blocks::keys_values::{Sharing, Values};
+use crate::model::blocks::rope::yarn_gain;
 use crate::model::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Projection, starts,
 };
 use crate::model::disagreements::FIXED_EPSILON;
 use crate::model::hf;
-use crate::model::key_pools::KeyPooling;
-use crate::model::keys_values::{Sharing, Values};
 use crate::model::layer::Block;
-use crate::model::rope::yarn_gain;
 use crate::model::weights::{HeadNorms, NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
 

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::Reader;
 use crate::error::Result;
-use crate::model::beside_mamba::{Factors, Parts};
 use crate::model::layer::Layer;
+use crate::model::layer::beside_mamba::{Factors, Parts};
 use crate::model::weights::Scope;
 
 pub(super) const BESIDE_MAMBA: &str = "zoo_mamba_beside_attention";

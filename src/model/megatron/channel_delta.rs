@@ -7,7 +7,7 @@ use super::{Reader, unfit};
 use crate::device::ChannelDeltaRule;
 use crate::error::Result;
 use crate::model::blocks::Projection;
-use crate::model::channel_delta::{ChannelDeltaNet, Factored, read_floor};
+use crate::model::blocks::channel_delta::{ChannelDeltaNet, Factored, read_floor};
 use crate::model::weights::Scope;
 
 pub(super) const LOW_RANK_GATES: &str = "zoo_kda_two_stage_gates|kda_two_stage_gates";

@@ -10,9 +10,9 @@ use super::{Reader, SUBJECT, unfit};
 use crate::device::{Norm, StreamWeights};
 use crate::error::{AddContext, Result};
 use crate::model::blocks::Projection;
-use crate::model::compressed::{CompressedAttention, CompressorNames, CompressorSizes, EntryIndexer};
-use crate::model::expert_table::ExpertTable;
-use crate::model::rope::{Rotary, Scaling};
+use crate::model::blocks::compressed::{CompressedAttention, CompressorNames, CompressorSizes, EntryIndexer};
+use crate::model::blocks::expert_table::ExpertTable;
+use crate::model::blocks::rope::{Rotary, Scaling};
 use crate::model::streams::{Collapse, Connection, HyperConnection, MOST_ITERATIONS, MOST_STREAMS, Streams};
 use crate::model::weights::{NormStyle, Scope};
 

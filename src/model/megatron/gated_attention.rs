@@ -7,8 +7,8 @@ use super::hybrid::Letter;
 use crate::device::Norm;
 use crate::error::Result;
 use crate::model::blocks::GroupedAttention;
+use crate::model::blocks::query_scale::QueryScale;
 use crate::model::layer::{Block, Layer, Sublayer};
-use crate::model::query_scale::QueryScale;
 use crate::model::weights::{NormStyle, Scope};
 
 /// Each `*` of the pattern has an MLP too, and the language model has no prefix beside a tower.

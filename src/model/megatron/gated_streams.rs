@@ -12,11 +12,11 @@ use crate::config::{Settings, as_integer};
 use crate::device::{Activation, BlockChoice, BlockScore};
 use crate::error::Result;
 use crate::mapping::primes;
-use crate::model::block_indexer::BlockIndexer;
+use crate::model::blocks::block_indexer::BlockIndexer;
+use crate::model::blocks::ngrams::{NGramSizes, NGrams};
 use crate::model::blocks::{DeltaNet, GroupedAttention};
-use crate::model::gated_streams::GateSizes;
 use crate::model::layer::{Block, Layer};
-use crate::model::ngrams::{NGramSizes, NGrams};
+use crate::model::streams::gated::GateSizes;
 use crate::model::streams::{Collapse, MOST_STREAMS, Streams};
 use crate::model::weights::Scope;
 

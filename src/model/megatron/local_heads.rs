@@ -7,7 +7,7 @@ use super::scaled_layers::GLOBAL_HEAD_SIZE;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
 use crate::error::{AddContext, Result};
-use crate::model::rope::{Rotaries, Rotary};
+use crate::model::blocks::rope::{Rotaries, Rotary};
 
 /// With this argument, layers with a window have these key heads and also sinks, and values have a size
 /// of their own.

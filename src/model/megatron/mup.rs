@@ -5,7 +5,7 @@ use super::beside_mamba::BESIDE_MAMBA;
 use super::positions::head_size;
 use crate::error::Result;
 use crate::mapping::Head;
-use crate::model::beside_mamba::Factors;
+use crate::model::layer::beside_mamba::Factors;
 use crate::model::multipliers::Multipliers;
 
 impl Reader<'_> {

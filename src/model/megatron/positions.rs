@@ -6,9 +6,9 @@ use super::local_heads::rotaries_by_kind;
 use super::{Reader, SUBJECT, unfit};
 use crate::config::Settings;
 use crate::error::{AddContext, Result};
+use crate::model::blocks::query_scale::QueryScale;
+use crate::model::blocks::rope::{Rotaries, Rotary, Scaling, yarn_gain};
 use crate::model::hf::ConfigView;
-use crate::model::query_scale::QueryScale;
-use crate::model::rope::{Rotaries, Rotary, Scaling, yarn_gain};
 
 pub fn head_size(args: &Settings) -> Result<usize> {
     Ok(args

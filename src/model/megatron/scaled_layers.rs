@@ -1,4 +1,4 @@
-//! [Scaled layers](crate::model::scaled_layers), as Megatron-Bridge builds them.
+//! [Scaled layers](crate::model::layer::scaled_layers), as Megatron-Bridge builds them.
 //!
 //! It has two kinds. Those with experts are made of Transformer Engine's modules, and the dense ones of
 //! Megatron's own. Both store attention under one name for layers with a window, and another for the rest.
@@ -8,10 +8,10 @@ use crate::checkpoint::Tensors;
 use crate::device::{Activation, Norm};
 use crate::error::{AddContext, Error, Result};
 use crate::model::blocks::GroupedAttention;
-use crate::model::keys_values::Values;
+use crate::model::blocks::keys_values::Values;
+use crate::model::blocks::layer_inputs::LayerInputs;
+use crate::model::layer::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::layer::{Block, Layer, Sublayer};
-use crate::model::layer_inputs::LayerInputs;
-use crate::model::scaled_layers::{mlp_beside_experts, share_keys};
 use crate::model::weights::Scope;
 
 /// Only a model of such layers has this argument.

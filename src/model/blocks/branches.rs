@@ -1,10 +1,10 @@
 //! Blocks side by side, and factors on what a block reads or gives.
 
-use super::blocks::starts;
-use super::layer::Block;
-use super::pass::Pass;
+use super::starts;
 use crate::device::{Matrix, Norm};
 use crate::error::{AddContext, Result};
+use crate::model::layer::Block;
+use crate::model::pass::Pass;
 
 /// Gives `output_scale * after(block(input_scale * before(x)))`. A [`Block::Parallel`] sums some of these.
 pub struct Branch {
@@ -24,14 +24,14 @@ impl Branch {
 
 impl Block {
     /// Itself, or the blocks of its branches.
-    pub(super) fn leaves(&self) -> Vec<&Self> {
+    pub(in crate::model) fn leaves(&self) -> Vec<&Self> {
         match self {
             Self::Parallel(branches) => branches.iter().flat_map(|branch| branch.block.leaves()).collect(),
             _ => vec![self],
         }
     }
 
-    pub(super) fn leaves_mut(&mut self) -> Vec<&mut Self> {
+    pub(in crate::model) fn leaves_mut(&mut self) -> Vec<&mut Self> {
         match self {
             Self::Parallel(branches) => {
                 branches.iter_mut().flat_map(|branch| branch.block.leaves_mut()).collect()
@@ -43,7 +43,7 @@ impl Block {
 
 impl Pass<'_> {
     /// `compute` gives what a block makes of its input.
-    pub(super) fn branches(
+    pub(in crate::model) fn branches(
         &self,
         branches: &[Branch],
         x: &Matrix,

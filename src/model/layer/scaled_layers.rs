@@ -1,14 +1,14 @@
 //! What both layouts share of a *scaled layer*: one that ends in a `layer_scalar`.
 //!
 //! Such a layer has norms on both sides of each block, and one without weights on its values. It may have
-//! an MLP beside its experts, an [input of its own](super::layer_inputs), or the keys of an earlier layer.
+//! an MLP beside its experts, an [input of its own](crate::model::blocks::layer_inputs), or the keys of an earlier layer.
 
-use super::blocks::{GroupedAttention, Mlp, Moe};
-use super::branches::Branch;
-use super::keys_values::Sharing;
-use super::layer::{Block, Layer};
+use super::{Block, Layer};
 use crate::device::Norm;
 use crate::error::{Result, bail};
+use crate::model::blocks::branches::Branch;
+use crate::model::blocks::keys_values::Sharing;
+use crate::model::blocks::{GroupedAttention, Mlp, Moe};
 use crate::tensor::DType;
 
 /// An MLP and experts side by side, each between two norms. The router divides its own norm's scale by the

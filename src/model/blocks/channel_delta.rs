@@ -1,10 +1,10 @@
 //! KDA: a Gated DeltaNet whose state decays at a rate of its own in each channel.
 
-use super::blocks::Projection;
-use super::pass::Pass;
+use super::Projection;
 use crate::config::Settings;
 use crate::device::{Activation, ChannelDeltaRule, Matrix, Norm};
 use crate::error::Result;
+use crate::model::pass::Pass;
 use crate::tensor::Tensor;
 
 pub struct ChannelDeltaNet {
@@ -29,22 +29,22 @@ pub struct Factored {
 }
 
 /// A setting for [`ChannelDeltaRule::floor`].
-pub(super) fn read_floor(settings: &Settings, key: &str) -> Result<Option<f32>> {
+pub(in crate::model) fn read_floor(settings: &Settings, key: &str) -> Result<Option<f32>> {
     let floor =
         settings.read(key, "a number, not above 0", |value| value.as_f64().filter(|floor| *floor <= 0.0))?;
     Ok(floor.map(|floor| floor as f32))
 }
 
 impl ChannelDeltaNet {
-    /// For [`super::Network::settings`].
-    pub(super) fn settings(&self) -> [(&'static str, String); 2] {
+    /// For [`crate::model::Network::settings`].
+    pub(in crate::model) fn settings(&self) -> [(&'static str, String); 2] {
         let floor = self.rule.floor.map_or("none".into(), |floor| floor.to_string());
         [("linear_num_heads", self.rule.heads.to_string()), ("linear_lower_bound", floor)]
     }
 }
 
 impl Pass<'_> {
-    pub(super) fn channel_delta_net(&self, block: &ChannelDeltaNet, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn channel_delta_net(&self, block: &ChannelDeltaNet, x: &Matrix) -> Result<Matrix> {
         let device = self.device;
         let qkv = device.convolve(&self.project(&block.qkv, x)?, &block.taps, self.length)?;
         let beta = self.project(&block.beta, x)?;

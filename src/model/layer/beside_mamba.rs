@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
-use super::blocks::{GroupedAttention, Mamba, Mlp, spans};
-use super::branches::Branch;
-use super::layer::{Block, Layer, Sublayer};
-use super::multipliers::Multipliers;
+use super::{Block, Layer, Sublayer};
 use crate::config::Settings;
 use crate::device::Norm;
 use crate::error::Result;
 use crate::mapping::Head;
+use crate::model::blocks::branches::Branch;
+use crate::model::blocks::{GroupedAttention, Mamba, Mlp, spans};
+use crate::model::multipliers::Multipliers;
 
 /// The blocks of such a layer, with no factors yet.
-pub(super) struct Parts {
+pub(in crate::model) struct Parts {
     pub first_norm: Norm,
     pub mamba: Mamba,
     pub attention: GroupedAttention,
@@ -21,7 +21,7 @@ pub(super) struct Parts {
 }
 
 /// config.json and the trainer's settings have the same names for the factors. A mapping puts `zoo_` first.
-pub(super) struct Factors<'a>(pub &'a Settings<'a>);
+pub(in crate::model) struct Factors<'a>(pub &'a Settings<'a>);
 
 impl Factors<'_> {
     fn one(&self, name: &str) -> Result<f32> {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::blocks::{GroupedAttention, spans, starts};
-use super::pass::Pass;
+use super::{GroupedAttention, spans, starts};
 use crate::config::Settings;
 use crate::device::Matrix;
 use crate::error::{Result, ensure};
+use crate::model::pass::Pass;
 
 /// The query at position `p`, counted from 0, is multiplied by `1 + strength * ln(1 + (p + offset) / period)`.
 /// The division rounds down, so the factor rises in steps.
@@ -45,7 +45,7 @@ impl fmt::Display for QueryScale {
 
 impl Pass<'_> {
     /// `qkv` with its queries scaled. RoPE is linear, so it may come before or after.
-    pub(super) fn scale_queries(&self, block: &GroupedAttention, qkv: Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn scale_queries(&self, block: &GroupedAttention, qkv: Matrix) -> Result<Matrix> {
         let Some(scale) = block.query_scale else { return Ok(qkv) };
         ensure!(
             block.layout.norms.is_none() && block.wide_norms.is_none(),

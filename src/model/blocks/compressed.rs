@@ -3,12 +3,12 @@
 //! One key serves all heads, and is its own value. A [`Compressor`] pools runs of tokens into *entries*, and
 //! an [`EntryIndexer`] may choose among those. Since the values carry RoPE, the result is turned back.
 
-use super::blocks::{Projection, WeightRows, starts};
-use super::pass::Pass;
 use super::rope::Rotary;
-use super::weights::{NormStyle, Scope};
+use super::{Projection, WeightRows, starts};
 use crate::device::{Entries, Matrix, Norm, Rope, RunPooling, WindowAttention};
 use crate::error::{Result, ensure};
+use crate::model::pass::Pass;
+use crate::model::weights::{NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
 
 pub struct CompressedAttention {
@@ -48,7 +48,7 @@ pub struct EntryIndexer {
 }
 
 /// What a checkpoint calls the parts of a [`Compressor`].
-pub(super) struct CompressorNames {
+pub(in crate::model) struct CompressorNames {
     pub values: &'static str,
     pub scores: &'static str,
     pub bias: &'static str,
@@ -57,7 +57,7 @@ pub(super) struct CompressorNames {
 
 /// The sizes of a [`Compressor`].
 #[derive(Clone, Copy)]
-pub(super) struct CompressorSizes {
+pub(in crate::model) struct CompressorSizes {
     pub hidden: usize,
     pub size: usize,
     pub ratio: usize,
@@ -65,7 +65,7 @@ pub(super) struct CompressorSizes {
 }
 
 impl Scope<'_> {
-    pub(super) fn compressor(
+    pub(in crate::model) fn compressor(
         &self,
         names: &CompressorNames,
         sizes: CompressorSizes,
@@ -82,7 +82,7 @@ impl Scope<'_> {
     }
 
     /// The `groups` of one matrix, which each turn their share of `inputs` into `rank` values.
-    pub(super) fn output_groups(
+    pub(in crate::model) fn output_groups(
         &self,
         name: &str,
         groups: usize,
@@ -103,7 +103,7 @@ impl Scope<'_> {
 /// One body for shared and for exclusive references.
 macro_rules! projections {
     ($block:expr) => {{
-        use $crate::model::compressed::{Compressor, EntryIndexer};
+        use $crate::model::blocks::compressed::{Compressor, EntryIndexer};
         let CompressedAttention {
             query_down, query, key, compressor, indexer, output_groups, output, ..
         } = $block;
@@ -119,11 +119,11 @@ macro_rules! projections {
         all
     }};
 }
-pub(super) use projections;
+pub(in crate::model) use projections;
 
 impl CompressedAttention {
-    /// For [`super::Network::settings`].
-    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+    /// For [`crate::model::Network::settings`].
+    pub(in crate::model) fn settings(&self) -> Vec<(&'static str, String)> {
         let ratio = self.compressor.as_ref().map_or(0, |compressor| compressor.pooling.ratio);
         let mut all = vec![
             ("num_attention_heads", self.sinks.elements().to_string()),
@@ -148,7 +148,11 @@ fn resampled(rope: &Rope, step: usize, backwards: bool) -> Result<Rope> {
 }
 
 impl Pass<'_> {
-    pub(super) fn compressed_attention(&self, block: &CompressedAttention, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn compressed_attention(
+        &self,
+        block: &CompressedAttention,
+        x: &Matrix,
+    ) -> Result<Matrix> {
         let (device, size, rope) = (self.device, block.key.outputs(), block.rotary.at(self.length)?);
         let latent = device.norm(&self.project(&block.query_down, x)?, &block.query_norm)?;
         let queries = device.norm(&self.project(&block.query, &latent)?, &block.head_norm)?;

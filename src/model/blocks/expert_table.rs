@@ -1,9 +1,9 @@
 //! Hash routing: a table names each token's experts, and the router only weighs them.
 
-use super::pass::Pass;
-use super::weights::Scope;
 use crate::device::{Matrix, Router};
 use crate::error::{Error, Result};
+use crate::model::pass::Pass;
+use crate::model::weights::Scope;
 use crate::tensor::Tensor;
 
 pub struct ExpertTable {
@@ -13,14 +13,19 @@ pub struct ExpertTable {
 }
 
 impl Scope<'_> {
-    pub(super) fn expert_table(&self, name: &str, vocab: usize, top_k: usize) -> Result<ExpertTable> {
+    pub(in crate::model) fn expert_table(
+        &self,
+        name: &str,
+        vocab: usize,
+        top_k: usize,
+    ) -> Result<ExpertTable> {
         Ok(ExpertTable { name: self.name(name), table: self.indices(name, &[vocab, top_k])? })
     }
 }
 
 impl Pass<'_> {
     /// What [`crate::device::Device::choose_experts`] gives, for the experts that a table names.
-    pub(super) fn look_up_experts(
+    pub(in crate::model) fn look_up_experts(
         &self,
         ExpertTable { name, table }: &ExpertTable,
         router: &Router,

@@ -1,12 +1,12 @@
 //! Chunked attention: a sequence is cut into chunks of one size, and a token sees only those of its own.
 
-use super::pass::Pass;
 use crate::device::{Attention, HeadLayout, Matrix, Rope};
 use crate::error::Result;
+use crate::model::pass::Pass;
 
 impl Pass<'_> {
     /// Attention on the heads within `qkv`. With a `chunk`, each chunk counts as a sequence of its own.
-    pub(super) fn attend(
+    pub(in crate::model) fn attend(
         &self,
         qkv: &Matrix,
         layout: &HeadLayout,

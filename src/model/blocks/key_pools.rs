@@ -1,9 +1,9 @@
 //! What an indexer has that chooses pools of keys. Its tensors have the same names in both layouts.
 
-use super::blocks::Projection;
-use super::weights::Scope;
+use super::Projection;
 use crate::device::KeyPools;
 use crate::error::{Result, ensure};
+use crate::model::weights::Scope;
 
 pub struct KeyPooling {
     /// Weighs the tokens of a pool.
@@ -13,7 +13,7 @@ pub struct KeyPooling {
 
 impl KeyPooling {
     /// For pools of `size` keys of `width`, of which a query sees `tokens` in all.
-    pub(super) fn read(
+    pub(in crate::model) fn read(
         indexer: &Scope,
         [size, tokens]: [usize; 2],
         [width, hidden]: [usize; 2],

@@ -2,18 +2,18 @@
 
 use serde_json::Value;
 
-use super::blocks::Nonlinearity;
-use super::layer::Block;
+use super::Nonlinearity;
 use crate::config::Settings;
 use crate::device::{Activation, Glu};
 use crate::error::Result;
+use crate::model::layer::Block;
 
 const SWIGLU: Glu = Glu { activation: Activation::Silu, limit: f32::INFINITY, offset: 0.0 };
 
 impl Block {
     /// The keys name two lists with an item for each layer: for routed experts, and for any other MLP.
     /// An item that is 0, null or absent sets no limit.
-    pub(super) fn limit_after_activation(
+    pub(in crate::model) fn limit_after_activation(
         &mut self,
         settings: &Settings,
         [routed, other]: [&str; 2],

@@ -2,20 +2,24 @@
 //!
 //! A [`Layer`] is a list of [`Sublayer`]s, each of which adds what one [`Block`] makes of the hidden
 //! state to that state. Most layers have two: attention, and then an MLP.
+//! [`beside_mamba`] and [`scaled_layers`] put together the unusual ones, for both readers.
 
-use super::block_indexer::BlockIndexer;
+pub(super) mod beside_mamba;
+pub(super) mod scaled_layers;
+
+use super::blocks::block_indexer::BlockIndexer;
+use super::blocks::branches::Branch;
+use super::blocks::channel_delta::{ChannelDeltaNet, Factored};
+use super::blocks::compressed::{self, CompressedAttention};
+use super::blocks::key_pools::KeyPooling;
+use super::blocks::layer_inputs::LayerInput;
+use super::blocks::ngrams::NGrams;
+use super::blocks::rope::Rotary;
 use super::blocks::{
     DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, Mamba, Mlp, Moe, Projection,
 };
-use super::branches::Branch;
-use super::channel_delta::{ChannelDeltaNet, Factored};
-use super::compressed::{self, CompressedAttention};
-use super::gated_streams::Gates;
-use super::key_pools::KeyPooling;
-use super::layer_inputs::LayerInput;
-use super::ngrams::NGrams;
-use super::rope::Rotary;
 use super::streams::Connection;
+use super::streams::gated::Gates;
 use crate::device::Norm;
 use crate::tensor::Tensor;
 

@@ -1,17 +1,39 @@
 //! The parts that language models are made of. A [`super::layer`] puts them together, and [`super::pass`] computes them.
+//!
+//! This file describes the common ones. The others have files of their own:
+//!
+//! - Options of attention: [`rope`], [`query_scale`], [`chunks`], [`keys_values`], [`block_indexer`], [`key_pools`].
+//! - In attention's place: [`compressed`], [`channel_delta`].
+//! - Options of MLPs and experts: [`limits`], [`expert_table`].
+//! - Further inputs of a layer: [`layer_inputs`], [`ngrams`].
+//! - Blocks side by side: [`branches`].
+
+pub(super) mod block_indexer;
+pub mod branches;
+pub(super) mod channel_delta;
+pub(super) mod chunks;
+pub(super) mod compressed;
+pub(super) mod expert_table;
+pub(super) mod key_pools;
+pub mod keys_values;
+pub(super) mod layer_inputs;
+pub(super) mod limits;
+pub(super) mod ngrams;
+pub(super) mod query_scale;
+pub(super) mod rope;
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
 
+use self::block_indexer::BlockIndexer;
+use self::expert_table::ExpertTable;
+use self::key_pools::KeyPooling;
+use self::keys_values::{Sharing, Values};
+use self::query_scale::QueryScale;
+use self::rope::Rotary;
 use super::LowRank;
-use super::block_indexer::BlockIndexer;
-use super::expert_table::ExpertTable;
-use super::key_pools::KeyPooling;
-use super::keys_values::{Sharing, Values};
-use super::query_scale::QueryScale;
-use super::rope::Rotary;
 use crate::device::{
     Activation, DeltaRule, Device, Glu, HeadLayout, Linear, Matrix, Norm, Router, StateSpace,
 };

@@ -3,10 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use super::blocks::{GroupedAttention, spans, starts};
-use super::pass::Pass;
+use super::{GroupedAttention, spans, starts};
 use crate::device::{HeadLayout, Matrix, Norm};
 use crate::error::{AddContext, Result};
+use crate::model::pass::Pass;
 
 /// What a layer leaves for later ones, with a row for each token.
 pub type Kept = BTreeMap<Slot, Matrix>;
@@ -41,7 +41,7 @@ pub enum Sharing {
 
 impl Pass<'_> {
     /// Rows of `queries + keys + values` and their layout, unless attention can take `qkv` as it is.
-    pub(super) fn keys_and_values(
+    pub(in crate::model) fn keys_and_values(
         &self,
         block: &GroupedAttention,
         qkv: &Matrix,

@@ -2,13 +2,13 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use super::blocks::{Embedding, Projection};
 use super::keys_values::{Kept, Slot};
-use super::layer::{Block, Layer, Sublayer};
-use super::pass::{Pass, State};
-use super::weights::{NormStyle, Scope};
+use super::{Embedding, Projection};
 use crate::device::{Activation, Matrix, Norm};
 use crate::error::{AddContext, Result, ensure};
+use crate::model::layer::{Block, Layer, Sublayer};
+use crate::model::pass::{Pass, State};
+use crate::model::weights::{NormStyle, Scope};
 use crate::tensor::{DType, Tensor};
 
 /// Gives `output(activation(gate(x)) * (table[token] + norm(projection(embedding))))`.
@@ -22,7 +22,7 @@ pub struct LayerInput {
 }
 
 /// What the inputs of all layers are made from. Both matrices have a part for each layer.
-pub(super) struct LayerInputs {
+pub(in crate::model) struct LayerInputs {
     table: (String, Tensor),
     projection: Projection,
     norm: Norm,
@@ -88,7 +88,7 @@ impl Projection {
 
 impl Pass<'_> {
     /// Keeps what the first layer with an input of its own reads, which is the embedding.
-    pub(super) fn keep_embedding(&self, layer: &Layer, state: &mut State) -> Result<()> {
+    pub(in crate::model) fn keep_embedding(&self, layer: &Layer, state: &mut State) -> Result<()> {
         let has_input = || layer.blocks().any(|block| matches!(block, Block::LayerInput(_)));
         if !state.kept.contains_key(&Slot::Embedding) && has_input() {
             state.kept.insert(Slot::Embedding, self.scaled(&state.hidden, 1.0)?);
@@ -96,7 +96,12 @@ impl Pass<'_> {
         Ok(())
     }
 
-    pub(super) fn layer_input(&self, block: &LayerInput, x: &Matrix, kept: &Kept) -> Result<Matrix> {
+    pub(in crate::model) fn layer_input(
+        &self,
+        block: &LayerInput,
+        x: &Matrix,
+        kept: &Kept,
+    ) -> Result<Matrix> {
         let (device, Embedding { name, table, .. }) = (self.device, &block.table);
         let last = self.ids.iter().max().map_or(0, |&id| id as usize);
         ensure!(last < table.shape()[0], "token {last} is outside the {} rows of {name}", table.shape()[0]);

@@ -5,12 +5,12 @@
 //! value and a key for each stream. The value enters a stream as far as that matches its key, both directly
 //! and through a dilated convolution.
 
-use super::blocks::{Embedding, Projection};
-use super::gated_streams::{GateSizes, StreamNorm};
-use super::pass::Pass;
-use super::weights::Scope;
+use super::{Embedding, Projection};
 use crate::device::Matrix;
 use crate::error::{Error, Result, ensure};
+use crate::model::pass::Pass;
+use crate::model::streams::gated::{GateSizes, StreamNorm};
+use crate::model::weights::Scope;
 use crate::tensor::{DType, Tensor};
 
 /// Real models have 3. The convolution's reach and the work for each token grow with it.
@@ -33,7 +33,7 @@ pub struct NGrams {
     taps: Tensor,
 }
 
-pub(super) struct NGramSizes {
+pub(in crate::model) struct NGramSizes {
     /// Of the n-grams, in tokens. It is also the convolution's dilation.
     pub longest: usize,
     pub heads_per_order: usize,
@@ -79,8 +79,8 @@ impl NGramSizes {
 }
 
 impl NGrams {
-    /// For [`super::Network::settings`].
-    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+    /// For [`crate::model::Network::settings`].
+    pub(in crate::model) fn settings(&self) -> Vec<(&'static str, String)> {
         vec![
             ("ngram_size", self.multipliers.elements().to_string()),
             ("eos_token_id", self.end_of_text.to_string()),
@@ -127,7 +127,7 @@ impl NGrams {
 
 impl Pass<'_> {
     /// What is added to the streams `x`.
-    pub(super) fn ngrams(&self, block: &NGrams, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn ngrams(&self, block: &NGrams, x: &Matrix) -> Result<Matrix> {
         let (device, rows) = (self.device, block.rows_of(self.ids, self.length)?);
         let embedded = device.upload(&block.table.look_up(&rows)?, block.key.inputs())?;
         let keys = self.normalise_streams(&block.key_norm, &self.project(&block.key, &embedded)?)?;

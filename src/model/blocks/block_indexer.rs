@@ -1,9 +1,9 @@
 //! Grouped attention in which an indexer chooses blocks of earlier tokens for each query.
 
-use super::blocks::{GroupedAttention, Projection, starts};
-use super::pass::Pass;
+use super::{GroupedAttention, Projection, starts};
 use crate::device::{Attention, BlockChoice, BlockScore, HeadLayout, Matrix, Norm, Rope};
 use crate::error::{Result, ensure};
+use crate::model::pass::Pass;
 
 /// It has the attention's RoPE.
 pub struct BlockIndexer {
@@ -15,7 +15,7 @@ pub struct BlockIndexer {
 }
 
 impl GroupedAttention {
-    pub(super) fn set_indexer(&mut self, indexer: BlockIndexer) -> Result<()> {
+    pub(in crate::model) fn set_indexer(&mut self, indexer: BlockIndexer) -> Result<()> {
         let (size, choosers) = (indexer.head_size(), indexer.choosers().len());
         let (rotated, heads) = (self.rotary.size, self.layout.queries.len());
         ensure!(rotated <= size, "RoPE cannot turn {rotated} entries of an indexer's head of {size}");
@@ -50,8 +50,8 @@ impl BlockIndexer {
         }
     }
 
-    /// For [`super::Network::settings`].
-    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+    /// For [`crate::model::Network::settings`].
+    pub(in crate::model) fn settings(&self) -> Vec<(&'static str, String)> {
         let BlockChoice { size, keep, score } = self.choice;
         match score {
             BlockScore::MeanKey => {
@@ -89,7 +89,7 @@ impl HeadLayout {
 
 impl Pass<'_> {
     /// Attention over the heads in `qkv`, for the layer's input `x`. None if that is plain causal attention.
-    pub(super) fn attend_to_blocks(
+    pub(in crate::model) fn attend_to_blocks(
         &self,
         indexer: &BlockIndexer,
         x: &Matrix,

@@ -4,8 +4,10 @@
 //! embedding. A sublayer's [`Connection`] reads one input from them, and writes the block's output back to
 //! all. Before a final norm, a [`Collapse`] makes them one again.
 
+pub(super) mod gated;
+
+use self::gated::{Gates, StreamMixer};
 use super::blocks::{Projection, starts};
-use super::gated_streams::{Gates, StreamMixer};
 use super::layer::{Block, Sublayer};
 use super::pass::Pass;
 use super::{Network, Stage};

@@ -4,11 +4,11 @@
 //! `n * sigmoid(up(silu(down(n) / count)))` over the streams. Its output is added to each stream times
 //! `2 * sigmoid(inject(n) / count)`. The gates' norm takes the place of the block's, and of the final one.
 
-use super::blocks::{Projection, starts};
-use super::pass::Pass;
-use super::weights::{NormStyle, Scope};
 use crate::device::{Activation, Matrix, Norm};
 use crate::error::Result;
+use crate::model::blocks::{Projection, starts};
+use crate::model::pass::Pass;
+use crate::model::weights::{NormStyle, Scope};
 use crate::tensor::DType;
 
 /// A norm for each stream.
@@ -28,7 +28,7 @@ pub struct Gates {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct GateSizes {
+pub(in crate::model) struct GateSizes {
     pub count: usize,
     pub hidden: usize,
     pub rank: usize,
@@ -70,15 +70,19 @@ impl GateSizes {
 }
 
 impl Gates {
-    /// For [`super::Network::settings`].
-    pub(super) fn settings(&self) -> Vec<(&'static str, String)> {
+    /// For [`crate::model::Network::settings`].
+    pub(in crate::model) fn settings(&self) -> Vec<(&'static str, String)> {
         let StreamNorm(norms) = &self.mixer.norm;
         vec![("hc_count", norms.len().to_string()), ("rms_norm_eps", format!("{:e}", norms[0].epsilon))]
     }
 }
 
 impl Pass<'_> {
-    pub(super) fn normalise_streams(&self, StreamNorm(norms): &StreamNorm, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn normalise_streams(
+        &self,
+        StreamNorm(norms): &StreamNorm,
+        x: &Matrix,
+    ) -> Result<Matrix> {
         let size = x.columns / norms.len();
         let stream = |index: usize| {
             self.device
@@ -87,14 +91,14 @@ impl Pass<'_> {
         (1..norms.len()).try_fold(stream(0)?, |all, index| self.beside(&all, &stream(index)?))
     }
 
-    pub(super) fn mix_streams(&self, mixer: &StreamMixer, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn mix_streams(&self, mixer: &StreamMixer, x: &Matrix) -> Result<Matrix> {
         let normalised = self.normalise_streams(&mixer.norm, x)?;
         let gates = self.reading_gates(mixer, &normalised)?;
         self.gated_sum(normalised, &gates, mixer)
     }
 
     /// A block's input, and the gain with which each stream takes its output.
-    pub(super) fn read_gated_streams(&self, gates: &Gates, x: &Matrix) -> Result<(Matrix, Matrix)> {
+    pub(in crate::model) fn read_gated_streams(&self, gates: &Gates, x: &Matrix) -> Result<(Matrix, Matrix)> {
         let normalised = self.normalise_streams(&gates.mixer.norm, x)?;
         let reading = self.reading_gates(&gates.mixer, &normalised)?;
         let writing = self.project(&gates.inject, &normalised)?;
