@@ -101,7 +101,7 @@ class Step(Recipe):
     def save_skeleton(self, family: str, options: Options, out: Path) -> Any:
         """transformers saves its own spelling of the config, which Megatron-Bridge does not read."""
         config = super().save_skeleton(family, json.loads(json.dumps(options)), out)
-        text = options | dict(model_type="step3p5", dtype="bfloat16")
+        text: Options = options | dict(model_type="step3p5", dtype="bfloat16")
         text["num_attention_groups"] = text.pop("num_key_value_heads")
         sizes = {key: text[key] for key in ("num_attention_groups", "head_dim")}
         text["attention_other_setting"] = sizes | text["attention_other_setting"]
@@ -115,7 +115,8 @@ class Step(Recipe):
 
     def mtp(self, config: Any, tensors: Tensors) -> Tensors:
         """Each has the attention of its kind and a dense MLP, but not the releases' own output layer."""
-        hidden, width, found = config.hidden_size, config.intermediate_size, {}
+        hidden, width = config.hidden_size, config.intermediate_size
+        found: Tensors = {}
         matrix = torch.empty(width, hidden, dtype=torch.bfloat16)
         for number, kind in enumerate(config.mtp_layer_types or [], config.num_hidden_layers):
             like = under(f"model.layers.{config.layer_types.index(kind)}.", tensors)

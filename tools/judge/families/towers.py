@@ -82,7 +82,7 @@ class Hearing(Recipe):
         text = dict(options)
         outer = text.pop("outer", {})
         keys = [key for key in ("audio_config", "vision_config") if key in text]
-        towers = {key: self.options[key] | text.pop(key) for key in keys}
+        towers: Options = {key: self.options[key] | text.pop(key) for key in keys}
         config = transformers.AutoConfig.for_model(family, **self.config(text, towers) | outer)
         model = transformers.AutoModelForMultimodalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(out)
