@@ -141,7 +141,7 @@ EVERY_CLASS = [
 
 @pytest.mark.parametrize(("kind", "family"), EVERY_CLASS)
 def test_what_transformers_saves(kind, family, request, tmp_path):
-    if family in ("kimi_k25", "minimax_m3_vl"):
+    if family == "minimax_m3_vl":
         request.applymarker(pytest.mark.xfail(strict=True, reason="zoo reads only the release's names"))
     base = tiny(family)
     if family == "qwen3_asr":  # transformers reads only its own form of it.

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from safetensors.torch import load_file
 
 from support import assert_same, copy_of, read_dist, read_hf, refused, tiny, write_hf, zoo, zoo_json
 from verifying import verify
@@ -82,6 +84,40 @@ def test_kimis_tower_is_compared_by_weight(tmp_path):
     other = write_hf(copy_of(hf, tmp_path / "other"), read_hf(hf) | {name: read_hf(hf)[name].flip(0)})
     report = verify(other, to_dist(hf, tmp_path / "dist"), passes=False)
     assert [one["name"] for one in report["weights"]["differing"]] == [name]
+
+
+@pytest.mark.parametrize(
+    ("auto", "original_format", "has"),
+    [
+        ("AutoModelForImageTextToText", True, "language_model.model.blocks.0.input_layernorm.weight"),
+        ("AutoModelForImageTextToText", False, "model.vision_tower.layers.0.attn.q_proj.weight"),
+        ("AutoModel", True, "vision_tower.blocks.0.wqkv.weight"),
+        ("AutoModel", False, "vision_tower.layers.0.attn.q_proj.weight"),
+    ],
+)
+@torch.no_grad()
+def test_kimi_under_transformers_names_is_the_release(auto, original_format, has, tmp_path):
+    release, hf, out, tokens = tiny("kimi_k25"), tmp_path / "hf", tmp_path / "out", list(range(10, 29))
+    model = getattr(transformers, auto).from_pretrained(
+        release, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    result = model(input_ids=torch.tensor([tokens]), use_cache=False)
+    kind = "logits" if "logits" in result else "last_hidden_state"
+    model = getattr(transformers, auto).from_pretrained(release, dtype=torch.bfloat16)
+    model.save_pretrained(hf, save_original_format=original_format)
+    assert has in read_hf(hf)
+
+    dist = to_dist(hf, tmp_path / "dist")
+    for folder in (hf, dist):
+        zoo("forward", folder, "--tokens", tokens, "--out", out)
+        assert (load_file(out)[kind] - result[kind][0]).abs().max() <= 1e-4 * result[kind].abs().max()
+    expected = read_dist(to_dist(release, tmp_path / "expected"))[0]
+    if kind != "logits":
+        del expected["language_model.output_layer.weight"]
+    assert_same(read_dist(dist)[0], expected)
+    verify(hf, dist)
+    zoo("convert", "dist-to-hf", dist, tmp_path / "back", "--no-sync")
+    assert_same(read_hf(tmp_path / "back"), read_hf(hf))
 
 
 @pytest.mark.parametrize("name", ["aic.moonshotai--Kimi-K2.5", "aic.nvidia--Kimi-K2.5-NVFP4"])

@@ -197,7 +197,8 @@ impl<'a> Reader<'a> {
 
         let single_blocks = self.config.single_blocks()?;
         let count = single_blocks.map_or_else(|| settings.required_size("num_hidden_layers"), Ok)?;
-        let layer = |index| self.layer(&decoder.at(format_args!("layers.{index}")), index);
+        let list = decoder.any(&["layers", "blocks"]).unwrap_or_else(|| decoder.at("layers"));
+        let layer = |index| self.layer(&list.at(index), index);
         let layers = match self.config.conventions.scaled_layers {
             true => self.scaled_layers(&decoder, count)?,
             false => (0..count).map(layer).collect::<Result<Vec<_>>>()?,
