@@ -106,11 +106,27 @@ CHANNEL_DELTA = dict(
     swiglu_limit=10.0,
     rms_norm_eps=1e-5,  # vLLM has no other in KDA.
 )
+COMPRESSED = dict(
+    num_key_value_heads=1,
+    head_dim=512,
+    qk_rope_head_dim=64,
+    q_lora_rank=128,
+    o_lora_rank=128,
+    sliding_window=128,
+    compress_ratios=[128, 4, 0],
+    num_hash_layers=1,
+    index_n_heads=64,
+    index_head_dim=128,
+    index_topk=512,
+    hc_mult=4,
+    rope_scaling=dict(type="yarn", factor=16, original_max_position_embeddings=2048),
+)
 SIZES = {
     "arcee": HEADS,
     "deepseek_v2": LATENT | EXPERTS | dict(rope_parameters=YARN, scoring_func="softmax"),
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK | EVERY_TOKEN,
+    "deepseek_v4": COMPRESSED | NARROW | EXPERTS | MTP,
     "dots1": HEADS | EXPERTS,
     "ernie4_5": HEADS,
     "ernie4_5_moe": EXPERTS,
@@ -248,6 +264,7 @@ SPARSE_KEYS = dict(
 RELEASED_KEYS = {
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next"], dict(full_attention_interval=2)),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"], dict(moe_layer_freq=1)),
+    "deepseek_v4": COMPRESSED | dict(topk_method="noaux_tc"),
     "exaone4": dict(sliding_window_pattern="LG"),
     "exaone_moe": dict(sliding_window_pattern="LG", is_moe_layer=[False, True]),
     "glm4v": dict(attention_bias=True),
@@ -291,6 +308,11 @@ def engine_model(family, to, **sizes):
         config = json.loads((model / "config.json").read_text())
         config["vision_config"]["model_patch_size"] = 6
         config["audio_config"]["output_proj_dims"] = 20
+        (model / "config.json").write_text(json.dumps(config))
+    if family == "deepseek_v4":  # Engines read the release's keys, which transformers replaces by these.
+        config = json.loads((model / "config.json").read_text())
+        for key in ["compress_rates", "layer_types", "mlp_layer_types", "rope_parameters"]:
+            del config[key]
         (model / "config.json").write_text(json.dumps(config))
     if family == "gemma3":  # As released. SGLang does not know the shorter names of transformers 5.
         tower = {name.replace("tower.", "tower.vision_model."): t for name, t in read_hf(model).items()}

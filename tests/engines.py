@@ -13,6 +13,8 @@ HARDWARE = {"a GPU": "--gpu", "a Blackwell GPU": "--blackwell"}
 # transformers has no class for these with an output layer.
 OWN_CODE = ["joyai_llm_flash", "kimi_k2", "mimo", "muse_glimmer_text", "qwen3_asr", "step3p5"]
 UNKNOWN_TO_SGLANG = ["exaone4_5", "internvl", "qwen2_5_omni"]
+# vLLM has a draft for these only on a GPU.
+NO_DRAFT_ON_A_CPU = ["deepseek_v4"]
 
 
 class Judges(ExitStack):
@@ -69,6 +71,8 @@ def disagreements(judges, model, limits):
         uses += [("transformers", False)]
     if has_mtp(plain):
         uses += [(engine, True) for engine, _ in uses if engine != "transformers"]
+        if model_type in NO_DRAFT_ON_A_CPU:
+            uses.remove(("vllm", True))
 
     found = []
     for engine, draft in uses:

@@ -41,6 +41,8 @@ SAMPLE = {
     "deepseek_v3 tensor all": [],
     "deepseek_v3 int4 experts": [],
     "deepseek_v32 int4 all": [],
+    "deepseek_v4 fp8 mtp": [],
+    "deepseek_v4 int4 experts": [],
     "dots1 int4 all": [("sglang", None)],
     "ernie4_5 fp8 all": [],
     "ernie4_5_moe int8 all": [("sglang", None)],
@@ -126,7 +128,7 @@ SAMPLE = {
 NOT_JUDGED = ["qwen4", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text", "qwen4_text"]
 NOT_JUDGED += ["gemma4_unified_text"]
 NOT_JUDGED += ["minimax_m3", "minimax_m3_vl_text"]
-NOT_JUDGED += ["deepseek_ref", "deepseek_v4"]
+NOT_JUDGED += ["deepseek_ref"]
 
 
 def cases():

@@ -29,15 +29,18 @@ WANTED = re.compile(
     r"|gemma2?|gemma4_(causal|mm|unified)|mimo_v2(_nextn)?"
     r"|qwen4_exp(_mtp)?|minimax_m3(_vl)?"
     r"|glm4v|glm_ocr(_nextn)?|llava|ministral3|pixtral|qwen2_(audio|vl)|qwen3_(asr|omni_moe)"
-    r"|falcon_h1|glm5_next(_nextn)?"
+    r"|deepseek_v4(_nextn)?|falcon_h1|glm5_next(_nextn)?"
     r"|glm4v_moe|hunyuan_v3(_nextn)?|kimi_k25|olmoe"
 )
 MODELS = [module.name for module in pkgutil.iter_modules(sglang.srt.models.__path__)]
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(name for name in MODELS if not WANTED.fullmatch(name))
+os.environ["SGLANG_OPT_FP8_WO_A_GEMM"] = "0"  # As it sets that on an H100.
+os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"  # DeepSeek-V4's loader would run this kernel to warm it.
 
 from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers import quantization
 from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.layers.rotary_embedding import factory as rotaries
 from sglang.srt.models import deepseek_v2, glm4_moe, glm4_moe_lite, glm4v_moe, qwen2_moe, registry  # noqa: F401
 from sglang.srt.models import transformers as generic
 
@@ -56,6 +59,9 @@ quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # Otherwi
 ThreadPoolExecutor.submit = submit_now  # type: ignore[method-assign,assignment]  # A load is watched in one thread.
 pynccl.PyNcclCommunicator = lambda *args, **kwargs: None  # Ranks that only load exchange nothing.
 generic.get_device = lambda: "cpu"  # Where its class for any other family puts the remaining parameters.
+# That for a CPU takes only YaRN, which some of DeepSeek-V4's layers do not have.
+yarn_on_a_cpu = rotaries.get_rope_cpu
+rotaries.get_rope_cpu = lambda *args: yarn_on_a_cpu(*args) if args[5] else rotaries.get_rope(*args[:-1])
 # On a GPU, the indexer may join two of its matrices.
 dsa_indexer.Indexer._can_use_dsa_indexer_fusion = patch.object(dsa_indexer, "_is_cuda", True)(
     dsa_indexer.Indexer._can_use_dsa_indexer_fusion

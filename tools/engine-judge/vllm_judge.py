@@ -31,7 +31,7 @@ from watched_load import Load, watched_load
 TOKENS = [(37 * i * i + 11 * i) % 180 + 10 for i in range(24)]
 TOLERANCE = 2e-3
 # Most of these models' code calls kernels, so they are only loaded.
-NOT_RUN = ("MiniMaxM3", "Qwen4")
+NOT_RUN = ("DeepseekV4", "MiniMaxM3", "Qwen4")
 
 
 def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
@@ -52,12 +52,21 @@ def configure(folder: str, tp: int = 1, draft: bool = False) -> Any:
     return config
 
 
+def rename_scales_as_on_a_gpu(mapper: Any) -> None:
+    """Only DeepSeek-V4's class for a CPU renames compressed-tensors' scales, which it then does not find."""
+    mapper.orig_to_new_suffix.pop(".input_scale", None)
+    for pattern in [pattern for pattern in mapper.orig_to_new_regex if "weight_scale" in pattern.pattern]:
+        del mapper.orig_to_new_regex[pattern]
+
+
 def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     # The stored type has been accepted, so compute exactly from here. This draft would check it again.
     if not model_config.architectures[0].startswith(("NemotronHMTPModel", "Step3p5MTP", *NOT_RUN)):
         model_config.dtype = torch.float32
     with set_default_torch_dtype(model_config.dtype):
         model = initialize_model(config, model_config=model_config).eval()
+    if type(model).__name__ == "DeepseekV4ForCausalLM":
+        rename_scales_as_on_a_gpu(model.hf_to_vllm_mapper)
     weights = get_model_loader(config.load_config).get_all_weights(model_config, model)
     loaded = watched_load(model, weights)
     if any(getattr(getattr(module, "quant_method", None), "use_a16", False) for module in model.modules()):

@@ -67,7 +67,7 @@ impl<'a> Output<'a> {
     }
 
     /// The weights that could be quantized, and whether they are.
-    fn weights(&self) -> impl Iterator<Item = (&str, bool)> {
+    pub(super) fn weights(&self) -> impl Iterator<Item = (&str, bool)> {
         let Selection { tensors, kinds, chosen, .. } = self.selection;
         tensors.keys().filter_map(|name| {
             let kind = kinds.get(name).filter(|kind| (kind.section == Section::Mtp) == self.is_draft)?;

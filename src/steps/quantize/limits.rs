@@ -114,7 +114,10 @@ impl Rules {
             let is_meant = has_parts(&kept.module);
             output.selection.chosen.iter().filter(|name| is_meant(name)).cloned().collect()
         };
-        let rules = self.kept.iter().filter(|kept| kept.condition.holds(output));
+        let draft = Output { is_draft: true, ..*output };
+        let has_mtp = draft.weights().next().is_some();
+        let holds = |kept: &&Kept| kept.condition.holds(output) || (has_mtp && kept.condition.holds(&draft));
+        let rules = self.kept.iter().filter(holds);
         rules.map(|kept| (kept.reason.as_str(), weights(kept))).collect()
     }
 
