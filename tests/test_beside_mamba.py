@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import MAPPINGS, copy_of, refused, tiny
+from support import MAPPINGS, copy_of, refused, tiny, zoo_json
 from test_forward import TOLERANCE, error, forward, reference  # noqa: F401
 from verifying import to_dist, verify
 
@@ -53,6 +53,15 @@ def test_the_time_step_may_have_a_floor_and_no_ceiling(forward, tmp_path):
     assert "time_step_limit" in json.dumps(verify(hf, to_dist(hf, tmp_path / "dist")))
     capped = copy_of(hf, tmp_path / "ceiling", time_step_limit=[0.0, 0.5])
     refused("forward", capped, "--tokens", 1, "--out", out, output=out, saying="time_step_limit")
+
+
+@pytest.mark.parametrize(
+    ("ceiling", "is_noted"), [(0.5, True), (float("inf"), False), ({"__float__": "Infinity"}, False)]
+)
+def test_a_conversion_says_that_megatron_has_no_ceiling(ceiling, is_noted, tmp_path):
+    hf = copy_of(tiny(FAMILY), tmp_path / "hf", time_step_limit=[0.0, ceiling])
+    report = zoo_json("convert", "hf-to-dist", hf, tmp_path / "dist", "--dry-run")
+    assert ("time_step_limit" in json.dumps(report)) == is_noted
 
 
 def test_a_run_with_another_factor_is_another_model(tmp_path):

@@ -283,3 +283,11 @@ def test_a_published_config_plans_with_the_shapes_of_transformers(name, publishe
         model = transformers.AutoModelForImageTextToText.from_config(settings)
     write_hollow(tmp_path / "hf", config, {key: tensor.shape for key, tensor in model.state_dict().items()})
     to_dist(tmp_path / "hf", tmp_path / "out", "--dry-run", "--tp=2")
+
+
+@pytest.mark.parametrize("has_norms", [True, False])
+def test_a_note_on_the_gain_of_yarn_that_llama4s_norm_removes(has_norms, tmp_path):
+    yarn = dict(rope_type="yarn", rope_theta=500.0, factor=4.0, original_max_position_embeddings=32)
+    hf = copy_of(tiny("llama4_text"), tmp_path / "hf", rope_parameters=yarn, use_qk_norm=has_norms)
+    report = zoo_json("convert", "hf-to-dist", hf, tmp_path / "dist", "--dry-run")
+    assert ("keeps a gain" in json.dumps(report)) == has_norms

@@ -9,7 +9,10 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file
 
 from support import assert_same, copy_of, read_dist, read_hf, refused, tiny, write_hf, zoo, zoo_json
+from test_forward import TOLERANCE, error, forward, reference  # noqa: F401
 from verifying import verify
+
+# ruff: noqa: F811
 
 GROUP = 32
 WEIGHTS = dict(num_bits=4, type="int", symmetric=True, strategy="group", group_size=GROUP, dynamic=False)
@@ -77,6 +80,15 @@ def test_kimis_int4_is_written_again(kimi, tmp_path):
     zoo("quantize", plain, out, "--no-sync", "--like", release)
     assert {k: t.shape for k, t in read_hf(out).items()} == {k: t.shape for k, t in read_hf(release).items()}
     verify(out)
+
+
+def test_minimax_m3_with_a_shared_expert_of_no_width(forward, tmp_path):
+    made = tiny("minimax_m3_vl_text")
+    shared = {name: tensor for name, tensor in read_hf(made).items() if ".shared_experts." in name}
+    empty = {name: each[:, :0] if "down" in name else each[:0] for name, each in shared.items()}
+    hf = write_hf(copy_of(made, tmp_path / "hf", shared_intermediate_size=0), read_hf(made) | empty)
+    for model in (hf, to_dist(hf, tmp_path / "dist")):
+        assert error(forward(model)["logits"], reference(hf)) <= TOLERANCE
 
 
 def test_kimis_tower_is_compared_by_weight(tmp_path):

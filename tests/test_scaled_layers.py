@@ -20,7 +20,7 @@ from support import (
     zoo,
     zoo_json,
 )
-from verifying import to_dist, verify
+from verifying import edited, to_dist, verify
 
 TEXT = TOKENS[:1] + 7 * (TOKENS[:1] < 7)  # Lower ids stand for images and sounds.
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -237,3 +237,21 @@ def test_bridge_takes_the_unified_models_text_for_a_dense_gemma_4(bridge, tmp_pa
     assert "logits agree" in bridge_judge(
         bridge, "check", twin, to_dist(whole, tmp_path / "dist", "--text-only")
     )
+
+
+def test_a_clipped_layer_may_have_open_bounds(tmp_path):
+    """transformers starts them so. The other infinity, or a NaN, is still damage."""
+    made, out = tiny("gemma4", **SMALL), tmp_path / "out"
+    ends = {"_min": -torch.inf, "_max": torch.inf}
+    bounds = {n: torch.full_like(t, ends[n[-4:]]) for n, t in read_hf(made).items() if n[-4:] in ends}
+    hf = edited(made, tmp_path / "hf", lambda _: bounds)
+    dist = to_dist(hf, tmp_path / "dist", "--trainer", "bridge", "--dtype", "f32")
+    zoo("quantize", hf, tmp_path / "fp8", "--fp8")
+    for models in ([hf], [dist], [hf, dist], [hf, tmp_path / "fp8"]):
+        verify(*models, "--weights-only")
+    name = min(bounds)
+    for place, value in enumerate([-bounds[name], bounds[name] * 0]):
+        bad = write_hf(copy_of(hf, tmp_path / f"bad{place}"), read_hf(hf) | {name: value})
+        for models in ([bad], [bad, bad], [hf, bad]):
+            assert name in json.dumps(verify(*models, "--weights-only", passes=False))
+        refused("quantize", bad, out, "--fp8", output=out, saying=name)

@@ -26,7 +26,7 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 12] = [
+pub const FUNCTIONS: [(&str, usize); 13] = [
     ("len", 1),
     ("all", 1),
     ("any", 1),
@@ -38,6 +38,7 @@ pub const FUNCTIONS: [(&str, usize); 12] = [
     ("places", 1),
     ("primes", 2),
     ("is_list", 1),
+    ("is_number", 1),
     ("numbers", 1),
 ];
 
@@ -203,6 +204,7 @@ impl Value {
                 Self::Text(list.list()?.iter().map(Self::to_string).collect::<String>().into())
             }
             ("is_list", [value]) => Self::Bool(matches!(value, Self::List(_))),
+            ("is_number", [value]) => Self::Bool(matches!(value, Self::Number(_))),
             ("numbers", [Self::Text(text)]) => {
                 let number = |word: &str| match word.parse::<u32>() {
                     Ok(number) => Ok(Self::Number(number.into())),

@@ -6,9 +6,19 @@ use super::kernels::{Float, vectorized, with_float};
 use crate::error::{Error, Result, ensure};
 use crate::tensor::{DType, Scratch, Tensor};
 
+/// Whether this is a bound of a clipped layer that clips nothing, which is infinite on purpose.
+pub fn is_open_bound(name: &str, tensor: &Tensor) -> bool {
+    let open = match name.rsplit('.').next() {
+        Some("input_min" | "output_min") => f32::NEG_INFINITY,
+        Some("input_max" | "output_max") => f32::INFINITY,
+        _ => return false,
+    };
+    tensor.elements() == 1 && tensor.to_f32().is_ok_and(|values| values[0] == open)
+}
+
 /// The same tensor, except that reading a NaN or an infinity from it fails.
 pub fn checked_finite(name: &str, tensor: &Tensor) -> Tensor {
-    if !matches!(tensor.dtype(), DType::BF16 | DType::F16 | DType::F32) {
+    if !matches!(tensor.dtype(), DType::BF16 | DType::F16 | DType::F32) || is_open_bound(name, tensor) {
         return tensor.clone();
     }
     let (name, input) = (name.to_owned(), tensor.clone());

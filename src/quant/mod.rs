@@ -41,7 +41,7 @@ pub use self::container::Container;
 pub use self::declaration::Declaration;
 pub use self::dequantize::{Dequantized, dequantize};
 pub use self::encode::Encoding;
-pub use self::input::checked_finite;
+pub use self::input::{checked_finite, is_open_bound};
 pub use self::kernels::{Code, Grid};
 pub use self::loaders::{Engine, Loaders};
 pub use self::rounding::Rounding;

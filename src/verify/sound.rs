@@ -119,6 +119,9 @@ fn scan(tensors: &[(&String, &Tensor)]) -> Result<Vec<Error>> {
             Err(error) => return Some(error.context(name)),
         };
         let first = index_of(tensor, tiles.iter().find_map(|tile| tile.first)?);
+        if quant::is_open_bound(name, tensor) {
+            return None;
+        }
         let count = counted(tiles.iter().map(|tile| tile.count).sum(), "value");
         Some(Error::damaged(format!("{name}: NaN or infinity in {count}, the first at {first:?}")))
     })?;

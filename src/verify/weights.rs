@@ -12,6 +12,7 @@ use crate::checkpoint::Tensors;
 use crate::context::{Task, progress};
 use crate::error::Result;
 use crate::forward::TensorType;
+use crate::quant::is_open_bound;
 
 /// Causes are sought for this many tensors, as each may cost another read of it.
 const MOST_DIAGNOSED: usize = 256;
@@ -181,8 +182,13 @@ fn may_be_rounded(a: &ComparedWeight, b: &ComparedWeight) -> bool {
 }
 
 fn non_finite_tensors(measured: &[Measured], side: usize) -> BTreeMap<String, usize> {
-    let count = |one: &Measured| one.difference.non_finite[side ^ usize::from(one.reversed)];
-    measured.iter().filter(|one| count(one) > 0).map(|one| (one.name.to_owned(), count(one))).collect()
+    let damaged = |one: &Measured| {
+        let place = side ^ usize::from(one.reversed);
+        let (count, tensor) =
+            (one.difference.non_finite[place], [&one.pair.original, &one.pair.derived][place]);
+        (count > 0 && !is_open_bound(one.name, tensor)).then(|| (one.name.to_owned(), count))
+    };
+    measured.iter().filter_map(damaged).collect()
 }
 
 /// Rounding, quantizing and calibrating touch a whole model. So where all other tensors are equal, one
