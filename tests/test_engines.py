@@ -142,7 +142,8 @@ def cases():
             if (family == "gpt_oss" and scheme != "mxfp4") or (choice == "mtp" and family not in WITH_MTP):
                 continue
             if (scheme, choice) == ("mxfp4", "layer") and re.match(
-                "deepseek_v2|dots|ernie4_5_moe|exaone_moe|glm4v|glm5|kimi|llama4|mimo_v2|nemo|step", family
+                "deepseek_v2|dots|ernie4_5_moe|exaone_moe|glm4v|glm5|kimi|llama4|mimo_v2|minimax_m3|nemo|step",
+                family,
             ):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
