@@ -45,8 +45,9 @@ exaone_moe: {vocab_size: 102400, hidden_size: 4096, num_hidden_layers: 32, num_a
   n_group: 1, topk_group: 1, norm_topk_prob: true, routed_scaling_factor: 2.5, rope_theta: 10000.0}
 falcon_h1: {vocab_size: 128000, hidden_size: 4096, num_hidden_layers: 32, num_attention_heads: 32,
   num_key_value_heads: 8, rms_norm_eps: 1.0e-05, tie_word_embeddings: false, hidden_act: silu,
-  max_position_embeddings: 8192, mamba_n_heads: 128, mamba_n_groups: 1, mamba_d_state: 256,
-  mamba_d_conv: 4, mamba_d_ssm: 1024, mamba_expand: 2, mamba_norm_before_gate: true, rope_theta: 10000.0}
+  max_position_embeddings: 8192, embedding_multiplier: 1.0, mamba_n_heads: 128, mamba_n_groups: 1,
+  mamba_d_state: 256, mamba_d_conv: 4, mamba_d_ssm: 1024, mamba_expand: 2, mamba_norm_before_gate: true,
+  rope_theta: 10000.0}
 gemma: {vocab_size: 256000, hidden_size: 3072, num_hidden_layers: 28, num_attention_heads: 16,
   num_key_value_heads: 16, head_dim: 256, rms_norm_eps: 1.0e-06, tie_word_embeddings: true,
   hidden_act: gelu_pytorch_tanh, max_position_embeddings: 8192, rope_theta: 10000.0}
