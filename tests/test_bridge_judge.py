@@ -73,7 +73,7 @@ FAMILIES = {
     "mistral": {},
     "mistral3": MISTRAL3,
     "muse_glimmer": {},
-    "nemotron_h": dict(layer_norm_epsilon=1e-5, time_step_min=1e-9),
+    "nemotron_h": dict(layer_norm_epsilon=1e-5, rms_norm_eps=1e-5, time_step_min=1e-9),
     "olmoe": {},
     "qwen2": {},
     "qwen2_5_omni": {},

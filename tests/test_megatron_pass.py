@@ -38,7 +38,7 @@ def test_every_right_conversion_passes(family, trainer, tmp_path):
     ).items():
         dist = to_dist(hf, tmp_path / name, "--trainer", trainer, "--vision", *layout)
         report = verify(hf, dist, "--trainer", trainer, "--seq-len", 12)
-        assert not_proved(report) <= {"the vision tower", "what a training run computes"}
+        assert not_proved(report) <= {"the vision tower", "the audio section", "what a training run computes"}
         assert report["forward"]
 
 

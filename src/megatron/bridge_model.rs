@@ -169,8 +169,8 @@ pub fn model(
             OF_THE_MODEL.contains(&field.as_str()) || (TOKENS.contains(&field.as_str()) && !nests_tokens);
         // Latent attention makes its own RoPE.
         let is_outside = is_outside && !(is_latent && field.starts_with("rotary_"));
-        let is_outside =
-            is_outside && !(nests_parts && ["vision_config", "image_token_id"].contains(&&*field));
+        let is_part = ["vision_config", "image_token_id", "projector_hidden_size"].contains(&&*field);
+        let is_outside = is_outside && !(nests_parts && is_part);
         if is_outside { &mut model } else { &mut transformer }.insert(field, value);
     }
     model.insert("transformer".into(), transformer.into());

@@ -64,6 +64,9 @@ fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
         .chain(layer.blocks().flat_map(block_settings))
         .collect();
     all.extend(layer.blocks().filter_map(output_factors));
+    let after = layer.sublayers.iter().filter_map(|sublayer| Some(sublayer.after.as_ref()?.epsilon));
+    let own = after.filter(|&epsilon| Some(epsilon) != layer.epsilon());
+    all.extend(own.map(|epsilon| ("post_norm_eps", format!("{epsilon:e}"))));
     // An MLP beside experts has their settings.
     all.sort();
     all.dedup();
@@ -103,6 +106,8 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("sliding_window", or_none(block.window)),
                 ("query_scale_by_position", or_none(block.query_scale)),
             ]);
+            let has_norms = block.layout.norms.is_some() || block.wide_norms.is_some();
+            all.extend(has_norms.then(|| ("use_qk_norm", true.to_string())));
             all.extend(block.chunk.map(|chunk| ("attention_chunk_size", chunk.to_string())));
             all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
             if block.sharing == Sharing::Reads {

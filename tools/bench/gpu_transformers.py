@@ -22,6 +22,10 @@ def main() -> None:
     model, faults = AutoModelForCausalLM.from_pretrained(folder, **options)
     if any(faults.values()):
         sys.exit(f"the tensors are not those of the model: {faults}")
+    # transformers loads DeepSeek-V4's norms in f32, and then cannot multiply their results by bf16 weights.
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):
+            weight.data = weight.data.bfloat16()
     ids = torch.tensor([list(map(int, tokens.split(",")))], device="cuda")
 
     def run() -> tuple[torch.Tensor, float]:

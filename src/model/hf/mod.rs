@@ -80,7 +80,7 @@ impl<'a> ConfigView<'a> {
         let keys = match self.single_blocks()? {
             // Such configs may have the other keys too, which their code does not read.
             Some(_) => "layer_norm_epsilon",
-            None if self.conventions.windows == Windows::Inner => "layernorm_epsilon|rms_norm_eps",
+            None if self.conventions.windows == Windows::Inner => "rms_norm_eps|layernorm_epsilon",
             None => "rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps",
         };
         let epsilon = self.settings.required(keys, Settings::number)?;
