@@ -106,13 +106,14 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("sliding_window", or_none(block.window)),
                 ("query_scale_by_position", or_none(block.query_scale)),
             ]);
+            // These are stated for every layer, so that it shows which layers have them.
             let has_norms = block.layout.norms.is_some() || block.wide_norms.is_some();
-            all.extend(has_norms.then(|| ("use_qk_norm", true.to_string())));
-            all.extend(block.chunk.map(|chunk| ("attention_chunk_size", chunk.to_string())));
-            all.extend(block.score_cap.map(|cap| ("attn_logit_softcapping", cap.to_string())));
-            if block.sharing == Sharing::Reads {
-                all.push(("shares_keys_and_values", "true".into()));
-            }
+            all.extend([
+                ("use_qk_norm", has_norms.to_string()),
+                ("attention_chunk_size", or_none(block.chunk)),
+                ("attn_logit_softcapping", or_none(block.score_cap)),
+                ("shares_keys_and_values", (block.sharing == Sharing::Reads).to_string()),
+            ]);
             if let Values::Scaled(factor) = block.values {
                 all.push(("attention_value_scale", factor.to_string()));
             }
