@@ -45,14 +45,14 @@ AUTO = dict(
     token=transformers.AutoModelForTokenClassification,
 )
 TIED = dict(tie_word_embeddings=True)
+# Only eager attention caps its scores.
+EAGER = dict(attn_implementation="eager", experts_implementation="eager")
 
 
 def load(kind, folder, **options):
     """The model in f32, which must find every weight that it has."""
-    # Only eager attention caps its scores.
-    eager = dict(attn_implementation="eager", experts_implementation="eager")
     model, report = AUTO[kind].from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **eager, **options
+        folder, dtype=torch.float32, output_loading_info=True, **EAGER, **options
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report
     return model.eval()
@@ -62,7 +62,7 @@ def load(kind, folder, **options):
 def from_causal(kind, base, labels):
     torch.manual_seed(0)
     options = dict(num_labels=labels) if kind != "backbone" else {}
-    model = AUTO[kind].from_pretrained(base, dtype=torch.float32, experts_implementation="eager", **options)
+    model = AUTO[kind].from_pretrained(base, dtype=torch.float32, **EAGER, **options)
     for parameter in model.score.parameters() if options else []:
         parameter.copy_(torch.randn_like(parameter).bfloat16())
     return model.eval()

@@ -39,7 +39,8 @@ def main() -> None:
         return
     result = {"pass": statistics.median(run()[1] for _ in range(10))}
 
-    model.float()
+    # Loaded anew, since a cast would keep what bf16 made of buffers such as Gemma's embedding scale.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map="cuda")
     exact, _ = run()
     ours = [load_file(file, device="cuda")["logits"] for file in files]
     for name, logits in zip(["zoo_f32", "zoo_bf16", "own_bf16"], [*ours, own], strict=True):

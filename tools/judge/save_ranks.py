@@ -91,6 +91,8 @@ def save_zero(args: argparse.Namespace) -> None:
 
 
 def run_rank(args: argparse.Namespace, rank: int, store: str, all_done: Any) -> None:
+    # This replaces the thread pool that the fork broke. transformers' loading threads would race to do so.
+    torch.set_num_threads(1)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(args.ranks)}
     dist.init_process_group("gloo", f"file://{store}", world_size=args.ranks, rank=rank)
     if args.kind in ZERO_KINDS:

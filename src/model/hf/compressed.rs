@@ -72,7 +72,7 @@ impl ConfigView<'_> {
             ("max_position_embeddings".into(), json!(settings.get("max_position_embeddings"))),
         ]);
         let settings = Settings::new(settings.subject, [&alone]);
-        let view = ConfigView { settings, model_type: self.model_type, conventions: Conventions::default() };
+        let view = ConfigView { settings, conventions: Conventions::default(), ..*self };
         let rotary = view.rotary(size, false)?;
         ensure!(rotary.size > 0, "config.json: RoPE would turn no entry of a head of {size}");
         Ok(rotary.placed(size - rotary.size, true))

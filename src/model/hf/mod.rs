@@ -66,6 +66,8 @@ pub(super) struct ConfigView<'a> {
     pub settings: Settings<'a>,
     model_type: &'a str,
     conventions: Conventions,
+    /// Whether the file itself has `rms_norm_eps`. Its default must not hide the releases' own key.
+    states_epsilon: bool,
 }
 
 impl<'a> ConfigView<'a> {
@@ -73,14 +75,17 @@ impl<'a> ConfigView<'a> {
         let model_type = config.model_type()?;
         let conventions = Conventions::of(model_type, &Settings::new("the mapping's flags", [flags]))?;
         let conventions = conventions.of_text_model(config)?;
-        Ok(Self { settings: config.reader(), model_type, conventions })
+        let states_epsilon = config.json().contains_key("rms_norm_eps");
+        Ok(Self { settings: config.reader(), model_type, conventions, states_epsilon })
     }
 
     pub fn norm_style(&self) -> Result<NormStyle> {
         let keys = match self.single_blocks()? {
             // Such configs may have the other keys too, which their code does not read.
             Some(_) => "layer_norm_epsilon",
-            None if self.conventions.windows == Windows::Inner => "rms_norm_eps|layernorm_epsilon",
+            None if self.conventions.windows == Windows::Inner && !self.states_epsilon => {
+                "layernorm_epsilon|rms_norm_eps"
+            }
             None => "rms_norm_eps|norm_eps|layer_norm_epsilon|layer_norm_eps",
         };
         let epsilon = self.settings.required(keys, Settings::number)?;
