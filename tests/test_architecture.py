@@ -14,6 +14,7 @@ STRING = r'"(?:[^"\\]|\\.)*"'
 def sources():
     """Each file of the product, without its tests."""
     files = [path for path in sorted(SRC.rglob("*.rs")) if path.stem not in ("tests", "fuzz", "reference")]
+    files = [path for path in files if "tests" not in path.relative_to(SRC).parts]
     inline_tests = r"^#\[cfg\(test\)\]\nmod tests \{.*|^#\[test\].*"
     return {
         path.relative_to(SRC): re.sub(inline_tests, "", path.read_text(), flags=re.M | re.S) for path in files

@@ -28,6 +28,7 @@ use self::blocks::{Embedding, Projection};
 use self::layer::Layer;
 pub use self::run::{Observation, Stage, Wanted, run};
 use self::streams::{MtpStreams, Streams};
+pub use self::summary::Summary;
 pub use self::tokens::{Tokens, split_mix};
 use crate::device::Norm;
 use crate::mapping::Head;

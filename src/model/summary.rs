@@ -11,22 +11,47 @@ use super::layer::{Block, Layer};
 use super::streams::Connection;
 use crate::device::{Activation, Groups, Router};
 
+/// The value of one setting.
+#[derive(Debug, PartialEq)]
+pub struct Stated {
+    /// Where layers differ, this lists each value with its layers.
+    pub value: String,
+    /// The layers that have the setting, where they all have one value.
+    pub layers: Vec<usize>,
+}
+
+impl Stated {
+    fn of_layers(by_value: BTreeMap<String, Vec<usize>>) -> Self {
+        let mut each: Vec<Self> =
+            by_value.into_iter().map(|(value, layers)| Self { value, layers }).collect();
+        if each.len() == 1 {
+            return each.remove(0);
+        }
+        Self::from(each.iter().map(Self::with_layers).collect::<Vec<_>>().join("; "))
+    }
+
+    pub fn with_layers(&self) -> String {
+        format!("{} in layers {:?}", self.value, self.layers)
+    }
+}
+
+impl From<String> for Stated {
+    fn from(value: String) -> Self {
+        Self { value, layers: Vec::new() }
+    }
+}
+
+pub type Summary = BTreeMap<String, Stated>;
+
 impl Network {
-    /// Each setting that affects the result and is not a weight, under config.json's name where it
-    /// has one. Where layers differ, the value lists each one with its layers.
-    pub fn settings(&self) -> BTreeMap<String, String> {
+    /// Each setting that affects the result and is not a weight, under config.json's name where it has one.
+    pub fn settings(&self) -> Summary {
         let mut by_value: BTreeMap<&str, BTreeMap<String, Vec<usize>>> = BTreeMap::new();
         for (index, layer) in self.layers.iter().enumerate() {
             for (key, value) in layer_settings(layer) {
                 by_value.entry(key).or_default().entry(value).or_default().push(index);
             }
         }
-        let describe = |values: BTreeMap<String, Vec<usize>>| {
-            let several = values.len() > 1;
-            let each =
-                |(value, layers)| if several { format!("{value} in layers {layers:?}") } else { value };
-            values.into_iter().map(each).collect::<Vec<_>>().join("; ")
-        };
         let whole = [
             ("num_hidden_layers", self.layers.len().to_string()),
             ("hidden_size", self.hidden_size().to_string()),
@@ -35,9 +60,9 @@ impl Network {
             ("final_logit_softcapping", or_none(self.logit_cap)),
         ];
         let scaled = (self.logit_scale != 1.0).then(|| ("logit_scale", self.logit_scale.to_string()));
-        let all =
-            by_value.into_iter().map(|(key, values)| (key, describe(values))).chain(whole).chain(scaled);
-        all.map(|(key, value)| (key.to_owned(), value)).collect()
+        let whole = whole.into_iter().chain(scaled).map(|(key, value)| (key, Stated::from(value)));
+        let of_layers = by_value.into_iter().map(|(key, values)| (key, Stated::of_layers(values)));
+        of_layers.chain(whole).map(|(key, value)| (key.to_owned(), value)).collect()
     }
 }
 
@@ -46,31 +71,35 @@ fn or_none(value: Option<impl Display>) -> String {
 }
 
 fn layer_settings(layer: &Layer) -> Vec<(&'static str, String)> {
-    let epsilon = layer.epsilon().map(|epsilon| ("rms_norm_eps", format!("{epsilon:e}")));
+    let mut all = norm_settings(layer);
     let connection = layer.sublayers.iter().find_map(|sublayer| sublayer.connection.as_ref());
-    let streams = connection.into_iter().flat_map(Connection::settings);
+    all.extend(connection.into_iter().flat_map(Connection::settings));
+    all.extend(branch_factors(layer));
+    all.extend(layer.blocks().flat_map(block_settings));
+    all.extend(layer.blocks().filter_map(output_factors));
+    // An MLP beside experts has their settings.
+    all.sort();
+    all.dedup();
+    all
+}
+
+fn norm_settings(layer: &Layer) -> Vec<(&'static str, String)> {
+    let before = layer.epsilon().map(|epsilon| ("rms_norm_eps", epsilon));
+    let after = layer.sublayers.iter().filter_map(|sublayer| Some(sublayer.after.as_ref()?.epsilon));
+    let own =
+        after.filter(|&epsilon| Some(epsilon) != layer.epsilon()).map(|epsilon| ("post_norm_eps", epsilon));
+    before.into_iter().chain(own).map(|(key, epsilon)| (key, format!("{epsilon:e}"))).collect()
+}
+
+/// The factors before and after each of a layer's parallel branches.
+fn branch_factors(layer: &Layer) -> Option<(&'static str, String)> {
     let mut factors = Vec::new();
     for sublayer in &layer.sublayers {
         if let Block::Parallel(branches) = &sublayer.block {
             factors.extend(branches.iter().map(|branch| [branch.input_scale, branch.output_scale]));
         }
     }
-    let is_scaled = factors.iter().any(|pair| *pair != [1.0; 2]);
-    let factors = is_scaled.then(|| ("block_multipliers", format!("{factors:?}")));
-    let mut all: Vec<_> = epsilon
-        .into_iter()
-        .chain(streams)
-        .chain(factors)
-        .chain(layer.blocks().flat_map(block_settings))
-        .collect();
-    all.extend(layer.blocks().filter_map(output_factors));
-    let after = layer.sublayers.iter().filter_map(|sublayer| Some(sublayer.after.as_ref()?.epsilon));
-    let own = after.filter(|&epsilon| Some(epsilon) != layer.epsilon());
-    all.extend(own.map(|epsilon| ("post_norm_eps", format!("{epsilon:e}"))));
-    // An MLP beside experts has their settings.
-    all.sort();
-    all.dedup();
-    all
+    factors.iter().any(|pair| *pair != [1.0; 2]).then(|| ("block_multipliers", format!("{factors:?}")))
 }
 
 /// The factors on the outputs of a block's first linear layer, in words that no layout changes.
@@ -106,7 +135,6 @@ fn block_settings(block: &Block) -> Vec<(&'static str, String)> {
                 ("sliding_window", or_none(block.window)),
                 ("query_scale_by_position", or_none(block.query_scale)),
             ]);
-            // These are stated for every layer, so that it shows which layers have them.
             let has_norms = block.layout.norms.is_some() || block.wide_norms.is_some();
             all.extend([
                 ("use_qk_norm", has_norms.to_string()),

@@ -13,6 +13,7 @@ use crate::config::{Config, Object, as_flag};
 use crate::error::some_of;
 use crate::forward;
 use crate::glob::any_matches;
+use crate::model::Summary;
 use crate::open::Model;
 use crate::settings;
 
@@ -131,19 +132,25 @@ fn family_name(model: &Model) -> &str {
 }
 
 /// The settings as the forward pass resolves them, if it can compute the model.
-fn computed(model: &Model) -> Option<BTreeMap<String, String>> {
+fn computed(model: &Model) -> Option<Summary> {
     Some(forward::hf_network(model).ok()?.settings())
 }
 
-pub(super) fn compare_computed(
-    ours: &BTreeMap<String, String>,
-    theirs: &BTreeMap<String, String>,
-) -> Vec<Setting> {
-    let value = |text: Option<&String>| {
-        text.map_or(Value::Null, |text| text.parse().unwrap_or_else(|_| text.as_str().into()))
+pub(super) fn compare_computed(ours: &Summary, theirs: &Summary) -> Vec<Setting> {
+    const LAYERS: &str = "num_hidden_layers";
+    let is_as_deep = ours.get(LAYERS) == theirs.get(LAYERS);
+    let differs = |name: &String| {
+        let sides = [ours, theirs].map(|side| side.get(name));
+        let [a, b] = match sides {
+            [Some(a), Some(b)] if a == b || (a.value == b.value && !is_as_deep) => return None,
+            [Some(a), Some(b)] if a.value == b.value => [a, b].map(|side| side.with_layers().into()),
+            _ => sides.map(|side| {
+                side.map_or(Value::Null, |it| it.value.parse().unwrap_or_else(|_| it.value.as_str().into()))
+            }),
+        };
+        Some(Setting::of_configs(name, a, b))
     };
-    let differing = all_keys(ours, theirs).into_iter().filter(|name| ours.get(*name) != theirs.get(*name));
-    differing.map(|name| Setting::of_configs(name, value(ours.get(name)), value(theirs.get(name)))).collect()
+    all_keys(ours, theirs).into_iter().filter_map(differs).collect()
 }
 
 /// Leaves out the differences that are `known` already.
@@ -250,5 +257,20 @@ mod tests {
             differing(&config("dynamic", 1), &config("dynamic", 2)),
             ["max_position_embeddings", "output_multiplier"]
         );
+    }
+
+    fn summary(depth: usize, scaled_layers: &[usize]) -> Summary {
+        let stated = [("num_hidden_layers", depth.to_string()), ("attention_value_scale", "0.5".into())];
+        let mut all: Summary = stated.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+        all.get_mut("attention_value_scale").unwrap().layers = scaled_layers.into();
+        all
+    }
+
+    #[test]
+    fn a_setting_that_moved_to_another_layer_differs() {
+        let found = |a, b| serde_json::to_string(&compare_computed(&a, &b)).unwrap();
+        assert_eq!(found(summary(2, &[0]), summary(2, &[0])), "[]");
+        assert!(found(summary(2, &[0]), summary(2, &[1])).contains("0.5 in layers [1]"));
+        assert!(!found(summary(2, &[0, 1]), summary(3, &[0, 1, 2])).contains("attention_value_scale"));
     }
 }

@@ -6,17 +6,23 @@ use super::kernel::LaunchShape;
 use crate::device::{ChannelDeltaRule, DeltaRule, Device, Matrix};
 use crate::error::Result;
 
-/// A real floor is never positive.
+/// What the kernel takes for a decay without a floor. A real floor is never positive.
 const NO_FLOOR: f32 = 1.0;
 
+/// What `alpha` and `dt_bias` go by.
+#[derive(Clone, Copy)]
+pub(super) enum Decay {
+    ByHead,
+    ByChannel { floor: Option<f32> },
+}
+
 impl Cuda {
-    /// `channels` is the floor of a rule whose `alpha` and `dt_bias` go by channel, or `NO_FLOOR`.
     pub(super) fn delta(
         &self,
         qkv: &Matrix,
         gates: &Matrix,
         rule: &DeltaRule,
-        channels: Option<f32>,
+        decay: Decay,
         length: usize,
     ) -> Result<Matrix> {
         let DeltaRule { key_heads, value_heads, key_size, value_size, .. } = *rule;
@@ -24,9 +30,14 @@ impl Cuda {
         let (a_log, dt_bias) = (self.floats(&rule.a_log)?, self.floats(&rule.dt_bias)?);
         // A block has 16 columns of a head's state, and room for 16 of the kernel's `Token`s.
         let blocks = [qkv.rows / length * value_heads, value_size.div_ceil(16)];
-        let (padded, floor) = (key_size.next_multiple_of(8), channels.unwrap_or(NO_FLOOR));
-        let shared_bytes = 16 * 4 * (2 * padded + 17 + channels.map_or(1, |_| padded));
-        let macros = [("KEY_SIZE", key_size), ("BY_CHANNEL", channels.is_some().into())];
+        let padded = key_size.next_multiple_of(8);
+        let (decays, floor) = match decay {
+            Decay::ByHead => (1, NO_FLOOR),
+            Decay::ByChannel { floor } => (padded, floor.unwrap_or(NO_FLOOR)),
+        };
+        let shared_bytes = 16 * 4 * (2 * padded + 17 + decays);
+        let macros =
+            [("KEY_SIZE", key_size), ("BY_CHANNEL", matches!(decay, Decay::ByChannel { .. }).into())];
         self.module(KernelFile::DELTA_RULE, macros)?.launch(
             "delta_rule",
             LaunchShape { blocks, threads: 128, shared_bytes },
@@ -57,7 +68,7 @@ impl Cuda {
             qkv,
             &self.pick_columns(beta, Some(alpha), &columns)?,
             &rule,
-            Some(floor.unwrap_or(NO_FLOOR)),
+            Decay::ByChannel { floor },
             length,
         )
     }

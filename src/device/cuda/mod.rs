@@ -284,7 +284,7 @@ impl Device for Cuda {
     }
 
     fn delta_rule(&self, qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize) -> Result<Matrix> {
-        self.delta(qkv, gates, rule, None, length)
+        self.delta(qkv, gates, rule, delta::Decay::ByHead, length)
     }
 
     fn channel_delta_rule(
