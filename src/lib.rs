@@ -20,6 +20,8 @@ pub mod fuzz;
 mod glob;
 mod hub;
 pub mod job;
+#[doc(hidden)]
+pub mod live;
 mod lora;
 mod mapping;
 mod megatron;

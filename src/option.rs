@@ -1,16 +1,26 @@
 //! What messages call the options of a job.
 //!
-//! A hint such as "replace its model with {FORCE}" reads `--force` on the command line and
-//! `Target::force` in the library. No other code outside `cli` spells a flag.
+//! A hint such as "replace its model with {FORCE}" reads `--force` on the command line, `force=` in Python
+//! and `Target::force` in the library. No other code outside `cli` spells a flag.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// Which of the two a program is does not change from job to job.
-static IS_COMMAND_LINE: AtomicBool = AtomicBool::new(false);
+use regex::{Captures, Regex};
 
-pub fn spell_as_flags() {
-    IS_COMMAND_LINE.store(true, Relaxed);
+#[derive(Clone, Copy)]
+pub enum Spelling {
+    Fields,
+    Flags,
+    /// Python's keywords are named after the flags.
+    Keywords,
+}
+
+/// Which of them a program is does not change from job to job.
+static SPELLING: AtomicU8 = AtomicU8::new(Spelling::Fields as u8);
+
+pub fn spell_as(spelling: Spelling) {
+    SPELLING.store(spelling as u8, Relaxed);
 }
 
 /// Its spelling on the command line, and in the library.
@@ -19,7 +29,14 @@ pub struct OptionName(&'static str, &'static str);
 
 impl fmt::Display for OptionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if IS_COMMAND_LINE.load(Relaxed) { self.0 } else { self.1 })
+        match SPELLING.load(Relaxed) {
+            spelling if spelling == Spelling::Flags as u8 => f.write_str(self.0),
+            spelling if spelling == Spelling::Keywords as u8 => {
+                let flag = Regex::new("--([a-z][a-z0-9-]*)").map_err(|_| fmt::Error)?;
+                f.write_str(&flag.replace_all(self.0, |found: &Captures| found[1].replace('-', "_") + "="))
+            }
+            _ => f.write_str(self.1),
+        }
     }
 }
 
@@ -42,6 +59,8 @@ pub const GRAFT_MTP: OptionName = OptionName("--mtp DONOR", "`Step::GraftMtp`");
 pub const ADAPTER: OptionName = OptionName("--lora", "`Step::Adapt`");
 pub const MERGE_LORA: OptionName = OptionName("`zoo merge lora` or --lora", "`Step::Adapt`");
 pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
+
+pub const DELTA_VERSION: OptionName = OptionName("--version", "the version");
 
 // Quantizing
 pub const MXFP4: OptionName = OptionName("--mxfp4", "MXFP4");

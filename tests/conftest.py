@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from engines import Judges  # noqa: E402
 from support import ROOT, SMOLLM2, download, judge_process  # noqa: E402
 
 # Between them these have each kind of block and of layout. CI runs every test on them.
@@ -58,3 +59,29 @@ def bridge_python():
 def bridge(bridge_python):
     with judge_process(bridge_python, "bridge_judge.py", "batch", "-") as process:
         yield process
+
+
+@pytest.fixture(scope="module")
+def judges():
+    venv = ROOT / ".venv-engines"
+    if not (venv / "installed.txt").exists():
+        pytest.skip("vLLM and SGLang are not installed: run tools/test")
+    with Judges(venv / "bin" / "python") as judges:
+        yield judges
+
+
+@pytest.fixture(scope="session")
+def slime():
+    if not os.environ.get("ZOO_SLIME"):
+        pytest.skip("ZOO_SLIME does not name a checkout of slime")
+    return Path(os.environ["ZOO_SLIME"])
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        assert not os.environ.get("ZOO_REQUIRE_GPU")
+        pytest.skip("there is no GPU")
+    return request.param

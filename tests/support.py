@@ -23,6 +23,12 @@ ZOO = os.environ.get("ZOO", str(ROOT / "target" / "debug" / "zoo"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 sys.path.append(str(JUDGE))
+# The Python module, for the tests and for every process that they start.
+MODULE = os.environ.get("ZOO_MODULE", str(ROOT / "python"))
+sys.path.append(MODULE)
+if MODULE not in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), MODULE]))
+
 import newer_transformers  # noqa: E402
 
 

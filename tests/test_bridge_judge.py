@@ -145,10 +145,19 @@ def weight_keys(dist):
     return {key for key, entry in dist_metadata(dist).items() if hasattr(entry, "size")}
 
 
+def parallel_sizes(family, hf):
+    stages = 1 if family.startswith("qwen4") or family == "gemma4_text" else 2  # Bridge has none for these.
+    return ["--tp", TP.get(family, usual_tp(family)), "--pp", stages, *expert_parallel(hf)]
+
+
+def assert_the_module_fills_its_model(bridge, family, folder):
+    hf = model(family, folder / "hf")
+    assert "tensors equal Bridge's import" in bridge_judge(bridge, "live", hf, hf, *parallel_sizes(family, hf))
+
+
 def assert_bridge_loads(bridge, family, folder):
     hf = model(family, folder / "hf")
-    stages = 1 if family.startswith("qwen4") or family == "gemma4_text" else 2  # Bridge has none for these.
-    sizes = ["--tp", TP.get(family, usual_tp(family)), "--pp", stages, *expert_parallel(hf)]
+    sizes = parallel_sizes(family, hf)
     dist = to_dist(hf, folder / "dist", *sizes)
     assert "tensors equal Bridge's import" in bridge_judge(bridge, "check", hf, dist, *sizes)
 
@@ -186,6 +195,7 @@ def test_a_sample(bridge, tmp_path_factory):
     """One test, so that only one worker pays for the judge's imports."""
     # A HybridModel with experts, an MTP layer and a vision tower.
     assert_bridge_loads(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("loads"))
+    assert_the_module_fills_its_model(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("fills"))
     assert_zoo_reads_bridges_save(bridge, "qwen3_5_moe", tmp_path_factory.mktemp("reads"))
     assert_zoo_reads_bridges_save(bridge, "nemotron_h", tmp_path_factory.mktemp("reads"))
     for family in ("qwen3_5_moe", "glm_moe_dsa", "qwen3"):
@@ -272,6 +282,12 @@ def test_zoo_reads_bridges_save_exactly(family, bridge, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bridge_loads_its_own_tensors_at_tp_pp_and_ep_2(family, bridge, tmp_path):
     assert_bridge_loads(bridge, family, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_module_fills_bridges_model_at_tp_pp_and_ep_2(family, bridge, tmp_path):
+    assert_the_module_fills_its_model(bridge, family, tmp_path)
 
 
 @pytest.mark.slow

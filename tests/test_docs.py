@@ -1,22 +1,9 @@
 """The commands in the README and the recipes work, and the manual's links lead somewhere."""
 
-import os
 import re
-import subprocess
 
-from support import ROOT, ZOO, assert_same, copy_of, read_hf, tiny, zoo
-
-
-def blocks(page, language="sh"):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-
-
-def run(script, folder):
-    script = 'zoo() { "$ZOO" "$@"; }\n' + script.replace("cargo run --release --", "zoo")
-    env = os.environ | {"ZOO": ZOO}
-    done = subprocess.run(["bash", "-euc", script], cwd=folder, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, script + done.stdout + done.stderr
-    return done.stdout
+from manual import blocks, run
+from support import ROOT, assert_same, copy_of, read_hf, tiny, zoo
 
 
 def test_the_readme(smollm2, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine_models import FAMILIES, WITH_EXPERTS, WITH_MTP, engine_model, with_config
-from engines import Judges, cure_of, disagreements
+from engines import cure_of, disagreements
 from support import ROOT, ZOO, copy_of, read_hf, refused, write_hf, zoo, zoo_json
 
 TEXT = "--calibration TEXT --samples 4 --seq-len 32"
@@ -147,15 +147,6 @@ def cases():
             ):
                 continue  # No other layer has experts.
             yield f"{family} {scheme} {choice}"
-
-
-@pytest.fixture(scope="module")
-def judges():
-    venv = ROOT / ".venv-engines"
-    if not (venv / "installed.txt").exists():
-        pytest.skip("vLLM and SGLang are not installed: run tools/test")
-    with Judges(venv / "bin" / "python") as judges:
-        yield judges
 
 
 def quantize(model, options):

@@ -8,7 +8,6 @@
 mod cholesky;
 mod gptq;
 mod ranges;
-mod spill;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
@@ -21,9 +20,9 @@ use rayon::prelude::*;
 use self::gptq::{Gram, Solver};
 use self::ranges::Meter;
 pub use self::ranges::Ranges;
-use self::spill::Spill;
 use crate::context::{Progress, check_cancelled};
 use crate::device::{Device, Matrix};
+use crate::engine::Spill;
 use crate::error::{AddContext, Result, ensure};
 use crate::model::blocks::keys_values::{Kept, Slot};
 use crate::model::blocks::{Mlp, Moe, Projection, stack_rows};

@@ -8,6 +8,7 @@ mod args;
 mod bar;
 mod compute;
 mod convert;
+mod delta;
 mod dequantize;
 mod digest;
 mod forward;
@@ -27,13 +28,14 @@ mod values;
 mod verify;
 mod write;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use crate::error::Result;
-use crate::option;
+use crate::option::{self, Spelling};
 
 /// Convert, quantize, merge and verify large language model checkpoints.
 #[derive(Parser)]
@@ -63,6 +65,9 @@ enum Command {
     /// Merge a LoRA adapter or MTP layers into a model
     #[command(subcommand)]
     Merge(merge::Command),
+    /// Write or apply what changed between two versions of a model, for a running engine
+    #[command(subcommand)]
+    Delta(delta::Command),
     /// Check that a checkpoint is sound, or that two are the same model
     Verify(verify::Args),
     /// Run a model on some tokens and write its logits
@@ -100,6 +105,7 @@ fn run(command: Command, output: &Output) -> Result<Status> {
         Command::Quantize(args) => quantize::run(args, output),
         Command::Dequantize(args) => dequantize::run(args, output),
         Command::Merge(args) => merge::run(args, output),
+        Command::Delta(args) => delta::run(args, output),
         Command::Verify(args) => verify::run(args, output),
         Command::Forward(args) => forward::run(args, output),
         Command::Digest(args) => digest::run(args, output),
@@ -118,11 +124,15 @@ fn run(command: Command, output: &Output) -> Result<Status> {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let words = megatron_words::sort(std::env::args_os().collect(), &Cli::command());
+    ExitCode::from(main_with(std::env::args_os().collect()))
+}
+
+/// Runs a command line, the program's name first, and gives its exit status.
+pub fn main_with(words: Vec<OsString>) -> u8 {
+    let words = megatron_words::sort(words, &Cli::command());
     let Cli { command, output } = Cli::parse_from(words);
-    option::spell_as_flags();
-    let status = run(command, &output).unwrap_or_else(|error| output.error(&error));
-    ExitCode::from(status as u8)
+    option::spell_as(Spelling::Flags);
+    run(command, &output).unwrap_or_else(|error| output.error(&error)) as u8
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::compute::ResourceArgs;
 use super::{Output, signals, values};
+use crate::context::Context;
 use crate::error::{Result, bail};
 use crate::hub::Download;
 use crate::job::{Account, FloatType, Input, Job, Mode, Part, Source, Step};
@@ -86,9 +87,18 @@ impl WriteArgs {
         output: &Output,
         find: impl FnOnce(&Path, Download) -> Result<Input> + Send,
     ) -> Result<Account> {
+        job.execute(&self.context(output)?, self.mode(), find)
+    }
+
+    /// A context that Ctrl-C cancels.
+    pub fn context(&self, output: &Output) -> Result<Context> {
         let context = self.resources.context(output);
         signals::listen(&context)?;
-        job.execute(&context, if self.dry_run { Mode::DryRun } else { Mode::Write }, find)
+        Ok(context)
+    }
+
+    pub fn mode(&self) -> Mode {
+        if self.dry_run { Mode::DryRun } else { Mode::Write }
     }
 }
 

@@ -46,6 +46,10 @@ impl Destination {
         Ok(destination)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Removes the folders that a failed run made on the way to the destination, if they are empty.
     pub(super) fn remove_new_parents(&self) {
         let _ = self.path.ancestors().skip(1).take(self.new_parents).try_for_each(fs::remove_dir);

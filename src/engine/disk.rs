@@ -58,7 +58,7 @@ pub fn write_whole(path: &Path, content: &[u8]) -> Result<()> {
     write().inspect_err(clear_up).context(path.display())
 }
 
-pub(super) fn sync_folder(path: &Path) -> io::Result<()> {
+pub fn sync_folder(path: &Path) -> io::Result<()> {
     use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
     match File::open(path).and_then(|folder| folder.sync_all()) {
         // Some file systems cannot sync a folder, and some folders cannot be read.

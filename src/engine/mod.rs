@@ -17,6 +17,7 @@ mod plan;
 mod read_back;
 mod replace;
 mod run;
+mod spill;
 #[cfg(test)]
 mod tests;
 mod visit;
@@ -25,10 +26,11 @@ mod workers;
 mod writer;
 
 pub use self::destination::{Destination, check_local};
-pub use self::disk::{unique_name, write_whole};
+pub use self::disk::{sync_folder, unique_name, write_whole};
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::replace::{Belonging, Entry, Replaceable, Replacement, list, shown};
 pub use self::run::{Outcome, RunOptions, check_room, run};
-pub use self::visit::{Tiling, visit_ranges};
+pub use self::spill::{Spill, scratch_folder};
+pub use self::visit::{Tiling, visit_each, visit_ranges};
 pub use self::work::is_work_folder;

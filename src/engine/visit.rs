@@ -1,5 +1,6 @@
 //! Reads tensors in parallel, for the jobs that write nothing.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -66,4 +67,20 @@ pub fn visit_ranges<R: Send>(
         in_order[index].push(result);
     }
     Ok(in_order)
+}
+
+/// Calls `look` with the number of each item, for work that must go through an item from its start to its
+/// end. The largest `sizes`, in bytes, are begun first, so that no thread is left with one at the end.
+pub fn visit_each<R: Send>(
+    sizes: &[usize],
+    progress: &Progress,
+    look: impl Fn(usize) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let mut order: Vec<usize> = (0..sizes.len()).collect();
+    order.sort_by_key(|&index| Reverse(sizes[index]));
+    let whole = |&index: &usize| Tiling { elements: 1, tile: 1, unit: 1, width: sizes[index] };
+    let tilings: Vec<Tiling> = order.iter().map(whole).collect();
+    let results = visit_ranges(&tilings, progress, |turn, _| look(order[turn]))?;
+    let by_item: BTreeMap<usize, R> = order.into_iter().zip(results.into_iter().flatten()).collect();
+    Ok(by_item.into_values().collect())
 }

@@ -6,6 +6,7 @@
 
 pub mod bridge;
 pub mod dcp;
+pub mod delta;
 mod detect;
 pub mod file_names;
 pub mod files;

@@ -29,7 +29,7 @@ static LOADED: Names = Names::new(
     | (tokenizer|special_tokens_map|added_tokens|vocab|tekken|modules|config_sentence_transformers)\.json
     | (tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model | (vocab|merges)\.txt | .*\.tiktoken
     | chat_template\.(jinja|json) | additional_chat_templates/
-    | zoo-origin\.json | latest_checkpointed_iteration\.txt | latest_train_state\.pt",
+    | \.weight_sync/ | zoo-origin\.json | latest_checkpointed_iteration\.txt | latest_train_state\.pt",
 );
 /// What Megatron reads in the folder of one save.
 static IN_SAVE: Names = Names::new(

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use safetensors::tensor::{Dtype, TensorInfo};
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::files::{FileBuilder, refuse_pointer};
 use crate::checkpoint::Tensors;
@@ -61,6 +61,10 @@ pub fn read_file(path: &Path) -> Result<Tensors> {
 
 /// The text that the header's `__metadata__` has under a key.
 pub fn metadata(source: &dyn ByteSource, key: &str) -> Result<Option<String>> {
+    Ok(all_metadata(source)?.remove(key))
+}
+
+pub fn all_metadata(source: &dyn ByteSource) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Header {
         #[serde(rename = "__metadata__")]
@@ -68,7 +72,7 @@ pub fn metadata(source: &dyn ByteSource, key: &str) -> Result<Option<String>> {
     }
     let header: Header = serde_json::from_slice(&header_bytes(source)?)
         .map_err(|error| Error::damaged(format!("{}: bad header: {error}", source.name())))?;
-    Ok(header.metadata.unwrap_or_default().remove(key))
+    Ok(header.metadata.unwrap_or_default())
 }
 
 fn header_bytes(source: &dyn ByteSource) -> Result<Vec<u8>> {
@@ -166,10 +170,19 @@ impl<'de> Visitor<'de> for Shape {
 
 /// A file that holds these tensors, the widest types first so that each is aligned.
 pub fn plan_file<'a>(path: &str, tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>) -> PlannedFile {
+    plan_file_with(path, tensors, &json!({"format": "pt"}))
+}
+
+/// The same with this `__metadata__`, an object of strings.
+pub fn plan_file_with<'a>(
+    path: &str,
+    tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>,
+    metadata: &Value,
+) -> PlannedFile {
     let mut tensors: Vec<_> = tensors.into_iter().collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
 
-    let mut text = String::from(r#"{"__metadata__":{"format":"pt"}"#);
+    let mut text = format!(r#"{{"__metadata__":{metadata}"#);
     let mut at = 0;
     for (name, tensor) in &tensors {
         let offsets = [at, at + tensor.bytes()];

@@ -5,6 +5,7 @@
 //! and writing each weight once. Running it gives an [`Account`].
 
 mod account;
+mod delta;
 mod identity;
 mod plan;
 mod quantize;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::account::Account;
 pub(crate) use self::account::WrittenFile;
+pub use self::delta::Delta;
 pub(crate) use self::plan::{Input, PEFT};
 pub use self::quantize::{Calibration, Fp8Container, Fp8Options, Group, Int4Options, NumberFormat, Quantize};
 pub(crate) use self::run::Mode;
@@ -29,6 +31,7 @@ use crate::context::Context;
 pub use crate::device::DeviceChoice;
 pub use crate::engine::Part;
 use crate::error::Result;
+pub use crate::format::delta::DeltaFormat;
 pub use crate::mapping::LayerKeys;
 pub use crate::open::GluRows;
 pub use crate::quant::{Method, Strategy};

@@ -1,11 +1,11 @@
 //! The one pipeline: from a job to a plan and an account of it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::account::{Account, ShardedLayout};
 use super::{Job, Lora, OutputFormat, Step};
 use crate::checkpoint::Checkpoint;
-use crate::engine::Plan;
+use crate::engine::{Plan, scratch_folder};
 use crate::error::{AddContext, Result, bail, ensure};
 use crate::format::{Format, hf};
 use crate::hub::Download;
@@ -14,6 +14,7 @@ use crate::open::{self, Changes, Located, Model, OpenOptions};
 use crate::optimizer::{plan_resumable, take_master_weights};
 use crate::option::{ADAPTER_ONLY, MASTER_WEIGHTS, MERGE_LORA, OPTIMIZER};
 use crate::steps::convert::{self, Conversion, Request};
+use crate::steps::delta;
 use crate::steps::dequantize::stack_experts;
 use crate::steps::merge::{self, Report};
 
@@ -58,16 +59,16 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
         !job.target.adapter_only,
         "{ADAPTER_ONLY} needs a trainer's folder as the source, and Hugging Face as the target"
     );
-    account.describe_source(&model);
-    account.adapter_configs.extend(model.stored.adapter_config.clone());
-    let mut planner =
-        Planner { job, options, account, model, changes: Changes::default(), merged: Report::default() };
-    planner.prepare(is_export)?;
-    job.steps.iter().try_for_each(|step| planner.take(step))?;
+    let planner = Planner::after_steps(job, model, options, account)?;
     match job.target.format.request(&planner.model, &options.accepted)? {
         Some(request) => planner.shard(request),
         None => Ok(hf::plan(&planner.store()?, job.target.max_shard_size)),
     }
+}
+
+/// What a job would store in a Hugging Face folder.
+pub fn stored(job: &Job, model: Model, options: &OpenOptions, account: &mut Account) -> Result<Checkpoint> {
+    Planner::after_steps(job, model, options, account)?.store()
 }
 
 /// A trainer's LoRA adapter becomes a PEFT folder.
@@ -111,7 +112,22 @@ fn with_optimizer(model: &Model, request: &Request, output: &OutputFormat) -> Re
     Ok(Conversion { plan, setting, converted: model.checkpoint.tensors.len(), left_out: Vec::new(), changes })
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    fn after_steps(
+        job: &'a Job,
+        model: Model,
+        options: &'a OpenOptions,
+        account: &'a mut Account,
+    ) -> Result<Self> {
+        account.describe_source(&model);
+        account.adapter_configs.extend(model.stored.adapter_config.clone());
+        let mut planner =
+            Self { job, options, account, model, changes: Changes::default(), merged: Report::default() };
+        planner.prepare(job.target.format == OutputFormat::HuggingFace)?;
+        job.steps.iter().try_for_each(|step| planner.take(step))?;
+        Ok(planner)
+    }
+
     fn has(&self, is_it: impl Fn(&Step) -> bool) -> bool {
         self.job.steps.iter().any(is_it)
     }
@@ -156,7 +172,7 @@ impl Planner<'_> {
             // These are part of `prepare`, of `shard` and of `store`.
             Step::MasterWeights | Step::AddMissing => {}
             Step::KeepOptimizer => {}
-            Step::ExtractMtp | Step::Dequantize | Step::Quantize(_) => {}
+            Step::ExtractMtp | Step::Dequantize | Step::Quantize(_) | Step::Patch(_) => {}
         }
         Ok(())
     }
@@ -179,7 +195,7 @@ impl Planner<'_> {
         account.left_out = left_out;
         account.add_changes(changes);
         // Given the folder within this one, Megatron loads nothing and trains on random weights.
-        let root: std::path::PathBuf = std::path::absolute(&job.target.folder)?.components().collect();
+        let root: PathBuf = std::path::absolute(&job.target.folder)?.components().collect();
         let load = (request.format != Format::Paddle).then(|| root.display().to_string());
         let Setting { framework: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
         account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
@@ -219,6 +235,7 @@ impl Planner<'_> {
                 Ok(quantized.checkpoint)
             }
             Some(Step::Dequantize) => self.dequantize(),
+            Some(Step::Patch(deltas)) => self.patch(deltas),
             _ if stays_quantized || (is_merge && self.job.target.keep_quantization) => self.keep_as_stored(),
             _ => {
                 self.account.count(tensors.saturating_sub(added), tensors);
@@ -241,6 +258,21 @@ impl Planner<'_> {
         let tensors = model.checkpoint.tensors.len();
         account.count(if options.dtype.is_some() { tensors } else { merged.changed.len() }, tensors);
         account.left_out = merged.left_out;
+        Ok(checkpoint)
+    }
+
+    fn patch(self, deltas: &[PathBuf]) -> Result<Checkpoint> {
+        let Self { job, account, model, .. } = self;
+        let mut checkpoint = merge::as_stored(&model)?;
+        let chain = delta::Chain::open(deltas, &model.stored.dir, &checkpoint.tensors)?;
+        account.warn(chain.warnings());
+        account.notes.extend(chain.notes());
+        account.count(chain.changed().len(), checkpoint.tensors.len());
+        // A dry run reads no weights, and so checks no sums.
+        if !account.dry_run {
+            checkpoint.tensors = chain.apply(&checkpoint.tensors, &scratch_folder(&job.target.folder)?)?;
+        }
+        checkpoint.side_files.extend([chain.state_file()?]);
         Ok(checkpoint)
     }
 

@@ -1,6 +1,6 @@
 //! A job from its checks to its commit.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::account::Account;
@@ -12,6 +12,7 @@ use crate::engine::{self, Destination, Part, RunOptions};
 use crate::error::{Result, ensure};
 use crate::format::replace::ModelFiles;
 use crate::hub::Download;
+use crate::open::OpenOptions;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -20,6 +21,34 @@ pub enum Mode {
 }
 
 impl Job {
+    /// Finds what is wrong before any model is opened.
+    pub(super) fn check(&self) -> Result<()> {
+        let version = self.version;
+        ensure!(version == VERSION, "the job has version {version}, and this zoo reads {VERSION}"; "upgrade zoo");
+        self.target.check()?;
+        step::check(&self.steps, &self.target)
+    }
+
+    /// How to open its source, and all the files, folders and Hub ids that it reads.
+    pub(super) fn resolve(&self, mode: Mode) -> Result<(OpenOptions, Vec<PathBuf>)> {
+        let (mut options, mut inputs) = self.source.resolve()?;
+        options.dtype = step::dtype(&self.steps);
+        if mode == Mode::DryRun {
+            options.download = Download::Headers;
+        }
+        inputs.extend(self.steps.clone().iter_mut().flat_map(Step::inputs).map(|path| path.clone()));
+        Ok((options, inputs))
+    }
+
+    pub(super) fn new_account(&self, mode: Mode) -> Account {
+        Account {
+            destination: self.target.folder.display().to_string(),
+            dry_run: mode == Mode::DryRun,
+            part: self.target.part,
+            ..Account::default()
+        }
+    }
+
     /// Runs the job. `find` is given the source's path once the destination is known to be free.
     pub(crate) fn execute(
         &self,
@@ -27,29 +56,17 @@ impl Job {
         mode: Mode,
         find: impl FnOnce(&Path, Download) -> Result<Input> + Send,
     ) -> Result<Account> {
-        let Self { version, source, steps, target } = self;
-        ensure!(*version == VERSION, "the job has version {version}, and this zoo reads {VERSION}"; "upgrade zoo");
-        target.check()?;
-        step::check(steps, target)?;
+        self.check()?;
+        let target = &self.target;
         context.enter(|| {
             let started = Instant::now();
-            let (mut options, mut inputs) = source.resolve()?;
-            options.dtype = step::dtype(steps);
-            if mode == Mode::DryRun {
-                options.download = Download::Headers;
-            }
-            inputs.extend(steps.clone().iter_mut().flat_map(Step::inputs).map(|path| path.clone()));
+            let (options, inputs) = self.resolve(mode)?;
             let destination = Destination::new(&target.folder, target.force, &inputs, &ModelFiles)?;
             // Before opening, so that an input which changes meanwhile is not taken for the one that was read.
             let stamps = inputs.iter().map(|input| stamp(input)).collect::<Result<Vec<_>>>()?;
 
-            let mut account = Account {
-                destination: target.folder.display().to_string(),
-                dry_run: mode == Mode::DryRun,
-                part: target.part,
-                ..Account::default()
-            };
-            let plan = plan(self, find(&source.path, options.download)?, &options, &mut account)?;
+            let mut account = self.new_account(mode);
+            let plan = plan(self, find(&self.source.path, options.download)?, &options, &mut account)?;
             account.add_plan(&plan, &destination)?;
             let part = target.part.unwrap_or(Part::WHOLE);
             if mode == Mode::DryRun {

@@ -12,7 +12,7 @@ use crate::tensor::DType;
 
 /// A change to a model. A job takes its steps in the order of this list.
 ///
-/// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last three. A Megatron or
+/// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last four. A Megatron or
 /// Paddle output takes only `GraftMtp`, `Adapt` and `Cast`, or a Megatron one `KeepOptimizer` alone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,6 +39,8 @@ pub enum Step {
     Dequantize,
     /// Store the weights in fewer bits.
     Quantize(Quantize),
+    /// Apply [deltas](super::Delta) to the stored bytes: files or folders of versions, or the folder of all.
+    Patch(Vec<PathBuf>),
 }
 
 /// A PEFT adapter, or a LoRA checkpoint of Megatron-Bridge.
@@ -91,10 +93,11 @@ impl Step {
             Self::Adapt(_) => ("Adapt", 3),
             // Casting before the sum would round twice.
             Self::Cast(_) => ("Cast", 4),
-            // These three settle how the result is stored, so nothing can follow them.
+            // These settle how the result is stored, so nothing can follow them.
             Self::ExtractMtp => ("ExtractMtp", 5),
             Self::Dequantize => ("Dequantize", 5),
             Self::Quantize(_) => ("Quantize", 5),
+            Self::Patch(_) => ("Patch", 5),
         }
     }
 
@@ -104,6 +107,7 @@ impl Step {
             Self::GraftMtp(donor) => vec![donor],
             Self::Adapt(adapters) => adapters.iter_mut().map(|lora| &mut lora.path).collect(),
             Self::Quantize(quantize) => quantize.inputs(),
+            Self::Patch(deltas) => deltas.iter_mut().collect(),
             _ => Vec::new(),
         }
     }

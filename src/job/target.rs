@@ -136,29 +136,18 @@ impl Target {
     pub(super) fn check(&self) -> Result<()> {
         ensure!(!self.folder.as_os_str().is_empty(), "the folder to write has no name");
         ensure!(self.max_shard_size > 0, "the largest shard cannot have 0 bytes");
-        let sizes = match &self.format {
-            OutputFormat::HuggingFace => Vec::new(),
-            OutputFormat::Paddle { tp, .. } => vec![Some(*tp)],
-            OutputFormat::Megatron(it) => {
-                vec![
-                    it.tp,
-                    it.pp,
-                    it.ep,
-                    it.etp,
-                    it.first_stage_layers,
-                    it.last_stage_layers,
-                    it.vocab_multiple,
-                ]
-            }
-        };
-        for size in sizes.into_iter().flatten() {
-            ensure!(
-                (1..=MAX_RANKS).contains(&size),
-                "parallel sizes must each be from 1 to {MAX_RANKS}, not {size}"
-            );
+        match &self.format {
+            OutputFormat::HuggingFace => {}
+            OutputFormat::Paddle { tp, .. } => check_size(*tp)?,
+            OutputFormat::Megatron(sharding) => sharding.check()?,
         }
         self.part.map_or(Ok(()), Part::check)
     }
+}
+
+fn check_size(size: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&size), "parallel sizes must each be from 1 to {MAX_RANKS}, not {size}");
+    Ok(())
 }
 
 impl OutputFormat {
@@ -186,6 +175,12 @@ fn settled<T: PartialEq>(name: OptionName, given: Option<T>, by_flags: Option<T>
 }
 
 impl Sharding {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { tp, pp, ep, etp, first_stage_layers, last_stage_layers, vocab_multiple, .. } = *self;
+        let sizes = [tp, pp, ep, etp, first_stage_layers, last_stage_layers, vocab_multiple];
+        sizes.into_iter().flatten().try_for_each(check_size)
+    }
+
     /// The sizes, with 1 for those that are absent and TP for the experts' TP.
     pub(crate) fn parallelism(&self) -> Parallelism {
         let tp = self.tp.unwrap_or(1);
@@ -212,7 +207,7 @@ impl Sharding {
             .agreed()
     }
 
-    fn request(&self, model: &Model, accepted: &Accepted) -> Result<Request> {
+    pub(crate) fn request(&self, model: &Model, accepted: &Accepted) -> Result<Request> {
         let (run, warnings) = self.run(model, accepted)?;
         // Megatron finds a checkpoint's format by itself, so its flag only says what the run saves.
         let format = match self.per_rank {

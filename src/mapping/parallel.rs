@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::terms::{Mark, Segment};
 use crate::config::{Object, as_integer};
@@ -38,7 +38,7 @@ impl Default for Parallelism {
 }
 
 /// A rank's place in each kind of parallelism, and one of its virtual stages.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Position {
     pub tp: usize,
     pub pp: usize,
@@ -74,6 +74,12 @@ pub struct Placement {
     pub virtual_stage: usize,
     /// The layer's number within the stage: of 8 layers at PP 2, layer 5 is the second stage's layer 1.
     pub layer: Option<usize>,
+}
+
+impl Placement {
+    pub fn is_at(&self, at: Position) -> bool {
+        (self.pp, self.virtual_stage) == (at.pp, at.virtual_stage)
+    }
 }
 
 impl Parallelism {

@@ -63,6 +63,7 @@ impl Rename {
 #[derive(Clone, Debug)]
 pub struct Loaders {
     fused: Vec<Vec<String>>,
+    sent_together: Vec<Vec<String>>,
     kv: Vec<String>,
     experts: Vec<String>,
     /// As stored, and as loaded.
@@ -93,6 +94,7 @@ impl Loaders {
         };
         Ok(Self {
             fused: list("loaders.fused_modules")?.iter().map(words).collect(),
+            sent_together: list("loaders.sent_together")?.iter().map(words).collect(),
             kv: list("loaders.kv_modules")?,
             experts: list("loaders.expert_modules")?,
             prefixes: list("loaders.loaded_prefixes")?.iter().map(pair).collect::<Result<_>>()?,
@@ -113,10 +115,12 @@ impl Loaders {
 
     /// The module that engines fuse a weight into: for `attn.k_proj.weight`, `attn` and its three parts.
     pub fn fused_module<'a>(&'a self, name: &'a str) -> Option<FusedModule<'a>> {
-        let module = name.strip_suffix(".weight")?;
-        let leaf = leaf_of(module);
-        let parts = self.fused.iter().find(|parts| parts.iter().any(|part| part == leaf))?;
-        (parts.len() > 1).then_some(FusedModule { parent: module_of(module), parts })
+        FusedModule::among(&self.fused, name)
+    }
+
+    /// The same for the modules that an engine must get in one update.
+    pub fn sent_with<'a>(&'a self, name: &'a str) -> Option<FusedModule<'a>> {
+        FusedModule::among(&self.sent_together, name)
     }
 
     /// Whether a weight gives keys or values.
@@ -175,7 +179,14 @@ pub struct FusedModule<'a> {
     parts: &'a [String],
 }
 
-impl FusedModule<'_> {
+impl<'a> FusedModule<'a> {
+    fn among(lists: &'a [Vec<String>], name: &'a str) -> Option<Self> {
+        let module = name.strip_suffix(".weight")?;
+        let leaf = leaf_of(module);
+        let parts = lists.iter().find(|parts| parts.iter().any(|part| part == leaf))?;
+        (parts.len() > 1).then_some(Self { parent: module_of(module), parts })
+    }
+
     /// The weights whose rows follow those of the weight `name`.
     pub fn weights_after(&self, name: &str) -> impl Iterator<Item = String> {
         let later = self.parts.iter().skip_while(move |part| *part != leaf_of(module_of(name))).skip(1);

@@ -9,6 +9,7 @@
 //! can put a changed model back in the same form.
 
 mod amax;
+mod asked;
 mod audit;
 mod codec;
 mod config;
@@ -34,6 +35,7 @@ mod skip;
 mod stored;
 
 pub use self::amax::SharedAmax;
+pub use self::asked::Asked;
 pub use self::audit::{Module, Modules, disagreements, scale_faults, wrongly_skipped};
 pub use self::codec::{Codec, Exponent, Fp8, Int4, Method, Packed, Strategy};
 pub use self::config::{quantization_config, with_inputs, with_quantization};

@@ -13,4 +13,4 @@ pub mod paddle;
 mod view;
 
 pub use self::join::Joiner;
-pub use self::view::Spread;
+pub use self::view::{EMBEDDING, OUTPUT_LAYER, Spread, load_share};

@@ -55,25 +55,29 @@ impl Spread {
         })
     }
 
-    pub fn rank(&self, at: Position) -> Result<RankView> {
+    /// Each tensor of a position: its parameter, where that lies, and which of the rank's experts it is.
+    pub fn held(&self, at: Position) -> Result<Vec<(&Parameter, Placement, usize)>> {
         let Parallelism { tp, pp, ep, etp, .. } = self.sizes;
         ensure!(
             at.tp < tp && at.pp < pp && at.ep < ep && at.etp < etp && at.virtual_stage < self.virtual_stages,
             "{at:?} is no rank of TP {tp}, PP {pp}, EP {ep} and expert TP {etp}"
         );
-        let is_here = |place: &Placement| (place.pp, place.virtual_stage) == (at.pp, at.virtual_stage);
-        let mut view = RankView::default();
-        for (place, parameter) in self.parameters.iter().filter(|(place, _)| is_here(place)) {
-            for expert in 0..self.sizes.experts_per_rank(parameter.experts)? {
-                let name = parameter.name.written(place.layer, expert);
-                ensure!(
-                    !view.shares.contains_key(&name),
-                    "the mapping gives a rank two tensors named {name}"
-                );
-                view.shares.insert(name, parameter.share(&self.sizes, at, expert)?);
-            }
+        let mut held = Vec::new();
+        for (place, parameter) in self.parameters.iter().filter(|(place, _)| place.is_at(at)) {
+            let experts = 0..self.sizes.experts_per_rank(parameter.experts)?;
+            held.extend(experts.map(|expert| (parameter, *place, expert)));
         }
-        for (place, name, experts) in self.states.iter().filter(|(place, ..)| is_here(place)) {
+        Ok(held)
+    }
+
+    pub fn rank(&self, at: Position) -> Result<RankView> {
+        let mut view = RankView::default();
+        for (parameter, place, expert) in self.held(at)? {
+            let name = parameter.name.written(place.layer, expert);
+            ensure!(!view.shares.contains_key(&name), "the mapping gives a rank two tensors named {name}");
+            view.shares.insert(name, parameter.share(&self.sizes, at, expert)?);
+        }
+        for (place, name, experts) in self.states.iter().filter(|(place, ..)| place.is_at(at)) {
             view.extra_states.extend((0..*experts).map(|expert| name.written(place.layer, expert)));
         }
         Ok(view)
@@ -104,12 +108,14 @@ fn add_output_layer(
 impl RankView {
     /// The rank's tensors, lazily, out of those of the layout's sharded side.
     pub fn load(&self, stored: &Tensors) -> Result<Tensors> {
-        let named = |(name, share): (&String, _)| Ok((name.clone(), load(share, stored).context(name)?));
+        let named =
+            |(name, share): (&String, _)| Ok((name.clone(), load_share(share, stored).context(name)?));
         self.shares.iter().map(named).collect()
     }
 }
 
-fn load(share: &Share, stored: &Tensors) -> Result<Tensor> {
+/// One tensor of a rank, lazily.
+pub fn load_share(share: &Share, stored: &Tensors) -> Result<Tensor> {
     let mut tiles = Vec::new();
     for Piece { key, of_stored, of_share } in &share.pieces {
         let mut tensor = stored.get(key).with_context(|| format!("{key} is missing"))?.clone();

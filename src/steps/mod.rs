@@ -1,6 +1,7 @@
 //! The steps of a job. Each takes an opened model, wraps its tensors in recipes, and reads no weights.
 
 pub mod convert;
+pub mod delta;
 pub mod dequantize;
 pub mod merge;
 pub mod quantize;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::Serialize;
+
 use super::copy::{Loop, copy, simplify};
 use super::region::{dot, strides};
 use super::{Region, Scratch, Tensor};
@@ -36,16 +38,32 @@ pub struct Lattice {
     pub factors: Vec<Factor>,
 }
 
+/// A lattice as two strided views of the same `sizes`, outermost in the target first. Each side is its
+/// strides and its offset, in elements.
+#[derive(Clone, Debug, Serialize)]
+pub struct Strided {
+    sizes: Vec<usize>,
+    from: (Vec<usize>, usize),
+    to: (Vec<usize>, usize),
+}
+
+impl Factor {
+    fn as_loop(&self, from_strides: &[usize], to_strides: &[usize]) -> Loop {
+        let (from, to) = (self.from.by * from_strides[self.from.axis], self.to.by * to_strides[self.to.axis]);
+        Loop { len: self.len, to, from }
+    }
+}
+
 impl Lattice {
-    pub(super) fn elements(&self) -> usize {
+    pub fn elements(&self) -> usize {
         self.factors.iter().map(|factor| factor.len).product()
     }
 
-    pub(super) fn source_box(&self) -> Region {
+    pub fn source_box(&self) -> Region {
         self.bounds(&self.from, |factor| factor.from)
     }
 
-    pub(super) fn target_box(&self) -> Region {
+    pub fn target_box(&self) -> Region {
         self.bounds(&self.to, |factor| factor.to)
     }
 
@@ -82,6 +100,29 @@ impl Lattice {
 
     /// Writes the elements that fall in `region` of the target to their places in `out`.
     pub(super) fn fill(&self, source: &Tensor, region: &Region, out: &mut [u8]) -> Result<()> {
+        self.within(region, &mut |part| part.transfer(source, region, out))
+    }
+
+    /// The way back, from the target to the source.
+    pub fn reversed(&self) -> Self {
+        let factors = self.factors.iter().map(|&Factor { len, from, to }| Factor { len, from: to, to: from });
+        Self { from: self.to.clone(), to: self.from.clone(), factors: factors.collect() }
+    }
+
+    /// The same between the flat elements of a source and a target of these shapes, both row-major.
+    pub fn strided(&self, from: &[usize], to: &[usize]) -> Strided {
+        let (from, to) = (strides(from), strides(to));
+        let mut loops = simplify(self.factors.iter().map(|factor| factor.as_loop(&from, &to)));
+        loops.reverse();
+        Strided {
+            sizes: loops.iter().map(|each| each.len).collect(),
+            from: (loops.iter().map(|each| each.from).collect(), dot(&self.from, &from)),
+            to: (loops.iter().map(|each| each.to).collect(), dot(&self.to, &to)),
+        }
+    }
+
+    /// Calls `take` with lattices that together have just the elements that fall in `region` of the target.
+    pub fn within(&self, region: &Region, take: &mut dyn FnMut(&Self) -> Result<()>) -> Result<()> {
         let bounds = self.target_box();
         for axis in 0..bounds.shape.len() {
             let (have, want) = (bounds.range(axis), region.range(axis));
@@ -104,9 +145,9 @@ impl Lattice {
             let whole_to = (last + usize::from(have.start + last * by + inner <= want.end)).max(whole_from);
             let parts = [first..whole_from, whole_from..whole_to, whole_to..last + 1];
             let mut parts = parts.into_iter().filter(|part| !part.is_empty());
-            return parts.try_for_each(|part| self.narrow(index, part).fill(source, region, out));
+            return parts.try_for_each(|part| self.narrow(index, part).within(region, take));
         }
-        self.transfer(source, region, out)
+        take(self)
     }
 
     /// As `fill`, for a lattice that lies wholly in the region.
@@ -114,11 +155,7 @@ impl Lattice {
         let size = source.dtype().size();
         let read = self.source_box();
         let (from_strides, to_strides) = (strides(&read.shape), strides(&region.shape));
-        let as_loop = |factor: &Factor| Loop {
-            len: factor.len,
-            to: factor.to.by * to_strides[factor.to.axis],
-            from: factor.from.by * from_strides[factor.from.axis],
-        };
+        let as_loop = |factor: &Factor| factor.as_loop(&from_strides, &to_strides);
         let loops = simplify(self.factors.iter().map(as_loop));
         let at = (dot(&self.to, &to_strides) - dot(&region.start, &to_strides)) * size;
         let (wanted, bounded) = (self.elements() * size, read.elements() * size);

@@ -49,6 +49,16 @@ def check_job(job: argparse.Namespace, ranks: Ranks) -> tuple[Model, str]:
     return model, compare(model, job.hf, ranks)
 
 
+def live_job(job: argparse.Namespace, ranks: Ranks) -> tuple[Model, str]:
+    import zoo
+
+    _, model = build(AutoBridge.from_hf_pretrained(job.hf), ranks, torch.float32, weights=False)
+    for parameter in model[0].parameters():
+        parameter.data.fill_(torch.nan)
+    zoo.load_megatron(model, job.dist, trainer="bridge")
+    return model, compare(model, job.hf, ranks)
+
+
 def autoload_job(job: argparse.Namespace, ranks: Ranks) -> tuple[Model, str]:
     model = load_by_itself(job.dist, ranks, job.hf)
     if job.logits:
@@ -90,6 +100,11 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("hf", type=Path, metavar="HF")
     command.add_argument("dist", type=Path, metavar="DIST")
     command.set_defaults(work=check_job)
+
+    command = commands.add_parser("live", parents=[common], help="the same, but zoo.load_megatron loads")
+    command.add_argument("hf", type=Path, metavar="HF")
+    command.add_argument("dist", type=Path, metavar="SOURCE")
+    command.set_defaults(work=live_job)
 
     command = commands.add_parser("autoload", parents=[common], help="AutoBridge.load_megatron_model(DIST)")
     command.add_argument("dist", type=Path, metavar="DIST")

@@ -8,6 +8,7 @@ import offline  # noqa: F401
 # isort: split
 import argparse
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -59,7 +60,24 @@ def rename_scales_as_on_a_gpu(mapper: Any) -> None:
         del mapper.orig_to_new_regex[pattern]
 
 
-def load(config: Any, model_config: Any) -> tuple[Any, Load]:
+def sent_by(source: Any) -> list[tuple[str, torch.Tensor]]:
+    """The tensors of a `WeightSource`, which must be those that it declares."""
+    pairs = list(source.iter_full())
+    declared = [(meta.name, meta.dtype, meta.shape) for meta in source.metadata]
+    assert declared == [(name, tensor.dtype, tensor.shape) for name, tensor in pairs], "metadata differs"
+    return pairs
+
+
+def apply_patches(config: Any, model: Any, folder: str, version: int) -> None:
+    from vllm.config.weight_transfer import WeightTransferConfig
+    from vllm.distributed.weight_transfer.sparse_disk_engine import SparseDiskWeightTransferEngine as Engine
+
+    engine = Engine(WeightTransferConfig(backend="sparse_disk"), config, torch.device("cpu"), model)
+    engine.init_transfer_engine(Engine.init_info_cls(folder))
+    engine.receive_weights(Engine.update_info_cls(version))
+
+
+def load(config: Any, model_config: Any, source: str | None = None) -> tuple[Any, Load]:
     # The stored type has been accepted, so compute exactly from here. This draft would check it again.
     if not model_config.architectures[0].startswith(("NemotronHMTPModel", "Step3p5MTP", *NOT_RUN)):
         model_config.dtype = torch.float32
@@ -68,7 +86,7 @@ def load(config: Any, model_config: Any) -> tuple[Any, Load]:
     if type(model).__name__ == "DeepseekV4ForCausalLM":
         rename_scales_as_on_a_gpu(model.hf_to_vllm_mapper)
     weights = get_model_loader(config.load_config).get_all_weights(model_config, model)
-    loaded = watched_load(model, weights)
+    loaded = watched_load(model, sent_by(runpy.run_path(source)["source"]) if source else weights)
     if any(getattr(getattr(module, "quant_method", None), "use_a16", False) for module in model.modules()):
         loaded.allow(unfilled=r"\.w(13|2)_input_global_scale$")  # Made, but not used for plain inputs.
     for name, module in model.named_modules():
@@ -106,7 +124,9 @@ def judge(job: argparse.Namespace, rank: int, address: str) -> batch.Verdict:
         if job.draft:
             initialize_model(config)  # It tells the quantization, which the two share, what is fused.
             model_config = config.speculative_config.draft_model_config
-        model, loaded = load(config, model_config)
+        model, loaded = load(config, model_config, job.source)
+        if job.patches:
+            apply_patches(config, model, job.patches, job.version)
         depth = config.model_config.hf_text_config.num_hidden_layers
         loaded.keep_to(depth, job.draft)
         verdict = batch.Verdict(vars(loaded), {"model": type(model).__name__})
@@ -129,6 +149,9 @@ if __name__ == "__main__":
     parser = batch.make_parser(__doc__)
     parser.add_argument("--zoo", help="the binary; without it, the folder is only loaded")
     parser.add_argument("--reference", help="the model that zoo runs [default: the folder itself]")
+    parser.add_argument("--source", help="take the weights from `source`, a WeightSource in this script")
+    parser.add_argument("--patches", help="after loading, have sparse_disk apply the patches in this folder")
+    parser.add_argument("--version", type=int, default=1, help="the last of those")
     parser.add_argument("--draft", action="store_true", help="load the MTP layers instead, and run nothing")
     parser.add_argument("--tp", type=int, default=1, help="load on so many ranks, and run nothing")
     choose_no_kernels()

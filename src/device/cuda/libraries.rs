@@ -91,10 +91,11 @@ impl Needed {
 /// Where a toolkit or a Python environment may be installed, the most specific first.
 fn prefixes() -> Vec<PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os);
-    let own = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+    // A virtual environment's Python is a link, which only the first argument shows.
+    let programs = env::args_os().take(1).map(PathBuf::from).chain(env::current_exe());
+    let own = programs.filter_map(|program| Some(program.parent()?.to_owned()));
     let path = env::var_os("PATH").unwrap_or_default();
-    let above_programs =
-        own.into_iter().chain(env::split_paths(&path)).filter_map(|bin| Some(bin.parent()?.to_owned()));
+    let above_programs = own.chain(env::split_paths(&path)).filter_map(|bin| Some(bin.parent()?.to_owned()));
     let usual = env::home_dir().map(|home| home.join(".local")).into_iter().chain(["/usr/local/cuda".into()]);
     // A relative entry would load code from whatever folder zoo is run in.
     named.map(PathBuf::from).chain(above_programs).chain(usual).filter(|path| path.is_absolute()).collect()

@@ -6,6 +6,7 @@
 //! [`Gpu`] is what the whole process shares, and [`Cuda`] one job's [`Device`] on it.
 
 mod attention;
+mod batches;
 mod blas;
 mod compiler;
 mod compressed;
@@ -32,6 +33,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use self::batches::{Batch, BatchEncoders, Encoder};
 use self::blas::Blas;
 use self::compiler::KernelFile;
 use self::driver::Memory;

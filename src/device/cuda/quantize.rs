@@ -90,10 +90,9 @@ impl Quantizer {
         codes: &mut [u8],
         scales: &mut [f32],
     ) -> Result<bool> {
-        let least_amax = if dtype == DType::BF16 { half::bf16::from_f32(1e-12).to_f32() } else { 1e-12 };
         let (kind, given, rounded, block): (usize, f32, _, _) = match scale {
-            Fp8Scale::Amax => (0, least_amax, false, block),
-            Fp8Scale::PowerOfTwo => (1, 1e-4, false, block),
+            Fp8Scale::Amax => (0, 0.0, false, block),
+            Fp8Scale::PowerOfTwo => (1, 0.0, false, block),
             Fp8Scale::Given { divisor, rounded } => (2, divisor, rounded, [1, columns]),
         };
         ensure!(columns > 0 && !block.contains(&0), "cannot quantize empty rows or blocks");

@@ -48,7 +48,7 @@ impl Reason {
 // These are held against names in lower case.
 
 static CLUTTER: Names = Names::new(
-    r"\.(git|cache|huggingface|locks|ipynb_checkpoints|mypy_cache|ruff_cache|pytest_cache|ds_store)
+    r"\.(git|cache|huggingface|locks|ipynb_checkpoints|mypy_cache|ruff_cache|pytest_cache|ds_store|weight_sync)
     | __pycache__ | lost\+found",
 );
 /// The hidden names that repositories on the Hub have on purpose.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Calibration, Fp8Container, Fp8Options, Group, Int4Options, NumberFormat, Quantize};
 use crate::context::{self, Task};
 use crate::device::{self, DeviceChoice, Precision};
-use crate::engine::Part;
+use crate::engine::{Part, scratch_folder};
 use crate::error::{AddContext, Result, bail, ensure};
 use crate::forward::CalibrationText;
 use crate::hub::Download;
@@ -16,7 +16,7 @@ use crate::option::{
     ASYMMETRIC, CALIBRATION, CONTAINER, GPTQ, KV_CACHE, LIKE, METHOD, NO_INPUT_SCALES, PART, STRATEGY,
 };
 use crate::quant::{Codec, Container, Exponent, Fp8, Int4, Method, Scheme, Strategy};
-use crate::steps::quantize::{Backend, Open, QuantizeOptions, Quantized, Template, quantize, scratch_folder};
+use crate::steps::quantize::{Backend, Open, QuantizeOptions, Quantized, Template, quantize};
 use crate::tensor::DType;
 
 const LARGEST_BLOCK: usize = u16::MAX as usize;

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 pub(super) use self::groups::global_scale_of;
 pub(super) use self::int4::pack_int4;
-use super::codec::GlobalScale;
+use super::codec::{GlobalScale, MX_GROUP};
 use super::input::{read, readable};
 use super::kernels::{Float, with_float};
-use super::{Codec, Int4, Method, Packed, SharedAmax, Strategy};
-use crate::device::cuda::Quantizer;
+use super::{Codec, Exponent, Fp8, Int4, Method, Packed, SharedAmax, Strategy};
+use crate::device::cuda::{Encoder, Int4Grid, Quantizer};
 use crate::error::{Result, ensure};
 use crate::option::DTYPE;
 use crate::tensor::{DType, Scratch, Tensor, from_f32};
@@ -51,6 +51,28 @@ impl Codec {
             Self::Mxfp4 { exponent } => Ok(groups::mxfp4::<T>(exponent, name, weight, &encoding)),
             Self::Nvfp4 { method } => groups::nvfp4::<T>(method, name, weight, &encoding),
         })
+    }
+
+    /// The kernel for a matrix of this shape that lies on a GPU already, if there is one.
+    pub fn batch_encoder(&self, shape: [usize; 2]) -> Option<Encoder> {
+        match *self {
+            Self::Int4(int4 @ Int4 { asymmetric: false, method: Method::Rtn | Method::Minmax, .. }) => {
+                let grid = if int4.method == Method::Rtn { Int4Grid::Rtn } else { Int4Grid::MinMax };
+                let group = int4.group_of(shape[1]);
+                group.is_multiple_of(8).then_some(Encoder::Int4 { group, grid })
+            }
+            Self::Fp8(Fp8 { strategy, power_of_two, scale_dtype: DType::F32 }) => Some(match strategy {
+                Strategy::Tensor => Encoder::Fp8Tensor { power_of_two },
+                _ => Encoder::Fp8 { block: strategy.block_of(shape), power_of_two },
+            }),
+            Self::Fp8(Fp8 { strategy: Strategy::Block([1, MX_GROUP]), scale_dtype: DType::U8, .. }) => {
+                shape[1].is_multiple_of(MX_GROUP).then_some(Encoder::CoveringMxfp8)
+            }
+            Self::Mxfp8 => Some(Encoder::Mxfp8),
+            Self::Mxfp4 { exponent: Exponent::Nearest } => Some(Encoder::Mxfp4),
+            Self::Nvfp4 { method: Method::Minmax } => Some(Encoder::Nvfp4),
+            _ => None,
+        }
     }
 
     pub fn has_gpu_kernel(&self) -> bool {

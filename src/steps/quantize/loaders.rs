@@ -12,7 +12,7 @@ use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
 use crate::option::{IGNORE, KV_CACHE, MXFP4};
 use crate::quant::{
-    Clash, Codec, Container, Engine, Fp8, Int4, Scheme, SkipList, Strategy, quantization_config,
+    Clash, Codec, Container, Engine, Fp8, Int4, Loaders, Scheme, SkipList, Strategy, quantization_config,
 };
 use crate::tensor::Tensor;
 
@@ -144,8 +144,18 @@ pub fn config_block(scheme: &Scheme, selection: &Selection) -> Result<(Value, Ve
     Ok((list.write(&block, |_| true), clashes))
 }
 
-/// Gives the shape `[]` to those of a weight's parts that are one number for all of it.
-pub fn with_scalar_scales(parts: Tensors) -> Result<Tensors> {
-    let scalar = |part: Tensor| if part.shape() == [1] { part.reshape(Vec::new()) } else { Ok(part) };
-    parts.into_iter().map(|(name, part)| Ok((name, scalar(part)?))).collect()
+/// The parts of the weight `name`, under the names and in the shapes that loaders want.
+/// `is_shared` says whether it has one tensor-wide scale with the weights that engines fuse it with.
+pub fn as_loaded(
+    parts: Tensors,
+    name: &str,
+    scheme: &Scheme,
+    is_shared: bool,
+    loaders: &Loaders,
+) -> Result<Tensors> {
+    // SGLang takes one scalar for the parts of some fused modules, so they must share it.
+    let is_scalar = (is_shared || !scheme.codec.has_tensor_scale()) && loaders.has_scalar_scales(name);
+    let shaped =
+        |part: Tensor| if is_scalar && part.shape() == [1] { part.reshape(Vec::new()) } else { Ok(part) };
+    parts.into_iter().map(|(name, part)| Ok((loaders.part_name(name), shaped(part)?))).collect()
 }

@@ -5,6 +5,7 @@
 
 mod conditions;
 mod limits;
+mod live;
 mod loaders;
 mod run;
 mod select;
@@ -20,7 +21,8 @@ use serde_json::Value;
 
 use self::conditions::Output;
 use self::limits::{Limit, Rules};
-pub use self::run::{Backend, Calibrated, Quantized, quantize, scratch_folder};
+pub use self::live::Live;
+pub use self::run::{Backend, Calibrated, Quantized, quantize};
 use self::select::Selection;
 pub use self::template::Template;
 use self::tp_sizes::TpSizes;
@@ -169,9 +171,7 @@ impl Recipe {
         for (name, encoding) in self.encodings {
             let weight = &selection.tensors[&name];
             let scheme = self.experts.as_ref().filter(|_| selection.is_expert(&name)).unwrap_or(scheme);
-            // SGLang takes one scalar for the parts of some fused modules, so they must share it.
-            let is_shared = encoding.shared.is_some() || !scheme.codec.has_tensor_scale();
-            let is_scalar = is_shared && selection.loaders.has_scalar_scales(&name);
+            let is_shared = encoding.shared.is_some();
             let packed = match learned.weights.remove(&name) {
                 Some(packed) => packed,
                 None => scheme.encode(&name, weight, &Encoding { gpu: gpu.clone(), ..encoding })?,
@@ -184,8 +184,7 @@ impl Recipe {
                 let range = range.map_err(|error| error.hint(format!("leave it out with {IGNORE}")))?;
                 parts.extend([scheme.input_scale(&name, *range)?]);
             }
-            let parts = if is_scalar { loaders::with_scalar_scales(parts)? } else { parts };
-            tensors.extend(parts.into_iter().map(|(name, part)| (selection.loaders.part_name(name), part)));
+            tensors.extend(loaders::as_loaded(parts, &name, scheme, is_shared, &selection.loaders)?);
         }
         stacks::join(&mut tensors, &self.stacks)?;
         for (attention, ranges) in learned.ranges.caches {

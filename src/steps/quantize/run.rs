@@ -1,6 +1,5 @@
 //! Quantizes a model from start to end: on the CPU, on a GPU, or with calibration.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -112,12 +111,4 @@ impl Calibrated {
         }
         notes
     }
-}
-
-/// Where calibration keeps its files: the nearest folder that exists above the destination, which is
-/// likely on the same disk.
-pub fn scratch_folder(destination: &Path) -> Result<PathBuf> {
-    let absolute = std::path::absolute(destination).context(destination.display())?;
-    let folder = absolute.ancestors().skip(1).find(|folder| folder.is_dir());
-    folder.map(Path::to_owned).with_context(|| format!("there is no folder above {}", destination.display()))
 }

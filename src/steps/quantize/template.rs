@@ -5,9 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use serde_json::Value;
 
 use crate::error::{Result, bail, ensure};
-use crate::mapping::{Section, unnumbered};
+use crate::mapping::{Kind, Layout, Role, Section, unnumbered};
 use crate::open::Model;
-use crate::quant::{Codec, Container, Int4, Method, Quantization, Scheme, Strategy};
+use crate::quant::{Asked, Codec, Container, Int4, Loaders, Method, Quantization, Scheme, Strategy};
 use crate::tensor::DType;
 
 /// A tensor's section and the end of its name, which prefixes such as `language_model.` do not change.
@@ -71,6 +71,23 @@ impl Template {
         }
         let (inputs, layers) = (inputs.map(|inputs| (*inputs).clone()), layout.pipeline_layers());
         Ok(Self { scheme, experts, inputs, layers, notes, is_quantized, majority })
+    }
+
+    /// For a model whose `quantization_config` is all that there is of the release.
+    pub fn of_config(asked: &Asked, layout: &Layout, loaders: &Loaders) -> Self {
+        let is_quantized = |(name, kind): (String, Kind)| {
+            let is_usual = matches!(kind.role, Role::Linear | Role::Expert) && !kind.section.is_tower();
+            ((kind.section, ending(&name).to_owned()), is_usual && asked.quantizes(&name, loaders))
+        };
+        Self {
+            scheme: asked.scheme,
+            experts: None,
+            inputs: None,
+            layers: layout.pipeline_layers(),
+            notes: Vec::new(),
+            is_quantized: layout.kinds().into_iter().map(is_quantized).collect(),
+            majority: HashMap::new(),
+        }
     }
 
     /// Whether the release quantizes this tensor, or else most of its like. `None` if it has no such tensor.

@@ -2,20 +2,20 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::engine::unique_name;
+use super::unique_name;
 use crate::error::{AddContext, Result};
-use crate::tensor::{ByteSource, Tensor, crc_join};
+use crate::tensor::{ByteSource, DType, Tensor, crc_join};
 
 /// A file that has no name, and so is gone however the process ends.
 pub struct Spill {
     file: File,
     name: String,
-    /// The length and CRC-32 of what [`Spill::keep`] has appended.
+    /// The length and CRC-32 of what was appended.
     size: AtomicU64,
     crc: AtomicU32,
 }
@@ -31,12 +31,15 @@ impl Spill {
 
     /// The same tensor, from the end of this file.
     pub fn keep(self: &Arc<Self>, tensor: Tensor) -> Result<Tensor> {
-        let bytes = tensor.to_bytes()?;
+        self.append(&tensor.to_bytes()?, tensor.dtype())?.reshape(tensor.shape().to_vec())
+    }
+
+    /// Some elements as a tensor of one axis, from the end of this file.
+    pub fn append(self: &Arc<Self>, bytes: &[u8], dtype: DType) -> Result<Tensor> {
         let offset = self.size.fetch_add(bytes.len() as u64, Relaxed);
-        self.file.write_all_at(&bytes, offset).context(&self.name)?;
-        self.crc
-            .store(crc_join(self.crc.load(Relaxed), crc32fast::hash(&bytes), bytes.len() as u64), Relaxed);
-        Tensor::stored(self.clone(), offset, tensor.dtype(), tensor.shape().to_vec())
+        self.file.write_all_at(bytes, offset).context(&self.name)?;
+        self.crc.store(crc_join(self.crc.load(Relaxed), crc32fast::hash(bytes), bytes.len() as u64), Relaxed);
+        Tensor::stored(self.clone(), offset, dtype, vec![bytes.len() / dtype.size()])
     }
 
     /// Writes values from number `first` on.
@@ -47,6 +50,14 @@ impl Spill {
     pub fn get(&self, first: usize, values: &mut [f32]) -> Result<()> {
         self.read_at(first as u64 * 4, bytemuck::cast_slice_mut(values))
     }
+}
+
+/// Where a job keeps its scratch files: the nearest folder that exists above the destination, which is
+/// likely on the same disk.
+pub fn scratch_folder(destination: &Path) -> Result<PathBuf> {
+    let absolute = std::path::absolute(destination).context(destination.display())?;
+    let folder = absolute.ancestors().skip(1).find(|folder| folder.is_dir());
+    folder.map(Path::to_owned).with_context(|| format!("there is no folder above {}", destination.display()))
 }
 
 impl ByteSource for Spill {
@@ -63,6 +74,6 @@ impl ByteSource for Spill {
     }
 
     fn version(&self) -> String {
-        format!("calibrated {} {:08x}", self.size(), self.crc.load(Relaxed))
+        format!("scratch {} {:08x}", self.size(), self.crc.load(Relaxed))
     }
 }
