@@ -3,6 +3,7 @@
 
 import argparse
 import io
+import json
 import pickle
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+import zstandard
 
 ROOT = Path(__file__).resolve().parent.parent
 PADDLE = ROOT / "tests" / "fixtures" / "paddle"
@@ -40,6 +42,21 @@ def distributed(state: dict[str, Any]) -> dict[str, bytes]:
 def as_family(mapping: bytes) -> bytes:
     """A file of shared blocks is expanded only as part of a family."""
     return mapping if b"\nfamily " in mapping else mapping.replace(b"zoo 1\n", b"zoo 1\nfamily x for slime\n")
+
+
+def deltas() -> list[dict[str, bytes]]:
+    patches = json.dumps([{"name": "a.weight", "shape": [4, 6], "group": 0, "count": 2}])
+    lists = {"0.indices": torch.tensor([1, 7], dtype=torch.int32), "0.values": torch.ones(2).bfloat16()}
+    patch = safetensors.torch.save(lists, {"format": "sparse_disk/1", "patches": patches})
+    found, file = [{"patch-000000000001.safetensors": patch}], "model-00000-of-00001.safetensors"
+    stated = {"version": "1", "base_version": "0", "compression_format": "zstd", "checksum_format": "adler32"}
+    for encoding, change in [("xor", bytes(48)), ("overwrite", b"\1\0\0\0\5\0\0\0\0")]:
+        frame = torch.tensor(list(zstandard.compress(change)), dtype=torch.uint8)
+        index = {"metadata": stated | {"delta_encoding": encoding}, "weight_map": {"a.weight": file}}
+        files = {file: safetensors.torch.save({"a.weight": frame}, {"a.weight": "00300001"})}
+        files["model.safetensors.index.json"] = json.dumps(index).encode()
+        found.append({f"weight_v000001/{name}": content for name, content in files.items()})
+    return found
 
 
 def seeds() -> dict[str, list[bytes]]:
@@ -71,6 +88,7 @@ def seeds() -> dict[str, list[bytes]]:
         "safetensors": [safetensors.torch.save(plain, {"format": "pt"}), safetensors.torch.save({})],
         "mapping": [as_family(text) for text in mappings],
         "checkpoint": [packed(files) for files in checkpoints],
+        "delta": [packed(files) for files in deltas()],
     }
 
 

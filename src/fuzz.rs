@@ -14,11 +14,12 @@ use crate::format::torch_save::{self, Loaded};
 use crate::format::{self, Format, legacy, paddle, state_dict, torch_dist};
 use crate::mapping::{Evidence, Library, Parallelism, Position, Setting, Side};
 use crate::ranks::Spread;
+use crate::steps::delta::Chain;
 use crate::tensor::{self, DType, Tensor};
 
 /// Starts each file in the input of [`checkpoint`]. Its name and a line break follow.
 const FILE_MARK: &[u8] = b"\n--file ";
-const FILE_NAMES: [&str; 9] = [
+const FILE_NAMES: [&str; 12] = [
     ".metadata",
     "metadata.json",
     "common.pt",
@@ -28,6 +29,9 @@ const FILE_NAMES: [&str; 9] = [
     "1_0.distcp",
     "mp_rank_00/model_optim_rng.pt",
     "mp_rank_01/model_optim_rng.pt",
+    "patch-000000000001.safetensors",
+    "weight_v000001/model.safetensors.index.json",
+    "weight_v000001/model-00000-of-00001.safetensors",
 ];
 
 const CONFIG: &str = r#"{
@@ -95,8 +99,20 @@ pub fn mapping(input: &[u8]) -> Result<()> {
 
 /// The files of a sharded checkpoint of any format, end to end.
 pub fn checkpoint(input: &[u8]) -> Result<()> {
+    in_folder(input, read_folder)
+}
+
+/// The files of a delta in either form, applied to one small tensor.
+pub fn delta(input: &[u8]) -> Result<()> {
+    in_folder(input, |dir| {
+        let base = Tensors::from([("a.weight".into(), Tensor::zeros(DType::BF16, vec![4, 6]))]);
+        read_some(&Chain::open(&[dir.into()], dir, &base)?.apply(&base, dir)?)
+    })
+}
+
+fn in_folder(input: &[u8], read: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let dir = std::env::temp_dir().join(format!("zoo-fuzz-{}", std::process::id()));
-    let outcome = unpack(input, &dir).and_then(|()| read_folder(&dir));
+    let outcome = unpack(input, &dir).and_then(|()| read(&dir));
     fs::remove_dir_all(&dir).ok();
     outcome
 }

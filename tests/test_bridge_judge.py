@@ -152,7 +152,9 @@ def parallel_sizes(family, hf):
 
 def assert_the_module_fills_its_model(bridge, family, folder):
     hf = model(family, folder / "hf")
-    assert "tensors equal Bridge's import" in bridge_judge(bridge, "live", hf, hf, *parallel_sizes(family, hf))
+    assert "tensors equal Bridge's import" in bridge_judge(
+        bridge, "live", hf, hf, *parallel_sizes(family, hf)
+    )
 
 
 def assert_bridge_loads(bridge, family, folder):

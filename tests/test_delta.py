@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-import zoo as module
 import zstandard
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+import zoo as module
 from engine_models import engine_model
 from manual import blocks, run
 from support import FIXTURES, ROOT, ZOO, assert_same, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
@@ -157,7 +157,9 @@ def test_a_wrong_base_a_gap_or_damage_changes_nothing(tmp_path, form):
     is_refused(BASE, BASE, saying="delta")
     # No delta touches this tensor.
     tensors, norm = read_hf(BASE), "model.norm.weight"
-    is_refused(write_hf(copy_of(BASE, tmp_path / "near"), tensors | {norm: -tensors[norm]}), one, saying="checksum")
+    is_refused(
+        write_hf(copy_of(BASE, tmp_path / "near"), tensors | {norm: -tensors[norm]}), one, saying="checksum"
+    )
     zoo("delta", "apply", BASE, one, tmp_path / "first")
     is_refused(tmp_path / "first", one, saying="is version 1")
 
@@ -169,11 +171,15 @@ def test_a_wrong_base_a_gap_or_damage_changes_nothing(tmp_path, form):
     is_refused(BASE, one, saying=one.name)
 
 
-@pytest.mark.parametrize("indices, saying", [([5, 4], "do not rise"), ([1, 48], "beyond"), ([-1, 2], "beyond")])
+@pytest.mark.parametrize(
+    "indices, saying", [([5, 4], "do not rise"), ([1, 48], "beyond"), ([-1, 2], "beyond")]
+)
 def test_wrong_indices_are_refused(tmp_path, indices, saying):
     patches = json.dumps([dict(name="model.norm.weight", shape=[48], group=0, count=2)])
     lists = {"0.indices": torch.tensor(indices, dtype=torch.int32), "0.values": torch.ones(2).bfloat16()}
-    save_file(lists, file := tmp_path / FORMATS["vllm"].format(1), {"format": "sparse_disk/1", "patches": patches})
+    save_file(
+        lists, file := tmp_path / FORMATS["vllm"].format(1), {"format": "sparse_disk/1", "patches": patches}
+    )
     refused("delta", "apply", BASE, file, tmp_path / "out", output=tmp_path / "out", saying=saying)
 
 
@@ -182,7 +188,11 @@ def test_making_refuses_other_tensors_and_keeps_a_published_version(tmp_path, fo
     _, new, other = versions(BASE, tmp_path)
     (published,) = chain([BASE, new], tmp_path / "deltas", form)
     wide = write_hf(copy_of(BASE, tmp_path / "wide"), {name: t.float() for name, t in read_hf(new).items()})
-    for model, number, saying in [(other, 1, "exists"), (wide, 2, "in the old version"), (new, 0, "version 0")]:
+    for model, number, saying in [
+        (other, 1, "exists"),
+        (wide, 2, "in the old version"),
+        (new, 0, "version 0"),
+    ]:
         command = ["delta", "make", BASE, model, tmp_path / "deltas", "--format", form, "--version", number]
         refused(*command, output=published, saying=saying)
     zoo("delta", "apply", BASE, published, tmp_path / "out")

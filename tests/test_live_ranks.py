@@ -14,7 +14,9 @@ NO_MTP = dict(num_nextn_predict_layers=0)
 
 def live(hf, source, *options, passes=True):
     done = run_judge_script("live_judge", hf, source, *options)
-    assert done.returncode == (0 if passes else 1) and ("PASS" if passes else "FAIL") in done.stdout, done.stdout
+    assert done.returncode == (0 if passes else 1) and ("PASS" if passes else "FAIL") in done.stdout, (
+        done.stdout
+    )
     return done.stdout
 
 
@@ -83,6 +85,11 @@ def test_another_model_is_refused_and_changes_nothing(built, loaded, saying):
 
 
 def test_the_judge_sees_swapped_rows(tmp_path):
-    tensors, (gate, up) = read_hf(tiny("qwen3")), (f"model.layers.0.mlp.{it}_proj.weight" for it in ("gate", "up"))
-    swapped = write_hf(copy_of(tiny("qwen3"), tmp_path / "hf"), tensors | {gate: tensors[up], up: tensors[gate]})
+    tensors, (gate, up) = (
+        read_hf(tiny("qwen3")),
+        (f"model.layers.0.mlp.{it}_proj.weight" for it in ("gate", "up")),
+    )
+    swapped = write_hf(
+        copy_of(tiny("qwen3"), tmp_path / "hf"), tensors | {gate: tensors[up], up: tensors[gate]}
+    )
     assert "relative_error" in live(tiny("qwen3"), swapped, passes=False)

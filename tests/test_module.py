@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-import zoo as module
 
+import zoo as module
 from manual import blocks
 from support import FIXTURES, ROOT, assert_same, copy_of, read_hf, tiny, write_hf, zoo, zoo_json
 
@@ -76,7 +76,16 @@ def test_pytorch_is_imported_only_for_a_tensor(tmp_path):
 
 @pytest.mark.parametrize(
     "index",
-    [5, -1, slice(10, 20), slice(-7, None, 3), (slice(3, 9), slice(8, 16)), (7, 3), (slice(4, 6), ...), slice(9, 2)],
+    [
+        5,
+        -1,
+        slice(10, 20),
+        slice(-7, None, 3),
+        (slice(3, 9), slice(8, 16)),
+        (7, 3),
+        (slice(4, 6), ...),
+        slice(9, 2),
+    ],
     ids=str,
 )
 def test_a_slice_reads_only_its_bytes(wide, index):
@@ -185,7 +194,9 @@ def test_a_warning_is_pythons(tmp_path):
 
 def test_work_leaves_the_gil_free_and_ctrl_c_cancels_it(tmp_path):
     huge = tmp_path / "huge"  # 690 GB of holes, so the call would take very long.
-    subprocess.run([sys.executable, ROOT / "tools/make_model.py", "dense", huge, "--layers=1800", "--sparse"], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "tools/make_model.py", "dense", huge, "--layers=1800", "--sparse"], check=True
+    )
     script = """if True:
         import os, signal, sys, threading, time, zoo
 
@@ -207,6 +218,11 @@ def test_work_leaves_the_gil_free_and_ctrl_c_cancels_it(tmp_path):
 
 
 def test_the_module_is_the_command_too():
-    done = subprocess.run([sys.executable, "-m", "zoo", "inspect", TRAINED / "hf"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "zoo", "inspect", TRAINED / "hf"], capture_output=True, text=True
+    )
     assert (done.returncode, done.stdout) == (0, zoo("inspect", TRAINED / "hf").stdout)
-    assert subprocess.run([sys.executable, "-m", "zoo", "inspect", "/nowhere"], capture_output=True).returncode == 2
+    assert (
+        subprocess.run([sys.executable, "-m", "zoo", "inspect", "/nowhere"], capture_output=True).returncode
+        == 2
+    )

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Install zoo in each way that it is shipped, outside the checkout, and use every install on a real model.
 
-The wheel is built from the working tree; the crate package and the git URL hold what is committed.
-All three share one Cargo target folder, so that the dependencies compile once.
+The wheel is built from the working tree; the crate package and the git URLs hold what is committed.
+All share one Cargo target folder, so that the dependencies compile once.
 """
 
 import argparse
@@ -45,7 +45,24 @@ def from_git(home: Path) -> None:
     run("cargo", "install", "--locked", "--root", home, "--git", (home / "clone").as_uri(), "zoo", cwd=home)
 
 
-WAYS: dict[str, Callable[[Path], None]] = {"wheel": from_wheel, "crate": from_crate, "git": from_git}
+def from_git_by_pip(home: Path) -> None:
+    run(sys.executable, "-m", "venv", home, cwd=home)
+    run(home / "bin/pip", "install", f"git+{ROOT.as_uri()}", cwd=home)
+
+
+WAYS: dict[str, Callable[[Path], None]] = {
+    "wheel": from_wheel,
+    "pip-git": from_git_by_pip,
+    "crate": from_crate,
+    "git": from_git,
+}
+# These environments have no PyTorch.
+MODULE = """
+import pathlib, sys, zoo
+assert pathlib.Path(zoo.__file__).with_name("_native.pyi").exists()
+assert zoo.verify(sys.argv[1], "dist", weights_only=True).passed
+assert zoo.Layout(zoo.open("dist"), "slime", tp=3).rank(tp=2).pieces()
+"""
 
 
 def use(home: Path, model: str) -> None:
@@ -58,6 +75,8 @@ def use(home: Path, model: str) -> None:
         ["verify", model, "int4"],
     ]:
         run(home / "bin/zoo", *command, cwd=home)
+    if (home / "bin/python").exists():
+        run(home / "bin/python", "-c", MODULE, model, cwd=home)
 
 
 def main() -> int:

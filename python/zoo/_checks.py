@@ -110,7 +110,9 @@ def digest(source: Path, **options: Unpack[Digesting]) -> DigestList:
 def check_digest(source: Path, file: Path, **options: Unpack[Digesting]) -> DigestCheck:
     """Compares a checkpoint with the list in a file."""
     keywords = Keywords(options)
-    return DigestCheck(*json.loads(_native.check_digest(digest_request(source, keywords), file, keywords.end())))
+    return DigestCheck(
+        *json.loads(_native.check_digest(digest_request(source, keywords), file, keywords.end()))
+    )
 
 
 def digest_request(source: Path, keywords: Keywords) -> str:

@@ -35,7 +35,9 @@ class Form:
         self.scheme: str = described["scheme"]
         self.has_kernel = described["kernel"] is not None and dtype != torch.float64
         self.takes_amaxes: bool = described["takes_amaxes"]
-        self.parts = [Part(getattr(torch, kind), tuple(shape), at) for _, kind, shape, at in described["parts"]]
+        self.parts = [
+            Part(getattr(torch, kind), tuple(shape), at) for _, kind, shape, at in described["parts"]
+        ]
 
 
 class Weight(NamedTuple):
@@ -127,7 +129,9 @@ class Encoders:
         places = 0 if amaxes is None else amaxes.data_ptr(), alarm.address, stream.cuda_stream
         addresses = [weights[name].data_ptr() for name in names]
         encoders = gpu_encoders(device.index, form.dtype)
-        _native.launch(self.native, encoders, names[0], addresses, results, places, alarm.watch(names, stream))
+        _native.launch(
+            self.native, encoders, names[0], addresses, results, places, alarm.watch(names, stream)
+        )
         each = zip(names, zip(*[stack.unbind() for stack in stacks]))
         return {name: list(zip(self._weights[name].part_names, parts)) for name, parts in each}
 

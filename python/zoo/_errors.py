@@ -20,7 +20,7 @@ class Error(Exception):
 
 
 class ModelWarning(UserWarning):
-    """Something that may make a result other than what was meant, such as a setting that zoo does not know."""
+    """Something that may make a result other than what was meant, such as an unknown setting."""
 
     __module__ = "zoo"
 

@@ -158,7 +158,9 @@ def job_of(source: Path, destination: Path, keywords: Keywords, *last: Json) -> 
     steps: list[Any] = ["add_missing"] if keywords.take("add_missing") else []
     others = given(graft_mtp=keywords.take("mtp"), adapt=keywords.adapters() or None, cast=keywords.cast())
     steps += [{step: value} for step, value in others.items()] + list(last)
-    target = dict(keywords.fields("max_shard_size", "force", "sync"), folder=destination, part=keywords.part())
+    target = dict(
+        keywords.fields("max_shard_size", "force", "sync"), folder=destination, part=keywords.part()
+    )
     return {"version": 1, "source": keywords.source(source), "steps": steps, "target": target}
 
 

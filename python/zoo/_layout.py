@@ -54,7 +54,9 @@ class Layout:
         self._native = _native.Layout(self.model._native, as_json(sharding), self.vpp)
         described = json.loads(self._native.describe())
         self.trainer: Trainer = described["trainer"]
-        self.tp, self.pp, self.ep, self.etp = (int(described["sizes"][it]) for it in ("tp", "pp", "ep", "etp"))
+        self.tp, self.pp, self.ep, self.etp = (
+            int(described["sizes"][it]) for it in ("tp", "pp", "ep", "etp")
+        )
         self.left_out: list[str] = described["left_out"]
         self.notes: list[str] = described["notes"]
         self._layer_lists: list[str] = described["layer_lists"]
@@ -110,7 +112,7 @@ class Layout:
         route = self._routes().find(self._tied.get(unwrapped(name), name))
         if route is None:
             raise Error(f"the layout has no parameter {name}")
-        if len(shards) == 1 or (route.cut is None and shards[0].shape == route.shape):
+        if len(shards) == 1 or shards[0].shape == route.shape:
             return shards[0]
         if route.cut is None or route.is_padded:
             # Without Transformer Engine, Megatron cuts a few modules by rows that it otherwise keeps whole.
@@ -120,10 +122,16 @@ class Layout:
         if any(shard.ndim <= axis or shard.shape[axis] != sum(lengths) for shard in shards):
             raise Error(f"{len(shards)} shards of the shape {list(shards[0].shape)} do not make up {name}")
         by_part = zip(zip(*(shard.split(lengths, axis) for shard in shards)), parts)
-        return torch.cat([it for of_ranks, (_, cut) in by_part for it in of_ranks[: None if cut else 1]], axis)
+        return torch.cat(
+            [it for of_ranks, (_, cut) in by_part for it in of_ranks[: None if cut else 1]], axis
+        )
 
     def _routes(
-        self, config: Any = None, split_experts: bool = False, method: str | None = None, as_slime: bool = False
+        self,
+        config: Any = None,
+        split_experts: bool = False,
+        method: str | None = None,
+        as_slime: bool = False,
     ) -> Routes:
         from ._encoders import Encoders
         from ._routes import Routes

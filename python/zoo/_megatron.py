@@ -86,11 +86,12 @@ def pairs_of(
     known |= {names[0]: (names[0], lazy) for names, _, lazy in held}
     known |= {head: known[embedding] for head, embedding in layout._tied.items()}
 
-    pairs, unfilled, layers = [], [], set()
+    pairs, unfilled, layers = [], [], set[str]()
+    stored_layers = {layer_of(names[0], layout._layer_lists) for names, _, _ in held} - {""}
     for stage in stages:
         check_tying(stage, layout, known)
         numbers = layer_numbers(stage, layout._layer_lists)
-        layers.update(numbers.values())
+        layers.update(numbers.values(), beyond_the_last(stage, numbers, stored_layers))
         buffers = dict(stage.named_buffers())
         for own_name, tensor in [*stage.named_parameters(), *buffers.items()]:
             layer = layer_of(own_name, layout._layer_lists)
@@ -123,18 +124,28 @@ def layer_numbers(stage: Any, lists: list[str]) -> dict[str, str]:
     }
 
 
+def beyond_the_last(stage: Any, numbers: dict[str, str], layers: set[str]) -> set[str]:
+    """Those of `layers` that no stage has, since the model is not so deep."""
+    depths = {own.rsplit(".", 2)[0]: stage.get_submodule(own[:-1]).config.num_layers for own in numbers}
+    places = {layer: layer.rsplit(".", 2) for layer in layers}
+    return {layer for layer, (of, number, _) in places.items() if of in depths and int(number) >= depths[of]}
+
+
 def check_tying(stage: Any, layout: Layout, known: dict[str, tuple[str, Lazy]]) -> None:
     """A model that ties them would pass over the checkpoint's own output layer."""
     for name, module in stage.named_modules():
         embedding, head = (f"{name}.{end}".lstrip(".") for end in VOCABULARIES)
-        if getattr(module, "share_embeddings_and_output_weights", False) and {embedding, head} <= known.keys():
+        if (
+            getattr(module, "share_embeddings_and_output_weights", False)
+            and {embedding, head} <= known.keys()
+        ):
             if head not in layout._tied and known[head][1].shape == known[embedding][1].shape:
                 raise Error("the model ties its output layer, and the checkpoint has its own", OTHER_MODEL)
 
 
 def fitted(name: str, lazy: Lazy, tensor: torch.Tensor, tp: int, ways: int) -> Lazy:
     shape, whole = list(tensor.shape), lazy.shape
-    # Without Transformer Engine, Megatron cuts latent attention's down projections, which it otherwise keeps whole.
+    # Megatron keeps latent attention's down projections whole only with Transformer Engine.
     if name.endswith("_down_proj.weight") and ways > 1 and [shape[0] * ways, *shape[1:]] == whole:
         return lazy.crop([(tp * shape[0], (tp + 1) * shape[0]), (0, shape[1])])
     if tensor.is_meta:

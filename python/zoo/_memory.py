@@ -34,7 +34,8 @@ def read(lazy: Lazy) -> torch.Tensor:
 @torch.no_grad()
 def fill(pairs: Iterable[tuple[Lazy, torch.Tensor]], threads: int | None = None) -> None:
     """Overwrites each tensor with the values of a lazy one of its shape."""
-    on_host, on_gpu = [], []
+    on_host: list[tuple[Lazy, torch.Tensor]] = []
+    on_gpu: list[tuple[Lazy, torch.Tensor]] = []
     for lazy, tensor in pairs:
         if list(tensor.shape) != lazy.shape:
             raise ValueError(f"{lazy.shape} does not fit {list(tensor.shape)}")

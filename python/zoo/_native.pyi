@@ -24,6 +24,7 @@ def launch(
     places: tuple[int, int, int],
     first_number: int,
 ) -> None: ...
+
 @final
 class Lazy:
     @property

@@ -105,7 +105,9 @@ class Keywords:
 
     def source(self, path: Path) -> Json:
         fields = self.fields("origin", "vocab_size", "glu_rows", "stream", source_trainer="trainer")
-        return dict(fields, path=path, mappings=listed(self.take("mapping")), accept=listed(self.take("accept")))
+        return dict(
+            fields, path=path, mappings=listed(self.take("mapping")), accept=listed(self.take("accept"))
+        )
 
     def part(self) -> Json | None:
         part = self.take("part")
@@ -114,7 +116,9 @@ class Keywords:
     def adapters(self) -> list[Json]:
         paths, scales = listed(self.take("lora")), listed(self.take("lora_scale", 1.0))
         if len(scales) not in (1, len(paths)):
-            raise Error(f"there are {len(scales)} scales for {len(paths)} adapters", "give one, or one for each")
+            raise Error(
+                f"there are {len(scales)} scales for {len(paths)} adapters", "give one, or one for each"
+            )
         return [{"path": path, "scale": scales[index % len(scales)]} for index, path in enumerate(paths)]
 
     def cast(self) -> str | None:

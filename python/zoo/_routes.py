@@ -34,7 +34,8 @@ class Route:
         repeated = {piece.name for piece in pieces if piece.is_repeat}
         self.views: list[View] = []
         self.pieces: list[Piece] = []
-        for piece in sorted(pieces, key=lambda piece: piece.is_repeat) if self.is_needed else []:
+        pieces.sort(key=lambda piece: (piece.is_repeat, piece._of_shard[1]))
+        for piece in pieces if self.is_needed else []:
             if piece._is_all and not piece.minus_one and piece.name not in repeated:
                 self.views.append(view_of(piece))
             else:
@@ -64,7 +65,9 @@ class Routes:
     """Those of a model, for one `quantization_config` and one form of experts."""
 
     def __init__(self, layout: _native.Layout, encoders: Encoders | None, split_experts: bool) -> None:
-        wholes, dtypes, copies, together = json.loads(layout.routes(encoders and encoders.native, split_experts))
+        wholes, dtypes, copies, together = json.loads(
+            layout.routes(encoders.native if encoders else None, split_experts)
+        )
         self.encoders = encoders
         self.all = [Route(whole) for whole in wholes]
         # A name that is one parameter's first spelling may be another's second.

@@ -47,14 +47,14 @@ class Sender:
                 tensor = route.fitted(name, tensor)
             if not tensor.is_contiguous():
                 tensor = tensor.contiguous()
+            if route.pieces:
+                made += self._assemble(route, tensor)
             for hf_name, sizes, strides, offset, shape in route.views:
                 if sizes == route.shape and shape is None:
                     made.append((hf_name, tensor))
                 else:
                     view = tensor.as_strided(sizes, strides, tensor.storage_offset() + offset)
                     made.append((hf_name, view if shape is None else view.reshape(shape)))
-            if route.pieces:
-                made += self._assemble(route, tensor)
         if self._copies:
             made += [(copy, tensor) for name, tensor in made for copy in self._copies.get(name, ())]
         ready = self._in_groups(made) if routes.groups else made
@@ -64,7 +64,7 @@ class Sender:
         if route is None and not (name.endswith("_extra_state") or unwrapped(name) in self._tied):
             raise Error(
                 f"the layout has no parameter {name}",
-                "give global names, with layers and experts numbered as in the whole model, and check trainer=",
+                "number layers and experts as in the whole model, and check trainer=",
             )
         # The last stage has its own copy of the embedding, for MTP.
         if route and not name.endswith(EMBEDDING):
@@ -104,7 +104,10 @@ class Sender:
             waiting[name] = tensor
             arrived.append(name)
             if all(member in waiting for member in groups[name]):
-                ready += [(member, waiting.pop(member)) for member in sorted(groups[name])]
+                # Those of this call come first, as in slime.
+                members = dict.fromkeys([it for it in arrived[-len(groups[name]) :] if it in groups[name]])
+                members |= dict.fromkeys(sorted(groups[name]))
+                ready += [(member, waiting.pop(member)) for member in members]
         # The caller may gather its next parameter into the memory of which these are views.
         waiting |= {name: waiting[name].clone() for name in arrived if name in waiting}
         return ready
@@ -113,7 +116,7 @@ class Sender:
         return route in self._seen
 
     def finish(self, whole: bool = False) -> None:
-        """Fails if anything is held back, or with `whole`, if any parameter did not come. Then starts anew."""
+        """Fails if anything is held back, or with `whole` if a parameter did not come. Then starts anew."""
         routes, seen = self._routes, {route.name for route in self._seen}
         held = [*self._unfinished, *self._waiting]
         members = {member for name in held for member in routes.groups.get(name, [name])}

@@ -16,7 +16,10 @@ SMALL_BYTES = 1 << 20
 # What PyTorch can answer without the values.
 DESCRIPTIONS = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "element_size", "__len__", "__hash__")),
+    *(
+        getattr(torch.Tensor, name)
+        for name in ("size", "dim", "numel", "element_size", "__len__", "__hash__")
+    ),
 }
 
 

@@ -40,7 +40,9 @@ def convert_to_hf(
     if bare.startswith((TOWER, OTHER_TOWER)):
         return [(TOWER + bare.removeprefix(TOWER).removeprefix(OTHER_TOWER), param)]
     converter = converter_of(str(args.hf_checkpoint), trainer)
-    return converter.convert(bare.removeprefix("language_model."), param, quantization_config, transform_ue8m0)
+    return converter.convert(
+        bare.removeprefix("language_model."), param, quantization_config, transform_ue8m0
+    )
 
 
 class Converter:
@@ -99,5 +101,7 @@ def packed_for_deepgemm(pairs: list[tuple[str, torch.Tensor]]) -> list[tuple[str
     tensors = dict(pairs)
     for name, scales in pairs:
         if name.endswith("_scale_inv"):
-            tensors[name] = transform_scale_ue8m0(scales, mn=tensors[name.removesuffix("_scale_inv")].shape[-2])
+            tensors[name] = transform_scale_ue8m0(
+                scales, mn=tensors[name.removesuffix("_scale_inv")].shape[-2]
+            )
     return list(tensors.items())

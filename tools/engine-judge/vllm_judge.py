@@ -71,9 +71,13 @@ def sent_by(source: Any) -> list[tuple[str, torch.Tensor]]:
 def apply_patches(config: Any, model: Any, folder: str, version: int) -> None:
     from vllm.config.weight_transfer import WeightTransferConfig
     from vllm.distributed.weight_transfer.sparse_disk_engine import SparseDiskWeightTransferEngine as Engine
+    from vllm.model_executor.model_loader.reload.direct import record_checkpoint_layout
 
+    record_checkpoint_layout(model)
     engine = Engine(WeightTransferConfig(backend="sparse_disk"), config, torch.device("cpu"), model)
     engine.init_transfer_engine(Engine.init_info_cls(folder))
+    # The update is not finished, since that would rearrange the weights for kernels.
+    engine.start_weight_update()
     engine.receive_weights(Engine.update_info_cls(version))
 
 

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-import zoo
 from megatron.core import parallel_state, tensor_parallel
 from safetensors.torch import save_file
 
+import zoo
 from megatron_config import Layout
 from megatron_judge import forward, reference_logits, text_config, token_ids
 from megatron_ranks import build_chunks, transformer_engine_name

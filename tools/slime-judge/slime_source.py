@@ -65,9 +65,11 @@ def receiver(checkout: Path) -> Any:
 
 
 def publish(checkout: Path, old: Path, new: dict[str, torch.Tensor], folder: Path, **choices: Any) -> None:
-    """slime's sender writes one delta. `choices` are `weight_version`, `delta_encoding` and `checksum_algorithm`."""
+    """slime's sender writes one delta. `choices` are its attributes, such as `delta_encoding`."""
     _bare_packages(checkout)
-    stand_ins: dict[str, Any] = {name: mock.Mock() for name in ("ray", "ray.actor", "megatron", "megatron.core")}
+    stand_ins: dict[str, Any] = {
+        name: mock.Mock() for name in ("ray", "ray.actor", "megatron", "megatron.core")
+    }
     stand_ins["slime.utils.distributed_utils"] = mock.Mock(get_gloo_group=lambda: None)
     parent = mock.Mock(UpdateWeightFromDistributed=object)
     stand_ins[f"{MEGATRON}.update_weight.update_weight_from_distributed"] = parent
