@@ -60,7 +60,7 @@ def test_commands_that_write(tmp_path):
     text.write_text(f'{{"input_ids": {list(range(64))}}}\n')
     zoo("quantize", base, tmp_path / "fp8", "--fp8")
     assert_documented(
-        "convert, quantize, dequantize, merge",
+        "convert, quantize, dequantize, merge, delta",
         write("convert", "hf-to-dist", MOE, options=["--trainer=slime"]),
         write("convert", "hf-to-paddle", MOE, options=["--dry-run"]),
         write("convert", "dist-to-hf", SAVED / "megatron", options=["--origin", SAVED / "hf", *BLOCKS]),

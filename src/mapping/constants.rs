@@ -28,6 +28,7 @@ const READ_BY_ZOO: &[&str] = &[
     "draft_class",
     "checked_against",
     "loaders.fused_modules",
+    "loaders.sent_together",
     "loaders.kv_modules",
     "loaders.expert_modules",
     "loaders.loaded_prefixes",

@@ -5,18 +5,15 @@ The first two import the module from `python/`, where `tools/test` puts the rele
 
 import json
 import os
-import shutil
+import statistics
 import sys
 from pathlib import Path
-
-import numpy as np
 
 from cases_gpu import on_gpu
 from harness import Bench, Command, Timing, compared, timed
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-CHANGED = 0.02
 
 
 def with_module(*command: str | Path) -> Command:
@@ -38,8 +35,8 @@ def case_send(bench: Bench) -> None:
     found = json.loads(timed(command).stdout.splitlines()[-1])
     for scheme, times in found["schemes"].items():
         for way, limit in [("to_hf", 1.0 if scheme == "bf16" else 0.5), ("adapter", None)]:
-            share = times["bytes"] / float(np.median(times[way])) / found["copy_rate"]
-            note = f"{np.median(times[way]) * 1e3:.1f} against {np.median(times['slime']) * 1e3:.1f} ms"
+            share = times["bytes"] / statistics.median(times[way]) / found["copy_rate"]
+            note = f"{statistics.median(times[way]) * 1e3:.1f} against {statistics.median(times['slime']) * 1e3:.1f} ms"
             note += f"; {share:.0%} of a copy's {found['copy_rate'] / 1e12:.2f} TB/s" * (scheme != "bf16")
             bench.record(
                 compared(
@@ -70,22 +67,9 @@ def case_load(bench: Bench) -> None:
         bench.record(compared(f"{preset}: load ranks, {' '.join(sizes)}", "Bridge", runs, 1 / 3, 256, note))
 
 
-def step(old: Path, new: Path) -> None:
-    """A copy in which the last bit of some values has changed, as after a small step."""
-    shutil.copytree(old, new)
-    random, chunk = np.random.default_rng(0), 1 << 24
-    flips = (random.random(2 * chunk) < CHANGED).astype(np.uint16)
-    for path in new.glob("*.safetensors"):
-        header = int(np.fromfile(path, "<u8", count=1)[0])
-        values = np.memmap(path, "<u2", offset=8 + header)
-        for start in range(0, len(values), chunk):
-            part = values[start : start + chunk]
-            part ^= flips[random.integers(chunk) :][: len(part)]
-
-
 def case_delta(bench: Bench) -> None:
     old = bench.model("dense")
-    new = bench.derived(lambda path: step(old, path))
+    new = bench.derived([sys.executable, HERE / "stepped.py", old, bench.out, "0.02"])
     for form in ("slime", "vllm"):
         make: Command = [
             bench.zoo,

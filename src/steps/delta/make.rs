@@ -16,6 +16,9 @@ use crate::format::delta::{Checksum, DeltaFormat, Seal, slime, vllm};
 use crate::option::{ADD_MISSING, DTYPE, LIKE};
 use crate::tensor::{DType, Scratch, Tensor, settle};
 
+/// One thread would still be compressing such a tensor when the others have done all the rest.
+const LONG_FRAME: usize = 256 << 20;
+
 /// A delta only overwrites bytes, so the two must have the same tensors.
 pub fn check_alike(old: &Tensors, new: &Tensors) -> Result<()> {
     let only_in = |ours: &'_ Tensors, theirs: &Tensors| -> Vec<String> {
@@ -157,6 +160,10 @@ impl Frame<'_> {
             None => {
                 let mut encoder = Encoder::new(Sink::buffered(self.spill, DType::U8), ZSTD_LEVEL)?;
                 encoder.set_pledged_src_size(Some(self.bytes as u64))?;
+                if self.bytes > LONG_FRAME {
+                    // zstd gives the same bytes with any number of workers from 1.
+                    encoder.multithread(rayon::current_num_threads().min(4) as u32)?;
+                }
                 self.encoder.insert((encoder, 0))
             }
         };
