@@ -6,10 +6,12 @@ mod calibrate;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+mod compare;
 mod config;
 mod context;
 mod describe;
 mod device;
+mod diff;
 mod digest;
 mod engine;
 mod error;

@@ -60,6 +60,7 @@ pub const ADAPTER: OptionName = OptionName("--lora", "`Step::Adapt`");
 pub const MERGE_LORA: OptionName = OptionName("`zoo merge lora` or --lora", "`Step::Adapt`");
 pub const DTYPE: OptionName = OptionName("--dtype", "`Step::Cast`");
 
+pub const ALLOW: OptionName = OptionName("--allow", "the recipe's `allow`");
 pub const DELTA_VERSION: OptionName = OptionName("--version", "the version");
 
 // Quantizing

@@ -133,6 +133,18 @@ def test_a_stream_stores_no_weights_and_reads_them_once(hub, convert, tmp_path):
     assert hub.weight_bytes < 1.01 * sum(map(len, hub.files.values()))
 
 
+def test_a_cut_fetches_only_what_it_keeps(hub, tmp_path, monkeypatch):
+    deep = synthetic(tmp_path / "deep", "moe", "--layers=12", **SMALL | {"num_experts": 64})
+    store = MockHub(deep)
+    monkeypatch.setenv("HF_ENDPOINT", store.url)
+    options = ["--layers=0,7", "--experts=8", "--no-sync"]
+    account = zoo_json("convert", "hf-to-hf", REPOSITORY, tmp_path / "streamed", "--stream", *options)
+    store.close()
+    zoo("convert", "hf-to-hf", deep, tmp_path / "local", *options)
+    assert same_files(tmp_path / "local", tmp_path / "streamed")
+    assert store.weight_bytes < 2 * account["bytes"] < 0.2 * sum(map(len, store.files.values()))
+
+
 def test_quantizing_like_a_release_fetches_only_its_headers(hub, model, tmp_path, monkeypatch):
     zoo("quantize", model, tmp_path / "release", "--int4", "--keep-last=1", "--no-sync")
     release = MockHub(tmp_path / "release")

@@ -22,7 +22,7 @@ HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e\nPASS"
 def train_tokenizer(kind):
     """A quarter of its tokens are parts of characters, and every text starts with BOS."""
     special = ["<unk>", "<s>", "</s>"]
-    text = [(ROOT / "src" / "verify" / "sample.txt").read_text(), "é à ü " * 50]
+    text = [(ROOT / "src" / "compare" / "sample.txt").read_text(), "é à ü " * 50]
     tokenizer = tokenizers.Tokenizer(models.BPE(byte_fallback=kind == "pieces"))
     if kind == "bytes":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

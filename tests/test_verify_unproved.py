@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from support import FIXTURES, ROOT, copy_of, tiny, zoo
 from verifying import to_dist, verify
 
-SAMPLE = ROOT / "src" / "verify" / "sample.txt"
+SAMPLE = ROOT / "src" / "compare" / "sample.txt"
 SHORT = ["--seq-len", 4]
 
 

@@ -2,34 +2,38 @@
 
 use std::path::{Path, PathBuf};
 
+use super::cut::CutArgs;
 use super::layout::{LayoutArgs, ranks};
 use super::merge::MergeArgs;
 use super::output::quoted;
 use super::quantize::QuantArgs;
 use super::source::SourceArgs;
-use super::write::{ExportArgs, WriteArgs, source_and_destination};
+use super::write::{ExportArgs, ShardArgs, WriteArgs, source_and_destination};
 use super::{Output, Status, account};
 use crate::error::{Result, bail};
 use crate::format::{Format, hf};
 use crate::hub::Download;
-use crate::job::{Account, Input, Job, OutputFormat, PEFT, Step};
+use crate::job::{Account, Cut, Input, Job, OutputFormat, PEFT, Step};
 use crate::mapping::Framework;
 use crate::open::{self, Located};
 
 #[derive(clap::Subcommand)]
 #[command(
-    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
+    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-hf|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
 )]
 pub enum Command {
     /// Hugging Face to Megatron
     #[command(override_usage = "zoo convert hf-to-dist <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
-    HfToDist(ToMegatron),
+    HfToDist(HfToDist),
     /// Megatron (torch_dist or per-rank), FSDP, verl or DeepSpeed to Hugging Face
     #[command(override_usage = "zoo convert dist-to-hf <SRC> <DST> [OPTIONS]")]
     DistToHf(DistToHf),
     /// Any checkpoint to another Megatron layout, trainer or parallelism
     #[command(override_usage = "zoo convert reshard <SRC> <DST> [OPTIONS] [-- MEGATRON FLAGS...]")]
     Reshard(Reshard),
+    /// Hugging Face to other shards, another dtype or vocabulary, or a small model for debugging
+    #[command(override_usage = "zoo convert hf-to-hf <SRC> <DST> [OPTIONS]")]
+    HfToHf(HfToHf),
     /// Hugging Face to Paddle's FlexCheckpoint
     #[command(override_usage = "zoo convert hf-to-paddle <SRC> <DST> [OPTIONS]")]
     HfToPaddle(ToPaddle),
@@ -68,6 +72,30 @@ pub struct ToMegatron {
     /// The flags of the run that will load it. They are checked against the config, and settle the layout
     #[arg(index = 3, last = true, value_name = "MEGATRON FLAGS", help_heading = None)]
     flags: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct HfToDist {
+    #[command(flatten)]
+    rest: ToMegatron,
+    #[command(flatten)]
+    cut: CutArgs,
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("vocab_size", |arg| {
+    arg.help("Give the vocabulary N rows. New ones start at the mean of the others").help_heading("Cutting")
+}))]
+pub struct HfToHf {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    shards: ShardArgs,
+    #[command(flatten)]
+    cut: CutArgs,
+    /// Keep the language model of a multimodal one, as a model of its own
+    #[arg(long, help_heading = "Cutting")]
+    text_only: bool,
 }
 
 #[derive(clap::Args)]
@@ -137,6 +165,9 @@ impl Common {
     }
 
     fn verify_command(&self, job: &Job) -> String {
+        if job.steps.iter().any(|step| matches!(step, Step::Cut(_))) {
+            return self.reading.verify_alone(&job.target.folder);
+        }
         self.merge.verify_command(&self.reading, &job.source.path, &job.target.folder)
     }
 }
@@ -150,7 +181,7 @@ impl Reads {
         };
         if !is_read {
             let (kind, commands) = match found.format {
-                Format::HuggingFace => ("Hugging Face", "hf-to-dist or hf-to-paddle"),
+                Format::HuggingFace => ("Hugging Face", "hf-to-hf, hf-to-dist or hf-to-paddle"),
                 Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
                 Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
                     ("Megatron", "dist-to-hf or reshard")
@@ -187,7 +218,10 @@ impl Reads {
 
 pub fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
-        Command::HfToDist(args) => to_megatron(args, None, Reads::Only(Format::HuggingFace), output),
+        Command::HfToDist(HfToDist { rest, cut }) => {
+            to_megatron(rest, step_of(cut.cut()), Reads::Only(Format::HuggingFace), output)
+        }
+        Command::HfToHf(args) => hf_to_hf(args, output),
         Command::Reshard(Reshard { optimizer, rest }) => {
             to_megatron(rest, optimizer.then_some(Step::KeepOptimizer), Reads::Any, output)
         }
@@ -205,19 +239,33 @@ pub fn run(command: Command, output: &Output) -> Result<Status> {
     }
 }
 
-fn to_megatron(args: ToMegatron, first: Option<Step>, reads: Reads, output: &Output) -> Result<Status> {
-    to_sharded(&args.common, OutputFormat::Megatron(args.layout.sharding(args.flags)), first, reads, output)
+fn step_of(cut: Cut) -> Option<Step> {
+    (cut != Cut::default()).then_some(Step::Cut(cut))
+}
+
+fn hf_to_hf(HfToHf { common, shards, cut, text_only }: HfToHf, output: &Output) -> Result<Status> {
+    let (path, folder) = common.paths()?;
+    let mut source = common.reading.of(path);
+    let cut = step_of(Cut { text_only, vocab_size: source.vocab_size.take(), ..cut.cut() });
+    let mut job = common.write.job(source, folder, common.merge.steps()?.into_iter().chain(cut));
+    job.target.max_shard_size = shards.max_shard_size;
+    let account = common.run(&job, Reads::Only(Format::HuggingFace), output)?;
+    account::print(&account, Some(common.verify_command(&job)), output)
+}
+
+fn to_megatron(args: ToMegatron, own: Option<Step>, reads: Reads, output: &Output) -> Result<Status> {
+    to_sharded(&args.common, OutputFormat::Megatron(args.layout.sharding(args.flags)), own, reads, output)
 }
 
 fn to_sharded(
     common: &Common,
     kind: OutputFormat,
-    first: Option<Step>,
+    own: Option<Step>,
     reads: Reads,
     output: &Output,
 ) -> Result<Status> {
     let (source, folder) = common.paths()?;
-    let steps = first.into_iter().chain(common.merge.steps()?);
+    let steps = common.merge.steps()?.into_iter().chain(own);
     let job = common.write.job(common.reading.of(source), folder, steps).to(kind);
     let account = common.run(&job, reads, output)?;
     let for_bridge = account.layout.as_ref().is_some_and(|layout| layout.trainer == Framework::Bridge);

@@ -8,7 +8,7 @@ use super::source::SourceArgs;
 use super::values::one_of;
 use super::write::{ExportArgs, WriteArgs};
 use super::{Output, Status, account};
-use crate::error::Result;
+use crate::error::{AddContext, Result};
 use crate::job::{Delta, DeltaFormat, Input, Step};
 
 #[derive(clap::Subcommand)]
@@ -50,11 +50,9 @@ pub struct MakeArgs {
 pub struct ApplyArgs {
     /// The version that the first delta was made from
     base: PathBuf,
-    /// Versions in their order, or the folder that holds them
-    #[arg(value_name = "DELTA", required = true)]
-    deltas: Vec<PathBuf>,
-    /// The Hugging Face folder to write
-    dst: PathBuf,
+    /// Versions in their order, or the folder that holds them. Then the Hugging Face folder to write
+    #[arg(value_name = "DELTA... DST", required = true)]
+    paths: Vec<PathBuf>,
     #[command(flatten)]
     reading: SourceArgs,
     #[command(flatten)]
@@ -66,7 +64,8 @@ pub struct ApplyArgs {
 pub fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
         Command::Make(args) => make(args, output),
-        Command::Apply(ApplyArgs { base, deltas, dst, reading, export, write }) => {
+        Command::Apply(ApplyArgs { base, paths: mut deltas, reading, export, write }) => {
+            let dst = deltas.pop().filter(|_| !deltas.is_empty()).context("DST is missing")?;
             let job = export.job(&write, reading.of(&base), &dst, Vec::new()).then(Step::Patch(deltas));
             account::print(&write.run(&job, output, Input::locate)?, None, output)
         }

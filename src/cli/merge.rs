@@ -5,13 +5,20 @@ use std::path::{Path, PathBuf};
 use super::output::quoted;
 use super::source::SourceArgs;
 use super::write::{ExportArgs, WriteArgs};
-use super::{Output, Status, account, values};
+use super::{Output, Status, account, merge_models, values};
 use crate::error::{Result, bail, counted};
 use crate::job::{Input, Job, Lora, Step};
 
 #[derive(clap::Subcommand)]
-#[command(override_usage = "zoo merge <lora|mtp> <BASE> <ADAPTER|DONOR> <DST> [OPTIONS]")]
+#[command(override_usage = "zoo merge <lora|mtp> <BASE> <ADAPTER|DONOR> <DST> [OPTIONS]\n       \
+                            zoo merge <models|recipe> <MODEL...|FILE.yaml> <DST> [OPTIONS]")]
+#[allow(clippy::large_enum_variant, reason = "there is one per process")]
 pub enum Command {
+    /// Average or merge whole models, or the last saves of a run
+    #[command(override_usage = "zoo merge models <MODEL>... <DST> [OPTIONS]")]
+    Models(merge_models::ModelsArgs),
+    /// Merge whole models as a file of mergekit's says
+    Recipe(merge_models::RecipeArgs),
     /// Add LoRA adapters to a model's weights
     Lora(LoraArgs),
     /// Graft a donor's multi-token prediction layers into a model, or strip or extract a model's own
@@ -113,6 +120,8 @@ impl MergeArgs {
 
 pub fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
+        Command::Models(args) => merge_models::models(args, output),
+        Command::Recipe(args) => merge_models::recipe(args, output),
         Command::Lora(args) => lora(args, output),
         Command::Mtp(args) => mtp(args, output),
     }

@@ -8,8 +8,10 @@ mod args;
 mod bar;
 mod compute;
 mod convert;
+mod cut;
 mod delta;
 mod dequantize;
+mod diff;
 mod digest;
 mod forward;
 mod inspect;
@@ -17,8 +19,10 @@ mod layout;
 mod mapping;
 mod megatron_words;
 mod merge;
+mod merge_models;
 mod models;
 mod output;
+mod page;
 mod quantize;
 #[cfg(test)]
 mod reference;
@@ -62,7 +66,7 @@ enum Command {
     Quantize(quantize::Args),
     /// Write a quantized model in plain floating point
     Dequantize(dequantize::Args),
-    /// Merge a LoRA adapter or MTP layers into a model
+    /// Average or merge models, or merge a LoRA adapter or MTP layers into one
     #[command(subcommand)]
     Merge(merge::Command),
     /// Write or apply what changed between two versions of a model, for a running engine
@@ -70,6 +74,8 @@ enum Command {
     Delta(delta::Command),
     /// Check that a checkpoint is sound, or that two are the same model
     Verify(verify::Args),
+    /// Show what moved between two versions of a model
+    Diff(diff::Args),
     /// Run a model on some tokens and write its logits
     Forward(forward::Args),
     /// Print digests of the weights, the same in any format
@@ -107,6 +113,7 @@ fn run(command: Command, output: &Output) -> Result<Status> {
         Command::Merge(args) => merge::run(args, output),
         Command::Delta(args) => delta::run(args, output),
         Command::Verify(args) => verify::run(args, output),
+        Command::Diff(args) => diff::run(args, output),
         Command::Forward(args) => forward::run(args, output),
         Command::Digest(args) => digest::run(args, output),
         Command::Inspect(args) => bar::showing(output).enter(|| inspect::run(args, output)),

@@ -80,6 +80,11 @@ impl SourceArgs {
         format!("zoo verify {} {}{}", quoted(source), quoted(written), self.reading_options())
     }
 
+    /// The command that shows how far a merge is from a source.
+    pub fn diff_command(&self, source: &Path, written: &Path) -> String {
+        format!("zoo diff {} {}{}", quoted(source), quoted(written), self.reading_options())
+    }
+
     /// These options, each after a space, for another command that is to read the same source.
     pub fn reading_options(&self) -> String {
         let origin = self.origin.as_ref().map(|origin| format!(" --origin {}", quoted(origin)));

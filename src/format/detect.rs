@@ -143,6 +143,20 @@ fn step_in(root: &Path, names: &[String]) -> Result<Option<PathBuf>> {
     Ok(steps.first().map(|only| root.join(only)))
 }
 
+/// The numbered saves in a run's root, oldest first. One after the tracker's is still being written.
+pub fn saves_in(root: &Path) -> Result<Vec<PathBuf>> {
+    let number = |name: &str| name.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse::<u64>().ok();
+    let names = names_in(root)?;
+    let tracked = if names.iter().any(|name| is_tracker(name)) { step_in(root, &names)? } else { None };
+    let last = tracked.and_then(|step| number(step.canonicalize().ok()?.file_name()?.to_str()?));
+    let steps = names.iter().filter(|name| is_step(name) && root.join(name).is_dir());
+    let mut saves: Vec<(u64, PathBuf)> =
+        steps.filter_map(|name| Some((number(name)?, root.join(name)))).collect();
+    saves.retain(|(number, _)| last.is_none_or(|last| *number <= last));
+    saves.sort();
+    Ok(saves.into_iter().map(|(_, save)| save).collect())
+}
+
 /// The folder whose name is `prefix` and the text of a tracker.
 fn named_by(root: &Path, tracker: &str, prefix: &str) -> Result<PathBuf> {
     let tracker = root.join(tracker);

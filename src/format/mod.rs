@@ -31,7 +31,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use self::detect::{Format, Found, detect};
+pub use self::detect::{Format, Found, detect, saves_in};
 pub use self::output_file::check_output_file;
 use crate::checkpoint::Tensors;
 use crate::config::Object;

@@ -127,7 +127,7 @@ impl Delta {
             );
         }
         let found = open::locate(&self.job.source.path, options.download)?;
-        if found.format != Format::HuggingFace && !found.has_config() && old.format == Format::HuggingFace {
+        if found.needs_origin() && old.format == Format::HuggingFace {
             options.origin.get_or_insert_with(|| self.old.clone());
         }
         let mut new = found.open(&options)?;

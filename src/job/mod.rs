@@ -35,6 +35,8 @@ pub use crate::format::delta::DeltaFormat;
 pub use crate::mapping::LayerKeys;
 pub use crate::open::GluRows;
 pub use crate::quant::{Method, Strategy};
+pub use crate::steps::cut::Cut;
+pub use crate::steps::merge_models::MergeRecipe;
 
 /// Of the serialized form.
 const VERSION: u32 = 1;

@@ -17,6 +17,7 @@ use crate::steps::convert::{self, Conversion, Request};
 use crate::steps::delta;
 use crate::steps::dequantize::stack_experts;
 use crate::steps::merge::{self, Report};
+use crate::steps::merge_models::{merge_models, open_among};
 
 /// The format of an exported adapter.
 pub const PEFT: &str = "peft";
@@ -52,7 +53,10 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
         {
             return plan_adapter(job, &found, options, account);
         }
-        Input::Located(found) => found.open(options)?,
+        Input::Located(found) => match job.steps.iter().find(|step| matches!(step, Step::MergeModels(_))) {
+            Some(Step::MergeModels(recipe)) => open_among(&found, recipe, options)?,
+            _ => found.open(options)?,
+        },
         Input::Opened(model) => *model,
     };
     ensure!(
@@ -156,6 +160,11 @@ impl<'a> Planner<'a> {
         let Self { model, options, changes, merged, .. } = self;
         let source = &self.job.source.path;
         match step {
+            Step::MergeModels(recipe) => {
+                let add_missing = self.job.steps.contains(&Step::AddMissing);
+                merged.extend(merge_models(model, source, recipe, options, add_missing, changes)?);
+            }
+            Step::Cut(cut) => merged.extend(cut.apply(model, options).context(source.display())?),
             Step::GraftMtp(donor) => {
                 changes.mtp_notes.clear();
                 merged.extend(merge::graft(model, source, donor, options)?);
@@ -178,6 +187,7 @@ impl<'a> Planner<'a> {
     }
 
     fn shard(self, request: Request) -> Result<Plan> {
+        let is_cut = self.has(|step| matches!(step, Step::Cut(_)));
         let Self { job, options, account, model, changes, mut merged } = self;
         account.format = request.format.to_string();
         account.warn(request.warnings.clone());
@@ -193,6 +203,7 @@ impl<'a> Planner<'a> {
             };
         account.tensor_counts.converted = converted;
         account.left_out = left_out;
+        account.left_out.extend(merged.left_out.into_iter().filter(|_| is_cut));
         account.add_changes(changes);
         // Given the folder within this one, Megatron loads nothing and trains on random weights.
         let root: PathBuf = std::path::absolute(&job.target.folder)?.components().collect();
@@ -221,8 +232,12 @@ impl<'a> Planner<'a> {
             Some(Step::ExtractMtp) => return self.extract(),
             _ => self.account.announce(&mut self.merged),
         }
+        if self.has(|step| matches!(step, Step::Cut(_) | Step::MergeModels(_))) {
+            self.account.left_out = self.merged.left_out.clone();
+        }
         let tensors = self.model.checkpoint.tensors.len();
-        let is_merge = self.has(|step| matches!(step, Step::GraftMtp(_) | Step::StripMtp | Step::Adapt(_)));
+        let is_merge = self
+            .has(|step| matches!(step, Step::GraftMtp(_) | Step::StripMtp | Step::Adapt(_) | Step::Cut(_)));
         match last {
             Some(Step::Quantize(quantize)) => {
                 let quantized = quantize.apply(

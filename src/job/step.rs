@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::quantize::Quantize;
 use super::target::{OutputFormat, Target};
+use super::{Cut, MergeRecipe};
 use crate::error::{Result, ensure};
 use crate::option::{MASTER_WEIGHTS, OPTIMIZER};
 use crate::tensor::DType;
@@ -13,7 +14,8 @@ use crate::tensor::DType;
 /// A change to a model. A job takes its steps in the order of this list.
 ///
 /// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last four. A Megatron or
-/// Paddle output takes only `GraftMtp`, `Adapt` and `Cast`, or a Megatron one `KeepOptimizer` alone.
+/// Paddle output takes only `MergeModels`, `GraftMtp`, `Adapt`, `Cut` and `Cast`, or a Megatron one
+/// `KeepOptimizer` alone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -25,12 +27,16 @@ pub enum Step {
     MasterWeights,
     /// Take from the origin the sections that a trainer's checkpoint lacks, such as a vision tower.
     AddMissing,
+    /// Take the merge of some models' values. The source gives the config, the dtypes and the side files.
+    MergeModels(MergeRecipe),
     /// Take the multi-token prediction layers of this model.
     GraftMtp(PathBuf),
     /// Leave the MTP layers out.
     StripMtp,
     /// Add these adapters to the weights, in their order. The sum is rounded once.
     Adapt(Vec<Lora>),
+    /// Keep only a part of the model, or change its vocabulary.
+    Cut(Cut),
     /// Store floats in this type.
     Cast(FloatType),
     /// Keep the MTP layers alone, as the draft model that SGLang loads.
@@ -87,23 +93,27 @@ impl Step {
             Self::MasterWeights => ("MasterWeights", 0),
             // The origin's MTP layers must be there before a donor's replace them.
             Self::AddMissing => ("AddMissing", 1),
-            Self::GraftMtp(_) => ("GraftMtp", 2),
-            Self::StripMtp => ("StripMtp", 2),
+            Self::MergeModels(_) => ("MergeModels", 2),
+            Self::GraftMtp(_) => ("GraftMtp", 3),
+            Self::StripMtp => ("StripMtp", 3),
             // An adapter may have factors for the grafted layers.
-            Self::Adapt(_) => ("Adapt", 3),
+            Self::Adapt(_) => ("Adapt", 4),
+            // Adapters and donors fit the whole model.
+            Self::Cut(_) => ("Cut", 5),
             // Casting before the sum would round twice.
-            Self::Cast(_) => ("Cast", 4),
+            Self::Cast(_) => ("Cast", 6),
             // These settle how the result is stored, so nothing can follow them.
-            Self::ExtractMtp => ("ExtractMtp", 5),
-            Self::Dequantize => ("Dequantize", 5),
-            Self::Quantize(_) => ("Quantize", 5),
-            Self::Patch(_) => ("Patch", 5),
+            Self::ExtractMtp => ("ExtractMtp", 7),
+            Self::Dequantize => ("Dequantize", 7),
+            Self::Quantize(_) => ("Quantize", 7),
+            Self::Patch(_) => ("Patch", 7),
         }
     }
 
     /// The files, folders and Hub ids that it reads.
     pub(super) fn inputs(&mut self) -> Vec<&mut PathBuf> {
         match self {
+            Self::MergeModels(recipe) => recipe.paths_mut(),
             Self::GraftMtp(donor) => vec![donor],
             Self::Adapt(adapters) => adapters.iter_mut().map(|lora| &mut lora.path).collect(),
             Self::Quantize(quantize) => quantize.inputs(),
@@ -135,13 +145,23 @@ pub fn check(steps: &[Step], target: &Target) -> Result<()> {
     for step in steps {
         ensure!(
             matches!(target.format, OutputFormat::HuggingFace)
-                || matches!(step, Step::GraftMtp(_) | Step::Adapt(_) | Step::Cast(_)),
+                || matches!(
+                    step,
+                    Step::MergeModels(_) | Step::GraftMtp(_) | Step::Adapt(_) | Step::Cut(_) | Step::Cast(_)
+                ),
             "the step {} needs a Hugging Face folder as its output",
             step.place().0
         );
         match step {
             Step::Adapt(adapters) => {
                 ensure!(!adapters.is_empty(), "the step Adapt has no adapter");
+            }
+            Step::MergeModels(recipe) => {
+                ensure!(
+                    !steps.contains(&Step::MasterWeights),
+                    "a merge of models does not read master weights"
+                );
+                recipe.check()?;
             }
             Step::Quantize(quantize) => quantize.check(target.part)?,
             _ => {}
@@ -156,6 +176,7 @@ pub fn dtype(steps: &[Step]) -> Option<DType> {
         Step::Cast(FloatType::Bf16) => Some(DType::BF16),
         Step::Cast(FloatType::F16) => Some(DType::F16),
         Step::Cast(FloatType::F32) | Step::MasterWeights => Some(DType::F32),
+        Step::MergeModels(recipe) => recipe.dtype(),
         _ => None,
     })
 }

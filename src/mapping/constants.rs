@@ -70,8 +70,10 @@ const OF_HEADS: [&str; 9] = [
 ];
 /// `let run_config.rope_type = "yarn"` sets that field of the model in Megatron-Bridge's `run_config.yaml`.
 const RUN_CONFIG: &str = "run_config.";
+/// `let text_model.model_type = "…"` sets that key in the config of the language model, taken by itself.
+const TEXT_MODEL: &str = "text_model.";
 /// zoo reads every value whose name starts with one of these.
-const READ_AFTER: [&str; 3] = [RUN_CONFIG, "loaders.limit_", "loaders.keep_"];
+const READ_AFTER: [&str; 4] = [RUN_CONFIG, TEXT_MODEL, "loaders.limit_", "loaders.keep_"];
 
 pub(super) fn is_read_by_zoo(name: &str) -> bool {
     READ_BY_ZOO.contains(&name)
@@ -103,9 +105,18 @@ impl Family {
 
     /// The fields that its `run_config.…` values set, without that prefix.
     pub fn run_config_fields(&self, config: &Config, setting: &Setting) -> Result<Object> {
+        self.values_after(RUN_CONFIG, config, setting)
+    }
+
+    /// The same for its `text_model.…` values.
+    pub fn text_model_keys(&self, config: &Config) -> Result<Object> {
+        self.values_after(TEXT_MODEL, config, &Setting::default())
+    }
+
+    fn values_after(&self, prefix: &str, config: &Config, setting: &Setting) -> Result<Object> {
         let mut fields = Object::new();
         for (name, _) in self.assignments(DefinitionKind::Value) {
-            if let Some(field) = name.strip_prefix(RUN_CONFIG) {
+            if let Some(field) = name.strip_prefix(prefix) {
                 fields.insert(field.into(), self.constant(name, config, setting)?);
             }
         }

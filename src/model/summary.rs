@@ -44,6 +44,11 @@ impl From<String> for Stated {
 pub type Summary = BTreeMap<String, Stated>;
 
 impl Network {
+    /// Those of [`Network::settings`] that one layer has.
+    pub fn settings_of(&self, layer: usize) -> Vec<(&'static str, String)> {
+        self.layers.get(layer).map(layer_settings).unwrap_or_default()
+    }
+
     /// Each setting that affects the result and is not a weight, under config.json's name where it has one.
     pub fn settings(&self) -> Summary {
         let mut by_value: BTreeMap<&str, BTreeMap<String, Vec<usize>>> = BTreeMap::new();

@@ -6,6 +6,7 @@
 mod copies;
 mod export;
 mod glu_rows;
+mod layers;
 pub mod mappings;
 mod model;
 pub mod origin;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 pub use self::copies::guard_copies;
 pub use self::export::Changes;
 pub use self::glu_rows::GluRows;
+pub use self::layers::Layers;
 pub use self::model::{Mapped, Model, Weight};
 use self::origin::Origin;
 pub use self::peft::{Wrapped, adapter_settings};
@@ -99,6 +101,11 @@ impl Located {
     /// Whether it has a config of its own, and so needs no origin.
     pub fn has_config(&self) -> bool {
         origin::carried_by(&self.dir).is_some()
+    }
+
+    /// Whether it is a trainer's checkpoint without a config.
+    pub fn needs_origin(&self) -> bool {
+        self.format != Format::HuggingFace && !self.has_config()
     }
 
     /// Its config as it is written. No weights are opened.

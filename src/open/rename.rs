@@ -8,7 +8,7 @@ use super::origin::Origin;
 use super::run::{self, Review};
 use super::trainer;
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::config::Config;
+use crate::config::{Config, Object};
 use crate::error::{Result, bail, ensure};
 use crate::format::{Format, Saved};
 use crate::mapping::{Class, Evidence, Family, Framework, Head, Setting, Side};
@@ -61,6 +61,16 @@ pub fn named_as_hf(
     model.set_aside_zero_biases(options.download)?;
     model.audit_quantization(declaration, options.lenient)?;
     Ok(model)
+}
+
+impl Model {
+    /// The model that it would be if its folder held this instead.
+    pub fn with_files(&self, mut checkpoint: Checkpoint, options: &OpenOptions) -> Result<Self> {
+        checkpoint.config = checkpoint.config.with_defaults(Object::new());
+        let Saved { left_behind, dir, .. } = self.stored.clone();
+        let stored = Saved { tensors: checkpoint.tensors.clone(), left_behind, dir, ..Saved::default() };
+        named_as_hf(Format::HuggingFace, checkpoint, stored, options)
+    }
 }
 
 /// `read` gives whole tensors under the trainer's keys, for which it may need the family, the config and the

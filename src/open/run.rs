@@ -181,5 +181,5 @@ pub fn parse_run_config<T: DeserializeOwned>(text: &[u8]) -> Result<T> {
         non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         with_snippet: false,
     };
-    serde_saphyr::from_slice_with_options(text, options).map_err(Error::new)
+    serde_saphyr::from_reader_with_options(text, options).map_err(Error::new)
 }

@@ -17,6 +17,7 @@ mod layout;
 mod reader;
 mod region;
 mod scratch;
+mod simd;
 mod source;
 mod stored;
 #[cfg(test)]
@@ -38,6 +39,7 @@ pub use self::gather::{Factor, Lattice, Step, Strided};
 pub use self::joint::{Joint, JointOutput};
 pub use self::region::{Region, strides};
 pub use self::scratch::Scratch;
+pub use self::simd::{sum_over, vectorized, widely_vectorized};
 pub use self::source::{ByteSource, FileSource};
 use crate::context::on_pool;
 use crate::error::{Error, Result, ensure};

@@ -19,13 +19,18 @@ pub struct Aligned {
 }
 
 impl Aligned {
-    pub fn new(mut sides: [Weights; 2], models: &[Model; 2], part: Option<Part>) -> Self {
+    pub fn new(sides: [Weights; 2], models: &[Model; 2], part: Option<Part>) -> Self {
+        let mut aligned = Self::of_values(sides, part);
+        aligned.add_scales(models, part.is_none_or(|part| part.index == 0));
+        aligned
+    }
+
+    /// Without the scales of quantized weights.
+    pub fn of_values(mut sides: [Weights; 2], part: Option<Part>) -> Self {
         let absent = drop_lone_sections(&mut sides);
         add_copies(&mut sides);
         let names = share(&sides.each_ref(), part).into_iter().map(String::from).collect();
-        let mut aligned = Self { sides, names, absent };
-        aligned.add_scales(models, part.is_none_or(|part| part.index == 0));
-        aligned
+        Self { sides, names, absent }
     }
 
     /// Adds the scales that both sides store alike, as dequantizing can round a change in one away.

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::report::Report;
-use super::{SIDES, tokenizer};
 use crate::checkpoint::{Checkpoint, Tensors};
+use crate::compare::{SIDES, tokenizer};
 use crate::config::{LONGEST_JSON, parse_json};
 use crate::error::{Result, some_of};
 use crate::format::hf::is_other_weights;

@@ -12,12 +12,12 @@ use serde::Serialize;
 use super::Verify;
 use super::report::Report;
 use crate::checkpoint::Checkpoint;
+use crate::compare::SAMPLE;
 use crate::error::{Result, ensure};
 use crate::forward;
 use crate::model::Tokens;
 use crate::open::Model;
 
-pub(super) const SAMPLE: &str = include_str!("sample.txt");
 const RANDOM_LENGTH: usize = 128;
 /// Usual tokenizers make about 400 tokens of the sample. This bounds the work with a very small one.
 const LONGEST_SAMPLE: usize = 512;

@@ -6,7 +6,7 @@
 //! Whatever is found wrong goes into the [`Report`], and so does what stays [`unproved`].
 //! An `Err` means that the question could not be answered.
 
-mod align;
+pub(super) mod align;
 mod allowance;
 mod causes;
 mod difference;
@@ -38,9 +38,8 @@ pub(super) use self::difference::{largest, read};
 pub use self::findings::{Comparison, Finding, LayerError};
 pub use self::input::Input;
 pub use self::parity::{Drift, Parity};
-pub use self::report::{Forward, Report, Setting, SideFiles, Verdict};
+pub use self::report::{Forward, Report, SideFiles, Verdict};
 pub use self::request::{Verification, Verify};
 pub use self::server::Agreement;
-
-/// What reports call the first checkpoint and the second.
-const SIDES: [&str; 2] = ["A", "B"];
+use crate::compare::SIDES;
+pub use crate::compare::settings::Setting;

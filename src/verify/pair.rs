@@ -7,7 +7,6 @@ use super::causes::Heads;
 use super::findings::Comparison;
 use super::merged::Merge;
 use super::report::Report;
-use super::sound::needs_origin;
 use super::tiles::{defer_checks, failed_checks};
 use super::view;
 use super::weights::WeightCheck;
@@ -56,7 +55,7 @@ fn locate_both(paths: [&Path; 2], open: &OpenOptions, report: &mut Report) -> Re
     };
     let mut sources = [locate(0)?, locate(1)?];
     if let [Some(a), Some(b)] = &mut sources {
-        match (needs_origin(&a.located), needs_origin(&b.located)) {
+        match (a.located.needs_origin(), b.located.needs_origin()) {
             (true, false) => _ = a.options.origin.get_or_insert_with(|| paths[1].into()),
             (false, true) => _ = b.options.origin.get_or_insert_with(|| paths[0].into()),
             _ => {}
@@ -67,7 +66,7 @@ fn locate_both(paths: [&Path; 2], open: &OpenOptions, report: &mut Report) -> Re
 
 /// If A is read with B's config, B is opened first, so that a broken config counts against B alone.
 fn open_both(sources: &[Option<Opening>; 2], report: &mut Report) -> Result<[Option<Model>; 2]> {
-    let is_bare = |index: usize| sources[index].as_ref().is_some_and(|source| needs_origin(&source.located));
+    let is_bare = |index: usize| sources[index].as_ref().is_some_and(|source| source.located.needs_origin());
     let mut models = [None, None];
     for index in if is_bare(0) { [1, 0] } else { [0, 1] } {
         if let Some(Opening { located, options }) = &sources[index]

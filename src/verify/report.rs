@@ -5,7 +5,6 @@ use std::path::Path;
 
 use indexmap::IndexSet;
 use serde::Serialize;
-use serde_json::Value;
 
 use super::findings::Comparison;
 use super::input::Input;
@@ -13,6 +12,7 @@ use super::parity::Parity;
 use super::server::Agreement;
 use super::unproved::Unproved;
 use super::{SIDES, Verify};
+pub(super) use crate::compare::settings::Setting;
 use crate::engine::Part;
 use crate::error::{Error, Result, counted, some_of};
 use crate::mapping::Section;
@@ -60,16 +60,6 @@ pub struct Problem {
     pub hint: Option<String>,
 }
 
-/// A setting that has two values.
-#[derive(Debug, Serialize)]
-pub struct Setting {
-    pub name: String,
-    pub a: Value,
-    pub b: Value,
-    /// Where the two values stand, if not in the configs of A and B.
-    pub between: Option<[String; 2]>,
-}
-
 #[derive(Debug, Default, Serialize)]
 pub struct SideFiles {
     /// Subjects such as `tokenizer` and `chat template`.
@@ -114,12 +104,6 @@ pub enum Verdict {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Pass { "PASS" } else { "FAIL" })
-    }
-}
-
-impl Setting {
-    pub(super) fn of_configs(name: &str, a: Value, b: Value) -> Self {
-        Self { name: name.into(), a, b, between: None }
     }
 }
 

@@ -4,7 +4,7 @@
 //! Megatron pass, which knows them on its own. They read no weights.
 
 use super::report::{Report, Setting};
-use super::settings::compare_computed;
+use crate::compare::settings::compare_computed;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::forward::{self, is_megatron};

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use super::report::{AbsentSection, Report};
-use super::sound::needs_origin;
 use super::{SIDES, Verify, view};
 use crate::error::{Error, Result, counted, ensure};
 use crate::format::Format;
@@ -21,7 +20,7 @@ pub fn examine(options: &Verify, open: &OpenOptions) -> Result<Report> {
         return Ok(report);
     };
     // A run of Megatron-Bridge names its origin, which may or may not be within reach.
-    if open.origin.is_none() && needs_origin(&located) && Origin::find(None, &located.dir).is_err() {
+    if open.origin.is_none() && located.needs_origin() && Origin::find(None, &located.dir).is_err() {
         ensure!(
             options.trainer.is_none(),
             "{} carries no config.json, which {TRAINER} needs", source.display();

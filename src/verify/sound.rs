@@ -15,10 +15,6 @@ use crate::open::{Located, Model, OpenOptions};
 use crate::quant;
 use crate::tensor::Tensor;
 
-pub fn needs_origin(located: &Located) -> bool {
-    located.format != Format::HuggingFace && !located.has_config()
-}
-
 impl Report {
     /// Opens the checkpoint of side `index`, unless it is too damaged for that.
     pub(super) fn open(

@@ -1,49 +1,26 @@
-//! A report as one HTML page, with no script and nothing to fetch. All text goes through [`Text`].
+//! A verification as one HTML page.
 
 use std::fmt::{self, Display, Formatter};
 
 use super::outline::{Paragraph, figure, not_proved, sections, served};
 use super::plot::Plot;
+use crate::cli::page::{MOST_ROWS, Text, frame, list};
 use crate::verify::{Finding, Forward, Report, Verdict};
-
-const STYLE: &str = include_str!("report.css");
-/// Longer lists are cut: the JSON has them whole.
-const MOST_ROWS: usize = 500;
-
-/// Text that stays text, in an element or an attribute.
-pub struct Text<'a>(pub &'a str);
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '&' => f.write_str("&amp;"),
-            '<' => f.write_str("&lt;"),
-            '>' => f.write_str("&gt;"),
-            '"' => f.write_str("&quot;"),
-            '\'' => f.write_str("&#39;"),
-            _ if c.is_control() => c.escape_default().fmt(f),
-            _ => c.fmt(f),
-        })
-    }
-}
 
 pub struct Page<'a>(pub &'a Report);
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report = self.0;
-        writeln!(f, "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">")?;
-        writeln!(f, r#"<meta name="viewport" content="width=device-width, initial-scale=1">"#)?;
-        writeln!(f, "<title>zoo verify: {}</title>", report.verdict())?;
-        writeln!(f, "<style>\n{STYLE}</style>\n</head>\n<body>")?;
-        header(f, report)?;
-        plots(f, report)?;
-        checks(f, report)?;
-        if let Some(weights) = report.weights.as_ref().filter(|weights| !weights.tolerated.is_empty()) {
-            tolerated(f, &weights.tolerated)?;
-        }
-        report.forward.iter().try_for_each(|forward| stages(f, forward))?;
-        writeln!(f, "<footer>zoo {}</footer>\n</body>\n</html>", env!("CARGO_PKG_VERSION"))
+        frame(f, &format!("zoo verify: {}", report.verdict()), |f| {
+            header(f, report)?;
+            plots(f, report)?;
+            checks(f, report)?;
+            if let Some(weights) = report.weights.as_ref().filter(|weights| !weights.tolerated.is_empty()) {
+                tolerated(f, &weights.tolerated)?;
+            }
+            report.forward.iter().try_for_each(|forward| stages(f, forward))
+        })
     }
 }
 
@@ -100,18 +77,6 @@ fn checks(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
         }
     }
     Ok(())
-}
-
-fn list(f: &mut Formatter<'_>, lines: &[String]) -> fmt::Result {
-    if lines.is_empty() {
-        return Ok(());
-    }
-    writeln!(f, "<ul>")?;
-    lines.iter().take(MOST_ROWS).try_for_each(|line| writeln!(f, "<li>{}</li>", Text(line)))?;
-    if lines.len() > MOST_ROWS {
-        writeln!(f, "<li>and {} more, which --json lists</li>", lines.len() - MOST_ROWS)?;
-    }
-    writeln!(f, "</ul>")
 }
 
 fn tolerated(f: &mut Formatter<'_>, findings: &[Finding]) -> fmt::Result {

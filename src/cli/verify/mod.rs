@@ -4,19 +4,17 @@ mod html;
 mod outline;
 mod plot;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use self::outline::{Paragraph, not_proved, sections, served};
 use super::compute::{DeviceArgs, ResourceArgs};
 use super::merge::adapters;
 use super::output::printable;
+use super::page::{check_report, write_report};
 use super::source::SourceArgs;
 use super::{Output, Status, values};
 use crate::api::Verify;
-use crate::engine::write_whole;
-use crate::error::{AddContext, Result, ensure};
-use crate::format::check_output_file;
+use crate::error::Result;
 use crate::job::{Part, Trainer};
 use crate::verify::Report;
 
@@ -148,33 +146,6 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
         write_report(path, &html::Page(&found.report).to_string())?;
     }
     Ok(if found.passed() { Status::Success } else { Status::Differs })
-}
-
-/// Fails, before the work, if the page could not be written or would replace something else.
-fn check_report(path: &Path) -> Result<()> {
-    check_output_file(path)?;
-    // The page is written through a link.
-    let real = path.canonicalize().unwrap_or_else(|_| path.into());
-    let is_page = real
-        .extension()
-        .is_some_and(|end| end.eq_ignore_ascii_case("html") || end.eq_ignore_ascii_case("htm"));
-    ensure!(
-        !path.is_dir() && (is_page || !path.is_file() || path.metadata()?.len() == 0),
-        "--report would replace {}, which is no HTML page", path.display();
-        "give a name that ends in .html"
-    );
-    path.parent()
-        .map_or(Ok(()), fs::create_dir_all)
-        .with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// An earlier page stays until the new one is whole. A device or a pipe is written as it is.
-fn write_report(path: &Path, page: &str) -> Result<()> {
-    let written = match path.is_symlink() || (path.exists() && !path.is_file()) {
-        true => fs::write(path, page).context(path.display()),
-        false => write_whole(path, page.as_bytes()),
-    };
-    written.context("cannot write the report")
 }
 
 fn text(report: &Report) -> String {

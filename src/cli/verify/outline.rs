@@ -73,10 +73,6 @@ fn soundness(report: &Report) -> Paragraph {
 }
 
 fn settings(settings: &[Setting]) -> Paragraph {
-    let line = |Setting { name, a, b, between }: &Setting| match between {
-        Some([first, second]) => format!("{name}: {a} in {first}, {b} in {second}"),
-        None => format!("{name}: {a} in A, {b} in B"),
-    };
     let headline = match settings.len() {
         0 => "those that affect the result agree".into(),
         count => counted(count, "difference"),
@@ -85,7 +81,7 @@ fn settings(settings: &[Setting]) -> Paragraph {
         title: "settings",
         passed: settings.is_empty(),
         headline,
-        details: settings.iter().map(line).collect(),
+        details: settings.iter().map(Setting::to_string).collect(),
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::html::Text;
 use super::outline::figure;
+use crate::cli::page::Text;
 use crate::verify::{Comparison, Drift, Forward, LayerError};
 
 /// The plot's size and its margins, in pixels.

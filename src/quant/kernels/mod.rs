@@ -17,40 +17,14 @@ mod search;
 mod tests;
 
 use std::hint::black_box;
-use std::sync::LazyLock;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
-use multiversion::multiversion;
 
 pub use self::int4::Grid;
 pub use self::row::Code;
 use crate::tensor::DType;
-
-static PORTABLE: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("ZOO_SIMD").is_some_and(|simd| simd == "off"));
-
-/// Runs an `#[inline(always)]` closure with AVX2, if this CPU has it.
-#[inline(always)]
-pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    if *PORTABLE { work() } else { up_to_avx2(work) }
-}
-
-/// The same with AVX-512 too, for loops over whole rows. Those over short groups would not fill its vectors.
-#[inline(always)]
-pub fn widely_vectorized<R>(work: impl FnOnce() -> R) -> R {
-    if *PORTABLE { work() } else { up_to_avx512(work) }
-}
-
-#[multiversion(targets("x86_64+avx2"))]
-fn up_to_avx2<R, F: FnOnce() -> R>(work: F) -> R {
-    work()
-}
-
-#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
-fn up_to_avx512<R, F: FnOnce() -> R>(work: F) -> R {
-    work()
-}
+pub use crate::tensor::{vectorized, widely_vectorized};
 
 /// A type that weights are stored in.
 pub trait Float: Pod + Send + Sync {

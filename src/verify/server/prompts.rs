@@ -4,12 +4,13 @@
 //! share them: 8 prompts of 32 tokens get 32 more each, and one of 4,000 gets all 256.
 
 use crate::checkpoint::Checkpoint;
+use crate::compare::SAMPLE;
 use crate::error::{Result, ensure};
 use crate::forward::{self, Tokenizer};
 use crate::model::Tokens;
 use crate::option::SEQ_LEN;
 use crate::verify::Verify;
-use crate::verify::input::{self, Input};
+use crate::verify::input::Input;
 use crate::verify::report::Report;
 
 const GENERATED_TOKENS: usize = 256;
@@ -76,7 +77,7 @@ impl Prompts {
 fn from_sample(checkpoint: &Checkpoint, vocab: usize, length: usize, count: usize) -> Result<Vec<Vec<u32>>> {
     let tokenizer = Tokenizer::of(checkpoint)?;
     let start = tokenizer.start_ids()?;
-    let text = tokenizer.plain_ids(input::SAMPLE)?;
+    let text = tokenizer.plain_ids(SAMPLE)?;
     ensure!(length <= text.len(), "it has only {} tokens", text.len());
     Tokens::sequence([&start[..], &text].concat()).check(vocab)?;
     let piece = |index: usize| {

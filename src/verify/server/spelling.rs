@@ -7,8 +7,8 @@ use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
 
 use crate::checkpoint::Checkpoint;
+use crate::compare::tokenizer::{byte_as_char, tokens_of};
 use crate::error::{Error, Result};
-use crate::verify::tokenizer::{byte_as_char, tokens_of};
 
 /// What byte-level vocabularies write for a space, and what SentencePiece does.
 const BYTE_SPACE: char = 'Ġ';

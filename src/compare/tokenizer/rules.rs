@@ -10,9 +10,9 @@ use super::config::{TokenizerConfig, is_saved_anew};
 use super::vocabulary::FAST;
 use super::{Outcome, Sides, have_same_files, of_each};
 use crate::checkpoint::Checkpoint;
+use crate::compare::SAMPLE;
 use crate::error::{Error, Result};
 use crate::settings::shown;
-use crate::verify::input::SAMPLE;
 
 /// Texts on which the usual normalizers and patterns part.
 const UNUSUAL: [&str; 5] = [

@@ -15,7 +15,6 @@ use serde_json::Value;
 
 pub use self::vocabulary::{byte_as_char, tokens_of};
 use super::SIDES;
-use super::report::Report;
 use crate::checkpoint::Checkpoint;
 use crate::config::parse_json;
 use crate::error::{AddContext, Error, Result, ensure};
@@ -25,11 +24,13 @@ const LARGEST_FILE: usize = 256 << 20;
 
 /// What the comparison of one subject found.
 #[derive(Default)]
-struct Outcome {
-    differences: Vec<String>,
+pub struct Outcome {
+    /// Whether only one side has the subject, so that nothing was compared.
+    pub is_lone: bool,
+    pub differences: Vec<String>,
     /// Why the two may still differ.
-    doubts: Vec<String>,
-    notes: Vec<String>,
+    pub doubts: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 type Sides<'a> = [&'a Checkpoint; 2];
@@ -43,53 +44,52 @@ fn is_tokenizer_file(path: &str) -> bool {
     vocabulary::is_file(path) || config::FILES.contains(&path)
 }
 
-impl Report {
-    /// A file that was cut short, or badly edited, stops every loader.
-    pub(super) fn check_tokenizer_files(
-        &mut self,
-        side: &'static str,
-        checkpoint: &Checkpoint,
-    ) -> Result<()> {
-        for path in checkpoint.side_files.keys().filter(|path| covers(path) && path.ends_with(".json")) {
-            self.found(side, json(checkpoint, path))?;
-        }
-        Ok(())
-    }
+/// The errors of the JSON files. One that was cut short, or badly edited, stops every loader.
+pub fn unreadable(checkpoint: &Checkpoint) -> impl Iterator<Item = Error> {
+    let paths = checkpoint.side_files.keys().filter(|path| covers(path) && path.ends_with(".json"));
+    paths.filter_map(|path| json(checkpoint, path).err())
+}
 
-    pub(super) fn compare_tokenizers(&mut self, sides: Sides) -> Result<()> {
-        let has = |test: fn(&str) -> bool| sides.map(|side| side.side_files.keys().any(|path| test(path)));
-        let [in_a, in_b] = has(vocabulary::is_file);
-        if in_a != in_b {
-            self.unproved("the tokenizer", format!("{} has no tokenizer", SIDES[usize::from(in_a)]));
-        } else if has(is_tokenizer_file) == [true; 2] {
-            self.record("tokenizer", compare_files(sides))?;
-        }
-        // A side with no tokenizer has not lost its template: it is only weights.
-        if has(|path| is_tokenizer_file(path) || templates::is_file(path)) == [true; 2] {
-            self.record("chat template", templates::compare(sides))?;
-        } else if let Some(index) = sides.iter().position(|side| templates::is_in(side)) {
-            self.unproved("the chat template", format!("only {} has a chat template", SIDES[index]));
-        }
-        self.record("stop tokens", stops::compare(sides))
-    }
-
-    /// `outcome` is `None` if neither side has the subject.
-    fn record(&mut self, subject: &'static str, outcome: Result<Option<Outcome>>) -> Result<()> {
-        let outcome = match outcome {
-            Ok(None) => return Ok(()),
-            Ok(Some(outcome)) => outcome,
+/// Each subject that a side has: the tokenizer, the chat template and the stop tokens.
+pub fn compare(sides: Sides) -> Result<Vec<(&'static str, Outcome)>> {
+    let has = |test: fn(&str) -> bool| sides.map(|side| side.side_files.keys().any(|path| test(path)));
+    let lone = |why: String| Ok(Some(Outcome { is_lone: true, doubts: vec![why], ..Outcome::default() }));
+    let tokenizer = match has(vocabulary::is_file) {
+        [in_a, in_b] if in_a != in_b => lone(format!("{} has no tokenizer", SIDES[usize::from(in_a)])),
+        _ if has(is_tokenizer_file) == [true; 2] => compare_files(sides),
+        _ => Ok(None),
+    };
+    // A side with no tokenizer has not lost its template: it is only weights.
+    let template = if has(|path| is_tokenizer_file(path) || templates::is_file(path)) == [true; 2] {
+        templates::compare(sides)
+    } else {
+        let owner = sides.iter().position(|side| templates::is_in(side));
+        owner.map_or(Ok(None), |index| lone(format!("only {} has a chat template", SIDES[index])))
+    };
+    let mut subjects = Vec::new();
+    for (subject, outcome) in
+        [("tokenizer", tokenizer), ("chat template", template), ("stop tokens", stops::compare(sides))]
+    {
+        match outcome {
             Err(error) if error.is_damage() => {
-                Outcome { differences: vec![error.to_string()], ..Outcome::default() }
+                subjects
+                    .push((subject, Outcome { differences: vec![error.to_string()], ..Outcome::default() }));
             }
-            Err(error) => return Err(error),
-        };
-        self.side_files.get_or_insert_default().add(subject, outcome.differences.clone());
-        if outcome.differences.is_empty() {
-            outcome.doubts.into_iter().for_each(|doubt| self.unproved(&format!("the {subject}"), doubt));
-            outcome.notes.into_iter().for_each(|note| self.note(note));
+            outcome => subjects.extend(outcome?.map(|outcome| (subject, outcome))),
         }
-        Ok(())
     }
+    Ok(subjects)
+}
+
+/// Why a text would get other ids. Which of the tokens are special does not count.
+pub fn differences_in_ids(sides: Sides) -> Result<Vec<String>> {
+    let mut outcome = Outcome::default();
+    if !have_same_files(sides, vocabulary::is_file)? {
+        let configs = of_each(sides, config::TokenizerConfig::read)?;
+        vocabulary::compare(sides, &configs, &mut outcome)?;
+        rules::compare(sides, &configs, &mut outcome)?;
+    }
+    Ok(outcome.differences)
 }
 
 fn compare_files(sides: Sides) -> Result<Option<Outcome>> {
