@@ -42,7 +42,9 @@ def paddleformers(models, base, **settings):
     """Its arithmetic in NumPy, on each tensor. The rest of the package needs Paddle."""
     classes = {}
     for name in ("merge_method", "sparsify_method"):
-        spec = importlib.util.spec_from_file_location(name, installed("paddleformers") / f"mergekit/{name}.py")
+        spec = importlib.util.spec_from_file_location(
+            name, installed("paddleformers") / f"mergekit/{name}.py"
+        )
         with mock.patch.dict(sys.modules, paddle=types.ModuleType("paddle")):
             spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         classes |= vars(module)
@@ -55,25 +57,33 @@ def paddleformers(models, base, **settings):
     merged = {}
     for name in models[0]:
         start = base[name].float().numpy() if base else 0
-        merged[name] = torch.from_numpy(method.merge([it[name].float().numpy() - start for it in models]) + start)
+        merged[name] = torch.from_numpy(
+            method.merge([it[name].float().numpy() - start for it in models]) + start
+        )
     return merged
 
 
 def trained(base, to, seed, dtype=torch.float32, size=0.3, share=0.8):
-    """A copy in which a `share` of the values has moved, partly in a direction that all seeds have in common."""
+    """A copy in which a `share` of the values has moved, partly in a direction common to all seeds."""
     own, common = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(0)
     tensors = read_hf(base)
     for name, tensor in sorted(tensors.items()):
         if tensor.is_floating_point() and tensor.isfinite().all():
-            step = sum(torch.randn(tensor.shape, generator=it) for it in (own, common)) * tensor.float().abs().mean()
+            step = (
+                sum(torch.randn(tensor.shape, generator=it) for it in (own, common))
+                * tensor.float().abs().mean()
+            )
             step *= torch.rand(tensor.shape, generator=own) < share
             tensors[name] = (tensor.float() + size * step * (seed > 0)).to(dtype or tensor.dtype)
     return write_hf(copy_of(base, to), tensors)
 
 
 def assert_one_rounding(actual, expected, roundings=1):
-    """Sums in another order differ by a rounding of their largest terms, which the tensor's largest stands for."""
+    """Sums in another order differ by a rounding of their largest term: at most the tensor's largest."""
     assert sorted(actual) == sorted(expected)
     for name, want in expected.items():
         bound = roundings * torch.finfo(torch.float32).eps * want.abs().max()
-        assert actual[name].dtype == torch.float32 and (actual[name] - want).abs().max() <= bound, (name, (actual[name] - want).abs().max() / bound * roundings)
+        assert actual[name].dtype == torch.float32 and (actual[name] - want).abs().max() <= bound, (
+            name,
+            (actual[name] - want).abs().max() / bound * roundings,
+        )

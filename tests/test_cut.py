@@ -5,8 +5,8 @@ import re
 
 import pytest
 import torch
-import zoo as module
 
+import zoo as module
 from engine_models import engine_model
 from manual import blocks, run
 from support import assert_same, copy_of, judge, read_hf, refused, tiny, zoo, zoo_json
@@ -88,7 +88,9 @@ def test_each_listed_layer_is_itself_in_its_new_place(tmp_path, family, config, 
             assert config_of(out)[key][: len(layers)] == [values[layer] for layer in layers]
     if family == "gemma4_text":
         table = "model.embed_tokens_per_layer.weight"
-        assert torch.equal(read_hf(out)[table], read_hf(hf)[table].unflatten(1, (len(theirs), -1))[:, layers].flatten(1))
+        assert torch.equal(
+            read_hf(out)[table], read_hf(hf)[table].unflatten(1, (len(theirs), -1))[:, layers].flatten(1)
+        )
     zoo("verify", out)
 
 
@@ -97,10 +99,18 @@ def test_layers_that_no_config_can_describe_are_refused(tmp_path):
     hf = copy_of(tiny("qwen2", **windows), tmp_path / "hf", layer_types=None)
     assert config_of(cut(hf, tmp_path / "fine", "--layers=0,3"))["max_window_layers"] == 1
     refused("convert", "hf-to-hf", hf, out, "--layers=3,0", output=out, saying="sliding_window")
-    refused("convert", "hf-to-hf", tiny("deepseek_v3"), out, "--layers=3,0", output=out, saying="cannot describe")
-    for options, saying in [("--layers=5", "no layer 4"), ("--layers=0", "expected"), ("--experts=2", "no routed")]:
+    refused(
+        "convert", "hf-to-hf", tiny("deepseek_v3"), out, "--layers=3,0", output=out, saying="cannot describe"
+    )
+    for options, saying in [
+        ("--layers=5", "no layer 4"),
+        ("--layers=0", "expected"),
+        ("--experts=2", "no routed"),
+    ]:
         refused("convert", "hf-to-hf", hf, out, options, output=out, saying=saying)
-    refused("convert", "hf-to-hf", tiny("qwen3_moe"), out, "--experts=99", output=out, saying="cannot keep 99")
+    refused(
+        "convert", "hf-to-hf", tiny("qwen3_moe"), out, "--experts=99", output=out, saying="cannot keep 99"
+    )
 
 
 @pytest.mark.parametrize("scheme", ["--fp8", "--int4"])

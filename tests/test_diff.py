@@ -17,7 +17,9 @@ NORM = "model.norm.weight"
 def figures(old, new, names):
     a, b = (torch.cat([side[name].double().flatten() for name in names]) for side in (old, new))
     exact = dict(relative_change=(b - a).norm() / a.norm(), cosine=a @ b / a.norm() / b.norm())
-    return {key: pytest.approx(float(it), rel=1e-6) for key, it in exact.items()} | dict(changed=int((a != b).sum()))
+    return {key: pytest.approx(float(it), rel=1e-6) for key, it in exact.items()} | dict(
+        changed=int((a != b).sum())
+    )
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,11 @@ def step(tmp_path_factory):
     """Layer 0, the routers and one expert are frozen."""
     base = tiny("qwen3_moe", vocab_size=12000)
     new = trained(base, tmp_path_factory.mktemp("diff") / "new", 1, None, size=0.01)
-    frozen = {name: it for name, it in read_hf(base).items() if re.search(r"layers\.0\.|\.gate\.|2\.mlp\.experts\.3", name)}
+    frozen = {
+        name: it
+        for name, it in read_hf(base).items()
+        if re.search(r"layers\.0\.|\.gate\.|2\.mlp\.experts\.3", name)
+    }
     return base, write_hf(new, read_hf(new) | frozen), frozen
 
 
@@ -46,9 +52,13 @@ def test_each_figure_is_pytorchs_and_the_largest_comes_first(step, tmp_path):
         sizes = [group["relative_change"] for group in found[kind]]
         assert sizes == sorted(sizes, reverse=True) and sizes
     assert found["total"] | figures(old, new, list(old)) == found["total"]
-    assert set(frozen) <= set(found["unchanged"]) == {name for name in old if torch.equal(old[name], new[name])}
+    assert (
+        set(frozen) <= set(found["unchanged"]) == {name for name in old if torch.equal(old[name], new[name])}
+    )
     assert (found["roles"][-1]["name"], found["roles"][-1]["changed_share"]) == ("router", 0)
-    assert zoo_json("diff", base, model, "--threads=1", "--max-memory=100KB")["unchanged"] == found["unchanged"]
+    assert (
+        zoo_json("diff", base, model, "--threads=1", "--max-memory=100KB")["unchanged"] == found["unchanged"]
+    )
 
     text = zoo("diff", base, model).stdout
     assert "1 layer did not move: layer 0" in text and "1 role did not move: router" in text
@@ -67,7 +77,9 @@ def test_all_else_that_differs_is_listed_and_no_failure(tmp_path):
     assert_documented("diff", found)
     assert_documented("A change", *found["tensors"])
     assert [(it["name"], it["not_finite"]) for it in found["tensors"]] == [(NORM, 2)]
-    assert found["only_in_b"] == ["value_head.weight"] and "model.layers.3.mlp.gate.weight" in found["only_in_a"]
+    assert (
+        found["only_in_b"] == ["value_head.weight"] and "model.layers.3.mlp.gate.weight" in found["only_in_a"]
+    )
     assert "model.layers.0.mlp.gate.weight" in found["other_shape"]
     assert {"rms_norm_eps", "num_hidden_layers"} <= {it["name"] for it in found["settings"]}
     assert "17" in found["side_files"][0]
@@ -81,7 +93,10 @@ def test_the_page_has_a_cell_for_each_module_and_expert_and_names_stay_text(step
         write_hf(side, read_hf(side) | {name: torch.full([2], float(value))})
     assert "\x1b" not in zoo("diff", *sides, "--report", tmp_path / "page.html").stdout
     tags, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attrs: tags.append((tag, dict(attrs))), texts.append
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attrs: tags.append((tag, dict(attrs))),
+        texts.append,
+    )
     parser.feed((tmp_path / "page.html").read_text())
     assert not {"script", "b"} & {tag for tag, _ in tags} and any('<script>alert("x")' in it for it in texts)
     cells = [attrs["class"] for tag, attrs in tags if tag == "rect"]

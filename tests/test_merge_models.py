@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -42,18 +43,24 @@ def options_of(parameters):
     options = []
     for name, value in parameters.items():
         flag = name.replace("_", "-")
-        options.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+        options.append(
+            f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}"
+        )
     return options
 
 
 def both(folder, method, base, others, *options, **parameters):
     """zoo's merge and mergekit's."""
-    # In f32, mergekit's own norms are off by tens of roundings.
-    dtype = "float64" if method in ("slerp", "model_stock") else "float32"
+    # In f32, mergekit's own norms are off by up to tens of roundings.
+    dtype = "float64" if method in ("slerp", "model_stock") or parameters.get("rescale") else "float32"
     weights = WEIGHTS[: len(others)] if method not in ("slerp", "model_stock", "ram") else []
     listed = [dict(model=model, parameters=dict(weight=w)) for model, w in zip(others, WEIGHTS, strict=False)]
     recipe = dict(merge_method=method, base_model=base, models=listed, parameters=parameters, dtype=dtype)
-    options = [*options, *[f"--base={base}"] * bool(base), *[f"--weights={str(weights)[1:-1]}"] * bool(weights)]
+    options = [
+        *options,
+        *[f"--base={base}"] * bool(base),
+        *[f"--weights={str(weights)[1:-1]}"] * bool(weights),
+    ]
     ours = merged(folder, *others, f"--method={method}", *options_of(parameters), *options)
     return ours, mergekit(recipe, folder / "theirs", random_seed=12345)
 
@@ -80,7 +87,9 @@ DETERMINISTIC = [
 
 
 @pytest.mark.parametrize("method, parameters", DETERMINISTIC, ids=str)
-def test_a_method_is_mergekits(tmp_path, models, method, parameters):
+def test_a_method_is_mergekits(tmp_path, models, method, parameters, monkeypatch):
+    # Even in f32, two magnitudes at a threshold can be equal, and mergekit leaves their order open.
+    monkeypatch.setattr(torch, "sort", partial(torch.sort, stable=True))
     base, others = None if method == "linear" else models[0], models[1 : 2 if method == "slerp" else 4]
     ours, theirs = both(tmp_path, method, base, others, **parameters)
     assert_one_rounding(ours, theirs)
@@ -124,7 +133,10 @@ def test_a_random_method_has_mergekits_statistics(tmp_path, models, method):
     # 12,000 rows: a share has a standard error of 0.0045.
     assert (statistics(ours, base, model) - statistics(theirs, base, model)).abs().max() < 0.03
     shutil.rmtree(tmp_path / "theirs")
-    changes = [it[EMBEDDING] - read_hf(base)[EMBEDDING] for it in both(tmp_path, method, base, models[1:], density=0.4)]
+    changes = [
+        it[EMBEDDING] - read_hf(base)[EMBEDDING]
+        for it in both(tmp_path, method, base, models[1:], density=0.4)
+    ]
     for measure in (torch.std, lambda it: (it == 0).float().mean(), lambda it: (it > 0).float().mean()):
         assert float(measure(changes[0])) == pytest.approx(float(measure(changes[1])), rel=0.015)
 
@@ -138,13 +150,26 @@ def test_a_random_method_has_mergekits_statistics(tmp_path, models, method):
         ("ties --weights=1,3", dict(merge_type="ties", sparsify_type="trim", weight_list=[1, 3])),
         (
             "ties --elect=count --density=0.25 --no-rescale",
-            dict(merge_type="ties", sparsify_type="trim", ties_elect_type="count", reserve_p=0.25, rescale=False),
+            dict(
+                merge_type="ties",
+                sparsify_type="trim",
+                ties_elect_type="count",
+                reserve_p=0.25,
+                rescale=False,
+            ),
         ),
     ],
 )
 def test_a_method_is_paddleformers(tmp_path, models, options, settings, with_base):
     base = models[0] if with_base else None
-    ours = merged(tmp_path, *models[1:3], "--conventions=paddle", "--method", *options.split(), *[f"--base={base}"] * with_base)
+    ours = merged(
+        tmp_path,
+        *models[1:3],
+        "--conventions=paddle",
+        "--method",
+        *options.split(),
+        *[f"--base={base}"] * with_base,
+    )
     assert_one_rounding(ours, paddleformers(models[1:3], base, **settings), 4)
 
 
@@ -182,11 +207,24 @@ def test_the_real_pair(tmp_path, smollm2, method, parameters):
 
 @pytest.mark.parametrize("method", ["ties", "della", "model_stock"])
 def test_the_bytes_depend_on_the_seed_and_on_nothing_else(tmp_path, models, method):
-    inputs = [*models[1:], f"--base={models[0]}", f"--method={method}", *["--density=0.5"] * (method != "model_stock")]
+    inputs = [
+        *models[1:],
+        f"--base={models[0]}",
+        f"--method={method}",
+        *["--density=0.5"] * (method != "model_stock"),
+    ]
     expected = merged(tmp_path, *inputs)
     assert_same(merged(tmp_path, *inputs, "--threads=7", "--max-memory=100KB"), expected)
     for part in (2, 0, 1):
-        zoo("merge", "models", *inputs, tmp_path / "parts", f"--part={part}/3", "--no-sync", env={"ZOO_SIMD": "off"})
+        zoo(
+            "merge",
+            "models",
+            *inputs,
+            tmp_path / "parts",
+            f"--part={part}/3",
+            "--no-sync",
+            env={"ZOO_SIMD": "off"},
+        )
     assert_same(read_hf(tmp_path / "parts"), expected)
 
     zoo("convert", "hf-to-dist", models[1], tmp_path / "dist", "--tp=2")
@@ -211,7 +249,9 @@ def saves(folder, hf, sizes):
 
 def mean_of(models, weights, dtype=None):
     tensors = [read_hf(model) for model in models]
-    total = {name: sum(w * it[name].float() for w, it in zip(weights, tensors, strict=True)) for name in tensors[0]}
+    total = {
+        name: sum(w * it[name].float() for w, it in zip(weights, tensors, strict=True)) for name in tensors[0]
+    }
     return {name: (it / sum(weights)).to(dtype or tensors[0][name].dtype) for name, it in total.items()}
 
 
@@ -222,10 +262,18 @@ def test_a_runs_saves_are_averaged_and_quantized_in_one_pass(tmp_path):
     assert_same(merged(tmp_path, run, "--last=3"), mean_of(steps[1:], [1, 1, 1]))
     for scheme in (["--int4", "--group-size=32", "--quant-method=minmax"], ["--fp8", "--strategy=tensor"]):
         zoo("merge", "models", *steps[1:], tmp_path / "mean", "--force")
-        zoo("quantize", tmp_path / "mean", tmp_path / "apart", "--force", *[it.replace("quant-", "") for it in scheme])
+        zoo(
+            "quantize",
+            tmp_path / "mean",
+            tmp_path / "apart",
+            "--force",
+            *[it.replace("quant-", "") for it in scheme],
+        )
         assert_same(merged(tmp_path, run, "--last=3", *scheme), read_hf(tmp_path / "apart"))
     assert_same(merged(tmp_path, run, "--last=3", "--ema=0.5"), mean_of(steps[1:], [0.25, 0.5, 1]))
-    refused("merge", "models", run, tmp_path / "no", "--last=5", output=tmp_path / "no", saying="4 finished saves")
+    refused(
+        "merge", "models", run, tmp_path / "no", "--last=5", output=tmp_path / "no", saying="4 finished saves"
+    )
 
     zoo("merge", "models", run, tmp_path / "next", "--last=3", "--trainer=megatron", "--ep=2")
     judge(tmp_path / "mean", tmp_path / "next", "--ep", 2)
@@ -260,10 +308,15 @@ def test_quantized_and_stacked_experts_merge_as_their_values(tmp_path, method):
 def test_a_tied_head_stays_tied_and_an_unknown_family_merges(tmp_path):
     base = tiny("llama", tie_word_embeddings=True)
     other = trained(base, tmp_path / "other", 1, None)
-    stored = write_hf(copy_of(base, tmp_path / "stored"), read_hf(base) | {"lm_head.weight": read_hf(base)[EMBEDDING]})
+    stored = write_hf(
+        copy_of(base, tmp_path / "stored"), read_hf(base) | {"lm_head.weight": read_hf(base)[EMBEDDING]}
+    )
     result = merged(tmp_path, other, "--base", stored, "--method=dare_linear", "--density=0.5")
     assert torch.equal(result["lm_head.weight"], result[EMBEDDING])
-    odd = [copy_of(model, tmp_path / f"odd-{index}", model_type="okapi") for index, model in enumerate([base, other])]
+    odd = [
+        copy_of(model, tmp_path / f"odd-{index}", model_type="okapi")
+        for index, model in enumerate([base, other])
+    ]
     assert_same(merged(tmp_path, *odd), mean_of([base, other], [1, 1]))
 
 
@@ -294,7 +347,9 @@ def test_models_that_differ_are_refused_with_the_difference(tmp_path):
     table = next(name for name in tensors if "tid2eid" in name)
     other = write_hf(copy_of(hashed, tmp_path / "table"), tensors | {table: tensors[table].roll(1, 0)})
     is_refused(hashed, other, saying=table)
-    assert torch.equal(merged(tmp_path, hashed, trained(hashed, tmp_path / "same", 1, None))[table], tensors[table])
+    assert torch.equal(
+        merged(tmp_path, hashed, trained(hashed, tmp_path / "same", 1, None))[table], tensors[table]
+    )
 
 
 def test_a_nan_is_refused_and_an_open_bound_is_kept(tmp_path):
@@ -304,7 +359,9 @@ def test_a_nan_is_refused_and_an_open_bound_is_kept(tmp_path):
         return write_hf(copy_of(tiny("qwen3"), tmp_path / name), tensors)
 
     ties = ["--method=ties", "--density=0.5", "--base"]
-    said = zoo("merge", "models", with_value("nan", torch.nan), *ties, tiny("qwen3"), tmp_path / "no", status=2)
+    said = zoo(
+        "merge", "models", with_value("nan", torch.nan), *ties, tiny("qwen3"), tmp_path / "no", status=2
+    )
     assert "model.norm.weight" in said.stderr and not (tmp_path / "no").exists()
     first, second = with_value("a", -torch.inf), with_value("b", -torch.inf)
     assert_same(merged(tmp_path, first, *ties, second), read_hf(first))
@@ -344,7 +401,10 @@ def test_no_input_is_replaced(tmp_path, models):
 
 
 def test_the_manual(tmp_path):
-    base = copy_of(tiny("qwen3", hidden_size=128, intermediate_size=128, head_dim=32, num_attention_heads=4), tmp_path / "base")
+    base = copy_of(
+        tiny("qwen3", hidden_size=128, intermediate_size=128, head_dim=32, num_attention_heads=4),
+        tmp_path / "base",
+    )
     saves(tmp_path, base, ["--tp=1"] * 3)
     for seed, name in enumerate(["math", "code"], 1):
         trained(base, tmp_path / name, seed, None)

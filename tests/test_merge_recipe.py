@@ -79,7 +79,9 @@ def merged(folder, text):
 @pytest.mark.parametrize("text", [SLERP, TIES, STACKED, SHIFTED], ids=["slerp", "ties", "stacked", "shifted"])
 def test_a_recipe_is_mergekits(tmp_path, text):
     ours, said = merged(tmp_path, text)
-    assert_one_rounding(ours, mergekit(yaml.safe_load(text), tmp_path / "theirs"))
+    # In f32, mergekit's own norms are not within a rounding.
+    recipe = yaml.safe_load(text) | (dict(dtype="float64") if text == SLERP else {})
+    assert_one_rounding(ours, mergekit(recipe, tmp_path / "theirs"))
     configs = [json.loads((tmp_path / it / "config.json").read_text()) for it in ("out", "theirs")]
     assert configs[0]["num_hidden_layers"] == configs[1]["num_hidden_layers"]
     assert "warning" not in said
@@ -105,7 +107,9 @@ def test_a_file_as_people_save_it(tmp_path):
 
 
 def test_what_has_no_effect_is_named(tmp_path):
-    _, said = merged(tmp_path, SLERP.replace("filter: mlp", "filter: mpl").replace("  t:", "  density: 0.5\n  t:"))
+    _, said = merged(
+        tmp_path, SLERP.replace("filter: mlp", "filter: mpl").replace("  t:", "  density: 0.5\n  t:")
+    )
     assert "slerp does not read density" in said and "the filter mpl" in said
 
 
@@ -139,4 +143,6 @@ def test_what_has_no_effect_is_named(tmp_path):
 )
 def test_what_zoo_does_not_implement_is_refused_by_name(tmp_path, text, saying):
     (tmp_path / "recipe.yaml").write_text(text)
-    refused("merge", "recipe", tmp_path / "recipe.yaml", tmp_path / "out", output=tmp_path / "out", saying=saying)
+    refused(
+        "merge", "recipe", tmp_path / "recipe.yaml", tmp_path / "out", output=tmp_path / "out", saying=saying
+    )

@@ -14,10 +14,10 @@ use crate::job::{Delta, DeltaFormat, Input, Step};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Write what changed from one version of a model to the next
-    Make(MakeArgs),
+    Make(Box<MakeArgs>),
     /// Write the model that a base becomes under some deltas
     #[command(override_usage = "zoo delta apply <BASE> <DELTA>... <DST> [OPTIONS]")]
-    Apply(ApplyArgs),
+    Apply(Box<ApplyArgs>),
 }
 
 #[derive(clap::Args)]
@@ -63,8 +63,9 @@ pub struct ApplyArgs {
 
 pub fn run(command: Command, output: &Output) -> Result<Status> {
     match command {
-        Command::Make(args) => make(args, output),
-        Command::Apply(ApplyArgs { base, paths: mut deltas, reading, export, write }) => {
+        Command::Make(args) => make(*args, output),
+        Command::Apply(args) => {
+            let ApplyArgs { base, paths: mut deltas, reading, export, write } = *args;
             let dst = deltas.pop().filter(|_| !deltas.is_empty()).context("DST is missing")?;
             let job = export.job(&write, reading.of(&base), &dst, Vec::new()).then(Step::Patch(deltas));
             account::print(&write.run(&job, output, Input::locate)?, None, output)

@@ -35,8 +35,9 @@ def case_send(bench: Bench) -> None:
     found = json.loads(timed(command).stdout.splitlines()[-1])
     for scheme, times in found["schemes"].items():
         for way, limit in [("to_hf", 1.0 if scheme == "bf16" else 0.5), ("adapter", None)]:
-            share = times["bytes"] / statistics.median(times[way]) / found["copy_rate"]
-            note = f"{statistics.median(times[way]) * 1e3:.1f} against {statistics.median(times['slime']) * 1e3:.1f} ms"
+            ours, theirs = statistics.median(times[way]), statistics.median(times["slime"])
+            share = times["bytes"] / ours / found["copy_rate"]
+            note = f"{ours * 1e3:.1f} against {theirs * 1e3:.1f} ms"
             note += f"; {share:.0%} of a copy's {found['copy_rate'] / 1e12:.2f} TB/s" * (scheme != "bf16")
             bench.record(
                 compared(

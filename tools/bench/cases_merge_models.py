@@ -40,15 +40,33 @@ def case_methods(bench: Bench) -> None:
         bench.against(f"dense: {method} of three", ours, "cp -r", copy, limit, bench.memory_limit_mib)
         if (MERGEKIT / "mergekit").exists():
             paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(MERGEKIT)]))
-            theirs: Command = ["env", f"PYTHONPATH={paths}", sys.executable, "-m", "mergekit.scripts.run_yaml"]
+            theirs: Command = [
+                "env",
+                f"PYTHONPATH={paths}",
+                sys.executable,
+                "-m",
+                "mergekit.scripts.run_yaml",
+            ]
             peer = bench.run([*theirs, file, bench.out, "--no-copy-tokenizer", "--quiet"])
             note = f"its {peer.peak_mib:.0f} MiB"
-            bench.record(compared(f"dense: {method} of three", "mergekit", [(peer, bench.run(ours))], 0.2, None, note))
+            bench.record(
+                compared(f"dense: {method} of three", "mergekit", [(peer, bench.run(ours))], 0.2, None, note)
+            )
 
 
 def case_diff(bench: Bench) -> None:
     base, model = versions(bench, 2)
     same = bench.derived([bench.zoo, "convert", "hf-to-hf", base, bench.out, "--no-sync"])
     for name, other in [("all moved", model), ("none moved", same)]:
-        verify: Command = ["sh", "-c", '"$@"; [ $? -le 1 ]', "sh", bench.zoo, "verify", base, other, "--weights-only"]
+        verify: Command = [
+            "sh",
+            "-c",
+            '"$@"; [ $? -le 1 ]',
+            "sh",
+            bench.zoo,
+            "verify",
+            base,
+            other,
+            "--weights-only",
+        ]
         bench.against(f"dense: diff, {name}", [bench.zoo, "diff", base, other], "verify", verify, 1.5)

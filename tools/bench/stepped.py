@@ -1,4 +1,4 @@
-"""Copies a bf16 model and changes a share of its values, as training does: stepped.py OLD NEW SHARE [SEED]."""
+"""Copies a bf16 model with a share of its values changed: stepped.py OLD NEW SHARE [SEED]."""
 
 import shutil
 import sys

@@ -32,6 +32,8 @@ def layer_outputs(folder: Path, tokens: list[int]) -> tuple[list[torch.Tensor], 
     """The hidden states after each layer, and the logits."""
     model, outputs = load(folder), []
     for layer in decoder_layers(model):
-        layer.register_forward_hook(lambda _, __, it: outputs.append((it[0] if type(it) is tuple else it).clone()))
+        layer.register_forward_hook(
+            lambda _, __, it: outputs.append((it[0] if type(it) is tuple else it).clone())
+        )
     logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
     return outputs, logits

@@ -28,7 +28,7 @@ fn every_bf16_gets_its_nearest_e4m3_on_both_paths() {
     let inputs: Vec<bf16> = every_bf16().collect();
     let (mut portable, mut wide) = (vec![0; inputs.len()], vec![0; inputs.len()]);
     e4m3::encode_scaled::<bf16, f32>(&inputs, 1.0, &mut portable);
-    up_to_avx2(
+    vectorized(
         #[inline(always)]
         || e4m3::encode_scaled::<bf16, f32>(&inputs, 1.0, &mut wide),
     );
