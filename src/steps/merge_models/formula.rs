@@ -55,7 +55,7 @@ pub enum Combination {
 /// A formula with the factors that it needs from a first pass.
 struct Merger {
     formula: Formula,
-    factors: Pass<BTreeMap<usize, Vec<f64>>, Vec<f32>>,
+    factors: Pass<BTreeMap<usize, Vec<f64>>, Vec<f64>>,
 }
 
 impl Formula {
@@ -83,27 +83,18 @@ impl Formula {
     }
 
     /// Turns the batch's base into the result.
-    fn merge(&self, batch: &mut Batch, factors: Option<&[f32]>) -> Result<()> {
+    fn merge(&self, batch: &mut Batch, factors: Option<&[f64]>) -> Result<()> {
         let of_row =
             (self.vectors.by_rows && self.combination == Combination::Stock).then(|| stock(&products(batch)));
         self.thin(batch)?;
-        if let Some(factors) = of_row.as_deref().or(factors) {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for (values, factor) in batch.vectors().zip(factors) {
-                        values.iter_mut().for_each(|value| *value *= factor);
-                    }
-                },
-            );
-        }
+        let factors = of_row.as_deref().or(factors).unwrap_or_default();
         let len = batch.base.len();
         let mut room = Scratch::<f32>::new(5 * len);
         let (change, room) = room.split_at_mut(len);
         vectorized(
             #[inline(always)]
             || {
-                self.combine(batch, change, room);
+                self.combine(batch, factors, change, room);
                 batch.base.iter_mut().zip(&*change).for_each(|(base, change)| *base += change * self.lambda);
             },
         );
@@ -112,7 +103,17 @@ impl Formula {
     }
 
     #[inline(always)]
-    fn combine(&self, batch: &mut Batch, sums: &mut [f32], room: &mut [f32]) {
+    fn combine(&self, batch: &mut Batch, factors: &[f64], sums: &mut [f32], room: &mut [f32]) {
+        if let (Combination::Arc { .. }, [first, second]) = (self.combination, factors) {
+            // In f32, the factors and the products would each add a rounding.
+            for ((sum, a), b) in sums.iter_mut().zip(batch.vector(0)).zip(batch.vector(1)) {
+                *sum = (first * f64::from(*a) + second * f64::from(*b)) as f32;
+            }
+            return;
+        }
+        for (values, factor) in batch.vectors().zip(factors) {
+            values.iter_mut().for_each(|value| *value *= *factor as f32);
+        }
         let (terms, len) = (batch.vectors().zip(self.terms.iter().map(|term| term.weight)), sums.len());
         sums.fill(0.0);
         match self.combination {
@@ -166,7 +167,7 @@ impl Formula {
 
 impl Merger {
     /// A factor on each thinned vector, if the formula needs sums over the whole tensor.
-    fn factors(&self) -> Result<Option<&[f32]>> {
+    fn factors(&self) -> Result<Option<&[f64]>> {
         let formula = &self.formula;
         let norms =
             |batch: &mut Batch| Vec::from_iter(batch.vectors().map(|it| sum_over(it, it, |a, _| a.abs())));
@@ -182,7 +183,7 @@ impl Merger {
                     let factor = |(before, after): (&f64, &f64)| {
                         if before.min(*after) < 1e-7 { 1.0 } else { before / after }
                     };
-                    before.iter().zip(after).map(|norms| factor(norms) as f32).collect()
+                    before.iter().zip(after).map(factor).collect()
                 },
             )?,
             _ => return Ok(None),
@@ -192,8 +193,8 @@ impl Merger {
     fn of_sums(
         &self,
         sums: impl Fn(&mut Batch) -> Result<Vec<f64>>,
-        factors: impl Fn(&[f64]) -> Vec<f32>,
-    ) -> Result<&[f32]> {
+        factors: impl Fn(&[f64]) -> Vec<f64>,
+    ) -> Result<&[f64]> {
         let vectors = &self.formula.vectors;
         let add = |totals: &mut Vec<f64>, sums: Vec<f64>| {
             totals.resize(sums.len(), 0.0);
@@ -223,16 +224,16 @@ fn products(batch: &mut Batch) -> Vec<f64> {
     (0..count * count).map(|at| product(at / count, at % count)).collect()
 }
 
-fn arc(products: &[f64], t: f64) -> Vec<f32> {
+fn arc(products: &[f64], t: f64) -> Vec<f64> {
     let norm = |square: f64| if square.sqrt() > 1e-8 { square.sqrt() } else { 1.0 };
     let cosine = products[1] / norm(products[0]) / norm(products[3]);
     let angle = cosine.acos();
     let factor =
         |share: f64| if cosine.abs() > NEARLY_PARALLEL { share } else { (share * angle).sin() / angle.sin() };
-    vec![factor(1.0 - t) as f32, factor(t) as f32]
+    vec![factor(1.0 - t), factor(t)]
 }
 
-fn stock(products: &[f64]) -> Vec<f32> {
+fn stock(products: &[f64]) -> Vec<f64> {
     let count = products.len().isqrt();
     let norm = |index: usize| products[index * count + index].sqrt();
     let cosine =
@@ -241,5 +242,5 @@ fn stock(products: &[f64]) -> Vec<f32> {
     let mean = pairs.map(cosine).sum::<f64>() / (count * (count - 1) / 2) as f64;
     // Vectors that cancel out give no estimate, and the base stays.
     let spread = 1.0 + (count - 1) as f64 * mean;
-    vec![if spread.abs() < 1e-6 { 0.0 } else { (mean / spread) as f32 }; count]
+    vec![if spread.abs() < 1e-6 { 0.0 } else { mean / spread }; count]
 }
