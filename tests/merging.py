@@ -57,9 +57,9 @@ def paddleformers(models, base, **settings):
     merged = {}
     for name in models[0]:
         start = base[name].float().numpy() if base else 0
-        merged[name] = torch.from_numpy(
-            method.merge([it[name].float().numpy() - start for it in models]) + start
-        )
+        # In f64, so that its own roundings do not count as zoo's.
+        vectors = [(it[name].float().numpy() - start).astype("f8") for it in models]
+        merged[name] = torch.from_numpy(method.merge(vectors) + start)
     return merged
 
 
@@ -78,12 +78,9 @@ def trained(base, to, seed, dtype=torch.float32, size=0.3, share=0.8):
     return write_hf(copy_of(base, to), tensors)
 
 
-def assert_one_rounding(actual, expected, roundings=1):
+def assert_one_rounding(actual, expected, steps=1):
     """Sums in another order differ by a rounding of their largest term: at most the tensor's largest."""
     assert sorted(actual) == sorted(expected)
     for name, want in expected.items():
-        bound = roundings * torch.finfo(torch.float32).eps * want.abs().max()
-        assert actual[name].dtype == torch.float32 and (actual[name] - want).abs().max() <= bound, (
-            name,
-            (actual[name] - want).abs().max() / bound * roundings,
-        )
+        roundings = (actual[name] - want).abs().max() / torch.finfo(torch.float32).eps
+        assert actual[name].dtype == torch.float32 and roundings <= steps * want.abs().max(), name

@@ -170,7 +170,9 @@ def test_a_method_is_paddleformers(tmp_path, models, options, settings, with_bas
         *options.split(),
         *[f"--base={base}"] * with_base,
     )
-    assert_one_rounding(ours, paddleformers(models[1:3], base, **settings), 4)
+    # A rescaled vector is rounded before it is summed.
+    is_rescaled = settings["merge_type"] == "ties" and settings.get("rescale", True)
+    assert_one_rounding(ours, paddleformers(models[1:3], base, **settings), steps=1 + is_rescaled)
 
 
 @pytest.mark.parametrize("method, thinning", [("dare_linear", "dare"), ("della_linear", "magprune")])
@@ -203,6 +205,21 @@ def test_the_real_pair(tmp_path, smollm2, method, parameters):
         assert_same_but_for_ties(ours, theirs, base)
     else:
         assert_one_rounding(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options, settings",
+    [
+        ("linear --weights=1,3", dict(merge_type="linear", weight_list=[1, 3])),
+        ("slerp --t=0.3", dict(merge_type="slerp", slerp_alpha=0.3)),
+        ("ties --no-rescale", dict(merge_type="ties", sparsify_type="trim", rescale=False)),
+    ],
+)
+def test_the_real_pair_under_paddles_conventions(tmp_path, smollm2, options, settings):
+    pair = [download("HuggingFaceTB/SmolLM2-135M"), smollm2]
+    ours = merged(tmp_path, *pair, "--dtype=f32", "--conventions=paddle", "--method", *options.split())
+    assert_one_rounding(ours, paddleformers(pair, None, **settings))
 
 
 @pytest.mark.parametrize("method", ["ties", "della", "model_stock"])
