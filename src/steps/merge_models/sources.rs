@@ -118,7 +118,7 @@ pub fn check_same_names(sides: [&Tensors; 2], paths: [&Path; 2]) -> Result<()> {
         ensure!(
             alone.is_empty(),
             "{} has {}, and {} does not", paths[ours].display(), some_of(alone), paths[theirs].display();
-            "{ADD_MISSING} completes a trainer's checkpoint from its origin, and `zoo merge mtp --strip` takes MTP layers out"
+            "{ADD_MISSING} completes a trainer's checkpoint from its origin; or strip the MTP layers from the models that have them"
         );
     }
     Ok(())
