@@ -1,4 +1,4 @@
-// Causal attention in bf16 on the tensor cores, with a running softmax, so that no score reaches memory.
+// Attention in bf16 on the tensor cores, with a running softmax, so that no score reaches memory.
 //
 // KEY_SIZE and VALUE_SIZE are multiples of 16. A block takes 64 * STRIPS queries of one head, and a
 // warp STRIPS strips of 16. Values arrive while the keys are in use, and the next keys while the values are.
@@ -8,15 +8,19 @@ constexpr int QUERIES = 64 * STRIPS, KEYS = 64;
 constexpr float LOG2_E = 1.44269504f;
 
 // `scale` is positive, and a `cap` of 0 stands for none.
+// It is causal unless RANGED. Then `ranges` has each position's first key and the end of its keys. After
+// those come two such pairs for each block of queries: the keys that any of them sees, and those that all see.
 // Blocks run over heads and sequences along x, and the longest rows come first.
 KERNEL __launch_bounds__(THREADS)
     attend(const Half* __restrict__ queries COUNT(gridDim.x * length * KEY_SIZE),
            const Half* __restrict__ keys_values
                COUNT(gridDim.x / query_heads * length * key_heads * (KEY_SIZE + VALUE_SIZE)),
            Half* __restrict__ out COUNT(gridDim.x * length * VALUE_SIZE), int query_heads, int key_heads, int length,
-           float scale, float cap, int window, const float* sinks COUNT_OR_NULL(query_heads))
+           float scale, float cap, int window, const float* sinks COUNT_OR_NULL(query_heads),
+           const unsigned* __restrict__ ranges COUNT(RANGED * (2 * length + 4 * gridDim.y)))
     REQUIRES(blockDim.x == 128, gridDim.x % query_heads == 0, query_heads % key_heads == 0,
-             (gridDim.y - 1) * 64 * STRIPS < length, KEY_SIZE % 16 == 0, VALUE_SIZE % 16 == 0, 0 < window) {
+             (gridDim.y - 1) * 64 * STRIPS < length, KEY_SIZE % 16 == 0, VALUE_SIZE % 16 == 0, 0 < window,
+             ranges.max <= length) {
     DYNAMIC_SHARED(shared);
     const Tile<QUERIES, KEY_SIZE> query_tile = {shared_address(shared)};
     const Tile<KEYS, KEY_SIZE> key_tile = {query_tile.address + query_tile.BYTES};
@@ -27,7 +31,9 @@ KERNEL __launch_bounds__(THREADS)
     const int first_query = (gridDim.y - 1 - blockIdx.y) * QUERIES, warp_row = threadIdx.x / 32 * 16 * STRIPS;
     const int stride = key_heads * (KEY_SIZE + VALUE_SIZE);
     keys_values += first_row * stride + head / (query_heads / key_heads) * (KEY_SIZE + VALUE_SIZE);
-    const int begin = max(first_query - window + 1, 0) / KEYS * KEYS, end = min(first_query + QUERIES, length);
+    const unsigned* of_block = ranges + 2 * length + first_query / QUERIES * 4;
+    const int begin = (RANGED ? (int)of_block[0] : max(first_query - window + 1, 0)) / KEYS * KEYS;
+    const int end = RANGED ? (int)of_block[1] : min(first_query + QUERIES, length);
 
     queries += ((first_row + first_query) * query_heads + head) * KEY_SIZE;
     query_tile.fetch(queries, query_heads * KEY_SIZE, length - first_query);
@@ -85,7 +91,17 @@ KERNEL __launch_bounds__(THREADS)
         }
 
         const int ahead = first_query + warp_row - first_key;
-        if (ahead < KEYS - 1 || ahead + 16 * STRIPS > window) {
+        if (RANGED && (first_key < (int)of_block[2] || first_key + KEYS > (int)of_block[3])) {
+#pragma unroll
+            for (int i = 0; i < 2 * STRIPS; i++) {
+                const unsigned* own = ranges + 2 * min(first_query + warp_row + 8 * i + lane / 4, length - 1);
+                const unsigned first = first_key + lane % 4 * 2 - own[0], count = own[1] - own[0];
+#pragma unroll
+                for (int j = 0; j < KEYS / 4; j++)
+                    if (first + j / 2 * 8 + j % 2 >= count) scores[i / 2][j / 2][i % 2 * 2 + j % 2] = -INFINITE;
+            }
+        }
+        if (!RANGED && (ahead < KEYS - 1 || ahead + 16 * STRIPS > window)) {
 #pragma unroll
             for (int i = 0; i < STRIPS * KEYS / 2; i++) {
                 const int strip = i / (KEYS / 2), n = i / 4 % (KEYS / 8), part = i % 4;
@@ -138,7 +154,7 @@ KERNEL __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < 2 * STRIPS; i++) {
         const int strip = i / 2, half = i % 2, query = first_query + warp_row + 8 * i + lane / 4;
-        const float factor = 1.0f / sum_across(4, totals[strip][half]);
+        const float total = sum_across(4, totals[strip][half]), factor = total == 0.0f ? 0.0f : 1.0f / total;
         if (query >= length) continue;
         unsigned* pairs = (unsigned*)(out + ((first_row + query) * query_heads + head) * VALUE_SIZE) + lane % 4;
 #pragma unroll

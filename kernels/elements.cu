@@ -61,6 +61,16 @@ KERNEL add(Element* x COUNT(count), const Element* y COUNT(count), Index count) 
     store_eight(x + at, count - at, sum);
 }
 
+KERNEL apply_activation(const Element* x COUNT(count), Element* out COUNT(count), Index count, int activation) {
+    const Index at = thread_index() * 8;
+    if (at >= count) return;
+    float values[8];
+    load_eight(x + at, count - at, values);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] = activate(activation, values[i]);
+    store_eight(out + at, count - at, values);
+}
+
 // Each gate serves `spread` neighbouring elements.
 KERNEL gate(Element* x COUNT(count), const Element* gates COUNT(count / spread), Index count, int spread,
             int activation)

@@ -1,15 +1,14 @@
-// Norms, RoPE and selections, on row-major matrices of any width.
+// Norms, modulation, RoPE and selections, on row-major matrices of any width.
 #include "matrix.cuh"
 
-// `lanes` threads take each run of `size` elements. With a bias it is LayerNorm.
-KERNEL normalize(const Element* x COUNT(runs * size), Element* out COUNT(runs * size), Index runs, int size, int lanes,
-                 const float* scale COUNT(size), const float* bias COUNT_OR_NULL(size), float epsilon)
-    REQUIRES(0 < lanes, lanes <= blockDim.x) {
-    const Index run = thread_index() / lanes;
-    const int first = threadIdx.x % lanes * 8, end = run < runs ? size : 0;
-    x += run * size, out += run * size;
+struct Moments {
+    float mean, inverse_rms;
+};
+
+// Of a run of `size` elements, of which this thread takes every `lanes`-th eight from `first` to `end`.
+INLINE Moments moments(const Element* x, int size, int lanes, int first, int end, bool centred, float epsilon) {
     float values[8], mean = 0.0f, squares = 0.0f;
-    if (bias) {
+    if (centred) {
         for (int at = first; at < end; at += lanes * 8) {
             load_eight(x + at, size - at, values);
 #pragma unroll
@@ -23,9 +22,19 @@ KERNEL normalize(const Element* x COUNT(runs * size), Element* out COUNT(runs * 
         for (int i = 0; i < 8; i++) values[i] = at + i < size ? values[i] - mean : 0.0f;
         squares = add_squares(squares, values);
     }
-    const float factor = inverse_rms(sum_across(lanes, squares), size, epsilon);
+    return {mean, inverse_rms(sum_across(lanes, squares), size, epsilon)};
+}
+
+// `lanes` threads take each run of `size` elements. With a bias it is LayerNorm.
+KERNEL normalize(const Element* x COUNT(runs * size), Element* out COUNT(runs * size), Index runs, int size, int lanes,
+                 const float* scale COUNT(size), const float* bias COUNT_OR_NULL(size), float epsilon)
+    REQUIRES(0 < lanes, lanes <= blockDim.x) {
+    const Index run = thread_index() / lanes;
+    const int first = threadIdx.x % lanes * 8, end = run < runs ? size : 0;
+    x += run * size, out += run * size;
+    const auto [mean, factor] = moments(x, size, lanes, first, end, bias, epsilon);
     for (int at = first; at < end; at += lanes * 8) {
-        float terms[8];
+        float values[8], terms[8];
         load_eight(x + at, size - at, values);
         load_eight(scale + at, size - at, terms);
 #pragma unroll
@@ -37,6 +46,41 @@ KERNEL normalize(const Element* x COUNT(runs * size), Element* out COUNT(runs * 
         }
         store_eight(out + at, size - at, values);
     }
+}
+
+// A row's scales start at column `offset` of its entry of `table`, whose rows are `step` apart.
+KERNEL modulated_norm(const Element* x COUNT(rows * size), Element* out COUNT(rows * size), Index rows, int size,
+                      int lanes, const unsigned* entries COUNT(rows),
+                      const Element* table COUNT((entries.max + 1) * step), int step, int offset, float epsilon)
+    REQUIRES(0 < lanes, lanes <= blockDim.x, offset + size <= step) {
+    const Index row = thread_index() / lanes;
+    const int first = threadIdx.x % lanes * 8, end = row < rows ? size : 0;
+    x += row * size, out += row * size;
+    const auto [mean, factor] = moments(x, size, lanes, first, end, true, epsilon);
+    for (int at = first; at < end; at += lanes * 8) {
+        float values[8], scales[8];
+        load_eight(x + at, size - at, values);
+        load_eight(table + (Index)entries[row] * step + offset + at, size - at, scales);
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[i] = (values[i] - mean) * factor * (1.0f + scales[i]);
+        store_eight(out + at, size - at, values);
+    }
+}
+
+// The gates are found as those scales are.
+KERNEL add_gated(Element* x COUNT(rows * columns), const Element* change COUNT(rows * columns), Index rows,
+                 int columns, const unsigned* entries COUNT(rows),
+                 const Element* table COUNT((entries.max + 1) * step), int step, int offset)
+    REQUIRES(0 < columns, offset + columns <= step) {
+    const Place at = place(columns);
+    if (at.row >= rows) return;
+    float sums[8], changes[8], gates[8];
+    load_eight(x + at.row * columns + at.column, at.left, sums);
+    load_eight(change + at.row * columns + at.column, at.left, changes);
+    load_eight(table + (Index)entries[at.row] * step + offset + at.column, at.left, gates);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sums[i] = fmaf(tanhf(gates[i]), changes[i], sums[i]);
+    store_eight(x + at.row * columns + at.column, at.left, sums);
 }
 
 // In place, a thread for each pair of each head.

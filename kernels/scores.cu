@@ -3,29 +3,33 @@
 #include "matrix.cuh"
 
 // A warp for each row of scores. `selected` has a row of `length` for each query of the band.
-// A `cap` of 0 stands for none.
+// A `cap` of 0 stands for none. `ranges` has each position's first key and the end of its keys, unless
+// attention is causal.
 KERNEL softmax(const float* scores COUNT(heads * queries * stride), Element* out COUNT(heads * queries * stride),
                int heads, int queries, int keys, int stride, int first_query, int first_key, float scale, float cap,
                int window, const float* sinks COUNT_OR_NULL(heads),
-               const Element* selected COUNT_OR_NULL(queries * length), int length)
-    REQUIRES(keys <= stride, first_query + queries <= first_key + keys, first_key + keys <= length) {
+               const Element* selected COUNT_OR_NULL(queries * length),
+               const unsigned* ranges COUNT_OR_NULL(2 * length), int length)
+    REQUIRES(keys <= stride, first_query + queries <= length, first_key + keys <= length) {
     const Index row = thread_index() / 32;
     if (row >= (Index)heads * queries) return;
-    const int lane = threadIdx.x % 32, query = row % queries, own = first_query + query - first_key;
+    const int lane = threadIdx.x % 32, query = row % queries, own = first_query + query;
+    const int begin = max((ranges ? (int)ranges[2 * own] : own + 1 - window) - first_key, 0);
+    const int end = min((ranges ? (int)ranges[2 * own + 1] : own + 1) - first_key, keys);
     scores += row * stride, out += row * stride;
     auto score = [&](int key) {
-        const bool near = key <= own && own - key < window;
+        const bool near = begin <= key && key < end;
         const bool seen = near && (!selected || widen(selected[(Index)query * length + first_key + key]) != 0.0f);
         if (!seen) return -INFINITE;
         return cap > 0.0f ? cap * tanhf(scores[key] * scale / cap) : scores[key] * scale;
     };
     const float sink = sinks ? sinks[row / queries] : -INFINITE;
     float top = sink, total = 0.0f;
-    for (int key = lane; key <= own; key += 32) top = fmaxf(top, score(key));
+    for (int key = lane; key < end; key += 32) top = fmaxf(top, score(key));
     top = max_across(32, top);
-    for (int key = lane; key <= own; key += 32) total += expf(score(key) - top);
+    for (int key = lane; key < end; key += 32) total += expf(score(key) - top);
     total = sum_across(32, total) + expf(sink - top);
-    for (int key = lane; key < keys; key += 32) store(out + key, expf(score(key) - top) / total);
+    for (int key = lane; key < keys; key += 32) store(out + key, begin < end ? expf(score(key) - top) / total : 0.0f);
 }
 
 // Larger for a better key: the higher score, and then the earlier key. No two are equal.

@@ -107,6 +107,7 @@ pub const MEGATRON_FLAGS: OptionName = OptionName("the flags after `--`", "`Shar
 pub const FLEET: OptionName = OptionName("--fleet", "`fleet`");
 
 // Checking
+pub const INPUTS: OptionName = OptionName("--inputs", "named tensors");
 pub const WEIGHTS_ONLY: OptionName = OptionName("--weights-only", "`Verify::weights_only`");
 pub const VERIFY_WEIGHTS: OptionName = OptionName("`zoo verify --weights-only`", "`Verify::weights_only`");
 pub const STRICT: OptionName = OptionName("--strict", "`Verify::strict`");

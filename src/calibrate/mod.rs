@@ -224,7 +224,7 @@ impl Calibrator<'_> {
             let watcher =
                 Recorder { calibrator: self, batch, grams: &grams, tokens_of: &tokens_of, needs_experts };
             let pass =
-                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher: Some(&watcher) };
+                Pass { watcher: Some(&watcher), ..Pass::of_text(self.device, &batch.ids, batch.length) };
             pass.layer(layer, &mut self.load(batch)?)?;
         }
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
@@ -293,7 +293,7 @@ impl Calibrator<'_> {
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
             let (pass, mut state) = (
-                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher },
+                Pass { watcher, ..Pass::of_text(self.device, &batch.ids, batch.length) },
                 self.load(batch)?,
             );
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());

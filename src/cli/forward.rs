@@ -9,13 +9,14 @@ use super::output::quoted;
 use super::source::SourceArgs;
 use super::{Output, Status, signals};
 use crate::device;
-use crate::error::{Result, counted};
+use crate::error::{Result, counted, ensure};
 use crate::format::hf::ADAPTER_CONFIG;
-use crate::forward::{self, ForwardReport};
+use crate::format::safetensors;
+use crate::forward::{self, ForwardReport, Input};
 use crate::open::open;
 
 #[derive(clap::Args)]
-#[command(group(ArgGroup::new("input").required(true).args(["tokens", "text"])))]
+#[command(group(ArgGroup::new("input").required(true).args(["tokens", "text", "inputs"])))]
 pub struct Args {
     /// A checkpoint in any format, or a Hub id
     model: PathBuf,
@@ -25,6 +26,10 @@ pub struct Args {
     /// Text, for the model's tokenizer.json
     #[arg(long, allow_hyphen_values = true)]
     text: Option<String>,
+    /// A safetensors file with a processor's tensors, such as input_ids and pixel_values, or with the
+    /// arguments of a diffusion transformer
+    #[arg(long, value_name = "FILE")]
+    inputs: Option<PathBuf>,
     /// The safetensors file to write: input_ids, logits and mtp_logits.M
     #[arg(long, short, value_name = "FILE")]
     out: PathBuf,
@@ -66,18 +71,26 @@ pub fn run(args: Args, output: &Output) -> Result<Status> {
 
 fn run_pass(args: Args, output: &Output) -> Result<Status> {
     forward::check_destination(&args.out, args.force)?;
+    let inputs = args.inputs.as_ref().and_then(|inputs| inputs.canonicalize().ok());
+    ensure!(
+        inputs.is_none() || inputs != args.out.canonicalize().ok(),
+        "{} holds the inputs", args.out.display(); "give --out another name"
+    );
     let model = open(&args.model, &args.source.of(&args.model).options()?)?;
     output.warnings(&model.warnings);
     if model.checkpoint.side_files.contains_key(ADAPTER_CONFIG) {
         output.warning("the model runs without the adapter in its folder, which transformers would apply");
     }
-    let ids = match args.tokens {
-        Some(Ids(ids)) => ids,
-        None => forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?,
+    let input = match (args.tokens, &args.inputs) {
+        (Some(Ids(ids)), _) => Input::Tokens(ids),
+        (None, Some(path)) => Input::Tensors(safetensors::read_file(path)?),
+        (None, None) => {
+            Input::Tokens(forward::tokenize(&model.checkpoint, args.text.as_deref().unwrap_or_default())?)
+        }
     };
     let device = device::open(args.device.device, args.device.precision)?;
     signals::writing_starts();
-    let account = forward::forward(&model, ids, device.as_ref(), &args.out, args.hidden, args.repeat)?;
+    let account = forward::forward(&model, input, device.as_ref(), &args.out, args.hidden, args.repeat)?;
     output.notes(&account.notes);
     if let Some(name) = &account.first_not_finite {
         output.warning(format_args!(
@@ -91,7 +104,7 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
 
 fn describe(account: &ForwardReport) -> String {
     let ForwardReport { pass, device, tensors, seconds, .. } = account;
-    let logits = tensors.iter().filter(|(name, _)| name.contains("logits") || name.starts_with("last_"));
+    let logits = tensors.iter().filter(|(name, _)| name.contains("logits") || ["last_hidden_state", "sample"].contains(&name.as_str()));
     let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());

@@ -16,6 +16,7 @@ pub mod cuda;
 mod key_blocks;
 mod key_pools;
 mod keyed_gate;
+mod modulation;
 mod operands;
 mod router;
 mod scalar;
@@ -33,6 +34,7 @@ use self::compressed::{HostEntries, QuerySizes};
 pub use self::cpu::Cpu;
 pub use self::key_blocks::{BlockChoice, BlockScore};
 pub use self::key_pools::KeyPools;
+pub use self::modulation::Modulation;
 pub use self::operands::{
     Activation, Attention, DeltaRule, Glu, HeadLayout, Heads, Linear, Matrix, Norm, Rope, Storage,
 };
@@ -91,8 +93,39 @@ pub trait Device {
     /// Normalises each run of `norm.scale.elements()` columns.
     fn norm(&self, x: &Matrix, norm: &Norm) -> Result<Matrix>;
 
+    /// A LayerNorm without weights, times 1 plus each row's `scales`.
+    fn modulated_norm(&self, x: &Matrix, scales: Modulation, epsilon: f32) -> Result<Matrix> {
+        let mut values = self.values(x)?;
+        scales.normalise(&mut values, &self.values(scales.table)?, epsilon);
+        self.upload(&values, x.columns)
+    }
+
+    /// `x += tanh(gates) * change`.
+    fn add_gated(&self, x: &mut Matrix, change: &Matrix, gates: Modulation) -> Result<()> {
+        let mut values = self.values(x)?;
+        gates.add_gated(&mut values, &self.values(change)?, &self.values(gates.table)?);
+        *x = self.upload(&values, x.columns)?;
+        Ok(())
+    }
+
     /// `x += y`.
     fn add(&self, x: &mut Matrix, y: &Matrix) -> Result<()>;
+
+    fn activate(&self, x: &Matrix, activation: Activation) -> Result<Matrix> {
+        let mut out = self.upload(&vec![1.0; x.rows * x.columns], x.columns)?;
+        self.gate(&mut out, x, activation)?;
+        Ok(out)
+    }
+
+    /// Holds each value within the bounds. A NaN stays.
+    fn clamp(&self, x: &Matrix, [least, most]: [f32; 2]) -> Result<Matrix> {
+        let mut values = self.values(x)?;
+        // `f32::clamp` would panic on bounds in the wrong order.
+        for value in values.iter_mut().filter(|value| !value.is_nan()) {
+            *value = value.max(least).min(most);
+        }
+        self.upload(&values, x.columns)
+    }
 
     /// `x *= activation(gate)`, where `gate` has the columns of `x` or only one.
     fn gate(&self, x: &mut Matrix, gate: &Matrix, activation: Activation) -> Result<()>;
@@ -148,7 +181,7 @@ pub trait Device {
     /// Takes the heads out of one packed projection; normalises, then rotates, queries and keys.
     fn pack_heads(&self, x: &Matrix, layout: &HeadLayout, rope: &Rope, length: usize) -> Result<Heads>;
 
-    /// Causal attention: rows of `query heads * value_size`. Consecutive query heads share a key head.
+    /// Gives rows of `query heads * value_size`. Consecutive query heads share a key head.
     fn attend(&self, heads: &Heads, attention: &Attention) -> Result<Matrix>;
 
     /// The sparse-attention indexer, on heads with one key and no value. Key `s` scores

@@ -1,6 +1,7 @@
 //! What the common operations of a [`Device`](super::Device) take and give.
 
 use std::any::Any;
+use std::ops::Range;
 
 use crate::error::{AddContext, Result};
 use crate::tensor::{DType, Tensor};
@@ -127,6 +128,28 @@ pub struct Attention<'a> {
     pub sinks: Option<&'a Tensor>,
     /// From [`super::Device::select_keys`]: the only keys that each query sees.
     pub selected: Option<&'a Matrix>,
+    /// The keys that each position sees, in place of those up to itself and of the window.
+    /// A query that sees none gives zeros.
+    pub ranges: Option<&'a [Range<usize>]>,
+}
+
+impl Attention<'_> {
+    /// Causal, with none of the options.
+    pub fn scaled(scale: f32) -> Self {
+        Self { scale, cap: None, window: None, sinks: None, selected: None, ranges: None }
+    }
+
+    /// The keys that each position of a sequence sees.
+    pub(super) fn keys_seen(&self, length: usize) -> Vec<Range<usize>> {
+        let causal = |query: usize| (query + 1).saturating_sub(self.window.unwrap_or(length))..query + 1;
+        self.ranges.map_or_else(|| (0..length).map(causal).collect(), <[_]>::to_vec)
+    }
+}
+
+/// A range that is not empty, and has all the keys of these.
+pub(super) fn hull(ranges: &[Range<usize>]) -> Range<usize> {
+    let hull = ranges.iter().cloned().reduce(|hull, keys| hull.start.min(keys.start)..hull.end.max(keys.end));
+    hull.filter(|hull| !hull.is_empty()).unwrap_or(0..1)
 }
 
 /// For each value head, from a zero state `S` [key_size, value_size], token by token:

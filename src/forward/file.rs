@@ -15,6 +15,8 @@ use crate::format::{check_output_file, safetensors};
 pub const INPUT_IDS: &str = "input_ids";
 pub const LOGITS: &str = "logits";
 pub const LAST_HIDDEN_STATE: &str = "last_hidden_state";
+/// That of a diffusion transformer has this in their place.
+pub const SAMPLE: &str = "sample";
 
 /// A file beside its destination. It is removed unless it is committed.
 pub struct ResultFile {
@@ -43,8 +45,9 @@ fn check_existing(path: &Path, force: bool) -> Result<()> {
     let Ok(found) = path.metadata() else { return Ok(()) };
     ensure!(found.is_file(), "{} is not a regular file", path.display(); "give --out the name of a file");
     let is_result = |tensors: Tensors| {
-        tensors.contains_key(INPUT_IDS)
-            && [LOGITS, LAST_HIDDEN_STATE].iter().any(|name| tensors.contains_key(*name))
+        let has = |name: &str| tensors.contains_key(name);
+        let is_of_a_step = |name: &String| name == SAMPLE || name == "embedding" || name.starts_with("hidden.");
+        (has(INPUT_IDS) && (has(LOGITS) || has(LAST_HIDDEN_STATE))) || (has(SAMPLE) && tensors.keys().all(is_of_a_step))
     };
     let content = safetensors::read_file(path).ok();
     let weights = content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.contains("weight")));
@@ -95,6 +98,12 @@ impl ResultFile {
 
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.write_at(self.places[name].start, bytes)
+    }
+
+    /// One entry of an f32 tensor's first axis.
+    pub fn write_row(&self, name: &str, row: usize, values: &[f32]) -> Result<()> {
+        let Place { start, row_bytes } = self.places[name];
+        self.write_at(start + (row * row_bytes) as u64, bytemuck::cast_slice(values))
     }
 
     /// Some columns of every row of an f32 matrix.

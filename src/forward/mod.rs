@@ -1,11 +1,13 @@
 //! `zoo forward`, and the way from an opened model to its forward pass.
 //!
-//! [`network`] picks the pass for a model's layout, [`text`] makes tokens, [`result`] writes the logits to
-//! a [`file`], and [`calibration`] feeds quantizing.
+//! [`network`] and [`tower`] pick the pass for a model's layout, [`text`] makes tokens, [`prompt`] reads a
+//! processor's tensors, [`result`] writes the logits to a [`file`], and [`calibration`] feeds quantizing.
 
 mod calibration;
 mod file;
+mod prompt;
 mod result;
+mod step;
 mod text;
 
 use std::borrow::Cow;
@@ -15,7 +17,8 @@ use serde::Serialize;
 
 pub use self::calibration::{CalibrationText, calibrate};
 pub use self::file::check_destination;
-pub use self::result::{ForwardReport, forward};
+pub use self::result::{ForwardReport, Input, forward};
+pub use self::step::step;
 pub use self::text::{Tokenizer, has_tokenizer, tokenize};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
@@ -23,6 +26,7 @@ use crate::error::{AddContext, Result, some_of};
 use crate::format::{Format, Saved, hf};
 use crate::mapping::{Section, Side, unnumbered};
 use crate::model::megatron::{Run, RunArguments};
+use crate::model::tower::{Stored, Tower};
 use crate::model::{self, Network};
 use crate::open::{Mapped, Model, origin};
 use crate::ranks::legacy;
@@ -52,6 +56,25 @@ pub fn network(model: &Model) -> Result<Network> {
         return hf_network(model);
     }
     megatron_network(model, source_of(model, &model.expected_args()?))
+}
+
+/// The vision tower in the layout in which a model is stored, if it has one that the passes know.
+pub fn tower(model: &Model) -> Result<Option<Tower>> {
+    if !is_megatron(model) {
+        return hf_tower(model);
+    }
+    let flags = model.expected_args()?;
+    let run = Run::new(source_of(model, &flags));
+    match &model.stored.ranks {
+        Some(ranks) => run.read_tower(&legacy::rejoin_tower(ranks).context("with its ranks joined")?),
+        None => run.read_tower(&model.stored.tensors),
+    }
+}
+
+/// The same of its Hugging Face view.
+pub fn hf_tower(model: &Model) -> Result<Option<Tower>> {
+    let checkpoint = &model.checkpoint;
+    model::tower::read(&checkpoint.tensors, &checkpoint.config, &Object::new(), Stored::HuggingFace)
 }
 
 /// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.

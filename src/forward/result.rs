@@ -1,6 +1,7 @@
 //! Runs one sequence and writes its results.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
 
@@ -8,12 +9,14 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::file::{INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, ResultFile};
+use super::prompt::Prompt;
 use super::{TensorType, is_megatron, network};
 use crate::checkpoint::Tensors;
 use crate::context::check_cancelled;
 use crate::device::Device;
 use crate::error::Result;
 use crate::mapping::Head;
+use crate::model::tower::{self, TowerStage};
 use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 use crate::open::Model;
 use crate::tensor::{DType, Tensor, settle};
@@ -22,7 +25,7 @@ use crate::tensor::{DType, Tensor, settle};
 #[derive(Serialize)]
 pub struct ForwardReport {
     pub destination: String,
-    /// `hf` or `megatron`.
+    /// `hf`, `megatron` or `diffusion`.
     pub pass: &'static str,
     pub device: String,
     pub tokens: usize,
@@ -40,32 +43,63 @@ pub struct ForwardReport {
     pub notes: Vec<String>,
 }
 
+/// What a model is run on.
+pub enum Input {
+    Tokens(Vec<u32>),
+    /// Named as the model's processor or its `forward` names them.
+    Tensors(Tensors),
+}
+
 /// Writes the logits to `out`, and with `hidden` each layer's output too. Then times `repeat` more passes.
 pub fn forward(
     model: &Model,
-    ids: Vec<u32>,
+    input: Input,
     device: &dyn Device,
     out: &Path,
     hidden: bool,
     repeat: u16,
 ) -> Result<ForwardReport> {
-    let (mut network, tokens) = (network(model)?, Tokens::sequence(ids));
+    let mut network = network(model)?;
+    let Prompt { ids, tokens, mut images } = match input {
+        Input::Tokens(ids) => Prompt::of_text(ids),
+        Input::Tensors(tensors) => Prompt::of_tensors(tensors, model, &network)?,
+    };
+    let mut notes = images.as_ref().map_or(Vec::new(), |(.., placed)| placed.notes.clone());
+    if images.is_some() && !network.mtp.is_empty() {
+        notes.push("the MTP layers are run on text alone".into());
+        network.mtp.clear();
+    }
     if network.head != Head::Vocabulary {
         // They draft tokens, which this model does not predict.
         network.mtp.clear();
     }
     tokens.check(network.vocab())?;
-    let results = blank_results(&network, tokens.length, hidden);
+    let mut results = blank_results(&network, tokens.length, hidden);
+    for (tower, images, _) in images.iter().filter(|_| hidden) {
+        let blank = |(stage, shape): (_, [usize; 2])| (tower_name(stage), Tensor::zeros(DType::F32, shape.into()));
+        results.extend(tower.stages(images).into_iter().map(blank));
+    }
     let file = ResultFile::create(out, &results)?;
-    let ids: Vec<i64> = tokens.ids.iter().map(|&id| id.into()).collect();
+    let ids: Vec<i64> = ids.into_iter().map(i64::from).collect();
     file.write(INPUT_IDS, bytemuck::cast_slice(&ids))?;
     if repeat > 0 {
         device.keep_weights();
     }
 
-    let timed = |wanted, observe: &mut dyn FnMut(Observation) -> Result<()>| -> Result<f64> {
-        let start = Instant::now();
-        model::run(device, &[&network], &tokens, wanted, observe)?;
+    let mut timed = |mut recorder: Option<&mut Recorder>| -> Result<f64> {
+        let (start, logits) = (Instant::now(), recorder.is_some());
+        if let Some((tower, images, placed)) = &mut images {
+            tower::run(device, &[tower], images, &mut |stage, results| {
+                if let Some(recorder) = recorder.as_mut().filter(|_| hidden) {
+                    recorder.write(tower_name(stage), 0..results[0].columns, &device.values(results[0])?)?;
+                }
+                placed.take(device, stage, results[0])
+            })?;
+        }
+        let (placed, wanted) = (images.as_ref().map(|(.., placed)| placed), Wanted { hidden: hidden && logits, logits });
+        model::run_with_images(device, &[&network], &tokens, placed, wanted, &mut |event| {
+            recorder.as_mut().map_or(Ok(()), |recorder| recorder.take(event, &network))
+        })?;
         Ok(start.elapsed().as_secs_f64())
     };
     let mut recorder = Recorder {
@@ -77,9 +111,8 @@ pub fn forward(
         next_logit: f32::NEG_INFINITY,
         first_not_finite: None,
     };
-    let seconds = timed(Wanted { hidden, logits: true }, &mut |event| recorder.take(event, &network))?;
-    let again = |_| timed(Wanted { hidden: false, logits: false }, &mut |_| Ok(()));
-    let repeat_seconds = (0..repeat).map(again).collect::<Result<_>>()?;
+    let seconds = timed(Some(&mut recorder))?;
+    let repeat_seconds = (0..repeat).map(|_| timed(None)).collect::<Result<_>>()?;
     settle(model.stored.tensors.values())?;
     check_cancelled()?;
     recorder.file.commit()?;
@@ -95,7 +128,7 @@ pub fn forward(
         first_not_finite: recorder.first_not_finite,
         seconds,
         repeat_seconds,
-        notes: [network.notes(), notes_on_head(model), device.take_notes()].concat(),
+        notes: [network.notes(), notes, notes_on_head(model), device.take_notes()].concat(),
     })
 }
 
@@ -104,6 +137,15 @@ fn hidden_name(stage: Stage) -> String {
         Stage::Embedding => "embedding".into(),
         Stage::Layer(index) => format!("hidden.{index}"),
         Stage::Mtp(index) => format!("mtp_hidden.{index}"),
+    }
+}
+
+fn tower_name(stage: TowerStage) -> String {
+    match stage {
+        TowerStage::Embedding => "vision_embedding".into(),
+        TowerStage::Block(index) => format!("vision_hidden.{index}"),
+        TowerStage::DeepStack(index) => format!("deepstack.{index}"),
+        TowerStage::Projector => "image_features".into(),
     }
 }
 
@@ -172,6 +214,10 @@ impl Recorder {
                 }
             }
         }
+        self.write(name, columns, values)
+    }
+
+    fn write(&mut self, name: String, columns: Range<usize>, values: &[f32]) -> Result<()> {
         let (written, finite) =
             rayon::join(|| self.file.write_columns(&name, columns, values), || all_finite(values));
         if !finite {
@@ -181,7 +227,7 @@ impl Recorder {
     }
 }
 
-fn all_finite(values: &[f32]) -> bool {
+pub(super) fn all_finite(values: &[f32]) -> bool {
     // A fold, unlike `all`, is vectorised.
     values.par_chunks(1 << 16).all(|run| run.iter().fold(true, |all, value| all & value.is_finite()))
 }

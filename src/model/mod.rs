@@ -7,11 +7,16 @@
 //! does. Neither knows the mappings, so where their results agree, the conversion between them is right.
 //!
 //! [`pass`] computes a layer on a device, and [`run`] whole networks side by side. Neither holds weights.
+//!
+//! A vision [`tower`] is built and run apart, on named [`inputs`], and its result takes the place of tokens.
+//! [`diffusion`] makes a diffusion transformer of the same blocks.
 
 mod adapter;
 pub mod blocks;
+pub mod diffusion;
 mod disagreements;
 pub mod hf;
+pub mod inputs;
 pub mod layer;
 pub mod megatron;
 mod multipliers;
@@ -20,13 +25,14 @@ mod run;
 pub mod streams;
 mod summary;
 mod tokens;
+pub mod tower;
 mod unsupported;
 mod weights;
 
 pub use self::adapter::LowRank;
 use self::blocks::{Embedding, Projection};
 use self::layer::Layer;
-pub use self::run::{Observation, Stage, Wanted, run};
+pub use self::run::{Observation, Stage, Wanted, run, run_with_images};
 use self::streams::{MtpStreams, Streams};
 pub use self::summary::Summary;
 pub use self::tokens::{Tokens, split_mix};

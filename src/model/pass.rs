@@ -1,5 +1,7 @@
 //! Computes one layer.
 
+use std::ops::Range;
+
 use super::blocks::keys_values::Kept;
 use super::blocks::{
     Bypass, DeltaNet, GroupedAttention, Indexer, Keys, LatentAttention, LatentSizes, Mlp, Moe, Projection,
@@ -37,7 +39,20 @@ pub struct Pass<'a> {
     pub ids: &'a [u32],
     pub length: usize,
     pub watcher: Option<&'a dyn Watcher>,
+    pub placement: &'a Placement,
 }
+
+/// Where the tokens of grouped attention stand, if some are parts of images. The default is plain text.
+#[derive(Default)]
+pub struct Placement {
+    /// In place of a layer's own RoPE.
+    pub rope: Option<Rope>,
+    /// The keys that each token sees in a layer without a window, and in one with.
+    pub full: Option<Vec<Range<usize>>>,
+    pub sliding: Option<Vec<Range<usize>>>,
+}
+
+static TEXT: Placement = Placement { rope: None, full: None, sliding: None };
 
 /// What one layer hands to the next.
 pub struct State {
@@ -59,7 +74,22 @@ pub struct Routes {
     weights: Vec<f32>,
 }
 
-impl Pass<'_> {
+impl State {
+    pub fn new(hidden: Matrix) -> Self {
+        Self { hidden, selected: None, kept: Kept::new() }
+    }
+}
+
+impl<'a> Pass<'a> {
+    pub fn of_text(device: &'a dyn Device, ids: &'a [u32], length: usize) -> Self {
+        Self { device, ids, length, watcher: None, placement: &TEXT }
+    }
+
+    /// For one sequence of `length` rows that are no tokens of a vocabulary.
+    pub fn of_patches(device: &'a dyn Device, length: usize, placement: &'a Placement) -> Self {
+        Self { device, ids: &[], length, watcher: None, placement }
+    }
+
     pub fn layer(&self, layer: &Layer, state: &mut State) -> Result<()> {
         self.keep_embedding(layer, state)?;
         for sublayer in &layer.sublayers {
@@ -127,7 +157,10 @@ impl Pass<'_> {
         if let Some(watcher) = self.watcher {
             watcher.input(projection, x)?;
         }
-        let mut y = self.device.linear(x, &projection.linear)?;
+        let mut y = match projection.bounds.is_empty() {
+            true => self.device.linear(x, &projection.linear)?,
+            false => self.project_within_bounds(projection, x)?,
+        };
         if let Some(Bypass { down, up }) = &projection.bypass {
             self.device.add(&mut y, &self.device.linear(&self.device.linear(x, down)?, up)?)?;
         }
@@ -144,10 +177,11 @@ impl Pass<'_> {
         self.device.pack_heads(qkv, layout, rope, self.length)
     }
 
-    fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix, kept: &mut Kept) -> Result<Matrix> {
+    pub(super) fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix, kept: &mut Kept) -> Result<Matrix> {
         let (device, layout) = (self.device, &block.layout);
         let qkv = self.scale_queries(block, self.project(&block.qkv, x)?)?;
-        let rope = block.rotary.at(self.length)?;
+        let Placement { rope, full, sliding } = self.placement;
+        let rope = rope.clone().map_or_else(|| block.rotary.at(self.length), Ok)?;
         let changed = self.keys_and_values(block, &qkv, kept)?;
         let (packed, packing) = changed.as_ref().map_or((&qkv, layout), |(all, layout)| (all, layout));
         let across = |norms| self.normalise_across_heads(packed, packing, norms);
@@ -159,6 +193,7 @@ impl Pass<'_> {
             window: block.window,
             sinks: block.sinks.as_ref(),
             selected: None,
+            ranges: if block.window.is_some() { sliding } else { full }.as_deref(),
         };
         let by_blocks = |indexer| self.attend_to_blocks(indexer, x, (packed, packing), &rope, &attention);
         let mut mixed = match block.indexer.as_ref().map(by_blocks).transpose()?.flatten() {
@@ -211,13 +246,7 @@ impl Pass<'_> {
             Keys::Chosen(indexer) => *selected = self.choose_keys(indexer, x, query_input)?,
             Keys::ChosenEarlier => {}
         }
-        let attention = Attention {
-            scale: block.scale,
-            cap: None,
-            window: None,
-            sinks: None,
-            selected: selected.as_ref(),
-        };
+        let attention = Attention { selected: selected.as_ref(), ..Attention::scaled(block.scale) };
         self.project(&block.output, &device.attend(&packed, &attention)?)
     }
 
@@ -267,7 +296,7 @@ impl Pass<'_> {
         self.project(&block.output, &mixed)
     }
 
-    fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
+    pub(super) fn mlp(&self, mlp: &Mlp, x: &Matrix) -> Result<Matrix> {
         self.project(&mlp.down, &mlp.nonlinearity.apply(self.device, &self.project(&mlp.up, x)?)?)
     }
 

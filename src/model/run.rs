@@ -6,9 +6,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::blocks::Projection;
-use super::blocks::keys_values::Kept;
 use super::pass::{Pass, State};
 use super::streams::Streams;
+use super::tower::{ImageTokens, TowerStage};
 use super::{MtpLayer, Network, Tokens};
 use crate::context::check_cancelled;
 use crate::device::{Device, Matrix};
@@ -56,6 +56,18 @@ pub fn run(
     wanted: Wanted,
     observe: &mut dyn FnMut(Observation) -> Result<()>,
 ) -> Result<()> {
+    run_with_images(device, networks, tokens, None, wanted, observe)
+}
+
+/// The same, where some of the tokens may stand for images that a tower has run on.
+pub fn run_with_images(
+    device: &dyn Device,
+    networks: &[&Network],
+    tokens: &Tokens,
+    images: Option<&ImageTokens>,
+    wanted: Wanted,
+    observe: &mut dyn FnMut(Observation) -> Result<()>,
+) -> Result<()> {
     let first = networks.first().context("there is no model to run")?;
     let shape = |network: &Network| {
         let (layers, mtp, width) = (network.layers.len(), network.mtp.len(), network.hidden_size());
@@ -77,8 +89,9 @@ pub fn run(
     }
     tokens.check(first.vocab())?;
     device.schedule(schedule(networks));
-    let pass = Pass { device, ids: &tokens.ids, length: tokens.length, watcher: None };
-    let mut run = Run { pass, networks, wanted, observe, values: vec![Vec::new(); networks.len()] };
+    let text = Pass::of_text(device, &tokens.ids, tokens.length);
+    let pass = Pass { placement: images.map_or(text.placement, |images| &images.placement), ..text };
+    let mut run = Run { pass, networks, images, wanted, observe, values: vec![Vec::new(); networks.len()] };
     let result = run.all(tokens).and_then(|()| device.finish());
     device.schedule(Vec::new());
     result
@@ -110,6 +123,7 @@ fn schedule(networks: &[&Network]) -> Vec<Tensor> {
 struct Run<'a> {
     pass: Pass<'a>,
     networks: &'a [&'a Network],
+    images: Option<&'a ImageTokens>,
     wanted: Wanted,
     observe: &'a mut dyn FnMut(Observation) -> Result<()>,
     /// The latest result of each network, on the host.
@@ -119,9 +133,7 @@ struct Run<'a> {
 impl Run<'_> {
     fn all(&mut self, tokens: &Tokens) -> Result<()> {
         let networks = self.networks;
-        let start = |network| {
-            Ok(State { hidden: self.embed(network, &tokens.ids)?, selected: None, kept: Kept::new() })
-        };
+        let start = |network| self.embed(network, &tokens.ids, self.images).map(State::new);
         let mut states = networks.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
         self.report(Stage::Embedding, &states)?;
         let expand = |(network, state): (&&Network, State)| {
@@ -134,6 +146,7 @@ impl Run<'_> {
         for index in 0..networks[0].layers.len() {
             for (network, state) in networks.iter().zip(&mut states) {
                 self.pass.layer(&network.layers[index], state).context(Stage::Layer(index))?;
+                self.add_deepstack(index, &mut state.hidden)?;
             }
             self.report(Stage::Layer(index), &states)?;
         }
@@ -143,7 +156,7 @@ impl Run<'_> {
             let ids = tokens.ahead(index + 1);
             for (network, state) in networks.iter().zip(&mut states) {
                 let mtp = &network.mtp[index];
-                state.hidden = self.mtp_input(mtp, &self.embed(network, &ids)?, &state.hidden)?;
+                state.hidden = self.mtp_input(mtp, &self.embed(network, &ids, None)?, &state.hidden)?;
                 self.pass.layer(&mtp.layer, state).context(Stage::Mtp(index))?;
             }
             self.report(Stage::Mtp(index), &states)?;
@@ -152,8 +165,21 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn embed(&self, network: &Network, ids: &[u32]) -> Result<Matrix> {
-        self.pass.device.upload(&network.embedding.look_up(ids)?, network.hidden_size())
+    fn embed(&self, network: &Network, ids: &[u32], images: Option<&ImageTokens>) -> Result<Matrix> {
+        let (mut rows, width) = (network.embedding.look_up(ids)?, network.hidden_size());
+        if let Some(images) = images {
+            images.write(TowerStage::Projector, &mut rows, width);
+        }
+        self.pass.device.upload(&rows, width)
+    }
+
+    /// Adds what the tower has for image tokens after this layer, if anything.
+    fn add_deepstack(&self, layer: usize, hidden: &mut Matrix) -> Result<()> {
+        let (device, stage) = (self.pass.device, TowerStage::DeepStack(layer));
+        let Some(images) = self.images.filter(|images| images.has(stage)) else { return Ok(()) };
+        let mut rows = vec![0.0; hidden.rows * hidden.columns];
+        images.write(stage, &mut rows, hidden.columns);
+        device.add(hidden, &device.upload(&rows, hidden.columns)?)
     }
 
     fn mtp_input(&self, mtp: &MtpLayer, embedded: &Matrix, hidden: &Matrix) -> Result<Matrix> {

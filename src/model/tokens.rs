@@ -39,6 +39,13 @@ impl Tokens {
     }
 }
 
+/// Random values from -1 to 1, the same on every machine.
+pub fn seeded_values(seed: u64, count: usize) -> Vec<f32> {
+    let first = split_mix(seed);
+    let value = |index: u64| (split_mix(first.wrapping_add(index)) >> 40) as f32 / (1 << 23) as f32 - 1.0;
+    (0..count as u64).map(value).collect()
+}
+
 /// Output `number` of SplitMix64 from the seed 0. Saved fingerprints depend on it.
 pub fn split_mix(number: u64) -> u64 {
     let bits = number.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);

@@ -132,9 +132,13 @@ impl<'a> Scope<'a> {
         names.iter().find(|name| self.has(name)).unwrap_or(&names[0])
     }
 
+    pub fn of_any_shape(&self, name: &str) -> Result<&'a Tensor> {
+        self.find(name, DType::is_float)
+    }
+
     /// A float tensor of any shape with this many axes.
     pub fn of_rank(&self, name: &str, rank: usize) -> Result<&'a Tensor> {
-        let tensor = self.find(name, DType::is_float)?;
+        let tensor = self.of_any_shape(name)?;
         ensure!(
             tensor.shape().len() == rank,
             "{} is {tensor:?}; the forward pass expects {rank} axes",

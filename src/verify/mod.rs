@@ -30,6 +30,7 @@ mod sound;
 mod tests;
 pub(super) mod tiles;
 mod tokenizer;
+mod towers;
 mod unproved;
 pub(super) mod view;
 mod weights;

@@ -230,7 +230,7 @@ fn diagnose(sources: &[Opening; 2], models: &[Model; 2], options: &Verify, repor
     let Some(forward) = report.forward.as_mut().filter(|_| unexplained) else { return };
     let Some(stage) = forward.parities().find_map(|parity| parity.divergent()) else { return };
     let mut lines = Vec::new();
-    if stage.tokens_over * RARE_TOKENS <= forward.tokens {
+    if stage.tokens_over * RARE_TOKENS <= forward.tokens && !stage.name.starts_with("vision") {
         lines.push(format!(
             "only {} of {} tokens diverge there, as a near tie in a router can cause: try another {SEED}",
             stage.tokens_over, forward.tokens

@@ -22,6 +22,7 @@ pub struct Parity {
     /// The first stage whose error is over the tolerance, and its number if it is a decoder layer.
     pub first_divergent_stage: Option<String>,
     pub first_divergent_layer: Option<usize>,
+    /// Those of the language model, and then those of its vision tower.
     pub stages: Vec<Drift>,
     /// The main logits, then those of each MTP layer.
     pub logits: Vec<Logits>,
@@ -65,6 +66,13 @@ impl Parity {
         self.stages.iter().find(|stage| stage.tokens_over > 0)
     }
 
+    /// Adds a stage, given the result of every network in rows of `width`.
+    pub(super) fn record_rows(&mut self, name: String, layer: Option<usize>, values: &[Vec<f32>], width: usize) {
+        let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(width));
+        let errors: Vec<f64> = ours.zip(theirs).map(|(ours, theirs)| relative_error(ours, theirs)).collect();
+        self.record(name, layer, errors.into_iter());
+    }
+
     /// Adds a stage, given the error of each token, and returns the largest.
     fn record(&mut self, name: String, layer: Option<usize>, errors: impl Iterator<Item = f64>) -> f64 {
         let (mut largest, mut tokens_over) = (0.0f64, 0);
@@ -90,10 +98,8 @@ struct Meter {
 impl Meter {
     fn take_hidden(&mut self, stage: Stage, values: &[Vec<f32>]) {
         let width = values[0].len() / self.positions.len();
-        let [ours, theirs] = self.parity.networks.map(|network| values[network].par_chunks(width));
-        let errors: Vec<f64> = ours.zip(theirs).map(|(ours, theirs)| relative_error(ours, theirs)).collect();
         let layer = if let Stage::Layer(layer) = stage { Some(layer) } else { None };
-        self.parity.record(stage.to_string(), layer, errors.into_iter());
+        self.parity.record_rows(stage.to_string(), layer, values, width);
     }
 
     fn take_logits(&mut self, columns: &Range<usize>, values: &[Vec<f32>]) {

@@ -7,7 +7,7 @@
 use super::merged::Merge;
 use super::parity::{self, Parity};
 use super::report::{Forward, Report, Verdict};
-use super::{SIDES, Verify, input};
+use super::{SIDES, Verify, input, towers};
 use crate::context::{Task, progress};
 use crate::device::{Device, Precision};
 use crate::error::{AddContext, Result, ensure};
@@ -20,6 +20,8 @@ use crate::option::WEIGHTS_ONLY;
 struct PassPlan {
     /// A's and B's first.
     networks: Vec<Network>,
+    /// For each further network, the side whose Hugging Face view it is.
+    controlled: Vec<usize>,
     /// A against B first.
     pairs: Vec<Parity>,
     /// Whether a side has more MTP layers than are run.
@@ -63,6 +65,7 @@ pub fn run(
                 device: device.name(),
                 input,
                 tokens: tokens.length,
+                patches: None,
                 max_kl: options.max_kl,
                 main: controls.remove(0),
                 controls,
@@ -78,6 +81,7 @@ pub fn run(
             _ => return Err(error),
         },
     }
+    towers::run(options, device, models, &plan.controlled, report)?;
     plan.list_unproved(models, report);
     for note in plan.networks.iter().flat_map(Network::notes).chain(device.take_notes()) {
         report.note(note);
@@ -101,7 +105,7 @@ impl PassPlan {
 
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
         let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));
-        let mut plan = Self { networks: vec![a, b], pairs: vec![main], drops_mtp: false };
+        let mut plan = Self { networks: vec![a, b], controlled: Vec::new(), pairs: vec![main], drops_mtp: false };
         if !unrounded {
             plan.add_controls(models, merge.is_some(), tolerance)?;
         }
@@ -139,6 +143,7 @@ impl PassPlan {
                 continue;
             };
             self.pairs.push(Parity::new(title, [self.networks.len(), index], Some(tolerance)));
+            self.controlled.push(index);
             self.networks.push(forward::hf_network(model).context(SIDES[index])?);
         }
         Ok(())

@@ -84,6 +84,8 @@ pub struct Forward {
     pub device: String,
     pub input: Input,
     pub tokens: usize,
+    /// How many patches the vision towers ran on, if they were run.
+    pub patches: Option<usize>,
     pub max_kl: Option<f64>,
     /// A against B.
     #[serde(flatten)]

@@ -83,12 +83,12 @@ impl Report {
     /// Names what the forward passes did not reach.
     pub(super) fn list_unrun(&mut self, models: &[Model; 2]) {
         let Some(forward) = &self.forward else { return };
-        let mtp_was_run = forward.main.logits.len() > 1;
+        let run = [(Section::Mtp, forward.main.logits.len() > 1), (Section::Vision, forward.patches.is_some())];
         let weights = view::weights(&models[0]);
         let same_layout = models.iter().all(has_hf_layout);
         for section in view::optional_sections(&weights) {
             let is_compared = !self.absent_sections.iter().any(|absent| absent.section == section);
-            if !is_compared || section.is_of_the_decoder() || (section == Section::Mtp && mtp_was_run) {
+            if !is_compared || section.is_of_the_decoder() || run.contains(&(section, true)) {
                 continue;
             }
             let name = name_of(section);

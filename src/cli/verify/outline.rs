@@ -136,7 +136,8 @@ fn forward(forward: &Forward) -> Paragraph {
         Input::Random => counted(forward.tokens, "token"),
         text => format!("{} of {text}", counted(forward.tokens, "token")),
     };
-    section.headline += &format!(" ({tokens} on {})", forward.device);
+    let patches = forward.patches.map_or(String::new(), |count| format!(" and {count} patches"));
+    section.headline += &format!(" ({tokens}{patches} on {})", forward.device);
     section.passed &= forward.excess_kl().is_none();
     let logits = forward.main.logits.iter().map(|logits| {
         let (error, kl, agreement) = (figure(logits.error), figure(logits.kl), 100.0 * logits.top1_agreement);

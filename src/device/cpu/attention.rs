@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::product::{View, multiply};
 use super::{Values, matrix, values_of, vector};
+use crate::device::operands::hull;
 use crate::device::{Attention, HeadLayout, Heads, Matrix, Rope, Storage};
 use crate::error::Result;
 use crate::tensor::{Scratch, Tensor};
@@ -88,13 +89,12 @@ pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
     let (packed, width) = (heads.storage.get::<Values>()?, row_width(heads));
     let sinks = attention.sinks.map(Tensor::to_f32).transpose()?;
     let selected = attention.selected.map(values_of).transpose()?;
-    let (scale, cap, window) = (attention.scale, attention.cap, attention.window.unwrap_or(length));
-    let first_seen = |position: usize| (position + 1).saturating_sub(window);
+    let (scale, cap, ranges) = (attention.scale, attention.cap, attention.keys_seen(length));
     let columns = query_heads * value_size;
     let mut out = Values::new(heads.rows * columns);
     each_block(&mut out, columns, length, |origin, position, out| {
         let count = out.len() / columns;
-        let seen = first_seen(position)..position + count;
+        let seen = hull(&ranges[position..][..count]);
         let view = |row: usize, column: usize, shape| {
             View::new(&packed[(origin + row) * width + column..], shape, width)
         };
@@ -110,15 +110,20 @@ pub fn attend(heads: &Heads, attention: &Attention) -> Result<Matrix> {
             );
             let sink = sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
             for (row, query) in scores.chunks_mut(seen.len()).zip(position..) {
-                let (row, future) = row.split_at_mut(query + 1 - seen.start);
-                let (past, row) = row.split_at_mut(first_seen(query) - seen.start);
+                let own = &ranges[query];
+                if own.is_empty() {
+                    row.fill(0.0);
+                    continue;
+                }
+                let (row, future) = row.split_at_mut(own.end - seen.start);
+                let (past, row) = row.split_at_mut(own.start - seen.start);
                 future.fill(0.0);
                 past.fill(0.0);
                 if let Some(cap) = cap {
                     row.iter_mut().for_each(|score| *score = cap * (*score * scale / cap).tanh());
                 }
                 if let Some(selected) = selected {
-                    let marks = &selected[(origin + query) * length + first_seen(query)..];
+                    let marks = &selected[(origin + query) * length + own.start..];
                     let dropped = row.iter_mut().zip(marks).filter(|(_, mark)| **mark == 0.0);
                     dropped.for_each(|(score, _)| *score = f32::NEG_INFINITY);
                 }

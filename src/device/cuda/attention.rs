@@ -1,13 +1,15 @@
 //! Attention and its indexer: one kernel where bf16 allows it, else cuBLAS on bands of queries.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::blas::{Operand, Product};
 use super::compiler::KernelFile;
 use super::driver::Memory;
 use super::heads::Packed;
-use super::kernel::LaunchShape;
+use super::kernel::{LaunchShape, Table};
 use super::{Cuda, memory};
+use crate::device::operands::hull;
 use crate::device::{Attention, Heads, Matrix};
 use crate::error::Result;
 use crate::tensor::DType;
@@ -56,13 +58,31 @@ fn head_runs(heads: &Heads) -> Vec<HeadRun> {
     if keys < group { (0..keys).map(of_key).collect() } else { (0..group).map(of_place).collect() }
 }
 
+/// The most keys that a query sees.
+fn window_of(heads: &Heads, attention: &Attention) -> usize {
+    attention.window.filter(|_| attention.ranges.is_none()).unwrap_or(usize::MAX).clamp(1, heads.length)
+}
+
+fn bounds(ranges: &[Range<usize>]) -> Vec<u32> {
+    ranges.iter().flat_map(|range| [range.start as u32, range.end as u32]).collect()
+}
+
+/// The `ranges` of `kernels/attention.cu`, for blocks of `size` queries.
+fn with_blocks(ranges: &[Range<usize>], size: usize) -> Vec<Range<usize>> {
+    let of_block = |block: &[Range<usize>]| {
+        let common = block.iter().cloned().reduce(|all, own| all.start.max(own.start)..all.end.min(own.end));
+        [hull(block), common.unwrap_or_default()]
+    };
+    ranges.iter().cloned().chain(ranges.chunks(size).flat_map(of_block)).collect()
+}
+
 impl Cuda {
     pub(super) fn attention(&self, heads: &Heads, attention: &Attention) -> Result<Matrix> {
         let Heads { rows, length, query_heads, key_heads, key_size, value_size, .. } = *heads;
         let out = self.matrix(rows, query_heads * value_size)?;
         let sinks = self.optional_floats(attention.sinks)?;
         let (scale, cap) = (attention.scale, attention.cap.unwrap_or(0.0));
-        let window = attention.window.unwrap_or(usize::MAX).clamp(1, length);
+        let window = window_of(heads, attention);
         let Packed { queries, keys_values } = heads.storage.get()?;
 
         // A warp holds the sums of `strips` times 16 queries in registers.
@@ -74,24 +94,41 @@ impl Cuda {
             && [key_size, value_size].iter().all(|&size| size % 16 == 0 && size <= 256)
             && self.gpu.runs_tiles(shared_bytes);
         if !tiled {
-            for band in self.bands(heads, window) {
-                self.attend_band(heads, &band, attention, window, sinks.as_deref(), &out)?;
+            let ranges = attention.ranges.map(|ranges| self.column_list(&bounds(ranges))).transpose()?;
+            for band in self.bands(heads, attention) {
+                self.attend_band(heads, &band, attention, &ranges, sinks.as_deref(), &out)?;
             }
             return Ok(out);
         }
         let blocks = [rows / length * query_heads, length.div_ceil(64 * strips)];
-        let macros = [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips)];
+        let ranges = attention.ranges.map(|ranges| self.column_list(&bounds(&with_blocks(ranges, 64 * strips))));
+        let ranges = ranges.transpose()?;
+        let ranged = usize::from(attention.ranges.is_some());
+        let macros =
+            [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("STRIPS", strips), ("RANGED", ranged)];
         self.module(KernelFile::ATTENTION, macros)?.launch(
             "attend",
             LaunchShape { blocks, threads: 128, shared_bytes },
-            &[queries, keys_values, &out, &query_heads, &key_heads, &length, &scale, &cap, &window, &sinks],
+            &[
+                queries,
+                keys_values,
+                &out,
+                &query_heads,
+                &key_heads,
+                &length,
+                &scale,
+                &cap,
+                &window,
+                &sinks,
+                &ranges,
+            ],
         )?;
         Ok(out)
     }
 
     pub(super) fn index_keys(&self, heads: &Heads, weights: &Matrix, keep: usize) -> Result<Matrix> {
         let out = self.matrix(heads.rows, heads.length)?;
-        for band in self.bands(heads, heads.length) {
+        for band in self.bands(heads, &Attention::scaled(1.0)) {
             self.scores.launch(
                 "select_keys",
                 LaunchShape::of([band.queries.len(), 1], 256),
@@ -112,16 +149,17 @@ impl Cuda {
         Ok(out)
     }
 
-    fn bands(&self, heads: &Heads, window: usize) -> impl Iterator<Item = Band> {
-        let length = heads.length;
-        let size =
-            self.slab_rows(4 * heads.query_heads * length.min(window + LONGEST_BAND)).min(LONGEST_BAND);
-        (0..heads.rows).step_by(length).flat_map(move |sequence| {
+    fn bands(&self, heads: &Heads, attention: &Attention) -> Vec<Band> {
+        let (length, ranges) = (heads.length, &attention.keys_seen(heads.length));
+        let most_keys = length.min(window_of(heads, attention) + LONGEST_BAND);
+        let size = self.slab_rows(4 * heads.query_heads * most_keys).min(LONGEST_BAND);
+        let of_sequence = |sequence| {
             (0..length).step_by(size).map(move |first| {
-                let end = length.min(first + size);
-                Band { sequence, queries: first..end, keys: (first + 1).saturating_sub(window)..end }
+                let queries = first..length.min(first + size);
+                Band { sequence, keys: hull(&ranges[queries.clone()]), queries }
             })
-        })
+        };
+        (0..heads.rows).step_by(length).flat_map(of_sequence).collect()
     }
 
     /// The keys of a run within a band, or with `skip` set to their size, the values.
@@ -160,7 +198,7 @@ impl Cuda {
         heads: &Heads,
         band: &Band,
         attention: &Attention,
-        window: usize,
+        ranges: &Option<Arc<Table>>,
         sinks: Option<&Memory>,
         out: &Matrix,
     ) -> Result<()> {
@@ -179,9 +217,10 @@ impl Cuda {
                 &band.keys.start,
                 &attention.scale,
                 &attention.cap.unwrap_or(0.0),
-                &window,
+                &window_of(heads, attention),
                 &sinks,
                 &attention.selected.map(|selected| self.rows_from(selected, band.first_row())).transpose()?,
+                ranges,
                 &heads.length,
             ],
         )?;

@@ -81,6 +81,7 @@ arguments! {
     Arc<Memory>: |memory| Memory::word(memory);
     Option<&Memory>: |memory| memory.map_or((0, Value::Null), Memory::word);
     Option<Arc<Memory>>: |memory| memory.as_deref().word();
+    Option<Arc<Table>>: |table| table.as_deref().map_or((0, Value::Null), Table::word);
     Option<Tail<'_>>: |tail| tail.map_or((0, Value::Null), |tail| tail.word());
 }
 

@@ -44,7 +44,7 @@ pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
     Activation, Attention, ChannelDeltaRule, DeltaRule, Device, Entries, Glu, HeadLayout, Heads, Linear,
-    Matrix, Norm, Precision, Rope, Router, RunPooling, StateSpace, Storage, StreamWeights, WindowAttention,
+    Matrix, Modulation, Norm, Precision, Rope, Router, RunPooling, StateSpace, Storage, StreamWeights, WindowAttention,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};
@@ -63,7 +63,7 @@ struct Cuda {
     rows: Arc<Module>,
     scores: Arc<Module>,
     weights: RefCell<Weights>,
-    /// Lists of columns, of which a model has few, and every layer the same.
+    /// Lists of columns and the like, of which a model has few, and every layer the same.
     column_lists: RefCell<HashMap<Vec<u32>, Arc<Table>>>,
     fusion: RefCell<Fusion>,
     notes: RefCell<Vec<String>>,
@@ -71,6 +71,11 @@ struct Cuda {
 
 fn memory(x: &Matrix) -> Result<&Memory> {
     x.storage.get()
+}
+
+/// How many threads normalise a run of this size together.
+fn lanes_of_norm(size: usize) -> usize {
+    if size > 1024 { 256 } else { lanes(size) }
 }
 
 impl Cuda {
@@ -184,13 +189,40 @@ impl Device for Cuda {
 
     fn norm(&self, x: &Matrix, norm: &Norm) -> Result<Matrix> {
         let (out, size) = (self.matrix(x.rows, x.columns)?, norm.scale.elements());
-        let (runs, lanes) = (x.rows * x.columns / size.max(1), if size > 1024 { 256 } else { lanes(size) });
+        let (runs, lanes) = (x.rows * x.columns / size.max(1), lanes_of_norm(size));
         let (scale, bias) = (self.floats(&norm.scale)?, self.optional_floats(norm.bias.as_ref())?);
         self.rows.launch(
             "normalize",
             LaunchShape::covering(runs * lanes),
             &[x, &out, &runs, &size, &lanes, &scale, &bias, &norm.epsilon],
         )?;
+        Ok(out)
+    }
+
+    fn modulated_norm(&self, x: &Matrix, scales: Modulation, epsilon: f32) -> Result<Matrix> {
+        let (out, lanes) = (self.matrix(x.rows, x.columns)?, lanes_of_norm(x.columns));
+        let (Modulation { table, first, .. }, entries) = (scales, self.column_list(scales.entries)?);
+        self.rows.launch(
+            "modulated_norm",
+            LaunchShape::covering(x.rows * lanes),
+            &[x, &out, &x.rows, &x.columns, &lanes, &*entries, table, &table.columns, &first, &epsilon],
+        )?;
+        Ok(out)
+    }
+
+    fn add_gated(&self, x: &mut Matrix, change: &Matrix, gates: Modulation) -> Result<()> {
+        let (Modulation { table, first, .. }, entries) = (gates, self.column_list(gates.entries)?);
+        self.rows.launch(
+            "add_gated",
+            LaunchShape::by_eights(x.rows, x.columns),
+            &[x, change, &x.rows, &x.columns, &*entries, table, &table.columns, &first],
+        )
+    }
+
+    fn activate(&self, x: &Matrix, activation: Activation) -> Result<Matrix> {
+        let (out, count) = (self.matrix(x.rows, x.columns)?, x.rows * x.columns);
+        let shape = LaunchShape::by_eights(1, count);
+        self.elements.launch("apply_activation", shape, &[x, &out, &count, &(activation as usize)])?;
         Ok(out)
     }
 

@@ -68,6 +68,7 @@ impl Signature {
             match arguments().find(|(parameter, _)| parameter.name == name) {
                 Some((_, &Value::Integer(number))) if !is_max => Some(number),
                 Some((_, &Value::Table { max, .. })) if is_max => Some(max),
+                Some((_, Value::Null)) if is_max => Some(0),
                 _ => constants.iter().find(|constant| constant.0 == word).map(|constant| constant.1),
             }
         };

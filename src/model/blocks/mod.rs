@@ -2,13 +2,16 @@
 //!
 //! This file describes the common ones. The others have files of their own:
 //!
-//! - Options of attention: [`rope`], [`query_scale`], [`chunks`], [`keys_values`], [`block_indexer`], [`key_pools`].
+//! - Options of attention: [`rope`], [`axial_rope`], [`query_scale`], [`chunks`], [`keys_values`], [`block_indexer`], [`key_pools`].
 //! - In attention's place: [`compressed`], [`channel_delta`].
+//! - An option of linear layers: [`bounds`].
 //! - Options of MLPs and experts: [`limits`], [`expert_table`].
 //! - Further inputs of a layer: [`layer_inputs`], [`ngrams`].
 //! - Blocks side by side: [`branches`].
 
 pub(super) mod block_indexer;
+pub(super) mod axial_rope;
+pub(super) mod bounds;
 pub mod branches;
 pub(super) mod channel_delta;
 pub(super) mod chunks;
@@ -28,6 +31,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rayon::prelude::*;
 
 use self::block_indexer::BlockIndexer;
+use self::bounds::Bounds;
 use self::expert_table::ExpertTable;
 use self::key_pools::KeyPooling;
 use self::keys_values::{Sharing, Values};
@@ -102,6 +106,8 @@ pub struct Projection {
     pub bypass: Option<Bypass>,
     /// Constants by which its outputs are multiplied last. Routed experts have none.
     pub factors: Option<Vec<f32>>,
+    /// One for each part, or none at all.
+    pub bounds: Vec<Bounds>,
 }
 
 /// An unmerged adapter: a projection's output gains `up(down(x))`.
@@ -123,7 +129,7 @@ pub struct WeightRows {
 impl Projection {
     pub fn new(name: String, weight: Tensor, bias: Option<Tensor>) -> Self {
         let parts = vec![WeightRows { name, rows: 0..weight.shape()[0], weight: weight.clone() }];
-        Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None }
+        Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None, bounds: Vec::new() }
     }
 
     pub fn outputs(&self) -> usize {
@@ -148,7 +154,8 @@ impl Projection {
         let biased = all.iter().any(|each| each.linear.bias.is_some());
         let bias = biased.then(|| stack_rows(all.iter().map(bias).collect())).transpose()?;
         let parts = all.iter().flat_map(|each| each.parts.clone()).collect();
-        Ok(Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None })
+        let bounds = all.iter().flat_map(|each| each.bounds.clone()).collect();
+        Ok(Self { linear: Linear { weight, bias }, parts, bypass: None, factors: None, bounds })
     }
 
     /// An output layer, cut so that neither it nor the logits are ever whole in memory.
@@ -203,6 +210,29 @@ pub struct GroupedAttention {
     pub sinks: Option<Tensor>,
     pub indexer: Option<BlockIndexer>,
     pub output: Projection,
+}
+
+impl GroupedAttention {
+    /// With the usual scale and none of the options. A [`Placement`](super::pass::Placement) gives it RoPE.
+    pub fn plain(qkv: Projection, layout: HeadLayout, output: Projection) -> Self {
+        Self {
+            scale: (layout.key_size as f64).powf(-0.5) as f32,
+            qkv,
+            layout,
+            wide_norms: None,
+            gates: None,
+            values: Values::Plain,
+            sharing: Sharing::Own,
+            query_scale: None,
+            rotary: Rotary::none(),
+            score_cap: None,
+            window: None,
+            chunk: None,
+            sinks: None,
+            indexer: None,
+            output,
+        }
+    }
 }
 
 /// Multi-head latent attention.
@@ -289,9 +319,15 @@ pub enum Nonlinearity {
     /// Gated SiLU with a limit that holds after the activation.
     ClampedSwiglu(f32),
     SquaredRelu,
+    Plain(Activation),
 }
 
 impl Nonlinearity {
+    /// `activation(gate) * up`, with nothing clamped.
+    pub fn gated(activation: Activation) -> Self {
+        Self::Gated(Glu { activation, limit: f32::INFINITY, offset: 0.0 })
+    }
+
     /// How many values it reads to give `width`.
     pub fn inputs(self, width: usize) -> usize {
         if matches!(self, Self::Gated(_) | Self::ClampedSwiglu(_)) { 2 * width } else { width }
@@ -301,6 +337,7 @@ impl Nonlinearity {
         match self {
             Self::Gated(glu) => device.glu(x, glu),
             Self::ClampedSwiglu(limit) => device.clamped_swiglu(x, limit),
+            Self::Plain(activation) => device.activate(x, activation),
             Self::SquaredRelu => device.squared_relu(x),
         }
     }

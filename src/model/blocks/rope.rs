@@ -77,6 +77,20 @@ pub fn yarn_gain(factor: f64, strength: f64) -> f64 {
     if factor <= 1.0 { 1.0 } else { 0.1 * strength * factor.ln() + 1.0 }
 }
 
+/// A [`Rope::table`]. The angle is an f32 in the trainers, and its rounding shows at far positions.
+pub fn table_of_angles(
+    [rows, pairs]: [usize; 2],
+    gain: f64,
+    angle: impl Fn(usize, usize) -> f32 + Sync,
+) -> Result<Tensor> {
+    let turn = |index: usize| {
+        let (sin, cos) = f64::from(angle(index / pairs, index % pairs)).sin_cos();
+        [(cos * gain) as f32, (sin * gain) as f32]
+    };
+    let turns: Vec<[f32; 2]> = (0..rows * pairs).into_par_iter().map(turn).collect();
+    Tensor::from_bytes(DType::F32, vec![rows, pairs, 2], bytemuck::cast_slice(&turns).to_vec())
+}
+
 impl Rotary {
     /// Turns halves, from the start of a head of `head_size`.
     pub fn new(size: usize, head_size: usize, base: f64, scaling: Scaling) -> Result<Self> {
@@ -107,9 +121,14 @@ impl Rotary {
         Self { start, interleaved, ..self.clone() }
     }
 
+    /// Turns nothing.
+    pub fn none() -> Self {
+        Self { size: 0, base: 1.0, scaling: Scaling::None, start: 0, interleaved: false, table: Arc::default() }
+    }
+
     /// For a layer that has no RoPE.
     pub fn still(&self) -> Self {
-        Self { size: 0, scaling: Scaling::None, table: Arc::default(), ..self.placed(0, false) }
+        Self { base: self.base, ..Self::none() }
     }
 
     /// The rotation of sequences of this length.
@@ -123,20 +142,21 @@ impl Rotary {
     }
 
     fn tabulate(&self, length: usize) -> Result<Tensor> {
-        let frequencies: Vec<f32> = (0..self.size / 2).map(|pair| self.frequency(pair, length)).collect();
-        let gain = match self.scaling {
+        let frequencies = self.frequencies(length);
+        table_of_angles([length, frequencies.len()], self.gain(), |row, pair| row as f32 * frequencies[pair])
+    }
+
+    /// Of each pair, in a sequence of this length.
+    pub fn frequencies(&self, length: usize) -> Vec<f32> {
+        (0..self.size / 2).map(|pair| self.frequency(pair, length)).collect()
+    }
+
+    /// The factor on all that it turns.
+    pub fn gain(&self) -> f64 {
+        match self.scaling {
             Scaling::Yarn { gain, .. } | Scaling::Long { gain, .. } => gain,
             _ => 1.0,
-        };
-        let turn = |index: usize| {
-            // The angle is an f32 in the trainers, and its rounding shows at far positions.
-            let angle = (index / frequencies.len()) as f32 * frequencies[index % frequencies.len()];
-            let (sin, cos) = f64::from(angle).sin_cos();
-            [(cos * gain) as f32, (sin * gain) as f32]
-        };
-        let turns: Vec<[f32; 2]> = (0..length * frequencies.len()).into_par_iter().map(turn).collect();
-        let bytes = bytemuck::cast_slice(&turns).to_vec();
-        Tensor::from_bytes(DType::F32, vec![length, frequencies.len(), 2], bytes)
+        }
     }
 
     fn frequency(&self, pair: usize, length: usize) -> f32 {

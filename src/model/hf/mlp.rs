@@ -24,7 +24,7 @@ const ROUTER_BIASES: &[&str] = &[
 const STACKED_LINEARS: [&str; 2] = ["input_linear.weight", "output_linear.weight"];
 
 /// The activation that a setting names, in transformers' words.
-pub fn activation(settings: &Settings, key: &'static str) -> Result<Option<Activation>> {
+pub fn activation(settings: &Settings, key: &str) -> Result<Option<Activation>> {
     let named = |name| match name {
         "silu" | "swish" => Ok(Activation::Silu),
         "gelu" | "gelu_python" => Ok(Activation::Gelu),

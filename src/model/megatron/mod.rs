@@ -28,6 +28,7 @@ mod scaled_layers;
 mod spec;
 mod stored_indexers;
 mod streams;
+mod tower;
 mod unstated;
 
 use std::cell::RefCell;
@@ -41,6 +42,7 @@ use self::gated_attention::WHOLE_LAYERS;
 use self::hybrid::Pattern;
 pub use self::keys::{extra_states, has_stacks, rank_states};
 use self::spec::Spec;
+pub use self::tower::tower_cuts;
 use super::blocks::rope::Rotaries;
 use super::blocks::{Embedding, Projection};
 use super::weights::{NormStyle, Scope, WeightLoader};

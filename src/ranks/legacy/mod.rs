@@ -9,5 +9,5 @@ mod rejoin;
 mod write;
 
 pub use self::read::join;
-pub use self::rejoin::rejoin;
+pub use self::rejoin::{rejoin, rejoin_tower};
 pub use self::write::{plan, virtual_stages};

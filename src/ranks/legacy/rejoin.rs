@@ -13,7 +13,7 @@ use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::legacy::{ParallelSizes, Ranks};
 use crate::model::hf::is_vision;
-use crate::model::megatron::{Cut, Run};
+use crate::model::megatron::{Cut, Run, tower_cuts};
 use crate::tensor::Tensor;
 
 /// An expert's tensor with grouped GEMM, and without.
@@ -62,7 +62,7 @@ pub fn rejoin(ranks: &Ranks, run: &Run) -> Result<Tensors> {
     let mut tensors = Tensors::new();
     for (name, held) in by_key {
         let Some(Held { tensor: any, .. }) = held.values().flatten().next() else { continue };
-        // The pass runs no tower, and only looks whether there is one.
+        // The language model only asks whether there is a tower.
         if is_vision(&name) {
             tensors.insert(name, any.clone());
             continue;
@@ -80,6 +80,17 @@ pub fn rejoin(ranks: &Ranks, run: &Run) -> Result<Tensors> {
         }
     }
     Ok(tensors)
+}
+
+/// The vision tower's tensors.
+pub fn rejoin_tower(ranks: &Ranks) -> Result<Tensors> {
+    let (grid, held) = (ranks.grid, renumbered(ranks, BTreeSet::new()));
+    let cut_of = tower_cuts(held.keys());
+    let join = |(name, held): (&String, &Vec<Held>)| {
+        let whole = join_shares(grid, grid.tp, name, &cut_of(name), &Vec::from_iter(held));
+        Ok((name.clone(), whole.map_err(Error::into_damaged).context(name)?))
+    };
+    held.iter().filter(|(name, _)| is_vision(name)).map(join).collect()
 }
 
 fn check_names_of_experts(ranks: &Ranks, run: &Run) -> Result<()> {

@@ -59,7 +59,8 @@ class Recipe:
         auto: Any = transformers.AutoModelForCausalLM
         if "vision_config" in options:
             auto, text = transformers.AutoModelForImageTextToText, dict(options)
-            options = self.nest(text, self.options["vision_config"] | text.pop("vision_config"))
+            outer = text.pop("outer", {})  # Values of the outermost config.
+            options = self.nest(text, self.options["vision_config"] | text.pop("vision_config")) | outer
         config = transformers.AutoConfig.for_model(family, **options)
         auto.from_config(config, dtype=torch.bfloat16).save_pretrained(out)
         return config.get_text_config()

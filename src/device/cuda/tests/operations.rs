@@ -117,7 +117,7 @@ impl Shape {
 
     fn attend(self, device: &dyn Device, window: Option<usize>, sinks: Option<&Tensor>) -> Result<Matrix> {
         let scale = 3.0 / (self.sizes[0] as f32).sqrt();
-        device.attend(&self.pack(device)?, &Attention { scale, cap: None, window, sinks, selected: None })
+        device.attend(&self.pack(device)?, &Attention { window, sinks, ..Attention::scaled(scale) })
     }
 }
 
@@ -169,8 +169,43 @@ fn attention_with_a_cap_on_its_scores() {
         [([32, 32], None, None), ([128, 128], Some(70), Some(&sinks)), ([288, 16], None, None)]
     {
         let shape = Shape { heads: [2, 1], sizes, turned: [0, 8], length: 150, ..PLAIN };
-        let attention = Attention { scale: 0.5, cap: Some(1.5), window, sinks, selected: None };
+        let attention = Attention { cap: Some(1.5), window, sinks, ..Attention::scaled(0.5) };
         agree(&devices, &format!("{shape:?}"), |device| device.attend(&shape.pack(device)?, &attention));
+    }
+}
+
+#[test]
+fn attention_within_given_ranges_of_keys() {
+    let (devices, length) = (devices(), 421);
+    devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = 500_000);
+    let kinds: [(&str, fn(usize) -> Range<usize>); 4] = [
+        ("all", |_| 0..421),
+        ("windows", |query| query / 37 * 37..(query / 37 * 37 + 37).min(421)),
+        ("text, then an image", |query| 0..if query < 70 { query + 1 } else { 421 }),
+        ("some see nothing", |query| if query < 290 { 0..query % 3 * 50 } else { 0..0 }),
+    ];
+    for (sizes, (kind, range)) in [[128, 128], [256, 256], [24, 24]].into_iter().flat_map(|sizes| kinds.map(|kind| (sizes, kind))) {
+        let shape = Shape { heads: [2, 1], sizes, turned: [0, 8], length, ..PLAIN };
+        let ranges: Vec<_> = (0..length).map(range).collect();
+        let attention = Attention { ranges: Some(&ranges), ..Attention::scaled(0.3) };
+        agree(&devices, &format!("{kind} {sizes:?}"), |device| device.attend(&shape.pack(device)?, &attention));
+    }
+}
+
+#[test]
+fn modulation_and_plain_activations() {
+    let (devices, entries) = (devices(), [1, 0, 0, 1, 1]);
+    for width in [13, 64, 4096] {
+        agree(&devices, &format!("modulation of {width}"), |device| {
+            let (table, mut x) = (matrix(device, 1, 2, 3 * width)?, matrix(device, 2, 5, width)?);
+            let from = |first| Modulation { table: &table, first, entries: &entries };
+            let change = device.modulated_norm(&x, from(width), 0.01)?;
+            device.add_gated(&mut x, &change, from(2 * width))?;
+            Ok(x)
+        });
+    }
+    for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::QuickGelu] {
+        agree(&devices, &format!("{activation:?}"), |device| device.activate(&matrix(device, 1, 5, 13)?, activation));
     }
 }
 
@@ -199,7 +234,7 @@ fn the_indexer_selects_keys_and_attention_sees_no_others() {
     agree(&devices, "selection", select);
     agree(&devices, "attention", |device| {
         let attention =
-            Attention { scale: 0.5, cap: None, window: None, sinks: None, selected: Some(&select(device)?) };
+            Attention { selected: Some(&select(device)?), ..Attention::scaled(0.5) };
         device.attend(&PLAIN.pack(device)?, &attention)
     });
 }

@@ -181,7 +181,11 @@ fn every_kernel_compiles() {
         ("BY_CHANNEL", 1),
     ];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
-    let shaped = [(KernelFile::HEADS, &fused[..]), (KernelFile::ATTENTION, &[("STRIPS", 1)])];
+    let shaped = [
+        (KernelFile::HEADS, &fused[..]),
+        (KernelFile::ATTENTION, &[("STRIPS", 1), ("RANGED", 0)]),
+        (KernelFile::ATTENTION, &[("STRIPS", 2), ("RANGED", 1)]),
+    ];
     let plain = [
         KernelFile::ELEMENTS,
         KernelFile::ROWS,
