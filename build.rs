@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{env, fs, io};
 
 /// The families, and what they share. `include` takes a file's name alone, wherever it lies.
-const FOLDERS: [&str; 2] = ["mappings", "mappings/blocks"];
+const FOLDERS: [&str; 3] = ["mappings", "mappings/diffusion", "mappings/blocks"];
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=mappings");

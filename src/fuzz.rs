@@ -146,6 +146,6 @@ fn read_folder(dir: &Path) -> Result<()> {
             let ranks = legacy::read(dir)?.ranks;
             ranks.iter().flat_map(|rank| &rank.chunks).try_for_each(|chunk| read_some(&chunk.tensors))
         }
-        Format::HuggingFace => Ok(()),
+        Format::HuggingFace | Format::Comfyui => Ok(()),
     }
 }

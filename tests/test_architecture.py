@@ -94,7 +94,7 @@ def test_no_family_is_named_outside_the_help():
     mappings = "".join(path.read_text() for path in ROOT.glob("mappings/**/*.zoo"))
     model_types = re.findall(r"\w+", " ".join(re.findall(r"^family (.*?)(?: for .*)?$", mappings, re.M)))
     # Without their ends, `dots1`, `seed_oss` and `step3` are plain words.
-    makers = {re.match(r"dots1|step3|[a-z]+(_oss)?", name)[0] for name in model_types}
+    makers = {re.match(r"dots1|step3|[a-z]+(_oss)?", name.lower())[0] for name in model_types}
     assert {"qwen", "deepseek", "gpt_oss"} <= makers
     named = re.compile(r"(?<![a-z])(" + "|".join(makers).replace("_", ".?") + r")(?![a-z])", re.I)
     # Values of config.json, which any family may have: a kind of RoPE, and one of layer. And an engine.

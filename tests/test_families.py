@@ -477,7 +477,7 @@ def test_families_lie_apart_from_shared_blocks():
     paths = list((ROOT / "mappings").rglob("*.zoo"))
     assert len({path.name for path in paths}) == len(paths)
     for path in paths:
-        assert ("\nfamily " in path.read_text()) == (path.parent.name == "mappings"), path
+        assert ("\nfamily " in path.read_text()) == (path.parent.name != "blocks"), path
 
 
 def test_the_table_of_models_is_current(models):

@@ -182,6 +182,7 @@ impl Reads {
         if !is_read {
             let (kind, commands) = match found.format {
                 Format::HuggingFace => ("Hugging Face", "hf-to-hf, hf-to-dist or hf-to-paddle"),
+                Format::Comfyui => ("ComfyUI", "comfyui-to-hf"),
                 Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
                 Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
                     ("Megatron", "dist-to-hf or reshard")

@@ -21,6 +21,9 @@ pub const LONGEST_JSON: u64 = 64 << 20;
 /// Where a model that also hears or speaks has the config of the part that writes text.
 pub const THINKER: &str = "thinker_config";
 
+/// What diffusers' configs have in place of `model_type`.
+pub const CLASS_NAME: &str = "_class_name";
+
 /// A JSON object.
 pub type Object = Map<String, Value>;
 
@@ -60,9 +63,15 @@ impl Config {
         &self.settings
     }
 
-    /// The outer model's `model_type`.
+    /// The outer model's `model_type`, or the class of one of diffusers' models.
     pub fn model_type(&self) -> Result<&str> {
-        self.json.get("model_type").and_then(Value::as_str).context("config.json has no model_type")
+        let key = if self.is_diffusers() { CLASS_NAME } else { "model_type" };
+        self.json.get(key).and_then(Value::as_str).context("config.json has no model_type")
+    }
+
+    /// Whether it is the config of one of diffusers' models, such as a diffusion transformer.
+    pub fn is_diffusers(&self) -> bool {
+        self.json.contains_key(CLASS_NAME) && !self.json.contains_key("model_type")
     }
 
     /// The same file, with values for the getters to fall back on where it has no key.
@@ -102,7 +111,8 @@ impl Config {
     /// A copy that names another dtype, in the spelling and the places in which it names one.
     pub fn with_dtype(&self, name: &str) -> Self {
         self.edit(|json| {
-            if rename_dtypes(json, name, true) == 0 {
+            // diffusers' configs have no such key.
+            if rename_dtypes(json, name, true) == 0 && !self.is_diffusers() {
                 json.insert("dtype".into(), name.into());
             }
         })

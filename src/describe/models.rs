@@ -25,7 +25,7 @@ pub struct Entry {
 /// By model type. A user's mapping hides the built-in one.
 pub fn list(library: &Library) -> Result<Vec<Entry>> {
     let mut entries = Vec::new();
-    for family in library.families()? {
+    for family in [library.families()?, library.diffusion_families()?].concat() {
         for model_type in family.model_types() {
             entries.push(entry(&family, model_type)?);
         }

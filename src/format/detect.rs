@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::files::{check_inside, names_in, read_short_text};
 use super::megatron::{TRACKER, tracked};
 use super::state_dict::{is_shard, is_verl_file, is_zero_file};
-use super::{dcp, hf, torch_dist, unread};
+use super::{comfyui, dcp, hf, torch_dist, unread};
 use crate::error::{AddContext, Error, Result, bail, ensure, some_of};
 
 /// verl's steps. It shares Megatron's tracker.
@@ -37,7 +37,7 @@ const HF_FOLDERS: [&str; 4] =
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// Safetensors or `pytorch_model*.bin` files, or a config alone.
+    /// Safetensors or `pytorch_model*.bin` files, or a config alone. Also diffusers' folders.
     HuggingFace,
     TorchDist,
     /// Megatron's `mp_rank_*` folders.
@@ -52,6 +52,8 @@ pub enum Format {
     Verl,
     DeepSpeed,
     Paddle,
+    /// A diffusion model in one safetensors file.
+    Comfyui,
 }
 
 impl Format {
@@ -73,6 +75,7 @@ impl fmt::Display for Format {
             Self::Verl => "verl",
             Self::DeepSpeed => "deepspeed",
             Self::Paddle => "paddle",
+            Self::Comfyui => "comfyui",
         })
     }
 }
@@ -80,7 +83,7 @@ impl fmt::Display for Format {
 #[derive(Clone, Debug)]
 pub struct Found {
     pub format: Format,
-    /// The folder that holds the weights, which may lie below the one given.
+    /// The folder that holds the weights, which may lie below the one given. Or the single file.
     pub dir: PathBuf,
 }
 
@@ -88,11 +91,17 @@ pub struct Found {
 /// what is missing.
 pub fn detect(path: &Path) -> Result<Found> {
     ensure!(path.exists(), "{} does not exist", path.display());
+    if path.is_file() && comfyui::is_single_file(path) {
+        return Ok(Found { format: Format::Comfyui, dir: path.into() });
+    }
     if !path.is_dir() {
         unread::refuse(path, &Vec::from_iter(path.file_name().map(|name| name.to_string_lossy().into())))?;
         bail!("{} is not a folder", path.display(); "give the folder that holds it");
     }
     let mut dir = path.to_owned();
+    if hf::is_pipeline(&path.into()) {
+        return Ok(Found { format: Format::HuggingFace, dir });
+    }
     // transformers' Trainer keeps DeepSpeed's root within a step of its own: `checkpoint-5/global_step5`.
     for _ in 0..2 {
         let names = names_in(&dir)?;

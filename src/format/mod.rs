@@ -5,6 +5,7 @@
 //! `zip` are the containers that several formats share.
 
 pub mod bridge;
+pub mod comfyui;
 pub mod dcp;
 pub mod delta;
 mod detect;
@@ -56,6 +57,8 @@ pub struct Saved {
     pub notes: Vec<String>,
     /// The settings of the adapter among `tensors`, once it has been merged.
     pub adapter_config: Option<Object>,
+    /// Whether it has no config, so that some settings were taken to be the defaults.
+    pub has_assumed_config: bool,
 }
 
 impl Saved {

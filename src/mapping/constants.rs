@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
+use super::single_file::{FROM_SHAPES, KNOWN_BY, MARKERS};
 use super::syntax::DefinitionKind;
 use super::terms::{Framework, Section};
 use crate::checkpoint::MAX_RANKS;
@@ -27,6 +28,8 @@ const READ_BY_ZOO: &[&str] = &[
     "loads_stacked_fp8",
     "draft_class",
     "checked_against",
+    KNOWN_BY,
+    MARKERS,
     "loaders.fused_modules",
     "loaders.sent_together",
     "loaders.kv_modules",
@@ -73,7 +76,7 @@ const RUN_CONFIG: &str = "run_config.";
 /// `let text_model.model_type = "…"` sets that key in the config of the language model, taken by itself.
 const TEXT_MODEL: &str = "text_model.";
 /// zoo reads every value whose name starts with one of these.
-const READ_AFTER: [&str; 4] = [RUN_CONFIG, TEXT_MODEL, "loaders.limit_", "loaders.keep_"];
+const READ_AFTER: [&str; 5] = [RUN_CONFIG, TEXT_MODEL, FROM_SHAPES, "loaders.limit_", "loaders.keep_"];
 
 pub(super) fn is_read_by_zoo(name: &str) -> bool {
     READ_BY_ZOO.contains(&name)

@@ -1,6 +1,6 @@
 //! Evaluates expressions against a config and a setting, within a budget.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use super::definitions::Definitions;
@@ -9,9 +9,11 @@ use super::span::Span;
 use super::syntax::{Body, DefinitionKind, Expr, ExprKind};
 use super::terms::Framework;
 use super::value::{Outcome, Value};
+use crate::checkpoint::Tensors;
 use crate::config::{Config, as_flag};
 use crate::error::{Error, Result};
 use crate::settings::config::is_switch;
+use crate::tensor::Tensor;
 
 /// A model of 61 layers with 256 experts each takes about 1% of this.
 const MAX_STEPS: usize = 3_000_000;
@@ -50,6 +52,8 @@ pub struct Evaluator<'a> {
     pub family: &'a Definitions,
     config: &'a Config,
     pub setting: &'a Setting,
+    /// Those of a single file, while its config is worked out.
+    pub tensors: Option<&'a Tensors>,
     /// The predefined names, and each top-level value and key of the config once it was asked for.
     known: HashMap<&'a str, Value>,
     steps: usize,
@@ -59,7 +63,7 @@ pub struct Evaluator<'a> {
 impl<'a> Evaluator<'a> {
     pub fn new(family: &'a Definitions, config: &'a Config, setting: &'a Setting) -> Self {
         let known = PREDEFINED.iter().map(|(name, value)| (*name, value(config, setting))).collect();
-        Self { family, config, setting, known, steps: 0, depth: 0 }
+        Self { family, config, setting, tensors: None, known, steps: 0, depth: 0 }
     }
 
     pub fn error(&self, at: &Span, message: impl Display) -> Error {
@@ -116,6 +120,9 @@ impl<'a> Evaluator<'a> {
             }
         }
         let Some(definition) = self.family.definition(DefinitionKind::Value, word) else {
+            if let ("shape_of" | "count_of", [Value::Text(path)]) = (word, &arguments[..]) {
+                return self.ask_tensors(name, path);
+            }
             self.spend(Value::cost_of_call(word, &arguments), name)?;
             return self.blame(name, Value::call(word, &arguments));
         };
@@ -133,6 +140,21 @@ impl<'a> Evaluator<'a> {
             self.known.insert(definition.name.as_str(), value.clone());
         }
         Ok(value)
+    }
+
+    /// A tensor's shape, or null; or how many modules a list of them has.
+    fn ask_tensors(&mut self, function: &Span, path: &str) -> Result<Value> {
+        let Some(tensors) = self.tensors else {
+            return Err(function.error("only the values of `from_shapes` can ask about tensors"));
+        };
+        if function.as_str() == "shape_of" {
+            let shape = |tensor: &Tensor| Value::from_json(&tensor.shape().into());
+            return Ok(tensors.get(path).map_or(Value::Null(None), shape));
+        }
+        self.spend(tensors.len(), function)?;
+        let within = tensors.keys().filter_map(|name| name.strip_prefix(path)?.strip_prefix('.'));
+        let children: HashSet<_> = within.map(|rest| rest.split('.').next()).collect();
+        Ok(Value::Number(children.len() as f64))
     }
 
     pub fn eval_all(&mut self, exprs: &'a [Expr], locals: &mut Locals<'a>) -> Result<Vec<Value>> {

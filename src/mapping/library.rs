@@ -8,6 +8,7 @@ use super::definitions::Definitions;
 use super::family::Family;
 use super::parse::parse;
 use super::syntax::File;
+use super::terms::Framework;
 use crate::config::Config;
 use crate::error::{Error, Result, bail};
 use crate::option::{MAPPING, MAPPING_FILE};
@@ -89,15 +90,20 @@ impl Library {
         Ok(())
     }
 
-    /// Every family, the user's first.
+    /// Every family of language models, the user's first.
     pub fn families(&self) -> Result<Vec<Family>> {
         Ok(self.families_by_file()?.into_iter().map(|(_, family)| family).collect())
     }
 
     /// The same, each with the name that includes it.
     pub fn families_by_file(&self) -> Result<Vec<(String, Family)>> {
-        let files = self.files()?.filter(|(_, file)| !file.model_types.is_empty());
+        let files = self.files()?.filter(|(_, file)| !file.model_types.is_empty() && !is_diffusion(file));
         files.map(|(name, file)| Ok((name.clone(), self.assemble(file)?))).collect()
+    }
+
+    /// Every family of diffusion models, the user's first.
+    pub fn diffusion_families(&self) -> Result<Vec<Family>> {
+        self.files()?.filter(|(_, file)| is_diffusion(file)).map(|(_, file)| self.assemble(file)).collect()
     }
 
     /// The family of a config's `model_type`.
@@ -122,6 +128,10 @@ impl Library {
         }
         Ok(family)
     }
+}
+
+fn is_diffusion(file: &File) -> bool {
+    file.frameworks.contains(&Framework::Comfyui)
 }
 
 fn among(files: &[Arc<File>], file: &Arc<File>) -> bool {

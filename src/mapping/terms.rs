@@ -29,11 +29,20 @@ pub enum Framework {
     /// Megatron-Bridge.
     Bridge,
     Miles,
+    /// The single file of a diffusion model.
+    Comfyui,
 }
 
 impl Framework {
-    pub const ALL: [Self; 6] =
-        [Self::Megatron, Self::Slime, Self::Paddle, Self::Torchtitan, Self::Bridge, Self::Miles];
+    pub const ALL: [Self; 7] = [
+        Self::Megatron,
+        Self::Slime,
+        Self::Paddle,
+        Self::Torchtitan,
+        Self::Bridge,
+        Self::Miles,
+        Self::Comfyui,
+    ];
 
     /// The framework whose layout this one has, unless a mapping says otherwise: miles has slime's.
     pub fn parent(self) -> Self {
@@ -52,6 +61,7 @@ impl Framework {
             Self::Torchtitan => "torchtitan",
             Self::Bridge => "bridge",
             Self::Miles => "miles",
+            Self::Comfyui => "comfyui",
         }
     }
 }

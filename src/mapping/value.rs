@@ -26,7 +26,7 @@ pub enum Value {
 }
 
 /// The built-in functions and how many arguments each takes.
-pub const FUNCTIONS: [(&str, usize); 13] = [
+pub const FUNCTIONS: [(&str, usize); 15] = [
     ("len", 1),
     ("all", 1),
     ("any", 1),
@@ -40,6 +40,8 @@ pub const FUNCTIONS: [(&str, usize); 13] = [
     ("is_list", 1),
     ("is_number", 1),
     ("numbers", 1),
+    ("shape_of", 1),
+    ("count_of", 1),
 ];
 
 impl Value {

@@ -14,6 +14,7 @@ mod peft;
 mod quantized;
 mod rename;
 mod run;
+mod single_file;
 mod state_dict;
 mod trainer;
 
@@ -31,7 +32,7 @@ pub use self::run::{ACCEPTED, RUN_CONFIG, UNCONFIRMED, check_adapters_run, parse
 use crate::config::Config;
 use crate::error::{AddContext, Result, ensure};
 use crate::format::hf::{self, Folder};
-use crate::format::{self, Format, Found, Saved, fsdp_dtensor, torch_dist};
+use crate::format::{self, Format, Found, Saved, comfyui, fsdp_dtensor, torch_dist};
 use crate::hub::{self, Download};
 use crate::mapping::{Framework, Library};
 use crate::megatron::accept::Accepted;
@@ -64,7 +65,7 @@ pub struct Located {
     pub source: PathBuf,
     pub folder: Folder,
     pub format: Format,
-    /// The folder that holds the weights, which may lie below `folder`.
+    /// The folder that holds the weights, which may lie below `folder`. Or the single file.
     pub dir: PathBuf,
 }
 
@@ -84,7 +85,8 @@ pub fn open(source: &Path, options: &OpenOptions) -> Result<Model> {
 
 /// The config of any source, or of a JSON file, as it is written. No weights are opened.
 pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
-    let Some((folder, name)) = source.parent().zip(source.file_name()).filter(|_| source.is_file()) else {
+    let Some((folder, name)) = source.parent().zip(source.file_name()).filter(|_| is_config_file(source))
+    else {
         return locate(source, Download::Headers)?.config(origin);
     };
     let bytes = Folder::from(folder).read(&name.to_string_lossy());
@@ -97,6 +99,11 @@ pub fn config(source: &Path, origin: Option<&Path>) -> Result<Config> {
     config
 }
 
+/// Whether a source is a file, and not one of weights.
+pub fn is_config_file(source: &Path) -> bool {
+    source.is_file() && !comfyui::is_single_file(source)
+}
+
 impl Located {
     /// Whether it has a config of its own, and so needs no origin.
     pub fn has_config(&self) -> bool {
@@ -105,13 +112,16 @@ impl Located {
 
     /// Whether it is a trainer's checkpoint without a config.
     pub fn needs_origin(&self) -> bool {
-        self.format != Format::HuggingFace && !self.has_config()
+        !matches!(self.format, Format::HuggingFace | Format::Comfyui) && !self.has_config()
     }
 
     /// Its config as it is written. No weights are opened.
     pub fn config(&self, origin: Option<&Path>) -> Result<Config> {
         match self.format {
             Format::HuggingFace => hf::read_config(&self.folder),
+            Format::Comfyui if origin.is_none() => {
+                single_file::config(&self.dir).context(self.source.display())
+            }
             _ => Ok(Origin::find(origin, &self.dir)?.checkpoint.config),
         }
     }
@@ -145,6 +155,7 @@ impl Located {
                     state_dict::open(format, saved, origin()?, options)
                 }
             }
+            Format::Comfyui => single_file::open(dir, options),
             Format::TorchDist => {
                 let saved = torch_dist::read(dir)?;
                 from_sharded(format, origin()?, options, |_, _, _| Ok(saved))

@@ -27,7 +27,7 @@ pub struct Model {
     pub quantization_faults: Vec<String>,
     /// Why there is no mapping, if there is none. Some commands do without.
     pub mapped: Result<Mapped>,
-    /// Present for every format but Hugging Face's.
+    /// Present for a trainer's checkpoint.
     pub origin: Option<Origin>,
     /// Between the saved `args` and the config. Only a lenient open leaves any.
     pub disagreements: Vec<Disagreement>,

@@ -279,6 +279,8 @@ harmless: [
   "*_token_id", "*_token_ids", "*_token_index", "*suppress_tokens", bad_words_ids, prefix, max_length, min_length,
   do_sample, early_stopping, num_beam*, num_return_sequences, temperature, top_k, top_p, typical_p, "*_penalty",
   "*no_repeat_ngram_size", remove_invalid_values, max_sequence_length, max_seq_len, seq_length, model_max_length,
+  # Left in the configs of diffusion models, whose classes no longer take it.
+  pooled_projection_dim,
   # Numbers that follow from others.
   rope_parameters.max_position_embeddings,
   qk_head_dim, initial_context_length, num_mtp_layers, number_of_conv_states,

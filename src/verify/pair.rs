@@ -13,7 +13,7 @@ use super::weights::WeightCheck;
 use super::{SIDES, Verify, passes};
 use crate::checkpoint::Tensors;
 use crate::device::Device;
-use crate::error::{Error, Result, counted, some_of};
+use crate::error::{Error, Result, counted, ensure, some_of};
 use crate::forward::is_megatron;
 use crate::mapping::Library;
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
@@ -121,7 +121,11 @@ fn compare_models(
         Err(error) if error.is_damage() => return find_damaged_side(error, &models, report),
         Err(error) => return Err(error),
     }
-    if let Some(device) = device {
+    if device.is_some() && models[0].checkpoint.config.is_diffusers() {
+        ensure!(options.max_kl.is_none(), "a limit on KL needs a language model"; "leave the limit out");
+        let why = "zoo runs no pass of this diffusion model, so only its weights and settings were compared";
+        report.unproved("the forward pass", why.into());
+    } else if let Some(device) = device {
         passes::run(options, device, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);
         report.list_unrun(&models);

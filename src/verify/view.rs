@@ -8,7 +8,7 @@ use crate::checkpoint::Tensors;
 use crate::engine::Part;
 use crate::error::Result;
 use crate::format::legacy::{FilePosition, ParallelSizes};
-use crate::format::{Format, Saved, hf, legacy, paddle, state_dict, torch_dist};
+use crate::format::{Format, Saved, comfyui, hf, legacy, paddle, state_dict, torch_dist};
 use crate::mapping::{Layout, Section, Side, is_router_bias};
 use crate::open::{self, Located, Model};
 use crate::quant::{Code, QuantizedWeight};
@@ -165,6 +165,7 @@ pub fn saved(
 ) -> Result<Saved> {
     match format {
         Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.0.tensors, ..Saved::default() }),
+        Format::Comfyui => comfyui::read(dir),
         Format::TorchDist => torch_dist::read(dir),
         Format::Dcp | Format::DcpSafetensors | Format::Verl | Format::DeepSpeed | Format::FsdpDtensor => {
             state_dict::read(*format, dir)

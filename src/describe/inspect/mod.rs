@@ -65,7 +65,7 @@ pub struct SavedParallelism {
 /// `asked` is the parallelism to give the bytes per rank for.
 pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -> Result<Description> {
     let of_config = |config: Config| of_config(&config, &options.library, asked).context(source.display());
-    if source.is_file() {
+    if open::is_config_file(source) {
         return of_config(open::config(source, None)?);
     }
     let located = open::locate(source, Download::Headers)?;
@@ -104,7 +104,7 @@ fn of_model(model: &Model, asked: Option<&Sharding>) -> Result<Description> {
     let present = mapped.layout.sections_in(Side::Hf, &checkpoint.tensors);
     mapped.layout =
         mapped.layout.without(|section| section.goes_with_towers() && !present.contains(&section));
-    if *format != Format::HuggingFace && !format.is_state_dict() {
+    if !matches!(format, Format::HuggingFace | Format::Comfyui) && !format.is_state_dict() {
         description.trainer = Some(mapped.setting.framework);
         description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
     }

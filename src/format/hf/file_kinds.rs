@@ -142,6 +142,13 @@ pub fn is_other_weights(path: &str) -> bool {
     of_file(path) == Kind::OtherWeights
 }
 
+/// Whether diffusers gives this name to a model's weights or their index, in any variant and shard.
+pub fn is_diffusers_weights(name: &str) -> bool {
+    static WEIGHTS: Names =
+        Names::new(r"diffusion_pytorch_model[^/]*\.(safetensors|bin)(\.index[^/]*\.json)?");
+    WEIGHTS.is_match(name)
+}
+
 pub fn is_shard(path: &str) -> bool {
     static SHARD: Names = Names::new(r"model-\d+-of-\d+\.safetensors");
     SHARD.is_match(path)

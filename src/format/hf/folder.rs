@@ -35,9 +35,18 @@ impl Folder {
         read_whole(self.open(name)?.as_ref(), LONGEST_JSON)
     }
 
+    /// One of its subfolders, which need not exist.
+    pub fn within(&self, name: &str) -> Self {
+        let inner = |(path, file): (&String, &Arc<dyn ByteSource>)| {
+            Some((path.strip_prefix(name)?.strip_prefix('/')?.to_owned(), file.clone()))
+        };
+        Self { path: self.path.join(name), remote: self.remote.iter().filter_map(inner).collect() }
+    }
+
     /// The names at the top of the folder, sorted.
     pub fn names(&self) -> Result<Vec<String>> {
-        let mut names = names_in(&self.path)?;
+        // A subfolder may be wholly on the Hub.
+        let mut names = if self.path.exists() { names_in(&self.path)? } else { Vec::new() };
         names.extend(self.remote.keys().filter(|name| !name.contains('/')).cloned());
         names.sort();
         names.dedup();

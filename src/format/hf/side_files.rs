@@ -6,12 +6,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::file_kinds::{self, Kind, Reason, is_needed, is_other_weights, is_shard};
+use super::file_kinds::{self, Kind, Reason, is_diffusers_weights, is_needed, is_other_weights, is_shard};
+use super::pipeline::{MODEL_INDEX, own_folder};
+use super::weights::index_file;
 use super::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, INDEX, PICKLED_ADAPTER_WEIGHTS, PICKLED_INDEX, weight_files,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, Folder, INDEX, PICKLED_ADAPTER_WEIGHTS, PICKLED_INDEX,
+    weight_files,
 };
 use crate::checkpoint::Tensors;
-use crate::config::parse_json;
+use crate::config::{Config, parse_json};
 use crate::error::{AddContext, Result, bail, ensure, many_of};
 use crate::format::dcp::METADATA;
 use crate::format::files::{all_names_in, refuse_pointer};
@@ -67,9 +70,15 @@ impl LeftBehind {
 }
 
 /// The side files of a model that has these tensors, and what else its folder holds.
-pub(super) fn survey(folder: &Folder, is_models: impl Fn(&str) -> bool) -> Result<(Tensors, LeftBehind)> {
+pub(super) fn survey(
+    folder: &Folder,
+    config: &Config,
+    is_models: impl Fn(&str) -> bool,
+) -> Result<(Tensors, LeftBehind)> {
     let mut kinds = kinds_in(folder)?;
-    for own in weight_files(folder)?.iter().map(String::as_str).chain([INDEX, PICKLED_INDEX]) {
+    let (_, prefix) = own_folder(folder);
+    let own_files = [weight_files(folder)?, vec![index_file(folder)?, format!("{prefix}{CONFIG}")]].concat();
+    for own in own_files.iter().map(String::as_str).chain([INDEX, PICKLED_INDEX]) {
         kinds.remove(own.trim_start_matches("./"));
     }
     let has_adapter = has_adapter(folder);
@@ -83,6 +92,9 @@ pub(super) fn survey(folder: &Folder, is_models: impl Fn(&str) -> bool) -> Resul
         let kind = match kind {
             _ if ADAPTER_FILES.contains(&path.as_str()) && !has_adapter => Kind::Left(Reason::HalfAnAdapter),
             _ if is_shard(&path) && are_shards_foreign => Kind::Left(Reason::UnlistedShard),
+            _ if config.is_diffusers() && path.strip_prefix(&prefix).is_some_and(is_diffusers_weights) => {
+                Kind::Left(Reason::CopyOfWeights)
+            }
             Kind::OtherWeights if repeats_model(folder, &path, &is_models) => {
                 Kind::Left(Reason::CopyOfWeights)
             }
@@ -137,6 +149,11 @@ pub fn note_on_other_weights(side_files: &Tensors) -> Option<String> {
     let paths: Vec<&String> = side_files.keys().filter(|path| is_other_weights(path)).collect();
     if paths.is_empty() {
         return None;
+    }
+    if side_files.contains_key(MODEL_INDEX) {
+        let mut places: Vec<&str> = paths.iter().filter_map(|path| path.split('/').next()).collect();
+        places.dedup();
+        return Some(format!("the pipeline's other weights are carried unchanged: {}", many_of(places)));
     }
     let paths = many_of(paths);
     let mut note =

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::weights::shard_name;
-use super::{CONFIG, INDEX, SINGLE_FILE};
+use super::{
+    CONFIG, DIFFUSERS_INDEX, DIFFUSERS_SINGLE_FILE, INDEX, SINGLE_FILE, TRANSFORMER, is_in_pipeline,
+};
 use crate::checkpoint::{Checkpoint, module_of};
 use crate::config::Object;
 use crate::engine::{Plan, PlannedFile};
@@ -18,21 +20,28 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
     tensors.sort_by_cached_key(|(name, _)| natural_order(name));
     let shards = cut(&tensors, max_shard_size);
 
+    let (single_file, index_file) = match checkpoint.config.is_diffusers() {
+        true => (DIFFUSERS_SINGLE_FILE, DIFFUSERS_INDEX),
+        false => (SINGLE_FILE, INDEX),
+    };
     let mut files = Vec::new();
     if let [only] = shards.as_slice() {
-        files.push(safetensors::plan_file(SINGLE_FILE, only.iter().copied()));
+        files.push(safetensors::plan_file(single_file, only.iter().copied()));
     } else {
         let mut weight_map = Object::new();
         for (number, shard) in (1..).zip(&shards) {
-            let path = shard_name(SINGLE_FILE, number, shards.len());
+            let path = shard_name(single_file, number, shards.len());
             weight_map.extend(shard.iter().map(|(name, _)| (name.to_string(), path.as_str().into())));
             files.push(safetensors::plan_file(&path, shard.iter().copied()));
         }
         let mut index = json!({"metadata": {"total_size": size(&tensors)}});
         index["weight_map"] = weight_map.into();
-        files.push(PlannedFile::bytes(INDEX, format!("{index:#}\n").into_bytes()));
+        files.push(PlannedFile::bytes(index_file, format!("{index:#}\n").into_bytes()));
     }
     files.push(PlannedFile::bytes(CONFIG, checkpoint.config.bytes().to_vec()));
+    if is_in_pipeline(checkpoint) {
+        files.iter_mut().for_each(|file| file.path = format!("{TRANSFORMER}/{}", file.path));
+    }
     files.extend(files::copies("", &checkpoint.side_files));
     Plan { files }
 }
