@@ -19,7 +19,7 @@ use crate::open::{self, Located};
 
 #[derive(clap::Subcommand)]
 #[command(
-    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-hf|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
+    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-hf|hf-to-paddle|paddle-to-hf|hf-to-comfyui|comfyui-to-hf> <SRC> <DST> [OPTIONS]"
 )]
 pub enum Command {
     /// Hugging Face to Megatron
@@ -40,12 +40,18 @@ pub enum Command {
     /// Paddle's FlexCheckpoint to Hugging Face
     #[command(override_usage = "zoo convert paddle-to-hf <SRC> <DST> [OPTIONS]")]
     PaddleToHf(ToHf),
+    /// A diffusion model to the single file that ComfyUI loads
+    #[command(override_usage = "zoo convert hf-to-comfyui <SRC> <FILE.safetensors> [OPTIONS]")]
+    HfToComfyui(ToComfyui),
+    /// A diffusion model's single file to diffusers' folder
+    #[command(override_usage = "zoo convert comfyui-to-hf <FILE.safetensors> <DST> [OPTIONS]")]
+    ComfyuiToHf(ToHf),
 }
 
 /// What every conversion takes.
 #[derive(clap::Args)]
 struct Common {
-    /// A folder, or a Hub id such as org/name[@revision]
+    /// A folder, a diffusion model's file, or a Hub id such as org/name[@revision]
     #[arg(index = 1, value_name = "SRC", help_heading = None)]
     first: Option<PathBuf>,
     /// The folder to write
@@ -127,6 +133,13 @@ pub struct ToPaddle {
     /// Use the names of PaddleFleet's models
     #[arg(long)]
     fleet: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+#[command(mut_arg("second", |arg| arg.help("The file to write")))]
+pub struct ToComfyui {
     #[command(flatten)]
     common: Common,
 }
@@ -237,6 +250,10 @@ pub fn run(command: Command, output: &Output) -> Result<Status> {
             output,
         ),
         Command::PaddleToHf(args) => to_hf(args, None, false, Reads::Only(Format::Paddle), output),
+        Command::HfToComfyui(ToComfyui { common }) => {
+            to_sharded(&common, OutputFormat::Comfyui, None, Reads::Any, output)
+        }
+        Command::ComfyuiToHf(args) => to_hf(args, None, false, Reads::Only(Format::Comfyui), output),
     }
 }
 

@@ -13,6 +13,7 @@ use super::source::SourceArgs;
 use super::{Output, Status};
 use crate::describe::inspect::{CONFIG_ALONE, Description, SavedParallelism, Share, Sizing, inspect};
 use crate::error::Result;
+use crate::format::hf::TRANSFORMER;
 use crate::forward::TensorType;
 use crate::mapping::LayerKeys;
 use crate::optimizer::Summary;
@@ -89,6 +90,11 @@ fn summary(it: &Description) -> Vec<String> {
         (it.training_state_bytes > 0).then(|| row("Training state", bytes(it.training_state_bytes))),
     ];
     let mut rows: Vec<String> = rows.into_iter().flatten().collect();
+    let components = it.components.iter().map(|(name, class)| match name.as_str() {
+        TRANSFORMER => format!("{name} ({class}), which the figures above describe"),
+        _ => format!("{name} ({class})"),
+    });
+    rows.extend(labelled_once("Components", components));
     rows.extend(it.optimizer.iter().flat_map(optimizer));
     for problem in &it.problems {
         let message = problem.to_string();

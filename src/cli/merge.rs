@@ -31,9 +31,9 @@ pub enum Command {
 pub struct LoraArgs {
     /// The model, in any format; a quantized one stays quantized
     base: PathBuf,
-    /// A PEFT adapter, or a LoRA checkpoint of Megatron-Bridge
+    /// A PEFT adapter, a LoRA checkpoint of Megatron-Bridge, or a diffusion model's LoRA file
     adapter: PathBuf,
-    /// The Hugging Face folder to write
+    /// The Hugging Face folder to write, or for a diffusion model also a FILE.safetensors
     dst: PathBuf,
     /// A further adapter, applied after those before it
     #[arg(long, value_name = "ADAPTER")]

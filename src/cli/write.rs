@@ -6,8 +6,10 @@ use super::compute::ResourceArgs;
 use super::{Output, signals, values};
 use crate::context::Context;
 use crate::error::{Result, bail};
+use crate::format::comfyui::is_single_file;
 use crate::hub::Download;
-use crate::job::{Account, FloatType, Input, Job, Mode, Part, Source, Step};
+use crate::job::{Account, FloatType, Input, Job, Mode, OutputFormat, Part, Source, Step};
+use crate::open;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Writing")]
@@ -73,6 +75,13 @@ impl WriteArgs {
     /// A job that takes `steps`, and then the cast of `--dtype`.
     pub fn job(&self, source: Source, folder: &Path, steps: impl IntoIterator<Item = Step>) -> Job {
         let mut job = Job::new(source, folder);
+        // The name alone does not decide, since a language model's folder may have any.
+        let Source { path, origin, .. } = &job.source;
+        let is_diffusion =
+            || path.is_file() || open::config(path, origin.as_deref()).is_ok_and(|it| it.is_diffusers());
+        if is_single_file(folder) && is_diffusion() {
+            job.target.format = OutputFormat::Comfyui;
+        }
         job.steps = steps.into_iter().chain(self.dtype.map(Step::Cast)).collect();
         job.target.force = self.force;
         job.target.sync = !self.no_sync;

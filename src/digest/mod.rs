@@ -21,8 +21,10 @@ pub use self::request::{Digest, DigestCheck, DigestList};
 use crate::device::Device;
 use crate::engine::Part;
 use crate::error::{Error, Result, ensure};
+use crate::format::hf;
 use crate::forward;
 use crate::open::{self, Model};
+use crate::option::STORED;
 use crate::tensor::{DType, Tensor};
 use crate::verify::tiles::{defer_checks, failed_checks};
 use crate::verify::view::{self, ComparedWeight, Weights};
@@ -66,7 +68,12 @@ impl Digests {
         defer_checks(tensors());
         let list = List::new(entries(&weights, &ours)?, options.stored, share(&weights, options)?);
         let elsewhere = weights.keys().filter(|name| ours.binary_search(&name.as_str()).is_err()).cloned();
-        let warnings = model.iter().flat_map(|model| model.warnings.clone()).collect();
+        let mut warnings: Vec<String> = model.iter().flat_map(|model| model.warnings.clone()).collect();
+        if !options.stored && hf::is_pipeline(&located.folder) {
+            warnings.push(format!(
+                "this covers only the pipeline's transformer; {STORED} covers the weights of every component"
+            ));
+        }
         let mut digests =
             Self { list, elsewhere: elsewhere.collect(), damage: failed_checks(tensors()), notes, warnings };
         if let Some((model, device)) = model.as_ref().zip(device) {

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::file_names::Names;
-use super::hf::Folder;
+use super::hf::{self, Folder, MODEL_INDEX, is_diffusers_weights};
 use super::megatron::TRACKER;
 use crate::engine::{Belonging, Entry, Plan, Replaceable, Replacement, list, shown};
 use crate::error::{Result, ensure};
@@ -45,6 +45,7 @@ static RUN_STATE: Names = Names::new(
 /// Whether a loader reads a file of this name, if it lies in a checkpoint's folder.
 pub fn is_loaded(name: &str) -> bool {
     [&WEIGHTS, &PADDLE_WEIGHTS, &LOADED, &IN_SAVE].iter().any(|names| names.is_match(name))
+        || is_diffusers_weights(name)
 }
 
 /// The folders that sentence-transformers' `modules.json` lists, such as `2_Dense`. None if it cannot be read.
@@ -56,6 +57,18 @@ fn listed_modules(root: &Path) -> Vec<String> {
     let text = Folder::from(root).read("modules.json").unwrap_or_default();
     let modules: Option<Vec<Module>> = serde_json::from_slice(&text).ok();
     modules.into_iter().flatten().map(|module| module.path).collect()
+}
+
+/// The names at the top that belong to a diffusion model: a pipeline's components, or one component's weights.
+fn of_diffusion_model(root: &Path) -> Vec<String> {
+    let folder = Folder::from(root);
+    if let Some(components) = hf::components(&folder).ok().filter(|components| !components.is_empty()) {
+        return components.keys().map(|name| format!("{name}/")).chain([MODEL_INDEX.into()]).collect();
+    }
+    let mut names = folder.names().unwrap_or_default();
+    let is_component = hf::read_config(&folder).is_ok_and(|config| config.is_diffusers());
+    names.retain(|name| is_component && is_diffusers_weights(name));
+    names
 }
 
 /// The folder in which zoo has put a Megatron checkpoint's weights. A run's saves carry no origin.
@@ -83,6 +96,7 @@ impl Replaceable for ModelFiles {
         );
         // Without a config, Paddle's files may be an optimizer's.
         let is_model = has_any(&WEIGHTS)
+            || !of_diffusion_model(folder).is_empty()
             || (has(TRACKER) && has(&save))
             || (has_any(&PADDLE_WEIGHTS) && has("config.json"));
         ensure!(
@@ -94,7 +108,7 @@ impl Replaceable for ModelFiles {
     }
 
     fn sort(&self, folder: &Path, plan: &Plan, name: &str) -> Result<Replacement> {
-        let modules = listed_modules(folder);
+        let (modules, of_diffusion) = (listed_modules(folder), of_diffusion_model(folder));
         let has_tracker = folder.join(TRACKER).symlink_metadata().is_ok();
         let save = Path::new(own_save(folder));
         let role = |entry: &Entry| {
@@ -103,6 +117,7 @@ impl Replaceable for ModelFiles {
                 true => {
                     [&WEIGHTS, &PADDLE_WEIGHTS, &LOADED].iter().any(|names| names.is_match(name))
                         || modules.iter().any(|module| name.strip_suffix('/') == Some(module))
+                        || of_diffusion.iter().any(|own| own == name)
                 }
                 false => above == Some(save) && IN_SAVE.is_match(name),
             };

@@ -10,6 +10,7 @@ mod identity;
 mod plan;
 mod quantize;
 mod run;
+mod single_file;
 mod source;
 mod step;
 mod target;

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::account::{Account, ShardedLayout};
-use super::{Job, Lora, OutputFormat, Step};
+use super::{Job, Lora, OutputFormat, Step, step};
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Plan, scratch_folder};
-use crate::error::{AddContext, Result, bail, ensure};
+use crate::error::{AddContext, Result, bail, ensure, many_of};
 use crate::format::{Format, hf};
 use crate::hub::Download;
 use crate::mapping::Setting;
@@ -66,6 +66,7 @@ pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Accoun
     let planner = Planner::after_steps(job, model, options, account)?;
     match job.target.format.request(&planner.model, &options.accepted)? {
         Some(request) => planner.shard(request),
+        None if job.target.format == OutputFormat::Comfyui => planner.single_file(),
         None => Ok(hf::plan(&planner.store()?, job.target.max_shard_size)),
     }
 }
@@ -116,18 +117,31 @@ fn with_optimizer(model: &Model, request: &Request, output: &OutputFormat) -> Re
     Ok(Conversion { plan, setting, converted: model.checkpoint.tensors.len(), left_out: Vec::new(), changes })
 }
 
+/// Takes out what a single file has no room for, and returns what to say of it.
+fn drop_side_files(checkpoint: &mut Checkpoint) -> Option<String> {
+    let files = std::mem::take(&mut checkpoint.side_files);
+    let mut places: Vec<&str> = files.keys().filter_map(|path| path.split('/').next()).collect();
+    places.dedup();
+    (!places.is_empty()).then(|| format!("the file holds the model alone, without {}", many_of(places)))
+}
+
 impl<'a> Planner<'a> {
     fn after_steps(
         job: &'a Job,
-        model: Model,
+        mut model: Model,
         options: &'a OpenOptions,
         account: &'a mut Account,
     ) -> Result<Self> {
+        let output = &job.target.format;
+        step::check_model(&job.steps, output, &model.checkpoint.config).context(job.source.path.display())?;
+        if *output == OutputFormat::Comfyui {
+            account.notes.extend(drop_side_files(&mut model.checkpoint));
+        }
         account.describe_source(&model);
         account.adapter_configs.extend(model.stored.adapter_config.clone());
         let mut planner =
             Self { job, options, account, model, changes: Changes::default(), merged: Report::default() };
-        planner.prepare(job.target.format == OutputFormat::HuggingFace)?;
+        planner.prepare(matches!(output, OutputFormat::HuggingFace | OutputFormat::Comfyui))?;
         job.steps.iter().try_for_each(|step| planner.take(step))?;
         Ok(planner)
     }
@@ -210,6 +224,20 @@ impl<'a> Planner<'a> {
         let load = (request.format != Format::Paddle).then(|| root.display().to_string());
         let Setting { framework: trainer, layer_keys, mtp_layers, vision, parallelism, .. } = setting;
         account.layout = Some(ShardedLayout { trainer, layer_keys, mtp_layers, vision, parallelism, load });
+        Ok(plan)
+    }
+
+    fn single_file(self) -> Result<Plan> {
+        let Self { job, account, model, changes, mut merged, .. } = self;
+        account.format = Format::Comfyui.to_string();
+        account.announce(&mut merged);
+        account.add_changes(changes);
+        if let Some(quantization) = &model.quantization {
+            account.notes.push(format!("the weights were {}, and are stored plain", quantization.describe()));
+        }
+        let (plan, warnings) = convert::plan_single_file(&model).context(job.source.path.display())?;
+        account.warn(warnings);
+        account.tensor_counts.converted = model.checkpoint.tensors.len();
         Ok(plan)
     }
 

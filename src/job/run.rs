@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::account::Account;
 use super::identity::{identity, stamp};
 use super::plan::{Input, plan};
-use super::{Job, Step, VERSION, step};
+use super::{Job, OutputFormat, Step, VERSION, single_file, step};
 use crate::context::{self, Context, Task};
 use crate::engine::{self, Destination, Part, RunOptions};
 use crate::error::{Result, ensure};
@@ -61,13 +61,20 @@ impl Job {
         context.enter(|| {
             let started = Instant::now();
             let (options, inputs) = self.resolve(mode)?;
-            let destination = Destination::new(&target.folder, target.force, &inputs, &ModelFiles)?;
+            let is_file = target.format == OutputFormat::Comfyui;
+            let destination = match is_file {
+                true => single_file::destination(target, &inputs)?,
+                false => Destination::new(&target.folder, target.force, &inputs, &ModelFiles)?,
+            };
             // Before opening, so that an input which changes meanwhile is not taken for the one that was read.
             let stamps = inputs.iter().map(|input| stamp(input)).collect::<Result<Vec<_>>>()?;
 
             let mut account = self.new_account(mode);
             let plan = plan(self, find(&self.source.path, options.download)?, &options, &mut account)?;
             account.add_plan(&plan, &destination)?;
+            if is_file {
+                account.files[0].path = single_file::file_name(target);
+            }
             let part = target.part.unwrap_or(Part::WHOLE);
             if mode == Mode::DryRun {
                 account
@@ -77,6 +84,9 @@ impl Job {
                 let outcome = context::during(Task::Writing, |progress| {
                     engine::run(&plan, &destination, &run, progress)
                 })?;
+                if is_file && outcome.committed {
+                    single_file::put_in_place(target, &destination)?;
+                }
                 account.add_outcome(outcome, started.elapsed());
             }
             // Freeing a million spans one by one would only delay the answer.

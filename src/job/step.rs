@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::quantize::Quantize;
 use super::target::{OutputFormat, Target};
 use super::{Cut, MergeRecipe};
-use crate::error::{Result, ensure};
+use crate::config::Config;
+use crate::error::{Result, bail, ensure};
 use crate::option::{MASTER_WEIGHTS, OPTIMIZER};
 use crate::tensor::DType;
 
@@ -15,7 +16,7 @@ use crate::tensor::DType;
 ///
 /// It has at most one of `GraftMtp` and `StripMtp`, and at most one of the last four. A Megatron or
 /// Paddle output takes only `MergeModels`, `GraftMtp`, `Adapt`, `Cut` and `Cast`, or a Megatron one
-/// `KeepOptimizer` alone.
+/// `KeepOptimizer` alone. A diffusion model has no MTP layers and cannot be cut.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -49,12 +50,12 @@ pub enum Step {
     Patch(Vec<PathBuf>),
 }
 
-/// A PEFT adapter, or a LoRA checkpoint of Megatron-Bridge.
+/// A PEFT adapter, a LoRA checkpoint of Megatron-Bridge, or the file of a diffusion model's LoRA.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Lora {
-    /// A folder or a Hub id.
+    /// A folder, a file or a Hub id.
     pub path: PathBuf,
     /// Multiplies its low-rank change.
     pub scale: f32,
@@ -166,6 +167,30 @@ pub fn check(steps: &[Step], target: &Target) -> Result<()> {
             Step::Quantize(quantize) => quantize.check(target.part)?,
             _ => {}
         }
+    }
+    Ok(())
+}
+
+/// Fails unless the steps and the output suit the kind of model: a diffusion model, or a language model.
+pub fn check_model(steps: &[Step], output: &OutputFormat, config: &Config) -> Result<()> {
+    if !config.is_diffusers() {
+        ensure!(*output != OutputFormat::Comfyui, "ComfyUI's file is for diffusion models, and this is none");
+        return Ok(());
+    }
+    let class = config.model_type()?;
+    ensure!(
+        matches!(output, OutputFormat::HuggingFace | OutputFormat::Comfyui),
+        "{class} is a diffusion model, which has no layout for Megatron or Paddle";
+        "FSDP trainers load it as it is"
+    );
+    for step in steps {
+        let lacks = match step {
+            Step::GraftMtp(_) | Step::StripMtp | Step::ExtractMtp => "which has no MTP layers",
+            Step::Cut(_) => "and zoo cuts only language models",
+            Step::Quantize(quantize) if quantize.calibration.is_some() => "which text cannot calibrate",
+            _ => continue,
+        };
+        bail!("{class} is a diffusion model, {lacks}");
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use crate::checkpoint::MAX_RANKS;
 use crate::engine::Part;
 use crate::error::{Result, ensure};
 use crate::format::Format;
+use crate::format::comfyui::is_single_file;
 use crate::mapping::{Framework, LayerKeys, Parallelism};
 use crate::megatron::accept::Accepted;
 use crate::megatron::check::{Run, check};
@@ -20,7 +21,7 @@ use crate::steps::convert::Request;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Target {
-    /// The folder to write.
+    /// The folder to write, or the file for [`OutputFormat::Comfyui`].
     pub folder: PathBuf,
     /// The kind of checkpoint.
     pub format: OutputFormat,
@@ -70,6 +71,8 @@ pub enum OutputFormat {
         /// Use the names of PaddleFleet's models.
         fleet: bool,
     },
+    /// A diffusion model in one `.safetensors` file, as ComfyUI loads it.
+    Comfyui,
 }
 
 /// Who will load a Megatron checkpoint.
@@ -138,6 +141,12 @@ impl Target {
         ensure!(self.max_shard_size > 0, "the largest shard cannot have 0 bytes");
         match &self.format {
             OutputFormat::HuggingFace => {}
+            OutputFormat::Comfyui => {
+                ensure!(
+                    is_single_file(&self.folder),
+                    "{} is no name for ComfyUI's file", self.folder.display(); "let it end in .safetensors"
+                );
+            }
             OutputFormat::Paddle { tp, .. } => check_size(*tp)?,
             OutputFormat::Megatron(sharding) => sharding.check()?,
         }
@@ -151,10 +160,10 @@ fn check_size(size: usize) -> Result<()> {
 }
 
 impl OutputFormat {
-    /// The sharded checkpoint that this is for a model. `None` for a Hugging Face folder.
+    /// The sharded checkpoint that this is for a model. `None` for a Hugging Face folder or a single file.
     pub(super) fn request(&self, model: &Model, accepted: &Accepted) -> Result<Option<Request>> {
         match *self {
-            Self::HuggingFace => Ok(None),
+            Self::HuggingFace | Self::Comfyui => Ok(None),
             Self::Megatron(ref sharding) => sharding.request(model, accepted).map(Some),
             Self::Paddle { tp, fleet } => {
                 let parallelism = Parallelism { tp, ..Parallelism::default() };

@@ -11,6 +11,7 @@ mod bind;
 pub mod bridge;
 mod config;
 mod delta;
+mod diffusion;
 mod experts;
 mod held;
 mod kernel;
@@ -28,6 +29,7 @@ mod vocabulary;
 use std::collections::BTreeMap;
 
 pub use self::adapted::{Adapted, Merged};
+pub use self::diffusion::LoraFile;
 pub use self::keys::whole_module;
 pub use self::tokenizer::is_tokenizer_file;
 pub use self::unmerged::Unmerged;

@@ -3,16 +3,20 @@
 //! `comfyui.known_by` lists tensors that tell the family, and each `from_shapes.KEY` gives a key of the config.
 //! `comfyui.markers` are empty tensors that stand for a setting.
 
+use std::ops::Range;
+
 use serde_json::{Value as Json, json};
 
 use super::eval::Evaluator;
 use super::family::Family;
+use super::layout::{Layout, Rule};
 use super::library::Library;
 use super::setting::Setting;
 use super::syntax::DefinitionKind;
 use crate::checkpoint::Tensors;
 use crate::config::{CLASS_NAME, Config};
 use crate::error::Result;
+use crate::tensor::Lattice;
 
 pub(super) const KNOWN_BY: &str = "comfyui.known_by";
 pub(super) const MARKERS: &str = "comfyui.markers";
@@ -35,6 +39,31 @@ impl Library {
             }
         }
         Ok(None)
+    }
+}
+
+/// A matrix of the file, and the model's matrices that lie in it end to end, each with its rows.
+type Fused = (String, Vec<(String, Range<usize>)>);
+
+impl Layout {
+    pub fn fused_by_rows(&self) -> impl Iterator<Item = Fused> {
+        self.rules.iter().filter(|rule| rule.hf[0].slots.len() > 1).filter_map(Rule::fused_by_rows)
+    }
+}
+
+impl Rule {
+    fn fused_by_rows(&self) -> Option<Fused> {
+        let (parts, file) = (&self.hf[0], &self.sharded[0]);
+        let [whole] = file.slots.as_slice() else { return None };
+        let place = |(index, _, moved): (usize, usize, Lattice)| {
+            let keeps_order =
+                moved.factors.iter().all(|it| (it.from.axis, it.from.by) == (it.to.axis, it.to.by));
+            let (&[rows, _], &[start, 0]) = (&parts.slots[index].shape()[..], &moved.to[..]) else {
+                return None;
+            };
+            (keeps_order && moved.from == [0, 0]).then(|| (parts.slots[index].name(0), start..start + rows))
+        };
+        Some((whole.name(0), parts.lattices(file).map(place).collect::<Option<_>>()?))
     }
 }
 

@@ -7,7 +7,7 @@ use crate::checkpoint::{Checkpoint, Tensors};
 use crate::compare::{SIDES, tokenizer};
 use crate::config::{LONGEST_JSON, parse_json};
 use crate::error::{Result, some_of};
-use crate::format::hf::is_other_weights;
+use crate::format::hf::{MODEL_INDEX, is_in_pipeline, is_other_weights};
 use crate::format::safetensors;
 use crate::tensor::{Tensor, sources};
 
@@ -20,8 +20,14 @@ impl Report {
         let paths: BTreeSet<&String> = sides.iter().flat_map(|side| side.side_files.keys()).collect();
         // A quantizer's files rightly come and go with the form of the weights.
         let is_other = |path: &&String| !tokenizer::covers(path) && !path.contains("quant");
-        let is_loaded =
-            |path: &&String| is_other_weights(path) || LOADED.iter().any(|ending| path.ends_with(ending));
+        // A pipeline keeps its tokenizer and all else that it loads in the folders of its components.
+        let has_pipeline = sides.into_iter().any(is_in_pipeline);
+        let is_of_pipeline = |path: &str| has_pipeline && (path.contains('/') || path == MODEL_INDEX);
+        let is_loaded = |path: &&String| {
+            is_other_weights(path)
+                || is_of_pipeline(path)
+                || LOADED.iter().any(|ending| path.ends_with(ending))
+        };
         let mut unlike = Vec::new();
         for path in paths.into_iter().filter(is_other).filter(is_loaded) {
             match sides.map(|side| side.side_files.get(path)) {

@@ -9,6 +9,7 @@
 pub(super) mod align;
 mod allowance;
 mod causes;
+mod components;
 mod difference;
 mod files;
 mod findings;

@@ -14,6 +14,7 @@ use super::{SIDES, Verify, passes};
 use crate::checkpoint::Tensors;
 use crate::device::Device;
 use crate::error::{Error, Result, counted, ensure, some_of};
+use crate::format::Format;
 use crate::forward::is_megatron;
 use crate::mapping::Library;
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
@@ -125,6 +126,7 @@ fn compare_models(
         ensure!(options.max_kl.is_none(), "a limit on KL needs a language model"; "leave the limit out");
         let why = "zoo runs no pass of this diffusion model, so only its weights and settings were compared";
         report.unproved("the forward pass", why.into());
+        list_mapped_layouts(&models, report);
     } else if let Some(device) = device {
         passes::run(options, device, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);
@@ -136,6 +138,16 @@ fn compare_models(
         report.all_found(side, failed_checks(model.stored.tensors.values()))?;
     }
     Ok(())
+}
+
+/// A mapping with the rows of a fused matrix in the wrong order would read back what it wrote.
+fn list_mapped_layouts(models: &[Model; 2], report: &mut Report) {
+    for (side, model) in SIDES.into_iter().zip(models).filter(|(_, model)| model.format == Format::Comfyui) {
+        if model.mapped.as_ref().is_ok_and(|mapped| mapped.layout.fused_by_rows().next().is_some()) {
+            let why = "ComfyUI's layout has no pass of its own: its tensors were read through the mapping";
+            report.unproved(&format!("the layout of {side}"), why.into());
+        }
+    }
 }
 
 fn compare_side_files(sources: &[Opening; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {

@@ -27,7 +27,8 @@ pub fn examine(options: &Verify, open: &OpenOptions) -> Result<Report> {
             "give {ORIGIN}, the Hugging Face model that it was made from"
         );
         examine_files(&located, &mut report)?;
-    } else if let Some(model) = report.open(0, &located, open)? {
+    } else if let Some(mut model) = report.open(0, &located, open)? {
+        report.check_components(SIDE, &located, &mut model)?;
         examine_model(&model, options, &mut report)?;
     }
     Ok(report)

@@ -151,11 +151,16 @@ pub fn share<'a>(sides: &[&'a Weights], part: Option<Part>) -> Vec<&'a str> {
     names
 }
 
-/// A checkpoint's tensors as its files hold them, such as `tp0.pp1.ep0.chunk0/KEY` for a per-rank file.
+/// A checkpoint's tensors as its files hold them, such as `tp0.pp1.ep0.chunk0/KEY` for a per-rank file,
+/// and `vae/KEY` for another component of a pipeline.
 pub fn stored(located: &Located) -> Result<Tensors> {
     let prefix =
         |_: &ParallelSizes, FilePosition { tp, pp, ep }, chunk| format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
-    Ok(saved(located, prefix)?.tensors)
+    let mut tensors = saved(located, prefix)?.tensors;
+    for (component, own) in hf::other_components(&located.folder)? {
+        tensors.extend(own.into_iter().map(|(name, tensor)| (format!("{component}/{name}"), tensor)));
+    }
+    Ok(tensors)
 }
 
 /// Reads a checkpoint without its config. Ranks stay apart: each one's keys start with its `prefix`.

@@ -46,6 +46,8 @@ pub struct Description {
     pub training_state_bytes: u64,
     pub optimizer: Option<Summary>,
     pub sizing: Option<Sizing>,
+    /// The class of each component of a diffusion pipeline. All other fields are its transformer's.
+    pub components: BTreeMap<String, String>,
     /// Why it could not be converted as it is.
     pub problems: Vec<Error>,
     pub warnings: Vec<String>,
@@ -77,6 +79,8 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -
     let mut description = match located.open(&OpenOptions { download: Download::Headers, ..options.clone() })
     {
         Ok(model) => of_model(&model, asked)?,
+        // A file of some other model belongs to a folder.
+        Err(error) if located.format == Format::Comfyui && !error.is_damage() => return Err(error),
         Err(problem) => {
             let saved = view::saved(&located, |grid, rank, chunk| format!("{}/{chunk}", grid.folder(rank)))?;
             Description { problems: vec![problem], ..of_files(located.format, saved) }
@@ -85,6 +89,8 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -
     if located.format == Format::TorchDist && description.training_state_bytes > 0 {
         description.optimizer = Listing::summary(&located.dir)?;
     }
+    description.components = hf::components(folder)?;
+    description.problems.extend(hf::other_components(folder).err());
     Ok(description)
 }
 

@@ -23,7 +23,8 @@ use crate::tensor::ByteSource;
 
 const PARALLEL_DOWNLOADS: usize = 8;
 /// The files that say what a repository is, and which others hold its weights.
-const DESCRIPTIONS: [&str; 4] = [hf::CONFIG, hf::ADAPTER_CONFIG, hf::INDEX, hf::PICKLED_INDEX];
+const DESCRIPTIONS: [&str; 6] =
+    [hf::CONFIG, hf::ADAPTER_CONFIG, hf::INDEX, hf::PICKLED_INDEX, hf::DIFFUSERS_INDEX, hf::MODEL_INDEX];
 
 pub fn fetch(id: &Id, download: Download) -> Result<Folder> {
     let cache = Cache::of(id);
@@ -68,7 +69,7 @@ fn is_description(path: &str) -> bool {
 fn holds_weights(folder: &Folder) -> bool {
     let is_weights = |name: &String| {
         let is_adapters = [hf::ADAPTER_WEIGHTS, hf::PICKLED_ADAPTER_WEIGHTS].contains(&name.as_str());
-        !is_description(name) && (is_adapters || !hf::is_side_file(name))
+        !is_description(name) && (is_adapters || hf::is_diffusers_weights(name) || !hf::is_side_file(name))
     };
     folder.names().is_ok_and(|names| names.iter().any(is_weights))
 }

@@ -6,9 +6,11 @@
 mod choose;
 mod files;
 mod notes;
+mod single_file;
 
 pub use self::choose::{Request, choose};
 use self::files::{Contents, Description};
+pub use self::single_file::plan_single_file;
 use crate::checkpoint::Tensors;
 use crate::engine::Plan;
 use crate::error::{Result, ensure};

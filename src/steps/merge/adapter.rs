@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{beside, bridge, paddle, state_dict};
+use super::{beside, bridge, diffusion, paddle, state_dict};
 use crate::checkpoint::Tensors;
 use crate::config::{Object, parse_json};
 use crate::error::{AddContext, Result, bail, ensure, some_of};
@@ -17,8 +17,12 @@ use crate::open::{Model, OpenOptions};
 /// `all` are the adapters that are merged with it.
 pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &OpenOptions) -> Result<Adapter> {
     let name = source.display().to_string();
-    ensure!(!source.is_file(), "{name} is not a folder"; "give the folder that holds it");
+    let is_diffusion = base.checkpoint.config.is_diffusers();
+    ensure!(is_diffusion || !source.is_file(), "{name} is not a folder"; "give the folder that holds it");
     let folder = hub::find(source, options.download)?;
+    if is_diffusion && let Some(adapter) = diffusion::read(&folder, base).context(&name)? {
+        return Ok(Adapter { name, ..adapter });
+    }
     if folder.has(ADAPTER_CONFIG) {
         let config = read_config(&folder).with_context(|| format!("{name}: {ADAPTER_CONFIG}"))?;
         let (tensors, tokenizer) = (read_tensors(&folder)?, hf::read_side_files(&folder, is_tokenizer_file)?);
@@ -48,7 +52,7 @@ pub fn read_adapter(source: &Path, all: &[PathBuf], base: &Model, options: &Open
     )
 }
 
-fn read_config(folder: &Folder) -> Result<Object> {
+pub(super) fn read_config(folder: &Folder) -> Result<Object> {
     match parse_json(&folder.read(ADAPTER_CONFIG)?)? {
         Value::Object(config) => Ok(config),
         _ => bail!("expected a JSON object"),

@@ -7,6 +7,7 @@ mod adapter;
 mod beside;
 mod bridge;
 mod classifier;
+mod diffusion;
 mod donor;
 mod draft;
 mod lora;

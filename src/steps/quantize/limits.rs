@@ -73,6 +73,10 @@ impl Rules {
         for (name, texts) in named("loaders.keep_")? {
             rules.add_kept(&texts).context(format!("the mapping's {name}"))?;
         }
+        if config.is_diffusers() {
+            // vLLM and transformers have no class for such a model, whatever its form.
+            rules.limits.retain(|(_, limit)| limit.engine == Engine::Sglang);
+        }
         Ok(rules)
     }
 

@@ -10,7 +10,7 @@ use crate::checkpoint::{Tensors, module_of};
 use crate::config::Config;
 use crate::error::{Result, bail, ensure};
 use crate::mapping::{Family, Section};
-use crate::option::{IGNORE, KV_CACHE, MXFP4};
+use crate::option::{IGNORE, KV_CACHE, MXFP4, STRATEGY};
 use crate::quant::{
     Clash, Codec, Container, Engine, Fp8, Int4, Loaders, Scheme, SkipList, Strategy, quantization_config,
 };
@@ -110,6 +110,14 @@ pub fn check(
         notes.push("the Marlin kernels of vLLM and SGLang take only groups of 32, 64 and 128".into());
     }
     Ok(notes)
+}
+
+/// Only SGLang loads a quantized diffusion model, so what it cannot is refused. Returns the note on that.
+pub fn check_only_loader(scheme: &Scheme, limits: &[Limit]) -> Result<String> {
+    if let Some(Limit { engine, reason, .. }) = limits.iter().find(|limit| limit.cure().is_none()) {
+        bail!("nothing would load it as {scheme}: {engine} {reason}"; "use FP8, with {STRATEGY} block or tensor");
+    }
+    Ok("SGLang loads it, and diffusers does not; `zoo dequantize` gives a model for diffusers".into())
 }
 
 /// The `quantization_config` that describes a selection written in `scheme`, and what its skip list

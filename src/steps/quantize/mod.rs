@@ -128,6 +128,9 @@ impl Recipe {
         let (mut block, clashes) = loaders::config_block(&scheme, &selection)?;
         let serving = rules.limits(Output::new(&scheme, &selection, options.share_scales), &clashes);
         notes.extend(serving.iter().map(Limit::to_string));
+        if source.config.is_diffusers() {
+            notes.push(loaders::check_only_loader(&scheme, &serving)?);
+        }
         notes.extend(caveats);
         if !unknown.is_empty() {
             notes.push(format!("copied, as the mapping does not know them: {}", some_of(&unknown)));
