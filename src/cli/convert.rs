@@ -19,7 +19,7 @@ use crate::open::{self, Located};
 
 #[derive(clap::Subcommand)]
 #[command(
-    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-hf|hf-to-paddle|paddle-to-hf> <SRC> <DST> [OPTIONS]"
+    override_usage = "zoo convert <hf-to-dist|dist-to-hf|reshard|hf-to-hf|hf-to-paddle|paddle-to-hf|hf-to-comfyui|comfyui-to-hf> <SRC> <DST> [OPTIONS]"
 )]
 pub enum Command {
     /// Hugging Face to Megatron
@@ -40,12 +40,18 @@ pub enum Command {
     /// Paddle's FlexCheckpoint to Hugging Face
     #[command(override_usage = "zoo convert paddle-to-hf <SRC> <DST> [OPTIONS]")]
     PaddleToHf(ToHf),
+    /// A diffusion model to the single file that ComfyUI loads
+    #[command(override_usage = "zoo convert hf-to-comfyui <SRC> <FILE.safetensors> [OPTIONS]")]
+    HfToComfyui(ToComfyui),
+    /// A diffusion model's single file to diffusers' folder
+    #[command(override_usage = "zoo convert comfyui-to-hf <FILE.safetensors> <DST> [OPTIONS]")]
+    ComfyuiToHf(ToHf),
 }
 
 /// What every conversion takes.
 #[derive(clap::Args)]
 struct Common {
-    /// A folder, or a Hub id such as org/name[@revision]
+    /// A folder, a diffusion model's file, or a Hub id such as org/name[@revision]
     #[arg(index = 1, value_name = "SRC", help_heading = None)]
     first: Option<PathBuf>,
     /// The folder to write
@@ -132,6 +138,13 @@ pub struct ToPaddle {
 }
 
 #[derive(clap::Args)]
+#[command(mut_arg("second", |arg| arg.help("The file to write")))]
+pub struct ToComfyui {
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
 #[command(mut_arg("source_trainer", |arg| arg.alias("trainer")))]
 pub struct ToHf {
     /// slime's exporter takes it; zoo finds the family in the config.
@@ -182,6 +195,7 @@ impl Reads {
         if !is_read {
             let (kind, commands) = match found.format {
                 Format::HuggingFace => ("Hugging Face", "hf-to-hf, hf-to-dist or hf-to-paddle"),
+                Format::Comfyui => ("ComfyUI", "comfyui-to-hf"),
                 Format::Paddle => ("Paddle", "paddle-to-hf or reshard"),
                 Format::TorchDist | Format::Legacy | Format::FsdpDtensor => {
                     ("Megatron", "dist-to-hf or reshard")
@@ -236,6 +250,10 @@ pub fn run(command: Command, output: &Output) -> Result<Status> {
             output,
         ),
         Command::PaddleToHf(args) => to_hf(args, None, false, Reads::Only(Format::Paddle), output),
+        Command::HfToComfyui(ToComfyui { common }) => {
+            to_sharded(&common, OutputFormat::Comfyui, None, Reads::Any, output)
+        }
+        Command::ComfyuiToHf(args) => to_hf(args, None, false, Reads::Only(Format::Comfyui), output),
     }
 }
 

@@ -8,7 +8,7 @@ use crate::checkpoint::Tensors;
 use crate::engine::Part;
 use crate::error::Result;
 use crate::format::legacy::{FilePosition, ParallelSizes};
-use crate::format::{Format, Saved, hf, legacy, paddle, state_dict, torch_dist};
+use crate::format::{Format, Saved, comfyui, hf, legacy, paddle, state_dict, torch_dist};
 use crate::mapping::{Layout, Section, Side, is_router_bias};
 use crate::open::{self, Located, Model};
 use crate::quant::{Code, QuantizedWeight};
@@ -151,11 +151,16 @@ pub fn share<'a>(sides: &[&'a Weights], part: Option<Part>) -> Vec<&'a str> {
     names
 }
 
-/// A checkpoint's tensors as its files hold them, such as `tp0.pp1.ep0.chunk0/KEY` for a per-rank file.
+/// A checkpoint's tensors as its files hold them, such as `tp0.pp1.ep0.chunk0/KEY` for a per-rank file,
+/// and `vae/KEY` for another component of a pipeline.
 pub fn stored(located: &Located) -> Result<Tensors> {
     let prefix =
         |_: &ParallelSizes, FilePosition { tp, pp, ep }, chunk| format!("tp{tp}.pp{pp}.ep{ep}.chunk{chunk}");
-    Ok(saved(located, prefix)?.tensors)
+    let mut tensors = saved(located, prefix)?.tensors;
+    for (component, own) in hf::other_components(&located.folder)? {
+        tensors.extend(own.into_iter().map(|(name, tensor)| (format!("{component}/{name}"), tensor)));
+    }
+    Ok(tensors)
 }
 
 /// Reads a checkpoint without its config. Ranks stay apart: each one's keys start with its `prefix`.
@@ -165,6 +170,7 @@ pub fn saved(
 ) -> Result<Saved> {
     match format {
         Format::HuggingFace => Ok(Saved { tensors: hf::read(folder)?.0.tensors, ..Saved::default() }),
+        Format::Comfyui => comfyui::read(dir),
         Format::TorchDist => torch_dist::read(dir),
         Format::Dcp | Format::DcpSafetensors | Format::Verl | Format::DeepSpeed | Format::FsdpDtensor => {
             state_dict::read(*format, dir)

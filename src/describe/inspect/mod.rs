@@ -46,6 +46,8 @@ pub struct Description {
     pub training_state_bytes: u64,
     pub optimizer: Option<Summary>,
     pub sizing: Option<Sizing>,
+    /// The class of each component of a diffusion pipeline. All other fields are its transformer's.
+    pub components: BTreeMap<String, String>,
     /// Why it could not be converted as it is.
     pub problems: Vec<Error>,
     pub warnings: Vec<String>,
@@ -65,7 +67,7 @@ pub struct SavedParallelism {
 /// `asked` is the parallelism to give the bytes per rank for.
 pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -> Result<Description> {
     let of_config = |config: Config| of_config(&config, &options.library, asked).context(source.display());
-    if source.is_file() {
+    if open::is_config_file(source) {
         return of_config(open::config(source, None)?);
     }
     let located = open::locate(source, Download::Headers)?;
@@ -77,6 +79,8 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -
     let mut description = match located.open(&OpenOptions { download: Download::Headers, ..options.clone() })
     {
         Ok(model) => of_model(&model, asked)?,
+        // A file of some other model belongs to a folder.
+        Err(error) if located.format == Format::Comfyui && !error.is_damage() => return Err(error),
         Err(problem) => {
             let saved = view::saved(&located, |grid, rank, chunk| format!("{}/{chunk}", grid.folder(rank)))?;
             Description { problems: vec![problem], ..of_files(located.format, saved) }
@@ -85,6 +89,8 @@ pub fn inspect(source: &Path, options: &OpenOptions, asked: Option<&Sharding>) -
     if located.format == Format::TorchDist && description.training_state_bytes > 0 {
         description.optimizer = Listing::summary(&located.dir)?;
     }
+    description.components = hf::components(folder)?;
+    description.problems.extend(hf::other_components(folder).err());
     Ok(description)
 }
 
@@ -104,7 +110,7 @@ fn of_model(model: &Model, asked: Option<&Sharding>) -> Result<Description> {
     let present = mapped.layout.sections_in(Side::Hf, &checkpoint.tensors);
     mapped.layout =
         mapped.layout.without(|section| section.goes_with_towers() && !present.contains(&section));
-    if *format != Format::HuggingFace && !format.is_state_dict() {
+    if !matches!(format, Format::HuggingFace | Format::Comfyui) && !format.is_state_dict() {
         description.trainer = Some(mapped.setting.framework);
         description.layer_keys = (*format == Format::TorchDist).then(|| mapped.layout.layer_keys());
     }
