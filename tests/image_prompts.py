@@ -6,12 +6,11 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import tiny, zoo
+from support import newer_transformers, tiny, zoo
 from test_forward import load
 
 # By `model_type`: what its tiny model has other than the usual.
 TOWERS = {
-    "exaone4_5": dict(vision_config=dict(window_size=16)),
     "gemma3": dict(vision_config=dict(image_size=48), outer=dict(mm_tokens_per_image=9)),
     "gemma4": {},
     "gemma4_unified": {},
@@ -27,7 +26,9 @@ TOWERS = {
     "qwen3_5_moe": {},
     "qwen3_vl": {},
     "qwen3_vl_moe": {},
+    "qwen4": {},
     "qwen4_exp": {},
+    "qwen4_moe": {},
 }
 # In tokens. The first is larger than a window of the tiny models, and than their grids of positions.
 SIZES = [(5, 3), (2, 4)]
@@ -83,7 +84,7 @@ def prompt_for(folder):
     text = torch.randint(11, 100, (21,), generator=generator).tolist()
     ids = torch.tensor([text[:5] + [token] * counts[0] + text[5:8] + [token] * counts[1] + text[8:]])
     inputs |= dict(input_ids=ids, attention_mask=torch.ones_like(ids))
-    if config["model_type"] not in ("kimi_k25", "mistral3", "exaone4_5"):
+    if config["model_type"] not in ("kimi_k25", "mistral3"):
         name = "token_type_ids" if config["model_type"] == "gemma3" else "mm_token_type_ids"
         inputs[name] = (ids == token).long()
     return inputs
@@ -91,6 +92,11 @@ def prompt_for(folder):
 
 @torch.no_grad()
 def logits_of_transformers(folder, inputs):
+    if newer_transformers.is_needed_for(folder):
+        others = {name: tensor for name, tensor in inputs.items() if name != "input_ids"}
+        return newer_transformers.call(
+            "newer_transformers.logits", folder, inputs["input_ids"][0].tolist(), others
+        )
     return load(folder)(**inputs, use_cache=False).logits[0]
 
 

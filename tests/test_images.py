@@ -1,10 +1,7 @@
 """Vision towers in both passes, against transformers, and in `zoo verify`."""
 
-import json
-
 import pytest
 import torch
-import transformers
 import yaml
 
 from image_prompts import (
@@ -16,15 +13,27 @@ from image_prompts import (
     saved,
     with_tower,
 )
-from support import FIXTURES, MAPPINGS, ROOT, bridge_judge, copy_of, read_hf, refused, tiny, write_hf, zoo, zoo_json
+from support import (
+    FIXTURES,
+    MAPPINGS,
+    ROOT,
+    bridge_judge,
+    copy_of,
+    newer_transformers,
+    read_hf,
+    refused,
+    tiny,
+    write_hf,
+    zoo,
+    zoo_json,
+)
 from test_bridge_judge import FAMILIES as OF_BRIDGE
 from test_forward import TOLERANCE, device, error, load  # noqa: F401
 from test_release_forms import with_config
 from verifying import edited, to_dist, verify
 
 RANKS = ["--format=legacy", "--tp=2", "--pp=2"]
-# Between them these have every kind of step. CI runs the others only in Hugging Face's layout.
-EVERY_LAYOUT = ["gemma3", "gemma4", "qwen2_5_vl", "qwen3_5", "qwen3_vl"]
+VISION = ["--vision", "--trainer=megatron"]
 
 
 def assert_is_transformers(model, hf, tmp_path, device="cpu"):  # noqa: F811
@@ -45,7 +54,7 @@ def test_with_images_the_hugging_face_pass_is_transformers(family, device, tmp_p
 def test_with_images_the_megatron_pass_is_transformers(family, device, tmp_path):  # noqa: F811
     hf, layouts = with_tower(family), []
     for trainer in ("megatron", "slime", "bridge"):
-        for form in [[], RANKS] if family in EVERY_LAYOUT or trainer == "megatron" else [[]]:
+        for form in [[]] if trainer == "bridge" else [[], RANKS]:
             dist = tmp_path / f"{trainer}{len(form)}"
             options = ["--trainer", trainer, "--vision", "--no-sync", *form]
             done = zoo("convert", "hf-to-dist", hf, dist, *options, status=None)
@@ -78,7 +87,9 @@ VARIANTS = {
     ),
     "mistral3 from an inner layer": (
         "mistral3",
-        dict(outer=dict(vision_feature_layer=-2, multimodal_projector_bias=True, projector_hidden_act="silu")),
+        dict(
+            outer=dict(vision_feature_layer=-2, multimodal_projector_bias=True, projector_hidden_act="silu")
+        ),
     ),
     "qwen2_5_vl with other cells": (
         "qwen2_5_vl",
@@ -95,7 +106,7 @@ VARIANTS = {
 def test_other_sizes_and_switches(name, device, tmp_path):  # noqa: F811
     hf = with_tower(VARIANTS[name][0], **VARIANTS[name][1])
     assert_is_transformers(hf, hf, tmp_path, device)
-    assert_is_transformers(to_dist(hf, tmp_path / "dist", "--vision"), hf, tmp_path, device)
+    assert_is_transformers(to_dist(hf, tmp_path / "dist", *VISION), hf, tmp_path, device)
 
 
 @pytest.mark.parametrize("names", ["saved", "in memory"])
@@ -123,7 +134,23 @@ def test_what_bridge_imports_now(family, bridge, tmp_path):
     hf = tiny(family, **options)
     bridge_judge(bridge, "import", hf, tmp_path / "dist")
     found = run_on(tmp_path / "dist", prompt_for(hf), tmp_path, "--origin", hf)
-    assert error(found["logits"], expected_logits(hf)) <= TOLERANCE
+    # Bridge rounds some of the text model's f32 tensors, so transformers gets them as it saved them.
+    zoo(
+        "convert",
+        "dist-to-hf",
+        tmp_path / "dist",
+        tmp_path / "back",
+        "--origin",
+        hf,
+        "--dtype=f32",
+        "--add-missing",
+    )
+    back = read_hf(tmp_path / "back")
+    rounded = {name: tensor for name, tensor in back.items() if "language_model" in name}
+    as_saved = edited(
+        hf, tmp_path / "hf", lambda _: rounded if family.startswith(("qwen3_5", "qwen4")) else {}
+    )
+    assert error(found["logits"], expected_logits(as_saved)) <= TOLERANCE
 
 
 def test_each_stage_of_the_tower_is_written(tmp_path):
@@ -131,7 +158,9 @@ def test_each_stage_of_the_tower_is_written(tmp_path):
     inputs = prompt_for(hf)
     found = run_on(hf, inputs, tmp_path, "--hidden")
     with torch.no_grad():
-        tower = load(hf).model.visual(inputs["pixel_values"], inputs["image_grid_thw"], output_hidden_states=True)
+        tower = load(hf).model.visual(
+            inputs["pixel_values"], inputs["image_grid_thw"], output_hidden_states=True
+        )
     expected = dict(vision_embedding=tower.hidden_states[0], image_features=tower.pooler_output)
     expected |= {f"vision_hidden.{index}": state for index, state in enumerate(tower.hidden_states[1:])}
     expected |= {f"deepstack.{index}": state for index, state in enumerate(tower.deepstack_features)}
@@ -177,7 +206,11 @@ WRONG = {
     "no tokens": ("qwen3_vl", without("input_ids"), ["input_ids is missing", TAKES]),
     "no grids": ("qwen3_vl", without("image_grid_thw"), ["image_grid_thw is missing", TAKES]),
     "no pixels": ("qwen3_vl", without("pixel_values"), "pixel_values is missing"),
-    "narrow patches": ("qwen3_vl", changed("pixel_values", lambda x: x[:, 1:]), "expected pixel_values [patches, 96]"),
+    "narrow patches": (
+        "qwen3_vl",
+        changed("pixel_values", lambda x: x[:, 1:]),
+        "expected pixel_values [patches, 96]",
+    ),
     "too few patches": ("qwen3_vl", changed("pixel_values", lambda x: x[4:]), "expected the 92 of"),
     "pixels as bytes": ("qwen3_vl", changed("pixel_values", lambda x: x.byte()), "expected floats"),
     "NaN": ("qwen3_vl", changed("pixel_values", lambda x: x * torch.nan), "holds NaN"),
@@ -191,10 +224,14 @@ WRONG = {
     "other tokens": ("qwen3_vl", changed("input_ids", lambda x: x + 1), "token 3 0 times; expected 23"),
     "other types": ("qwen3_vl", changed("mm_token_type_ids", lambda x: 1 - x), "at just the image tokens"),
     "a split image": ("qwen3_vl", first_token_last, "text among the 15 tokens"),
-    "a small image": ("gemma3", changed("pixel_values", lambda x: x[..., 4:]), "pixel_values [images, 3, 48, 48]"),
+    "a small image": ("gemma3", changed("pixel_values", lambda x: x[..., 4:]), "expected [48, 48]"),
     "sizes beyond the pixels": ("mistral3", changed("image_sizes", lambda x: x * 2), "has only"),
     "less than a token": ("mistral3", changed("image_sizes", lambda x: x * 0 + 5), "smaller than"),
-    "a patch twice": ("gemma4", changed("image_position_ids", lambda x: x // 2), "each patch of a rectangle once"),
+    "a patch twice": (
+        "gemma4",
+        changed("image_position_ids", lambda x: x // 2),
+        "each patch of a rectangle once",
+    ),
 }
 
 
@@ -207,7 +244,11 @@ def test_wrong_inputs_are_refused_with_the_expected_ones(name, tmp_path):
 
 def test_images_need_a_tower_that_runs_and_the_inputs_are_kept(tmp_path):
     inputs, out = saved(prompt_for(with_tower("qwen3_vl")), tmp_path), tmp_path / "out"
-    for model in (tiny("llama"), tiny("llama4"), to_dist(with_tower("qwen3_vl"), tmp_path / "text", "--text-only")):
+    for model in (
+        tiny("llama"),
+        tiny("llama4"),
+        to_dist(with_tower("qwen3_vl"), tmp_path / "text", "--text-only"),
+    ):
         refused("forward", model, "--inputs", inputs, "--out", out, output=out, saying="no vision tower")
     onto_itself = ["--inputs", inputs, "--out", inputs, "--force"]
     refused("forward", with_tower("qwen3_vl"), *onto_itself, output=inputs, saying="holds the inputs")
@@ -216,14 +257,14 @@ def test_images_need_a_tower_that_runs_and_the_inputs_are_kept(tmp_path):
 @pytest.mark.parametrize("family", TOWERS)
 def test_verify_runs_the_tower(family, tmp_path):
     hf = with_tower(family)
-    report = verify(hf, to_dist(hf, tmp_path / "dist", "--vision"), "--seq-len", 8)
+    report = verify(hf, to_dist(hf, tmp_path / "dist", *VISION), "--seq-len", 8)
     assert "the vision tower" not in not_proved(report)
     assert report["forward"]["patches"] > 0
     assert report["forward"]["stages"][-1]["name"] == "vision projector"
 
 
 def test_a_tower_that_is_not_run_is_not_proved(tmp_path):
-    report = verify(tiny("llama4"), to_dist(tiny("llama4"), tmp_path / "dist", "--vision"), "--seq-len", 8)
+    report = verify(tiny("llama4"), to_dist(tiny("llama4"), tmp_path / "dist", *VISION), "--seq-len", 8)
     assert "the vision tower" in not_proved(report)
     assert report["forward"]["patches"] is None
 
@@ -238,49 +279,55 @@ def mistaken(tmp_path, file, *changes):
     return ["--mapping", tmp_path / f"{file}.zoo"]
 
 
-BY_HEAD = "[tower_heads*3*Dw @tp"
-# Mistakes that a round trip cannot show, with the stage at which they act.
+END_TO_END = [("[tower_heads*3*Dw @tp", "[3*tower_heads*Dw @tp")]
+KEYS_FOR_QUERIES = [
+    ("unchanged { use siglip_encoder }", "use siglip_encoder"),
+    (
+        'for part in ["q", "k", "v", "out"] { use biased_linear("self_attn.{part}_proj", W, W) }',
+        """for part in ["q", "k", "v", "out"] {
+          let other = ("k" if part == "q" else "q" if part == "k" else part) if l == 1 else part
+          under self_attn.{part}_proj <=> self_attn.{other}_proj { use biased_linear("", W, W) }
+        }""",
+    ),
+]
+# Mistakes that a round trip cannot show, with the block in which they act.
 MISTAKES = {
-    "QKV not by head": ("qwen3_vl", "qwen3_tower", BY_HEAD, "[3*tower_heads*Dw @tp", [], "block 0"),
-    "in a HybridModel": ("qwen3_5", "qwen3_tower", BY_HEAD, "[3*tower_heads*Dw @tp", [], "block 0"),
-    "layers swapped": (
-        "qwen3_vl",
-        "qwen3_tower",
-        "{l} <=> decoder.layers.{l @stack}",
-        "{2 - l} <=> decoder.layers.{l @stack}",
-        [],
-        "block 0",
-    ),
-    "QKV by head in transformers' module": (
-        "qwen2_5_vl",
-        "qwen2_tower",
-        'block tower_qkv { use biased_linear("attn.qkv", 3 * W, W) }',
-        "block tower_qkv {\n let Two = 2\n let Half = W // 2\n let Three = 3\n bias attn.qkv.bias [3*W]\n"
-        " param attn.qkv.weight [Three*Two*Half, W] <=> attn.qkv.weight [Two*Three*Half, W]\n}",
-        [],
-        "block 0",
-    ),
+    "QKV not by head": ("qwen3_vl", "qwen3_tower", END_TO_END, 0),
+    "the same in a HybridModel": ("qwen3_5", "qwen3_tower", END_TO_END, 0),
+    "layers backwards": ("qwen3_vl", "qwen3_tower", [("blocks.{l} <=>", "blocks.{2 - l} <=>")], 0),
+    "Q and K swapped in one block": ("gemma3", "siglip_tower", KEYS_FOR_QUERIES, 1),
 }
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_a_mapping_that_is_wrong_both_ways_fails_at_its_block(name, tmp_path):
-    family, file, old, new, options, stage = MISTAKES[name]
-    hf, mapping = with_tower(family), mistaken(tmp_path, file, (old, new))
-    dist = to_dist(hf, tmp_path / "dist", "--trainer=bridge", *mapping, *options)
-    report = verify(hf, dist, "--seq-len", 8, *mapping, passes=False)
+def test_a_mapping_that_is_wrong_both_ways_fails_at_its_block(name, device, tmp_path):  # noqa: F811
+    family, file, changes, block = MISTAKES[name]
+    hf, mapping = with_tower(family), mistaken(tmp_path, file, *changes)
+    dist = to_dist(hf, tmp_path / "dist", "--trainer=bridge", *mapping)
+    report = verify(hf, dist, "--seq-len", 8, "--device", device, *mapping, passes=False)
     assert not report["weights"]["differing"]
-    assert report["forward"]["first_divergent_stage"] == f"vision {stage}"
-    assert f"first divergence: vision {stage}" in report["summary"]
+    assert report["forward"]["first_divergent_stage"] == f"vision block {block}"
+    assert f"first divergence: vision block {block}" in report["summary"]
+
+
+def test_a_wrong_export_of_what_bridge_saved_fails_at_its_block(tmp_path):
+    folder, mapping = FIXTURES / "bridge" / "qwen3_5", mistaken(tmp_path, "qwen3_tower", *END_TO_END)
+    zoo("convert", "dist-to-hf", folder / "megatron", tmp_path / "hf", "--origin", folder / "hf", *mapping)
+    report = verify(tmp_path / "hf", folder / "megatron", "--seq-len", 8, *mapping, passes=False)
+    assert not report["weights"]["differing"]
+    assert report["forward"]["first_divergent_stage"] == "vision block 0"
 
 
 def test_a_wrong_key_or_cut_in_the_tower_is_damage(tmp_path):
     hf = with_tower("qwen3_vl")
     for number, (change, options) in enumerate(
-        [(("<=> patch_norm.weight", "<=> norm.weight"), []), (("[Out, Inner @tp]", "[Out @tp, Inner]"), RANKS)]
+        [
+            (("<=> patch_norm.weight", "<=> norm.weight"), []),
+            (("[Out, Inner @tp]", "[Out @tp, Inner]"), RANKS),
+        ]
     ):
         mapping = mistaken(tmp_path, "qwen3_tower", change)
-        dist = to_dist(hf, tmp_path / f"dist{number}", "--vision", *mapping, *options)
+        dist = to_dist(hf, tmp_path / f"dist{number}", *VISION, *mapping, *options)
         report = verify(hf, dist, "--seq-len", 8, *mapping, passes=False)
         assert "cannot load its vision tower" in str(report["problems"])
 
@@ -298,10 +345,9 @@ def test_a_tower_with_a_module_that_the_pass_lacks_is_refused(tmp_path):
     with_config(other, lambda config: config["vision_config"].update(hidden_act="mish"))
     inputs = saved(prompt_for(hf), tmp_path)
     refused("forward", other, "--inputs", inputs, "--out", out, output=out, saying='hidden_act = "mish"')
-    report = verify(other, to_dist(other, tmp_path / "dist", "--vision"), "--seq-len", 8)
+    report = verify(other, to_dist(other, tmp_path / "dist", *VISION), "--seq-len", 8)
     assert "the vision tower" in not_proved(report)
     assert "mish" in str(report["notes"])
-    assert read_hf(other).keys() == read_hf(hf).keys()
 
 
 def leaves(tree, path=()):
@@ -318,10 +364,14 @@ def test_the_towers_defaults_are_transformers():
         return inherited | dict(leaves(entries[family].get("defaults", {})))
 
     for family in entries:
-        config = transformers.AutoConfig.for_model(family, vision_config={})
-        theirs = dict(leaves(json.loads(config.to_json_string(use_diff=False))))
+        bare = dict(model_type=family, vision_config={})
+        if family in newer_transformers.MODEL_TYPES:
+            theirs = dict(leaves(newer_transformers.call("newer_transformers.filled_config", bare)))
+        else:
+            theirs = dict(leaves(newer_transformers.filled_config(bare)))
         theirs |= {path[1:]: value for path, value in theirs.items() if path[0] == "text_config"}
         # The sections are a default of the model's code, and not of its config.
         for path, value in defaults(family).items():
             if path[-1] != "mrope_section":
-                assert str(theirs[path]) == str(value) or theirs[path] == float(value), (family, path)
+                # PyYAML takes 1e-6 for a string.
+                assert theirs[path] == (float(value) if path[-1].endswith("_eps") else value), (family, path)

@@ -292,10 +292,8 @@ impl Calibrator<'_> {
         let mut newly_kept = BTreeMap::new();
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
-            let (pass, mut state) = (
-                Pass { watcher, ..Pass::of_text(self.device, &batch.ids, batch.length) },
-                self.load(batch)?,
-            );
+            let (pass, mut state) =
+                (Pass { watcher, ..Pass::of_text(self.device, &batch.ids, batch.length) }, self.load(batch)?);
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
             pass.layer(layer, &mut state)?;
             self.hidden.put(batch.first * self.width, &self.device.values(&state.hidden)?)?;

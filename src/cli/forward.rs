@@ -12,7 +12,7 @@ use crate::device;
 use crate::error::{Result, counted, ensure};
 use crate::format::hf::ADAPTER_CONFIG;
 use crate::format::safetensors;
-use crate::forward::{self, ForwardReport, Input};
+use crate::forward::{self, ForwardReport, Input, Request};
 use crate::open::open;
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Args {
     /// arguments of a diffusion transformer
     #[arg(long, value_name = "FILE")]
     inputs: Option<PathBuf>,
-    /// The safetensors file to write: input_ids, logits and mtp_logits.M
+    /// The safetensors file to write: input_ids, logits and mtp_logits.M, or a diffusion model's sample
     #[arg(long, short, value_name = "FILE")]
     out: PathBuf,
     /// Also write each layer's output: embedding, hidden.L and mtp_hidden.M
@@ -90,7 +90,9 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
     };
     let device = device::open(args.device.device, args.device.precision)?;
     signals::writing_starts();
-    let account = forward::forward(&model, input, device.as_ref(), &args.out, args.hidden, args.repeat)?;
+    let request =
+        Request { device: device.as_ref(), out: &args.out, hidden: args.hidden, repeat: args.repeat };
+    let account = forward::forward(&model, input, &request)?;
     output.notes(&account.notes);
     if let Some(name) = &account.first_not_finite {
         output.warning(format_args!(
@@ -104,7 +106,9 @@ fn run_pass(args: Args, output: &Output) -> Result<Status> {
 
 fn describe(account: &ForwardReport) -> String {
     let ForwardReport { pass, device, tensors, seconds, .. } = account;
-    let logits = tensors.iter().filter(|(name, _)| name.contains("logits") || ["last_hidden_state", "sample"].contains(&name.as_str()));
+    let logits = tensors.iter().filter(|(name, _)| {
+        name.contains("logits") || ["last_hidden_state", "sample"].contains(&name.as_str())
+    });
     let mut written: Vec<String> = logits.map(|(name, form)| format!("{name} {:?}", form.shape)).collect();
     if tensors.contains_key("embedding") {
         written.push("each layer's output".into());

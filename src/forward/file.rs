@@ -46,8 +46,10 @@ fn check_existing(path: &Path, force: bool) -> Result<()> {
     ensure!(found.is_file(), "{} is not a regular file", path.display(); "give --out the name of a file");
     let is_result = |tensors: Tensors| {
         let has = |name: &str| tensors.contains_key(name);
-        let is_of_a_step = |name: &String| name == SAMPLE || name == "embedding" || name.starts_with("hidden.");
-        (has(INPUT_IDS) && (has(LOGITS) || has(LAST_HIDDEN_STATE))) || (has(SAMPLE) && tensors.keys().all(is_of_a_step))
+        let is_of_a_step =
+            |name: &String| name == SAMPLE || name == "embedding" || name.starts_with("hidden.");
+        (has(INPUT_IDS) && (has(LOGITS) || has(LAST_HIDDEN_STATE)))
+            || (has(SAMPLE) && tensors.keys().all(is_of_a_step))
     };
     let content = safetensors::read_file(path).ok();
     let weights = content.as_ref().is_some_and(|tensors| tensors.keys().any(|name| name.contains("weight")));

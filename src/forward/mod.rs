@@ -1,30 +1,34 @@
 //! `zoo forward`, and the way from an opened model to its forward pass.
 //!
-//! [`network`] and [`tower`] pick the pass for a model's layout, [`text`] makes tokens, [`prompt`] reads a
-//! processor's tensors, [`result`] writes the logits to a [`file`], and [`calibration`] feeds quantizing.
+//! [`network`], [`tower`] and [`transformer`] pick the pass for a model's layout. [`text`] makes tokens, and
+//! [`prompt`] reads a processor's tensors. [`result`] writes a language model's logits to a [`file`], and
+//! [`step`] a diffusion model's sample. [`calibration`] feeds quantizing.
 
 mod calibration;
 mod file;
 mod prompt;
+mod report;
 mod result;
 mod step;
 mod text;
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 pub use self::calibration::{CalibrationText, calibrate};
 pub use self::file::check_destination;
-pub use self::result::{ForwardReport, Input, forward};
-pub use self::step::step;
+pub use self::report::ForwardReport;
 pub use self::text::{Tokenizer, has_tokenizer, tokenize};
 use crate::checkpoint::Tensors;
 use crate::config::Object;
-use crate::error::{AddContext, Result, some_of};
-use crate::format::{Format, Saved, hf};
+use crate::device::Device;
+use crate::error::{AddContext, Result, ensure, some_of};
+use crate::format::{Format, Saved, comfyui, hf};
 use crate::mapping::{Section, Side, unnumbered};
+use crate::model::diffusion::{self, Transformer};
 use crate::model::megatron::{Run, RunArguments};
 use crate::model::tower::{Stored, Tower};
 use crate::model::{self, Network};
@@ -42,6 +46,35 @@ pub struct TensorType {
 impl TensorType {
     pub fn of(tensor: &Tensor) -> Self {
         Self { dtype: tensor.dtype().torch_name(), shape: tensor.shape().to_vec() }
+    }
+}
+
+/// What a model is run on.
+pub enum Input {
+    Tokens(Vec<u32>),
+    /// Named as the model's processor or its `forward` names them.
+    Tensors(Tensors),
+}
+
+/// What `zoo forward` is to do.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub device: &'a dyn Device,
+    pub out: &'a Path,
+    /// Whether each layer's output is written too.
+    pub hidden: bool,
+    /// How many more passes are timed.
+    pub repeat: u16,
+}
+
+pub fn forward(model: &Model, input: Input, request: &Request) -> Result<ForwardReport> {
+    if request.repeat > 0 {
+        request.device.keep_weights();
+    }
+    if model.checkpoint.config.is_diffusers() {
+        step::run(model, input, request)
+    } else {
+        result::run(model, input, request)
     }
 }
 
@@ -75,6 +108,23 @@ pub fn tower(model: &Model) -> Result<Option<Tower>> {
 pub fn hf_tower(model: &Model) -> Result<Option<Tower>> {
     let checkpoint = &model.checkpoint;
     model::tower::read(&checkpoint.tensors, &checkpoint.config, &Object::new(), Stored::HuggingFace)
+}
+
+/// A diffusion transformer in the layout in which it is stored.
+pub fn transformer(model: &Model) -> Result<Transformer> {
+    if model.format != Format::Comfyui {
+        return diffusers_transformer(model);
+    }
+    let mut tensors = comfyui::unwrapped(&model.stored.tensors)?;
+    for marker in model.mapped()?.family.markers(&model.checkpoint.config)? {
+        tensors.remove(&marker);
+    }
+    diffusion::read(&tensors, &model.checkpoint.config)
+}
+
+/// The same under diffusers' names.
+pub fn diffusers_transformer(model: &Model) -> Result<Transformer> {
+    diffusion::read(&model.checkpoint.tensors, &model.checkpoint.config)
 }
 
 /// A Megatron checkpoint's saved arguments, with the mapping's `flags` behind them.
@@ -138,6 +188,7 @@ fn text_model<'a>(model: &Model, tensors: &'a Tensors) -> Cow<'a, Tensors> {
 
 /// The Hugging Face pass, whatever the model is stored as.
 pub fn hf_network(model: &Model) -> Result<Network> {
+    ensure!(!model.checkpoint.config.is_diffusers(), "a diffusion model reads no tokens and gives no logits");
     let mapped = model.mapped()?;
     // A tied model may store its head and no embedding.
     let mut tensors = mapped.layout.with_originals(Side::Hf, &model.checkpoint.tensors);

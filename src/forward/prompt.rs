@@ -28,7 +28,8 @@ impl Prompt {
         let shape = [Length::Of(1), Length::Named("tokens")];
         let mut arguments = vec![Argument::new(INPUT_IDS, &shape), Argument::new(MASK, &shape).optional()];
         // Text runs whatever the tower is like.
-        let is_text = tensors.contains_key(INPUT_IDS) && tensors.keys().all(|name| [INPUT_IDS, MASK].contains(&&**name));
+        let is_text = tensors.contains_key(INPUT_IDS)
+            && tensors.keys().all(|name| [INPUT_IDS, MASK].contains(&&**name));
         let tower = if is_text { None } else { tower(model)? };
         if let Some(tower) = &tower {
             arguments.push(tower.token_types_argument(&shape));
@@ -45,8 +46,11 @@ impl Prompt {
             !inputs.has(MASK) || !inputs.mask(MASK)?.contains(&false),
             "{MASK} marks padding"; "give one sequence without padding"
         );
-        let id = |id: i64| u32::try_from(id).ok().with_context(|| format!("{INPUT_IDS} holds {id}, which is no token"));
-        let mut prompt = Self::of_text(inputs.integers(INPUT_IDS)?.into_iter().map(id).collect::<Result<_>>()?);
+        let id = |id: i64| {
+            u32::try_from(id).ok().with_context(|| format!("{INPUT_IDS} holds {id}, which is no token"))
+        };
+        let mut prompt =
+            Self::of_text(inputs.integers(INPUT_IDS)?.into_iter().map(id).collect::<Result<_>>()?);
         if let Some(tower) = tower
             && let Some(images) = tower.images(&inputs)?
         {

@@ -1,19 +1,14 @@
-//! Runs one sequence and writes its results.
+//! Runs a language model on one sequence and writes its results.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 use std::time::Instant;
-
-use rayon::prelude::*;
-use serde::Serialize;
 
 use super::file::{INPUT_IDS, LAST_HIDDEN_STATE, LOGITS, ResultFile};
 use super::prompt::Prompt;
-use super::{TensorType, is_megatron, network};
+use super::report::{ForwardReport, all_finite};
+use super::{Input, Request, TensorType, is_megatron, network};
 use crate::checkpoint::Tensors;
 use crate::context::check_cancelled;
-use crate::device::Device;
 use crate::error::Result;
 use crate::mapping::Head;
 use crate::model::tower::{self, TowerStage};
@@ -21,44 +16,8 @@ use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
 use crate::open::Model;
 use crate::tensor::{DType, Tensor, settle};
 
-/// What `zoo forward` did.
-#[derive(Serialize)]
-pub struct ForwardReport {
-    pub destination: String,
-    /// `hf`, `megatron` or `diffusion`.
-    pub pass: &'static str,
-    pub device: String,
-    pub tokens: usize,
-    /// Those in the file.
-    pub tensors: BTreeMap<String, TensorType>,
-    /// The token with the largest logit at the last position. Only a language model has one.
-    pub next_token: Option<usize>,
-    /// A classifier's, at the last token that is not padding.
-    pub scores: Option<Vec<f32>>,
-    /// The first of the tensors to hold NaN or infinity.
-    pub first_not_finite: Option<String>,
-    pub seconds: f64,
-    /// Each repeat of the pass alone, on resident weights.
-    pub repeat_seconds: Vec<f64>,
-    pub notes: Vec<String>,
-}
-
-/// What a model is run on.
-pub enum Input {
-    Tokens(Vec<u32>),
-    /// Named as the model's processor or its `forward` names them.
-    Tensors(Tensors),
-}
-
-/// Writes the logits to `out`, and with `hidden` each layer's output too. Then times `repeat` more passes.
-pub fn forward(
-    model: &Model,
-    input: Input,
-    device: &dyn Device,
-    out: &Path,
-    hidden: bool,
-    repeat: u16,
-) -> Result<ForwardReport> {
+pub fn run(model: &Model, input: Input, request: &Request) -> Result<ForwardReport> {
+    let Request { device, out, hidden, repeat } = *request;
     let mut network = network(model)?;
     let Prompt { ids, tokens, mut images } = match input {
         Input::Tokens(ids) => Prompt::of_text(ids),
@@ -76,15 +35,13 @@ pub fn forward(
     tokens.check(network.vocab())?;
     let mut results = blank_results(&network, tokens.length, hidden);
     for (tower, images, _) in images.iter().filter(|_| hidden) {
-        let blank = |(stage, shape): (_, [usize; 2])| (tower_name(stage), Tensor::zeros(DType::F32, shape.into()));
+        let blank =
+            |(stage, shape): (_, [usize; 2])| (tower_name(stage), Tensor::zeros(DType::F32, shape.into()));
         results.extend(tower.stages(images).into_iter().map(blank));
     }
     let file = ResultFile::create(out, &results)?;
     let ids: Vec<i64> = ids.into_iter().map(i64::from).collect();
     file.write(INPUT_IDS, bytemuck::cast_slice(&ids))?;
-    if repeat > 0 {
-        device.keep_weights();
-    }
 
     let mut timed = |mut recorder: Option<&mut Recorder>| -> Result<f64> {
         let (start, logits) = (Instant::now(), recorder.is_some());
@@ -96,7 +53,8 @@ pub fn forward(
                 placed.take(device, stage, results[0])
             })?;
         }
-        let (placed, wanted) = (images.as_ref().map(|(.., placed)| placed), Wanted { hidden: hidden && logits, logits });
+        let (placed, wanted) =
+            (images.as_ref().map(|(.., placed)| placed), Wanted { hidden: hidden && logits, logits });
         model::run_with_images(device, &[&network], &tokens, placed, wanted, &mut |event| {
             recorder.as_mut().map_or(Ok(()), |recorder| recorder.take(event, &network))
         })?;
@@ -225,9 +183,4 @@ impl Recorder {
         }
         written
     }
-}
-
-pub(super) fn all_finite(values: &[f32]) -> bool {
-    // A fold, unlike `all`, is vectorised.
-    values.par_chunks(1 << 16).all(|run| run.iter().fold(true, |all, value| all & value.is_finite()))
 }

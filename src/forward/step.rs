@@ -1,16 +1,14 @@
 //! Runs one step of a diffusion transformer and writes its results.
 
-use std::path::Path;
 use std::time::Instant;
 
 use super::file::{ResultFile, SAMPLE};
-use super::result::{ForwardReport, all_finite};
-use super::{Input, TensorType};
+use super::report::{ForwardReport, all_finite};
+use super::{Input, Request, TensorType, transformer};
 use crate::checkpoint::Tensors;
 use crate::context::check_cancelled;
-use crate::device::Device;
 use crate::error::{Result, bail};
-use crate::model::diffusion::{self, Batch, StepStage, Transformer};
+use crate::model::diffusion::{self, Batch, StepStage};
 use crate::open::Model;
 use crate::option::INPUTS;
 use crate::tensor::{DType, Tensor, settle};
@@ -23,16 +21,8 @@ fn name_of(stage: StepStage) -> String {
     }
 }
 
-/// As [`forward`](super::forward) does for a language model.
-pub fn step(
-    model: &Model,
-    transformer: &Transformer,
-    input: Input,
-    device: &dyn Device,
-    out: &Path,
-    hidden: bool,
-    repeat: u16,
-) -> Result<ForwardReport> {
+pub fn run(model: &Model, input: Input, request: &Request) -> Result<ForwardReport> {
+    let (Request { device, out, hidden, repeat }, transformer) = (*request, &transformer(model)?);
     let Input::Tensors(tensors) = input else {
         bail!("a diffusion transformer reads no tokens"; "give the arguments of its forward with {INPUTS}");
     };
@@ -40,11 +30,9 @@ pub fn step(
     let [samples, tokens] = batch.shape();
     let wanted: fn(StepStage) -> bool = if hidden { |_| true } else { |stage| stage == StepStage::Output };
     let blank = |(stage, width)| (name_of(stage), Tensor::zeros(DType::F32, vec![samples, tokens, width]));
-    let results: Tensors = transformer.stages().into_iter().filter(|(stage, _)| wanted(*stage)).map(blank).collect();
+    let results: Tensors =
+        transformer.stages().into_iter().filter(|(stage, _)| wanted(*stage)).map(blank).collect();
     let file = ResultFile::create(out, &results)?;
-    if repeat > 0 {
-        device.keep_weights();
-    }
 
     let mut first_not_finite = None;
     let mut timed = |wanted| -> Result<f64> {

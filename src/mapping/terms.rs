@@ -147,7 +147,7 @@ impl Section {
         matches!(self, Self::Named(_))
     }
 
-    /// Whether it stands beside the language model. No forward pass runs a tower.
+    /// Whether it stands beside the language model.
     pub fn is_tower(self) -> bool {
         self == Self::Vision || self.is_named()
     }

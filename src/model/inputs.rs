@@ -98,7 +98,9 @@ impl Inputs {
                     Length::Of(_) => None,
                 });
                 let (name, given) = (argument.name, String::from_iter(given));
-                return Err(Error::new(format!("{name} has the shape {shape:?}; expected {argument}{given}")));
+                return Err(Error::new(format!(
+                    "{name} has the shape {shape:?}; expected {argument}{given}"
+                )));
             }
         }
         let values: usize = self.tensors.values().map(Tensor::elements).sum();

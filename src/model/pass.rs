@@ -177,7 +177,12 @@ impl<'a> Pass<'a> {
         self.device.pack_heads(qkv, layout, rope, self.length)
     }
 
-    pub(super) fn grouped_attention(&self, block: &GroupedAttention, x: &Matrix, kept: &mut Kept) -> Result<Matrix> {
+    pub(super) fn grouped_attention(
+        &self,
+        block: &GroupedAttention,
+        x: &Matrix,
+        kept: &mut Kept,
+    ) -> Result<Matrix> {
         let (device, layout) = (self.device, &block.layout);
         let qkv = self.scale_queries(block, self.project(&block.qkv, x)?)?;
         let Placement { rope, full, sliding } = self.placement;

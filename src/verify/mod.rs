@@ -11,6 +11,7 @@ mod allowance;
 mod causes;
 mod components;
 mod difference;
+mod diffusion;
 mod files;
 mod findings;
 mod input;

@@ -10,11 +10,10 @@ use super::report::Report;
 use super::tiles::{defer_checks, failed_checks};
 use super::view;
 use super::weights::WeightCheck;
-use super::{SIDES, Verify, passes};
+use super::{SIDES, Verify, diffusion, passes};
 use crate::checkpoint::Tensors;
 use crate::device::Device;
-use crate::error::{Error, Result, counted, ensure, some_of};
-use crate::format::Format;
+use crate::error::{Error, Result, counted, some_of};
 use crate::forward::is_megatron;
 use crate::mapping::Library;
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
@@ -122,11 +121,8 @@ fn compare_models(
         Err(error) if error.is_damage() => return find_damaged_side(error, &models, report),
         Err(error) => return Err(error),
     }
-    if device.is_some() && models[0].checkpoint.config.is_diffusers() {
-        ensure!(options.max_kl.is_none(), "a limit on KL needs a language model"; "leave the limit out");
-        let why = "zoo runs no pass of this diffusion model, so only its weights and settings were compared";
-        report.unproved("the forward pass", why.into());
-        list_mapped_layouts(&models, report);
+    if let Some(device) = device.filter(|_| models[0].checkpoint.config.is_diffusers()) {
+        diffusion::run(options, device, &models, merge.is_some(), report)?;
     } else if let Some(device) = device {
         passes::run(options, device, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);
@@ -138,16 +134,6 @@ fn compare_models(
         report.all_found(side, failed_checks(model.stored.tensors.values()))?;
     }
     Ok(())
-}
-
-/// A mapping with the rows of a fused matrix in the wrong order would read back what it wrote.
-fn list_mapped_layouts(models: &[Model; 2], report: &mut Report) {
-    for (side, model) in SIDES.into_iter().zip(models).filter(|(_, model)| model.format == Format::Comfyui) {
-        if model.mapped.as_ref().is_ok_and(|mapped| mapped.layout.fused_by_rows().next().is_some()) {
-            let why = "ComfyUI's layout has no pass of its own: its tensors were read through the mapping";
-            report.unproved(&format!("the layout of {side}"), why.into());
-        }
-    }
 }
 
 fn compare_side_files(sources: &[Opening; 2], models: &[Model; 2], report: &mut Report) -> Result<()> {

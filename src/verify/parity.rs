@@ -67,7 +67,13 @@ impl Parity {
     }
 
     /// Adds a stage, given the result of every network in rows of `width`.
-    pub(super) fn record_rows(&mut self, name: String, layer: Option<usize>, values: &[Vec<f32>], width: usize) {
+    pub(super) fn record_rows(
+        &mut self,
+        name: String,
+        layer: Option<usize>,
+        values: &[Vec<f32>],
+        width: usize,
+    ) {
         let [ours, theirs] = self.networks.map(|network| values[network].par_chunks(width));
         let errors: Vec<f64> = ours.zip(theirs).map(|(ours, theirs)| relative_error(ours, theirs)).collect();
         self.record(name, layer, errors.into_iter());

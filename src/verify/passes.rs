@@ -28,6 +28,14 @@ struct PassPlan {
     drops_mtp: bool,
 }
 
+/// The device's precision counts, which under `--device auto` may not be the one asked for.
+pub fn tolerance_on(device: &dyn Device, options: &Verify) -> f64 {
+    options.tolerance.unwrap_or(match device.precision() {
+        Precision::F32 => 1e-4,
+        Precision::Bf16 => 3e-2,
+    })
+}
+
 pub fn run(
     options: &Verify,
     device: &dyn Device,
@@ -35,11 +43,7 @@ pub fn run(
     merge: Option<&Merge>,
     report: &mut Report,
 ) -> Result<()> {
-    // The device's precision counts, which under `--device auto` may not be the one asked for.
-    let tolerance = options.tolerance.unwrap_or(match device.precision() {
-        Precision::F32 => 1e-4,
-        Precision::Bf16 => 3e-2,
-    });
+    let tolerance = tolerance_on(device, options);
     let unrounded =
         merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
     let failed = report.verdict() == Verdict::Fail;
@@ -105,7 +109,8 @@ impl PassPlan {
 
         let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
         let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));
-        let mut plan = Self { networks: vec![a, b], controlled: Vec::new(), pairs: vec![main], drops_mtp: false };
+        let mut plan =
+            Self { networks: vec![a, b], controlled: Vec::new(), pairs: vec![main], drops_mtp: false };
         if !unrounded {
             plan.add_controls(models, merge.is_some(), tolerance)?;
         }

@@ -286,6 +286,12 @@ impl Report {
                     format!("KL {:.2e}, top-1 agreement {agreement:.1}% on {input}", logits.kl)
                 }
             }));
+            // A diffusion model gives no logits.
+            let output = main.stages.last().filter(|_| main.logits.is_empty());
+            clauses.extend(output.map(|output| match main.tolerance {
+                Some(tolerance) => format!("blocks and output agree (tolerance {tolerance:e})"),
+                None => format!("the outputs differ by up to {:.2e} of a token's size", output.error),
+            }));
         }
         clauses
     }

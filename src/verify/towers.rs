@@ -25,7 +25,7 @@ pub fn run(
             Ok(Some(tower)) => towers.push(tower),
             Ok(None) => return Ok(()),
             // The mapping makes a tower of these keys, and the trainer's modules could not.
-            Err(error) if error.is_damage() && is_megatron(&models[side]) && forward::hf_tower(&models[side]).is_ok() => {
+            Err(error) if is_megatron(&models[side]) && forward::hf_tower(&models[side]).is_ok() => {
                 report.damage(SIDES[side], &error.context("the trainer cannot load its vision tower"));
                 return Ok(());
             }
@@ -43,7 +43,8 @@ pub fn run(
     match measure(device, &towers, options.seed.unwrap_or(0), forward) {
         // The pass reads the copies on all ranks, which the comparison of the weights has not.
         Err(error) if error.is_damage() => {
-            let side = models.iter().rposition(|model| model.stored.ranks.is_some()).ok_or_else(|| error.clone())?;
+            let side =
+                models.iter().rposition(|model| model.stored.ranks.is_some()).ok_or_else(|| error.clone())?;
             report.damage(SIDES[side], &error);
             Ok(())
         }

@@ -83,7 +83,8 @@ impl Report {
     /// Names what the forward passes did not reach.
     pub(super) fn list_unrun(&mut self, models: &[Model; 2]) {
         let Some(forward) = &self.forward else { return };
-        let run = [(Section::Mtp, forward.main.logits.len() > 1), (Section::Vision, forward.patches.is_some())];
+        let run =
+            [(Section::Mtp, forward.main.logits.len() > 1), (Section::Vision, forward.patches.is_some())];
         let weights = view::weights(&models[0]);
         let same_layout = models.iter().all(has_hf_layout);
         for section in view::optional_sections(&weights) {

@@ -94,14 +94,16 @@ def case_depth(bench: Bench) -> None:
 
 @on_gpu
 def case_fused(bench: Bench) -> None:
-    for dtype in ("bfloat16", "float32"):
-        times = json.loads(timed([sys.executable, HERE / "gpu_fused.py", dtype]).stdout)
+    for form in (["bfloat16"], ["float32"], ["bfloat16", "diffusion"]):
+        times = json.loads(timed([sys.executable, HERE / "gpu_fused.py", *form]).stdout)
         fused, copy = times["fused"], min(times["copy"], times["long_copy"])
         note = (
             f"{fused * 1e6:.1f} us, {copy / fused:.0%} of a copy's {times['bytes'] / copy / 1e12:.2f} TB/s;"
             f" a copy of its size {times['copy'] * 1e6:.1f} us; eager chain {times['eager'] * 1e6:.0f} us"
         )
-        bench.record(Row(f"fused kernel, {dtype}", fused, ratio=fused / copy, limit=1 / 0.8, note=note))
+        bench.record(
+            Row(f"fused kernel, {', '.join(form)}", fused, ratio=fused / copy, limit=1 / 0.8, note=note)
+        )
 
 
 @on_gpu

@@ -1,6 +1,8 @@
 """Time kernels/heads.cu beside a copy and PyTorch's eager chain, and print the seconds as JSON.
 
-gpu_fused.py bfloat16|float32
+gpu_fused.py bfloat16|float32 [diffusion]
+
+The heads are those of a language model with 8 KV heads, or of Qwen-Image 2.1, which has 32 and turns neighbours.
 """
 
 import ctypes
@@ -15,7 +17,8 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 KERNELS = Path(__file__).resolve().parents[2] / "kernels"
-TOKENS, QUERY_HEADS, KEY_HEADS, SIZE, EPSILON = 4096, 32, 8, 128, 1e-6
+INTERLEAVED = "diffusion" in sys.argv[2:]
+TOKENS, QUERY_HEADS, KEY_HEADS, SIZE, EPSILON = 4096, 32, 32 if INTERLEAVED else 8, 128, 1e-6
 # As src/device/cuda/heads.rs launches it.
 LANES, BATCH = 16, 4
 # Calls take turns among so many buffers that none finds its data in the cache.
@@ -29,7 +32,13 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_kernel(dtype: torch.dtype) -> Any:
-    macros = {"KEY_SIZE": SIZE, "VALUE_SIZE": SIZE, "START": 0, "PAIRS": SIZE // 2, "INTERLEAVED": 0}
+    macros = {
+        "KEY_SIZE": SIZE,
+        "VALUE_SIZE": SIZE,
+        "START": 0,
+        "PAIRS": SIZE // 2,
+        "INTERLEAVED": int(INTERLEAVED),
+    }
     macros |= {"NORMED": 1, "LANES": LANES, "BATCH": BATCH, "BF16": int(dtype == torch.bfloat16)}
     options = ["-arch=sm_{}{}".format(*torch.cuda.get_device_capability()), f"-I{KERNELS}", "-fmad=false"]
     options += ["-std=c++17", "-default-device", *(f"-D{name}={value}" for name, value in macros.items())]
@@ -73,11 +82,14 @@ def main() -> None:
     packed = torch.zeros(SETS, TOKENS, KEY_HEADS, 2 * SIZE, dtype=dtype)
     scales = (torch.rand(2, SIZE) + 0.5).to(dtype)
     angles = torch.outer(torch.arange(TOKENS), 1e6 ** -(torch.arange(0, SIZE, 2) / SIZE))
-    cos, sin = (torch.cat([half, half], -1)[:, None].to(dtype) for half in (angles.cos(), angles.sin()))
+    doubled = angles.repeat_interleave(2, -1) if INTERLEAVED else angles.repeat(1, 2)
+    cos, sin = doubled.cos()[:, None].to(dtype), doubled.sin()[:, None].to(dtype)
 
     def prepare(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         wide = x.float()
         x = scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + EPSILON)).to(dtype)
+        if INTERLEAVED:
+            return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat([-second, first], -1) * sin
 

@@ -51,8 +51,8 @@ def call(function: str, *args: Any) -> Any:
     return result
 
 
-def logits(folder: Path, tokens: list[int]) -> Any:
-    """In fp32, of one sequence."""
+def logits(folder: Path, tokens: list[int], others: dict[str, Any] | None = None) -> Any:
+    """In fp32, of one sequence. `others` are a processor's further tensors."""
     import torch
     import transformers
 
@@ -60,7 +60,7 @@ def logits(folder: Path, tokens: list[int]) -> Any:
     auto: Any = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     with torch.no_grad():
-        return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+        return model(input_ids=torch.tensor([tokens]), **others or {}, use_cache=False).logits[0]
 
 
 def filled_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -101,7 +101,8 @@ impl Cuda {
             return Ok(out);
         }
         let blocks = [rows / length * query_heads, length.div_ceil(64 * strips)];
-        let ranges = attention.ranges.map(|ranges| self.column_list(&bounds(&with_blocks(ranges, 64 * strips))));
+        let ranges =
+            attention.ranges.map(|ranges| self.column_list(&bounds(&with_blocks(ranges, 64 * strips))));
         let ranges = ranges.transpose()?;
         let ranged = usize::from(attention.ranges.is_some());
         let macros =

@@ -44,7 +44,8 @@ pub use self::quantize::{Fp8Scale, Int4Grid, Quantizer};
 use self::weights::Weights;
 use super::{
     Activation, Attention, ChannelDeltaRule, DeltaRule, Device, Entries, Glu, HeadLayout, Heads, Linear,
-    Matrix, Modulation, Norm, Precision, Rope, Router, RunPooling, StateSpace, Storage, StreamWeights, WindowAttention,
+    Matrix, Modulation, Norm, Precision, Rope, Router, RunPooling, StateSpace, Storage, StreamWeights,
+    WindowAttention,
 };
 use crate::error::Result;
 use crate::tensor::{DType, Tensor, from_f32, to_f32};

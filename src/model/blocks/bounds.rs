@@ -15,7 +15,11 @@ pub struct Bounds {
 
 impl Pass<'_> {
     /// Each part sees the input within bounds of its own, so they cannot be one product.
-    pub(in crate::model) fn project_within_bounds(&self, projection: &Projection, x: &Matrix) -> Result<Matrix> {
+    pub(in crate::model) fn project_within_bounds(
+        &self,
+        projection: &Projection,
+        x: &Matrix,
+    ) -> Result<Matrix> {
         let clamp = |x: &Matrix, [least, most]: &[Tensor; 2]| {
             self.device.clamp(x, [least.to_f32()?[0], most.to_f32()?[0]])
         };

@@ -9,8 +9,8 @@
 //! - Further inputs of a layer: [`layer_inputs`], [`ngrams`].
 //! - Blocks side by side: [`branches`].
 
-pub(super) mod block_indexer;
 pub(super) mod axial_rope;
+pub(super) mod block_indexer;
 pub(super) mod bounds;
 pub mod branches;
 pub(super) mod channel_delta;

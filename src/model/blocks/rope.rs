@@ -123,7 +123,14 @@ impl Rotary {
 
     /// Turns nothing.
     pub fn none() -> Self {
-        Self { size: 0, base: 1.0, scaling: Scaling::None, start: 0, interleaved: false, table: Arc::default() }
+        Self {
+            size: 0,
+            base: 1.0,
+            scaling: Scaling::None,
+            start: 0,
+            interleaved: false,
+            table: Arc::default(),
+        }
     }
 
     /// For a layer that has no RoPE.

@@ -15,7 +15,7 @@ use super::weights::{NormStyle, Scope, WeightLoader};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Settings, as_integer};
 use crate::device::{Activation, HeadLayout, Norm};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 
 /// How many sines and cosines stand for the time step.
 const TIME_FEATURES: usize = 256;
@@ -39,20 +39,23 @@ pub struct Transformer {
     timeless_conditions: bool,
 }
 
-/// None if these are not the tensors of such a transformer.
-pub fn read(tensors: &Tensors, config: &Config) -> Result<Option<Transformer>> {
+/// `tensors` have diffusers' names or ComfyUI's.
+pub fn read(tensors: &Tensors, config: &Config) -> Result<Transformer> {
     let weights = WeightLoader::new(tensors);
     let (root, settings) = (weights.root(), config.reader());
-    if !root.has("modulation.1.weight") {
-        return Ok(None);
-    }
+    ensure!(
+        root.has("modulation.1.weight"),
+        "the forward pass cannot compute a {}", config.model_type()?;
+        "it runs the diffusion transformers that have one stream for text and images"
+    );
     let size = |key, usual| settings.size(key).map(|size| size.unwrap_or(usual));
     let (heads, head_size) = (size("num_attention_heads", 32)?, size("attention_head_dim", 128)?);
     let (width, context) = (heads * head_size, size("context_in_dim", 4096)?);
     let (area, channels) = (size("patch_size", 1)?.pow(2), size("in_channels", 64)?);
     let epsilon = settings.positive("eps")?.unwrap_or(1e-6) as f32;
     let two_layers = |scope: Scope, [first, second]: [&str; 2], inputs, activation| -> Result<Mlp> {
-        let (up, down) = (scope.biased(first, width, inputs, false)?, scope.biased(second, width, width, false)?);
+        let (up, down) =
+            (scope.biased(first, width, inputs, false)?, scope.biased(second, width, width, false)?);
         Ok(Mlp { up, nonlinearity: Nonlinearity::Plain(activation), down })
     };
     let inner = width * size("mlp_ratio", 3)?;
@@ -60,7 +63,11 @@ pub fn read(tensors: &Tensors, config: &Config) -> Result<Option<Transformer>> {
     let time = root.at("time_text_embed.timestep_embedder");
     let transformer = Transformer {
         latents_in: root.biased("img_in", width, area * channels, false)?,
-        text_norm: root.norm("txt_in.text_norm.weight", context, NormStyle { epsilon, zero_centred: true })?,
+        text_norm: root.norm(
+            "txt_in.text_norm.weight",
+            context,
+            NormStyle { epsilon, zero_centred: true },
+        )?,
         text_in: two_layers(root.at("txt_in"), ["in_layer", "out_layer"], context, Activation::GeluTanh)?,
         time: two_layers(time, ["linear_1", "linear_2"], TIME_FEATURES, Activation::Silu)?,
         modulation: root.biased("modulation.1", 4 * width, width, false)?,
@@ -72,7 +79,7 @@ pub fn read(tensors: &Tensors, config: &Config) -> Result<Option<Transformer>> {
         timeless_conditions: settings.flag("causal_condition")?.unwrap_or(true),
     };
     weights.check_all_used(|_| false)?;
-    Ok(Some(transformer))
+    Ok(transformer)
 }
 
 fn block(scope: &Scope, [heads, size, inner]: [usize; 3], epsilon: f32) -> Result<(GroupedAttention, Mlp)> {
@@ -82,11 +89,15 @@ fn block(scope: &Scope, [heads, size, inner]: [usize; 3], epsilon: f32) -> Resul
         Projection::packed(&all.collect::<Result<Vec<_>>>()?)
     };
     let style = NormStyle { epsilon, zero_centred: false };
-    let norms = attention.head_norms(["norm_q.weight", "norm_k.weight"], [heads, heads, size], false, style)?;
+    let norms =
+        attention.head_norms(["norm_q.weight", "norm_k.weight"], [heads, heads, size], false, style)?;
     let layout = HeadLayout { norms: norms.each_head, ..HeadLayout::end_to_end(heads, heads, size, size) };
     let qkv = packed(&attention, &["to_q", "to_k", "to_v"], width)?;
     let mlp = Mlp {
-        up: packed(&mlp, &["gate_layer", "proj"], inner)?,
+        up: match mlp.has("gate_up.weight") {
+            true => mlp.biased("gate_up", 2 * inner, width, false)?,
+            false => packed(&mlp, &["gate_layer", "proj"], inner)?,
+        },
         nonlinearity: Nonlinearity::gated(Activation::Silu),
         down: mlp.biased("out", width, inner, false)?,
     };

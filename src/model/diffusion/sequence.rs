@@ -60,9 +60,11 @@ impl Batch {
             Argument::new(TEXT_MASK, &[batch, text]).optional(),
         ];
         let inputs = Inputs::new(tensors, &arguments)?;
-        let (count, latents, text) = (inputs.length(BATCH), inputs.length("latents"), inputs.length("text tokens"));
+        let (count, latents, text) =
+            (inputs.length(BATCH), inputs.length("latents"), inputs.length("text tokens"));
         ensure!(count * (latents + text) <= MOST_ROWS, "the inputs have more than {MOST_ROWS} tokens");
-        let (shapes, slots) = (shared(inputs.sizes(SHAPES)?, count, SHAPES)?, shared(inputs.mask(SLOTS)?, count, SLOTS)?);
+        let (shapes, slots) =
+            (shared(inputs.sizes(SHAPES)?, count, SHAPES)?, shared(inputs.mask(SLOTS)?, count, SLOTS)?);
         let shapes: &[[usize; 3]] = shapes.as_chunks().0;
         ensure!(shapes.iter().all(|shape| shape[0] == 1), "{SHAPES} must give each image one frame");
         let grids: Vec<[usize; 2]> = shapes.iter().map(|&[_, high, wide]| [high, wide]).collect();
@@ -124,7 +126,8 @@ fn lay_out(slots: &[bool], text: usize, grids: &[[usize; 2]]) -> Result<Vec<Toke
         "{SLOTS} marks {marked} slots; expected one for every {LATENTS_IN_A_SLOT} of the {latents} latents"
     );
     // The row of the text that each token is, unless it is a latent.
-    let expand = |(row, &slot): (usize, &bool)| if slot { vec![None; LATENTS_IN_A_SLOT] } else { vec![Some(row)] };
+    let expand =
+        |(row, &slot): (usize, &bool)| if slot { vec![None; LATENTS_IN_A_SLOT] } else { vec![Some(row)] };
     let rows: Vec<Option<usize>> = slots.iter().enumerate().flat_map(expand).collect();
     let (mut tokens, mut next, mut image, mut first_latent) = (Vec::new(), 0, 0, 0);
     while let Some(&row) = rows.get(tokens.len()) {
@@ -146,7 +149,8 @@ fn lay_out(slots: &[bool], text: usize, grids: &[[usize; 2]]) -> Result<Vec<Toke
         first_latent += area;
         image += 1;
     }
-    let is_reached = tokens.iter().flat_map(|token| token.place).all(|position| POSITIONS.contains(&position));
+    let is_reached =
+        tokens.iter().flat_map(|token| token.place).all(|position| POSITIONS.contains(&position));
     ensure!(is_reached, "the text and the images reach beyond the model's positions, {POSITIONS:?}");
     Ok(tokens)
 }

@@ -42,8 +42,10 @@ pub fn run(
     let first = transformers.first().context("there is no model to run")?;
     ensure!(transformers.iter().all(|other| other.is_sized_like(first)), "the models differ in their sizes");
     let mut one_sample = |(number, sample): (usize, &Sample)| {
-        let blocks = (0..first.blocks.len()).flat_map(|index| transformers.iter().map(move |one| &one.blocks[index]));
-        let projections = blocks.flat_map(|(attention, mlp)| [&attention.qkv, &attention.output, &mlp.up, &mlp.down]);
+        let blocks =
+            (0..first.blocks.len()).flat_map(|index| transformers.iter().map(move |one| &one.blocks[index]));
+        let projections =
+            blocks.flat_map(|(attention, mlp)| [&attention.qkv, &attention.output, &mlp.up, &mlp.down]);
         device.schedule(projections.map(|projection| projection.linear.weight.clone()).collect());
         let start = |transformer| Step::start(device, transformer, &batch.tokens, sample);
         let mut steps = transformers.iter().copied().map(start).collect::<Result<Vec<_>>>()?;
@@ -85,7 +87,12 @@ fn time_features(time: f32) -> Vec<f32> {
 }
 
 impl<'a> Step<'a> {
-    fn start(device: &'a dyn Device, transformer: &'a Transformer, all: &[Token], sample: &Sample) -> Result<Self> {
+    fn start(
+        device: &'a dyn Device,
+        transformer: &'a Transformer,
+        all: &[Token],
+        sample: &Sample,
+    ) -> Result<Self> {
         let (order, ranges) = sample.arrange(all);
         let tokens: Vec<Token> = order.iter().map(|&index| all[index]).collect();
         let rope = transformer.rope.at(&Vec::from_iter(tokens.iter().map(|token| token.place)))?;
@@ -110,19 +117,28 @@ impl<'a> Step<'a> {
     fn advance(&mut self, stage: StepStage) -> Result<()> {
         let (device, transformer) = (self.device, self.transformer);
         let pass = Pass::of_patches(device, self.times.len(), &self.placement);
-        let part = |table, index: usize| Modulation { table, first: index * transformer.width(), entries: &self.times };
+        let part = |table, index: usize| Modulation {
+            table,
+            first: index * transformer.width(),
+            entries: &self.times,
+        };
         let read = |x: &Matrix, scales| device.modulated_norm(x, scales, transformer.epsilon);
         match stage {
             StepStage::Embedding => {}
             StepStage::Block(index) => {
                 let ((attention, mlp), table) = (&transformer.blocks[index], &self.modulation);
-                let change = pass.grouped_attention(attention, &read(&self.hidden, part(table, 0))?, &mut Kept::new())?;
+                let change = pass.grouped_attention(
+                    attention,
+                    &read(&self.hidden, part(table, 0))?,
+                    &mut Kept::new(),
+                )?;
                 device.add_gated(&mut self.hidden, &change, part(table, 1))?;
                 let change = pass.mlp(mlp, &read(&self.hidden, part(table, 2))?)?;
                 device.add_gated(&mut self.hidden, &change, part(table, 3))?;
             }
             StepStage::Output => {
-                self.hidden = pass.project(&transformer.output, &read(&self.hidden, part(&self.last_modulation, 0))?)?;
+                self.hidden =
+                    pass.project(&transformer.output, &read(&self.hidden, part(&self.last_modulation, 0))?)?;
             }
         }
         Ok(())
@@ -142,7 +158,9 @@ fn embed(pass: &Pass, transformer: &Transformer, tokens: &[Token], sample: &Samp
     let latents = pass.project(&transformer.latents_in, &latents)?;
     // Each gives its own tokens, and zeros for the other's.
     let spread = |x: &Matrix, of_images: bool| {
-        let term = |token: &Token| if token.image.is_some() == of_images { (token.source as u32, 1.0) } else { (0, 0.0) };
+        let term = |token: &Token| {
+            if token.image.is_some() == of_images { (token.source as u32, 1.0) } else { (0, 0.0) }
+        };
         let (rows, weights): (Vec<u32>, Vec<f32>) = tokens.iter().map(term).unzip();
         device.mix_rows(x, &rows, &weights, 1)
     };

@@ -52,7 +52,13 @@ impl Run<'_> {
     pub fn read_tower(&self, tensors: &Tensors) -> Result<Option<Tower>> {
         // Of all that concerns images, Megatron has an argument only for this.
         let sections = self.args.get("mrope_section");
-        let overruling = sections.map(|sections| ("rope_parameters".into(), json!({"mrope_section": sections})));
-        tower::read(&unstacked(tensors)?, self.source.config, &Object::from_iter(overruling), Stored::Megatron)
+        let overruling =
+            sections.map(|sections| ("rope_parameters".into(), json!({"mrope_section": sections})));
+        tower::read(
+            &unstacked(tensors)?,
+            self.source.config,
+            &Object::from_iter(overruling),
+            Stored::Megatron,
+        )
     }
 }

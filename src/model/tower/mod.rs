@@ -107,7 +107,8 @@ impl Tower {
     /// Whether the two can run side by side.
     pub fn is_sized_like(&self, other: &Self) -> bool {
         let sizes = |tower: &Self| {
-            let outlets = Vec::from_iter(tower.outlets.iter().map(|outlet| (outlet.after, outlet.stage, outlet.width)));
+            let outlets =
+                Vec::from_iter(tower.outlets.iter().map(|outlet| (outlet.after, outlet.stage, outlet.width)));
             (tower.patch.clone(), tower.cell, tower.width, tower.blocks.len(), outlets)
         };
         sizes(self) == sizes(other)

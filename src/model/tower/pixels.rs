@@ -32,20 +32,15 @@ impl Tower {
     /// The inputs that hold images. A prompt may have none.
     pub fn image_arguments(&self) -> Vec<Argument> {
         let (flat, images) = (Of(self.patch.iter().product()), Named("images"));
+        let whole_images = || vec![images, Of(self.plane_patch()[0]), Named("height"), Named("width")];
         let (pixels, about) = match self.pixels {
             PixelForm::Cells => (vec![Named("patches"), flat], Some((GRIDS, vec![images, Of(3)]))),
             PixelForm::Rows => {
                 let shape = [Named("patches")].into_iter().chain(self.patch.iter().copied().map(Of));
                 (shape.collect(), Some((GRIDS, vec![images, Of(3)])))
             }
-            PixelForm::Squares => {
-                let ([channels, high, wide], grid) = (self.plane_patch(), self.largest_grid().unwrap_or_default());
-                (vec![images, Of(channels), Of(grid[0] * high), Of(grid[1] * wide)], None)
-            }
-            PixelForm::Padded => {
-                let shape = vec![images, Of(self.plane_patch()[0]), Named("height"), Named("width")];
-                (shape, Some((SIZES, vec![images, Of(2)])))
-            }
+            PixelForm::Squares => (whole_images(), None),
+            PixelForm::Padded => (whole_images(), Some((SIZES, vec![images, Of(2)]))),
             PixelForm::Placed => {
                 (vec![images, Named("patches"), flat], Some((PLACES, vec![images, Named("patches"), Of(2)])))
             }
@@ -64,18 +59,19 @@ impl Tower {
         if ![PIXELS, GRIDS, SIZES, PLACES].iter().any(|name| inputs.has(name)) {
             return Ok(None);
         }
-        let pixels = inputs.floats(PIXELS)?;
+        let (pixels, whole) = (inputs.floats(PIXELS)?, [inputs.length("height"), inputs.length("width")]);
         let images = match self.pixels {
             PixelForm::Cells | PixelForm::Rows => self.in_grids(pixels, inputs)?,
             PixelForm::Squares => {
                 let ([_, high, wide], grid) = (self.plane_patch(), self.largest_grid().unwrap_or_default());
-                let size = [grid[0] * high, grid[1] * wide];
-                self.cut_up(&pixels, size, &vec![size; inputs.length("images")])?
+                ensure!(
+                    [whole[0] / high, whole[1] / wide] == grid,
+                    "{PIXELS} has images of {whole:?} pixels; expected {:?}",
+                    [grid[0] * high, grid[1] * wide]
+                );
+                self.cut_up(&pixels, whole, &vec![whole; inputs.length("images")])?
             }
-            PixelForm::Padded => {
-                let whole = [inputs.length("height"), inputs.length("width")];
-                self.cut_up(&pixels, whole, inputs.sizes(SIZES)?.as_chunks().0)?
-            }
+            PixelForm::Padded => self.cut_up(&pixels, whole, inputs.sizes(SIZES)?.as_chunks().0)?,
             PixelForm::Placed => self.at_places(&pixels, inputs)?,
         };
         let has_cells = images.cell_grids(self.cell).all(|[high, wide]| high * wide > 0);
@@ -126,7 +122,8 @@ impl Tower {
     }
 
     fn at_places(&self, pixels: &[f32], inputs: &Inputs) -> Result<Images> {
-        let (mut images, count, size) = (Images::default(), inputs.length("patches"), self.patch.iter().product());
+        let (mut images, count, size) =
+            (Images::default(), inputs.length("patches"), self.patch.iter().product());
         let places = inputs.integers(PLACES)?;
         for (places, pixels) in places.as_chunks().0.chunks(count).zip(pixels.chunks(count * size)) {
             let mut own = Vec::new();
@@ -136,7 +133,8 @@ impl Tower {
                 }
                 let index = |number: i64| {
                     let index = usize::try_from(number).ok().filter(|index| *index < count);
-                    index.with_context(|| format!("{PLACES} holds {number}, and an image has {count} patches"))
+                    index
+                        .with_context(|| format!("{PLACES} holds {number}, and an image has {count} patches"))
                 };
                 own.push([index(row)?, index(column)?]);
                 images.pixels.extend(patch);
@@ -144,7 +142,10 @@ impl Tower {
             let mut sorted = own.clone();
             sorted.sort_unstable();
             let grid = sorted.last().map_or([0, 0], |[row, column]| [row + 1, column + 1]);
-            ensure!(sorted.into_iter().eq(row_by_row(grid)), "{PLACES} must name each patch of a rectangle once");
+            ensure!(
+                sorted.into_iter().eq(row_by_row(grid)),
+                "{PLACES} must name each patch of a rectangle once"
+            );
             self.check_whole_cells(grid, PLACES)?;
             images.add(grid, own.into_iter())?;
         }

@@ -40,7 +40,9 @@ impl Resampling {
             let entry = at.floor() + offset as f32;
             let distance = (at - entry).abs();
             let weight = match self {
-                Self::Bicubic if distance <= 1.0 => ((CUBIC + 2.0) * distance - (CUBIC + 3.0)) * distance.powi(2) + 1.0,
+                Self::Bicubic if distance <= 1.0 => {
+                    ((CUBIC + 2.0) * distance - (CUBIC + 3.0)) * distance.powi(2) + 1.0
+                }
                 Self::Bicubic => CUBIC * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
                 _ => 1.0 - distance,
             };
@@ -89,7 +91,9 @@ impl LearnedPositions {
             let own = out[rows.start * width..rows.end * width].par_chunks_mut(width);
             own.zip(&images.places[rows]).for_each(|(sums, &place)| {
                 for (entry, weight) in self.terms(place, grid) {
-                    sums.iter_mut().zip(&values[entry * width..]).for_each(|(sum, value)| *sum += weight * value);
+                    sums.iter_mut()
+                        .zip(&values[entry * width..])
+                        .for_each(|(sum, value)| *sum += weight * value);
                 }
             });
         }

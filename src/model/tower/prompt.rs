@@ -19,7 +19,7 @@ use crate::model::pass::Placement;
 pub struct PromptRules {
     pub image_token: u32,
     /// The token that layers with an embedding of their own see in its place.
-    pub filler: u32,
+    pub filler: Option<u32>,
     /// The input that marks image tokens with 1.
     pub token_types: &'static str,
     /// M-RoPE, with the number of pairs for time, height and width.
@@ -64,7 +64,13 @@ impl Tower {
     }
 
     /// Finds the image tokens among `ids`, and puts the filler in their place.
-    pub fn place(&self, images: &Images, ids: &mut [u32], inputs: &Inputs, network: &Network) -> Result<ImageTokens> {
+    pub fn place(
+        &self,
+        images: &Images,
+        ids: &mut [u32],
+        inputs: &Inputs,
+        network: &Network,
+    ) -> Result<ImageTokens> {
         let PromptRules { image_token, filler, token_types, .. } = self.prompt;
         let is_image: Vec<bool> = ids.iter().map(|&id| id == image_token).collect();
         let rows: Vec<usize> = (0..ids.len()).filter(|&row| is_image[row]).collect();
@@ -76,16 +82,27 @@ impl Tower {
             rows.len()
         );
         let marked = inputs.has(token_types);
-        ensure!(!marked || inputs.mask(token_types)? == is_image, "{token_types} must be 1 at just the image tokens");
+        ensure!(
+            !marked || inputs.mask(token_types)? == is_image,
+            "{token_types} must be 1 at just the image tokens"
+        );
         let width = network.hidden_size();
         for outlet in &self.outlets {
-            ensure!(outlet.width == width, "the {} gives {} values for a token of {width}", outlet.stage, outlet.width);
+            ensure!(
+                outlet.width == width,
+                "the {} gives {} values for a token of {width}",
+                outlet.stage,
+                outlet.width
+            );
         }
+        // The image token may lie beyond the vocabulary, as its embedding is never used.
+        let filler = filler.unwrap_or(if (image_token as usize) < network.vocab() { image_token } else { 0 });
         rows.iter().for_each(|&row| ids[row] = filler);
 
         let (mut placement, mut notes) = (Placement::default(), Vec::new());
         let blocks = network.layers.iter().flat_map(|layer| layer.blocks());
-        let mut attentions = blocks.filter_map(|block| if let Block::Grouped(block) = block { Some(block) } else { None });
+        let mut attentions =
+            blocks.filter_map(|block| if let Block::Grouped(block) = block { Some(block) } else { None });
         // The layers of these models have one RoPE, and one size of window.
         if let Some((sections, counts)) = self.prompt.mrope
             && let Some(GroupedAttention { rotary, .. }) = attentions.next()
@@ -94,7 +111,8 @@ impl Tower {
             let reach = places.iter().flatten().max().map_or(0, |last| *last as usize + 1);
             let frequencies = rotary.frequencies(reach);
             let pairs = sections.axes(counts, frequencies.len())?.into_iter().zip(frequencies).collect();
-            placement.rope = Some(AxialRope { pairs, interleaved: rotary.interleaved, gain: rotary.gain() }.at(&places)?);
+            placement.rope =
+                Some(AxialRope { pairs, interleaved: rotary.interleaved, gain: rotary.gain() }.at(&places)?);
         }
         match self.prompt.bidirectional {
             Some(kind) if marked => {

@@ -17,7 +17,8 @@ pub fn run(
 ) -> Result<()> {
     let first = towers.first().context("there is no tower to run")?;
     ensure!(towers.iter().all(|other| other.is_sized_like(first)), "the vision towers differ in their sizes");
-    let of_block = |index: usize| towers.iter().flat_map(move |tower| tower.blocks[index].layer.projections());
+    let of_block =
+        |index: usize| towers.iter().flat_map(move |tower| tower.blocks[index].layer.projections());
     let projections = (0..first.blocks.len()).flat_map(of_block);
     let whole = projections.filter(|projection| projection.bounds.is_empty());
     device.schedule(whole.map(|projection| projection.linear.weight.clone()).collect());
@@ -117,7 +118,8 @@ impl<'a> TowerRun<'a> {
             Step::Apply(nonlinearity) => nonlinearity.apply(device, x),
             Step::Normalise(norm) => device.norm(x, norm),
             Step::Standardise([centres, factors]) => {
-                let (mut values, centres, factors) = (device.values(x)?, centres.to_f32()?, factors.to_f32()?);
+                let (mut values, centres, factors) =
+                    (device.values(x)?, centres.to_f32()?, factors.to_f32()?);
                 for (value, (centre, factor)) in values.iter_mut().zip(centres.iter().zip(&factors).cycle()) {
                     *value = (*value - centre) * factor;
                 }
@@ -128,7 +130,9 @@ impl<'a> TowerRun<'a> {
                 device.add(&mut sum, x)?;
                 Ok(sum)
             }
-            Step::Merge => Ok(device.pick_rows(x, &self.images.by_cell(cell))?.with_columns(area * x.columns)),
+            Step::Merge => {
+                Ok(device.pick_rows(x, &self.images.by_cell(cell))?.with_columns(area * x.columns))
+            }
             Step::Pool => {
                 let rows = self.images.by_cell(cell);
                 device.mix_rows(x, &rows, &vec![1.0 / area as f32; rows.len()], area)

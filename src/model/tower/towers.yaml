@@ -56,12 +56,6 @@ qwen2_5_vl:
     vision_config: {hidden_act: silu, window_size: 112, patch_size: 14, fullatt_block_indexes: [7, 15, 23, 31]}
   megatron: [root: visual]
 
-exaone4_5:
-  like: qwen2_5_vl
-  blocks: {key_heads: vision_config.num_key_value_heads}
-  prompt: {mrope: null}
-  defaults: {image_token_id: 67, vision_config: {num_key_value_heads: 8}}
-
 qwen3_5:
   like: qwen2_vl
   embedding:
@@ -100,7 +94,9 @@ qwen3_5:
     - root: visual|vision_model
 
 qwen3_5_moe: {like: qwen3_5}
+qwen4: {like: qwen3_5}
 qwen4_exp: {like: qwen3_5}
+qwen4_moe: {like: qwen3_5}
 
 qwen3_vl:
   like: qwen3_5

@@ -93,7 +93,7 @@ fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
 }
 
 /// The base as it runs under the adapters, and the factors for [`crate::model::Network::adapt`].
-/// Those of a tower are left out, as no pass runs it.
+/// Those of a tower are left out, as it is run merged.
 pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTreeMap<String, LowRank>)> {
     let mut base = base.clone();
     fit_head(&mut base, adapters)?;

@@ -184,11 +184,15 @@ fn attention_within_given_ranges_of_keys() {
         ("text, then an image", |query| 0..if query < 70 { query + 1 } else { 421 }),
         ("some see nothing", |query| if query < 290 { 0..query % 3 * 50 } else { 0..0 }),
     ];
-    for (sizes, (kind, range)) in [[128, 128], [256, 256], [24, 24]].into_iter().flat_map(|sizes| kinds.map(|kind| (sizes, kind))) {
+    for (sizes, (kind, range)) in
+        [[128, 128], [256, 256], [24, 24]].into_iter().flat_map(|sizes| kinds.map(|kind| (sizes, kind)))
+    {
         let shape = Shape { heads: [2, 1], sizes, turned: [0, 8], length, ..PLAIN };
         let ranges: Vec<_> = (0..length).map(range).collect();
         let attention = Attention { ranges: Some(&ranges), ..Attention::scaled(0.3) };
-        agree(&devices, &format!("{kind} {sizes:?}"), |device| device.attend(&shape.pack(device)?, &attention));
+        agree(&devices, &format!("{kind} {sizes:?}"), |device| {
+            device.attend(&shape.pack(device)?, &attention)
+        });
     }
 }
 
@@ -205,7 +209,9 @@ fn modulation_and_plain_activations() {
         });
     }
     for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::QuickGelu] {
-        agree(&devices, &format!("{activation:?}"), |device| device.activate(&matrix(device, 1, 5, 13)?, activation));
+        agree(&devices, &format!("{activation:?}"), |device| {
+            device.activate(&matrix(device, 1, 5, 13)?, activation)
+        });
     }
 }
 
@@ -233,8 +239,7 @@ fn the_indexer_selects_keys_and_attention_sees_no_others() {
         |device: &dyn Device| device.select_keys(&indexer.pack(device)?, &matrix(device, 6, 42, 2)?, 7);
     agree(&devices, "selection", select);
     agree(&devices, "attention", |device| {
-        let attention =
-            Attention { selected: Some(&select(device)?), ..Attention::scaled(0.5) };
+        let attention = Attention { selected: Some(&select(device)?), ..Attention::scaled(0.5) };
         device.attend(&PLAIN.pack(device)?, &attention)
     });
 }

@@ -22,7 +22,12 @@ use crate::tensor::{DType, Tensor};
 
 /// None if the passes do not know this type's tower, or the checkpoint has none.
 /// `overruling` has settings that count before those of the config.
-pub fn read(tensors: &Tensors, config: &Config, overruling: &Object, stored: Stored) -> Result<Option<Tower>> {
+pub fn read(
+    tensors: &Tensors,
+    config: &Config,
+    overruling: &Object,
+    stored: Stored,
+) -> Result<Option<Tower>> {
     let bare = |name: &str| name.strip_prefix("model.").unwrap_or(name).to_owned();
     let own = tensors.iter().filter(|(name, _)| is_vision(name));
     let own: Tensors = own.map(|(name, tensor)| (bare(name), tensor.clone())).collect();
@@ -33,14 +38,18 @@ pub fn read(tensors: &Tensors, config: &Config, overruling: &Object, stored: Sto
         let names = Vec::from_iter(design.root.split('|'));
         top.any(&names).unwrap_or_else(|| top.at(names[0]))
     };
-    let has_blocks = |design: &&Design| design.blocks.as_ref().is_some_and(|blocks| root_of(design).at(&blocks.list).exists());
+    let has_blocks = |design: &&Design| {
+        design.blocks.as_ref().is_some_and(|blocks| root_of(design).at(&blocks.list).exists())
+    };
     let design = designs.iter().find(has_blocks).unwrap_or(usual);
     let config = with_own_defaults(config)?;
     // The file's top level comes first, since a text config may hide its keys with nulls.
-    let settings = Settings::new("config.json", [overruling, config.json(), config.settings(), &design.defaults]);
+    let settings =
+        Settings::new("config.json", [overruling, config.json(), config.settings(), &design.defaults]);
     let reader = Reader { design, settings, root: root_of(design), top: top.clone() };
     let tower = reader.tower()?;
-    let is_unused = |name: &str| design.unused.iter().any(|module| name.starts_with(&reader.root.at(module).name("")));
+    let is_unused =
+        |name: &str| design.unused.iter().any(|module| name.starts_with(&reader.root.at(module).name("")));
     weights.check_all_used(|name| is_unused(name) || name.ends_with(".inv_freq"))?;
     Ok(Some(tower))
 }
@@ -90,20 +99,35 @@ impl<'a> Reader<'a> {
             StepDesign::Linear(module) => Some(self.module(&self.root, module)),
             _ => None,
         });
-        Ok(first.context("the tower embeds no patches")?.of_any_shape("weight")?.shape().iter().skip(1).copied().collect())
+        Ok(first
+            .context("the tower embeds no patches")?
+            .of_any_shape("weight")?
+            .shape()
+            .iter()
+            .skip(1)
+            .copied()
+            .collect())
     }
 
     fn cell(&self, grid: Option<[usize; 2]>) -> Result<[usize; 2]> {
         if let Some((key, grid)) = self.design.tokens_per_image.as_ref().zip(grid) {
             let tokens = self.settings.required_size(key)?;
-            return if tokens.isqrt() <= grid[0] { Ok([grid[0] / tokens.isqrt(); 2]) } else { self.settings.refuse(key) };
+            return if tokens.isqrt() <= grid[0] {
+                Ok([grid[0] / tokens.isqrt(); 2])
+            } else {
+                self.settings.refuse(key)
+            };
         }
         let Some(key) = &self.design.cell else { return Ok([1, 1]) };
         let sides = |value: &Value| {
             let sides = wholes(value).or_else(|| wholes(&[value.clone(), value.clone()].into()))?;
-            <[usize; 2]>::try_from(sides).ok().filter(|sides| sides.iter().all(|side| (1..=1024).contains(side)))
+            <[usize; 2]>::try_from(sides)
+                .ok()
+                .filter(|sides| sides.iter().all(|side| (1..=1024).contains(side)))
         };
-        self.settings.read(key, "one or two sizes", sides)?.with_context(|| format!("config.json: {key} is missing"))
+        self.settings
+            .read(key, "one or two sizes", sides)?
+            .with_context(|| format!("config.json: {key} is missing"))
     }
 
     fn list(&self, key: &str) -> Result<Vec<usize>> {
@@ -126,7 +150,12 @@ impl<'a> Reader<'a> {
             }
             outlets.retain(|outlet| outlet.after <= depth);
         }
-        outlets.push(outlet(self.feature_layer(depth)?, TowerStage::Projector, &self.design.projector, &self.root)?);
+        outlets.push(outlet(
+            self.feature_layer(depth)?,
+            TowerStage::Projector,
+            &self.design.projector,
+            &self.root,
+        )?);
         outlets.sort_by_key(|outlet| outlet.after);
         Ok(outlets)
     }
@@ -155,10 +184,13 @@ impl<'a> Reader<'a> {
             const KEY: &str = "rope_parameters.mrope_section";
             <[usize; 3]>::try_from(self.list(KEY)?).or_else(|_| settings.refuse(KEY))
         };
-        let is_on = design.bidirectional_if.as_ref().is_none_or(|key| settings.get(key).is_some_and(|kind| kind == "vision"));
+        let is_on = design
+            .bidirectional_if
+            .as_ref()
+            .is_none_or(|key| settings.get(key).is_some_and(|kind| kind == "vision"));
         Ok(PromptRules {
             image_token: token(&design.image_token)?,
-            filler: design.filler.as_deref().map_or(Ok(0), token)?,
+            filler: design.filler.as_deref().map(token).transpose()?,
             token_types: match design.token_types {
                 TokenTypes::TokenTypeIds => "token_type_ids",
                 TokenTypes::MmTokenTypeIds => "mm_token_type_ids",
@@ -169,7 +201,13 @@ impl<'a> Reader<'a> {
     }
 
     /// The steps from rows of `width`, and how wide their result is. A cell has `area` patches.
-    fn steps(&self, designs: &[StepDesign], scope: &Scope<'a>, mut width: usize, area: usize) -> Result<(Vec<Step>, usize)> {
+    fn steps(
+        &self,
+        designs: &[StepDesign],
+        scope: &Scope<'a>,
+        mut width: usize,
+        area: usize,
+    ) -> Result<(Vec<Step>, usize)> {
         let mut steps = Vec::new();
         for design in designs {
             for step in self.step(design, scope, width, area)? {
@@ -211,8 +249,12 @@ impl<'a> Reader<'a> {
                 return Ok(vec![Step::Project(up), Step::Apply(nonlinearity)]);
             }
             StepDesign::Activation(given) => Step::Apply(Nonlinearity::Plain(self.activation(given)?)),
-            StepDesign::Norm(kind, module, epsilon) => Step::Normalise(self.norm(scope, module, *kind, width, epsilon)?),
-            StepDesign::WeightlessNorm(epsilon) => Step::Normalise(Norm::weightless(width, self.number(epsilon)? as f32)?),
+            StepDesign::Norm(kind, module, epsilon) => {
+                Step::Normalise(self.norm(scope, module, *kind, width, epsilon)?)
+            }
+            StepDesign::WeightlessNorm(epsilon) => {
+                Step::Normalise(Norm::weightless(width, self.number(epsilon)? as f32)?)
+            }
             StepDesign::Positions(names, resampling) => {
                 // A table of two axes is a square grid, row by row.
                 let grid = |shape: &[usize]| match *shape {
@@ -227,11 +269,17 @@ impl<'a> Reader<'a> {
                     shape.insert(*axis, 2);
                     shape
                 };
-                Step::AddPositions(LearnedPositions::ByAxis(fitting(names, &shape)?.permute(&[*axis, 1 - axis, 2])?))
+                Step::AddPositions(LearnedPositions::ByAxis(fitting(names, &shape)?.permute(&[
+                    *axis,
+                    1 - axis,
+                    2,
+                ])?))
             }
             StepDesign::Merge => Step::Merge,
             StepDesign::Pool => Step::Pool,
-            StepDesign::TimesRootOfWidth => Step::Standardise([constant(width, 0.0)?, constant(width, (width as f32).sqrt())?]),
+            StepDesign::TimesRootOfWidth => {
+                Step::Standardise([constant(width, 0.0)?, constant(width, (width as f32).sqrt())?])
+            }
             StepDesign::Standardise(.., key) if !self.settings.is_set(key)? => return Ok(Vec::new()),
             StepDesign::Standardise(centres, factors, _) => {
                 Step::Standardise([scope.tensor(centres, &[width])?, scope.tensor(factors, &[width])?])
@@ -240,8 +288,15 @@ impl<'a> Reader<'a> {
     }
 
     /// The first of `a|b` that `exists`, or else the very first, with the scope that it is a name in.
-    fn find<'n>(&self, scope: &Scope<'a>, names: &'n str, exists: fn(&Scope, &str) -> bool) -> (Scope<'a>, &'n str) {
-        let place = |name: &'n str| name.strip_prefix('/').map_or((scope.clone(), name), |name| (self.top.clone(), name));
+    fn find<'n>(
+        &self,
+        scope: &Scope<'a>,
+        names: &'n str,
+        exists: fn(&Scope, &str) -> bool,
+    ) -> (Scope<'a>, &'n str) {
+        let place = |name: &'n str| {
+            name.strip_prefix('/').map_or((scope.clone(), name), |name| (self.top.clone(), name))
+        };
         let found = names.split('|').map(place).find(|(scope, name)| exists(scope, name));
         found.unwrap_or_else(|| place(names.split('|').next().unwrap_or(names)))
     }
@@ -252,14 +307,21 @@ impl<'a> Reader<'a> {
     }
 
     /// With the bias and the bounds that it has.
-    fn linear(&self, scope: &Scope<'a>, names: &str, outputs: Option<usize>, inputs: usize) -> Result<Projection> {
+    fn linear(
+        &self,
+        scope: &Scope<'a>,
+        names: &str,
+        outputs: Option<usize>,
+        inputs: usize,
+    ) -> Result<Projection> {
         let outer = self.module(scope, names);
         let module = outer.any(&["linear"]).unwrap_or_else(|| outer.clone());
         let (name, stored) = (module.name("weight"), module.of_any_shape("weight")?);
         let rows = stored.shape().first().copied().unwrap_or(1);
         let shape = [outputs.unwrap_or(rows), inputs];
         ensure_fits(rows == shape[0] && stored.elements() / rows == inputs, &name, stored, &shape)?;
-        let mut linear = Projection::new(name, stored.reshape(shape.into())?, module.optional("bias", &[rows])?);
+        let mut linear =
+            Projection::new(name, stored.reshape(shape.into())?, module.optional("bias", &[rows])?);
         if outer.has("input_min") {
             let pair = |side: &str| -> Result<_> {
                 Ok([outer.tensor(&format!("{side}_min"), &[1])?, outer.tensor(&format!("{side}_max"), &[1])?])
@@ -278,15 +340,25 @@ impl<'a> Reader<'a> {
         activation: &Given<FixedActivation>,
         width: usize,
     ) -> Result<(Projection, Nonlinearity)> {
-        let (first, activation) = (self.linear(scope, modules[0], None, width)?, self.activation(activation)?);
+        let (first, activation) =
+            (self.linear(scope, modules[0], None, width)?, self.activation(activation)?);
         let Some(up) = modules.get(1) else { return Ok((first, Nonlinearity::Plain(activation))) };
         let up = self.linear(scope, up, Some(first.outputs()), width)?;
         Ok((packed(&[first, up])?, Nonlinearity::gated(activation)))
     }
 
-    fn norm(&self, scope: &Scope<'a>, names: &str, kind: NormKind, size: usize, epsilon: &Given<f64>) -> Result<Norm> {
-        let (module, start) = if names.ends_with('_') { (scope.clone(), names) } else { (self.module(scope, names), "") };
-        let style = NormStyle { epsilon: self.number(epsilon)? as f32, zero_centred: kind == NormKind::ZeroCentred };
+    fn norm(
+        &self,
+        scope: &Scope<'a>,
+        names: &str,
+        kind: NormKind,
+        size: usize,
+        epsilon: &Given<f64>,
+    ) -> Result<Norm> {
+        let (module, start) =
+            if names.ends_with('_') { (scope.clone(), names) } else { (self.module(scope, names), "") };
+        let style =
+            NormStyle { epsilon: self.number(epsilon)? as f32, zero_centred: kind == NormKind::ZeroCentred };
         let norm = module.norm(&format!("{start}weight"), size, style)?;
         let bias = (kind == NormKind::Layer).then(|| module.tensor(&format!("{start}bias"), &[size]));
         Ok(Norm { bias: bias.transpose()?, ..norm })
