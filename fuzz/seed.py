@@ -82,10 +82,12 @@ def seeds() -> dict[str, list[bytes]]:
         files_in(PADDLE / "tp2"),
     ]
     mappings = [path.read_bytes() for path in sorted((ROOT / "mappings").rglob("*.zoo"))]
+    lora = {"lora_unet_a_to_q.lora_down.weight": torch.ones(2, 6), "a.to_q.lora_B.weight": torch.ones(4, 2)}
+    headers = [{"format": "pt"}, {"lora_adapter_metadata": '{"transformer.r": 2}'}]
     return {
         "pickle": [pickle.dumps(values, protocol) for protocol in range(2, 6)] + [model[".metadata"]],
         "zip": [saved(plain), saved(views), saved(views, _use_new_zipfile_serialization=False)],
-        "safetensors": [safetensors.torch.save(plain, {"format": "pt"}), safetensors.torch.save({})],
+        "safetensors": [*map(safetensors.torch.save, [plain, lora], headers), safetensors.torch.save({})],
         "mapping": [as_family(text) for text in mappings],
         "checkpoint": [packed(files) for files in checkpoints],
         "delta": [packed(files) for files in deltas()],

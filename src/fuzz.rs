@@ -12,7 +12,8 @@ use crate::format::files::Place;
 use crate::format::pickle::Pickle;
 use crate::format::torch_save::{self, Loaded};
 use crate::format::{self, Format, legacy, paddle, state_dict, torch_dist};
-use crate::mapping::{Evidence, Library, Parallelism, Position, Setting, Side};
+use crate::lora::LoraFile;
+use crate::mapping::{Evidence, Framework, Library, Parallelism, Position, Setting, Side};
 use crate::ranks::Spread;
 use crate::steps::delta::Chain;
 use crate::tensor::{self, DType, Tensor};
@@ -62,9 +63,21 @@ pub fn zip(input: &[u8]) -> Result<()> {
     read_some(&torch_save::read_state_dict(source)?)
 }
 
-/// A safetensors file: its header, and the tensors that it describes.
+/// A safetensors file: its header, and the tensors that it describes, also as a diffusion model or its LoRA.
 pub fn safetensors(input: &[u8]) -> Result<()> {
-    read_some(&format::safetensors::read(Arc::new(input.to_vec()))?)
+    let source = Arc::new(input.to_vec());
+    let tensors = format::safetensors::read(source.clone())?;
+    read_some(&tensors)?;
+
+    let header = format::safetensors::all_metadata(source.as_ref())?;
+    let base = Tensors::from([("a.to_q.weight".into(), Tensor::zeros(DType::BF16, vec![4, 6]))]);
+    LoraFile { tensors: tensors.clone(), header, beside: None }.restate(&base, None).ok();
+
+    let tensors = format::comfyui::unwrapped(&tensors)?;
+    let Some(family) = Library::default().recognise(&tensors)? else { return Ok(()) };
+    let setting = Setting { framework: Framework::Comfyui, ..Setting::default() };
+    let layout = family.expand(&family.infer_config(&tensors)?.config, &setting)?;
+    layout.check(Side::Sharded, &tensors).map(drop)
 }
 
 /// A mapping file: parsed, checked, expanded, and applied in both directions.

@@ -5,8 +5,9 @@ import json
 import diffusers
 import torch
 from safetensors.torch import save_file
+from torch.distributed import checkpoint
 
-from support import copy_of, tiny
+from support import copy_of, read_hf, tiny
 
 # Heads of the real width: a single file has no config to give another RoPE, and FP8's blocks are as wide.
 COMMON = dict(num_layers=2, num_attention_heads=2, attention_head_dim=128, in_channels=16)
@@ -94,3 +95,22 @@ def comfyui_tensors(model, order=("gate_layer", "proj")):
 def save_single_file(tensors, to, prefix="", metadata=None):
     save_file({prefix + name: tensor.contiguous() for name, tensor in tensors.items()}, to, metadata)
     return to
+
+
+def read_folder(folder):
+    """The transformer's tensors in a component's folder or a pipeline's, by the safetensors library."""
+    return read_hf(folder / "transformer" if (folder / "model_index.json").exists() else folder)
+
+
+def other_files(pipeline):
+    """The bytes of every file that is not the transformer's."""
+    paths = [path.relative_to(pipeline) for path in pipeline.rglob("*") if path.is_file()]
+    return {path: (pipeline / path).read_bytes() for path in paths if path.parts[0] != "transformer"}
+
+
+def save_like_miles(tensors, root):
+    """One step of an FSDP run, under the keys and in the folders that miles has."""
+    folder = root / "iter_0000003" / "model"
+    checkpoint.save({"model_state": {"model": tensors}}, checkpoint_id=folder, no_dist=True)
+    (root / "latest_checkpointed_iteration.txt").write_text("3")
+    return folder

@@ -32,7 +32,8 @@ fn row(entry: &Entry) -> Row {
         false => entry.checked_against.join(", "),
     };
     let model_type = entry.model_type.clone();
-    [model_type, trainers.join(", "), mark(entry.paddle), mark(entry.mtp), mark(entry.vision), references]
+    let trainers = if trainers.is_empty() { mark(false) } else { trainers.join(", ") };
+    [model_type, trainers, mark(entry.paddle), mark(entry.mtp), mark(entry.vision), references]
 }
 
 fn aligned(rows: &[Row]) -> String {

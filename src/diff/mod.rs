@@ -17,6 +17,7 @@ use crate::compare::{SIDES, tokenizer};
 use crate::context::{Task, progress};
 use crate::engine::Tiling;
 use crate::error::{AddContext, Result, ensure, some_of};
+use crate::format::hf::is_in_pipeline;
 use crate::job::Source;
 use crate::mapping::{Role, Section};
 use crate::open::{self, Layers, Model, OpenOptions};
@@ -73,6 +74,12 @@ pub fn diff(a: &Source, b: &Path) -> Result<Diff> {
     let models = open_both([&a.path, b], &a.options()?)?;
     let mut diff = Diff { a: a.path.display().to_string(), b: b.display().to_string(), ..Diff::default() };
     diff.compare_the_rest(&models)?;
+    if models.iter().any(|model| is_in_pipeline(&model.checkpoint)) {
+        diff.notes.push(
+            "only the transformers were compared; `zoo verify` also compares a pipeline's other components"
+                .into(),
+        );
+    }
     let weights = models.each_ref().map(view::weights);
     let Aligned { sides, names, absent } = Aligned::of_values(weights, None);
     diff.notes.extend(absent.iter().map(|absent| absent.sentence()));

@@ -24,7 +24,7 @@ use crate::error::{Error, Result, ensure};
 use crate::format::hf;
 use crate::forward;
 use crate::open::{self, Model};
-use crate::option::STORED;
+use crate::option::{LOGITS, STORED};
 use crate::tensor::{DType, Tensor};
 use crate::verify::tiles::{defer_checks, failed_checks};
 use crate::verify::view::{self, ComparedWeight, Weights};
@@ -83,6 +83,7 @@ impl Digests {
     }
 
     fn add_fingerprint(&mut self, model: &Model, device: &dyn Device) -> Result<()> {
+        ensure!(!model.checkpoint.config.is_diffusers(), "a diffusion model gives no logits"; "leave {LOGITS} out");
         let fingerprint = forward::network(model).and_then(|mut network| {
             // One list must serve for every format.
             network.side_with_megatron();

@@ -47,6 +47,10 @@ struct Planner<'a> {
 /// Takes a source through a job's steps, which have been checked, and lays the result out in files.
 pub fn plan(job: &Job, input: Input, options: &OpenOptions, account: &mut Account) -> Result<Plan> {
     let is_export = job.target.format == OutputFormat::HuggingFace;
+    if let (Input::Located(found), true) = (&input, is_export) {
+        // A pipeline's other components are copied unread, so one that is not whole must be found here.
+        hf::other_components(&found.folder)?;
+    }
     let model = match input {
         Input::Located(found)
             if is_export && (job.target.adapter_only || merge::holds_only_an_adapter(&found)) =>

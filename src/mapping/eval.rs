@@ -54,6 +54,8 @@ pub struct Evaluator<'a> {
     pub setting: &'a Setting,
     /// Those of a single file, while its config is worked out.
     pub tensors: Option<&'a Tensors>,
+    /// The last of them that was asked for in vain.
+    pub absent_tensor: Option<String>,
     /// The predefined names, and each top-level value and key of the config once it was asked for.
     known: HashMap<&'a str, Value>,
     steps: usize,
@@ -63,7 +65,7 @@ pub struct Evaluator<'a> {
 impl<'a> Evaluator<'a> {
     pub fn new(family: &'a Definitions, config: &'a Config, setting: &'a Setting) -> Self {
         let known = PREDEFINED.iter().map(|(name, value)| (*name, value(config, setting))).collect();
-        Self { family, config, setting, tensors: None, known, steps: 0, depth: 0 }
+        Self { family, config, setting, tensors: None, absent_tensor: None, known, steps: 0, depth: 0 }
     }
 
     pub fn error(&self, at: &Span, message: impl Display) -> Error {
@@ -149,6 +151,7 @@ impl<'a> Evaluator<'a> {
         };
         if function.as_str() == "shape_of" {
             let shape = |tensor: &Tensor| Value::from_json(&tensor.shape().into());
+            self.absent_tensor = (!tensors.contains_key(path)).then(|| path.to_owned());
             return Ok(tensors.get(path).map_or(Value::Null(None), shape));
         }
         self.spend(tensors.len(), function)?;

@@ -15,7 +15,7 @@ use super::setting::Setting;
 use super::syntax::DefinitionKind;
 use crate::checkpoint::Tensors;
 use crate::config::{CLASS_NAME, Config};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tensor::Lattice;
 
 pub(super) const KNOWN_BY: &str = "comfyui.known_by";
@@ -85,7 +85,11 @@ impl Family {
         evaluator.tensors = Some(tensors);
         for name in self.names_after(FROM_SHAPES) {
             let key = &name[FROM_SHAPES.len()..];
-            json.insert(key.into(), evaluator.constant(name)?.to_json());
+            let value = evaluator.constant(name).map_err(|error| match evaluator.absent_tensor.take() {
+                Some(tensor) => Error::damaged(format!("a tensor is missing: {tensor}")),
+                None => Error::damaged(format!("its shapes give no {key} ({error})")),
+            })?;
+            json.insert(key.into(), value.to_json());
             assumed.retain(|other| other != key);
         }
         Ok(Inferred { config: Config::parse(format!("{:#}\n", Json::Object(json)).as_bytes())?, assumed })

@@ -38,7 +38,8 @@ pub struct Origin {
     /// Every tensor that it is known to have. One of which only the name is known is empty.
     pub inventory: Tensors,
     pub left_behind: hf::LeftBehind,
-    /// Where it was found, if the user neither gave it nor can see it in the checkpoint's folder.
+    /// Where it was found, if the user neither gave it nor can see it in the checkpoint's folder. Or what
+    /// a pipeline lacks.
     pub note: Option<String>,
 }
 
@@ -153,7 +154,10 @@ impl Origin {
             inventory.clear();
         }
         inventory.extend(checkpoint.tensors.clone());
-        Ok(Self { checkpoint, inventory, left_behind, note: None })
+        let note = hf::other_components(folder)
+            .err()
+            .map(|error| format!("the origin is no whole pipeline: {error}"));
+        Ok(Self { checkpoint, inventory, left_behind, note })
     }
 }
 

@@ -11,7 +11,7 @@ use super::model::{Mapped, Model};
 use super::origin::Origin;
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::config::Config;
-use crate::error::{Error, Result, bail, ensure, many_of};
+use crate::error::{Result, bail, ensure, many_of};
 use crate::format::hf::{self, Folder};
 use crate::format::{Format, comfyui};
 use crate::mapping::{Framework, Inferred, Library, Setting, Side};
@@ -44,7 +44,10 @@ pub fn open(file: &Path, options: &OpenOptions) -> Result<Model> {
     for marker in family.markers(&config)? {
         tensors.remove(&marker);
     }
-    layout.check(Side::Sharded, &tensors)?;
+    layout.check(Side::Sharded, &tensors).map_err(|error| match stored.has_assumed_config {
+        true => error.context("under the config that follows from its shapes"),
+        false => error,
+    })?;
     let tensors = layout.to_hf(&tensors, &Tensors::new())?;
 
     // The origin lends its files, and not its dtypes: the file's own are no trainer's working precision.
@@ -52,6 +55,7 @@ pub fn open(file: &Path, options: &OpenOptions) -> Result<Model> {
     if let Some(origin) = origin {
         side_files = origin.checkpoint.side_files;
         stored.left_behind = origin.left_behind;
+        stored.notes.extend(origin.note);
     }
     Ok(Model {
         format: Format::Comfyui,
@@ -88,7 +92,7 @@ fn find_config(file: &Path, tensors: &Tensors, library: &Library) -> Result<Infe
         );
         bail!("{NOT_A_FOLDER}"; "{GIVE_THE_FOLDER}");
     };
-    family.infer_config(tensors).map_err(Error::into_damaged)
+    family.infer_config(tensors)
 }
 
 fn config_beside(file: &Path) -> Option<Result<Config>> {

@@ -142,7 +142,8 @@ class Bench:
         text = json.dumps(config)
         with tempfile.NamedTemporaryFile("w") as file:
             print(text, file=file, flush=True)
-            name = f"{config['model_type']}-{zlib.crc32(text.encode()):08x}"
+            family = config.get("model_type") or config["_class_name"]
+            name = f"{family}-{zlib.crc32(text.encode()):08x}"
             return self._kept(name, sparse, file.name, f"--zoo={self.zoo}")
 
     def _kept(self, name: str, sparse: bool, preset: str, *options: str) -> Path:

@@ -10,7 +10,7 @@ use serde::Serialize;
 pub use self::sizing::{Share, Sizing};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object};
-use crate::error::{AddContext, Error, Result};
+use crate::error::{AddContext, Error, Result, ensure};
 use crate::format::{Format, Saved, hf};
 use crate::hub::Download;
 use crate::job::Sharding;
@@ -188,6 +188,10 @@ impl Description {
         dtype: DType,
         asked: Option<&Sharding>,
     ) -> Result<()> {
+        ensure!(
+            asked.is_none() || !config.is_diffusers(),
+            "parallel sizes are Megatron's, and it has no layout for a diffusion model"
+        );
         for rule in &mapped.layout.rules {
             let elements = rule.hf[0].slots.iter().map(|slot| slot.whole_shape().iter().product::<usize>());
             let total = self.parameters_by_section.entry(rule.section).or_default();

@@ -117,7 +117,7 @@ pub fn check_only_loader(scheme: &Scheme, limits: &[Limit]) -> Result<String> {
     if let Some(Limit { engine, reason, .. }) = limits.iter().find(|limit| limit.cure().is_none()) {
         bail!("nothing would load it as {scheme}: {engine} {reason}"; "use FP8, with {STRATEGY} block or tensor");
     }
-    Ok("SGLang loads it, and diffusers does not; `zoo dequantize` gives a model for diffusers".into())
+    Ok("this form is for SGLang: diffusers does not load it".into())
 }
 
 /// The `quantization_config` that describes a selection written in `scheme`, and what its skip list

@@ -74,6 +74,10 @@ pub fn examine(url: &str, options: &Verify, open: &OpenOptions) -> Result<Report
 fn open_model(options: &Verify, open: &OpenOptions, report: &mut Report) -> Result<Option<(Model, Network)>> {
     let located = open::locate(&options.a.path, open.download)?;
     let Some(mut model) = report.open(0, &located, open)? else { return Ok(None) };
+    ensure!(
+        !model.checkpoint.config.is_diffusers(),
+        "a server is checked by the tokens that it predicts, and a diffusion model predicts none"
+    );
     defer_checks(model.stored.tensors.values());
     report.check_quantization(SIDE, &model)?;
     report.check_run(SIDE, &model)?;

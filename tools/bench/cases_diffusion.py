@@ -1,0 +1,53 @@
+"""Merging a rank-16 LoRA into Qwen-Image 2.1's transformer, quantizing it and converting it, against a file copy."""
+
+import json
+import subprocess
+from functools import partial
+from pathlib import Path
+
+from cases_merge import merge, write_ones
+from cases_quantize import quantize
+from harness import Bench, Command
+
+# All 32 blocks are 7.1 billion values, or 14.2 GB.
+BLOCKS = {"small": 2, "medium": 8, "large": 32}
+RANK = 16
+
+
+def transformer(bench: Bench) -> Path:
+    return bench.model_of({"_class_name": "QwenImage21Transformer2DModel", "num_layers": BLOCKS[bench.size]})
+
+
+def write_lora(bench: Bench, model: Path, folder: Path) -> None:
+    """In kohya's spelling, on every matrix of the blocks."""
+    listing = json.loads(subprocess.check_output([bench.zoo, "--json", "inspect", model, "--tensors"]))
+    shapes = {}
+    for name, tensor in listing["tensors"].items():
+        if name.startswith("transformer_blocks.") and len(tensor["shape"]) == 2:
+            rows, columns = tensor["shape"]
+            module = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+            shapes[f"{module}.lora_down.weight"] = [RANK, columns]
+            shapes[f"{module}.lora_up.weight"] = [rows, RANK]
+            shapes[f"{module}.alpha"] = []
+    folder.mkdir()
+    write_ones(folder / "lora.safetensors", shapes)
+
+
+def case_lora(bench: Bench) -> None:
+    model = transformer(bench)
+    lora = bench.derived(partial(write_lora, bench, model)) / "lora.safetensors"
+    bench.against_copy("diffusion: merge lora", merge(bench, model, lora), model, bench.by_cores(2.0, 0.6))
+
+
+def case_fp8(bench: Bench) -> None:
+    model = transformer(bench)
+    command = quantize(bench, model, "--fp8")
+    bench.against_copy("diffusion: quantize, FP8", command, model, bench.by_cores(1.0, 0.35))
+
+
+def case_comfyui(bench: Bench) -> None:
+    """Without a limit: the threads that write one file wait for its lock."""
+    model = transformer(bench)
+    file = bench.out / "model.safetensors"
+    command: Command = [bench.zoo, "convert", "hf-to-comfyui", model, file, "--no-sync"]
+    bench.against_copy("diffusion: to ComfyUI's file", command, model)
