@@ -32,7 +32,7 @@ PREFIX = "model.diffusion_model."
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """For each kind: the model, its pipeline in shards, that one's component, and a file that zoo did not write."""
+    """For each kind: the model, its pipeline in shards, its component, and a file that zoo did not write."""
     found = {}
     for kind in KINDS:
         model, folder = build(kind), tmp_path_factory.mktemp(kind)

@@ -1,4 +1,4 @@
-"""Merging a rank-16 LoRA into Qwen-Image 2.1's transformer, quantizing it and converting it, against a file copy."""
+"""Merging into, quantizing and converting Qwen-Image 2.1's transformer, against a file copy."""
 
 import json
 import subprocess

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Load a diffusion transformer's folder with SGLang's own loader on a CPU, and save the values that it holds."""
+"""Load a diffusion transformer's folder with SGLang's own loader on a CPU."""
 
 from __future__ import annotations
 

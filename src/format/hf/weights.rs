@@ -157,7 +157,7 @@ impl WeightFiles {
         // that index counts it as one shard among others.
         let extends_single_file = |Listing { shards, .. }: &Listing| {
             shards.len() > 1
-                && shards.iter().any(|shard| *shard == self.single_file)
+                && shards.contains(&self.single_file)
                 && shards.iter().all(|shard| folder.has(shard))
         };
         if folder.has(&self.single_file) && !listing.as_ref().is_ok_and(extends_single_file) {
