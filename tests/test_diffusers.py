@@ -92,8 +92,8 @@ def test_diffusers_takes_our_single_file(each, tmp_path):
     assert_same(load_file(file), comfyui_tensors(each.model))
 
     report = zoo_json("verify", each.component, file)
-    assert not_proved(report) == {"the forward pass", *["the layout of B"] * (each.kind == NEW)}
-    zoo("verify", each.component, file, "--strict", status=1)
+    assert not_proved(report) == (set() if each.kind == NEW else {"the forward pass"})
+    zoo("verify", each.component, file, "--strict", status=int(each.kind != NEW))
 
 
 def test_a_wrong_order_in_gate_up_is_caught(new, tmp_path):
@@ -274,7 +274,7 @@ def test_fp8_from_a_single_file(new, tmp_path):
     assert "diffusers does not load it" in done.stdout
     with pytest.raises(ValueError, match="Unknown quantization type"):
         load(NEW, tmp_path / "fp8")
-    assert not_proved(zoo_json("verify", new.component, tmp_path / "fp8")) == {"the forward pass"}
+    zoo("verify", new.component, tmp_path / "fp8", "--strict")
 
 
 def test_the_file_is_written_in_parts_and_replaced_only_when_asked(new, tmp_path):

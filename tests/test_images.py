@@ -263,12 +263,6 @@ def test_verify_runs_the_tower(family, tmp_path):
     assert report["forward"]["stages"][-1]["name"] == "vision projector"
 
 
-def test_a_tower_that_is_not_run_is_not_proved(tmp_path):
-    report = verify(tiny("llama4"), to_dist(tiny("llama4"), tmp_path / "dist", *VISION), "--seq-len", 8)
-    assert "the vision tower" in not_proved(report)
-    assert report["forward"]["patches"] is None
-
-
 def mistaken(tmp_path, file, *changes):
     """The options for a copy of a built-in mapping file with these changes."""
     text = MAPPINGS[file].read_text()
@@ -330,13 +324,6 @@ def test_a_wrong_key_or_cut_in_the_tower_is_damage(tmp_path):
         dist = to_dist(hf, tmp_path / f"dist{number}", *VISION, *mapping, *options)
         report = verify(hf, dist, "--seq-len", 8, *mapping, passes=False)
         assert "cannot load its vision tower" in str(report["problems"])
-
-
-def test_a_changed_weight_shows_from_its_block_on(tmp_path):
-    hf, name = with_tower("qwen3_vl"), "model.visual.blocks.1.mlp.linear_fc2.weight"
-    other = edited(hf, tmp_path / "other", lambda tensors: {name: -tensors[name]})
-    report = verify(hf, other, "--seq-len", 8, passes=False)
-    assert report["forward"]["first_divergent_stage"] == "vision block 1"
 
 
 def test_a_tower_with_a_module_that_the_pass_lacks_is_refused(tmp_path):

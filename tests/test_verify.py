@@ -284,12 +284,12 @@ def test_absent_sections_are_left_out_unless_strict():
     verify(*pair, "--weights-only", "--strict", passes=False)
 
 
-def test_the_vision_tower_is_compared_by_its_weights(tmp_path):
+def test_the_vision_tower_is_compared_and_run(tmp_path):
     model, name = tiny("qwen3_5"), "model.visual.blocks.1.attn.qkv.weight"
     report = verify(
         model, edited(model, tmp_path / "b", lambda t: {name: -t[name]}), "--seq-len", 4, passes=False
     )
-    assert list(causes(report)) == [name] and "vision tower" in " ".join(report["notes"])
+    assert list(causes(report)) == [name] and report["forward"]["first_divergent_stage"] == "vision block 1"
 
 
 def test_the_parts_share_out_the_tensors_and_one_finds_the_fault(tmp_path):

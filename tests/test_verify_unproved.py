@@ -28,8 +28,8 @@ def test_a_right_conversion_leaves_open_only_what_was_asked(tmp_path):
     assert report["summary"].endswith("not proved: the other parts, the forward pass")
 
 
-def test_a_tower_is_open_unless_both_sides_store_it_alike(tmp_path):
-    model = tiny("qwen3_vl")
+def test_a_tower_that_is_not_run_is_open_unless_both_sides_store_it_alike(tmp_path):
+    model = tiny("llama4")
     dist = to_dist(model, tmp_path / "dist", "--trainer=megatron")
     assert_unproved("the vision tower", model, dist, *SHORT)
     verify(model, dist, "--strict", "--weights-only")

@@ -29,7 +29,7 @@ pub fn run(
         "leave them out"
     );
     let tolerance = tolerance_on(device, options);
-    let unrounded = !is_merged && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
+    let unrounded = report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
     let mut parities = vec![Parity::new("A against B".into(), [0, 1], unrounded.then_some(tolerance))];
     let mut transformers = Vec::from_iter(models.iter().map(forward::transformer));
     if is_merged {

@@ -60,7 +60,7 @@ def case_comfyui(bench: Bench) -> None:
 def case_step(bench: Bench) -> None:
     """One step at 4,096 image tokens, with the weights resident on both sides."""
     model, peer = transformer(bench), Path(__file__).parent / "gpu_diffusers.py"
-    inputs = bench.derived([sys.executable, peer, "inputs", model, bench.out])
+    inputs = bench.derived([sys.executable, peer, "inputs", bench.out])
     forward: Command = [bench.zoo, "forward", model, "--inputs", inputs, "--device=cuda", "--out", bench.out]
     in_bf16: Command = [*forward, "--precision=bf16"]
     results = [bench.derived(forward), bench.derived(in_bf16)]

@@ -23,10 +23,8 @@ def on_gpu(case: Callable[[Bench], None]) -> Callable[[Bench], None]:
         if shutil.which("nvidia-smi"):
             case(bench)
         else:
-            print(
-                f"{case.__module__.removeprefix('cases_')}.{case.__name__.removeprefix('case_')} skipped: there is no NVIDIA GPU",
-                flush=True,
-            )
+            name = f"{case.__module__.removeprefix('cases_')}.{case.__name__.removeprefix('case_')}"
+            print(f"{name} skipped: there is no NVIDIA GPU", flush=True)
 
     return run
 

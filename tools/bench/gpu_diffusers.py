@@ -1,6 +1,6 @@
 """One step of Qwen-Image 2.1 with diffusers on the GPU.
 
-gpu_diffusers.py inputs MODEL FILE           writes the inputs: 256 tokens of text and 4,096 of an image
+gpu_diffusers.py inputs FILE                 writes the inputs: 256 tokens of text and 4,096 of an image
 gpu_diffusers.py run MODEL FILE F32 BF16     prints as JSON its times, and how far zoo's two results lie
 """
 
@@ -8,21 +8,19 @@ import json
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
-TEXT, SIDE = 256, 64
+TEXT, SIDE, CHANNELS, CONTEXT = 256, 64, 64, 4096
 
 
-def write_inputs(folder: str, file: str) -> None:
-    config = json.loads((Path(folder) / "config.json").read_text())
+def write_inputs(file: str) -> None:
     torch.manual_seed(0)
     inputs = dict(
-        hidden_states=torch.randn(1, SIDE * SIDE, config["in_channels"]).bfloat16(),
-        encoder_hidden_states=torch.randn(1, TEXT, config["context_in_dim"]).bfloat16(),
+        hidden_states=torch.randn(1, SIDE * SIDE, CHANNELS).bfloat16(),
+        encoder_hidden_states=torch.randn(1, TEXT, CONTEXT).bfloat16(),
         timestep=torch.tensor([0.625]),
         img_shapes=torch.tensor([[[1, SIDE, SIDE]]]),
         img_mask=torch.tensor([[False] * TEXT + [True] * (SIDE * SIDE // 4)]),

@@ -2,7 +2,8 @@
 
 gpu_fused.py bfloat16|float32 [diffusion]
 
-The heads are those of a language model with 8 KV heads, or of Qwen-Image 2.1, which has 32 and turns neighbours.
+The heads are those of a language model with 8 KV heads, or of Qwen-Image 2.1, which has 32 and
+turns neighbours.
 """
 
 import ctypes

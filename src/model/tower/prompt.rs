@@ -41,11 +41,11 @@ pub enum Sections {
 #[serde(rename_all = "snake_case")]
 pub enum Bidirectional {
     /// In all, but they look no further back than a window.
-    WithinWindows,
+    Always,
     /// The same, in the layers with a window.
-    OnlyInWindows,
+    WithWindow,
     /// In all, whatever the window.
-    BeyondWindows,
+    Unbounded,
 }
 
 /// What the language model needs to know of the images in its one sequence.
@@ -116,7 +116,7 @@ impl Tower {
         }
         match self.prompt.bidirectional {
             Some(kind) if marked => {
-                placement.full = (kind != Bidirectional::OnlyInWindows).then(|| kind.ranges(&is_image, usize::MAX));
+                placement.full = (kind != Bidirectional::WithWindow).then(|| kind.ranges(&is_image, usize::MAX));
                 placement.sliding = attentions.find_map(|block| block.window).map(|window| kind.ranges(&is_image, window));
             }
             Some(_) => notes.push(format!(
@@ -164,7 +164,7 @@ impl Bidirectional {
         let mut ranges = Vec::new();
         for run in is_image.chunk_by(|one, next| *one && *next) {
             let (start, end) = (ranges.len(), ranges.len() + run.len());
-            let latest = if self == Self::BeyondWindows { start } else { end };
+            let latest = if self == Self::Unbounded { start } else { end };
             ranges.extend((start..end).map(|query| (query + 1).saturating_sub(window).min(latest)..end));
         }
         ranges

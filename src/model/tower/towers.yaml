@@ -173,7 +173,7 @@ gemma3:
     - norm: [zero_centred, /multi_modal_projector.mm_soft_emb_norm, vision_config.layer_norm_eps]
     - transposed: /multi_modal_projector.mm_input_projection_weight
   unused: [head]
-  prompt: {image_token: image_token_index|image_token_id, token_types: token_type_ids, bidirectional: within_windows}
+  prompt: {image_token: image_token_index|image_token_id, token_types: token_type_ids, bidirectional: always}
   defaults:
     image_token_index: 262144
     mm_tokens_per_image: 256
@@ -220,7 +220,7 @@ gemma4:
     - linear: /embed_vision.embedding_projection
   prompt:
     {image_token: image_token_id, filler: text_config.pad_token_id, token_types: mm_token_type_ids,
-     bidirectional: only_in_windows, bidirectional_if: use_bidirectional_attention}
+     bidirectional: with_window, bidirectional_if: use_bidirectional_attention}
   defaults:
     image_token_id: 258880
     text_config: {pad_token_id: 0}
@@ -243,7 +243,7 @@ gemma4_unified:
     - linear: /embed_vision.embedding_projection|multimodal_embedder.embedding_projection
   prompt:
     {image_token: image_token_id, filler: text_config.pad_token_id, token_types: mm_token_type_ids,
-     bidirectional: beyond_windows, bidirectional_if: use_bidirectional_attention}
+     bidirectional: unbounded, bidirectional_if: use_bidirectional_attention}
   defaults:
     image_token_id: 258880
     use_bidirectional_attention: vision

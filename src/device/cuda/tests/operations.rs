@@ -178,7 +178,8 @@ fn attention_with_a_cap_on_its_scores() {
 fn attention_within_given_ranges_of_keys() {
     let (devices, length) = (devices(), 421);
     devices.iter().for_each(|cuda| cuda.weights.borrow_mut().budget = 500_000);
-    let kinds: [(&str, fn(usize) -> Range<usize>); 4] = [
+    type KeysOf = fn(usize) -> Range<usize>;
+    let kinds: [(&str, KeysOf); 4] = [
         ("all", |_| 0..421),
         ("windows", |query| query / 37 * 37..(query / 37 * 37 + 37).min(421)),
         ("text, then an image", |query| 0..if query < 70 { query + 1 } else { 421 }),
