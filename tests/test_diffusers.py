@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from diffusion_models import (
     KINDS,
     build,
     class_of,
     comfyui_tensors,
+    inputs,
     load,
     other_files,
     output,
@@ -364,4 +365,6 @@ def test_the_manuals_example(new, tmp_path):
     factors = {"lora_down.weight": torch.randn(2, 256), "lora_up.weight": torch.randn(256, 2)}
     save_single_file(factors, tmp_path / "style.safetensors", f"diffusion_model.{QUERY}.")
     save_like_miles(new.model.state_dict(), tmp_path / "run")
+    step = inputs(new.model)
+    save_file(step | dict(img_shapes=torch.tensor(step["img_shapes"])), tmp_path / "step.safetensors")
     assert run("".join(blocks("docs/diffusion.md")), tmp_path).count("PASS") == 3

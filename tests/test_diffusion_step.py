@@ -128,6 +128,7 @@ WRONG = {
     "no slots for the target": (changed("img_mask", lambda x: x[:, :8]), "then 4 ones for the target"),
     "slots without an image": (changed("img_mask", lambda x: x | True), "marks 12 slots"),
     "a split image": (changed("img_mask", lambda x: x[:, [0, 2, 1, *range(3, 12)]]), "text among the slots"),
+    "the scheduler's time": (changed("timestep", lambda x: x * 1000), "from 0 to 1"),
     "frames": (changed("img_shapes", lambda x: x.flip(-1)), "one frame"),
     "two layouts": (
         changed("img_shapes", lambda x: torch.stack([x[0], x[0].flip(0)])),
@@ -168,3 +169,12 @@ def test_verify_measures_what_fp8_does_to_the_output(folder, tmp_path):
     zoo("quantize", folder, tmp_path / "fp8", "--fp8")
     output = verify(folder, tmp_path / "fp8")["forward"]["stages"][-1]
     assert output["name"] == "output" and 1e-4 < output["error"] < 0.1
+
+
+def test_verify_runs_a_lora_beside_the_weights_as_a_control(folder, tmp_path):
+    factors = {"lora_down.weight": torch.randn(2, 256), "lora_up.weight": torch.randn(768, 2)}
+    lora = save_single_file(factors, tmp_path / "lora.safetensors", "transformer_blocks.1.img_mlp.proj.")
+    zoo("merge", "lora", folder, lora, tmp_path / "merged")
+    (control,) = verify(folder, tmp_path / "merged", "--lora", lora, "--strict")["forward"]["controls"]
+    errors = [stage["error"] for stage in control["stages"]]
+    assert errors[1] == 0 < errors[2] <= TOLERANCE

@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 
+from adapters import train
 from image_prompts import (
     TOWERS,
     expected_logits,
@@ -335,6 +336,37 @@ def test_a_tower_with_a_module_that_the_pass_lacks_is_refused(tmp_path):
     report = verify(other, to_dist(other, tmp_path / "dist", *VISION), "--seq-len", 8)
     assert "the vision tower" in not_proved(report)
     assert "mish" in str(report["notes"])
+
+
+def test_older_and_hidden_keys_count_as_in_transformers(tmp_path):
+    def change(config):
+        vision = config["vision_config"]
+        del vision["rope_parameters"]
+        vision |= dict(rope_theta=3.0, num_attention_heads=vision.pop("num_heads"))
+        config["text_config"]["image_token_id"] = None
+        config["rope_parameters"] = dict(rope_type="default", rope_theta=10000, mrope_section=[1, 1, 2])
+
+    hf = copy_of(with_tower("qwen2_5_vl"), tmp_path / "hf")
+    with_config(hf, change)
+    assert_is_transformers(hf, hf, tmp_path)
+    assert error(expected_logits(hf), expected_logits(with_tower("qwen2_5_vl"))) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "is_run"),
+    [
+        ("qwen3_vl", r".*visual.blocks.1.attn.qkv", True),
+        ("gemma4", r".*tower.*\.1\.self_attn.q_proj.linear", False),
+    ],
+)
+def test_an_adapter_of_the_tower_is_run_beside_it_or_not_proved(family, module, is_run, tmp_path):
+    hf, adapter = with_tower(family), tmp_path / "adapter"
+    train(hf, adapter, r=2, target_modules=module)
+    zoo("merge", "lora", hf, adapter, tmp_path / "merged")
+    report = verify(hf, tmp_path / "merged", "--lora", adapter, "--seq-len", 4)
+    errors = {stage["name"]: stage["error"] for stage in report["forward"]["controls"][0]["stages"]}
+    assert (errors["vision block 1"] > 0) == is_run != ("the merge in the vision tower" in not_proved(report))
+    assert "the image features differ by" in report["summary"]
 
 
 def leaves(tree, path=()):

@@ -19,10 +19,30 @@ pub struct LowRank {
     pub up: Tensor,
 }
 
+/// By the name of the weight that each changes.
+pub type Factors = BTreeMap<String, LowRank>;
+
+/// Gives each projection its adapters, and fails if one is left over.
+pub(super) fn attach_all<'a>(
+    projections: impl Iterator<Item = &'a mut Projection>,
+    adapters: &Factors,
+) -> Result<()> {
+    let mut unused: BTreeSet<&str> = adapters.keys().map(String::as_str).collect();
+    for projection in projections {
+        projection.attach(adapters, &mut unused)?;
+    }
+    check_all_attached(unused)
+}
+
+fn check_all_attached(unused: BTreeSet<&str>) -> Result<()> {
+    ensure!(unused.is_empty(), "the forward pass has no linear layer for the adapter of {}", some_of(unused));
+    Ok(())
+}
+
 impl Network {
     /// Gives the named weights their adapters. Experts go by their names one by one, and a tied
     /// output layer by `lm_head.weight`.
-    pub fn adapt(&mut self, adapters: &BTreeMap<String, LowRank>) -> Result<()> {
+    pub fn adapt(&mut self, adapters: &Factors) -> Result<()> {
         let mut unused: BTreeSet<&str> = adapters.keys().map(String::as_str).collect();
         let (vocab, width) = (self.vocab(), self.hidden_size());
         if let Some(factors) = adapters.get(&self.embedding.name) {
@@ -30,12 +50,7 @@ impl Network {
             unused.remove(self.embedding.name.as_str());
             self.embedding.low_rank = Some(factors.clone());
         }
-        let mut attach = |projection: &mut Projection| {
-            for part in &projection.parts {
-                unused.remove(part.name.as_str());
-            }
-            projection.attach(adapters)
-        };
+        let mut attach = |projection: &mut Projection| projection.attach(adapters, &mut unused);
         self.output_layer
             .iter_mut()
             .chain(self.mtp.iter_mut().map(|mtp| &mut mtp.join))
@@ -53,12 +68,7 @@ impl Network {
                 }
             }
         }
-        ensure!(
-            unused.is_empty(),
-            "the forward pass has no linear layer for the adapter of {}",
-            some_of(unused)
-        );
-        Ok(())
+        check_all_attached(unused)
     }
 }
 
@@ -91,10 +101,11 @@ impl Bypass {
 
 impl Projection {
     /// The parts' `down` factors are stacked, and their `up` factors form a block diagonal.
-    fn attach(&mut self, adapters: &BTreeMap<String, LowRank>) -> Result<()> {
+    fn attach(&mut self, adapters: &Factors, unused: &mut BTreeSet<&str>) -> Result<()> {
         let (mut downs, mut ups, mut above) = (Vec::new(), Vec::new(), 0);
         for part in &self.parts {
             if let Some(factors) = adapters.get(&part.name) {
+                unused.remove(part.name.as_str());
                 factors.check(&part.name, part.rows.end, self.inputs())?;
                 let (rank, below) = (factors.down.shape()[0], self.outputs() - above - part.rows.len());
                 let up = factors.up.slice(0, part.rows.clone())?.cast(DType::F32)?;

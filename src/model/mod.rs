@@ -29,7 +29,7 @@ pub mod tower;
 mod unsupported;
 mod weights;
 
-pub use self::adapter::LowRank;
+pub use self::adapter::{Factors, LowRank};
 use self::blocks::{Embedding, Projection};
 use self::layer::Layer;
 pub use self::run::{Observation, Stage, Wanted, run, run_with_images};

@@ -4,8 +4,9 @@
 //! file is read by ComfyUI's own names, so a control can prove its layout.
 
 use super::input::Input;
+use super::merged::Merge;
 use super::parity::Parity;
-use super::passes::tolerance_on;
+use super::passes::{MERGE_CONTROL, main_title, tolerance_on};
 use super::report::{Forward, Report};
 use super::{SIDES, Verify};
 use crate::device::Device;
@@ -20,7 +21,7 @@ pub fn run(
     options: &Verify,
     device: &dyn Device,
     models: &[Model; 2],
-    is_merged: bool,
+    merge: Option<&Merge>,
     report: &mut Report,
 ) -> Result<()> {
     ensure!(
@@ -29,18 +30,21 @@ pub fn run(
         "leave them out"
     );
     let tolerance = tolerance_on(device, options);
-    let unrounded = report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
-    let mut parities = vec![Parity::new("A against B".into(), [0, 1], unrounded.then_some(tolerance))];
-    let mut transformers = Vec::from_iter(models.iter().map(forward::transformer));
-    if is_merged {
-        // The files of A are still the base's.
-        transformers[0] = forward::diffusers_transformer(&models[0]);
-    }
-    let is_single = |side: &usize| models[*side].format == Format::Comfyui;
-    for side in (usize::from(is_merged)..2).filter(is_single).filter(|_| !unrounded) {
-        let title = format!("{}'s weights in diffusers' layout against ComfyUI's", SIDES[side]);
+    let unrounded =
+        merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
+    let mut parities = vec![Parity::new(main_title(merge), [0, 1], unrounded.then_some(tolerance))];
+    let a = merge.map_or_else(|| forward::transformer(&models[0]), Merge::unmerged_transformer);
+    let mut transformers = vec![a, forward::transformer(&models[1])];
+    for (side, model) in models.iter().enumerate().filter(|_| !unrounded) {
+        let title = if side == 0 && merge.is_some() {
+            MERGE_CONTROL.into()
+        } else if model.format == Format::Comfyui {
+            format!("{}'s weights in diffusers' layout against ComfyUI's", SIDES[side])
+        } else {
+            continue;
+        };
         parities.push(Parity::new(title, [transformers.len(), side], Some(tolerance)));
-        transformers.push(forward::diffusers_transformer(&models[side]));
+        transformers.push(forward::diffusers_transformer(model));
     }
     let transformers = transformers.into_iter().collect::<Result<Vec<_>>>().and_then(|all| {
         ensure!(all.iter().all(|other| other.is_sized_like(&all[0])), "the models differ in their sizes");

@@ -1,6 +1,6 @@
 //! A base with LoRA adapters: the exact merge that B should round, and the pass that needs no merge.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::report::Report;
 use super::view::{self, Weights};
@@ -8,7 +8,9 @@ use crate::checkpoint::Tensors;
 use crate::error::Result;
 use crate::forward;
 use crate::job::Lora;
-use crate::model::{LowRank, Network};
+use crate::model::diffusion::Transformer;
+use crate::model::tower::Tower;
+use crate::model::{Factors, Network};
 use crate::open::{Model, OpenOptions};
 use crate::steps::merge;
 use crate::tensor::DType;
@@ -16,7 +18,8 @@ use crate::tensor::DType;
 pub struct Merge {
     /// The base, with the tensors that adapters replace whole.
     base: Model,
-    factors: BTreeMap<String, LowRank>,
+    factors: Factors,
+    of_tower: Factors,
     changed: BTreeSet<String>,
 }
 
@@ -24,11 +27,11 @@ impl Merge {
     /// Turns `model` from the base into the merge, with the changed tensors in f32.
     pub fn new(model: &mut Model, loras: &[Lora], open: &OpenOptions, report: &mut Report) -> Result<Self> {
         let adapters = merge::read_adapters(&Lora::pairs(loras), model, open)?;
-        let (base, factors) = merge::unmerged(model, &adapters)?;
+        let (base, [factors, of_tower]) = merge::unmerged(model, &adapters)?;
         let merge::Report { changed, warnings, .. } =
             merge::merge_adapters(model, &adapters, Some(DType::F32))?;
         warnings.into_iter().for_each(|warning| report.unproved("the adapter", warning));
-        Ok(Self { base, factors, changed })
+        Ok(Self { base, factors, of_tower, changed })
     }
 
     /// For each of the merge's weights that an adapter changed, what the change was added to.
@@ -46,5 +49,17 @@ impl Merge {
         let mut network = forward::hf_network(&self.base)?;
         network.adapt(&self.factors)?;
         Ok(network)
+    }
+
+    pub fn unmerged_tower(&self) -> Result<Option<Tower>> {
+        let mut tower = forward::hf_tower(&self.base)?;
+        tower.iter_mut().try_for_each(|tower| tower.adapt(&self.of_tower))?;
+        Ok(tower)
+    }
+
+    pub fn unmerged_transformer(&self) -> Result<Transformer> {
+        let mut transformer = forward::diffusers_transformer(&self.base)?;
+        transformer.adapt(&self.factors)?;
+        Ok(transformer)
     }
 }

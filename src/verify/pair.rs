@@ -122,7 +122,7 @@ fn compare_models(
         Err(error) => return Err(error),
     }
     if let Some(device) = device.filter(|_| models[0].checkpoint.config.is_diffusers()) {
-        diffusion::run(options, device, &models, merge.is_some(), report)?;
+        diffusion::run(options, device, &models, merge.as_ref(), report)?;
     } else if let Some(device) = device {
         passes::run(options, device, &models, merge.as_ref(), report)?;
         diagnose(sources, &models, options, report);

@@ -28,6 +28,12 @@ struct PassPlan {
     drops_mtp: bool,
 }
 
+pub const MERGE_CONTROL: &str = "the exact merge against the adapter unmerged";
+
+pub fn main_title(merge: Option<&Merge>) -> String {
+    if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" }.into()
+}
+
 /// The device's precision counts, which under `--device auto` may not be the one asked for.
 pub fn tolerance_on(device: &dyn Device, options: &Verify) -> f64 {
     options.tolerance.unwrap_or(match device.precision() {
@@ -85,7 +91,7 @@ pub fn run(
             _ => return Err(error),
         },
     }
-    towers::run(options, device, models, &plan.controlled, report)?;
+    towers::run(options, device, models, merge, &plan.controlled, report)?;
     plan.list_unproved(models, report);
     for note in plan.networks.iter().flat_map(Network::notes).chain(device.take_notes()) {
         report.note(note);
@@ -107,8 +113,7 @@ impl PassPlan {
             [&a, &b].map(|network| format!("{} of width {}", network.output_name(), network.outputs()));
         ensure!(ours == theirs, "A gives {ours}; B gives {theirs}");
 
-        let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
-        let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));
+        let main = Parity::new(main_title(merge), [0, 1], unrounded.then_some(tolerance));
         let mut plan =
             Self { networks: vec![a, b], controlled: Vec::new(), pairs: vec![main], drops_mtp: false };
         if !unrounded {
@@ -141,7 +146,7 @@ impl PassPlan {
     fn add_controls(&mut self, models: &[Model; 2], a_is_merged: bool, tolerance: f64) -> Result<()> {
         for (index, model) in models.iter().enumerate() {
             let title = if index == 0 && a_is_merged {
-                "the exact merge against the adapter unmerged".into()
+                MERGE_CONTROL.into()
             } else if is_megatron(model) {
                 format!("{}'s weights in Hugging Face's layout against Megatron's", SIDES[index])
             } else {

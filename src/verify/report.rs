@@ -16,6 +16,7 @@ pub(super) use crate::compare::settings::Setting;
 use crate::engine::Part;
 use crate::error::{Error, Result, counted, some_of};
 use crate::mapping::Section;
+use crate::model::tower::TowerStage;
 use crate::option::STRICT;
 
 pub const SHAPES: &str = "names and shapes as in the config";
@@ -122,6 +123,12 @@ impl SideFiles {
 impl Forward {
     pub fn parities(&self) -> impl Iterator<Item = &Parity> {
         [&self.main].into_iter().chain(&self.controls)
+    }
+
+    /// How far the vision towers' results for the language model lie apart, if they were run.
+    pub fn image_features(&self) -> Option<f64> {
+        let projector = TowerStage::Projector.to_string();
+        self.main.stages.iter().find(|stage| stage.name == projector).map(|stage| stage.error)
     }
 
     /// The KL and its limit, if it is over.
@@ -275,7 +282,7 @@ impl Report {
             0 => format!("{}, all equal (tolerance 0)", counted(weights.compared, "tensor")),
             some => format!("{} equal and {some} within tolerance", counted(weights.equal, "tensor")),
         }];
-        if let Some(Forward { main, input, .. }) = &self.forward {
+        if let Some(forward @ Forward { main, input, .. }) = &self.forward {
             clauses.extend(main.logits.first().map(|logits| match main.tolerance {
                 Some(tolerance) => format!("layers and {} agree (tolerance {tolerance:e})", logits.name),
                 None if !logits.are_of_tokens() => {
@@ -286,6 +293,8 @@ impl Report {
                     format!("KL {:.2e}, top-1 agreement {agreement:.1}% on {input}", logits.kl)
                 }
             }));
+            let features = forward.image_features().filter(|_| main.tolerance.is_none());
+            clauses.extend(features.map(|error| format!("the image features differ by up to {error:.2e}")));
             // A diffusion model gives no logits.
             let output = main.stages.last().filter(|_| main.logits.is_empty());
             clauses.extend(output.map(|output| match main.tolerance {

@@ -93,7 +93,7 @@ impl Report {
                 continue;
             }
             let name = name_of(section);
-            let why = format!("no pass runs {name}, so only the weights were compared");
+            let why = format!("no pass ran {name}, so only the weights were compared");
             // The same bits under the same names compute the same, whether they are run or not.
             if same_layout && self.has_equal_bits(section, &weights) {
                 self.note(why);

@@ -146,7 +146,8 @@ fn forward(forward: &Forward) -> Paragraph {
         }
         format!("{}: error {error}, KL {kl}, top-1 agreement {agreement:.1}%", logits.name)
     });
-    section.details.splice(0..0, logits);
+    let features = forward.image_features().map(|error| format!("image features: error {}", figure(error)));
+    section.details.splice(0..0, logits.chain(features));
     section.details.extend(forward.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
     section
 }

@@ -9,6 +9,7 @@ mod step;
 
 pub use self::sequence::Batch;
 pub use self::step::{StepStage, run};
+use super::adapter::{Factors, attach_all};
 use super::blocks::axial_rope::{AXES, AxialRope};
 use super::blocks::{GroupedAttention, Mlp, Nonlinearity, Projection};
 use super::weights::{NormStyle, Scope, WeightLoader};
@@ -120,6 +121,21 @@ fn rope(settings: &Settings, head_size: usize) -> Result<AxialRope> {
 impl Transformer {
     fn width(&self) -> usize {
         self.latents_in.outputs()
+    }
+
+    /// Runs adapters beside the weights.
+    pub fn adapt(&mut self, adapters: &Factors) -> Result<()> {
+        let mut all =
+            vec![&mut self.latents_in, &mut self.modulation, &mut self.last_modulation, &mut self.output];
+        let mut mlps = vec![&mut self.text_in, &mut self.time];
+        for (attention, mlp) in &mut self.blocks {
+            all.extend([&mut attention.qkv, &mut attention.output]);
+            mlps.push(mlp);
+        }
+        attach_all(
+            all.into_iter().chain(mlps.into_iter().flat_map(|mlp| [&mut mlp.up, &mut mlp.down])),
+            adapters,
+        )
     }
 
     /// Each stage, and how many values it gives for a token.

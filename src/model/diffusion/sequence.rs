@@ -73,6 +73,11 @@ impl Batch {
         let tokens = lay_out(&slots, text, &grids)?;
 
         let is_valid = if inputs.has(TEXT_MASK) { inputs.mask(TEXT_MASK)? } else { vec![true; count * text] };
+        let times = inputs.floats(TIME)?;
+        ensure!(
+            times.iter().all(|time| (0.0..=1.0).contains(time)),
+            "{TIME} must be from 0 to 1"; "divide the scheduler's by 1000, as the pipeline does"
+        );
         let (all_latents, all_text) = (inputs.floats(LATENTS)?, inputs.floats(TEXT)?);
         let sample = |(index, time): (usize, f32)| Sample {
             latents: all_latents[index * latents * channels..][..latents * channels].to_vec(),
@@ -80,7 +85,7 @@ impl Batch {
             is_valid: is_valid[index * text..][..text].to_vec(),
             time,
         };
-        Ok(Self { tokens, samples: inputs.floats(TIME)?.into_iter().enumerate().map(sample).collect() })
+        Ok(Self { tokens, samples: times.into_iter().enumerate().map(sample).collect() })
     }
 
     /// An edit of a small image, in random values that are the same on every machine.

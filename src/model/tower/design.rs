@@ -47,6 +47,9 @@ pub struct Design {
     /// Modules that the language model has no use for.
     #[serde(default)]
     pub unused: Vec<String>,
+    /// Keys with which the code builds another tower, and the values that it is this one for.
+    #[serde(default)]
+    pub only: BTreeMap<String, Vec<Value>>,
     pub prompt: PromptDesign,
     pub defaults: Object,
 }

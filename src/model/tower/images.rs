@@ -37,9 +37,14 @@ impl Images {
     /// Two images of different sizes, with random pixels that are the same on every machine.
     pub fn seeded(tower: &Tower, seed: u64) -> Result<Self> {
         let (mut images, largest) = (Self::default(), tower.largest_grid().unwrap_or([usize::MAX; 2]));
+        let cell = tower.cell;
+        ensure!(
+            cell[0] <= largest[0] && cell[1] <= largest[1],
+            "a token needs more patches than there are positions for"
+        );
         for cells in SEEDED {
-            let fitting = |axis: usize| cells[axis].min(largest[axis] / tower.cell[axis]).max(1);
-            let grid = [0, 1].map(|axis| fitting(axis) * tower.cell[axis]);
+            let fitting = |axis: usize| cells[axis].min(largest[axis] / cell[axis]);
+            let grid = [0, 1].map(|axis| fitting(axis) * cell[axis]);
             images.add(grid, row_by_row(grid))?;
         }
         images.pixels = seeded_values(seed, images.count_patches() * tower.patch.iter().product::<usize>());

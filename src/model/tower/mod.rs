@@ -25,10 +25,12 @@ pub use self::prompt::ImageTokens;
 use self::prompt::PromptRules;
 pub use self::read::read;
 pub use self::run::run;
+use super::adapter::{Factors, attach_all};
 use super::blocks::axial_rope::AxialRope;
 use super::blocks::{Nonlinearity, Projection};
 use super::layer::Layer;
 use crate::device::Norm;
+use crate::error::Result;
 use crate::tensor::Tensor;
 
 /// A tower, ready to run. Building one reads no weights.
@@ -84,6 +86,11 @@ pub enum TowerStage {
     Projector,
 }
 
+/// A tensor's name as towers.yaml has it.
+fn bare(name: &str) -> String {
+    name.strip_prefix("model.").unwrap_or(name).to_owned()
+}
+
 impl fmt::Display for TowerStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -102,6 +109,17 @@ impl Tower {
         let inner = [TowerStage::Embedding].into_iter().chain((0..self.blocks.len()).map(TowerStage::Block));
         let inner = inner.map(|stage| (stage, [images.count_patches(), self.width]));
         inner.chain(self.outlets.iter().map(|outlet| (outlet.stage, [cells, outlet.width]))).collect()
+    }
+
+    /// Runs adapters beside the weights. It cannot where a layer has bounds, or was rearranged.
+    pub fn adapt(&mut self, adapters: &Factors) -> Result<()> {
+        let steps =
+            self.embedding.iter_mut().chain(self.outlets.iter_mut().flat_map(|outlet| &mut outlet.steps));
+        let outer = steps
+            .filter_map(|step| if let Step::Project(projection) = step { Some(projection) } else { None });
+        let all = outer.chain(self.blocks.iter_mut().flat_map(|block| block.layer.projections_mut()));
+        let adapters = adapters.iter().map(|(name, factors)| (bare(name), factors.clone())).collect();
+        attach_all(all.filter(|projection| projection.bounds.is_empty()), &adapters)
     }
 
     /// Whether the two can run side by side.

@@ -79,7 +79,8 @@ impl Tower {
         ensure!(
             rows.len() == expected,
             "input_ids has the image token {image_token} {} times; expected {expected} for these images",
-            rows.len()
+            rows.len();
+            "use transformers' own processor, which repeats that token; a model's remote code may not"
         );
         let marked = inputs.has(token_types);
         ensure!(

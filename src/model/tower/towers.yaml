@@ -17,9 +17,9 @@ qwen2_vl:
     norm: layer
     epsilon: 1e-6
     norms: [norm1, norm2]
-    heads: vision_config.num_heads
+    heads: vision_config.num_heads|vision_config.num_attention_heads
     qkv: [attn.qkv]
-    rope: {axes: height_then_width, base: vision_config.rope_parameters.rope_theta}
+    rope: {axes: height_then_width, base: &base vision_config.rope_parameters.rope_theta|vision_config.rope_theta}
     output: attn.proj
     up: [mlp.fc1]
     activation: vision_config.hidden_act
@@ -36,7 +36,7 @@ qwen2_vl:
     rope_parameters: {mrope_section: [16, 24, 24]}
     vision_config: {depth: 32, num_heads: 16, spatial_merge_size: 2, hidden_act: quick_gelu,
       rope_parameters: {rope_theta: 10000}}
-  megatron: [root: visual.visual]
+  megatron: [root: visual.visual|visual]
 
 qwen2_5_vl:
   like: qwen2_vl
@@ -54,7 +54,6 @@ qwen2_5_vl:
     - linear: merger.mlp.2
   defaults:
     vision_config: {hidden_act: silu, window_size: 112, patch_size: 14, fullatt_block_indexes: [7, 15, 23, 31]}
-  megatron: [root: visual]
 
 qwen3_5:
   like: qwen2_vl
@@ -140,7 +139,7 @@ glm4v:
     rope_parameters: {mrope_section: [8, 12, 12]}
     vision_config: {depth: 24, num_heads: 12, hidden_act: silu, rms_norm_eps: 1e-5}
 
-glm4v_moe: {like: glm4v, defaults: {image_token_id: 151363}, megatron: [root: visual]}
+glm4v_moe: {like: glm4v, defaults: {image_token_id: 151363}}
 
 glm_ocr:
   like: glm4v
@@ -179,8 +178,7 @@ gemma3:
     mm_tokens_per_image: 256
     vision_config: {num_hidden_layers: 12, num_attention_heads: 12, layer_norm_eps: 1e-6, hidden_act: gelu_pytorch_tanh}
   megatron:
-    - root: vision_tower
-      projector:
+    - projector:
         - norm: [layer, post_layernorm, vision_config.layer_norm_eps]
         - pool
         - norm: [zero_centred, /multi_modal_projector.mm_soft_embed_norm, 1e-6]
@@ -207,7 +205,7 @@ gemma4:
     head_norms: [self_attn.q_norm, self_attn.k_norm]
     normalised_values: true
     unscaled_scores: true
-    rope: {axes: half_a_head_each, base: vision_config.rope_parameters.rope_theta}
+    rope: {axes: half_a_head_each, base: *base}
     output: self_attn.o_proj
     up: [mlp.gate_proj, mlp.up_proj]
     activation: vision_config.hidden_activation
@@ -267,7 +265,7 @@ kimi_k25:
     norms: [norm0, norm1]
     heads: vision_config.vt_num_attention_heads|vision_config.num_attention_heads
     qkv: [wqkv]
-    rope: {axes: alternating_axes, base: vision_config.rope_parameters.rope_theta, interleaved: true}
+    rope: {axes: alternating_axes, base: *base, interleaved: true}
     output: wo
     up: [mlp.fc0]
     activation: vision_config.hidden_act
@@ -279,6 +277,12 @@ kimi_k25:
     - linear: /mm_projector.proj.0|/mm_projector.in_proj
     - activation: gelu
     - linear: /mm_projector.proj.2|/mm_projector.out_proj
+  only:
+    vision_config.merge_type: [sd2_tpool]
+    vision_config.mm_projector_type: [patchmerger]
+    vision_config.pos_emb_type: [divided_fixed]
+    vision_config.pos_emb_interpolation_mode: [bicubic]
+    vision_config.projector_hidden_act: [gelu]
   prompt: {image_token: media_placeholder_token_id|image_token_id, token_types: mm_token_type_ids}
   defaults:
     image_token_id: 163605
@@ -306,7 +310,7 @@ mistral3:
     norms: [attention_norm, ffn_norm]
     heads: vision_config.num_attention_heads
     qkv: [attention.q_proj, attention.k_proj, attention.v_proj]
-    rope: {axes: alternating_frequencies, base: vision_config.rope_parameters.rope_theta|vision_config.rope_theta}
+    rope: {axes: alternating_frequencies, base: *base}
     output: attention.o_proj
     up: [feed_forward.gate_proj, feed_forward.up_proj]
     activation: vision_config.hidden_act

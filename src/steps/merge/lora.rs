@@ -1,6 +1,6 @@
 //! Adapters on an opened model: merged, or left apart for a forward pass.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::Report;
 use super::classifier::fit_head;
@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::lora::{Adapted, Adapter, Merged, Unmerged};
 use crate::mapping::{Section, Side, is_router_bias};
-use crate::model::LowRank;
+use crate::model::{Factors, LowRank};
 use crate::open::{Mapped, Model};
 use crate::tensor::DType;
 
@@ -92,9 +92,9 @@ fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
     }
 }
 
-/// The base as it runs under the adapters, and the factors for [`crate::model::Network::adapt`].
-/// Those of a tower are left out, as it is run merged.
-pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTreeMap<String, LowRank>)> {
+/// The base as it runs under the adapters, and their factors: those of the language model or the diffusion
+/// transformer, and those of the vision tower. No pass runs any other section.
+pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, [Factors; 2])> {
     let mut base = base.clone();
     fit_head(&mut base, adapters)?;
     let Unmerged { checkpoint, deltas } = adapt(&base, &with_embedding(&base), adapters)?.unmerged()?;
@@ -102,9 +102,15 @@ pub fn unmerged(base: &Model, adapters: &[(Adapter, f32)]) -> Result<(Model, BTr
     model.remap();
     let layout = &model.mapped()?.layout;
     let kinds = layout.kinds();
-    let is_run =
-        |name: &str| kinds.get(name).map_or(layout.ignores(name).is_none(), |kind| !kind.section.is_tower());
-    let deltas = deltas.into_iter().filter(|(name, _)| is_run(name));
-    let factors = deltas.map(|(name, delta)| (name, LowRank { up: delta.left, down: delta.right })).collect();
+    let mut factors = [Factors::new(), Factors::new()];
+    for (name, delta) in deltas {
+        let own = match kinds.get(name.as_str()).map(|kind| kind.section) {
+            Some(Section::Vision) => &mut factors[1],
+            Some(section) if section.is_tower() => continue,
+            None if layout.ignores(&name).is_some() => continue,
+            _ => &mut factors[0],
+        };
+        own.insert(name, LowRank { up: delta.left, down: delta.right });
+    }
     Ok((model, factors))
 }

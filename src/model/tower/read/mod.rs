@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::design::{Design, FixedActivation, Given, NormKind, StepDesign, Stored, TokenTypes, designs};
 use super::positions::LearnedPositions;
 use super::prompt::PromptRules;
-use super::{Outlet, Step, Tower, TowerStage};
+use super::{Outlet, Step, Tower, TowerStage, bare};
 use crate::checkpoint::Tensors;
 use crate::config::{Config, Object, Settings, as_integer};
 use crate::device::{Activation, Norm};
@@ -28,7 +28,6 @@ pub fn read(
     overruling: &Object,
     stored: Stored,
 ) -> Result<Option<Tower>> {
-    let bare = |name: &str| name.strip_prefix("model.").unwrap_or(name).to_owned();
     let own = tensors.iter().filter(|(name, _)| is_vision(name));
     let own: Tensors = own.map(|(name, tensor)| (bare(name), tensor.clone())).collect();
     let (designs, weights) = (designs(config.model_type()?, stored), WeightLoader::new(&own));
@@ -41,12 +40,17 @@ pub fn read(
     let has_blocks = |design: &&Design| {
         design.blocks.as_ref().is_some_and(|blocks| root_of(design).at(&blocks.list).exists())
     };
-    let design = designs.iter().find(has_blocks).unwrap_or(usual);
+    let design = match designs.iter().find(has_blocks) {
+        Some(design) => design,
+        // A trainer that the pass does not know may keep its tower anywhere.
+        None if stored == Stored::Megatron && usual.blocks.is_some() => return Ok(None),
+        None => usual,
+    };
     let config = with_own_defaults(config)?;
-    // The file's top level comes first, since a text config may hide its keys with nulls.
-    let settings =
-        Settings::new("config.json", [overruling, config.json(), config.settings(), &design.defaults]);
-    let reader = Reader { design, settings, root: root_of(design), top: top.clone() };
+    let settings = Settings::new("config.json", [overruling, config.settings(), &design.defaults]);
+    design.only.iter().try_for_each(|(key, values)| settings.allow(key, values))?;
+    let outer = Settings::new("config.json", [config.json(), config.settings(), &design.defaults]);
+    let reader = Reader { design, settings, outer, root: root_of(design), top: top.clone() };
     let tower = reader.tower()?;
     let is_unused =
         |name: &str| design.unused.iter().any(|module| name.starts_with(&reader.root.at(module).name("")));
@@ -57,6 +61,8 @@ pub fn read(
 struct Reader<'a> {
     design: &'a Design,
     settings: Settings<'a>,
+    /// The same with the file's top level first, for the tokens. A text config may hide those with nulls.
+    outer: Settings<'a>,
     top: Scope<'a>,
     root: Scope<'a>,
 }
@@ -143,6 +149,9 @@ impl<'a> Reader<'a> {
         if let Some(deepstack) = &self.design.deepstack {
             let blocks = self.list(&deepstack.after)?;
             for (index, &block) in blocks.iter().enumerate() {
+                if blocks[..index].contains(&block) {
+                    return self.settings.refuse(&deepstack.after);
+                }
                 // Layers take the results in the order in which the tower makes them.
                 let stage = TowerStage::DeepStack(blocks.iter().filter(|other| **other < block).count());
                 let scope = self.root.at(&deepstack.list).at(index);
@@ -177,7 +186,7 @@ impl<'a> Reader<'a> {
     fn prompt(&self) -> Result<PromptRules> {
         let (design, settings) = (&self.design.prompt, &self.settings);
         let token = |key: &str| {
-            let id = settings.read(key, "a token", |value| u32::try_from(as_integer(value)?).ok())?;
+            let id = self.outer.read(key, "a token", |value| u32::try_from(as_integer(value)?).ok())?;
             id.with_context(|| format!("config.json: {} is missing", settings.spelling(key)))
         };
         let counts = || {
@@ -403,7 +412,9 @@ impl Projection {
     fn rearranged(&self, shape: &[usize], order: &[usize]) -> Result<Self> {
         let stored = &self.linear.weight;
         let weight = stored.reshape(shape.into())?.permute(order)?.reshape(stored.shape().into())?;
-        let moved = Self::new(self.parts[0].name.clone(), weight, self.linear.bias.clone());
+        // Under another name, since an adapter of the stored weight would not fit this one.
+        let moved =
+            Self::new(format!("{}, rearranged", self.parts[0].name), weight, self.linear.bias.clone());
         Ok(Self { bounds: self.bounds.clone(), ..moved })
     }
 }
