@@ -5,7 +5,6 @@ use serde_json::Value as Json;
 use super::eval::Evaluator;
 use super::family::Family;
 use super::setting::Setting;
-use super::single_file::{FROM_SHAPES, KNOWN_BY, MARKERS};
 use super::syntax::DefinitionKind;
 use super::terms::{Framework, Section};
 use crate::checkpoint::MAX_RANKS;
@@ -75,6 +74,10 @@ const OF_HEADS: [&str; 9] = [
 const RUN_CONFIG: &str = "run_config.";
 /// `let text_model.model_type = "…"` sets that key in the config of the language model, taken by itself.
 const TEXT_MODEL: &str = "text_model.";
+/// These stand in for the config that a single file lacks.
+pub(super) const KNOWN_BY: &str = "comfyui.known_by";
+pub(super) const MARKERS: &str = "comfyui.markers";
+pub(super) const FROM_SHAPES: &str = "from_shapes.";
 /// zoo reads every value whose name starts with one of these.
 const READ_AFTER: [&str; 5] = [RUN_CONFIG, TEXT_MODEL, FROM_SHAPES, "loaders.limit_", "loaders.keep_"];
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use serde_json::{Value as Json, json};
 
+use super::constants::{FROM_SHAPES, KNOWN_BY, MARKERS};
 use super::eval::Evaluator;
 use super::family::Family;
 use super::layout::{Layout, Rule};
@@ -17,10 +18,6 @@ use crate::checkpoint::Tensors;
 use crate::config::{CLASS_NAME, Config};
 use crate::error::{Error, Result};
 use crate::tensor::Lattice;
-
-pub(super) const KNOWN_BY: &str = "comfyui.known_by";
-pub(super) const MARKERS: &str = "comfyui.markers";
-pub(super) const FROM_SHAPES: &str = "from_shapes.";
 
 /// The config that a file's tensors stand for.
 pub struct Inferred {
