@@ -224,7 +224,7 @@ impl Calibrator<'_> {
             let watcher =
                 Recorder { calibrator: self, batch, grams: &grams, tokens_of: &tokens_of, needs_experts };
             let pass =
-                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher: Some(&watcher) };
+                Pass { watcher: Some(&watcher), ..Pass::of_text(self.device, &batch.ids, batch.length) };
             pass.layer(layer, &mut self.load(batch)?)?;
         }
         layer.projections_mut().into_iter().try_for_each(|projection| self.round(&grams, projection))?;
@@ -292,10 +292,8 @@ impl Calibrator<'_> {
         let mut newly_kept = BTreeMap::new();
         for index in 0..self.batches.len() {
             let batch = &self.batches[index];
-            let (pass, mut state) = (
-                Pass { device: self.device, ids: &batch.ids, length: batch.length, watcher },
-                self.load(batch)?,
-            );
+            let (pass, mut state) =
+                (Pass { watcher, ..Pass::of_text(self.device, &batch.ids, batch.length) }, self.load(batch)?);
             self.device.schedule(layer.projections().iter().map(|each| each.linear.weight.clone()).collect());
             pass.layer(layer, &mut state)?;
             self.hidden.put(batch.first * self.width, &self.device.values(&state.hidden)?)?;

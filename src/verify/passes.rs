@@ -7,7 +7,7 @@
 use super::merged::Merge;
 use super::parity::{self, Parity};
 use super::report::{Forward, Report, Verdict};
-use super::{SIDES, Verify, input};
+use super::{SIDES, Verify, input, towers};
 use crate::context::{Task, progress};
 use crate::device::{Device, Precision};
 use crate::error::{AddContext, Result, ensure};
@@ -20,10 +20,26 @@ use crate::option::WEIGHTS_ONLY;
 struct PassPlan {
     /// A's and B's first.
     networks: Vec<Network>,
+    /// For each further network, the side whose Hugging Face view it is.
+    controlled: Vec<usize>,
     /// A against B first.
     pairs: Vec<Parity>,
     /// Whether a side has more MTP layers than are run.
     drops_mtp: bool,
+}
+
+pub const MERGE_CONTROL: &str = "the exact merge against the adapter unmerged";
+
+pub fn main_title(merge: Option<&Merge>) -> String {
+    if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" }.into()
+}
+
+/// The device's precision counts, which under `--device auto` may not be the one asked for.
+pub fn tolerance_on(device: &dyn Device, options: &Verify) -> f64 {
+    options.tolerance.unwrap_or(match device.precision() {
+        Precision::F32 => 1e-4,
+        Precision::Bf16 => 3e-2,
+    })
 }
 
 pub fn run(
@@ -33,11 +49,7 @@ pub fn run(
     merge: Option<&Merge>,
     report: &mut Report,
 ) -> Result<()> {
-    // The device's precision counts, which under `--device auto` may not be the one asked for.
-    let tolerance = options.tolerance.unwrap_or(match device.precision() {
-        Precision::F32 => 1e-4,
-        Precision::Bf16 => 3e-2,
-    });
+    let tolerance = tolerance_on(device, options);
     let unrounded =
         merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
     let failed = report.verdict() == Verdict::Fail;
@@ -63,6 +75,7 @@ pub fn run(
                 device: device.name(),
                 input,
                 tokens: tokens.length,
+                patches: None,
                 max_kl: options.max_kl,
                 main: controls.remove(0),
                 controls,
@@ -78,6 +91,7 @@ pub fn run(
             _ => return Err(error),
         },
     }
+    towers::run(options, device, models, merge, &plan.controlled, report)?;
     plan.list_unproved(models, report);
     for note in plan.networks.iter().flat_map(Network::notes).chain(device.take_notes()) {
         report.note(note);
@@ -99,9 +113,9 @@ impl PassPlan {
             [&a, &b].map(|network| format!("{} of width {}", network.output_name(), network.outputs()));
         ensure!(ours == theirs, "A gives {ours}; B gives {theirs}");
 
-        let title = if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" };
-        let main = Parity::new(title.into(), [0, 1], unrounded.then_some(tolerance));
-        let mut plan = Self { networks: vec![a, b], pairs: vec![main], drops_mtp: false };
+        let main = Parity::new(main_title(merge), [0, 1], unrounded.then_some(tolerance));
+        let mut plan =
+            Self { networks: vec![a, b], controlled: Vec::new(), pairs: vec![main], drops_mtp: false };
         if !unrounded {
             plan.add_controls(models, merge.is_some(), tolerance)?;
         }
@@ -132,13 +146,14 @@ impl PassPlan {
     fn add_controls(&mut self, models: &[Model; 2], a_is_merged: bool, tolerance: f64) -> Result<()> {
         for (index, model) in models.iter().enumerate() {
             let title = if index == 0 && a_is_merged {
-                "the exact merge against the adapter unmerged".into()
+                MERGE_CONTROL.into()
             } else if is_megatron(model) {
                 format!("{}'s weights in Hugging Face's layout against Megatron's", SIDES[index])
             } else {
                 continue;
             };
             self.pairs.push(Parity::new(title, [self.networks.len(), index], Some(tolerance)));
+            self.controlled.push(index);
             self.networks.push(forward::hf_network(model).context(SIDES[index])?);
         }
         Ok(())

@@ -136,7 +136,8 @@ fn forward(forward: &Forward) -> Paragraph {
         Input::Random => counted(forward.tokens, "token"),
         text => format!("{} of {text}", counted(forward.tokens, "token")),
     };
-    section.headline += &format!(" ({tokens} on {})", forward.device);
+    let patches = forward.patches.map_or(String::new(), |count| format!(" and {count} patches"));
+    section.headline += &format!(" ({tokens}{patches} on {})", forward.device);
     section.passed &= forward.excess_kl().is_none();
     let logits = forward.main.logits.iter().map(|logits| {
         let (error, kl, agreement) = (figure(logits.error), figure(logits.kl), 100.0 * logits.top1_agreement);
@@ -145,7 +146,8 @@ fn forward(forward: &Forward) -> Paragraph {
         }
         format!("{}: error {error}, KL {kl}, top-1 agreement {agreement:.1}%", logits.name)
     });
-    section.details.splice(0..0, logits);
+    let features = forward.image_features().map(|error| format!("image features: error {}", figure(error)));
+    section.details.splice(0..0, logits.chain(features));
     section.details.extend(forward.max_kl.map(|most| format!("tolerance: KL up to {most:e}")));
     section
 }
