@@ -118,11 +118,30 @@ def can_trace():
     return shutil.which("strace") and subprocess.run(["strace", "true"], capture_output=True).returncode == 0
 
 
-def with_faults(faults, *args):
+def with_faults(faults, *args, log="/dev/null"):
     """Run zoo with system calls failing or killing it, written as for `strace -e inject`."""
     if not can_trace():
         pytest.skip("strace is not installed, or may not trace")
     injected = [f"-einject={fault}" for fault in faults]
     traced = ",".join(fault.partition(":")[0] for fault in faults)
-    command = ["strace", "-f", "-o/dev/null", f"-etrace={traced}", *injected, ZOO, *map(str, args)]
+    command = ["strace", "-f", f"-o{log}", f"-etrace={traced}", *injected, ZOO, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@contextlib.contextmanager
+def mounted(kind, size, folder):
+    """A new file system of so many MiB."""
+    image, place = folder / "image", folder / "mounted"
+    place.mkdir()
+    with image.open("wb") as file:
+        file.truncate(size << 20)
+    steps = [[f"mkfs.{kind}", "-q", image], ["mount", "-o", "loop", image, place]]
+    if not all(
+        shutil.which(step[0]) and subprocess.run(step, capture_output=True).returncode == 0 for step in steps
+    ):
+        pytest.skip(f"no {kind} can be made and mounted")
+    try:
+        yield place
+    finally:
+        subprocess.run(["umount", "--lazy", place], check=True)
+        image.unlink()

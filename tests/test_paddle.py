@@ -180,8 +180,9 @@ class PaddleJudge:
     process = None
 
     def __call__(self, *job):
-        if not (python := os.environ.get("ZOO_PADDLE_PYTHON")):
-            pytest.skip("ZOO_PADDLE_PYTHON is not set")
+        python = os.environ.get("ZOO_PADDLE_PYTHON") or ROOT / ".venv-paddle" / "bin" / "python"
+        if not os.path.exists(python):
+            pytest.skip("Paddle is not installed: run tools/test -m slow")
         if not self.process or self.process.poll() is not None:
             command = [python, ROOT / "tools/paddle-judge/paddle_judge.py", "-"]
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

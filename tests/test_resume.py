@@ -2,11 +2,9 @@
 
 import json
 import os
-import random
 import shutil
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -62,54 +60,6 @@ def out(tmp_path):
     (tmp_path / "outputs").mkdir()
     yield tmp_path / "outputs" / "out"
     shutil.rmtree(tmp_path)
-
-
-def commands(model, scratch):
-    """Each kind of writing command, up to its destination."""
-    zoo("convert", "hf-to-dist", model, scratch / "dist", "--no-sync")
-    return [
-        ["convert", "hf-to-dist", "--tp=2", model],
-        ["quantize", "--int4", model],
-        ["merge", "lora", model, lora_for(model, scratch / "lora")],
-        ["convert", "dist-to-hf", "--max-shard-size=1MB", scratch / "dist"],
-        ["quantize", "--fp8", "--strategy=tensor", model],
-    ]
-
-
-def kill_at_random(model, earlier, out, scratch, kills):
-    rng = random.Random(7)
-    for number, command in enumerate(commands(model, scratch)):
-        clean, began = scratch / f"clean-{number}", time.monotonic()
-        zoo(*command, clean)
-        duration, landed = time.monotonic() - began, 0
-        while landed < kills:
-            shutil.rmtree(out, ignore_errors=True)
-            replacing = rng.random() < 0.5
-            if replacing:
-                shutil.copytree(earlier, out)
-            # Sometimes the resumed run is killed too.
-            for _ in range(rng.choice([1, 1, 2])):
-                process = start(*command, out, "--force")
-                time.sleep(rng.uniform(0, duration))
-                process.kill()
-                process.communicate()
-                assert process.returncode in (0, -signal.SIGKILL)
-                landed += process.returncode != 0
-                duration *= 1 if process.returncode else 0.9
-                untouched = same_files(earlier, out) if replacing else not out.exists()
-                assert untouched or same_files(clean, out)
-            zoo(*command, out, "--force")
-            assert same_files(clean, out) and alone(out)
-        shutil.rmtree(clean)
-
-
-def test_a_few_random_kills(small, earlier, out, tmp_path):
-    kill_at_random(small, earlier, out, tmp_path, kills=2)
-
-
-@pytest.mark.slow
-def test_200_random_kills(large, earlier, out, tmp_path):
-    kill_at_random(large, earlier, out, tmp_path, kills=40)
 
 
 @pytest.mark.parametrize("like_nfs", [False, True])

@@ -1,4 +1,4 @@
-"""Checkpoints under torchtitan's own names. The slow test needs torchtitan 0.2 installed."""
+"""Checkpoints under torchtitan's own names. The slow test runs torchtitan itself."""
 
 import json
 

@@ -5,11 +5,13 @@
 //! finished ones in a *journal*. The run that finds every piece finished adds the headers and
 //! CRCs and renames the result into place.
 
+mod clone;
 mod destination;
 mod disk;
 mod finish;
 mod identity;
 mod journal;
+mod mapped;
 mod output;
 mod part;
 mod pieces;
@@ -17,6 +19,7 @@ mod plan;
 mod read_back;
 mod replace;
 mod run;
+mod sink;
 mod spill;
 #[cfg(test)]
 mod tests;

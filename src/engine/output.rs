@@ -6,43 +6,97 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
+use rustix::fs::{FallocateFlags, StatFs, fallocate, fstatfs};
+
+use super::mapped::{OpenWindow, WINDOW, Windows};
 use crate::error::{AddContext, Error, Result};
 
 /// Blocks are allocated this many bytes at a time: each allocation stalls all the file's writers.
-const WINDOW: u64 = 128 << 20;
+const STRETCH: u64 = 128 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum FileSystem {
+    Ext4,
+    Xfs,
+    Btrfs,
+    Other,
+}
+
+impl FileSystem {
+    pub fn of(status: &StatFs) -> Self {
+        match status.f_type as u32 {
+            0xef53 => Self::Ext4,
+            0x5846_5342 => Self::Xfs,
+            0x9123_683e => Self::Btrfs,
+            _ => Self::Other,
+        }
+    }
+
+    pub fn shares_blocks(self) -> bool {
+        matches!(self, Self::Xfs | Self::Btrfs)
+    }
+}
 
 /// An output file, open for writing. It has its full length already.
 pub(super) struct OutputFile {
     file: File,
     path: PathBuf,
-    /// The windows that have been reserved, by number.
+    pub system: FileSystem,
+    /// The stretches that have been reserved, by number.
     reserved: Mutex<BTreeSet<u64>>,
+    windows: Windows,
 }
 
 impl OutputFile {
     /// Never for reading too: an NFS client would then write back whole pages.
     pub fn open(path: PathBuf) -> Result<Self> {
         let file = File::options().write(true).open(&path).context(path.display())?;
-        Ok(Self { file, path, reserved: Mutex::default() })
+        let system = fstatfs(&file).map_or(FileSystem::Other, |status| FileSystem::of(&status));
+        Ok(Self { file, path, system, reserved: Mutex::default(), windows: Windows::default() })
+    }
+
+    pub fn handle(&self) -> &File {
+        &self.file
     }
 
     /// Allocates the blocks in and around a range, where that makes writing it cheaper. None lies
     /// outside `ours`, since another part counts the room for its own.
     pub fn reserve(&self, range: Range<u64>, ours: &Range<u64>) {
+        // Only ext4 otherwise accounts for each block by itself as it is written.
+        if self.system != FileSystem::Ext4 {
+            return;
+        }
         let mut reserved = self.reserved.lock().unwrap_or_else(PoisonError::into_inner);
-        for window in range.start / WINDOW..range.end.div_ceil(WINDOW) {
-            if reserved.insert(window) {
-                let blocks = ours.start.max(window * WINDOW)..ours.end.min((window + 1) * WINDOW);
+        for stretch in range.start / STRETCH..range.end.div_ceil(STRETCH) {
+            let (start, end) = (ours.start.max(stretch * STRETCH), ours.end.min((stretch + 1) * STRETCH));
+            if reserved.insert(stretch) && start < end {
                 // The write reports a full disk.
-                let _ = allocate(&self.file, blocks);
+                let _ = fallocate(&self.file, FallocateFlags::empty(), start, end - start);
             }
         }
     }
 
+    /// As [`OutputFile::write_at`], where many threads would else wait for one another.
+    pub fn write_crowded(&self, mut offset: u64, mut bytes: &[u8], open: &mut OpenWindow) -> Result<()> {
+        while !bytes.is_empty() {
+            let (first, rest) = bytes.split_at(bytes.len().min((WINDOW - offset % WINDOW) as usize));
+            if !self.windows.copy(&self.path, offset, first, open) {
+                self.write_at(offset, first)?;
+            }
+            offset += first.len() as u64;
+            bytes = rest;
+        }
+        Ok(())
+    }
+
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.file.write_all_at(bytes, offset).map_err(|error| self.failure(error))
+        self.windows.writing.fetch_add(1, Relaxed);
+        let written = self.file.write_all_at(bytes, offset);
+        self.windows.writing.fetch_sub(1, Relaxed);
+        written.map_err(|error| self.failure(error))
     }
 
     pub fn sync(&self) -> Result<()> {
@@ -55,21 +109,4 @@ impl OutputFile {
         let way_out = "the disk is full: free some space and run the same command again";
         if full { error.hint(way_out) } else { error }
     }
-}
-
-/// Only on ext4, which otherwise accounts for each block by itself as it is written.
-#[cfg(target_os = "linux")]
-fn allocate(file: &File, range: Range<u64>) -> io::Result<()> {
-    use rustix::fs::{FallocateFlags, FsWord, fallocate, fstatfs};
-
-    const EXT4: FsWord = 0xef53;
-    if !range.is_empty() && fstatfs(file)?.f_type == EXT4 {
-        fallocate(file, FallocateFlags::empty(), range.start, range.end - range.start)?;
-    }
-    Ok(())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn allocate(_: &File, _: Range<u64>) -> io::Result<()> {
-    Ok(())
 }

@@ -24,6 +24,8 @@ pub struct PlannedFile {
 #[derive(Clone, Debug)]
 pub enum Span {
     Bytes(Arc<Vec<u8>>),
+    /// So many zeros, which a new file has already.
+    Gap(u64),
     Tensor {
         /// What messages call it.
         name: Arc<str>,
@@ -41,7 +43,7 @@ impl Plan {
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.files.iter().flat_map(|file| &file.spans).filter_map(|span| match span {
             Span::Tensor { tensor, .. } => Some(tensor),
-            Span::Bytes(_) => None,
+            Span::Bytes(_) | Span::Gap(_) => None,
         })
     }
 
@@ -77,6 +79,7 @@ impl Span {
     pub fn size(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Gap(length) => *length,
             Self::Tensor { tensor, .. } => tensor.bytes() as u64,
         }
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 
+use super::clone::cloned_bytes;
 use super::finish::finish;
 use super::identity::identify;
 use super::journal::{History, Journal};
@@ -103,7 +104,9 @@ fn attempt(
     // A killed run may have written pieces that it did not journal. Writing them again needs no more space.
     let spare =
         if part.count == 1 { allocated(&work.out(), plan).saturating_sub(total - written) } else { 0 };
-    ensure_room(&work.root, written.saturating_sub(spare))?;
+    ensure_room(&work.root, written.saturating_sub(spare), || {
+        cloned_bytes(&pieces, todo.iter().copied(), &work.root)
+    })?;
 
     // An earlier run may have read half of a zip member. Reading one byte of it makes `settle` check its CRC.
     let sources = sources(plan.tensors());
@@ -162,14 +165,20 @@ fn allocated(out: &Path, plan: &Plan) -> u64 {
 
 /// Fails if the disk has no room for one part of a plan.
 pub fn check_room(plan: &Plan, destination: &Destination, part: Part) -> Result<()> {
-    ensure_room(&destination.path, plan.size() / part.count as u64)
+    let cloned = || {
+        let pieces = Pieces::of(plan);
+        cloned_bytes(&pieces, 0..pieces.all.len(), &destination.path) / part.count as u64
+    };
+    ensure_room(&destination.path, plan.size() / part.count as u64, cloned)
 }
 
-fn ensure_room(place: &Path, needed: u64) -> Result<()> {
+/// `cloned` counts the bytes that will take no room. It is slow, and so is asked only if that matters.
+fn ensure_room(place: &Path, size: u64, cloned: impl FnOnce() -> u64) -> Result<()> {
     // Some file systems, such as mounted object stores, report no size at all.
     let disk = place.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
     let Some(disk) = disk.filter(|disk| disk.f_blocks > 0) else { return Ok(()) };
     let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let needed = if size <= free { size } else { size.saturating_sub(cloned()) };
     ensure!(
         needed <= free,
         "not enough disk space in {}: {} needed, {} free",

@@ -63,6 +63,7 @@ fn expected(plan: &Plan) -> Files {
         for span in &file.spans {
             match span {
                 Span::Bytes(bytes) => content.extend_from_slice(bytes),
+                Span::Gap(length) => content.resize(content.len() + *length as usize, 0),
                 Span::Tensor { tensor, crc_at, .. } => {
                     let bytes = tensor.to_bytes().unwrap();
                     for &at in crc_at.iter().flatten() {

@@ -1,7 +1,7 @@
 //! Reads tensors in parallel, for the jobs that write nothing.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -10,6 +10,13 @@ use super::workers::Workers;
 use crate::context::Progress;
 use crate::error::Result;
 use crate::tensor::Tensor;
+
+/// A worker takes neighbouring tiles up to this many bytes. The system reads ahead of each such stream, and a
+/// fast disk needs many of them at once.
+const STREAM: u64 = 32 << 20;
+
+/// The number of a tiling, and some of its elements.
+type Tile = (usize, Range<usize>);
 
 /// How something is cut into tiles for reading, counted in elements.
 #[derive(Clone, Copy, Debug)]
@@ -43,19 +50,34 @@ pub fn visit_ranges<R: Send>(
     look: impl Fn(usize, Range<usize>) -> Result<R> + Sync,
 ) -> Result<Vec<Vec<R>>> {
     let workers = Workers::within_limits();
-    let tiles = Mutex::new(tilings.iter().enumerate().flat_map(
-        |(index, &Tiling { elements, tile, unit, width })| {
-            let tile = (tile.min(workers.largest_tile / width.max(1)) / unit.max(1)).max(1) * unit.max(1);
-            (0..elements).step_by(tile).map(move |first| (index, first..elements.min(first + tile)))
-        },
-    ));
+    let tiles = Mutex::new(
+        tilings
+            .iter()
+            .enumerate()
+            .flat_map(|(index, &Tiling { elements, tile, unit, width })| {
+                let tile = (tile.min(workers.largest_tile / width.max(1)) / unit.max(1)).max(1) * unit.max(1);
+                (0..elements).step_by(tile).map(move |first| (index, first..elements.min(first + tile)))
+            })
+            .peekable(),
+    );
     let (results, done) = (Mutex::new(BTreeMap::new()), AtomicU64::new(0));
-    let total = tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum();
-    workers.run(|(): &mut ()| {
-        let Some((index, range)) = tiles.lock().unwrap_or_else(PoisonError::into_inner).next() else {
-            return Ok(false);
-        };
-        let (first, read) = (range.start, (range.len() * tilings[index].width) as u64);
+    let total: u64 = tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum();
+    let bytes_of = |(index, range): &Tile| (range.len() * tilings[*index].width) as u64;
+    let stream = super::mapped::knob("ZOO_STREAM", STREAM as usize) as u64;
+    workers.run(|own: &mut VecDeque<Tile>| {
+        if own.is_empty() {
+            // Streams get shorter towards the end, so that all workers finish together.
+            let share = (total - done.load(Relaxed)) / (4 * workers.count as u64);
+            let (mut tiles, mut taken) = (tiles.lock().unwrap_or_else(PoisonError::into_inner), 0);
+            while let Some(tile) =
+                tiles.next_if(|tile| own.is_empty() || taken + bytes_of(tile) <= share.min(stream))
+            {
+                taken += bytes_of(&tile);
+                own.push_back(tile);
+            }
+        }
+        let Some(tile) = own.pop_front() else { return Ok(false) };
+        let (read, first, (index, range)) = (bytes_of(&tile), tile.1.start, tile);
         let result = look(index, range)?;
         results.lock().unwrap_or_else(PoisonError::into_inner).insert((index, first), result);
         progress(done.fetch_add(read, Relaxed) + read, total);

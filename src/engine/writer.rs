@@ -9,9 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::Plan;
-use super::journal::{Finished, Journal, Seam};
-use super::output::OutputFile;
-use super::pieces::{Piece, Pieces};
+use super::clone::clone_blocks;
+use super::journal::{Finished, Journal};
+use super::mapped::{OpenWindow, knob};
+use super::output::{FileSystem, OutputFile};
+use super::pieces::{Piece, Pieces, Placed};
+use super::sink::{PAGE, Sink};
 use super::workers::{Buffers, Workers};
 use crate::context::check_cancelled;
 use crate::error::{AddContext, Error, Result};
@@ -23,8 +26,8 @@ const BATCH: u64 = 128 << 20;
 const MOST_UNSAVED: u64 = 896 << 20;
 /// With the sources, this stays well within 256 open files.
 const MOST_LANES: usize = 32;
-/// The largest page of any system. Machines that cache one page can undo each other's writes to it.
-const PAGE: u64 = 64 << 10;
+/// With so many workers on a file, some of them write it through a map.
+const CROWD: usize = 3;
 
 pub(super) struct Writer<'a> {
     pub plan: &'a Plan,
@@ -128,16 +131,18 @@ impl Writer<'_> {
     }
 
     /// A file takes one write at a time, so workers spread over as many files as there are workers.
-    fn take(&self, state: &mut State) -> Option<(usize, usize)> {
+    /// Returns a lane, its next piece, and how many workers it now has.
+    fn take(&self, state: &mut State) -> Option<(usize, usize, usize)> {
         let lanes = state.lanes.iter_mut().take(self.workers.count.min(MOST_LANES));
         let (&key, lane) = lanes.min_by_key(|(_, lane)| (lane.busy, Reverse(lane.bytes)))?;
         let piece = lane.waiting.pop_front()?;
         lane.bytes -= self.pieces.size(piece);
         lane.busy += 1;
+        let busy = lane.busy;
         if lane.waiting.is_empty() {
             state.lanes.remove(&key);
         }
-        Some((key, piece))
+        Some((key, piece, busy))
     }
 
     fn write_next(&self, shared: &Shared, buffers: &mut Buffers) -> Result<bool> {
@@ -146,7 +151,9 @@ impl Writer<'_> {
         if let Some(error) = &state.save_failure {
             return Err(error.clone());
         }
-        let Some((lane, piece)) = self.take(&mut state) else { return Ok(false) };
+        let Some((lane, piece, busy)) = self.take(&mut state) else { return Ok(false) };
+        // Where the disk lags, nothing is gained, and a page that is synced half full would be written twice.
+        let is_crowded = busy >= knob("ZOO_CROWD", CROWD) && (!self.sync || state.unsaved_bytes < 2 * BATCH);
         let mut files = Vec::new();
         for (target, _) in self.pieces.extents(piece) {
             if let Entry::Vacant(closed) = state.open.entry(target.file) {
@@ -159,7 +166,7 @@ impl Writer<'_> {
         for ((target, extent), file) in self.pieces.extents(piece).zip(&files) {
             file.reserve(extent, &shared.reach[&target.file]);
         }
-        let finished = self.write_piece(piece, &files, buffers, &shared.input_failed)?;
+        let finished = self.write_piece(piece, &files, is_crowded, buffers, &shared.input_failed)?;
 
         let mut state = shared.lock();
         state.lanes.entry(lane).and_modify(|lane| lane.busy -= 1);
@@ -182,6 +189,7 @@ impl Writer<'_> {
         &self,
         piece: usize,
         files: &[Arc<OutputFile>],
+        is_crowded: bool,
         buffers: &mut Buffers,
         input_failed: &AtomicBool,
     ) -> Result<Finished> {
@@ -189,43 +197,36 @@ impl Writer<'_> {
         let task = &self.pieces.tasks[*task];
         let step = task.units_in(task.tile_bytes().min(self.workers.largest_tile));
         let mut crcs = vec![crc32fast::Hasher::new(); files.len()];
-        let mut seams = Vec::new();
+        let needs_crc = |target: &Placed| self.all_crcs || !target.crc_at.is_empty();
+        let cloned = match files {
+            [only] if only.system.shares_blocks() => clone_blocks(self.pieces, piece, only)?,
+            _ => Vec::new(),
+        };
+        let sink = |(target, file): (&Placed, &Arc<OutputFile>)| {
+            let window = (is_crowded && file.system == FileSystem::Ext4).then(OpenWindow::default);
+            Sink::new(target.file, file.clone(), &cloned, &self.shared_pages, window)
+        };
+        let mut sinks: Vec<Sink> = task.targets.iter().zip(files).map(sink).collect();
         for first in units.clone().step_by(step) {
             let tile = first..units.end.min(first + step);
+            if !needs_crc(&task.targets[0]) && sinks[0].has(&task.extent(&task.targets[0], tile.clone())) {
+                continue;
+            }
             let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
             let filled = task.fill(tile.clone(), &mut made).context(task.targets[0].name);
             check_cancelled()?;
             filled.inspect_err(|_| input_failed.store(true, Relaxed))?;
-            for ((target, file), crc) in task.targets.iter().zip(files).zip(&mut crcs) {
+            for ((target, sink), crc) in task.targets.iter().zip(&mut sinks).zip(&mut crcs) {
                 let bytes = &*made[target.buffer()];
-                if self.all_crcs || !target.crc_at.is_empty() {
+                if needs_crc(target) {
                     crc.update(bytes);
                 }
-                self.put(target.file, file, task.extent(target, tile.clone()), bytes, &mut seams)?;
+                sink.put(task.extent(target, tile.clone()).start, bytes)?;
             }
         }
         let crcs = crcs.into_iter().map(crc32fast::Hasher::finalize).collect();
+        let seams = sinks.into_iter().flat_map(|sink| sink.seams).collect();
         Ok(Finished { piece, crcs, has_all_crcs: self.all_crcs, seams })
-    }
-
-    /// Writes bytes to their file, but for those in shared pages, which become seams.
-    fn put(
-        &self,
-        index: usize,
-        file: &OutputFile,
-        at: Range<u64>,
-        bytes: &[u8],
-        seams: &mut Vec<Seam>,
-    ) -> Result<()> {
-        let within = |from: u64, to: u64| &bytes[(from - at.start) as usize..(to - at.start) as usize];
-        let mut next = at.start;
-        for (_, page) in self.shared_pages.range((index, at.start / PAGE)..(index, at.end.div_ceil(PAGE))) {
-            let (start, end) = (next.max(page * PAGE), at.end.min((page + 1) * PAGE));
-            file.write_at(next, within(next, start))?;
-            seams.push(Seam { file: index, offset: start, bytes: within(start, end).to_vec() });
-            next = end;
-        }
-        file.write_at(next, within(next, at.end))
     }
 
     fn keep_saving(&self, shared: &Shared) {

@@ -157,6 +157,14 @@ impl FileBuilder {
         self.file.spans.push(Span::Bytes(bytes));
     }
 
+    /// Zeros up to this offset.
+    pub fn skip_to(&mut self, offset: u64) {
+        if offset > self.size {
+            self.file.spans.push(Span::Gap(offset - self.size));
+            self.size = offset;
+        }
+    }
+
     /// The tensor's bytes, whose CRC-32 goes to the offsets `crc_at`. `name` is for messages.
     pub fn tensor(&mut self, name: Arc<str>, tensor: Tensor, crc_at: Option<[u64; 2]>) {
         if tensor.bytes() > 0 {

@@ -17,6 +17,7 @@ pub mod legacy;
 mod megatron;
 mod output_file;
 pub mod paddle;
+mod phases;
 pub mod pickle;
 pub mod replace;
 pub mod safetensors;

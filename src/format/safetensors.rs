@@ -12,10 +12,11 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::files::{FileBuilder, refuse_pointer};
+use super::phases;
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
 use crate::error::{AddContext, Error, Result};
-use crate::tensor::{ByteSource, DType, FileSource, Tensor, checked_bytes};
+use crate::tensor::{BLOCK, ByteSource, DType, FileSource, Tensor, checked_bytes};
 
 /// The header follows its length, which takes this many bytes.
 pub const HEADER_START: u64 = 8;
@@ -168,7 +169,7 @@ impl<'de> Visitor<'de> for Shape {
     }
 }
 
-/// A file that holds these tensors, the widest types first so that each is aligned.
+/// A file that holds these tensors, each aligned: the large ones by their phases, and then the widest types first.
 pub fn plan_file<'a>(path: &str, tensors: impl IntoIterator<Item = (&'a String, &'a Tensor)>) -> PlannedFile {
     plan_file_with(path, tensors, &json!({"format": "pt"}))
 }
@@ -181,6 +182,8 @@ pub fn plan_file_with<'a>(
 ) -> PlannedFile {
     let mut tensors: Vec<_> = tensors.into_iter().collect();
     tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype().size()));
+    let (phase, aligned) = phases::take_aligned(&mut tensors).unzip();
+    tensors.splice(..0, aligned.into_iter().flatten());
 
     let mut text = format!(r#"{{"__metadata__":{metadata}"#);
     let mut at = 0;
@@ -191,7 +194,8 @@ pub fn plan_file_with<'a>(
         at = offsets[1];
     }
     text.push('}');
-    text += &" ".repeat(text.len().next_multiple_of(8) - text.len());
+    let (phase, period) = phase.map_or((0, 8), |phase| (phase, BLOCK));
+    text += &" ".repeat(((phase + period - (HEADER_START + text.len() as u64) % period) % period) as usize);
 
     let mut file = FileBuilder::new(path);
     file.bytes([&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat());

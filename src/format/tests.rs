@@ -24,6 +24,7 @@ pub fn bytes_of(file: &PlannedFile) -> Vec<u8> {
     for span in &file.spans {
         match span {
             Span::Bytes(more) => bytes.extend(more.iter()),
+            Span::Gap(length) => bytes.resize(bytes.len() + *length as usize, 0),
             Span::Tensor { tensor, crc_at, .. } => {
                 let more = tensor.to_bytes().unwrap();
                 crcs.extend(crc_at.iter().flatten().map(|&at| (at as usize, crc32fast::hash(&more))));
@@ -163,7 +164,7 @@ impl ByteSource for Hollow {
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let parts = self.0.spans.iter().map(|span| match span {
             Span::Bytes(bytes) => Tensor::from_source(bytes.clone()),
-            Span::Tensor { tensor, .. } => Tensor::zeros(DType::U8, vec![tensor.bytes()]),
+            _ => Tensor::zeros(DType::U8, vec![span.size() as usize]),
         });
         Tensor::concat(parts.collect(), 0)?.fill_flat(offset as usize, out)
     }

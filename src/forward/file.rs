@@ -82,6 +82,7 @@ impl ResultFile {
         for span in safetensors::plan_file("", tensors).spans {
             match &span {
                 Span::Bytes(header) => result.write_at(offset, header)?,
+                Span::Gap(_) => {}
                 Span::Tensor { name, tensor, .. } => {
                     let place = Place { start: offset, row_bytes: tensor.bytes() / tensor.shape()[0] };
                     result.places.insert(name.to_string(), place);

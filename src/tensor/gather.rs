@@ -47,6 +47,20 @@ pub struct Strided {
     to: (Vec<usize>, usize),
 }
 
+impl Strided {
+    /// The source's element that goes to this one of the target, if one does, and how many then follow on both sides.
+    pub(super) fn source_of(&self, element: usize) -> Option<(usize, usize)> {
+        let (mut left, mut source, mut run) = (element.checked_sub(self.to.1)?, self.from.1, 1);
+        for ((&size, &to), &from) in self.sizes.iter().zip(&self.to.0).zip(&self.from.0) {
+            let index = Some(left / to).filter(|index| *index < size)?;
+            left -= index * to;
+            source += index * from;
+            run = if (to, from) == (1, 1) { size - index } else { 1 };
+        }
+        (left == 0).then_some((source, run))
+    }
+}
+
 impl Factor {
     fn as_loop(&self, from_strides: &[usize], to_strides: &[usize]) -> Loop {
         let (from, to) = (self.from.by * from_strides[self.from.axis], self.to.by * to_strides[self.to.axis]);

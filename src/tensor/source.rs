@@ -30,6 +30,16 @@ pub trait ByteSource: Send + Sync {
         None
     }
 
+    /// Whether its bytes and offsets are just those of a file, here or elsewhere, with no check to be made.
+    fn is_whole_file(&self) -> bool {
+        false
+    }
+
+    /// That file, if it is here.
+    fn local_file(&self) -> Result<Option<Arc<File>>> {
+        Ok(None)
+    }
+
     /// Whether bytes were handed out that only [`ByteSource::settle`] or later reads will vouch for.
     fn is_partly_checked(&self) -> bool {
         false
@@ -158,6 +168,14 @@ impl ByteSource for FileSource {
 
     fn path(&self) -> Option<&Path> {
         Some(&self.path)
+    }
+
+    fn is_whole_file(&self) -> bool {
+        true
+    }
+
+    fn local_file(&self) -> Result<Option<Arc<File>>> {
+        self.file().map(Some)
     }
 
     fn settle(&self) -> Result<()> {

@@ -14,6 +14,30 @@ struct Pair {
     values: Vec<u16>,
 }
 
+struct LikeFile(Vec<u8>);
+
+impl ByteSource for LikeFile {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    fn size(&self) -> u64 {
+        self.0.size()
+    }
+
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        self.0.read_at(offset, out)
+    }
+
+    fn version(&self) -> String {
+        self.0.version()
+    }
+
+    fn is_whole_file(&self) -> bool {
+        true
+    }
+}
+
 fn indices(region: &Region) -> impl Iterator<Item = Vec<usize>> {
     let steps = strides(&region.shape);
     (0..region.elements()).map(move |n| {
@@ -24,7 +48,8 @@ fn indices(region: &Region) -> impl Iterator<Item = Vec<usize>> {
 impl Pair {
     fn random(rng: &mut Rng, shape: &[usize]) -> Self {
         let values: Vec<u16> = (0..shape.iter().product()).map(|_| rng.u16(..)).collect();
-        let tensor = Tensor::from_bytes(DType::U16, shape.to_vec(), bytemuck::cast_slice(&values).to_vec());
+        let file = Arc::new(LikeFile(bytemuck::cast_slice(&values).to_vec()));
+        let tensor = Tensor::stored(file, 0, DType::U16, shape.to_vec());
         Self { tensor: tensor.unwrap(), values }
     }
 
@@ -99,6 +124,24 @@ fn random_region(rng: &mut Rng, shape: &[usize]) -> Region {
         let start = rng.usize(..len.div_ceil(2));
         start..rng.usize(start + 1..=len)
     }))
+}
+
+#[test]
+fn every_element_is_traced_to_a_run_that_the_file_has() {
+    let (mut rng, mut longest) = (Rng::with_seed(2), 0);
+    for _ in 0..300 {
+        let shape: Vec<usize> = (0..rng.usize(1..4)).map(|_| rng.usize(1..9)).collect();
+        let Pair { tensor, values } =
+            (0..3).fold(Pair::random(&mut rng, &shape), |pair, _| pair.step(&mut rng));
+        for element in 0..values.len() {
+            let (source, offset, count) = tensor.trace(element).unwrap();
+            let mut stored = vec![0u16; count];
+            source.read_at(offset, bytemuck::cast_slice_mut(&mut stored)).unwrap();
+            assert_eq!(stored, values[element..element + count], "{element} of {tensor:?}");
+            longest = longest.max(count);
+        }
+    }
+    assert!(longest > 100);
 }
 
 #[test]

@@ -33,6 +33,8 @@ class Timing:
     cpu_seconds: float = 0.0
     peak_mib: float = 0.0
     stdout: str = ""
+    # From the disk, and not from the page cache.
+    read_bytes: int = 0
 
 
 @dataclass
@@ -97,7 +99,8 @@ def timed(command: Command) -> Timing:
         stderr.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(map(str, command))}: exit {process.returncode}\n{stderr.read()}")
-        return Timing(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, stdout.read())
+        cpu_seconds = usage.ru_utime + usage.ru_stime
+        return Timing(seconds, cpu_seconds, usage.ru_maxrss / 1024, stdout.read(), usage.ru_inblock * 512)
 
 
 def remove(path: Path) -> None:

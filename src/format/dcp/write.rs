@@ -12,7 +12,7 @@ use crate::format::files::FileBuilder;
 use crate::format::pickle::Writer;
 use crate::format::torch_save::{frame_of_tensor, frame_of_value};
 use crate::format::zip::Frame;
-use crate::tensor::{DType, Region, Tensor};
+use crate::tensor::{BLOCK, DType, Region, Tensor};
 
 /// Writes to one file take turns in most file systems, so threads need many files.
 const FILE_BYTES: u64 = 256 << 20;
@@ -72,8 +72,8 @@ struct Placement {
 }
 
 impl Placement {
-    /// Finds room for an archive that holds `bytes` of values.
-    fn add(&mut self, rank: usize, frame: &Frame, bytes: u64) -> Location {
+    /// Finds room for an archive that holds `bytes` of values. A gap before it gives them their `phase`.
+    fn add(&mut self, rank: usize, frame: &Frame, bytes: u64, phase: Option<u64>) -> Location {
         let own = self.of_rank.entry(rank).or_default();
         let has_room = |size: u64| size <= NEARLY_EMPTY || size + bytes <= FILE_BYTES;
         if !own.last().is_some_and(|&file| has_room(self.files[file].size)) {
@@ -82,9 +82,10 @@ impl Placement {
         }
         let index = own[own.len() - 1];
         let file = &mut self.files[index];
-        let location = Location { file: index, offset: file.size, length: frame.size() };
-        file.size += frame.size();
-        file.spans += frame.spans();
+        let gap = phase.map_or(0, |phase| (phase + BLOCK - (file.size + frame.lead()) % BLOCK) % BLOCK);
+        let location = Location { file: index, offset: file.size + gap, length: frame.size() };
+        file.size += gap + frame.size();
+        file.spans += frame.spans() + usize::from(gap > 0);
         location
     }
 
@@ -97,9 +98,11 @@ impl Placement {
             entry.key
         );
         let add = |(region, rank): &(Region, usize)| {
-            self.add(*rank, frames.of(dtype, &region.shape), (region.elements() * dtype.size()) as u64)
+            let (bytes, phase) =
+                (region.elements() * dtype.size(), tensor.crop(region).context(&entry.key)?.phase());
+            Ok(self.add(*rank, frames.of(dtype, &region.shape), bytes as u64, phase))
         };
-        Ok(entry.stored().map(add).collect())
+        entry.stored().map(add).collect()
     }
 }
 
@@ -112,7 +115,7 @@ pub fn plan_files(folder: &str, tensors: Vec<Chunked>, objects: &[String]) -> Re
     let (mut placement, mut frames) = (Placement::default(), Frames::default());
     // All objects point at this one.
     let object = frame_of_value(|w| w.list([()], |w, ()| w.none()));
-    let object_at = placement.add(0, &object, 0);
+    let object_at = placement.add(0, &object, 0, None);
     let locations = tensors.iter().map(|entry| placement.add_chunks(entry, &mut frames));
     let locations = locations.collect::<Result<Vec<_>>>()?;
 
@@ -131,6 +134,7 @@ pub fn plan_files(folder: &str, tensors: Vec<Chunked>, objects: &[String]) -> Re
         let name = Arc::<str>::from(entry.key.as_str());
         for ((region, _), at) in entry.stored().zip(locations) {
             let chunk = entry.tensor.crop(region).context(&name)?;
+            files[at.file].skip_to(at.offset);
             frames.of(chunk.dtype(), &region.shape).append_to(&mut files[at.file], [(name.clone(), chunk)]);
         }
     }

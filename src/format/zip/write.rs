@@ -72,6 +72,11 @@ impl Frame {
         self.size
     }
 
+    /// Where its first tensor starts.
+    pub fn lead(&self) -> u64 {
+        self.holes.first().map_or(0, |hole| hole.lead.len() as u64)
+    }
+
     /// How many spans it adds to a file, at most.
     pub fn spans(&self) -> usize {
         2 * self.holes.len() + 1

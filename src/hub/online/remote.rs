@@ -90,6 +90,10 @@ impl ByteSource for RemoteFile {
         self.file.size
     }
 
+    fn is_whole_file(&self) -> bool {
+        true
+    }
+
     fn read_at(&self, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         ensure!(offset.saturating_add(out.len() as u64) <= self.size(), "{} ends early", self.name());
         // Whoever reads a header may want nothing else.

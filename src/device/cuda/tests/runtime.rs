@@ -170,16 +170,11 @@ KERNEL __launch_bounds__(32)
 /// This needs NVRTC but no GPU.
 #[test]
 fn every_kernel_compiles() {
-    let Some(nvrtc) = available(Nvrtc::load(13)) else { return };
+    let nvrtc = Nvrtc::load(13);
+    assert!(nvrtc.is_ok() || std::env::var_os("ZOO_REQUIRE_NVRTC").is_none(), "{:?}", nvrtc.err());
+    let Some(nvrtc) = available(nvrtc) else { return };
     let compiler = Compiler::new(nvrtc, 90).unwrap();
-    let sizes = [
-        ("BF16", 1),
-        ("F16", 0),
-        ("KEY_SIZE", 32),
-        ("VALUE_SIZE", 16),
-        ("STATE_SIZE", 10),
-        ("BY_CHANNEL", 1),
-    ];
+    let sizes = [("F16", 0), ("KEY_SIZE", 32), ("VALUE_SIZE", 16), ("STATE_SIZE", 10), ("BY_CHANNEL", 1)];
     let fused = [("START", 0), ("PAIRS", 8), ("INTERLEAVED", 0), ("NORMED", 1), ("LANES", 4), ("BATCH", 4)];
     let shaped = [
         (KernelFile::HEADS, &fused[..]),
@@ -197,8 +192,18 @@ fn every_kernel_compiles() {
         KernelFile::COMPRESSED,
     ];
     let plain = plain.into_iter().chain([KernelFile::ROUTER, KernelFile::QUANTIZE]);
-    for (source, own) in plain.map(|source| (source, &[][..])).chain(shaped) {
-        assert!(!compiler.image(source, &[&sizes, own].concat()).unwrap().is_empty());
+    let all: Vec<_> = plain.map(|source| (source, &[][..])).chain(shaped).collect();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap() {
+        let name = file.unwrap().file_name().into_string().unwrap();
+        assert!(
+            name.ends_with(".cuh") || all.iter().any(|(source, _)| source.name == name),
+            "{name} is not compiled"
+        );
+    }
+    for (source, own) in all {
+        for bf16 in [0, 1] {
+            assert!(!compiler.image(source, &[&sizes, own, &[("BF16", bf16)]].concat()).unwrap().is_empty());
+        }
         assert_eq!(Signature::all_in(source.text()).unwrap().len(), source.text().matches("KERNEL").count());
     }
 }

@@ -1,0 +1,86 @@
+"""Jobs from a cold cache beside the disk's bound, and warm ones that write few files beside many."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from cases_convert import convert
+from cases_quantize import quantize
+from cases_verify import as_megatron
+from harness import Bench, Command, Row, Timing, compared
+
+BOUND = Path(__file__).parent / "disk_bound.py"
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def size_of(*folders: Path) -> int:
+    return sum(path.stat().st_size for folder in folders for path in files_in(folder))
+
+
+def cold(bench: Bench, command: Command, *sources: Path) -> Timing:
+    os.sync()
+    for path in (path for source in sources for path in files_in(source)):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return bench.run(command)
+
+
+def against_the_disk(bench: Bench, name: str, command: Command, source: Path, written: int) -> None:
+    bound: Command = [sys.executable, BOUND, source, bench.out, str(written)]
+    pairs = [(cold(bench, bound, source), cold(bench, command, source)) for _ in range(bench.repeats)]
+    bench.record(compared(f"cold: {name}", "direct I/O", pairs, 1.1, bench.memory_limit_mib))
+
+
+def planned_bytes(bench: Bench, command: Command) -> int:
+    account = json.loads(bench.run([*command, "--dry-run", "--json"]).stdout)
+    return sum(file["bytes"] for file in account["files"])
+
+
+def case_cold_convert(bench: Bench) -> None:
+    model = bench.model("dense")
+    against_the_disk(bench, "hf-to-dist", convert(bench, "hf-to-dist", model), model, size_of(model))
+
+
+def case_cold_quantize(bench: Bench) -> None:
+    model = bench.model("dense")
+    command: Command = [bench.zoo, "quantize", model, bench.out, "--int4"]
+    against_the_disk(bench, "INT4", command, model, planned_bytes(bench, command))
+
+
+def case_cold_digest(bench: Bench) -> None:
+    model = bench.model("dense")
+    against_the_disk(bench, "digest", [bench.zoo, "digest", model], model, 0)
+
+
+def case_cold_verify(bench: Bench) -> None:
+    """The forward passes should find the weights where the comparison left them: in the page cache."""
+    model = bench.model("dense")
+    converted = as_megatron(bench, model)
+    run = cold(
+        bench, [bench.zoo, "verify", model, converted, "--seq-len=1", "--device=cpu"], model, converted
+    )
+    share = run.read_bytes / size_of(model, converted)
+    row = Row("cold: verify, share of its inputs read", run.seconds, run.cpu_seconds, run.peak_mib)
+    row.ratio, row.limit = share, 1.05
+    bench.record(row)
+
+
+def case_shards(bench: Bench) -> None:
+    model = bench.model("dense")
+    for name in ("int4", "fp8"):
+        command = quantize(bench, model, f"--{name}")
+        small: Command = [*command, "--max-shard-size=500MB"]
+        bench.against(
+            f"{name.upper()} in default shards", command, "in 500 MB", small, 1.25, bench.memory_limit_mib
+        )
+
+
+def case_export(bench: Bench) -> None:
+    model = bench.model("dense")
+    there = convert(bench, "hf-to-dist", model, "--no-sync")
+    back = convert(bench, "dist-to-hf", bench.derived(there), "--no-sync")
+    bench.against("dense: dist-to-hf", back, "hf-to-dist", there, 1.15, bench.memory_limit_mib)
