@@ -332,7 +332,7 @@ def test_a_bad_single_file_is_refused(new, message, tmp_path):
         ("quantize SRC DST --fp8 --calibration TEXT", "text cannot calibrate"),
         ("quantize SRC FILE --fp8", "needs a Hugging Face folder"),
         ("digest SRC --logits", "no logits"),
-        ("verify SRC SRC --max-kl=1", "needs a language model"),
+        ("verify SRC SRC --max-kl=1", "reads no tokens"),
         ("inspect SRC --tp=2", "no layout for a diffusion model"),
         ("inspect SHARD", "give the folder that holds it"),
         ("args SRC", "no Megatron layout"),

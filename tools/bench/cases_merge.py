@@ -72,7 +72,9 @@ def write_ones(path: Path, shapes: dict[str, list[int]]) -> None:
         start, end = end, end + 4 * math.prod(shape)
         header[name] = dict(dtype="F32", shape=shape, data_offsets=[start, end])
     text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + struct.pack("<f", 1) * (end // 4))
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.writelines(struct.pack("<f", 1) * math.prod(shape) for shape in shapes.values())
 
 
 def case_patterns(bench: Bench) -> None:
