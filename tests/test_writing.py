@@ -1,4 +1,4 @@
-"""The ways to write other than one `write` at a time: blocks shared with the source, and a map for many threads."""
+"""Writing without `write`: blocks shared with the source, and a map for many threads."""
 
 import os
 import shutil
@@ -45,7 +45,7 @@ def size_of(folder):
 
 
 def new_room(command, source, here, elsewhere):
-    """The room that an output takes beside its source, as a share of its size. Its bytes are those of a copy."""
+    """The share of its size that an output takes beside its source. Its bytes must be those of a copy."""
     shutil.copytree(source, here / "source")
     before = used(here)
     zoo(*command(here / "source"), here / "out")
