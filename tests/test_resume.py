@@ -154,6 +154,18 @@ def test_a_full_disk(large, large_dist, earlier, out):
         subprocess.run(["umount", "--lazy", out.parent], check=True)
 
 
+def commands(model, scratch):
+    """Some commands that write, up to their destinations."""
+    zoo("convert", "hf-to-dist", model, scratch / "dist", "--no-sync")
+    return [
+        ["convert", "hf-to-dist", "--tp=2", model],
+        ["quantize", "--int4", model],
+        ["merge", "lora", model, lora_for(model, scratch / "lora")],
+        ["convert", "dist-to-hf", "--max-shard-size=1MB", scratch / "dist"],
+        ["quantize", "--fp8", "--strategy=tensor", model],
+    ]
+
+
 def test_writes_and_syncs_that_fail(small, earlier, out, tmp_path):
     faults = ["pwrite64:error=ENOSPC:when=3+", "fdatasync:error=EIO", "ftruncate:error=EDQUOT:when=2"]
     for number, command in enumerate(commands(small, tmp_path)[:3]):

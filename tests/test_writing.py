@@ -84,6 +84,14 @@ def test_what_a_change_leaves_alone_keeps_its_blocks(job, dense, here, tmp_path)
     assert_same(read_hf(here / "out"), expected)
 
 
+def test_a_graft_keeps_the_blocks_of_the_model(here, tmp_path):
+    sizes = dict(hidden_size=512, moe_intermediate_size=1024, intermediate_size=2048)
+    plain, donor = (tiny("glm4_moe", num_nextn_predict_layers=count, **sizes) for count in (0, 1))
+    share = new_room(lambda source: ["merge", "mtp", source, donor], plain, here, tmp_path / "copy")
+    # The donor is on another file system, so its layer is copied.
+    assert share < 1 - 0.85 * size_of(plain) / size_of(here / "out")
+
+
 def test_parts_and_failing_clones_change_no_byte(dense, here, tmp_path):
     source, command = shutil.copytree(dense, here / "source"), ["convert", "hf-to-dist", "--tp=2"]
     zoo(*command, dense, tmp_path / "copy", "--no-sync")
