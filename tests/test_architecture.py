@@ -2,6 +2,7 @@
 
 import graphlib
 import re
+import tomllib
 
 import pytest
 
@@ -123,3 +124,13 @@ def test_only_the_command_line_spells_its_flags():
         if flag in ours
     ]
     assert found == []
+
+
+def test_the_crate_package_has_every_file_that_the_code_includes():
+    listed = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["include"]
+    packed = [ROOT / name.lstrip("/") for name in listed]
+    assert all(path.exists() for path in packed)
+    for path, text in sources().items():
+        for name in re.findall(r'include_(?:str|bytes)!\("([^"]+)"', text):
+            included = (SRC / path.parent / name).resolve()
+            assert any(map(included.is_relative_to, packed)), included

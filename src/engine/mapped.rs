@@ -1,8 +1,9 @@
 //! Lets many threads write one file.
 //!
 //! Linux takes one `write` to a file at a time, but any number of threads can fill its pages through a map.
-//! That costs about twice as much, and is worthwhile only where the page cache has huge pages. So the first
-//! thread to reach a *window* of the file decides for it: by `write` if nobody is in one, and else by map.
+//! That costs more, since each page is zeroed first, and is worthwhile only where the page cache has huge
+//! pages. So the first thread to reach a *window* of the file decides for it: by `write` if nobody is in
+//! one, and else by map.
 //!
 //! The kernel copies the bytes into the map. A full disk or a truncated file is then a failed call, where a
 //! store of our own would be a SIGBUS, and `write` is left to report the cause.
@@ -13,9 +14,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapRaw, UncheckedAdvice};
 
 /// The huge page of systems with 4 KiB pages.
 pub const WINDOW: u64 = 2 << 20;
@@ -30,8 +31,8 @@ pub struct Windows {
     /// How many threads are in a `write`.
     pub writing: AtomicUsize,
     choices: Mutex<Choices>,
-    /// A map needs a handle that can read too.
-    handle: OnceLock<Option<File>>,
+    /// Of the whole file, since making or ending a map waits for the page faults of all threads.
+    map: OnceLock<Option<Arc<MmapRaw>>>,
 }
 
 #[derive(Default)]
@@ -41,20 +42,36 @@ struct Choices {
     slow: usize,
 }
 
-/// The window that one thread has mapped, and its number.
+/// The window that one thread fills, if any.
 #[derive(Default)]
-pub struct OpenWindow(Option<(u64, MmapRaw)>);
+pub struct OpenWindow(Option<Window>);
+
+struct Window {
+    number: u64,
+    map: Arc<MmapRaw>,
+}
+
+impl Drop for Window {
+    /// Its pages would else count as resident memory.
+    fn drop(&mut self) {
+        let start = ((self.number * WINDOW) as usize).min(self.map.len());
+        let length = (WINDOW as usize).min(self.map.len() - start);
+        // SAFETY: the map is shared, so the page cache keeps what was written, and no reference to it exists.
+        let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
+    }
+}
 
 impl Windows {
     /// Writes bytes that lie within one window through its map. False if `write` is to do it.
     pub fn copy(&self, path: &Path, offset: u64, bytes: &[u8], open: &mut OpenWindow) -> bool {
         let number = offset / WINDOW;
-        if open.0.as_ref().is_none_or(|(known, _)| *known != number) {
-            open.0 = self.is_to_be_mapped(number).then(|| Some((number, self.map(path, number)?))).flatten();
+        if open.0.as_ref().is_none_or(|window| window.number != number) {
+            let map = self.is_to_be_mapped(number).then(|| self.map.get_or_init(|| map(path)).clone());
+            open.0 = map.flatten().map(|map| Window { number, map });
         }
-        let Some((_, map)) = &open.0 else { return false };
+        let Some(window) = &open.0 else { return false };
         let before = page_faults();
-        let is_copied = copy_into(map, (offset % WINDOW) as usize, bytes);
+        let is_copied = copy_into(&window.map, offset as usize, bytes);
         if !is_copied || page_faults() - before > FEW_FAULTS {
             let mut choices = self.choices();
             choices.slow += usize::from(choices.is_mapped.insert(number, false) == Some(true));
@@ -70,21 +87,16 @@ impl Windows {
     fn is_to_be_mapped(&self, number: u64) -> bool {
         let Choices { is_mapped, slow } = &mut *self.choices();
         let pays = *slow < MOST_SLOW.max(is_mapped.len() / MOST_SLOW);
-        *is_mapped.entry(number).or_insert(pays && self.writing.load(Relaxed) >= knob("ZOO_BUSY", 1))
-    }
-
-    fn map(&self, path: &Path, number: u64) -> Option<MmapRaw> {
-        let file =
-            self.handle.get_or_init(|| File::options().read(true).write(true).open(path).ok()).as_ref()?;
-        let map = MmapOptions::new().offset(number * WINDOW).len(WINDOW as usize).map_raw(file).ok()?;
-        // Without `Random`, a fault would also make the pages of the windows after this one.
-        map.advise(Advice::HugePage).and_then(|()| map.advise(Advice::Random)).ok()?;
-        Some(map)
+        *is_mapped.entry(number).or_insert(pays && self.writing.load(Relaxed) > 0)
     }
 }
 
-pub fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(usual)
+fn map(path: &Path) -> Option<Arc<MmapRaw>> {
+    // A map needs a handle that can read too.
+    let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(path).ok()?).ok()?;
+    // Without `Random`, a fault would also make the pages of the windows after its own.
+    map.advise(Advice::HugePage).and_then(|()| map.advise(Advice::Random)).ok()?;
+    Some(Arc::new(map))
 }
 
 /// Whether all the bytes arrived.

@@ -63,14 +63,13 @@ pub fn visit_ranges<R: Send>(
     let (results, done) = (Mutex::new(BTreeMap::new()), AtomicU64::new(0));
     let total: u64 = tilings.iter().map(|tiling| (tiling.elements * tiling.width) as u64).sum();
     let bytes_of = |(index, range): &Tile| (range.len() * tilings[*index].width) as u64;
-    let stream = super::mapped::knob("ZOO_STREAM", STREAM as usize) as u64;
     workers.run(|own: &mut VecDeque<Tile>| {
         if own.is_empty() {
             // Streams get shorter towards the end, so that all workers finish together.
             let share = (total - done.load(Relaxed)) / (4 * workers.count as u64);
             let (mut tiles, mut taken) = (tiles.lock().unwrap_or_else(PoisonError::into_inner), 0);
             while let Some(tile) =
-                tiles.next_if(|tile| own.is_empty() || taken + bytes_of(tile) <= share.min(stream))
+                tiles.next_if(|tile| own.is_empty() || taken + bytes_of(tile) <= share.min(STREAM))
             {
                 taken += bytes_of(&tile);
                 own.push_back(tile);

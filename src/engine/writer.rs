@@ -11,7 +11,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use super::Plan;
 use super::clone::clone_blocks;
 use super::journal::{Finished, Journal};
-use super::mapped::{OpenWindow, knob};
+use super::mapped::OpenWindow;
 use super::output::{FileSystem, OutputFile};
 use super::pieces::{Piece, Pieces, Placed};
 use super::sink::{PAGE, Sink};
@@ -26,7 +26,7 @@ const BATCH: u64 = 128 << 20;
 const MOST_UNSAVED: u64 = 896 << 20;
 /// With the sources, this stays well within 256 open files.
 const MOST_LANES: usize = 32;
-/// With so many workers on a file, some of them write it through a map.
+/// With so many workers, those that share a file write some of it through a map. Two take turns well enough.
 const CROWD: usize = 3;
 
 pub(super) struct Writer<'a> {
@@ -153,7 +153,8 @@ impl Writer<'_> {
         }
         let Some((lane, piece, busy)) = self.take(&mut state) else { return Ok(false) };
         // Where the disk lags, nothing is gained, and a page that is synced half full would be written twice.
-        let is_crowded = busy >= knob("ZOO_CROWD", CROWD) && (!self.sync || state.unsaved_bytes < 2 * BATCH);
+        let disk_lags = self.sync && state.unsaved_bytes >= 2 * BATCH;
+        let is_crowded = busy > 1 && self.workers.count >= CROWD && !disk_lags;
         let mut files = Vec::new();
         for (target, _) in self.pieces.extents(piece) {
             if let Entry::Vacant(closed) = state.open.entry(target.file) {
