@@ -5,6 +5,7 @@ import argparse
 import io
 import json
 import pickle
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ import zstandard
 
 ROOT = Path(__file__).resolve().parent.parent
 PADDLE = ROOT / "tests" / "fixtures" / "paddle"
+RELEASED = ROOT / "tests" / "fixtures" / "released" / "stored"
 
 
 def saved(value: Any, **options: Any) -> bytes:
@@ -90,6 +92,8 @@ def seeds() -> dict[str, list[bytes]]:
         "safetensors": [*map(safetensors.torch.save, [plain, lora], headers), safetensors.torch.save({})],
         "mapping": [as_family(text) for text in mappings],
         "checkpoint": [packed(files) for files in checkpoints],
+        "recipe": re.findall(rb"```yaml\n(.*?)```", (ROOT / "docs" / "merge-models.md").read_bytes(), re.S),
+        "digests": [path.read_bytes() for path in sorted(RELEASED.glob("*.digest"))],
         "delta": [packed(files) for files in deltas()],
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::checkpoint::Tensors;
 use crate::config::Config;
+use crate::digest::list::List;
 use crate::error::Result;
 use crate::format::files::Place;
 use crate::format::pickle::Pickle;
@@ -16,6 +17,7 @@ use crate::lora::LoraFile;
 use crate::mapping::{Evidence, Framework, Library, Parallelism, Position, Setting, Side};
 use crate::ranks::Spread;
 use crate::steps::delta::Chain;
+use crate::steps::merge_models::MergeRecipe;
 use crate::tensor::{self, DType, Tensor};
 
 /// Starts each file in the input of [`checkpoint`]. Its name and a line break follow.
@@ -121,6 +123,18 @@ pub fn delta(input: &[u8]) -> Result<()> {
         let base = Tensors::from([("a.weight".into(), Tensor::zeros(DType::BF16, vec![4, 6]))]);
         read_some(&Chain::open(&[dir.into()], dir, &base)?.apply(&base, dir)?)
     })
+}
+
+/// A recipe for merging models.
+pub fn recipe(input: &[u8]) -> Result<()> {
+    MergeRecipe::from_yaml(input).map(drop)
+}
+
+/// A list of digests, as text or JSON: hashed, and joined as if it were the only part.
+pub fn digests(input: &[u8]) -> Result<()> {
+    let list = List::parse(input)?;
+    list.digest_of_lines();
+    List::join(vec![list]).map(drop)
 }
 
 fn in_folder(input: &[u8], read: impl FnOnce(&Path) -> Result<()>) -> Result<()> {

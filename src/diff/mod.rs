@@ -20,7 +20,7 @@ use crate::error::{AddContext, Result, ensure, some_of};
 use crate::format::hf::is_in_pipeline;
 use crate::job::Source;
 use crate::mapping::{Role, Section};
-use crate::open::{self, Layers, Model, OpenOptions};
+use crate::open::{self, Layers, Located, Model, OpenOptions};
 use crate::tensor::{Tensor, settle};
 use crate::verify::align::Aligned;
 use crate::verify::tiles::reduce;
@@ -114,16 +114,9 @@ pub fn diff(a: &Source, b: &Path) -> Result<Diff> {
 /// A trainer's checkpoint without a config takes the other side as its origin.
 fn open_both(paths: [&Path; 2], options: &OpenOptions) -> Result<[Model; 2]> {
     let found = [open::locate(paths[0], options.download)?, open::locate(paths[1], options.download)?];
-    let open = |ours: usize, theirs: usize| {
-        let lent =
-            (found[ours].needs_origin() && !found[theirs].needs_origin()).then(|| paths[theirs].into());
-        found[ours].open(&OpenOptions {
-            origin: options.origin.clone().or(lent),
-            lenient: true,
-            ..options.clone()
-        })
-    };
-    Ok([open(0, 1)?, open(1, 0)?])
+    let options = OpenOptions { lenient: true, ..options.clone() };
+    let open = |ours: &Located| ours.open(&ours.among(paths, options.clone()));
+    Ok([open(&found[0])?, open(&found[1])?])
 }
 
 impl Place {

@@ -109,7 +109,7 @@ impl List {
     }
 
     /// Reads what `Display` or `Serialize` wrote.
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         let text = str::from_utf8(bytes).unwrap_or_default().trim_start_matches('\u{feff}');
         let list = if text.trim_start().starts_with('{') {
             let json = parse_json(bytes)?;

@@ -6,7 +6,7 @@
 mod check;
 mod fingerprint;
 mod hash;
-mod list;
+pub(crate) mod list;
 mod request;
 mod sample;
 

@@ -117,7 +117,7 @@ impl Delta {
     }
 
     /// The stored tensors of the old version and of the new.
-    fn versions(&self, mut options: OpenOptions, account: &mut Account) -> Result<[Tensors; 2]> {
+    fn versions(&self, options: OpenOptions, account: &mut Account) -> Result<[Tensors; 2]> {
         let old = open::open(&self.old, &OpenOptions { dtype: None, ..options.clone() })?;
         if let Some(noted) = slime::read_state(&old.stored.dir)? {
             ensure!(
@@ -127,9 +127,7 @@ impl Delta {
             );
         }
         let found = open::locate(&self.job.source.path, options.download)?;
-        if found.needs_origin() && old.format == Format::HuggingFace {
-            options.origin.get_or_insert_with(|| self.old.clone());
-        }
+        let mut options = found.among([self.old.as_path()], options);
         let mut new = found.open(&options)?;
         store_experts_alike(&mut new, &old)?;
         let new = stored(&self.job, new, &options, account)?;

@@ -115,6 +115,22 @@ impl Located {
         !matches!(self.format, Format::HuggingFace | Format::Comfyui) && !self.has_config()
     }
 
+    /// The options to open it with. If it has no config, one of the models that it is used with is its origin.
+    pub fn among<'a>(
+        &self,
+        others: impl IntoIterator<Item = &'a Path>,
+        mut options: OpenOptions,
+    ) -> OpenOptions {
+        if self.needs_origin() && options.origin.is_none() {
+            let located =
+                others.into_iter().filter_map(|path| Some((path, locate(path, options.download).ok()?)));
+            let lenders = located.filter(|(_, other)| !other.needs_origin());
+            let lender = lenders.min_by_key(|(_, other)| other.format != Format::HuggingFace);
+            options.origin = lender.map(|(path, _)| path.into());
+        }
+        options
+    }
+
     /// Its config as it is written. No weights are opened.
     pub fn config(&self, origin: Option<&Path>) -> Result<Config> {
         match self.format {

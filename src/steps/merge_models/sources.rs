@@ -1,12 +1,11 @@
 //! Opens the models of a merge, and refuses those that are not alike.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::recipe::MergeRecipe;
 use crate::checkpoint::Tensors;
 use crate::compare::{settings, tokenizer};
 use crate::error::{AddContext, Result, ensure, some_of};
-use crate::format::Format;
 use crate::mapping::{FormChoice, Section, Setting, Side};
 use crate::open::{self, Located, Mapped, Model, OpenOptions};
 use crate::option::{ADD_MISSING, ALLOW};
@@ -16,16 +15,8 @@ const TOKENIZER: &str = "tokenizer";
 
 /// Opens one of the models. A trainer's checkpoint without a config takes another model as its origin.
 pub fn open_among(found: &Located, recipe: &MergeRecipe, options: &OpenOptions) -> Result<Model> {
-    let mut options = options.clone();
-    if found.needs_origin() && options.origin.is_none() {
-        let mut others =
-            [recipe.source()].into_iter().chain(recipe.all_inputs().map(|input| input.model.as_path()));
-        let is_hf = |path: &&Path| {
-            open::locate(path, options.download).is_ok_and(|it| it.format == Format::HuggingFace)
-        };
-        options.origin = others.find(is_hf).map(PathBuf::from);
-    }
-    found.open(&options)
+    let others = recipe.all_inputs().map(|input| input.model.as_path());
+    found.open(&found.among([recipe.source()].into_iter().chain(others), options.clone()))
 }
 
 /// A model with its values as they are stored, even where an export would narrow them.

@@ -85,7 +85,7 @@ impl Selection {
         notes.extend(passed_over.iter().map(|(reason, names)| kept_note(reason, names)));
         let layers = layout.pipeline_layers();
         if let Some(template) = options.template.as_ref().filter(|template| template.layers != layers) {
-            notes.push(format!("the release has {} layers, and the model {layers}: each follows that of its number, or else most", template.layers));
+            notes.push(format!("the release has {} layers, and the model {layers}: each is quantized like the release's layer of the same number, or like most of its layers if there is none", template.layers));
         }
         let mut selection = Self { tensors, kinds, chosen, notes, loaders };
         selection.refuse_splits()?;
