@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import sys
+import time
 from pathlib import Path
 
 from cases_convert import convert
 from cases_quantize import quantize
 from cases_verify import as_megatron
-from harness import Bench, Command, Row, Timing, compared
+from harness import Bench, Command, Row, Timing, clones_files, compared
 
 BOUND = Path(__file__).parent / "disk_bound.py"
 
@@ -84,3 +86,15 @@ def case_export(bench: Bench) -> None:
     there = convert(bench, "hf-to-dist", model, "--no-sync")
     back = convert(bench, "dist-to-hf", bench.derived(there), "--no-sync")
     bench.against("dense: dist-to-hf", back, "hf-to-dist", there, 1.15, bench.memory_limit_mib)
+
+
+def case_shared_blocks(bench: Bench) -> None:
+    """The room that an output takes beside its source. It is less than a copy's on XFS and Btrfs only."""
+    model = bench.model("moe")
+    before = shutil.disk_usage(bench.work).used
+    start = time.perf_counter()
+    converted = bench.derived(convert(bench, "hf-to-dist", model, "--trainer=megatron"))
+    row = Row("MoE: hf-to-dist, new room over size", time.perf_counter() - start)
+    row.ratio = (shutil.disk_usage(bench.work).used - before) / size_of(converted)
+    row.limit = 0.15 if clones_files(bench.work) else None
+    bench.record(row)
