@@ -165,7 +165,8 @@ impl FileBuilder {
         }
     }
 
-    pub fn finish(self) -> PlannedFile {
+    pub fn finish(mut self) -> PlannedFile {
+        self.file.spans.shrink_to_fit();
         self.file
     }
 }

@@ -207,11 +207,18 @@ fn training_state_in(loaded: &Loaded, file_size: u64, chunks: &[StateDict]) -> u
 }
 
 /// A checkpoint root with a `release` folder. `extra` are further files by their path in that.
-pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors) -> Plan {
+/// Each rank is dropped before the next is made.
+pub fn plan(
+    grid: ParallelSizes,
+    ranks: impl Iterator<Item = Result<Rank>>,
+    args: &Object,
+    extra: &Tensors,
+) -> Result<Plan> {
     let no_state = Tensor::zeros(DType::U8, vec![0]);
     let mut files = Vec::new();
-    for Rank { position, chunks } in ranks {
-        let mut file = FileBuilder::new(format!("{RELEASE}{}/{FILE}", grid.folder(*position)));
+    for rank in ranks {
+        let Rank { position, chunks } = rank?;
+        let mut file = FileBuilder::new(format!("{RELEASE}{}/{FILE}", grid.folder(position)));
         save(&mut file, |w, saver| {
             w.fields(|w| {
                 for (index, StateDict { tensors, objects }) in chunks.iter().enumerate() {
@@ -229,5 +236,5 @@ pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors)
         files.push(file.finish());
     }
     files.extend(copies(RELEASE, extra).chain([release_tracker()]));
-    Plan { files }
+    Ok(Plan { files })
 }

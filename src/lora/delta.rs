@@ -65,7 +65,12 @@ pub struct Placed {
 
 /// The deltas of a model: by the stored tensor, then by the expert if that tensor stacks them.
 #[derive(Default)]
-pub struct Deltas(BTreeMap<String, BTreeMap<Option<usize>, Vec<Delta>>>);
+pub struct Deltas(BTreeMap<String, Vec<Vec<Delta>>>);
+
+/// A tensor's own deltas come first in its list, and then those of each expert.
+fn place_of(expert: Option<usize>) -> usize {
+    expert.map_or(0, |expert| expert + 1)
+}
 
 impl Deltas {
     pub fn has(&self, name: &str) -> bool {
@@ -78,10 +83,15 @@ impl Deltas {
 
     /// The deltas of a matrix, or of one expert of a stacked tensor, in the order in which they apply.
     pub fn of(&self, name: &str, expert: Option<usize>) -> &[Delta] {
-        self.0.get(name).and_then(|each| each.get(&expert)).map_or(&[], Vec::as_slice)
+        self.0.get(name).and_then(|each| each.get(place_of(expert))).map_or(&[], Vec::as_slice)
     }
 
     pub fn push(&mut self, Placed { name, expert, delta }: Placed) {
-        self.0.entry(name).or_default().entry(expert).or_default().push(delta);
+        // Nearly every list has one entry, and there can be 70,000 of them.
+        let each = self.0.entry(name).or_insert_with(|| vec![Vec::new()]);
+        each.resize(each.len().max(place_of(expert) + 1), Vec::new());
+        let deltas = &mut each[place_of(expert)];
+        deltas.reserve_exact(1);
+        deltas.push(delta);
     }
 }

@@ -109,14 +109,19 @@ pub struct Whole {
     pub is_beside: bool,
 }
 
-/// The tensors of one LoRA wrapper: by PEFT's name for each, its key and value.
-type Parts<'a> = BTreeMap<&'a str, (&'a str, Tensor)>;
+/// A tensor of a LoRA wrapper.
+struct Part<'a> {
+    /// PEFT's name for it, such as `lora_A`.
+    name: &'a str,
+    key: &'a str,
+    tensor: &'a Tensor,
+}
 
 /// The modules by their path in the model that was trained.
 pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, AdaptedModule>> {
     let mut modules = BTreeMap::<String, AdaptedModule>::new();
     // By the module's path, and by how many other wrappers lie around this one.
-    let mut wrappers = BTreeMap::<(String, usize), Parts>::new();
+    let mut wrappers = BTreeMap::<(String, usize), Vec<Part>>::new();
     for (key, tensor) in tensors {
         let words: Vec<&str> = key.split('.').collect();
         let is_marker = |word: &&str| word.starts_with("lora_") || *word == TRAINED_ROWS;
@@ -141,11 +146,11 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, AdaptedModule>> {
             };
             ensure!(tensor.dtype().is_float(), "{key} is {}, not a float", tensor.dtype());
             let depth = outer.iter().filter(|word| **word == "base_layer").count();
-            if let Some((other, _)) =
-                wrappers.entry((path, depth)).or_default().insert(part, (key, tensor.clone()))
-            {
-                bail!("{other} and {key} are the same factor"; "save one adapter at a time");
+            let parts = wrappers.entry((path, depth)).or_insert_with(|| Vec::with_capacity(2));
+            if let Some(other) = parts.iter().find(|other| other.name == part) {
+                bail!("{} and {key} are the same factor", other.key; "save one adapter at a time");
             }
+            parts.push(Part { name: part, key, tensor });
         } else {
             let whole = Whole {
                 tensor: tensor.clone(),
@@ -159,7 +164,9 @@ pub fn modules(tensors: &Tensors) -> Result<BTreeMap<String, AdaptedModule>> {
         }
     }
     for ((path, _), parts) in wrappers.into_iter().rev() {
-        modules.entry(path).or_default().pairs.push(pair(parts)?);
+        let pairs = &mut modules.entry(path).or_default().pairs;
+        pairs.reserve_exact(1);
+        pairs.push(pair(parts)?);
     }
     ensure!(!modules.is_empty(), "the adapter holds no tensors"; "with ZeRO-3 or FSDP, gather it before saving");
     Ok(modules)
@@ -241,16 +248,17 @@ fn module_path(words: &[&str], as_compiled: bool) -> String {
     kept.map(|at| words[at]).collect::<Vec<_>>().join(".")
 }
 
-fn pair(mut parts: Parts) -> Result<Pair> {
-    let key = parts.values().next().map_or("", |part| part.0);
-    let is_embedding = parts.keys().any(|part| part.starts_with("lora_embedding"));
+fn pair(mut parts: Vec<Part>) -> Result<Pair> {
+    let key = parts.first().map_or("", |part| part.key);
+    let is_embedding = parts.iter().any(|part| part.name.starts_with("lora_embedding"));
     let [a, b] = if is_embedding { ["lora_embedding_A", "lora_embedding_B"] } else { ["lora_A", "lora_B"] };
-    let mut take = |part: &str| parts.remove(part).map(|(_, tensor)| tensor);
+    let mut take =
+        |name: &str| parts.extract_if(.., |part| part.name == name).next().map(|part| part.tensor.clone());
     let (magnitude, bias) = (take("lora_magnitude_vector"), take("lora_B.bias"));
     let mut factor = |part| take(part).with_context(|| format!("{key} lacks its partner {part}"));
     let pair = Pair { a: factor(a)?, b: factor(b)?, is_embedding, magnitude, bias };
-    match parts.into_values().next() {
-        Some((stray, _)) => bail!("{stray} stands beside the factors of an embedding"),
+    match parts.first() {
+        Some(stray) => bail!("{} stands beside the factors of an embedding", stray.key),
         None => Ok(pair),
     }
 }

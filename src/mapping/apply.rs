@@ -132,7 +132,8 @@ impl Layout {
             sharded.insert(key, stack);
         }
         for alias in self.aliases_on(Side::Sharded) {
-            sharded.extend(sharded.get(&alias.of).map(|tensor| (alias.name.clone(), tensor.clone())));
+            let copy = sharded.get(&alias.of).map(|tensor| (alias.name.clone(), tensor.clone()));
+            sharded.extend(copy);
         }
         self.add_initials(&mut sharded)?;
         Ok(sharded)
@@ -189,10 +190,13 @@ impl Layout {
             }
             form.slots.iter().flat_map(Slot::names).for_each(|name| drop(rest.remove(&name)));
         }
-        for (ours, theirs) in self.aliases_on(Side::Hf).zip(layout.aliases_on(Side::Hf)) {
+        let aliases = self.aliases_on(Side::Hf).zip(layout.aliases_on(Side::Hf));
+        for (ours, theirs) in aliases.filter(|(ours, theirs)| ours.name != theirs.name) {
             restated.extend(rest.remove(&ours.name).map(|tensor| (theirs.name.clone(), tensor)));
         }
-        rest.append(&mut restated);
+        if !restated.is_empty() {
+            rest.append(&mut restated);
+        }
         Ok(rest)
     }
 

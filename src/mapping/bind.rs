@@ -115,8 +115,8 @@ impl Layout {
     pub fn with_originals(&self, side: Side, tensors: &Tensors) -> Tensors {
         let mut all = tensors.clone();
         for alias in self.aliases_on(side).filter(|alias| alias.section == Section::Language) {
-            if let Some(copy) = tensors.get(&alias.name) {
-                all.entry(alias.of.clone()).or_insert_with(|| copy.clone());
+            if let Some(copy) = tensors.get(&alias.name).filter(|_| !all.contains_key(&alias.of)) {
+                all.insert(alias.of.clone(), copy.clone());
             }
         }
         all

@@ -132,7 +132,7 @@ impl Model {
                 let usual = Setting { variants: BTreeMap::new(), bare: false, ..setting.clone() };
                 let usual = family.expand(config, &usual)?;
                 let mut tensors = layout.restate(tensors, &usual, FormChoice::Split)?;
-                tensors.retain(|name, _| layout.ignores(name).is_none());
+                tensors.take_if(|name| layout.ignores(name).is_some());
                 (tensors, usual)
             }
             Err(_) => (tensors.clone(), Layout::default()),

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::run::{RUN_CONFIG, parse_run_config};
 use crate::checkpoint::{Checkpoint, Tensors};
-use crate::config::parse_json;
 use crate::error::{AddContext, Error, Result, bail, ensure};
 use crate::format::hf::{self, CONFIG, Folder};
 use crate::format::{self, Format};
@@ -26,9 +26,16 @@ const LARGEST_INVENTORY: usize = 256 << 20;
 
 /// The names, dtypes and shapes of the origin's tensors.
 #[derive(Serialize, Deserialize)]
-struct Inventory {
+struct Inventory<Name: Ord, Shape> {
     version: u64,
-    tensors: BTreeMap<String, (DType, Vec<usize>)>,
+    tensors: BTreeMap<Name, (DType, Shape)>,
+}
+
+/// What an inventory of any version has.
+#[derive(Deserialize)]
+struct Versioned {
+    #[serde(default)]
+    version: Value,
 }
 
 #[derive(Clone, Debug)]
@@ -151,9 +158,10 @@ impl Origin {
             }
         };
         if is_whole {
-            inventory.clear();
+            inventory = checkpoint.tensors.clone();
+        } else {
+            inventory.extend(checkpoint.tensors.clone());
         }
-        inventory.extend(checkpoint.tensors.clone());
         let note = hf::other_components(folder)
             .err()
             .map(|error| format!("the origin is no whole pipeline: {error}"));
@@ -163,25 +171,29 @@ impl Origin {
 
 fn parse(file: &Tensor) -> Result<Tensors> {
     ensure!(file.bytes() <= LARGEST_INVENTORY, "it is larger than the limit of {LARGEST_INVENTORY} bytes");
-    let json = parse_json(&file.to_bytes()?).map_err(Error::into_damaged)?;
+    let bytes = file.to_bytes()?;
+    let Versioned { version } = serde_json::from_slice(&bytes).map_err(Error::damaged)?;
     ensure!(
-        json["version"] == VERSION,
-        "it has version {}, and this zoo reads version {VERSION}", json["version"];
+        version == VERSION,
+        "it has version {version}, and this zoo reads version {VERSION}";
         "upgrade zoo, or give {ORIGIN}"
     );
-    let inventory: Inventory = serde_json::from_value(json).map_err(Error::damaged)?;
+    let inventory: Inventory<String, Vec<usize>> = serde_json::from_slice(&bytes).map_err(Error::damaged)?;
+    // One blank stands for all tensors of its type and shape.
+    let mut blanks = BTreeMap::new();
     let blank = |(name, (dtype, shape)): (String, (DType, Vec<usize>))| {
         checked_bytes(dtype, &shape)?;
-        Ok((name, Tensor::zeros(dtype, shape)))
+        let blank =
+            blanks.entry((dtype, shape)).or_insert_with_key(|(_, shape)| Tensor::zeros(dtype, shape.clone()));
+        Ok((name, blank.clone()))
     };
     inventory.tensors.into_iter().map(blank).collect()
 }
 
 /// The files that let a sharded checkpoint be exported without `--origin`, each path after `prefix`.
 pub fn files_to_carry(checkpoint: &Checkpoint, inventory: &Tensors, prefix: &str) -> Result<Tensors> {
-    let described =
-        |(name, tensor): (&String, &Tensor)| (name.clone(), (tensor.dtype(), tensor.shape().to_vec()));
-    let inventory = Inventory { version: VERSION, tensors: inventory.iter().map(described).collect() };
+    let described = inventory.iter().map(|(name, tensor)| (name, (tensor.dtype(), tensor.shape())));
+    let inventory = Inventory { version: VERSION, tensors: described.collect() };
     let mut files = checkpoint.side_files.clone();
     for (path, bytes) in
         [(CONFIG, checkpoint.config.bytes().to_vec()), (INVENTORY, serde_json::to_vec(&inventory)?)]

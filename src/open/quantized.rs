@@ -52,37 +52,35 @@ impl Model {
         Ok(())
     }
 
-    fn modules(&self, declaration: &Declaration) -> Modules {
-        let kinds = self.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
+    fn modules(&self, declaration: &Declaration) -> Modules<'_> {
         let tensors = &self.checkpoint.tensors;
+        let kinds = self.mapped.as_ref().map(|mapped| mapped.layout.kinds_in(tensors)).unwrap_or_default();
         // If no rule knows `layers.2.x.weight` and `layers.1.x.weight` is quantized, both are linear layers.
         let quantized = self.quantization.iter().flat_map(|quantization| quantization.weights.keys());
-        let known_linear: BTreeSet<String> =
-            quantized.filter(|name| !kinds.contains_key(*name)).map(|name| unnumbered(name)).collect();
+        let known_linear: BTreeSet<String> = quantized
+            .filter(|name| !kinds.contains_key(name.as_str()))
+            .map(|name| unnumbered(name))
+            .collect();
         let mut modules = Modules::new();
         for (name, tensor) in tensors {
             let is_matrix = name.ends_with(".weight") && tensor.shape().len() == 2;
-            let module = match kinds.get(name) {
+            let module = match kinds.get(name.as_str()) {
                 Some(kind) if declaration.is_for_text && kind.section.is_tower() => None,
                 Some(kind) => module_by_role(name, kind, is_matrix),
                 None if name == HEAD => Some(Module::Minor),
                 None => known_linear.contains(&unnumbered(name)).then_some(Module::Linear),
             };
-            modules.extend(module.map(|module| (name.clone(), module)));
+            modules.extend(module.map(|module| (name.as_str(), module)));
         }
         // A tied head has no tensor, but is a linear layer to whoever loads it. A draft model has neither.
-        let has_role = |role: Role| {
-            let is_stored = |name: &str, kind: &Kind| {
-                kind.role == role && kind.section == Section::Language && tensors.contains_key(name)
-            };
-            kinds.iter().any(|(name, kind)| is_stored(name, kind))
-        };
+        let has_role =
+            |role| kinds.values().any(|kind| kind.role == role && kind.section == Section::Language);
         if has_role(Role::Embedding)
             && self.head() == Head::Vocabulary
             && !has_role(Role::Head)
             && !tensors.keys().any(|name| name.ends_with(HEAD))
         {
-            modules.insert(HEAD.into(), Module::Minor);
+            modules.insert(HEAD, Module::Minor);
         }
         modules
     }

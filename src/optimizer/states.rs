@@ -214,7 +214,8 @@ fn from_buckets<'a>(
     // A key that repeats another, such as a tied head's, has its state too.
     for copy in weights.layout.aliases_on(Side::Sharded).filter(|it| weights.tensors.contains_key(&it.name)) {
         for tensors in states.values_mut() {
-            tensors.extend(tensors.get(&copy.of).cloned().map(|original| (copy.name.clone(), original)));
+            let state = tensors.get(&copy.of).map(|original| (copy.name.clone(), original.clone()));
+            tensors.extend(state);
         }
     }
     Ok((states, chain.into_values().collect()))

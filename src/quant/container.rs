@@ -69,7 +69,7 @@ impl Container {
         }
         parts.extend(zero_points.map(|zeros| ("_zero_point", zeros)));
         parts.extend(global_scale.map(|scale| (self.global_scale_suffix(), scale)));
-        Ok(parts.into_iter().map(|(suffix, tensor)| (format!("{name}{suffix}"), tensor)).collect())
+        Ok(parts.into_iter().map(|(suffix, tensor)| ([name, suffix].concat(), tensor)).collect())
     }
 
     pub(super) fn global_scale_suffix(self) -> &'static str {

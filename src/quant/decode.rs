@@ -1,6 +1,7 @@
 //! Codes and scales to values, lazily, multiplying in f32.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::kernels::row::{Row, Run};
 use super::kernels::{e4m3, power_of_two, unpack_nibbles, vectorized, with_float};
@@ -71,7 +72,7 @@ impl Decoder {
         if self.is_simulated() { Code::Int8 } else { self.code }
     }
 
-    pub fn values(&self, dtype: DType) -> Result<Tensor> {
+    pub fn values(self: &Arc<Self>, dtype: DType) -> Result<Tensor> {
         ensure!(dtype.is_float(), "{}: cannot be dequantized to {dtype}", self.name);
         let Packed { codes, scales, zero_points, global_scale } = self.packed.clone();
         let global_scale = global_scale.map(|scale| scale.tensor().clone());
@@ -279,7 +280,7 @@ mod tests {
                     .then(|| noise(storage, [rows.div_ceil(per_word), groups], 0..0xff)),
                 global_scale: None,
             };
-            let decoder = Decoder::new("weight", code, shape, block, packed).unwrap();
+            let decoder = Arc::new(Decoder::new("weight", code, shape, block, packed).unwrap());
             let whole = decoder.values(DType::F32).unwrap().cast(DType::BF16).unwrap().to_bytes().unwrap();
             let whole = Tensor::from_bytes(DType::BF16, shape.into(), whole).unwrap();
             let lazy = decoder.values(DType::BF16).unwrap();

@@ -71,12 +71,14 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
     let largest =
         tensors.values().filter(|tensor| tensor.dtype().is_float()).max_by_key(|tensor| tensor.elements());
     let dtype = dtype.or(largest.map(Tensor::dtype)).unwrap_or(DType::BF16);
-    let (mut weights, plain) = (BTreeMap::new(), tensors.keys().cloned().collect());
-    for (name, Found { scheme, parts, matrices }) in found {
-        let values = matrices.values(dtype)?;
-        tensors.insert(name.clone(), values.clone());
-        weights.insert(name, QuantizedWeight { scheme, parts, values, matrices });
-    }
+    let plain = tensors.keys().cloned().collect();
+    let decoded = |(name, Found { scheme, parts, matrices })| {
+        Ok((name, QuantizedWeight { scheme, parts, values: matrices.values(dtype)?, matrices }))
+    };
+    // Maps that are built in one go have full nodes, and take half the room.
+    let weights: BTreeMap<String, _> = found.into_iter().map(decoded).collect::<Result<_>>()?;
+    let values = weights.iter().map(|(name, weight)| (name.clone(), weight.values.clone()));
+    let tensors = tensors.into_iter().chain(values).collect();
     let loaders = Loaders::new(None, &config)?;
     let quantization = Some(Quantization { config: block, declaration, loaders, weights, extras, plain });
     Ok(Dequantized { checkpoint: Checkpoint { tensors, config, side_files }, quantization })

@@ -7,7 +7,7 @@
 use super::declared::Declared;
 use super::decode::Decoder;
 use super::parts::Found;
-use super::stored::Matrices;
+use super::stored::{Matrices, part_name};
 use super::{Code, Packed};
 use crate::checkpoint::Tensors;
 use crate::config::Config;
@@ -32,9 +32,9 @@ pub(super) fn take_all(
         let Some(pair) = Pair::find(tensors, &names, heads, block) else { continue };
         for (which, name) in names.into_iter().enumerate() {
             let matrices = Matrices::One(pair.decoder(&name, which)?.into());
-            let parts = [name.clone(), format!("{name}_scale_inv")].map(|part| tensors.remove_entry(&part));
-            found
-                .push((name, Found { scheme: None, parts: parts.into_iter().flatten().collect(), matrices }));
+            let take = |suffix| Some((suffix, tensors.remove(&part_name(&name, suffix))?));
+            let parts = ["", "_scale_inv"].into_iter().filter_map(take).collect();
+            found.push((name, Found { scheme: None, parts, matrices }));
         }
     }
     Ok(found)

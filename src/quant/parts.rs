@@ -1,10 +1,12 @@
 //! Recognises the tensors that together store one quantized weight.
 
+use std::sync::Arc;
+
 use super::PLAIN_WAY_OUT;
 use super::codec::{GlobalScale, MX_GROUP, NV_GROUP};
 use super::declared::Declared;
 use super::decode::{Decoder, read_shape};
-use super::stored::Matrices;
+use super::stored::{Matrices, Suffixed, TABLE_SCALE, part_name};
 use super::{Code, Codec, Container, Exponent, Fp8, Int4, Method, Packed, Scheme, Strategy, repack};
 use crate::checkpoint::{Tensors, module_of};
 use crate::error::{AddContext, Error, Result, ensure};
@@ -13,17 +15,12 @@ use crate::tensor::{DType, Tensor};
 /// The usual name of the scales of blocks, and that of some releases.
 pub(super) const BLOCK_SCALES: [&str; 2] = ["_scale_inv", ".scale"];
 
-/// A suffix that starts with a dot follows the name of the weight's module.
-pub(super) fn part_name(weight: &str, suffix: &str) -> String {
-    format!("{}{suffix}", if suffix.starts_with('.') { module_of(weight) } else { weight })
-}
-
 /// How a weight's codes are named.
 pub(super) enum Form {
     /// A byte each, under the weight's own name.
     Bytes,
     /// The same, in a part of a table whose parts all have this one scale.
-    TablePart(String, Tensor),
+    TablePart(Tensor),
     /// compressed-tensors' `weight_packed`.
     Packed,
     /// `_blocks`, of stacked experts in MXFP4.
@@ -44,8 +41,8 @@ impl Form {
         if let Some(module) = name.strip_suffix(".qweight").filter(|_| declared.container.is_transposed()) {
             return Some((format!("{module}.weight"), Self::Transposed));
         }
-        if let Some((scale, tensor)) = scale_of_table(name, tensors) {
-            return Some((name.to_owned(), Self::TablePart(scale.clone(), tensor.clone())));
+        if let Some(scale) = scale_of_table(name, tensors) {
+            return Some((name.to_owned(), Self::TablePart(scale.clone())));
         }
         let is_weight = name.ends_with(".weight");
         let has_block_scale = || BLOCK_SCALES.iter().any(|end| tensors.contains_key(&part_name(name, end)));
@@ -73,25 +70,25 @@ impl Form {
 }
 
 /// For FP8 codes under `table.shard_3.weight`, the tensor `table.weight_scale`.
-fn scale_of_table<'a>(name: &str, tensors: &'a Tensors) -> Option<(&'a String, &'a Tensor)> {
+fn scale_of_table<'a>(name: &str, tensors: &'a Tensors) -> Option<&'a Tensor> {
     let (table, part) = name.strip_suffix(".weight")?.rsplit_once(".shard_")?;
     let is_part = tensors[name].dtype() == DType::F8E4M3 && part.parse::<usize>().is_ok();
-    tensors.get_key_value(&format!("{table}.weight_scale")).filter(|_| is_part)
+    tensors.get(&format!("{table}.weight_scale")).filter(|_| is_part)
 }
 
 /// The tensors of one weight, and what they stand for.
 pub(super) struct Found {
     pub scheme: Option<Scheme>,
-    pub parts: Tensors,
+    pub parts: Suffixed,
     pub matrices: Matrices,
 }
 
 /// Takes the tensors of the weight `name` out of `rest`.
 pub(super) fn take_weight(name: &str, form: Form, declared: &Declared, rest: &mut Tensors) -> Result<Found> {
-    let mut parts = Parts { name, declared, rest, taken: Tensors::new() };
+    let mut parts = Parts { name, declared, rest, taken: Vec::new() };
     let (scheme, matrices) = match form {
         Form::Bytes => parts.bytes()?,
-        Form::TablePart(scale_name, scale) => (None, parts.table_part(scale_name, scale)?),
+        Form::TablePart(scale) => (None, parts.table_part(scale)?),
         Form::Packed => parts.packed()?,
         Form::Blocks => parts.blocks()?,
         Form::Nibbles => parts.nibbles()?,
@@ -99,14 +96,14 @@ pub(super) fn take_weight(name: &str, form: Form, declared: &Declared, rest: &mu
         Form::Transposed => parts.transposed()?,
         Form::Uncompressed(code) => (None, parts.uncompressed(code?)?),
     };
-    Ok(Found { scheme, parts: parts.taken, matrices })
+    Ok(Found { scheme, parts: parts.taken.as_slice().into(), matrices })
 }
 
 struct Parts<'a> {
     name: &'a str,
     declared: &'a Declared,
     rest: &'a mut Tensors,
-    taken: Tensors,
+    taken: Vec<(&'static str, Tensor)>,
 }
 
 impl Parts<'_> {
@@ -114,13 +111,13 @@ impl Parts<'_> {
         part_name(self.name, suffix)
     }
 
-    fn take(&mut self, suffix: &str) -> Option<Tensor> {
-        let (name, tensor) = self.rest.remove_entry(&self.name_of(suffix))?;
-        self.taken.insert(name, tensor.clone());
+    fn take(&mut self, suffix: &'static str) -> Option<Tensor> {
+        let (_, tensor) = self.rest.remove_entry(&part_name(self.name, suffix))?;
+        self.taken.push((suffix, tensor.clone()));
         Some(tensor)
     }
 
-    fn need(&mut self, suffix: &str) -> Result<Tensor> {
+    fn need(&mut self, suffix: &'static str) -> Result<Tensor> {
         self.take(suffix).ok_or_else(|| {
             Error::damaged(format!("{} is quantized, but {} is missing", self.name, self.name_of(suffix)))
                 .hint("copy or download the model again")
@@ -128,7 +125,7 @@ impl Parts<'_> {
     }
 
     /// The group of each column, if that is stored.
-    fn group_index(&mut self, suffix: &str, columns: usize) -> Result<Option<Tensor>> {
+    fn group_index(&mut self, suffix: &'static str, columns: usize) -> Result<Option<Tensor>> {
         match self.take(suffix) {
             Some(index) if index.dtype() != DType::I32 || index.shape() != [columns] => {
                 Err(self.misfit("group index", &index))
@@ -199,7 +196,7 @@ impl Parts<'_> {
         let matrix = |codes, scales: Tensor| {
             let packed = Packed { zero_points: zero_points.clone(), ..Packed::new(codes, scales) };
             let packed = packed.try_map(as_matrix)?;
-            Decoder::new(self.name, code, shape, strategy.block_of(shape), packed)
+            Decoder::new(self.name, code, shape, strategy.block_of(shape), packed).map(Arc::new)
         };
         let power_of_two = self.declared.power_of_two || !scales.dtype().is_float();
         let fp8 = Fp8 { strategy, power_of_two, scale_dtype: scales.dtype() };
@@ -211,17 +208,17 @@ impl Parts<'_> {
         };
         let scheme = codec.map(|codec| Scheme::new(codec, self.declared.container));
         let Some(count) = stack else {
-            return Ok((scheme, Matrices::One(matrix(codes, scales)?.into())));
+            return Ok((scheme, Matrices::One(matrix(codes, scales)?)));
         };
         let matrices = (0..count).map(|index| matrix(codes.select(0, index)?, scales.select(0, index)?));
         Ok((scheme, Matrices::Stacked(matrices.collect::<Result<_>>()?)))
     }
 
-    fn table_part(&mut self, scale_name: String, scale: Tensor) -> Result<Matrices> {
+    fn table_part(&mut self, scale: Tensor) -> Result<Matrices> {
         let codes = self.need("")?;
         let &[rows, columns] = codes.shape() else { return Err(self.misfit("codes", &codes)) };
-        self.rest.remove(&scale_name);
-        self.taken.insert(scale_name, scale.clone());
+        self.rest.remove(&part_name(self.name, TABLE_SCALE));
+        self.taken.push((TABLE_SCALE, scale.clone()));
         let packed = Packed::new(codes, as_matrix(scale)?);
         Ok(Matrices::One(
             Decoder::new(self.name, Code::E4M3, [rows, columns], [rows, columns], packed)?.into(),
@@ -354,6 +351,7 @@ impl Parts<'_> {
             let codes = codes.select(0, expert)?.reshape(vec![rows, groups * MX_GROUP / 2])?;
             let packed = Packed::new(codes, scales.select(0, expert)?);
             Decoder::new(self.name, Code::E2M1, [rows, groups * MX_GROUP], [1, MX_GROUP], packed)
+                .map(Arc::new)
         };
         let scheme = Scheme::new(Codec::Mxfp4 { exponent: Exponent::Covering }, Container::Blocks);
         Ok((Some(scheme), Matrices::Transposed((0..experts).map(matrix).collect::<Result<_>>()?)))

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use super::container::retyped;
 use super::declaration::side_json;
-use super::parts::{BLOCK_SCALES, part_name};
+use super::parts::BLOCK_SCALES;
+use super::stored::part_name;
 use super::{Clash, Codec, Container, Encoding, Packed, Quantization, QuantizedWeight, Scheme, SkipList};
 use super::{modelopt, with_quantization};
 use crate::checkpoint::{Checkpoint, Tensors, module_of, parents_of};
@@ -29,7 +30,7 @@ impl Quantization {
         let mut skipped = Vec::new();
         for (name, tensor) in &plain {
             match self.weights.get(name) {
-                Some(weight) if weight.values.is(tensor) => tensors.extend(weight.parts.clone()),
+                Some(weight) if weight.values.is(tensor) => tensors.extend(weight.parts()),
                 Some(weight) => tensors.extend(weight.encode_like(name, tensor)?),
                 None => {
                     let is_matrix = tensor.shape().len() >= 2 && !name.ends_with("bias");
@@ -102,7 +103,7 @@ impl QuantizedWeight {
             );
         };
         let packed = self.encode(scheme, name, tensor)?;
-        let part = |suffix: &str| self.parts.get_key_value(&part_name(name, suffix));
+        let part = |suffix: &str| Some((part_name(name, suffix), self.part(suffix)?));
         let alike = tensor.shape() == self.values.shape();
         if matches!(scheme.codec, Codec::Fp8(_)) || scheme.container == Container::Fp8 {
             // Its makers differ on the scales' name and shape, and on the types of bytes.
@@ -111,12 +112,12 @@ impl QuantizedWeight {
             let shape = if alike { scales.shape() } else { packed.scales.shape() };
             let scales = retyped(packed.scales.reshape(shape.to_vec())?, scales.dtype());
             let codes = retyped(packed.codes, part("").context("no codes")?.1.dtype());
-            return Ok([(name.to_owned(), codes), (scale_name.clone(), scales)].into());
+            return Ok([(name.to_owned(), codes), (scale_name, scales)].into());
         }
         let mut parts = scheme.store(name, tensor.shape(), packed)?;
         let group_index = part(".g_idx");
         let kept = part("_shape").filter(|_| alike).into_iter().chain(group_index);
-        parts.extend(kept.map(|(name, part)| (name.clone(), part.clone())));
+        parts.extend(kept.map(|(name, part)| (name, part.clone())));
         Ok(parts)
     }
 

@@ -1,5 +1,7 @@
 //! One weight's 4-bit grids, for a caller that chooses the codes itself, as GPTQ does.
 
+use std::sync::Arc;
+
 use super::codec::{GlobalScale, NV_GROUP};
 use super::decode::Decoder;
 use super::encode::{global_scale_of, pack_int4};
@@ -86,6 +88,6 @@ impl Rounding {
     /// The values that packed codes stand for, in the weight's type.
     pub fn decode(&self, name: &str, packed: &Packed) -> Result<Tensor> {
         let block = [1, self.group()];
-        Decoder::new(name, self.codec.code(), self.shape, block, packed.clone())?.values(self.dtype)
+        Arc::new(Decoder::new(name, self.codec.code(), self.shape, block, packed.clone())?).values(self.dtype)
     }
 }

@@ -1,6 +1,7 @@
 //! How a checkpoint stores its quantized weights.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -32,24 +33,38 @@ pub struct Quantization {
 pub struct QuantizedWeight {
     /// `None` for a form that zoo reads but does not write.
     pub scheme: Option<Scheme>,
-    /// The stored tensors, by name.
-    pub parts: Tensors,
+    pub(super) parts: Suffixed,
     /// The tensor that [`super::dequantize`] put in the checkpoint.
     pub values: Tensor,
     pub(super) matrices: Matrices,
 }
 
+/// A weight's stored tensors, each with its suffix for [`part_name`]. Whole names would take far more room.
+pub(super) type Suffixed = Box<[(&'static str, Tensor)]>;
+
+/// The suffix of the scale that all parts of a table share.
+pub(super) const TABLE_SCALE: &str = "..weight_scale";
+
+/// Each dot at the start of a suffix takes one level off the weight's name: `.scale` follows its module.
+pub(super) fn part_name(weight: &str, suffix: &str) -> String {
+    match suffix.strip_prefix('.') {
+        Some(rest) if rest.starts_with('.') => part_name(module_of(weight), rest),
+        Some(_) => [module_of(weight), suffix].concat(),
+        None => [weight, suffix].concat(),
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(super) enum Matrices {
-    One(Box<Decoder>),
-    Stacked(Vec<Decoder>),
+    One(Arc<Decoder>),
+    Stacked(Box<[Arc<Decoder>]>),
     /// Each matrix is stored transposed.
-    Transposed(Vec<Decoder>),
+    Transposed(Box<[Arc<Decoder>]>),
 }
 
 impl Matrices {
     pub fn values(&self, dtype: DType) -> Result<Tensor> {
-        let matrix = |decoder: &Decoder| decoder.values(dtype);
+        let matrix = |decoder: &Arc<Decoder>| decoder.values(dtype);
         let stack = |parts: Result<Vec<Tensor>>| Tensor::stack(parts?);
         match self {
             Self::One(decoder) => matrix(decoder),
@@ -62,6 +77,17 @@ impl Matrices {
 }
 
 impl QuantizedWeight {
+    /// The stored tensors, by name.
+    pub fn parts(&self) -> Tensors {
+        let name = &self.decoder().name;
+        self.parts.iter().map(|(suffix, part)| (part_name(name, suffix), part.clone())).collect()
+    }
+
+    /// The stored tensor with this suffix.
+    pub(super) fn part(&self, suffix: &str) -> Option<&Tensor> {
+        self.parts.iter().find(|(own, _)| *own == suffix).map(|(_, part)| part)
+    }
+
     pub fn code(&self) -> Code {
         self.decoder().code
     }
@@ -105,13 +131,12 @@ impl QuantizedWeight {
 
     /// Whether it is stored as AWQ and GPTQ do.
     pub fn has_qweight(&self) -> bool {
-        self.parts.keys().any(|name| name.ends_with(".qweight"))
+        self.part(".qweight").is_some()
     }
 
     /// Whether it is a part of a table, with the whole table's scale.
     fn is_table_part(&self) -> bool {
-        let mut modules = self.parts.keys().map(|name| module_of(name));
-        modules.next().is_some_and(|first| modules.any(|other| other != first))
+        self.part(TABLE_SCALE).is_some()
     }
 
     pub(super) fn has_global_scale(&self) -> bool {

@@ -19,8 +19,21 @@ pub struct CrcChecked {
     expected: u32,
     subject: String,
     deferred: AtomicBool,
-    /// The stretches hashed so far, by start: their end and CRC. Neighbours are merged.
-    hashed: Mutex<BTreeMap<u64, (u64, u32)>>,
+    hashed: Mutex<Hashed>,
+}
+
+#[derive(Default)]
+struct Hashed {
+    /// The stretches so far, by start: their end and CRC. Neighbours are merged.
+    stretches: BTreeMap<u64, (u64, u32)>,
+    /// The CRC of all. It takes the place of the stretches, as a run may read 500,000 such sources.
+    whole: Option<u32>,
+}
+
+impl Hashed {
+    fn gaps(&self, span: Range<u64>) -> Vec<Range<u64>> {
+        if self.whole.is_some() { Vec::new() } else { gaps(&self.stretches, span) }
+    }
 }
 
 impl CrcChecked {
@@ -41,7 +54,7 @@ impl CrcChecked {
         })
     }
 
-    fn hashed(&self) -> MutexGuard<'_, BTreeMap<u64, (u64, u32)>> {
+    fn hashed(&self) -> MutexGuard<'_, Hashed> {
         self.hashed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -51,19 +64,22 @@ impl CrcChecked {
             crc32fast::hash(&bytes[(part.start - offset) as usize..(part.end - offset) as usize])
         };
         // Hash outside the lock, and again inside only where another thread got there first.
-        let unseen = gaps(&self.hashed(), span.clone());
+        let unseen = self.hashed().gaps(span.clone());
         let early: Vec<_> = unseen.into_iter().map(|gap| (hash(&gap), gap)).collect();
         let mut hashed = self.hashed();
-        for gap in gaps(&hashed, span) {
+        for gap in hashed.gaps(span) {
             let crc = early.iter().find(|known| known.1 == gap).map_or_else(|| hash(&gap), |known| known.0);
-            insert(&mut hashed, gap, crc);
+            insert(&mut hashed.stretches, gap, crc);
+        }
+        if let Some(&(_, crc)) = hashed.stretches.get(&0).filter(|(end, _)| *end == self.size()) {
+            *hashed = Hashed { whole: Some(crc), ..Hashed::default() };
         }
         if self.deferred.load(Relaxed) { Ok(()) } else { self.verdict(&hashed) }
     }
 
-    fn verdict(&self, hashed: &BTreeMap<u64, (u64, u32)>) -> Result<()> {
-        match hashed.get(&0) {
-            Some(&(end, crc)) if end == self.size() && crc != self.expected => Err(Error::damaged(format!(
+    fn verdict(&self, hashed: &Hashed) -> Result<()> {
+        match hashed.whole {
+            Some(crc) if crc != self.expected => Err(Error::damaged(format!(
                 "{}: bad CRC in {}: stored {:08x}, computed {crc:08x}",
                 self.inner.name(),
                 self.subject,
@@ -131,9 +147,8 @@ impl ByteSource for CrcChecked {
     }
 
     fn is_partly_checked(&self) -> bool {
-        self.hashed()
-            .first_key_value()
-            .is_some_and(|(&start, &known)| (start, known) != (0, (self.size(), self.expected)))
+        let hashed = self.hashed();
+        !hashed.stretches.is_empty() || hashed.whole.is_some_and(|crc| crc != self.expected)
     }
 
     fn defer_checks(&self) {
@@ -142,10 +157,10 @@ impl ByteSource for CrcChecked {
 
     fn settle(&self) -> Result<()> {
         const STEP: u64 = 1 << 20;
-        if self.hashed().is_empty() {
-            return Ok(());
-        }
-        let unread = gaps(&self.hashed(), 0..self.size());
+        let unread = match &*self.hashed() {
+            Hashed { stretches, whole: None } if stretches.is_empty() => return Ok(()),
+            hashed => hashed.gaps(0..self.size()),
+        };
         if let (Some(first), Some(last)) = (unread.first(), unread.last()) {
             for offset in (first.start..last.end).step_by(STEP as usize) {
                 self.read_at(offset, &mut Scratch::new(STEP.min(last.end - offset) as usize))?;

@@ -44,7 +44,7 @@ impl Description<'_> {
                 };
                 inputs.extend([this.number(Arc::as_ptr(source).cast(), version), *offset]);
             }
-            this.list(&[node.dtype as usize, node.tile_bytes, inputs.len()]);
+            this.list(&[node.dtype as usize, node.tile_bytes as usize, inputs.len()]);
             this.words.extend(inputs);
             this.list(&node.shape);
             this.recipe(&node.recipe);

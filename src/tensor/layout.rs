@@ -104,7 +104,7 @@ impl Tensor {
         }
         match parts.len() {
             1 => Ok(first.clone()),
-            _ => Ok(Self::new(first.dtype(), shape, parts, Recipe::Concat { axis, ends })),
+            _ => Ok(Self::new(first.dtype(), shape, parts, Recipe::Concat { axis, ends: ends.into() })),
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod cast;
 mod chunks;
+mod compact;
 mod copy;
 mod crc;
 mod describe;
@@ -32,6 +33,8 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 pub use self::cast::{from_f32, to_f32};
+use self::compact::Inputs;
+pub use self::compact::shared_shape;
 pub use self::crc::{CrcChecked, crc_join};
 pub use self::describe::describe;
 pub use self::dtype::DType;
@@ -46,6 +49,7 @@ use crate::error::{Error, Result, ensure};
 
 /// A tile of this size stays in a core's cache between the read and the write.
 const CACHED_TILE: usize = 512 << 10;
+const LARGEST_TILE: usize = 1 << 31;
 
 /// A tensor that is computed on demand. Clones share the recipe.
 #[derive(Clone)]
@@ -53,9 +57,9 @@ pub struct Tensor(Arc<Node>);
 
 struct Node {
     dtype: DType,
-    shape: Vec<usize>,
-    tile_bytes: usize,
-    inputs: Vec<Tensor>,
+    shape: Arc<[usize]>,
+    tile_bytes: u32,
+    inputs: Inputs,
     recipe: Recipe,
 }
 
@@ -73,7 +77,7 @@ enum Recipe {
     /// Input `i` ends at `ends[i]`.
     Concat {
         axis: usize,
-        ends: Vec<usize>,
+        ends: Box<[usize]>,
     },
     /// One lattice for each input.
     Gather(Vec<Lattice>),
@@ -83,8 +87,8 @@ enum Recipe {
 
 impl Tensor {
     fn new(dtype: DType, shape: Vec<usize>, inputs: Vec<Tensor>, recipe: Recipe) -> Self {
-        let tile_bytes = inputs.iter().map(Tensor::tile_bytes).max().unwrap_or(CACHED_TILE);
-        Self(Arc::new(Node { dtype, shape, tile_bytes, inputs, recipe }))
+        let tile_bytes = inputs.iter().map(|input| input.0.tile_bytes).max().unwrap_or(CACHED_TILE as u32);
+        Self(Arc::new(Node { dtype, shape: shared_shape(&shape), tile_bytes, inputs: inputs.into(), recipe }))
     }
 
     /// A tensor whose regions `fill` computes. `inputs` must list every tensor that it reads.
@@ -141,7 +145,7 @@ impl Tensor {
 
     /// How many consecutive bytes to ask for at a time, memory permitting.
     pub fn tile_bytes(&self) -> usize {
-        self.0.tile_bytes
+        self.0.tile_bytes as usize
     }
 
     fn wants_large_tiles(&self) -> bool {
@@ -154,7 +158,7 @@ impl Tensor {
             self = Self::new(self.dtype(), self.shape().to_vec(), vec![self], Recipe::Reshape);
         }
         if let Some(node) = Arc::get_mut(&mut self.0) {
-            node.tile_bytes = tile_bytes;
+            node.tile_bytes = tile_bytes.min(LARGEST_TILE) as u32;
         }
         self
     }
@@ -185,9 +189,10 @@ impl Tensor {
             Recipe::Slice { start } => inputs[0].fill(&layout::shifted(region, start), out),
             Recipe::Reshape => self.fill_reshaped(region, out),
             Recipe::Concat { axis, ends } => self.fill_joined(*axis, ends, region, out),
-            Recipe::Gather(lattices) => {
-                lattices.iter().zip(inputs).try_for_each(|(lattice, input)| lattice.fill(input, region, out))
-            }
+            Recipe::Gather(lattices) => lattices
+                .iter()
+                .zip(inputs.iter())
+                .try_for_each(|(lattice, input)| lattice.fill(input, region, out)),
             Recipe::Computed(fill) => fill(region, out),
             Recipe::Joint(joint, output) => joint.fill_one(*output, region, out),
         }
@@ -258,7 +263,7 @@ pub fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<&'a Arc
                 found.push(source);
             }
         } else if seen.insert(Arc::as_ptr(node).cast()) {
-            waiting.extend(&node.inputs);
+            waiting.extend(node.inputs.iter());
         }
     }
     found

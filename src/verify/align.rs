@@ -46,7 +46,7 @@ impl Aligned {
             // A weight that an adapter was merged into is no longer what its scales give.
             let unchanged = a.checkpoint.tensors.get(name).is_some_and(|values| values.is(&weight.values));
             if unchanged && weight.describe() == other.describe() {
-                self.add_common_floats(&weight.parts, &other.parts);
+                self.add_common_floats(&weight.parts(), &other.parts());
             }
         }
         if is_first_part {

@@ -172,8 +172,8 @@ fn dequantize_alike(sources: &[Opening; 2], models: &mut [Model; 2]) -> Result<(
 /// Gives the names of the former.
 fn check_known_tensors(side: &'static str, model: &mut Model, report: &mut Report) -> Result<Vec<String>> {
     let Ok(Mapped { layout, .. }) = &model.mapped else { return Ok(Vec::new()) };
-    let kinds = layout.kinds();
-    let is_unknown = |name: &&String| !kinds.contains_key(*name) && layout.ignores(name).is_none();
+    let kinds = layout.kinds_in(&model.checkpoint.tensors);
+    let is_unknown = |name: &&String| !kinds.contains_key(name.as_str()) && layout.ignores(name).is_none();
     let unknown: Vec<String> = model.checkpoint.tensors.keys().filter(is_unknown).cloned().collect();
     drop(kinds);
     if !unknown.is_empty() {

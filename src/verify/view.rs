@@ -64,11 +64,14 @@ pub fn weights(model: &Model) -> Weights {
     let no_layout = Layout::default();
     let layout = model.mapped.as_ref().map_or(&no_layout, |mapped| &mapped.layout);
     let usual = model.weights();
-    let kinds = layout.kinds();
+    let kinds = layout.kinds_in(tensors);
     let as_named = |(name, tensor): (&String, &Tensor)| {
         let copy_of =
             layout.aliases_on(Side::Hf).find(|alias| alias.name == *name).map(|alias| alias.of.clone());
-        (name.clone(), open::Weight { tensor: tensor.clone(), kind: kinds.get(name).copied(), copy_of })
+        (
+            name.clone(),
+            open::Weight { tensor: tensor.clone(), kind: kinds.get(name.as_str()).copied(), copy_of },
+        )
     };
     let mut all = usual.unwrap_or_else(|_| {
         tensors.iter().filter(|(name, _)| layout.ignores(name).is_none()).map(as_named).collect()

@@ -117,8 +117,16 @@ impl<'a> WeightCheck<'a> {
     }
 
     /// A key that follows the forward pass, and puts `experts.2` before `experts.10`.
-    fn order(&self, name: &str) -> (Place, Vec<(Option<u64>, String)>) {
-        (self.place(name), name.split('.').map(|word| (word.parse().ok(), word.to_owned())).collect())
+    fn order(&self, name: &str) -> (Place, Vec<u8>) {
+        // Bytes that sort as a list of `(number, word)` would, in a tenth of the memory.
+        let mut key = Vec::new();
+        for word in name.split('.') {
+            let number = word.parse::<u64>().ok();
+            key.push(u8::from(number.is_some()));
+            key.extend(number.iter().flat_map(|number| number.to_be_bytes()));
+            key.extend(word.bytes().chain([0]));
+        }
+        (self.place(name), key)
     }
 
     /// Matrices that engines fuse may share one scale, which the largest value among them sets.

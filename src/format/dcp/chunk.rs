@@ -8,15 +8,16 @@ use std::sync::{Arc, OnceLock};
 use crate::error::{AddContext, Error, Result};
 use crate::format::files::Place;
 use crate::format::torch_save::{Loaded, View};
-use crate::tensor::{ByteSource, DType, Scratch, Tensor, checked_bytes};
+use crate::tensor::{ByteSource, DType, Scratch, Tensor, checked_bytes, shared_shape};
 
 /// The elements of a chunk, row-major.
 struct Chunk {
     key: Arc<str>,
     place: Place,
     dtype: DType,
-    shape: Vec<usize>,
-    view: OnceLock<Result<Box<View>>>,
+    shape: Arc<[usize]>,
+    /// Boxed, as most chunks of a run in parts are never opened.
+    view: OnceLock<Box<Result<View>>>,
     defers_checks: AtomicBool,
 }
 
@@ -25,16 +26,22 @@ pub fn tensor(key: Arc<str>, place: Place, dtype: DType, shape: Vec<usize>) -> R
     if checked_bytes(dtype, &shape)? as u64 > place.size() {
         return Err(Error::damaged(format!("a chunk of {dtype} {shape:?} is larger than its place on disk")));
     }
-    let chunk =
-        Chunk { key, place, dtype, shape: shape.clone(), view: OnceLock::new(), defers_checks: false.into() };
+    let chunk = Chunk {
+        key,
+        place,
+        dtype,
+        shape: shared_shape(&shape),
+        view: OnceLock::new(),
+        defers_checks: false.into(),
+    };
     Tensor::stored(Arc::new(chunk), 0, dtype, shape)
 }
 
 impl Chunk {
-    fn open(&self) -> Result<Box<View>> {
+    fn open(&self) -> Result<View> {
         let loaded = Loaded::open_archive(self.place.clone())?;
         let view = loaded.view(loaded.root(), &self.key)?;
-        if (view.tensor.dtype(), view.tensor.shape()) != (self.dtype, self.shape.as_slice()) {
+        if (view.tensor.dtype(), view.tensor.shape()) != (self.dtype, &*self.shape) {
             let (found, dtype, shape) = (&view.tensor, self.dtype, &self.shape);
             return Err(Error::damaged(format!("it is {found:?}, but .metadata says {dtype} {shape:?}"))
                 .hint("the files may come from different saves"));
@@ -42,11 +49,11 @@ impl Chunk {
         if self.defers_checks.load(Relaxed) {
             view.source.defer_checks();
         }
-        Ok(Box::new(view))
+        Ok(view)
     }
 
     fn opened(&self) -> Option<&dyn ByteSource> {
-        Some(self.view.get()?.as_ref().ok()?.source.as_ref())
+        Some(self.view.get()?.as_ref().as_ref().ok()?.source.as_ref())
     }
 }
 
@@ -62,8 +69,8 @@ impl ByteSource for Chunk {
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let subject =
             || format!("{}: the chunk of {} at byte {}", self.name(), self.key, self.place.range.start);
-        let view =
-            self.view.get_or_init(|| self.open().with_context(subject)).as_ref().map_err(Error::clone)?;
+        let opened: &Result<View> = self.view.get_or_init(|| Box::new(self.open().with_context(subject)));
+        let view = opened.as_ref().map_err(Error::clone)?;
         if view.contiguous {
             return view.source.read_at(view.offset + offset, out);
         }

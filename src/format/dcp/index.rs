@@ -25,7 +25,7 @@ pub struct Index<'a> {
     metadata: &'a Metadata,
     entries: BTreeMap<&'a str, Item<'a>>,
     /// The `_StorageInfo` of each item, by its key and the offsets of the chunk.
-    stored: HashMap<(&'a str, Vec<usize>), Item<'a>>,
+    stored: HashMap<(&'a str, Box<[usize]>), Item<'a>>,
     files: DataFiles<'a>,
     /// How many more chunks may be listed, which bounds the work that shared lists can cause.
     allowance: usize,
@@ -70,10 +70,10 @@ impl Metadata {
             entries.insert(key.name().ok_or_else(|| Error::damaged("a key is not a name"))?, entry);
         }
         let storage_data = root.field("storage_data", Item::entries)?;
-        let mut stored = HashMap::new();
+        let mut stored = HashMap::with_capacity(storage_data.len());
         for (index, info) in storage_data {
             let offsets = index.get("offset").and_then(Item::sizes).unwrap_or_default();
-            stored.insert((index.field("fqn", Item::name)?, offsets), info);
+            stored.insert((index.field("fqn", Item::name)?, offsets.as_slice().into()), info);
         }
         let (files, allowance) = (DataFiles::new(&self.dir), self.pickle.objects());
         Ok(Index { metadata: self, entries, stored, files, allowance })
@@ -112,7 +112,7 @@ impl<'a> Index<'a> {
     }
 
     fn place(&mut self, key: &'a str, offsets: Vec<usize>) -> Result<Place> {
-        let item = (key, offsets);
+        let item = (key, offsets.into());
         let info = self.stored.remove(&item).ok_or_else(|| {
             Error::damaged(format!("no file holds the chunk at {:?}, or it is listed twice", item.1))
         })?;
@@ -158,7 +158,7 @@ impl<'a> Index<'a> {
     /// Takes an entry whose content does not matter. Its file must still be whole.
     pub fn take_unread(&mut self, key: &'a str) -> Result<()> {
         self.entries.remove(key);
-        if self.stored.contains_key(&(key, Vec::new())) {
+        if self.stored.contains_key(&(key, Box::default())) {
             self.place(key, Vec::new()).with_context(|| format!("{}: {key}", self.metadata.name()))?;
         }
         Ok(())

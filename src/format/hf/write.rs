@@ -7,7 +7,6 @@ use super::{
     CONFIG, DIFFUSERS_INDEX, DIFFUSERS_SINGLE_FILE, INDEX, SINGLE_FILE, TRANSFORMER, is_in_pipeline,
 };
 use crate::checkpoint::{Checkpoint, module_of};
-use crate::config::Object;
 use crate::engine::{Plan, PlannedFile};
 use crate::format::{files, safetensors};
 use crate::tensor::Tensor;
@@ -28,15 +27,14 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
     if let [only] = shards.as_slice() {
         files.push(safetensors::plan_file(single_file, only.iter().copied()));
     } else {
-        let mut weight_map = Object::new();
-        for (number, shard) in (1..).zip(&shards) {
-            let path = shard_name(single_file, number, shards.len());
-            weight_map.extend(shard.iter().map(|(name, _)| (name.to_string(), path.as_str().into())));
-            files.push(safetensors::plan_file(&path, shard.iter().copied()));
-        }
-        let mut index = json!({"metadata": {"total_size": size(&tensors)}});
-        index["weight_map"] = weight_map.into();
-        files.push(PlannedFile::bytes(index_file, format!("{index:#}\n").into_bytes()));
+        let paths =
+            Vec::from_iter((1..=shards.len()).map(|number| shard_name(single_file, number, shards.len())));
+        let planned = paths
+            .iter()
+            .zip(&shards)
+            .map(|(path, shard)| safetensors::plan_file(path, shard.iter().copied()));
+        files.extend(planned);
+        files.push(PlannedFile::bytes(index_file, index(&paths, &shards)));
     }
     files.push(PlannedFile::bytes(CONFIG, checkpoint.config.bytes().to_vec()));
     if is_in_pipeline(checkpoint) {
@@ -44,6 +42,21 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
     }
     files.extend(files::copies("", &checkpoint.side_files));
     Plan { files }
+}
+
+/// The index of several shards. It is written as text, since a tree of JSON values takes three times the room.
+fn index(paths: &[String], shards: &[Vec<Named>]) -> Vec<u8> {
+    let total: u64 = shards.iter().map(|shard| size(shard)).sum();
+    let mut text =
+        format!("{{\n  \"metadata\": {{\n    \"total_size\": {total}\n  }},\n  \"weight_map\": {{");
+    let mut comma = "";
+    for (path, shard) in paths.iter().zip(shards) {
+        for (name, _) in shard {
+            text += &format!("{comma}\n    {}: \"{path}\"", json!(name));
+            comma = ",";
+        }
+    }
+    (text + "\n  }\n}\n").into_bytes()
 }
 
 /// A key that puts layer 2 before layer 10.

@@ -26,11 +26,13 @@ pub struct Pickle {
     elements: Vec<Value>,
     /// The characters of all strings.
     text: String,
+    /// Counting each of the tuples that share a node.
+    objects: usize,
     root: Value,
     end: u64,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 enum Value {
     #[default]
     None,
@@ -84,7 +86,7 @@ impl Pickle {
 
     /// How many objects it holds. A walk that visits many more has met shared ones too often.
     pub fn objects(&self) -> usize {
-        self.nodes.len()
+        self.objects
     }
 }
 

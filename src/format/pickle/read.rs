@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use ahash::AHashMap;
+
 use super::input::{Input, MOST_BYTES};
 use super::{Node, Pickle, Value, malformed, op, past_limit};
 use crate::error::{AddContext, Error, Result};
@@ -19,6 +21,10 @@ const FREE_OBJECTS: u64 = 1 << 20;
 const FREE_VALUES: u64 = 1 << 22;
 /// Python memoizes an object once, so the memo is no larger than their number.
 const SPARE_MEMO: u64 = 1 << 16;
+/// Equal tuples of up to this length share a node: a `.metadata` has the same sizes and offsets over and over.
+const SHORT_TUPLE: usize = 4;
+/// Beyond this many, the tuples seen so far are forgotten.
+const MOST_KNOWN_TUPLES: usize = 1 << 15;
 
 impl Pickle {
     /// Parses the pickle that starts `range` of the source.
@@ -29,6 +35,7 @@ impl Pickle {
             stack: Vec::new(),
             marks: Vec::new(),
             memo: Vec::new(),
+            tuples: AHashMap::new(),
             contained: 0,
         };
         if machine.input.byte()? != op::PROTO || !(2..=5).contains(&machine.input.byte()?) {
@@ -64,6 +71,8 @@ struct Machine<'a> {
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Value>,
+    /// The nodes of short tuples, by their length and their elements.
+    tuples: AHashMap<(usize, [Value; SHORT_TUPLE]), u32>,
     /// How many values went into containers.
     contained: u64,
 }
@@ -176,13 +185,19 @@ impl Machine<'_> {
         Ok(())
     }
 
-    fn node(&mut self, node: Node) -> Result<u32> {
-        let index = self.pickle.nodes.len();
-        if index as u64 >= FREE_OBJECTS + self.input.taken() / 4 {
-            return Err(past_limit(format!("{index} objects in {} bytes", self.input.taken())));
+    fn count_object(&mut self) -> Result<()> {
+        let objects = self.pickle.objects;
+        if objects as u64 >= FREE_OBJECTS + self.input.taken() / 4 {
+            return Err(past_limit(format!("{objects} objects in {} bytes", self.input.taken())));
         }
+        self.pickle.objects += 1;
+        Ok(())
+    }
+
+    fn node(&mut self, node: Node) -> Result<u32> {
+        self.count_object()?;
         self.pickle.nodes.push(node);
-        Ok(index as u32)
+        Ok(self.pickle.nodes.len() as u32 - 1)
     }
 
     fn push_node(&mut self, node: Node) -> Result<()> {
@@ -224,9 +239,22 @@ impl Machine<'_> {
 
     fn tuple(&mut self, from: usize) -> Result<()> {
         self.contain(from)?;
+        let elements = &self.stack[from..];
+        let padded = std::array::from_fn(|at| elements.get(at).copied().unwrap_or_default());
+        let key = (elements.len() <= SHORT_TUPLE).then_some((elements.len(), padded));
+        if let Some(&known) = key.and_then(|key| self.tuples.get(&key)) {
+            self.count_object()?;
+            self.stack.truncate(from);
+            return self.push(Value::Node(known));
+        }
         let start = self.pickle.elements.len();
         self.pickle.elements.extend(self.stack.drain(from..));
-        self.push_node(Node::Tuple(start..self.pickle.elements.len()))
+        let index = self.node(Node::Tuple(start..self.pickle.elements.len()))?;
+        if self.tuples.len() == MOST_KNOWN_TUPLES {
+            self.tuples.clear();
+        }
+        self.tuples.extend(key.map(|key| (key, index)));
+        self.push(Value::Node(index))
     }
 
     /// Moves the stack from `from` on into the container just below: a dict if they are `pairs`.
@@ -266,7 +294,7 @@ impl Machine<'_> {
     }
 
     fn put(&mut self, index: u64) -> Result<()> {
-        let objects = self.pickle.nodes.len() as u64;
+        let objects = self.pickle.objects as u64;
         if index >= objects + SPARE_MEMO {
             return Err(past_limit(format!("{index} memo entries for {objects} objects")));
         }

@@ -9,7 +9,6 @@
 //! | 1, 2 | one, with whole weights | a stretch of each group, whose parameters lie end to end |
 //! | 3 | one for each rank | an equal piece of each parameter, one after another |
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::rank_files::{self, number_between};
@@ -234,7 +233,7 @@ fn shapes_in(dict: Option<Item>) -> Result<Shapes> {
 }
 
 fn tensors_in(file: &Loaded, dict: Option<Item>) -> Result<Tensors> {
-    named(dict, |name, tensor| Ok(file.view(tensor, name)?.tensor)).map(BTreeMap::from_iter)
+    named(dict, |name, tensor| Ok(file.view(tensor, name)?.tensor)).map(Tensors::from_iter)
 }
 
 impl OptimizerFile {

@@ -49,7 +49,10 @@ impl Frame {
             bytes.extend(&header);
             match content {
                 Content::Bytes(content) => bytes.extend(content),
+                // Half of a rank's tensors are empty states, which need no span.
+                Content::Hole(0) => {}
                 Content::Hole(_) => {
+                    bytes.shrink_to_fit();
                     let crc_at = [at + local::CRC.at as u64, (directory.len() + central::CRC.at) as u64];
                     holes.push(Hole { lead: Arc::new(std::mem::take(&mut bytes)), crc_at });
                 }
@@ -64,6 +67,7 @@ impl Frame {
         directory.extend(end_records(entries, at, directory.len() as u64));
         let size = at + directory.len() as u64;
         bytes.extend(directory);
+        bytes.shrink_to_fit();
         Self { holes, tail: Arc::new(bytes), size }
     }
 
@@ -80,6 +84,7 @@ impl Frame {
     /// Appends the archive to a file, with a tensor, and what messages call it, for each hole.
     pub fn append_to(&self, file: &mut FileBuilder, tensors: impl IntoIterator<Item = (Arc<str>, Tensor)>) {
         let start = file.size();
+        let tensors = tensors.into_iter().filter(|(_, tensor)| tensor.bytes() > 0);
         for (hole, (name, tensor)) in self.holes.iter().zip(tensors) {
             file.bytes(hole.lead.clone());
             file.tensor(name, tensor, Some(hole.crc_at.map(|at| start + at)));

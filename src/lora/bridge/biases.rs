@@ -17,7 +17,8 @@ pub fn split(tensors: &Tensors, layout: &Layout) -> (Tensors, Tensors) {
     let rules = layout.rules.iter().filter(|rule| rule.role == Role::RouterBias);
     let slots = rules.flat_map(|rule| &rule.sharded).flat_map(|form| &form.slots);
     let keys: BTreeSet<String> = slots.flat_map(|slot| slot.names()).collect();
-    tensors.clone().into_iter().partition(|(key, _)| keys.contains(key))
+    let mut rest = tensors.clone();
+    (rest.take_if(|key| keys.contains(key)), rest)
 }
 
 /// Those that are not the base's, for [`Adapter::beside`]. `routers` are the weights that have factors.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::form::{ExpertForm, Matrix};
 use crate::checkpoint::Tensors;
+use crate::context;
 use crate::error::{Result, bail, ensure};
 use crate::lora::config::Version;
 use crate::lora::delta::{Delta, Placed};
@@ -181,12 +182,24 @@ impl ExpertWeight {
     }
 }
 
-/// The same tensor, read whole and then from memory: for a factor whose parts lie scattered.
-fn from_memory(tensor: Tensor) -> Tensor {
-    let (copy, input) = (Held::new(), tensor.clone());
-    Tensor::computed(tensor.dtype(), tensor.shape().to_vec(), vec![tensor], move |region, out| {
-        let load = || Tensor::from_bytes(input.dtype(), input.shape().to_vec(), input.to_bytes()?);
-        copy.get(load)?.fill(region, out)
+/// The same stack of experts' factors, for one whose experts lie scattered. It is read in groups of experts,
+/// and then from memory. Each group costs a read of all, so they are as large as the memory budget allows.
+fn from_memory(stack: Tensor) -> Tensor {
+    let (input, experts) = (stack.clone(), stack.shape()[0]);
+    // A thread has a group of each of a layer's two stacks in hand, and its tiles need the other half.
+    let room = context::budget() / rayon::current_num_threads() / 4;
+    let per_group = experts.div_ceil(stack.bytes().div_ceil(room.max(1)).max(1)).max(1);
+    let groups = Vec::from_iter((0..experts.div_ceil(per_group)).map(|_| Held::new()));
+    Tensor::computed(stack.dtype(), stack.shape().to_vec(), vec![stack], move |region, out| {
+        for (expert, out) in region.range(0).zip(out.chunks_mut(out.len() / region.shape[0])) {
+            let (group, place) = (expert / per_group, expert % per_group);
+            let load = || {
+                let part = input.slice(0, group * per_group..experts.min((group + 1) * per_group))?;
+                Tensor::from_bytes(part.dtype(), part.shape().to_vec(), part.to_bytes()?)
+            };
+            groups[group].get(load)?.fill(&region.clone().with(0, place..place + 1), out)?;
+        }
+        Ok(())
     })
     .with_tile_bytes(TILE_BYTES)
 }

@@ -143,7 +143,7 @@ fn check_weight(fields: &mut Fields, weight: &QuantizedWeight) -> Result<()> {
     fields.check_consistency();
     check_scales(fields, weight);
 
-    let zero_points = weight.parts.get(&format!("{}_zero_point", fields.weight));
+    let zero_points = weight.part("_zero_point");
     match zero_points {
         Some(points) if arguments["symmetric"] != false && !are_zero(points, decoder.zero_code())? => {
             fields.differs("with zero points", "symmetric");
@@ -187,7 +187,7 @@ fn check_scales(fields: &mut Fields, weight: &QuantizedWeight) {
         let stored = if has_global_scale { "with a global scale" } else { "without a global scale" };
         fields.differs(stored, "strategy");
     }
-    if weight.parts.contains_key(&format!("{}_scale_inv", fields.weight)) {
+    if weight.part("_scale_inv").is_some() {
         let fault = "stored with a weight_scale_inv, but compressed-tensors reads weight_scale";
         fields.faults.add(fields.weight, fault);
     }

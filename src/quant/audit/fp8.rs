@@ -46,9 +46,9 @@ pub fn check(quantization: &Quantization, faults: &mut Faults) {
             if block["weight_block_size"].is_null() && weight.scale_shape() != [1, 1] {
                 differs(&format!("as {}", weight.describe()), "weight_block_size");
             }
-            let usual = format!("{name}_scale_inv");
-            let names = [quantization.loaders.part_name(usual.clone()), usual];
-            if !block["weight_block_size"].is_null() && !names.iter().any(|it| weight.parts.contains_key(it))
+            let has_own_name =
+                || weight.parts().contains_key(&quantization.loaders.part_name(format!("{name}_scale_inv")));
+            if !block["weight_block_size"].is_null() && weight.part("_scale_inv").is_none() && !has_own_name()
             {
                 differs("without the weight_scale_inv that blocks have", "weight_block_size");
             }

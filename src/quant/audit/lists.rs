@@ -26,7 +26,7 @@ pub enum Module {
 }
 
 /// By the names of their weights. A tied head is among them, though it has no tensor.
-pub type Modules = BTreeMap<String, Module>;
+pub type Modules<'a> = BTreeMap<&'a str, Module>;
 
 /// The class by which compressed-tensors' targets may name the module of a weight.
 pub fn class_of(weight: &str, modules: &Modules) -> &'static str {
@@ -100,7 +100,7 @@ pub fn check(quantization: &Quantization, modules: &Modules, faults: &mut Faults
                 faults.add(name, fault);
             }
         }
-        for (name, module) in modules.iter().filter(|(name, _)| !quantization.weights.contains_key(*name)) {
+        for (name, module) in modules.iter().filter(|(name, _)| !quantization.weights.contains_key(**name)) {
             let is_expected = match module {
                 _ if only_experts => *module == Module::Linear && loaders.experts_of(name).is_some(),
                 Module::Linear | Module::Keys => true,

@@ -2,7 +2,7 @@
 
 use super::Faults;
 use crate::error::Result;
-use crate::quant::Quantization;
+use crate::quant::{Quantization, QuantizedWeight};
 
 /// Scales that are not what the declaration says, or that no loader can divide by.
 pub fn scale_faults(quantization: &Quantization) -> Result<Vec<String>> {
@@ -16,11 +16,11 @@ pub fn scale_faults(quantization: &Quantization) -> Result<Vec<String>> {
         }
     }
     if quantization.declaration.block["scale_fmt"] == "ue8m0" {
-        let parts = quantization.weights.values().flat_map(|weight| &weight.parts);
+        let parts = quantization.weights.values().flat_map(QuantizedWeight::parts);
         for (name, scales) in parts.filter(|(name, it)| is_scale(name) && it.dtype().is_float()) {
             let has_fraction = |value: &f32| value.to_bits() << 9 != 0 && value.is_normal();
             if scales.to_f32()?.iter().any(has_fraction) {
-                faults.add(name, "not powers of two, but quantization_config has scale_fmt = \"ue8m0\"");
+                faults.add(&name, "not powers of two, but quantization_config has scale_fmt = \"ue8m0\"");
             }
         }
     }

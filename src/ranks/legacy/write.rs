@@ -32,14 +32,13 @@ pub fn plan(spread: &Spread, sharded: &Tensors, mut args: Object, extra: &Tensor
     let mut marks = spread.parameters.iter().flat_map(|(_, parameter)| parameter.marks());
     let has_experts = marks.any(|mark| matches!(mark, Mark::Ep | Mark::Etp));
     let grid = ParallelSizes { tp, pp, ep, etp: if has_experts { etp } else { tp } }.check()?;
-    let mut ranks = Vec::new();
-    for position in grid.positions() {
+    let rank = |position| {
         let chunk = |virtual_stage| {
             let view = spread.rank(position_of(ParallelSizes { etp, ..grid }, position, virtual_stage))?;
             Ok(StateDict { tensors: view.load(sharded)?, objects: view.extra_states })
         };
-        ranks.push(Rank { position, chunks: (0..spread.virtual_stages).map(chunk).collect::<Result<_>>()? });
-    }
+        Ok(Rank { position, chunks: (0..spread.virtual_stages).map(chunk).collect::<Result<_>>()? })
+    };
     let embedding = sharded.iter().rfind(|(key, _)| key.ends_with(EMBEDDING));
     if let Some(&rows) = embedding.and_then(|(_, tensor)| tensor.shape().first()) {
         args.insert("padded_vocab_size".into(), spread.sizes.padded_vocab(rows).into());
@@ -47,5 +46,5 @@ pub fn plan(spread: &Spread, sharded: &Tensors, mut args: Object, extra: &Tensor
     args.insert("expert_tensor_parallel_size".into(), grid.etp.into());
     let virtual_stages = Some(spread.virtual_stages).filter(|count| *count > 1);
     args.insert("virtual_pipeline_model_parallel_size".into(), virtual_stages.into());
-    Ok(legacy::plan(grid, &ranks, &args, extra))
+    legacy::plan(grid, grid.positions().into_iter().map(rank), &args, extra)
 }

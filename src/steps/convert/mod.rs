@@ -68,8 +68,9 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
 
 /// The tensors that a layout has a place for, and the rest.
 fn known_and_others(layout: &Layout, tensors: &Tensors) -> (Tensors, Tensors) {
-    let kinds = layout.kinds();
-    tensors.clone().into_iter().partition(|(name, _)| kinds.contains_key(name))
+    let (kinds, mut known) = (layout.kinds_in(tensors), tensors.clone());
+    let others = known.take_if(|name| !kinds.contains_key(name));
+    (known, others)
 }
 
 /// The names and dtypes that a later export restores. They are the origin's: a norm that Megatron widened
@@ -79,9 +80,10 @@ fn inventory(model: &Model, dtype: Option<DType>) -> Tensors {
     let Some(origin) = model.origin.as_ref().filter(|origin| !origin.inventory.is_empty()) else {
         return ours.clone();
     };
-    let entry = |(name, original): (&String, &Tensor)| {
-        let recast = ours.get(name).filter(|_| dtype.is_some());
-        (name.clone(), recast.unwrap_or(original).clone())
-    };
+    if dtype.is_none() {
+        return origin.inventory.clone();
+    }
+    let entry =
+        |(name, original): (&String, &Tensor)| (name.clone(), ours.get(name).unwrap_or(original).clone());
     origin.inventory.iter().map(entry).collect()
 }

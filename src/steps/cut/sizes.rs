@@ -176,7 +176,8 @@ fn resize(
                 .extend(was.names().skip(is.count()).filter(|name| tensors.remove(name).is_some()));
             for name in is.names().filter(|_| was.shape() != is.shape() || old.role == Role::Indices) {
                 let tensor = tensors.get(&name).with_context(|| format!("the model has no {name}"))?;
-                tensors.insert(name.clone(), fit(old, tensor, &is.shape()).context(&name)?);
+                let fitted = fit(old, tensor, &is.shape()).context(&name)?;
+                tensors.insert(name.clone(), fitted);
                 report.changed.insert(name);
             }
         }

@@ -26,7 +26,7 @@ pub fn merge_adapters(
     let unstored: Vec<&String> =
         base.tensors.keys().filter(|name| !model.checkpoint.tensors.contains_key(*name)).collect();
     let adapted = adapt(model, &base, adapters)?;
-    let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds()).unwrap_or_default();
+    let kinds = model.mapped.as_ref().map(|mapped| mapped.layout.kinds_in(&base.tensors)).unwrap_or_default();
     let dtype_of = |name: &str| if is_router_bias(name, kinds.get(name)) { Some(DType::F32) } else { dtype };
     let Merged { checkpoint, changed, untied } = adapted.merged(dtype_of)?;
     report.changed = changed;
@@ -86,7 +86,8 @@ fn refresh_mtp_copies(model: &mut Model, changed: &mut BTreeSet<String>) {
     for copy in model.mapped.iter().flat_map(|mapped| mapped.layout.aliases_on(Side::Hf)) {
         let is_stale = copy.section == Section::Mtp && changed.contains(&copy.of);
         if is_stale && tensors.contains_key(&copy.name) {
-            tensors.insert(copy.name.clone(), tensors[&copy.of].clone());
+            let original = tensors[&copy.of].clone();
+            tensors.insert(copy.name.clone(), original);
             changed.insert(copy.name.clone());
         }
     }

@@ -1,11 +1,12 @@
 //! How much of an adapter's change is left after the weights are rounded, or quantized again.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
 
 use super::Report;
-use crate::checkpoint::{Checkpoint, Tensors};
+use crate::checkpoint::{Checkpoint, Tensors, module_of};
 use crate::error::Result;
 use crate::lora::Adapted;
 use crate::open::Model;
@@ -45,9 +46,15 @@ pub fn requantization(
     let Some(quantization) = model.quantization.as_ref().filter(|_| !report.exact.is_empty()) else {
         return Ok(None);
     };
-    let after = quant::dequantize(written.clone(), Some(DType::F32))?.checkpoint.tensors;
+    let names = Vec::from_iter(spread(report.exact.keys().collect(), SAMPLED_TENSORS));
+    // A weight's parts lie in its module.
+    let modules: BTreeSet<&str> = names.iter().map(|name| module_of(name)).collect();
+    let parts = written.tensors.iter().filter(|(name, _)| modules.contains(module_of(name)));
+    let tensors = parts.map(|(name, part)| (name.clone(), part.clone())).collect();
+    let after =
+        quant::dequantize(Checkpoint { tensors, ..written.clone() }, Some(DType::F32))?.checkpoint.tensors;
     let mut changes = Vec::new();
-    for name in spread(report.exact.keys().collect(), SAMPLED_TENSORS) {
+    for name in names {
         let weight = &quantization.weights[name];
         let wanted = [weight.values.clone(), report.exact[name].clone()];
         changes.push(Change { wanted, written: [weight.decode(DType::F32)?, after[name].clone()] });

@@ -227,7 +227,7 @@ impl Merge<'_> {
         let unread: Vec<&str> =
             stated.into_iter().filter(|name| !method.reads(name) && *name != "int8_mask").collect();
         let filters: BTreeSet<&str> = self.recipe.all_parameters().flat_map(Parameters::filters).collect();
-        let names = || self.weights.values().take(1).chain([tensors]).flat_map(Tensors::keys);
+        let names = || self.weights.values().take(1).chain([tensors]).flat_map(|all| all.keys());
         let unmet: Vec<&str> =
             filters.into_iter().filter(|filter| !names().any(|name| name.contains(filter))).collect();
         let unread = (!unread.is_empty()).then(|| format!("{method} does not read {}", some_of(unread)));

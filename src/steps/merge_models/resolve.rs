@@ -54,7 +54,7 @@ impl Place<'_> {
         if method == Method::Slerp {
             sources.sort_by_key(|index| Some(*index) != self.base);
         }
-        let (mut terms, mut ranks) = (Vec::new(), Vec::new());
+        let (mut terms, mut ranks) = (Vec::with_capacity(sources.len()), Vec::new());
         for (vector, &source) in sources.iter().enumerate() {
             let factor = ["weight", "scale"].into_iter().find(|name| method.reads(name));
             let weight = factor.map_or(Ok(1.0), |name| self.get(name, Some(source)))? as f32;

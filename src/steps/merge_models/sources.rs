@@ -102,7 +102,7 @@ pub fn weights_of(model: &Model, like: &Model, forms: FormChoice) -> Result<Tens
     let is_kin = family.name() == wanted.family.name();
     let names = if is_kin { &family.expand(&model.checkpoint.config, &setting)? } else { own };
     let mut tensors = own.restate(&model.checkpoint.tensors, names, forms)?;
-    tensors.retain(|name, _| own.ignores(name) != Some(Section::Language));
+    tensors.take_if(|name| own.ignores(name) == Some(Section::Language));
     for alias in names.aliases_on(Side::Hf) {
         if let Some(original) = tensors.get(&alias.of).cloned() {
             tensors.entry(alias.name.clone()).or_insert(original);

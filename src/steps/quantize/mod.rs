@@ -218,11 +218,10 @@ fn encodings(selection: &Selection, shares: bool) -> Result<BTreeMap<String, Enc
 
 /// Checks that the tensors which the mapping knows are the whole model, and lists the others.
 fn check_known(layout: &Layout, tensors: &Tensors) -> Result<Vec<String>> {
-    let (kinds, mut known) = (layout.kinds(), tensors.clone());
-    let unknown = known.extract_if(.., |name, _| !kinds.contains_key(name) && layout.ignores(name).is_none());
-    let unknown = unknown.map(|(name, _)| name).collect();
+    let (kinds, mut known) = (layout.kinds_in(tensors), tensors.clone());
+    let unknown = known.take_if(|name| !kinds.contains_key(name) && layout.ignores(name).is_none());
     layout.check(Side::Hf, &known)?;
-    Ok(unknown)
+    Ok(unknown.into_keys().collect())
 }
 
 fn check_not_empty(selection: &Selection, options: &QuantizeOptions, model_type: &str) -> Result<()> {

@@ -128,7 +128,8 @@ fn scheme_of(quantization: &Quantization, notes: &mut Vec<String>) -> Result<Sch
         scheme.container = Container::CompressedTensors;
     }
     // slime states a weight's shape in I32, and compressed-tensors in I64. Each has its own grid.
-    let mut parts = quantization.declared_weights().take(1).flat_map(|(_, weight)| weight.parts.values());
+    let mut parts =
+        quantization.declared_weights().take(1).flat_map(|(_, weight)| weight.parts().into_values());
     let is_slimes = is_written && parts.all(|part| part.dtype() != DType::I64);
     if let Codec::Int4(int4) = scheme.codec
         && quantization.method().is_none()

@@ -1,15 +1,12 @@
 //! A model as every transform takes and returns it.
 
-use std::collections::BTreeMap;
+mod tensors;
 
+pub use self::tensors::Tensors;
 use crate::config::Config;
-use crate::tensor::Tensor;
 
 /// The most ranks that a checkpoint is read or written for, and so the largest parallel size.
 pub const MAX_RANKS: usize = 1 << 16;
-
-/// Lazy tensors by name.
-pub type Tensors = BTreeMap<String, Tensor>;
 
 /// Tensors under their Hugging Face names, the config, and the files that travel with them.
 #[derive(Clone, Debug)]
