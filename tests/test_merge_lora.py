@@ -273,6 +273,16 @@ def test_early_layout_of_fused_experts(width, parameters, version, tmp_path):
         )
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_factors_of_fused_experts_in_groups(family, tmp_path):
+    """A small budget holds the factors of only some of the five experts at a time."""
+    base, adapter = tiny(family, num_experts=5), tmp_path / "adapter"
+    expected = read_hf(check_merge(base, adapter, train(base, adapter, **EXPERTS), tmp_path))
+    for budget in (1, 8000, 16000):
+        out = merge(base, adapter, tmp_path / str(budget), "--threads=1", f"--max-memory={budget}")
+        assert_same(read_hf(out), expected)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe"])
 def test_adapter_with_a_pair_for_each_expert(family, tmp_path):
     def one_by_one(tensors):

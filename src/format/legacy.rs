@@ -1,8 +1,9 @@
 //! Megatron's `--ckpt-format torch`: one `torch.save` file for each rank, under the names that the
 //! rank's modules have in memory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Saved;
 use super::files::{FileBuilder, copies, names_in, read_each};
@@ -215,6 +216,13 @@ pub fn plan(
     extra: &Tensors,
 ) -> Result<Plan> {
     let no_state = Tensor::zeros(DType::U8, vec![0]);
+    // Each rank numbers its layers and experts from 0, so most names recur.
+    let mut names = HashSet::<Arc<str>>::new();
+    let mut shared = |name: &str| {
+        let shared = names.get(name).cloned().unwrap_or_else(|| name.into());
+        names.insert(shared.clone());
+        shared
+    };
     let mut files = Vec::new();
     for rank in ranks {
         let Rank { position, chunks } = rank?;
@@ -227,7 +235,7 @@ pub fn plan(
                     // Megatron's own output layer has None where Transformer Engine has no bytes.
                     w.dict(entries, |w, (key, tensor)| match key.ends_with("output_layer._extra_state") {
                         true => w.text(key).none(),
-                        false => saver.tensor(w.text(key), key, tensor),
+                        false => saver.tensor(w.text(key), shared(key), tensor),
                     });
                 }
                 write_common(w, args)

@@ -178,7 +178,9 @@ impl ByteSource for Hollow {
 fn members_and_offsets_beyond_four_gigabytes_use_zip64() {
     let tensors = [("a", Tensor::zeros(DType::BF16, vec![3, 1 << 30])), ("b", counting(DType::F32, &[5]))];
     let mut file = FileBuilder::new("large.pt");
-    torch_save::save(&mut file, |w, saver| w.dict(&tensors, |w, (key, t)| saver.tensor(w.text(key), key, t)));
+    torch_save::save(&mut file, |w, saver| {
+        w.dict(&tensors, |w, (key, t)| saver.tensor(w.text(key), &key[..], t))
+    });
     let size = file.size();
     let read = torch_save::read_state_dict(Arc::new(Hollow(file.finish(), size))).unwrap();
     assert_eq!((read["a"].bytes(), read["b"].shape()), (6 << 30, &[5][..]));

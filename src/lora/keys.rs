@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::vocabulary::same_values;
 use crate::checkpoint::Tensors;
 use crate::error::{AddContext, Result, bail, ensure};
-use crate::tensor::Tensor;
+use crate::tensor::{Region, Tensor};
 
 /// Every key starts with this.
 pub const ROOT: &str = "base_model.model.";
@@ -94,10 +94,21 @@ impl Pair {
 
     /// Whether either factor is all zeros.
     pub fn is_zero(&self) -> Result<bool> {
-        let is_zero =
-            |factor: &Tensor| factor.to_f32().map(|values| values.iter().all(|&value| value == 0.0));
         Ok(is_zero(&self.b)? || is_zero(&self.a)?)
     }
+}
+
+/// Reads a batch at a time, as the factor of a layer's experts can have 40 million values.
+fn is_zero(factor: &Tensor) -> Result<bool> {
+    const BATCH: usize = 1 << 16;
+    for first in (0..factor.elements()).step_by(BATCH) {
+        for region in Region::covering(factor.shape(), first..factor.elements().min(first + BATCH)) {
+            if factor.crop(&region)?.to_f32()?.iter().any(|&value| value != 0.0) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
 }
 
 /// A parameter that was saved whole.

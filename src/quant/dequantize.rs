@@ -52,6 +52,7 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
 
     let mut found = joint_blocks::take_all(&mut tensors, &declared, &config)?;
     let forms: Vec<_> = tensors.keys().filter_map(|name| Form::of(name, &tensors, &declared)).collect();
+    found.reserve_exact(forms.len());
     for (name, form) in forms {
         let weight = take_weight(&name, form, &declared, &mut tensors)?;
         if tensors.contains_key(&name) {
@@ -72,11 +73,12 @@ pub fn dequantize(checkpoint: Checkpoint, dtype: Option<DType>) -> Result<Dequan
         tensors.values().filter(|tensor| tensor.dtype().is_float()).max_by_key(|tensor| tensor.elements());
     let dtype = dtype.or(largest.map(Tensor::dtype)).unwrap_or(DType::BF16);
     let plain = tensors.keys().cloned().collect();
-    let decoded = |(name, Found { scheme, parts, matrices })| {
-        Ok((name, QuantizedWeight { scheme, parts, values: matrices.values(dtype)?, matrices }))
-    };
+    let mut weights = Vec::with_capacity(found.len());
+    for (name, Found { scheme, parts, matrices }) in found {
+        weights.push((name, QuantizedWeight { scheme, parts, values: matrices.values(dtype)?, matrices }));
+    }
     // Maps that are built in one go have full nodes, and take half the room.
-    let weights: BTreeMap<String, _> = found.into_iter().map(decoded).collect::<Result<_>>()?;
+    let weights = BTreeMap::from_iter(weights);
     let values = weights.iter().map(|(name, weight)| (name.clone(), weight.values.clone()));
     let tensors = tensors.into_iter().chain(values).collect();
     let loaders = Loaders::new(None, &config)?;

@@ -72,7 +72,7 @@ impl Tensor {
                 let (length, left) = (inputs[part].shape()[*axis] * inner, ends[part] * inner - along);
                 (&inputs[part], ((outer + 1) * length - left, left))
             }
-            Recipe::Gather(lattices) => lattices.iter().zip(inputs).find_map(|(lattice, input)| {
+            Recipe::Gather(lattices) => lattices.iter().zip(inputs.iter()).find_map(|(lattice, input)| {
                 Some((input, lattice.strided(input.shape(), shape).source_of(element)?))
             })?,
         };

@@ -18,6 +18,8 @@ use crate::tensor::{BLOCK, DType, Region, Tensor};
 const FILE_BYTES: u64 = 256 << 20;
 /// A file no larger than this still takes a chunk that would fill one by itself.
 const NEARLY_EMPTY: u64 = 1 << 20;
+/// A little more than a chunk or an object takes in `.metadata`.
+const ITEM_BYTES: usize = 160;
 const CLASSES: &str = "torch.distributed.checkpoint.metadata";
 
 /// A global tensor, and how it is cut.
@@ -155,9 +157,11 @@ fn metadata<'a>(
     stored: impl Iterator<Item = Stored<'a>>,
     files: &[DataFile],
 ) -> Vec<u8> {
+    let items = objects.len() + tensors.iter().map(|tensor| tensor.chunks.len()).sum::<usize>();
     let tensors = tensors.iter().map(|tensor| (&tensor.key, Some(tensor)));
     let entries = tensors.chain(objects.iter().map(|key| (key, None)));
     let mut writer = Writer::new(2);
+    writer.reserve(items * ITEM_BYTES);
     writer.object(CLASSES, "Metadata", |w| {
         w.text("state_dict_metadata").dict(entries, |w, (key, tensor)| match tensor {
             Some(tensor) => tensor_entry(w.text(key), tensor),

@@ -46,9 +46,12 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
 
 /// The index of several shards. It is written as text, since a tree of JSON values takes three times the room.
 fn index(paths: &[String], shards: &[Vec<Named>]) -> Vec<u8> {
+    const END: &str = "\n  }\n}\n";
     let total: u64 = shards.iter().map(|shard| size(shard)).sum();
     let mut text =
         format!("{{\n  \"metadata\": {{\n    \"total_size\": {total}\n  }},\n  \"weight_map\": {{");
+    let line_bytes = |(name, _): &Named| name.len() + paths[0].len() + ",\n    \"\": \"\"".len();
+    text.reserve(shards.iter().flatten().map(line_bytes).sum::<usize>() + END.len());
     let mut comma = "";
     for (path, shard) in paths.iter().zip(shards) {
         for (name, _) in shard {
@@ -56,15 +59,14 @@ fn index(paths: &[String], shards: &[Vec<Named>]) -> Vec<u8> {
             comma = ",";
         }
     }
-    (text + "\n  }\n}\n").into_bytes()
+    (text + END).into_bytes()
 }
 
 /// A key that puts layer 2 before layer 10.
 fn natural_order(name: &str) -> String {
     let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit());
-    name.split('.')
-        .map(|word| if is_number(word) { format!("{word:0>9} ") } else { format!("{word} ") })
-        .collect()
+    let padded = |word| if is_number(word) { format!("{word:0>9} ") } else { format!("{word} ") };
+    Vec::from_iter(name.split('.').map(padded)).concat()
 }
 
 fn size(tensors: &[Named]) -> u64 {

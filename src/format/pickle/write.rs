@@ -21,6 +21,11 @@ impl Writer {
         Self { bytes: vec![op::PROTO, protocol], memo: AHashMap::new() }
     }
 
+    /// Makes room for so many more bytes, since growing to a large size leaves its earlier copies resident.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes);
+    }
+
     pub fn finish(mut self) -> Vec<u8> {
         self.bytes.push(op::STOP);
         self.bytes

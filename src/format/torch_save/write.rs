@@ -18,7 +18,12 @@ pub struct Saver {
 
 impl Saver {
     /// Writes a tensor that has a storage of its own.
-    pub fn tensor<'w>(&mut self, w: &'w mut Writer, name: &str, tensor: &Tensor) -> &'w mut Writer {
+    pub fn tensor<'w>(
+        &mut self,
+        w: &'w mut Writer,
+        name: impl Into<Arc<str>>,
+        tensor: &Tensor,
+    ) -> &'w mut Writer {
         let storage = self.tensors.len();
         self.tensors.push((name.into(), tensor.clone()));
         write_tensor(w, storage, tensor.dtype(), tensor.shape())

@@ -19,6 +19,9 @@ use crate::tensor::Tensor;
 /// The first release of PEFT whose factors of stacked experts multiply to `[out, in]` for every model.
 const SETTLED_LAYOUT: [u32; 3] = [0, 19, 1];
 
+/// The bytes of factors that are held together. More would save little beside reading the weights.
+const LARGEST_GROUP: usize = 16 << 20;
+
 /// A `peft_version` that stands for that layout.
 pub fn settled_version() -> String {
     SETTLED_LAYOUT.map(|number| number.to_string()).join(".")
@@ -187,8 +190,8 @@ impl ExpertWeight {
 fn from_memory(stack: Tensor) -> Tensor {
     let (input, experts) = (stack.clone(), stack.shape()[0]);
     // A thread has a group of each of a layer's two stacks in hand, and its tiles need the other half.
-    let room = context::budget() / rayon::current_num_threads() / 4;
-    let per_group = experts.div_ceil(stack.bytes().div_ceil(room.max(1)).max(1)).max(1);
+    let room = (context::budget() / rayon::current_num_threads() / 4).clamp(1, LARGEST_GROUP);
+    let per_group = experts.div_ceil(stack.bytes().div_ceil(room).max(1)).max(1);
     let groups = Vec::from_iter((0..experts.div_ceil(per_group)).map(|_| Held::new()));
     Tensor::computed(stack.dtype(), stack.shape().to_vec(), vec![stack], move |region, out| {
         for (expert, out) in region.range(0).zip(out.chunks_mut(out.len() / region.shape[0])) {

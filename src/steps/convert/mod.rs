@@ -49,6 +49,8 @@ pub fn shard(mut model: Model, request: &Request, dtype: Option<DType>) -> Resul
     let (kept, left_out) = known_and_others(&layout, &model.checkpoint.tensors);
     changes.notes.extend(notes::all(&model, request, &setting, &layout, &left_out)?);
 
+    // What follows needs the memory that this takes.
+    model.quantization = None;
     layout.check(Side::Hf, &kept)?;
     let origin_folder = if request.format == Format::Paddle { "" } else { origin::FOLDER };
     let mut tensors = layout.to_sharded(&guard_copies(&layout, Side::Hf, &kept)?)?;

@@ -68,7 +68,7 @@ impl Place<'_> {
             vectors: Vectors {
                 name: self.name.into(),
                 base: subtracted.map(tensor),
-                models: sources.into_iter().map(tensor).collect(),
+                models: sources.iter().copied().map(tensor).collect(),
                 by_rows: self.is_on("filter_wise")? || (is_mergekit && choice == Some(Choice::ByRank)),
             },
             combination: self.combination(terms.iter().map(|term| term.weight).sum())?,
