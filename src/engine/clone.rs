@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use rustix::fs::{copy_file_range, statfs};
+use rustix::fs::{StatFs, copy_file_range, statfs};
 
 use super::output::{FileSystem, OutputFile};
 use super::pieces::Pieces;
@@ -44,12 +44,15 @@ pub(super) fn clone_blocks(pieces: &Pieces, piece: usize, file: &OutputFile) -> 
     Ok(shared)
 }
 
+/// The file system of a folder that need not exist yet, if that can share blocks.
+pub(super) fn sharing_file_system(folder: &Path) -> Option<StatFs> {
+    let here = folder.ancestors().find_map(|folder| statfs(folder).ok())?;
+    FileSystem::of(&here).shares_blocks().then_some(here)
+}
+
 /// How many bytes of these pieces should take no room in `folder`.
 pub(super) fn cloned_bytes(pieces: &Pieces, some: impl Iterator<Item = usize>, folder: &Path) -> u64 {
-    let Some(here) = folder.ancestors().find_map(|folder| statfs(folder).ok()) else { return 0 };
-    if !FileSystem::of(&here).shares_blocks() {
-        return 0;
-    }
+    let Some(here) = sharing_file_system(folder) else { return 0 };
     let is_here = |path: &Path| {
         statfs(path).is_ok_and(|there| (there.f_type, there.f_blocks) == (here.f_type, here.f_blocks))
     };

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indicatif::DecimalBytes;
 use rayon::prelude::*;
 
-use super::clone::cloned_bytes;
+use super::clone::{cloned_bytes, sharing_file_system};
 use super::finish::finish;
 use super::identity::identify;
 use super::journal::{History, Journal};
@@ -166,6 +166,10 @@ fn allocated(out: &Path, plan: &Plan) -> u64 {
 /// Fails if the disk has no room for one part of a plan.
 pub fn check_room(plan: &Plan, destination: &Destination, part: Part) -> Result<()> {
     let cloned = || {
+        // The pieces of a large plan take 70 MiB.
+        if sharing_file_system(&destination.path).is_none() {
+            return 0;
+        }
         let pieces = Pieces::of(plan);
         cloned_bytes(&pieces, 0..pieces.all.len(), &destination.path) / part.count as u64
     };
