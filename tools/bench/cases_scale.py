@@ -129,6 +129,7 @@ def case_kimi_plans(bench: Bench) -> None:
     """Planning alone should take at most 128 MiB."""
     fp8, bf16, out = kimi(bench, True), kimi(bench, False), bench.out
     adapter = bench.derived(lambda folder: split_adapter(folder, *KIMI_EXPERTS))
+    copies = [bench.derived(["cp", "-rs", bf16, out]) for _ in range(2)]
     # Its files cannot have holes, so it has the real number of tensors and chunks, and tiny ones.
     dist = bench.derived([bench.zoo, "convert", "hf-to-dist", kimi(bench, False, **TINY), out, *KIMI_LAYOUT])
     plans: dict[str, Command] = {
@@ -141,7 +142,7 @@ def case_kimi_plans(bench: Bench) -> None:
         "quantize to FP8": ["quantize", bf16, out, "--fp8"],
         "quantize to INT4": ["quantize", bf16, out, "--int4"],
         "merge lora": ["merge", "lora", bf16, adapter, out],
-        "merge models": ["merge", "models", bf16, fp8, out],
+        "merge models": ["merge", "models", bf16, *copies, out],
         "delta": ["delta", "make", fp8, fp8, out, "--format=slime", "--version=1"],
     }
     for name, command in plans.items():
