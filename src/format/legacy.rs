@@ -1,8 +1,9 @@
 //! Megatron's `--ckpt-format torch`: one `torch.save` file for each rank, under the names that the
 //! rank's modules have in memory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::Saved;
 use super::files::{FileBuilder, copies, names_in, read_each};
@@ -207,11 +208,25 @@ fn training_state_in(loaded: &Loaded, file_size: u64, chunks: &[StateDict]) -> u
 }
 
 /// A checkpoint root with a `release` folder. `extra` are further files by their path in that.
-pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors) -> Plan {
+/// Each rank is dropped before the next is made.
+pub fn plan(
+    grid: ParallelSizes,
+    ranks: impl Iterator<Item = Result<Rank>>,
+    args: &Object,
+    extra: &Tensors,
+) -> Result<Plan> {
     let no_state = Tensor::zeros(DType::U8, vec![0]);
+    // Each rank numbers its layers and experts from 0, so most names recur.
+    let mut names = HashSet::<Arc<str>>::new();
+    let mut shared = |name: &str| {
+        let shared = names.get(name).cloned().unwrap_or_else(|| name.into());
+        names.insert(shared.clone());
+        shared
+    };
     let mut files = Vec::new();
-    for Rank { position, chunks } in ranks {
-        let mut file = FileBuilder::new(format!("{RELEASE}{}/{FILE}", grid.folder(*position)));
+    for rank in ranks {
+        let Rank { position, chunks } = rank?;
+        let mut file = FileBuilder::new(format!("{RELEASE}{}/{FILE}", grid.folder(position)));
         save(&mut file, |w, saver| {
             w.fields(|w| {
                 for (index, StateDict { tensors, objects }) in chunks.iter().enumerate() {
@@ -220,7 +235,7 @@ pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors)
                     // Megatron's own output layer has None where Transformer Engine has no bytes.
                     w.dict(entries, |w, (key, tensor)| match key.ends_with("output_layer._extra_state") {
                         true => w.text(key).none(),
-                        false => saver.tensor(w.text(key), key, tensor),
+                        false => saver.tensor(w.text(key), shared(key), tensor),
                     });
                 }
                 write_common(w, args)
@@ -229,5 +244,5 @@ pub fn plan(grid: ParallelSizes, ranks: &[Rank], args: &Object, extra: &Tensors)
         files.push(file.finish());
     }
     files.extend(copies(RELEASE, extra).chain([release_tracker()]));
-    Plan { files }
+    Ok(Plan { files })
 }

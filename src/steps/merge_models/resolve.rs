@@ -54,7 +54,7 @@ impl Place<'_> {
         if method == Method::Slerp {
             sources.sort_by_key(|index| Some(*index) != self.base);
         }
-        let (mut terms, mut ranks) = (Vec::new(), Vec::new());
+        let (mut terms, mut ranks) = (Vec::with_capacity(sources.len()), Vec::new());
         for (vector, &source) in sources.iter().enumerate() {
             let factor = ["weight", "scale"].into_iter().find(|name| method.reads(name));
             let weight = factor.map_or(Ok(1.0), |name| self.get(name, Some(source)))? as f32;
@@ -68,7 +68,7 @@ impl Place<'_> {
             vectors: Vectors {
                 name: self.name.into(),
                 base: subtracted.map(tensor),
-                models: sources.into_iter().map(tensor).collect(),
+                models: sources.iter().copied().map(tensor).collect(),
                 by_rows: self.is_on("filter_wise")? || (is_mergekit && choice == Some(Choice::ByRank)),
             },
             combination: self.combination(terms.iter().map(|term| term.weight).sum())?,
