@@ -1,11 +1,10 @@
 //! Mamba-2's state-space block between its two linear layers, computed on the host.
 
-use multiversion::multiversion;
 use rayon::prelude::*;
 
 use super::scalar::{silu, softplus};
 use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, vectorized};
 
 #[derive(Clone, Copy, Debug)]
 pub struct StateSizes {
@@ -133,13 +132,17 @@ impl StateSpace {
 }
 
 /// One token of one head. Adds `C·S` to `out`.
-#[multiversion(targets("x86_64+avx2"))]
 fn advance(state: &mut [f32], token: [&[f32]; 3], decay: f32, step: f32, out: &mut [f32]) {
-    let [x, b, c] = token;
-    for ((row, b), c) in state.chunks_mut(x.len()).zip(b).zip(c) {
-        for ((entry, x), out) in row.iter_mut().zip(x).zip(out.iter_mut()) {
-            *entry = decay * *entry + step * b * x;
-            *out += c * *entry;
-        }
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            let [x, b, c] = token;
+            for ((row, b), c) in state.chunks_mut(x.len()).zip(b).zip(c) {
+                for ((entry, x), out) in row.iter_mut().zip(x).zip(out.iter_mut()) {
+                    *entry = decay * *entry + step * b * x;
+                    *out += c * *entry;
+                }
+            }
+        },
+    )
 }

@@ -6,12 +6,10 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use multiversion::multiversion;
-
 use super::delta::{Delta, Gain};
 use super::held::Held;
 use crate::error::{AddContext, Result, ensure};
-use crate::tensor::{DType, Region, Scratch, Tensor, from_f32, to_f32};
+use crate::tensor::{DType, Region, Scratch, Tensor, from_f32, to_f32, vectorized};
 
 /// The block of sums that stays in registers.
 const ROWS: usize = 4;
@@ -205,39 +203,47 @@ fn pack(right: &Tensor) -> Result<Panels> {
 }
 
 /// Adds `scale * left @ right` to the [`ROWS`] rows of `block`.
-#[multiversion(targets("x86_64+avx2+fma"))]
 fn add_product(block: &mut [f32], left: &[[f32; ROWS]], panels: &[Lanes], scale: f32) {
-    let block = block.as_chunks_mut::<LANES>().0;
-    let stride = block.len() / ROWS;
-    for (at, panel) in panels.chunks_exact(left.len()).enumerate() {
-        let mut sums = [[0.0f32; LANES]; ROWS];
-        for (factors, Lanes(lanes)) in left.iter().zip(panel) {
-            for row in 0..ROWS {
-                for lane in 0..LANES {
-                    sums[row][lane] = factors[row].mul_add(lanes[lane], sums[row][lane]);
+    vectorized(
+        #[inline(always)]
+        move || {
+            let block = block.as_chunks_mut::<LANES>().0;
+            let stride = block.len() / ROWS;
+            for (at, panel) in panels.chunks_exact(left.len()).enumerate() {
+                let mut sums = [[0.0f32; LANES]; ROWS];
+                for (factors, Lanes(lanes)) in left.iter().zip(panel) {
+                    for row in 0..ROWS {
+                        for lane in 0..LANES {
+                            sums[row][lane] = factors[row].mul_add(lanes[lane], sums[row][lane]);
+                        }
+                    }
+                }
+                for (row, sums) in sums.iter().enumerate() {
+                    let values = &mut block[row * stride + at];
+                    for lane in 0..LANES {
+                        values[lane] = scale.mul_add(sums[lane], values[lane]);
+                    }
                 }
             }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            let values = &mut block[row * stride + at];
-            for lane in 0..LANES {
-                values[lane] = scale.mul_add(sums[lane], values[lane]);
-            }
-        }
-    }
+        },
+    )
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 fn squared_norm(values: &[f32]) -> f64 {
-    let square = |value: f32| f64::from(value) * f64::from(value);
-    let (whole, rest) = values.as_chunks::<LANES>();
-    let mut sums = [0.0; LANES];
-    for lanes in whole {
-        for lane in 0..LANES {
-            sums[lane] += square(lanes[lane]);
-        }
-    }
-    sums.into_iter().chain(rest.iter().copied().map(square)).sum()
+    vectorized(
+        #[inline(always)]
+        move || {
+            let square = |value: f32| f64::from(value) * f64::from(value);
+            let (whole, rest) = values.as_chunks::<LANES>();
+            let mut sums = [0.0; LANES];
+            for lanes in whole {
+                for lane in 0..LANES {
+                    sums[lane] += square(lanes[lane]);
+                }
+            }
+            sums.into_iter().chain(rest.iter().copied().map(square)).sum()
+        },
+    )
 }
 
 /// The squared norm of each row (axis 0) or column (axis 1).

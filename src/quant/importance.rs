@@ -6,7 +6,7 @@
 use std::sync::OnceLock;
 
 use super::Method;
-use super::kernels::Float;
+use super::kernels::{Float, SIDE_BY_SIDE, sums_of_squares, widely_vectorized};
 use crate::error::Result;
 use crate::tensor::{Region, Scratch, Tensor};
 
@@ -43,6 +43,23 @@ fn median(values: &[f32]) -> f32 {
     *values.to_vec().select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
 }
 
+/// Adds the squares of a band of rows to each column's sum.
+#[inline(always)]
+fn add_squares<T: Float>(band: &[T], sums: &mut [f32]) {
+    let columns = sums.len();
+    let (mut energies, mut squares) = (Vec::new(), Scratch::new(SIDE_BY_SIDE * columns));
+    for rows in band.chunks(SIDE_BY_SIDE * columns) {
+        energies.extend(&sums_of_squares(rows, columns, &mut squares)[..rows.len() / columns]);
+    }
+    let most = LOUDEST_ROW * median(&energies);
+    for (row, energy) in band.chunks_exact(columns).zip(energies) {
+        let share = if energy > most { most / energy } else { 1.0 };
+        for (sum, value) in sums.iter_mut().zip(row) {
+            *sum += share * value.widen() * value.widen();
+        }
+    }
+}
+
 /// Each column's share in the cost of an error; 1 for a typical column.
 fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
     let (rows, columns) = (weight.shape()[0], weight.shape()[1]);
@@ -51,15 +68,10 @@ fn column_importance<T: Float>(weight: &Tensor) -> Result<Vec<f32>> {
         let band = Region::rows(weight.shape(), first..rows.min(first + BAND_ROWS));
         let mut values = Scratch::<T>::new(band.elements());
         weight.fill(&band, bytemuck::cast_slice_mut(&mut values))?;
-        let energy = |row: &[T]| row.iter().map(|value| value.widen() * value.widen()).sum();
-        let energies: Vec<f32> = values.chunks_exact(columns).map(energy).collect();
-        let most = LOUDEST_ROW * median(&energies);
-        for (row, energy) in values.chunks_exact(columns).zip(energies) {
-            let share = if energy > most { most / energy } else { 1.0 };
-            for (sum, value) in squares.iter_mut().zip(row) {
-                *sum += share * value.widen() * value.widen();
-            }
-        }
+        widely_vectorized(
+            #[inline(always)]
+            || add_squares(&values, &mut squares),
+        );
     }
     let median = median(&squares);
     let importance = |square: &f32| {

@@ -44,6 +44,7 @@ pub use self::declaration::Declaration;
 pub use self::dequantize::{Dequantized, dequantize};
 pub use self::encode::Encoding;
 pub use self::input::{checked_finite, is_open_bound};
+pub use self::kernels::int4::range;
 pub use self::kernels::{Code, Grid};
 pub use self::loaders::{Engine, Loaders};
 pub use self::rounding::Rounding;

@@ -2,9 +2,8 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use multiversion::multiversion;
 
-use super::{DType, Region, Scratch, Tensor};
+use super::{DType, Region, Scratch, Tensor, vectorized};
 use crate::error::{Result, bail, ensure};
 
 /// Elements converted at a time, so that the f32 values stay in the cache.
@@ -54,59 +53,67 @@ impl Tensor {
 }
 
 /// Widens little-endian floats, which need not be aligned.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn to_f32(dtype: DType, bytes: &[u8], out: &mut [f32]) -> Result<()> {
-    match dtype {
-        DType::BF16 => {
-            for (value, bits) in out.iter_mut().zip(bytes.as_chunks().0) {
-                *value = f32::from_bits(u32::from(u16::from_le_bytes(*bits)) << 16);
+    vectorized(
+        #[inline(always)]
+        move || {
+            match dtype {
+                DType::BF16 => {
+                    for (value, bits) in out.iter_mut().zip(bytes.as_chunks().0) {
+                        *value = f32::from_bits(u32::from(u16::from_le_bytes(*bits)) << 16);
+                    }
+                }
+                DType::F16 => {
+                    let mut halves = Scratch::<f16>::new(out.len());
+                    bytemuck::cast_slice_mut(&mut halves).copy_from_slice(bytes);
+                    halves.convert_to_f32_slice(out);
+                }
+                DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
+                DType::F64 => {
+                    for (value, bits) in out.iter_mut().zip(bytes.as_chunks().0) {
+                        *value = f64::from_le_bytes(*bits) as f32;
+                    }
+                }
+                _ => bail!("expected floats, found {dtype}"),
             }
-        }
-        DType::F16 => {
-            let mut halves = Scratch::<f16>::new(out.len());
-            bytemuck::cast_slice_mut(&mut halves).copy_from_slice(bytes);
-            halves.convert_to_f32_slice(out);
-        }
-        DType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
-        DType::F64 => {
-            for (value, bits) in out.iter_mut().zip(bytes.as_chunks().0) {
-                *value = f64::from_le_bytes(*bits) as f32;
-            }
-        }
-        _ => bail!("expected floats, found {dtype}"),
-    }
-    Ok(())
+            Ok(())
+        },
+    )
 }
 
 /// Rounds to nearest even and stores little-endian. A finite value too large for float16 fails.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn from_f32(dtype: DType, values: &[f32], out: &mut [u8]) -> Result<()> {
-    match dtype {
-        DType::BF16 => {
-            for (bytes, value) in out.as_chunks_mut().0.iter_mut().zip(values) {
-                let bits = value.to_bits();
-                let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-                *bytes =
-                    ((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16).to_le_bytes();
+    vectorized(
+        #[inline(always)]
+        move || {
+            match dtype {
+                DType::BF16 => {
+                    for (bytes, value) in out.as_chunks_mut().0.iter_mut().zip(values) {
+                        let bits = value.to_bits();
+                        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+                        *bytes = ((if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16)
+                            .to_le_bytes();
+                    }
+                }
+                DType::F16 => {
+                    let overflows = |value: &f32| value.abs() >= 65520.0 && value.is_finite();
+                    ensure!(
+                        !values.iter().fold(false, |any, value| any | overflows(value)),
+                        "a value is too large for float16"; "use bfloat16 or float32"
+                    );
+                    let mut halves = Scratch::<f16>::new(values.len());
+                    halves.convert_from_f32_slice(values);
+                    out.copy_from_slice(bytemuck::cast_slice(&halves));
+                }
+                DType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
+                DType::F64 => {
+                    for (bytes, value) in out.as_chunks_mut().0.iter_mut().zip(values) {
+                        *bytes = f64::from(*value).to_le_bytes();
+                    }
+                }
+                _ => bail!("cannot store floats as {dtype}"),
             }
-        }
-        DType::F16 => {
-            let overflows = |value: &f32| value.abs() >= 65520.0 && value.is_finite();
-            ensure!(
-                !values.iter().fold(false, |any, value| any | overflows(value)),
-                "a value is too large for float16"; "use bfloat16 or float32"
-            );
-            let mut halves = Scratch::<f16>::new(values.len());
-            halves.convert_from_f32_slice(values);
-            out.copy_from_slice(bytemuck::cast_slice(&halves));
-        }
-        DType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
-        DType::F64 => {
-            for (bytes, value) in out.as_chunks_mut().0.iter_mut().zip(values) {
-                *bytes = f64::from(*value).to_le_bytes();
-            }
-        }
-        _ => bail!("cannot store floats as {dtype}"),
-    }
-    Ok(())
+            Ok(())
+        },
+    )
 }

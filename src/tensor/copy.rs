@@ -91,7 +91,7 @@ fn transpose<const N: usize, const TO: usize, const FROM: usize>(
     down: Loop,
 ) -> (usize, usize) {
     let (rows, columns) = (down.len / 8 * 8, across.len / 8 * 8);
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     if N == 2 {
         let (to, from) = (to.as_flattened_mut().as_chunks_mut().0, from.as_flattened().as_chunks().0);
         super::transpose::blocks::<TO, FROM>(to, from, across, down);
@@ -111,4 +111,29 @@ fn transpose<const N: usize, const TO: usize, const FROM: usize>(
         }
     }
     (rows, columns)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transpose_moves_each_element_and_leaves_the_gaps_alone() {
+        let (rows, columns) = (19, 27);
+        for (to_step, from_step) in [(1, 1), (1, 2), (2, 1)] {
+            let across = Loop { len: columns, to: to_step, from: rows * from_step + 3 };
+            let down = Loop { len: rows, to: columns * to_step + 5, from: from_step };
+            let from: Vec<u16> = (0..columns * across.from).map(|at| (at * 61) as u16).collect();
+            let mut to: Vec<u16> = (0..rows * down.to).map(|at| !(at as u16)).collect();
+            let mut expected = to.clone();
+            for row in 0..rows {
+                for column in 0..columns {
+                    expected[row * down.to + column * across.to] =
+                        from[row * down.from + column * across.from];
+                }
+            }
+            copy(bytemuck::cast_slice_mut(&mut to), bytemuck::cast_slice(&from), 2, [across, down]);
+            assert_eq!(to, expected, "steps of {to_step} and {from_step}");
+        }
+    }
 }

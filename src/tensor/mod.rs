@@ -22,7 +22,7 @@ mod source;
 mod stored;
 #[cfg(test)]
 mod tests;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod transpose;
 
 use std::collections::HashSet;
@@ -39,7 +39,9 @@ pub use self::gather::{Factor, Lattice, Step, Strided};
 pub use self::joint::{Joint, JointOutput};
 pub use self::region::{Region, strides};
 pub use self::scratch::Scratch;
-pub use self::simd::{sum_over, vectorized, widely_vectorized};
+#[cfg(test)]
+pub use self::simd::on_each_target;
+pub use self::simd::{Target, sum_over, vectorized, widely_vectorized, with_target};
 pub use self::source::{ByteSource, FileSource};
 use crate::context::on_pool;
 use crate::error::{Error, Result, ensure};

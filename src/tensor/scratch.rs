@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
@@ -11,13 +11,16 @@ use memmap2::MmapMut;
 const LARGEST_KEPT: usize = 8 << 20;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// Buffers start on a cache line, since a vector that straddles two costs two accesses.
+const LINE: usize = 64;
 
 thread_local! {
     static SPARE: RefCell<Vec<Memory>> = const { RefCell::new(Vec::new()) };
 }
 
 enum Memory {
-    Small(Vec<u64>),
+    /// The buffer is this range of the bytes.
+    Small(Vec<u8>, Range<usize>),
     /// In huge pages where the system has them: a transpose touches a new page with every row.
     Large(MmapMut),
 }
@@ -30,14 +33,18 @@ impl Memory {
                 let _ = pages.advise(memmap2::Advice::HugePage);
                 Self::Large(pages)
             }
-            _ => Self::Small(vec![0; bytes.div_ceil(8)]),
+            _ => {
+                let padded = vec![0u8; bytes + LINE];
+                let start = padded.as_ptr().addr().wrapping_neg() % LINE;
+                Self::Small(padded, start..start + bytes)
+            }
         }
     }
 
     #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
-            Self::Small(words) => bytemuck::cast_slice(words),
+            Self::Small(padded, range) => &padded[range.clone()],
             Self::Large(pages) => pages,
         }
     }
@@ -45,7 +52,7 @@ impl Memory {
     #[inline]
     fn bytes_mut(&mut self) -> &mut [u8] {
         match self {
-            Self::Small(words) => bytemuck::cast_slice_mut(words),
+            Self::Small(padded, range) => &mut padded[range.clone()],
             Self::Large(pages) => pages,
         }
     }
@@ -85,7 +92,7 @@ impl<T: Pod> DerefMut for Scratch<T> {
 impl<T> Drop for Scratch<T> {
     fn drop(&mut self) {
         if self.memory.bytes().len() <= LARGEST_KEPT {
-            let memory = std::mem::replace(&mut self.memory, Memory::Small(Vec::new()));
+            let memory = std::mem::replace(&mut self.memory, Memory::Small(Vec::new(), 0..0));
             SPARE.with_borrow_mut(|spare| spare.push(memory));
         }
     }

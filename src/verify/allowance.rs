@@ -6,7 +6,8 @@
 use half::{bf16, f16};
 
 use super::difference::{Difference, Element, largest, sum_pairs};
-use crate::tensor::{DType, Tensor};
+use crate::quant::range;
+use crate::tensor::{DType, Scratch, Tensor, widely_vectorized};
 
 /// Half a step, and room for a rounded scale or one that a search made larger.
 const NEAREST_STEPS: f32 = 0.65;
@@ -92,6 +93,7 @@ impl Excess {
     }
 
     /// Takes in a group's error in steps. A group that is far finer than its row counts by the row's step.
+    #[inline(always)]
     fn count_steps(&mut self, ours: &[f32], theirs: &[f32], step: f32, usual_step: f32) {
         let squares = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
         let rms = (squares / ours.len() as f64).sqrt() as f32;
@@ -105,11 +107,15 @@ impl Excess {
         let pairs = || ours.iter().zip(theirs).enumerate();
         let over =
             |(at, (&ours, &theirs)): (usize, (&f32, &f32))| (theirs - ours).abs() - bound(at, ours, theirs);
-        let count = pairs().filter(|pair| over(*pair) > 0.0).count();
+        // A narrow count fills a vector with more elements.
+        let mut count = 0u32;
+        for (at, (ours, theirs)) in ours.iter().zip(theirs).enumerate() {
+            count += u32::from(over((at, (ours, theirs))) > 0.0);
+        }
         if count == 0 {
             return;
         }
-        self.count += count;
+        self.count += count as usize;
         for pair @ (at, (&original, &derived)) in pairs() {
             if over(pair) > self.overstep {
                 self.overstep = over(pair);
@@ -153,12 +159,14 @@ impl Allowance {
                     unit * (ours.abs() + 2.0 * (ours - base[at]).abs()) + order + smallest
                 });
             }
-            Self::Quantized(grid) => {
-                excess.largest_original = largest(ours.iter().copied());
-                grid.check_row(&mut excess, start, ours, theirs);
-            }
+            Self::Quantized(grid) => grid.check_row(&mut excess, start, ours, theirs),
         }
         excess
+    }
+
+    /// Whether a part of two tensors settles that they do not fit. Quantized ones are judged as a whole.
+    pub fn is_refuted_by(&self, part: &Difference) -> bool {
+        !matches!(self, Self::Quantized(_)) && self.fit(part) == Fit::Beyond
     }
 
     pub fn fit(&self, difference: &Difference) -> Fit {
@@ -220,48 +228,94 @@ impl Codes {
     }
 
     fn check_row(self, excess: &mut Excess, start: usize, ours: &[f32], theirs: &[f32]) {
-        let groups = |group: usize| {
-            let group = group.clamp(1, ours.len());
-            (start..).step_by(group).zip(ours.chunks(group).zip(theirs.chunks(group)))
-        };
-        let magnitude = |values: &[f32]| largest(values.iter().copied());
-        let mean_step = |group: usize, step: &dyn Fn(&[f32]) -> f32| {
-            groups(group).map(|(_, (ours, _))| step(ours)).sum::<f32>() / groups(group).count() as f32
-        };
-        match self {
-            Self::Fp8 => excess.check(start, ours, theirs, |_, ours, _| FP8_ERROR * ours.abs() + FP8_FLOOR),
-            Self::Fp4 { group: None } => {
-                excess.check(start, ours, theirs, |_, ours, _| FP4_SLACK * FP4_ERROR * ours.abs())
-            }
-            Self::Fp4 { group: Some(group) } => {
-                let step = |ours: &[f32]| (magnitude(ours) / FP4_STEPS).max(f32::MIN_POSITIVE);
-                let usual_step = mean_step(group, &step);
-                for (start, (ours, theirs)) in groups(group) {
-                    excess.count_steps(ours, theirs, step(ours), usual_step);
-                    let near_zero = FP4_NEAR_ZERO * magnitude(ours);
-                    excess.check(start, ours, theirs, |_, ours, _| {
-                        FP4_SLACK * (FP4_ERROR * ours.abs()).max(near_zero)
-                    });
+        widely_vectorized(
+            #[inline(always)]
+            || {
+                excess.largest_original = largest(ours.iter().copied());
+                match self {
+                    Self::Fp8 => {
+                        excess.check(start, ours, theirs, |_, ours, _| FP8_ERROR * ours.abs() + FP8_FLOOR)
+                    }
+                    Self::Fp4 { group: None } => {
+                        excess.check(start, ours, theirs, |_, ours, _| FP4_SLACK * FP4_ERROR * ours.abs())
+                    }
+                    Self::Fp4 { group: Some(group) } => check_fp4(excess, start, ours, theirs, group),
+                    Self::Integer { bits, group } => check_integers(excess, start, ours, theirs, bits, group),
                 }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn check_fp4(excess: &mut Excess, start: usize, ours: &[f32], theirs: &[f32], group: usize) {
+    let step = |magnitude: f32| (magnitude / FP4_STEPS).max(f32::MIN_POSITIVE);
+    each_group(
+        excess,
+        ours,
+        theirs,
+        group,
+        step,
+        #[inline(always)]
+        |excess, at, ours, theirs, magnitude| {
+            let near_zero = FP4_NEAR_ZERO * magnitude;
+            excess.check(start + at, ours, theirs, |_, ours, _| {
+                FP4_SLACK * (FP4_ERROR * ours.abs()).max(near_zero)
+            });
+        },
+    );
+}
+
+#[inline(always)]
+fn check_integers(excess: &mut Excess, start: usize, ours: &[f32], theirs: &[f32], bits: u32, group: usize) {
+    let largest_code = ((1 << (bits - 1)) - 1) as f32;
+    let step = |magnitude: f32| (magnitude / largest_code).max(LEAST_STEP);
+    each_group(
+        excess,
+        ours,
+        theirs,
+        group,
+        step,
+        #[inline(always)]
+        |excess, at, ours, theirs, magnitude| {
+            // Dequantizing rounds to bfloat16, which matters beside a fine step.
+            let nearest = NEAREST_STEPS * step(magnitude) + if bits > 4 { magnitude / 128.0 } else { 0.0 };
+            // Most groups clip nothing.
+            if largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)) <= nearest {
+                return;
             }
-            Self::Integer { bits, group } => {
-                let largest_code = ((1 << (bits - 1)) - 1) as f32;
-                let step = |ours: &[f32]| (magnitude(ours) / largest_code).max(LEAST_STEP);
-                let usual_step = mean_step(group, &step);
-                for (start, (ours, theirs)) in groups(group) {
-                    let (step, magnitude) = (step(ours), magnitude(ours));
-                    // Dequantizing rounds to bfloat16, which matters beside a fine step.
-                    let nearest = NEAREST_STEPS * step + if bits > 4 { magnitude / 128.0 } else { 0.0 };
-                    let (low, high) =
-                        theirs.iter().fold((0f32, 0f32), |(low, high), &x| (low.min(x), high.max(x)));
-                    excess.check(start, ours, theirs, |_, ours, theirs| {
-                        let clipped = (theirs == high && ours > high) | (theirs == low && ours < low);
-                        if clipped { nearest.max(CLIPPED_SHARE * magnitude) } else { nearest }
-                    });
-                    excess.count_steps(ours, theirs, step, usual_step);
-                }
-            }
-        }
+            let (low, high) = range(theirs);
+            let if_clipped = nearest.max(CLIPPED_SHARE * magnitude);
+            excess.check(start + at, ours, theirs, |_, ours, theirs| {
+                let clipped = (theirs == high) & (ours > high) | (theirs == low) & (ours < low);
+                if clipped { if_clipped } else { nearest }
+            });
+        },
+    );
+}
+
+/// Counts the error of each group of a row in steps, and calls `check` with the group's place in the row, its
+/// values and the largest magnitude of `ours`. `step` gives a group's step from that magnitude.
+#[inline(always)]
+fn each_group(
+    excess: &mut Excess,
+    ours: &[f32],
+    theirs: &[f32],
+    group: usize,
+    step: impl Fn(f32) -> f32,
+    check: impl Fn(&mut Excess, usize, &[f32], &[f32], f32),
+) {
+    let group = group.max(1);
+    let (mut magnitudes, mut steps) = (Scratch::<f32>::new(ours.len().div_ceil(group)), 0.0);
+    for (magnitude, ours) in magnitudes.iter_mut().zip(ours.chunks(group)) {
+        *magnitude = largest(ours.iter().copied());
+        steps += step(*magnitude);
+    }
+    let usual_step = steps / magnitudes.len() as f32;
+    let groups = ours.chunks(group).zip(theirs.chunks(group)).zip(&*magnitudes);
+    for (index, ((ours, theirs), &magnitude)) in groups.enumerate() {
+        check(excess, index * group, ours, theirs, magnitude);
+        excess.count_steps(ours, theirs, step(magnitude), usual_step);
     }
 }
 

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::allowance::{Allowance, Fit};
-use super::difference::{Difference, Pair, measure, sum_pairs};
+use super::allowance::Allowance;
+use super::difference::{Difference, Pair, sum_pairs};
 use super::view::{Weights, index_of};
 use crate::config::Config;
 use crate::error::{Result, some_of};
@@ -214,7 +214,8 @@ impl<'a> Detective<'a> {
         let plus = |x: &Tensor, dtype, amount| x.map(dtype, move |x| x.iter_mut().for_each(|x| *x += amount));
         for (wide, narrow, side) in [(a, b, "B"), (b, a, "A")] {
             let is = |guess: Result<Tensor>| guess.is_ok_and(|x| fits(x, narrow.clone(), Allowance::Exact));
-            if let Some(dtype) = [DType::BF16, DType::F16].into_iter().find(|&dtype| is(wide.cast(dtype))) {
+            let is_rounded_to = |&dtype: &DType| dtype != wide.dtype() && is(wide.cast(dtype));
+            if let Some(dtype) = [DType::BF16, DType::F16].into_iter().find(is_rounded_to) {
                 let remark = if self.a[name].keeps_precision { ", which changes the routing" } else { "" };
                 return cause(Kind::Rounded, format!("was rounded to {dtype} in {side}{remark}"));
             }
@@ -266,11 +267,16 @@ impl<'a> Detective<'a> {
 }
 
 fn fits(original: Tensor, derived: Tensor, allowance: Allowance) -> bool {
-    let near = || Some(distance(&sample(&original)?, &sample(&derived)?) < NEAR);
+    // Where training moved every value a little, each guess is near, and must still not cost a read.
+    let sample_fits = || {
+        let pair =
+            Pair { original: sampled(&original)?, derived: sampled(&derived)?, allowance: allowance.clone() };
+        let is_near = distance(&pair.original.to_f32().ok()?, &pair.derived.to_f32().ok()?) < NEAR;
+        Some(is_near && !pair.refutes().ok()?)
+    };
     original.shape() == derived.shape()
-        && near() == Some(true)
-        && measure(&[Pair { original, derived, allowance: allowance.clone() }], &|_, _| {})
-            .is_ok_and(|differences| allowance.fit(&differences[0]) != Fit::Beyond)
+        && sample_fits() == Some(true)
+        && Pair { original, derived, allowance }.fits().unwrap_or(false)
 }
 
 /// A constant that was added, or a constant factor. `a` is side A's tensor of the pair.
@@ -310,14 +316,18 @@ fn local(tensor: &Tensor, difference: &Difference) -> Option<Cause> {
     }
 }
 
-/// A little of one row. It is not the first, which many wrong orders leave in place.
 fn sample(tensor: &Tensor) -> Option<Vec<f32>> {
+    sampled(tensor)?.to_f32().ok()
+}
+
+/// A little of one row. It is not the first, which many wrong orders leave in place.
+fn sampled(tensor: &Tensor) -> Option<Tensor> {
     let shape = tensor.shape();
     let place = |(axis, &len): (usize, &usize)| match axis + 1 == shape.len() {
         true => 0..len.min(SAMPLE),
         false => len * 3 / 7..len * 3 / 7 + 1,
     };
-    tensor.crop(&Region::from_ranges(shape.iter().enumerate().map(place))).ok()?.to_f32().ok()
+    tensor.crop(&Region::from_ranges(shape.iter().enumerate().map(place))).ok()
 }
 
 /// The squared distance over the squared size.

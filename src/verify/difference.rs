@@ -1,15 +1,14 @@
 //! How two tensors differ, gathered tile by tile.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use multiversion::multiversion;
-
-use super::allowance::{Allowance, Excess};
+use super::allowance::{Allowance, Excess, Fit};
 use super::tiles::reduce;
 use crate::context::Progress;
 use crate::engine::Tiling;
 use crate::error::Result;
-use crate::tensor::{DType, Scratch, Tensor, to_f32};
+use crate::tensor::{DType, Scratch, Tensor, to_f32, widely_vectorized};
 
 /// Elements widened at a time, so that they stay in the first-level cache.
 const BATCH: usize = 2048;
@@ -69,6 +68,10 @@ impl Difference {
         1.0 + self.stretch / self.original_squares
     }
 
+    fn of_parts(parts: Vec<Self>) -> Self {
+        parts.into_iter().fold(Self::default(), Self::then)
+    }
+
     /// These sums and those of a later part.
     pub fn then(self, later: Self) -> Self {
         Self {
@@ -89,6 +92,30 @@ impl Difference {
 }
 
 impl Pair {
+    /// Whether the tensors agree within the allowance. Reading stops where one element shows that they do not.
+    pub fn fits(&self) -> Result<bool> {
+        let is_refuted = AtomicBool::new(false);
+        let look = |_, elements| {
+            if is_refuted.load(Relaxed) {
+                return Ok(Difference::default());
+            }
+            let part = self.compare(elements)?;
+            is_refuted.fetch_or(self.allowance.is_refuted_by(&part), Relaxed);
+            Ok(part)
+        };
+        let whole = reduce(&[self.tiling()], &|_, _| {}, look, |_, tiles| Difference::of_parts(tiles))?;
+        Ok(self.allowance.fit(&whole[0]) != Fit::Beyond)
+    }
+
+    /// For a small piece of two tensors: whether it shows that they do not agree.
+    pub fn refutes(&self) -> Result<bool> {
+        Ok(self.allowance.is_refuted_by(&self.compare(0..self.original.elements())?))
+    }
+
+    fn tiling(&self) -> Tiling {
+        Tiling::of(&[self.original.clone(), self.derived.clone()], self.unit())
+    }
+
     /// Tiles hold whole multiples of this many elements.
     fn unit(&self) -> usize {
         match self.allowance {
@@ -97,7 +124,7 @@ impl Pair {
         }
     }
 
-    fn compare(&self, elements: Range<usize>) -> Result<Difference> {
+    pub fn compare(&self, elements: Range<usize>) -> Result<Difference> {
         let read = |tensor| read(tensor, &elements);
         let (original, derived) = (read(&self.original)?, read(&self.derived)?);
         let dtypes = [self.original.dtype(), self.derived.dtype()];
@@ -146,12 +173,9 @@ impl Pair {
 }
 
 pub fn measure(pairs: &[Pair], progress: &Progress) -> Result<Vec<Difference>> {
-    let tiling = |pair: &Pair| Tiling::of(&[pair.original.clone(), pair.derived.clone()], pair.unit());
-    let tilings: Vec<Tiling> = pairs.iter().map(tiling).collect();
+    let tilings: Vec<Tiling> = pairs.iter().map(Pair::tiling).collect();
     let look = |index: usize, elements| pairs[index].compare(elements);
-    reduce(&tilings, progress, look, |_, tiles| {
-        tiles.into_iter().fold(Difference::default(), Difference::then)
-    })
+    reduce(&tilings, progress, look, |_, tiles| Difference::of_parts(tiles))
 }
 
 /// The NaNs and infinities among some elements of a tensor.
@@ -227,73 +251,118 @@ fn exact_values(dtype: DType, bytes: &[u8], widened: &[f32]) -> Vec<Exact> {
 }
 
 /// The sum of the finite values' squares, and how many are not finite.
-#[multiversion(targets("x86_64+avx2"))]
 fn squares(values: &[f32]) -> (f64, usize) {
-    let (chunks, rest) = values.as_chunks::<LANES>();
-    let mut lanes = [0.0f32; LANES];
-    for chunk in chunks {
-        for lane in 0..LANES {
-            lanes[lane] += chunk[lane] * chunk[lane];
-        }
-    }
-    let sum = lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>();
-    if sum.is_finite() {
-        return (sum.into(), 0);
-    }
-    let finite = || values.iter().filter(|value| value.is_finite());
-    (finite().map(|&value| f64::from(value).powi(2)).sum(), values.len() - finite().count())
+    widely_vectorized(
+        #[inline(always)]
+        move || {
+            let (chunks, rest) = values.as_chunks::<LANES>();
+            let mut lanes = [0.0f32; LANES];
+            for chunk in chunks {
+                for lane in 0..LANES {
+                    lanes[lane] += chunk[lane] * chunk[lane];
+                }
+            }
+            let sum = lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>();
+            if sum.is_finite() {
+                return (sum.into(), 0);
+            }
+            let finite = || values.iter().filter(|value| value.is_finite());
+            (finite().map(|&value| f64::from(value).powi(2)).sum(), values.len() - finite().count())
+        },
+    )
 }
 
 /// Sums a term of each pair of values, in an order that the compiler can vectorise.
 #[inline(always)]
 pub fn sum_pairs(ours: &[f32], theirs: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    sum_pairs_by(
+        ours,
+        theirs,
+        #[inline(always)]
+        |ours, theirs| [term(ours, theirs)],
+    )[0]
+}
+
+/// The same for several terms at once, so that one sum's additions fill the waits of another's.
+#[inline(always)]
+fn sum_pairs_by<const N: usize>(
+    ours: &[f32],
+    theirs: &[f32],
+    terms: impl Fn(f64, f64) -> [f64; N],
+) -> [f64; N] {
     let ((ours, our_rest), (theirs, their_rest)) = (ours.as_chunks::<8>(), theirs.as_chunks::<8>());
-    let mut lanes = [0.0; 8];
+    let mut lanes = [[0.0; 8]; N];
     for (ours, theirs) in ours.iter().zip(theirs) {
-        for lane in 0..8 {
-            lanes[lane] += term(ours[lane].into(), theirs[lane].into());
+        for (index, lanes) in lanes.iter_mut().enumerate() {
+            for lane in 0..8 {
+                lanes[lane] += terms(ours[lane].into(), theirs[lane].into())[index];
+            }
         }
     }
-    let rest = our_rest.iter().zip(their_rest).map(|(&ours, &theirs)| term(ours.into(), theirs.into()));
-    lanes.into_iter().chain(rest).sum()
+    let mut sums = [0.0; N];
+    for (index, sum) in sums.iter_mut().enumerate() {
+        for lane in lanes[index] {
+            *sum += lane;
+        }
+        for (&ours, &theirs) in our_rest.iter().zip(their_rest) {
+            *sum += terms(ours.into(), theirs.into())[index];
+        }
+    }
+    sums
 }
 
 /// The largest magnitude. A NaN counts as infinite.
 #[inline(always)]
 pub fn largest(values: impl Iterator<Item = f32>) -> f32 {
-    let bits = values.fold(0, |largest, value| value.abs().to_bits().max(largest));
+    let mut bits = 0;
+    for value in values {
+        bits = value.abs().to_bits().max(bits);
+    }
     f32::from_bits(bits.min(f32::INFINITY.to_bits()))
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 fn sums(ours: &[f32], theirs: &[f32]) -> Difference {
-    // A sum of hashes does not depend on the order of the values.
-    let scrambled = |value: &f32| {
-        let bits = value.to_bits().rotate_left(16).wrapping_mul(0x9e37_79b1);
-        u64::from(bits ^ bits >> 15) * u64::from(bits | 1)
-    };
-    let total = |values: &[f32]| values.iter().map(scrambled).fold(0, u64::wrapping_add);
     let (original_squares, non_finite) = squares(ours);
-    Difference {
-        largest_error: largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)),
-        original_squares,
-        error_squares: sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours)),
-        shift: sum_pairs(ours, theirs, |ours, theirs| theirs - ours),
-        stretch: sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * ours),
-        non_finite: [non_finite, squares(theirs).1],
-        imbalance: total(ours).wrapping_sub(total(theirs)),
-        ..Difference::default()
+    let non_finite = [non_finite, squares(theirs).1];
+    widely_vectorized(
+        #[inline(always)]
+        move || {
+            let [error_squares, shift, stretch] = sum_pairs_by(
+                ours,
+                theirs,
+                #[inline(always)]
+                |ours, theirs| {
+                    let error = theirs - ours;
+                    [error * error, error, error * ours]
+                },
+            );
+            Difference {
+                largest_error: largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)),
+                original_squares,
+                error_squares,
+                shift,
+                stretch,
+                non_finite,
+                imbalance: checksum(ours).wrapping_sub(checksum(theirs)),
+                ..Difference::default()
+            }
+        },
+    )
+}
+
+/// A sum of hashes, which does not depend on the order of the values.
+#[inline(always)]
+fn checksum(values: &[f32]) -> u64 {
+    let mut sum = 0u64;
+    for value in values {
+        let bits = value.to_bits().rotate_left(16).wrapping_mul(0x9e37_79b1);
+        sum = sum.wrapping_add(u64::from(bits ^ bits >> 15) * u64::from(bits | 1));
     }
+    sum
 }
 
 /// Counts and finds the elements, of `size` bytes each, that differ.
-#[multiversion(targets("x86_64+avx2"))]
 fn locate(part: &mut Difference, bytes: [&[u8]; 2], size: usize, start: usize, values: [&[f32]; 2]) {
-    #[inline(always)]
-    fn count<const SIZE: usize>([ours, theirs]: [&[u8]; 2]) -> usize {
-        let ((ours, _), (theirs, _)) = (ours.as_chunks::<SIZE>(), theirs.as_chunks::<SIZE>());
-        ours.iter().zip(theirs).filter(|(ours, theirs)| ours != theirs).count()
-    }
     let pairs = || bytes[0].iter().zip(bytes[1]);
     let differs = |(ours, theirs)| ours != theirs;
     let (Some(first), Some(last)) = (pairs().position(differs), pairs().rposition(differs)) else {
@@ -302,12 +371,40 @@ fn locate(part: &mut Difference, bytes: [&[u8]; 2], size: usize, start: usize, v
     let at = first / size;
     part.first = Some(Element { index: start + at, original: values[0][at], derived: values[1][at] });
     part.last = start + last / size;
-    part.bits = pairs().map(|(ours, theirs)| (ours ^ theirs).count_ones()).sum::<u32>() as usize;
-    part.differing = match size {
-        1 => count::<1>(bytes),
-        2 => count::<2>(bytes),
-        4 => count::<4>(bytes),
-        8 => count::<8>(bytes),
-        _ => count::<{ size_of::<Exact>() }>(bytes),
-    };
+    widely_vectorized(
+        #[inline(always)]
+        move || {
+            part.bits = differing_bits(bytes);
+            part.differing = match size {
+                1 => differing::<1>(bytes),
+                2 => differing::<2>(bytes),
+                4 => differing::<4>(bytes),
+                8 => differing::<8>(bytes),
+                _ => differing::<{ size_of::<Exact>() }>(bytes),
+            };
+        },
+    );
+}
+
+#[inline(always)]
+fn differing<const SIZE: usize>([ours, theirs]: [&[u8]; 2]) -> usize {
+    // A narrow count fills a vector with more elements.
+    let mut count = 0u32;
+    for (ours, theirs) in ours.as_chunks::<SIZE>().0.iter().zip(theirs.as_chunks::<SIZE>().0) {
+        count += u32::from(ours != theirs);
+    }
+    count as usize
+}
+
+#[inline(always)]
+fn differing_bits([ours, theirs]: [&[u8]; 2]) -> usize {
+    let ((ours, our_rest), (theirs, their_rest)) = (ours.as_chunks(), theirs.as_chunks());
+    let mut count = 0;
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        count += (u64::from_ne_bytes(*ours) ^ u64::from_ne_bytes(*theirs)).count_ones() as usize;
+    }
+    for (ours, theirs) in our_rest.iter().zip(their_rest) {
+        count += (ours ^ theirs).count_ones() as usize;
+    }
+    count
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use multiversion::multiversion;
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -10,6 +9,7 @@ use super::difference::{largest, sum_pairs};
 use crate::device::Device;
 use crate::error::Result;
 use crate::model::{self, Network, Observation, Stage, Tokens, Wanted};
+use crate::tensor::vectorized;
 
 /// How far two networks agree. [`measure`] fills it in.
 #[derive(Debug, Default, Serialize)]
@@ -160,10 +160,14 @@ fn ratio(error: f64, size: f64) -> f64 {
     if error == 0.0 { 0.0 } else { error / size }
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 fn relative_error(ours: &[f32], theirs: &[f32]) -> f64 {
-    let error = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
-    ratio(error, sum_pairs(ours, theirs, |ours, _| ours * ours)).sqrt()
+    vectorized(
+        #[inline(always)]
+        move || {
+            let error = sum_pairs(ours, theirs, |ours, theirs| (theirs - ours) * (theirs - ours));
+            ratio(error, sum_pairs(ours, theirs, |ours, _| ours * ours)).sqrt()
+        },
+    )
 }
 
 /// What is known of one token's two rows of logits, from the pieces seen so far.
@@ -216,19 +220,23 @@ impl Softmax {
 }
 
 /// Takes in the logits from column `first` on.
-#[multiversion(targets("x86_64+avx2"))]
 fn take_piece(position: &mut Position, first: usize, ours: &[f32], theirs: &[f32]) {
-    let Position { sides: [our, their], gap, error, magnitude } = position;
-    *error = error.max(largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)));
-    *magnitude = magnitude.max(largest(ours.iter().copied()));
-    *gap *= our.raise(first, ours);
-    their.raise(first, theirs);
-    for (&ours, &theirs) in ours.iter().zip(theirs) {
-        let weight = f64::from((ours - our.largest).exp());
-        our.sum += weight;
-        their.sum += f64::from((theirs - their.largest).exp());
-        *gap += weight * f64::from(ours - theirs);
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            let Position { sides: [our, their], gap, error, magnitude } = position;
+            *error = error.max(largest(ours.iter().zip(theirs).map(|(ours, theirs)| theirs - ours)));
+            *magnitude = magnitude.max(largest(ours.iter().copied()));
+            *gap *= our.raise(first, ours);
+            their.raise(first, theirs);
+            for (&ours, &theirs) in ours.iter().zip(theirs) {
+                let weight = f64::from((ours - our.largest).exp());
+                our.sum += weight;
+                their.sum += f64::from((theirs - their.largest).exp());
+                *gap += weight * f64::from(ours - theirs);
+            }
+        },
+    )
 }
 
 #[cfg(test)]

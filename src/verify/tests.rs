@@ -1,14 +1,18 @@
 //! The comparison of weights, on tensors that are made to show one thing each.
 
-use super::allowance::Codes;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::allowance::{Allowance, Codes};
 use super::causes::{Heads, Kind};
+use super::difference::Pair;
 use super::view::{ComparedWeight, Quantized, Weights, share};
 use super::weights::WeightCheck;
 use super::*;
 use crate::checkpoint::Tensors;
 use crate::config::Config;
 use crate::engine::Part;
-use crate::tensor::{DType, Tensor, from_f32};
+use crate::tensor::{DType, Tensor, from_f32, on_each_target};
 
 const COLUMNS: usize = 64;
 
@@ -220,4 +224,37 @@ fn a_merge_is_held_to_one_rounding() {
     assert!(found(sum(0.01, DType::BF16)).is_empty());
     assert!(!found(sum(0.0105, DType::BF16)).is_empty());
     assert_eq!(found(base.clone())[0].cause.as_ref().unwrap().kind, Kind::NotMerged);
+}
+
+#[test]
+fn differences_are_the_same_on_each_target() {
+    let ours = values(1, 3 * COLUMNS);
+    let theirs: Vec<f32> = ours.iter().zip(values(2, ours.len())).map(|(x, noise)| x + noise / 8.0).collect();
+    let grids = [Codes::Integer { bits: 4, group: 24 }, Codes::Fp4 { group: Some(16) }, Codes::Fp8];
+    for allowance in grids.map(Allowance::Quantized).into_iter().chain([Allowance::Rounded]) {
+        let pair =
+            Pair { original: matrix(DType::BF16, &ours), derived: matrix(DType::BF16, &theirs), allowance };
+        let mut found = Vec::new();
+        on_each_target(|| {
+            let difference = pair.compare(0..ours.len()).unwrap();
+            assert!(difference.excess.count > 0);
+            found.push(format!("{difference:?}"));
+        });
+        assert!(found.iter().all(|each| *each == found[0]), "{found:#?}");
+    }
+}
+
+#[test]
+fn wrong_guesses_about_a_tensor_that_moved_a_little_read_only_samples() {
+    let before = values(1, 512 * COLUMNS);
+    let after: Vec<f32> =
+        before.iter().zip(values(2, before.len())).map(|(x, noise)| x + noise / 50.0).collect();
+    let (stored, read) = (matrix(DType::F32, &after), Arc::new(AtomicUsize::new(0)));
+    let counter = read.clone();
+    let counted = Tensor::computed(DType::F32, stored.shape().to_vec(), vec![], move |region, out| {
+        counter.fetch_add(region.elements(), Relaxed);
+        stored.fill(region, out)
+    });
+    assert_eq!(cause(&matrix(DType::F32, &before), &counted), None);
+    assert!(read.load(Relaxed) < after.len() * 3 / 2, "{read:?} of {}", after.len());
 }

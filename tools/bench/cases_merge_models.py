@@ -70,3 +70,4 @@ def case_diff(bench: Bench) -> None:
             "--weights-only",
         ]
         bench.against(f"dense: diff, {name}", [bench.zoo, "diff", base, other], "verify", verify, 1.5)
+        bench.against_copy(f"dense: verify --weights-only, {name}", verify, base, bench.by_cores(1.5, 0.5))

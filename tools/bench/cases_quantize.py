@@ -58,7 +58,8 @@ def case_other_methods(bench: Bench) -> None:
         "--nvfp4 --method=mse",
         "--fp8 --strategy=tensor",
     ]:
-        bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model)
+        limit = bench.by_cores(2.0, 0.5) if options == "--int4 --method=mse" else None
+        bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model, limit)
 
 
 def case_llm_compressor(bench: Bench) -> None:

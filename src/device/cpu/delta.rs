@@ -1,6 +1,5 @@
 //! Gated DeltaNet's convolution and recurrence.
 
-use multiversion::multiversion;
 use rayon::prelude::*;
 
 use super::vector::{sigmoid, sum_of_squares};
@@ -8,7 +7,7 @@ use super::{by_rows, values_of};
 use crate::device::scalar::softplus;
 use crate::device::{DeltaRule, Matrix};
 use crate::error::Result;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, vectorized};
 
 pub fn convolve(x: &Matrix, taps: &Tensor, length: usize) -> Result<Matrix> {
     let (values, columns) = (values_of(x)?, x.columns);
@@ -49,23 +48,27 @@ pub fn delta_rule(qkv: &Matrix, gates: &Matrix, rule: &DeltaRule, length: usize)
 }
 
 /// One token of one head. `out` starts at zero. `decays` has one for each row of the state, or one for all.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn step(state: &mut [f32], heads: [&[f32]; 3], decays: &[f32], beta: f32, out: &mut [f32]) {
-    let [query, key, value] = heads;
-    let unit = |head: &[f32]| 1.0 / (sum_of_squares(head) + 1e-6).sqrt();
-    let (query_scale, key_scale) = (unit(query) / (query.len() as f32).sqrt(), unit(key));
-    let mut change = vec![0.0; value.len()];
-    for ((row, key), decay) in state.chunks_mut(value.len()).zip(key).zip(decays.iter().cycle()) {
-        for (entry, recalled) in row.iter_mut().zip(&mut change) {
-            *entry *= decay;
-            *recalled += *entry * (key * key_scale);
-        }
-    }
-    change.iter_mut().zip(value).for_each(|(recalled, value)| *recalled = (value - *recalled) * beta);
-    for ((row, key), query) in state.chunks_mut(value.len()).zip(key).zip(query) {
-        for ((entry, change), out) in row.iter_mut().zip(&change).zip(out.iter_mut()) {
-            *entry += key * key_scale * change;
-            *out += *entry * (query * query_scale);
-        }
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            let [query, key, value] = heads;
+            let unit = |head: &[f32]| 1.0 / (sum_of_squares(head) + 1e-6).sqrt();
+            let (query_scale, key_scale) = (unit(query) / (query.len() as f32).sqrt(), unit(key));
+            let mut change = vec![0.0; value.len()];
+            for ((row, key), decay) in state.chunks_mut(value.len()).zip(key).zip(decays.iter().cycle()) {
+                for (entry, recalled) in row.iter_mut().zip(&mut change) {
+                    *entry *= decay;
+                    *recalled += *entry * (key * key_scale);
+                }
+            }
+            change.iter_mut().zip(value).for_each(|(recalled, value)| *recalled = (value - *recalled) * beta);
+            for ((row, key), query) in state.chunks_mut(value.len()).zip(key).zip(query) {
+                for ((entry, change), out) in row.iter_mut().zip(&change).zip(out.iter_mut()) {
+                    *entry += key * key_scale * change;
+                    *out += *entry * (query * query_scale);
+                }
+            }
+        },
+    )
 }

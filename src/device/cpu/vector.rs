@@ -2,9 +2,8 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use multiversion::multiversion;
-
 use crate::device::{Activation, Glu};
+use crate::tensor::vectorized;
 
 const LANES: usize = 16;
 
@@ -39,33 +38,41 @@ fn normal_integral(x: f32) -> f32 {
 }
 
 /// `values *= activation(min(gates, limit))`.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn gate(values: &mut [f32], gates: &[f32], activation: Activation, limit: f32) {
-    macro_rules! each {
-        (|$x:ident| $factor:expr) => {
-            for (value, &gate) in values.iter_mut().zip(gates) {
-                // Unlike `min`, this keeps a NaN.
-                let $x = if gate > limit { limit } else { gate };
-                *value *= $factor;
+    vectorized(
+        #[inline(always)]
+        move || {
+            macro_rules! each {
+                (|$x:ident| $factor:expr) => {
+                    for (value, &gate) in values.iter_mut().zip(gates) {
+                        // Unlike `min`, this keeps a NaN.
+                        let $x = if gate > limit { limit } else { gate };
+                        *value *= $factor;
+                    }
+                };
             }
-        };
-    }
-    match activation {
-        Activation::Sigmoid => each!(|x| sigmoid(x)),
-        Activation::Silu => each!(|x| x * sigmoid(x)),
-        Activation::Gelu => each!(|x| x * normal_integral(x)),
-        Activation::GeluTanh => each!(|x| x * sigmoid(1.595_769_2 * x * (1.0 + 0.044_715 * x * x))),
-        Activation::QuickGelu => each!(|x| x * sigmoid(1.702 * x)),
-    }
+            match activation {
+                Activation::Sigmoid => each!(|x| sigmoid(x)),
+                Activation::Silu => each!(|x| x * sigmoid(x)),
+                Activation::Gelu => each!(|x| x * normal_integral(x)),
+                Activation::GeluTanh => each!(|x| x * sigmoid(1.595_769_2 * x * (1.0 + 0.044_715 * x * x))),
+                Activation::QuickGelu => each!(|x| x * sigmoid(1.702 * x)),
+            }
+        },
+    )
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 pub fn glu(row: &[f32], glu: Glu, out: &mut [f32]) {
-    let (gates, ups) = row.split_at(out.len());
-    for (value, up) in out.iter_mut().zip(ups) {
-        *value = up.clamp(-glu.limit, glu.limit) + glu.offset;
-    }
-    gate(out, gates, glu.activation, glu.limit);
+    vectorized(
+        #[inline(always)]
+        move || {
+            let (gates, ups) = row.split_at(out.len());
+            for (value, up) in out.iter_mut().zip(ups) {
+                *value = up.clamp(-glu.limit, glu.limit) + glu.offset;
+            }
+            gate(out, gates, glu.activation, glu.limit);
+        },
+    )
 }
 
 /// Folds `term` of each value with `join`, in an order that is the same on every CPU.
@@ -81,40 +88,54 @@ fn reduce(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f
     lanes.into_iter().chain(rest.iter().map(|&value| term(value))).fold(start, join)
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 pub fn sum_of_squares(values: &[f32]) -> f32 {
-    reduce(values, 0.0, |x| x * x, |a, b| a + b)
+    vectorized(
+        #[inline(always)]
+        move || reduce(values, 0.0, |x| x * x, |a, b| a + b),
+    )
 }
 
-#[multiversion(targets("x86_64+avx2"))]
 pub fn rms_norm(values: &mut [f32], scale: &[f32], epsilon: f32) {
-    let inverse = 1.0 / (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt();
-    for (value, scale) in values.iter_mut().zip(scale) {
-        *value = *value * inverse * scale;
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            let inverse = 1.0 / (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt();
+            for (value, scale) in values.iter_mut().zip(scale) {
+                *value = *value * inverse * scale;
+            }
+        },
+    )
 }
 
 /// The softmax of `scale * scores` beside one more score, `sink`, whose share is dropped.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn softmax(scores: &mut [f32], scale: f32, sink: f32) {
-    let largest = reduce(scores, sink, |x| x * scale, |a, b| if b > a { b } else { a });
-    for score in scores.iter_mut() {
-        let shifted = *score * scale - largest;
-        // Shares this small change no sum, and their products would be subnormal, which is slow.
-        *score = if shifted < -60.0 { 0.0 } else { exp(shifted) };
-    }
-    let inverse = 1.0 / (reduce(scores, 0.0, |x| x, |a, b| a + b) + exp(sink - largest));
-    for score in scores {
-        *score *= inverse;
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            let largest = reduce(scores, sink, |x| x * scale, |a, b| if b > a { b } else { a });
+            for score in scores.iter_mut() {
+                let shifted = *score * scale - largest;
+                // Shares this small change no sum, and their products would be subnormal, which is slow.
+                *score = if shifted < -60.0 { 0.0 } else { exp(shifted) };
+            }
+            let inverse = 1.0 / (reduce(scores, 0.0, |x| x, |a, b| a + b) + exp(sink - largest));
+            for score in scores {
+                *score *= inverse;
+            }
+        },
+    )
 }
 
 /// `sum += factor * values`.
-#[multiversion(targets("x86_64+avx2"))]
 pub fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
-    for (sum, value) in sum.iter_mut().zip(values) {
-        *sum += factor * value;
-    }
+    vectorized(
+        #[inline(always)]
+        move || {
+            for (sum, value) in sum.iter_mut().zip(values) {
+                *sum += factor * value;
+            }
+        },
+    )
 }
 
 /// The indices of the `keep` best scores, in no order. The earlier wins a tie.

@@ -6,7 +6,7 @@ use super::{Encoding, packed, read_bands, store_scales};
 use crate::device::cuda::Fp8Scale;
 use crate::error::{AddContext, Error, Result};
 use crate::quant::input::not_finite;
-use crate::quant::kernels::{Float, e4m3, power_of_two, vectorized};
+use crate::quant::kernels::{Float, e4m3, power_of_two, widely_vectorized};
 use crate::quant::{Fp8, Packed, SharedAmax};
 use crate::tensor::{DType, Joint, JointOutput, Scratch, Tensor};
 
@@ -28,7 +28,7 @@ pub(super) fn encode_blocks<T: Float>(fp8: Fp8, name: String, weight: Tensor, en
             Some(gpu) => {
                 gpu.fp8(T::DTYPE, bytemuck::cast_slice(&weights), columns, block, rule, outs[0], &mut scales)?
             }
-            None => vectorized(
+            None => widely_vectorized(
                 #[inline(always)]
                 || e4m3::encode_blocks(fp8, &weights, columns, block, outs[0], &mut scales),
             ),
@@ -68,7 +68,7 @@ pub(super) fn encode_tensor<T: Float>(
             let rule = Fp8Scale::Given { divisor, rounded: narrow };
             return gpu.fp8(T::DTYPE, weights, columns, [1, columns], rule, out, &mut []).map(drop);
         }
-        vectorized(
+        widely_vectorized(
             #[inline(always)]
             || match narrow {
                 true => e4m3::encode_scaled::<T, T>(&weights, divisor, out),

@@ -5,7 +5,7 @@ use crate::device::cuda::{Int4Grid, Quantizer};
 use crate::error::{AddContext, Result, ensure};
 use crate::quant::importance::Importance;
 use crate::quant::input::not_finite;
-use crate::quant::kernels::{Float, Grid, int4, pack_nibbles, vectorized};
+use crate::quant::kernels::{Float, Grid, int4, pack_nibbles};
 use crate::quant::{Int4, Method, Packed};
 use crate::tensor::{DType, Joint, JointOutput, Tensor};
 
@@ -22,10 +22,7 @@ pub(super) fn encode<T: Float>(int4: Int4, name: String, weight: Tensor, encodin
         let importance = importance.get::<T>()?.unwrap_or_default();
         let finite = match &encoding.gpu {
             Some(gpu) => encode_on_gpu(gpu, int4, &weights, outs[0], &mut grids)?,
-            None => vectorized(
-                #[inline(always)]
-                || int4::encode(int4, &weights, columns, importance, outs[0], &mut grids),
-            ),
+            None => int4::encode(int4, &weights, columns, importance, outs[0], &mut grids),
         };
         if !finite {
             return Err(not_finite(&name));

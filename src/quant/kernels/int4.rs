@@ -1,6 +1,8 @@
 //! INT4 grids.
 
-use super::{Float, ROUNDER, clamp, larger, pack_nibbles, search, vectorized, with_float};
+use super::{
+    Float, ROUNDER, Target, clamp, larger, pack_nibbles, search, vectorized, with_float, with_target,
+};
 use crate::quant::{Int4, Method};
 use crate::tensor::{DType, Scratch};
 
@@ -16,7 +18,7 @@ impl Grid {
     /// The grid of least squared error, each value's weighed by its `importance`, with a scale
     /// that `dtype` holds.
     pub fn search(values: &[f32], importance: &[f32], asymmetric: bool, dtype: DType) -> Self {
-        with_float!(dtype, T => vectorized(#[inline(always)] || search::closest::<T>(values, importance, asymmetric)))
+        with_float!(dtype, T => with_target(#[inline(always)] |target| search::closest::<T>(target, values, importance, asymmetric)))
     }
 
     /// The nearest code, in 0..=15.
@@ -44,7 +46,7 @@ fn code(steps: f32) -> u8 {
 
 /// The range of the values and zero.
 #[inline(always)]
-pub(super) fn range<T: Float>(values: &[T]) -> (f32, f32) {
+pub fn range<T: Float>(values: &[T]) -> (f32, f32) {
     // Negative floats are the largest as unsigned bits, and positive ones as signed bits.
     let (mut low, mut high) = (0x8000_0000u32, 0i32);
     for value in values {
@@ -88,7 +90,7 @@ fn each_group<T: Float>(
     group: usize,
     codes: &mut [u8],
     grids: &mut [Grid],
-    mut encode: impl FnMut(usize, &[T], f32, &mut [u8]) -> Grid,
+    mut encode: impl FnMut(&[T], f32, &mut [u8]) -> Grid,
 ) -> bool {
     // Apart from the encoding, so that one group's divisions need not wait for its maximum.
     let mut finite = true;
@@ -97,15 +99,14 @@ fn each_group<T: Float>(
         finite &= grid.scale.is_finite();
     }
     let groups = row.chunks_exact(group).zip(codes.chunks_exact_mut(group)).zip(grids);
-    for (index, ((values, codes), grid)) in groups.enumerate() {
-        *grid = encode(index * group, values, grid.scale, codes);
+    for ((values, codes), grid) in groups {
+        *grid = encode(values, grid.scale, codes);
     }
     finite
 }
 
 /// Encodes whole rows into equal shares of `packed`. Returns whether every weight was finite.
 /// Only `mse` reads `importance`, which has a number for each column.
-#[inline(always)]
 pub fn encode<T: Float>(
     int4: Int4,
     weights: &[T],
@@ -115,57 +116,87 @@ pub fn encode<T: Float>(
     grids: &mut [Grid],
 ) -> bool {
     let group = int4.group_of(columns);
-    let (mut codes, mut wide) = (Scratch::<u8>::new(columns), Scratch::<f32>::new(2 * group));
-    let (codes, (wide, costs)) = (&mut *codes, wide.split_at_mut(group));
+    let mut codes = Scratch::<u8>::new(columns);
     let outputs =
         packed.chunks_exact_mut(columns.div_ceil(8) * 4).zip(grids.chunks_exact_mut(columns / group));
     let mut finite = true;
     for (row, (packed, grids)) in weights.chunks_exact(columns).zip(outputs) {
-        macro_rules! rtn {
-            ($group:expr) => {
-                each_group(
-                    row,
-                    $group,
-                    codes,
-                    grids,
-                    #[inline(always)]
-                    |_, values, amax, codes| rtn(values, amax, codes),
-                )
-            };
-        }
-        finite &= match (int4.method, group) {
-            // Constant lengths unroll, which matters for groups this short.
-            (Method::Rtn, 32) => rtn!(32),
-            (Method::Rtn, 64) => rtn!(64),
-            (Method::Rtn, 128) => rtn!(128),
-            (Method::Rtn, _) => rtn!(group),
-            (Method::Minmax, _) => each_group(
-                row,
-                group,
-                codes,
-                grids,
+        let codes = &mut *codes;
+        finite &= match int4.method {
+            // Groups are too short for AVX-512, but for the 32 grids that a search tries on each value.
+            Method::Rtn => vectorized(
                 #[inline(always)]
-                |_, values, amax, codes| minmax(values, amax, int4.asymmetric, codes),
+                || rtn_row(row, group, codes, grids),
             ),
-            (Method::Mse | Method::Gptq, _) => each_group(
-                row,
-                group,
-                codes,
-                grids,
+            Method::Minmax => vectorized(
                 #[inline(always)]
-                |first, values, _, codes| {
-                    for (wide, value) in wide.iter_mut().zip(values) {
-                        *wide = value.widen();
-                    }
-                    let grid = search::without_data::<T>(wide, &importance[first..], int4.asymmetric, costs);
-                    for (out, value) in codes.iter_mut().zip(&*wide) {
-                        *out = grid.code(*value);
-                    }
-                    grid
+                || {
+                    each_group(
+                        row,
+                        group,
+                        codes,
+                        grids,
+                        #[inline(always)]
+                        |values, amax, codes| minmax(values, amax, int4.asymmetric, codes),
+                    )
                 },
             ),
+            Method::Mse | Method::Gptq => with_target(
+                #[inline(always)]
+                |target| mse_row(target, row, importance, int4.asymmetric, codes, grids),
+            ),
         };
-        pack_nibbles(codes, packed);
+        vectorized(
+            #[inline(always)]
+            || pack_nibbles(codes, packed),
+        );
     }
     finite
+}
+
+#[inline(always)]
+fn rtn_row<T: Float>(row: &[T], group: usize, codes: &mut [u8], grids: &mut [Grid]) -> bool {
+    macro_rules! rtn {
+        ($group:expr) => {
+            each_group(
+                row,
+                $group,
+                codes,
+                grids,
+                #[inline(always)]
+                |values, amax, codes| rtn(values, amax, codes),
+            )
+        };
+    }
+    // Constant lengths unroll, which matters for groups this short.
+    match group {
+        32 => rtn!(32),
+        64 => rtn!(64),
+        128 => rtn!(128),
+        _ => rtn!(group),
+    }
+}
+
+#[inline(always)]
+fn mse_row<T: Float>(
+    target: Target,
+    row: &[T],
+    importance: &[f32],
+    asymmetric: bool,
+    codes: &mut [u8],
+    grids: &mut [Grid],
+) -> bool {
+    let (mut wide, mut costs) = (Scratch::<f32>::new(row.len()), Scratch::new(row.len()));
+    for (wide, value) in wide.iter_mut().zip(row) {
+        *wide = value.widen();
+    }
+    search::without_data::<T>(target, &wide, importance, asymmetric, &mut costs, grids);
+    let group = row.len() / grids.len();
+    for ((codes, values), &mut grid) in codes.chunks_exact_mut(group).zip(wide.chunks_exact(group)).zip(grids)
+    {
+        for (out, value) in codes.iter_mut().zip(values) {
+            *out = grid.code(*value);
+        }
+    }
+    T::amax(row).is_finite()
 }

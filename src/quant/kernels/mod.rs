@@ -1,6 +1,6 @@
 //! The arithmetic of quantizing, on slices.
 //!
-//! Each kernel is branch-free code that the compiler vectorises. It is built from one source for
+//! Each kernel is plain, nearly branch-free code that the compiler vectorises. It is built from one source for
 //! the baseline instruction set and for wider ones, and all give the same bytes: Rust never fuses
 //! or reorders float operations. Whatever a kernel calls must be `#[inline(always)]`, or it stays
 //! on the baseline.
@@ -24,7 +24,7 @@ use half::{bf16, f16};
 pub use self::int4::Grid;
 pub use self::row::Code;
 use crate::tensor::DType;
-pub use crate::tensor::{vectorized, widely_vectorized};
+pub use crate::tensor::{Target, vectorized, widely_vectorized, with_target};
 
 /// A type that weights are stored in.
 pub trait Float: Pod + Send + Sync {
@@ -195,6 +195,28 @@ fn group_amaxes<T: Float, const GROUP: usize>(row: &[T], amaxes: &mut [f32]) {
         black_box(());
         *amax = T::amax(values);
     }
+}
+
+/// How many sums are taken at once where each must be in order, so that no addition waits for the one before.
+pub const SIDE_BY_SIDE: usize = 8;
+
+/// The sum, in order, of the squares in each of up to [`SIDE_BY_SIDE`] runs of `len` values. `squares` is
+/// working space of the values' length.
+#[inline(always)]
+pub fn sums_of_squares<T: Float>(values: &[T], len: usize, squares: &mut [f32]) -> [f32; SIDE_BY_SIDE] {
+    for (square, value) in squares.iter_mut().zip(values) {
+        *square = value.widen() * value.widen();
+    }
+    // Where there are fewer runs, the last is repeated.
+    let last = values.len() - len;
+    let runs: [&[f32]; SIDE_BY_SIDE] = std::array::from_fn(|index| &squares[last.min(index * len)..][..len]);
+    let mut sums = [0.0; SIDE_BY_SIDE];
+    for at in 0..len {
+        for (sum, run) in sums.iter_mut().zip(runs) {
+            *sum += run[at];
+        }
+    }
+    sums
 }
 
 /// Gives each pair of columns its group's value. A loop over a whole row vectorises far better than one
