@@ -132,10 +132,9 @@ impl<const ASYMMETRIC: bool> Candidates<ASYMMETRIC> {
                 *is_inside = (low < *value) & (*value < high);
             }
             for ((value, cost), is_inside) in values.iter().zip(costs).zip(&are_inside) {
-                let mut steps = [0.0; CANDIDATES];
-                for index in 0..CANDIDATES {
-                    let scaled = value * self.inverses[index];
-                    steps[index] = if ASYMMETRIC { scaled + self.zeros[index] } else { scaled };
+                let mut steps = self.inverses;
+                for (step, zero) in steps.iter_mut().zip(&self.zeros) {
+                    *step = if ASYMMETRIC { value * *step + zero } else { value * *step };
                 }
                 // No grid clips any but a group's largest few values, and the others take far less work.
                 let misses = if *is_inside { target.remainders(steps) } else { clipped_remainders(steps) };
