@@ -33,7 +33,7 @@ def case_sync(bench: Bench) -> None:
 
 
 def case_paddle(bench: Bench) -> None:
-    both_ways(bench, "dense", bench.model("dense"), 2.0, other="paddle")
+    both_ways(bench, "dense", bench.model("dense"), bench.by_cores(2.0, 0.5), other="paddle")
 
 
 def case_moe(bench: Bench) -> None:

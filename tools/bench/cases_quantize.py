@@ -50,16 +50,16 @@ def case_moe(bench: Bench) -> None:
     )
 
 
+def case_mse(bench: Bench) -> None:
+    model = bench.model("dense")
+    command = quantize(bench, model, "--int4", "--method=mse")
+    bench.against_copy("dense: --int4 --method=mse", command, model, bench.by_cores(2.0, 0.5))
+
+
 def case_other_methods(bench: Bench) -> None:
     model = bench.model("dense")
-    for options in [
-        "--int4 --method=minmax",
-        "--int4 --method=mse",
-        "--nvfp4 --method=mse",
-        "--fp8 --strategy=tensor",
-    ]:
-        limit = bench.by_cores(2.0, 0.5) if options == "--int4 --method=mse" else None
-        bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model, limit)
+    for options in ["--int4 --method=minmax", "--nvfp4 --method=mse", "--fp8 --strategy=tensor"]:
+        bench.against_copy(f"dense: {options}", quantize(bench, model, *options.split()), model)
 
 
 def case_llm_compressor(bench: Bench) -> None:
