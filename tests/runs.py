@@ -19,6 +19,11 @@ from support import ROOT, ZOO
 
 SMALL = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 16, "num_attention_heads": 8}
 SMALL |= {"num_key_value_heads": 4, "vocab_size": 512}
+# Its projections are long enough to share blocks with an output.
+MEDIUM = dict(
+    hidden_size=512, intermediate_size=2048, num_attention_heads=4, num_key_value_heads=4, vocab_size=1024
+)
+LARGE = dict(hidden_size=2048, intermediate_size=4096, vocab_size=2048)
 
 
 def synthetic(folder, preset="dense", *options, **config):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from runs import SMALL, alone, files_of, lora_for, mounted, same_files, start, synthetic
+from runs import LARGE, MEDIUM, SMALL, alone, files_of, lora_for, mounted, same_files, start, synthetic
 from support import ZOO, copy_of, tiny, zoo
 
 DELTA = ["--format=slime", "--version=1"]
@@ -124,11 +124,6 @@ def small(store):
     return Inputs(store / "small", "--layers=4", "--shard-gb=0.0005", **SMALL)
 
 
-MEDIUM = dict(
-    hidden_size=512, intermediate_size=2048, num_attention_heads=4, num_key_value_heads=4, vocab_size=1024
-)
-
-
 @pytest.fixture(scope="module")
 def medium(store):
     return Inputs(store / "medium", "--layers=3", **MEDIUM)
@@ -137,8 +132,7 @@ def medium(store):
 @pytest.fixture(scope="module")
 def large(store):
     """300 MB: more than two batches of the journal."""
-    sizes = dict(hidden_size=2048, intermediate_size=4096, vocab_size=2048)
-    return Inputs(store / "large", "--layers=3", "--shard-gb=0.1", **sizes)
+    return Inputs(store / "large", "--layers=3", "--shard-gb=0.1", **LARGE)
 
 
 @pytest.mark.parametrize("name", SAMPLE)

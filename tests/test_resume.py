@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from runs import (
+    LARGE,
     SMALL,
     alone,
     lora_for,
@@ -40,8 +41,7 @@ def small(store):
 @pytest.fixture(scope="module")
 def large(store):
     """300 MB: more than two batches of the journal."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "vocab_size": 2048}
-    return synthetic(store / "large", "dense", "--layers=3", "--shard-gb=0.1", **sizes)
+    return synthetic(store / "large", "dense", "--layers=3", "--shard-gb=0.1", **LARGE)
 
 
 @pytest.fixture(scope="module")

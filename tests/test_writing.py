@@ -6,14 +6,11 @@ import subprocess
 
 import pytest
 
-from runs import lora_for, mounted, same_files, synthetic, with_faults
+from runs import MEDIUM, lora_for, mounted, same_files, synthetic, with_faults
 from support import assert_same, judge, read_dist, read_hf, tiny, zoo
 
 # Its experts are large enough to be shared, and the norms of its heads put each layer at another phase.
 MOE = dict(hidden_size=512, moe_intermediate_size=512, num_experts=16, num_attention_heads=4, vocab_size=1024)
-DENSE = dict(
-    hidden_size=512, intermediate_size=2048, num_attention_heads=4, num_key_value_heads=4, vocab_size=1024
-)
 
 
 @pytest.fixture(scope="module", params=["xfs", pytest.param("btrfs", marks=pytest.mark.slow)])
@@ -31,7 +28,7 @@ def here(disk):
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    return synthetic(tmp_path_factory.mktemp("dense") / "model", "dense", "--layers=8", **DENSE)
+    return synthetic(tmp_path_factory.mktemp("dense") / "model", "dense", "--layers=8", **MEDIUM)
 
 
 def used(place):
