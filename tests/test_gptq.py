@@ -130,6 +130,15 @@ def test_starved_experts_get_mse_and_are_counted(samples, tmp_path):
     assert 0 < len(same) < 2 * 4 * 3 and account["tokens"] == 64
 
 
+def test_a_note_says_when_the_text_is_too_short(samples, tmp_path):
+    def notes(file, out):
+        return " ".join(zoo_json("quantize", tiny("llama", **DENSE), tmp_path / out, *gptq_options(file))["notes"])
+
+    short = write_records(tmp_path / "short.jsonl", [{"input_ids": list(range(40))}])
+    assert "40 tokens are few" in notes(short, "short")
+    assert "are few" not in notes(samples, "long")
+
+
 def test_threads_do_not_change_the_codes(samples, tmp_path):
     for threads in (1, 3):
         gptq(tiny("qwen3_moe", **MOE), tmp_path / str(threads), samples, "--threads", threads)

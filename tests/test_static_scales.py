@@ -140,8 +140,8 @@ def test_gptq_brings_nvfp4s_outputs_closer(device, samples, tmp_path):  # noqa: 
         ("--kv-cache=fp8 --calibration FILE", "needs a format"),
         ("--nvfp4 --method=gptq", "needs --calibration"),
         ("--fp8 --strategy=block --calibration FILE", "no static scales of inputs"),
-        ("--int8 --calibration FILE", "belongs to --kv-cache"),
-        ("--nvfp4 --no-input-scales --calibration FILE", "belongs to --method gptq"),
+        ("--int8 --calibration FILE", "add --kv-cache, which learns"),
+        ("--nvfp4 --no-input-scales --calibration FILE", "add --method gptq or"),
         ("--nvfp4 --calibration FILE --part 0/2", "cannot be split"),
     ],
 )

@@ -136,14 +136,27 @@ def test_padding_leaves_the_tensors_as_they_are(dense, tmp_path):
 CROWDED = ["convert", "hf-to-hf", "--threads=16", "--no-sync", "--dtype=f32"]
 
 
-@pytest.mark.parametrize("fault", ["delay_enter=1", "error=EFAULT:when=3+", "error=EPERM"])
+PROBE = "MADV_POPULATE_WRITE"
+
+
+@pytest.mark.parametrize("fault", ["delay_enter=1", "error=EFAULT:when=9+3", "error=EINVAL:when=9+"])
 def test_a_file_written_through_a_map_has_the_same_bytes(fault, dense, tmp_path):
-    """Slow writes send the other threads to the map."""
+    """Slow reads keep many threads in one file. A probe that fails leaves its window to `write`."""
     with mounted("ext4", 512, tmp_path) as place:
         zoo(*CROWDED[:2], *CROWDED[3:], "--threads=1", dense, tmp_path / "plain")
-        faults = ["pwrite64:delay_exit=3000", f"process_vm_writev:{fault}"]
+        faults = ["pread64:delay_exit=3000", f"madvise:{fault}"]
         assert with_faults(faults, *CROWDED, dense, place / "out", log=tmp_path / "calls").returncode == 0
-        assert "process_vm_writev" in (tmp_path / "calls").read_text()
+        assert PROBE in (tmp_path / "calls").read_text()
+        assert same_files(tmp_path / "plain", place / "out")
+
+
+@pytest.mark.parametrize("command", ["quantize --int4", "quantize --fp8", "convert hf-to-paddle"])
+def test_codes_and_transposes_are_made_in_a_map(command, dense, tmp_path):
+    with mounted("ext4", 512, tmp_path) as place:
+        command = [*command.split(), "--no-sync", dense]
+        zoo(*command, tmp_path / "plain", "--threads=1")
+        for part in range(2):
+            zoo(*command, place / "out", "--threads=16", f"--part={part}/2")
         assert same_files(tmp_path / "plain", place / "out")
 
 
@@ -151,14 +164,10 @@ def test_a_disk_that_fills_under_a_map_is_an_error(dense, tmp_path):
     """Blocks are not allocated ahead here, and the check for room is told nothing."""
     with mounted("ext4", 64, tmp_path) as place:
         (place / "outputs").mkdir()
-        faults = ["pwrite64:delay_exit=3000", "fallocate:error=EOPNOTSUPP", "statfs:error=ENOSYS"]
+        faults = ["pread64:delay_exit=3000", "fallocate:error=EOPNOTSUPP", "statfs:error=ENOSYS"]
         done = with_faults(
-            [*faults, "process_vm_writev:delay_enter=1"],
-            *CROWDED,
-            dense,
-            place / "outputs/out",
-            log=tmp_path / "calls",
+            [*faults, "madvise:delay_enter=1"], *CROWDED, dense, place / "outputs/out", log=tmp_path / "calls"
         )
         assert done.returncode == 2 and "disk is full" in done.stderr
-        assert "process_vm_writev" in (tmp_path / "calls").read_text()
+        assert PROBE in (tmp_path / "calls").read_text()
         assert not (place / "outputs/out").exists()

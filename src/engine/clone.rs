@@ -53,6 +53,7 @@ pub(super) fn sharing_file_system(folder: &Path) -> Option<StatFs> {
 /// How many bytes of these pieces should take no room in `folder`.
 pub(super) fn cloned_bytes(pieces: &Pieces, some: impl Iterator<Item = usize>, folder: &Path) -> u64 {
     let Some(here) = sharing_file_system(folder) else { return 0 };
+    // Not by the device number: each subvolume of Btrfs has its own, and they share blocks all the same.
     let is_here = |path: &Path| {
         statfs(path).is_ok_and(|there| (there.f_type, there.f_blocks) == (here.f_type, here.f_blocks))
     };

@@ -73,8 +73,7 @@ fn finish_file(file: &OutputFile, planned: &PlannedFile, remainder: Remainder) -
     crcs.sort_unstable();
     let mut crcs = crcs.into_iter().peekable();
     for (offset, span) in planned.placed() {
-        let Span::Bytes(bytes) = span else { continue };
-        let mut bytes = bytes.to_vec();
+        let Some(mut bytes) = span.own_bytes()? else { continue };
         while let Some((at, crc)) = crcs.next_if(|(at, _)| *at < offset + span.size()) {
             let field = at.checked_sub(offset).and_then(|at| bytes.get_mut(at as usize..at as usize + 4));
             field.context("the plan puts a CRC outside its own bytes")?.copy_from_slice(&crc.to_le_bytes());

@@ -22,6 +22,7 @@ pub(super) fn identify(plan: &Plan, job: &str) -> String {
         for span in &file.spans {
             match span {
                 Span::Bytes(bytes) => add(bytes),
+                Span::Packed(packed) => add(&packed.compressed),
                 Span::Gap(length) => add(&length.to_le_bytes()),
                 Span::Tensor { crc_at, .. } => add(bytemuck::cast_slice(crc_at.as_slice())),
             }

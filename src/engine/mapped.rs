@@ -1,114 +1,148 @@
 //! Lets many threads write one file.
 //!
 //! Linux takes one `write` to a file at a time, but any number of threads can fill its pages through a map.
-//! That costs more, since each page is zeroed first, and is worthwhile only where the page cache has huge
-//! pages. So the first thread to reach a *window* of the file decides for it: by `write` if nobody is in
-//! one, and else by map.
+//! The kernel zeroes such a page first. A tile that is made in place wins that back, since it needs no copy.
 //!
-//! The kernel copies the bytes into the map. A full disk or a truncated file is then a failed call, where a
-//! store of our own would be a SIGBUS, and `write` is left to report the cause.
+//! This pays only where the page cache has huge pages. So a thread *probes* each huge page's worth of the file,
+//! a *window*, before it uses it. The probe also takes the window's room on the disk. Where it fails, `write`
+//! does the work, or reports the cause.
 
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use memmap2::{Advice, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, UncheckedAdvice};
+
+use super::guarded::GuardedMap;
 
 /// The huge page of systems with 4 KiB pages.
-pub const WINDOW: u64 = 2 << 20;
-/// A huge page takes one fault. A window that takes more than these has small pages.
-const FEW_FAULTS: i64 = 8;
-/// The file is no longer mapped once so many windows had small pages, and one in so many.
-const MOST_SLOW: usize = 8;
+pub const WINDOW: usize = 2 << 20;
+/// After so many unfit windows in a row, the system is taken to have no huge pages.
+const MOST_UNFIT: usize = 64;
+/// The bytes that one map serves. Newer kernels make no more than 100 huge pages for one open file.
+const MAP_LIFE: u64 = 128 << 20;
 
-/// What the writers of one file share.
-#[derive(Default)]
-pub struct Windows {
-    /// How many threads are in a `write`.
-    pub writing: AtomicUsize,
-    choices: Mutex<Choices>,
-    /// Of the whole file, since making or ending a map waits for the page faults of all threads.
-    map: OnceLock<Option<Arc<MmapRaw>>>,
+/// What the threads that map one file share.
+pub struct FileMaps {
+    path: PathBuf,
+    /// With the bytes that it has served.
+    newest: Mutex<Option<(Arc<GuardedMap>, u64)>>,
+    unfit_in_a_row: AtomicUsize,
 }
 
-#[derive(Default)]
-struct Choices {
-    /// By the number of the window.
-    is_mapped: HashMap<u64, bool>,
-    slow: usize,
-}
-
-/// The window that one thread fills, if any.
-#[derive(Default)]
-pub struct OpenWindow(Option<Window>);
-
-struct Window {
-    number: u64,
-    map: Arc<MmapRaw>,
-}
-
-impl Drop for Window {
-    /// Its pages would else count as resident memory.
-    fn drop(&mut self) {
-        let start = ((self.number * WINDOW) as usize).min(self.map.len());
-        let length = (WINDOW as usize).min(self.map.len() - start);
-        // SAFETY: the map is shared, so the page cache keeps what was written, and no reference to it exists.
-        let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
+impl FileMaps {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, newest: Mutex::default(), unfit_in_a_row: 0.into() }
     }
-}
 
-impl Windows {
-    /// Writes bytes that lie within one window through its map. False if `write` is to do it.
-    pub fn copy(&self, path: &Path, offset: u64, bytes: &[u8], open: &mut OpenWindow) -> bool {
-        let number = offset / WINDOW;
-        if open.0.as_ref().is_none_or(|window| window.number != number) {
-            let map = self.is_to_be_mapped(number).then(|| self.map.get_or_init(|| map(path)).clone());
-            open.0 = map.flatten().map(|map| Window { number, map });
+    /// The caller must be the only one to write these bytes of the file.
+    pub fn cursor(&self, bytes: Range<u64>) -> Option<Cursor<'_>> {
+        if self.unfit_in_a_row.load(Relaxed) >= MOST_UNFIT {
+            return None;
         }
-        let Some(window) = &open.0 else { return false };
-        let before = page_faults();
-        let is_copied = copy_into(&window.map, offset as usize, bytes);
-        if !is_copied || page_faults() - before > FEW_FAULTS {
-            let mut choices = self.choices();
-            choices.slow += usize::from(choices.is_mapped.insert(number, false) == Some(true));
-            open.0 = None;
+        let mut newest = self.newest.lock().unwrap_or_else(PoisonError::into_inner);
+        if newest.as_ref().is_none_or(|(_, served)| *served >= MAP_LIFE) {
+            *newest = Some((Arc::new(open(&self.path)?), 0));
         }
-        is_copied
-    }
-
-    fn choices(&self) -> MutexGuard<'_, Choices> {
-        self.choices.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn is_to_be_mapped(&self, number: u64) -> bool {
-        let Choices { is_mapped, slow } = &mut *self.choices();
-        let pays = *slow < MOST_SLOW.max(is_mapped.len() / MOST_SLOW);
-        *is_mapped.entry(number).or_insert(pays && self.writing.load(Relaxed) > 0)
+        let (map, served) = newest.as_mut()?;
+        *served += bytes.end - bytes.start;
+        let first = bytes.start as usize / WINDOW;
+        Some(Cursor { file: self, map: map.clone(), bytes, held: first..first, fit_from: first })
     }
 }
 
-fn map(path: &Path) -> Option<Arc<MmapRaw>> {
+/// A map of the whole file, for many threads: making or ending one makes the page faults of all wait.
+fn open(path: &Path) -> Option<GuardedMap> {
     // A map needs a handle that can read too.
-    let map = MmapRaw::map_raw(&File::options().read(true).write(true).open(path).ok()?).ok()?;
+    let map = GuardedMap::new(&File::options().read(true).write(true).open(path).ok()?)?;
     // Without `Random`, a fault would also make the pages of the windows after its own.
-    map.advise(Advice::HugePage).and_then(|()| map.advise(Advice::Random)).ok()?;
-    Some(Arc::new(map))
+    map.raw.advise(Advice::HugePage).and_then(|()| map.raw.advise(Advice::Random)).ok()?;
+    Some(map)
 }
 
-/// Whether all the bytes arrived.
-fn copy_into(map: &MmapRaw, at: usize, bytes: &[u8]) -> bool {
-    if at + bytes.len() > map.len() {
-        return false;
+/// One thread's way through some bytes of a file, from first to last.
+pub struct Cursor<'a> {
+    file: &'a FileMaps,
+    map: Arc<GuardedMap>,
+    bytes: Range<u64>,
+    /// The windows that it has probed and not released.
+    held: Range<usize>,
+    /// Those from this one on are fit.
+    fit_from: usize,
+}
+
+impl Cursor<'_> {
+    /// The next bytes, to be filled in place. None if `write` is to do it.
+    pub fn next(&mut self, bytes: Range<u64>) -> Option<&mut [u8]> {
+        if bytes.is_empty() || bytes.start < self.bytes.start || self.bytes.end < bytes.end {
+            return None;
+        }
+        self.bytes.start = bytes.end;
+        let (start, end) = (bytes.start as usize, bytes.end as usize);
+        let windows = start / WINDOW..end.div_ceil(WINDOW);
+        self.release(self.held.start..windows.start);
+        // All of them, even after one is unfit: a window that `write` reaches first gets small pages.
+        for window in self.held.end.max(windows.start)..windows.end {
+            let is_fit = self.probe(window);
+            self.file.unfit_in_a_row.update(Relaxed, Relaxed, |count| if is_fit { 0 } else { count + 1 });
+            if !is_fit {
+                self.fit_from = window + 1;
+            }
+        }
+        self.held = windows;
+        // SAFETY: fit windows lie within the map, and no other cursor has these bytes.
+        self.is_fit().then(|| unsafe {
+            std::slice::from_raw_parts_mut(self.map.raw.as_mut_ptr().add(start), end - start)
+        })
     }
-    let from = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-    let to = libc::iovec { iov_base: map.as_mut_ptr().wrapping_add(at).cast(), iov_len: bytes.len() };
-    // SAFETY: `from` is only read. `to` lies within a live map, of which no reference is ever made.
-    let copied = unsafe { libc::process_vm_writev(libc::getpid(), &raw const from, 1, &raw const to, 1, 0) };
-    copied == bytes.len() as isize
+
+    /// Whether a store was lost.
+    pub fn has_failed(&self) -> bool {
+        self.map.has_failed()
+    }
+
+    /// Whether the bytes that it gave last can no longer be written, so that a read into them fails.
+    pub fn is_unwritable(&self) -> bool {
+        self.is_fit() && !self.held.clone().all(|window| self.touch((window + 1) * WINDOW - 1))
+    }
+
+    fn is_fit(&self) -> bool {
+        self.fit_from <= self.held.start
+    }
+
+    /// Whether the window is now one writable page: its last byte then needs no fault of its own.
+    fn probe(&self, window: usize) -> bool {
+        let (first, last) = (window * WINDOW, (window + 1) * WINDOW - 1);
+        last < self.map.raw.len() && self.touch(first) && {
+            let before = page_faults();
+            self.touch(last) && page_faults() == before
+        }
+    }
+
+    /// Makes the page of a byte writable, as a store would, but can fail.
+    fn touch(&self, at: usize) -> bool {
+        self.map.raw.advise_range(Advice::PopulateWrite, at, 1).is_ok()
+    }
+
+    /// Their pages would else count as resident memory.
+    fn release(&self, windows: Range<usize>) {
+        let raw = &self.map.raw;
+        let [start, end] = [windows.start, windows.end].map(|window| raw.len().min(window * WINDOW));
+        if start < end {
+            // SAFETY: the map is shared, so its bytes stay as they are, also for a thread that is using them.
+            let _ = unsafe { raw.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+        }
+    }
+}
+
+impl Drop for Cursor<'_> {
+    fn drop(&mut self) {
+        self.release(self.held.clone());
+    }
 }
 
 /// Of this thread so far.

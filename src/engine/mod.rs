@@ -9,10 +9,12 @@ mod clone;
 mod destination;
 mod disk;
 mod finish;
+mod guarded;
 mod identity;
 mod journal;
 mod mapped;
 mod output;
+mod packed;
 mod part;
 mod pieces;
 mod plan;
@@ -23,6 +25,7 @@ mod sink;
 mod spill;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod visit;
 mod work;
 mod workers;
@@ -30,6 +33,7 @@ mod writer;
 
 pub use self::destination::{Destination, check_local};
 pub use self::disk::{sync_folder, unique_name, write_whole};
+pub use self::packed::Packed;
 pub use self::part::Part;
 pub use self::plan::{Plan, PlannedFile, Span};
 pub use self::replace::{Belonging, Entry, Replaceable, Replacement, list, shown};

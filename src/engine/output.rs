@@ -6,12 +6,11 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{FallocateFlags, StatFs, fallocate, fstatfs};
 
-use super::mapped::{OpenWindow, WINDOW, Windows};
+use super::mapped::FileMaps;
 use crate::error::{AddContext, Error, Result};
 
 /// Blocks are allocated this many bytes at a time: each allocation stalls all the file's writers.
@@ -47,7 +46,7 @@ pub(super) struct OutputFile {
     pub system: FileSystem,
     /// The stretches that have been reserved, by number.
     reserved: Mutex<BTreeSet<u64>>,
-    windows: Windows,
+    pub maps: FileMaps,
 }
 
 impl OutputFile {
@@ -55,7 +54,7 @@ impl OutputFile {
     pub fn open(path: PathBuf) -> Result<Self> {
         let file = File::options().write(true).open(&path).context(path.display())?;
         let system = fstatfs(&file).map_or(FileSystem::Other, |status| FileSystem::of(&status));
-        Ok(Self { file, path, system, reserved: Mutex::default(), windows: Windows::default() })
+        Ok(Self { file, maps: FileMaps::new(path.clone()), path, system, reserved: Mutex::default() })
     }
 
     pub fn handle(&self) -> &File {
@@ -79,31 +78,15 @@ impl OutputFile {
         }
     }
 
-    /// As [`OutputFile::write_at`], where many threads would else wait for one another.
-    pub fn write_crowded(&self, mut offset: u64, mut bytes: &[u8], open: &mut OpenWindow) -> Result<()> {
-        while !bytes.is_empty() {
-            let (first, rest) = bytes.split_at(bytes.len().min((WINDOW - offset % WINDOW) as usize));
-            if !self.windows.copy(&self.path, offset, first, open) {
-                self.write_at(offset, first)?;
-            }
-            offset += first.len() as u64;
-            bytes = rest;
-        }
-        Ok(())
-    }
-
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.windows.writing.fetch_add(1, Relaxed);
-        let written = self.file.write_all_at(bytes, offset);
-        self.windows.writing.fetch_sub(1, Relaxed);
-        written.map_err(|error| self.failure(error))
+        self.file.write_all_at(bytes, offset).map_err(|error| self.failure(error))
     }
 
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().map_err(|error| self.failure(error))
     }
 
-    fn failure(&self, error: io::Error) -> Error {
+    pub fn failure(&self, error: io::Error) -> Error {
         let full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
         let error = Error::from(error).context(format!("cannot write {}", self.path.display()));
         let way_out = "the disk is full: free some space and run the same command again";

@@ -123,6 +123,11 @@ impl Task<'_> {
         }
     }
 
+    /// Whether a buffer may start this far into a page. A joint expects them aligned.
+    pub fn can_fill_at(&self, offset: u64) -> bool {
+        self.joint.is_none() || offset.is_multiple_of(8)
+    }
+
     pub fn fill(&self, units: Range<usize>, buffers: &mut [&mut [u8]]) -> Result<()> {
         match self.joint {
             Some(joint) => joint.fill(units, buffers),

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::packed::Packed;
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -24,6 +25,8 @@ pub struct PlannedFile {
 #[derive(Clone, Debug)]
 pub enum Span {
     Bytes(Arc<Vec<u8>>),
+    /// Bytes that hold no CRC, compressed.
+    Packed(Arc<Packed>),
     /// So many zeros, which a new file has already.
     Gap(u64),
     Tensor {
@@ -43,7 +46,7 @@ impl Plan {
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.files.iter().flat_map(|file| &file.spans).filter_map(|span| match span {
             Span::Tensor { tensor, .. } => Some(tensor),
-            Span::Bytes(_) | Span::Gap(_) => None,
+            _ => None,
         })
     }
 
@@ -76,9 +79,19 @@ impl PlannedFile {
 }
 
 impl Span {
+    /// Its content, if the plan holds that.
+    pub fn own_bytes(&self) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Bytes(bytes) => Ok(Some(bytes.to_vec())),
+            Self::Packed(packed) => Ok(Some(packed.unpack()?)),
+            Self::Gap(_) | Self::Tensor { .. } => Ok(None),
+        }
+    }
+
     pub fn size(&self) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
+            Self::Packed(packed) => packed.size(),
             Self::Gap(length) => *length,
             Self::Tensor { tensor, .. } => tensor.bytes() as u64,
         }

@@ -62,7 +62,7 @@ fn expected(plan: &Plan) -> Files {
         let mut content = Vec::new();
         for span in &file.spans {
             match span {
-                Span::Bytes(bytes) => content.extend_from_slice(bytes),
+                Span::Bytes(_) | Span::Packed(_) => content.extend(span.own_bytes().unwrap().unwrap()),
                 Span::Gap(length) => content.resize(content.len() + *length as usize, 0),
                 Span::Tensor { tensor, crc_at, .. } => {
                     let bytes = tensor.to_bytes().unwrap();
@@ -269,4 +269,41 @@ fn shares_are_balanced_and_leave_nothing_out() {
         let even = sizes.iter().sum::<u64>() / count as u64;
         assert!(shares.into_iter().all(|share| sizes[share].iter().sum::<u64>().abs_diff(even) <= 100));
     }
+}
+
+/// A tile is made in the file's own pages, which are gone by then: for a store, and for a read into them.
+#[test]
+fn a_file_that_is_truncated_under_its_map_is_an_error() {
+    for by_read in [false, true] {
+        let (place, hit) = (Place::new(), Arc::new(AtomicUsize::new(0)));
+        let (folder, seen) = (place.0.path().to_owned(), hit.clone());
+        let tensor = Tensor::computed(DType::U8, vec![64 << 20], Vec::new(), move |_, out| {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+            if let Some(file) = file_mapped_at(out.as_ptr().addr()).filter(|file| file.starts_with(&folder)) {
+                seen.fetch_add(1, Relaxed);
+                fs::File::options().write(true).open(file)?.set_len(0)?;
+            }
+            match by_read {
+                true => std::io::Read::read_exact(&mut fs::File::open("/dev/zero")?, out)?,
+                false => out.fill(1),
+            }
+            Ok(())
+        });
+        let plan = Plan { files: vec![file("model.safetensors", &[tensor])] };
+        let outcome = place.run_part(&plan, Part::WHOLE, Workers::new(4, 64 << 20), &|_, _| {});
+        if hit.load(Relaxed) == 0 {
+            return eprintln!("skipped: the temporary folder is not on ext4 with huge pages");
+        }
+        let error = outcome.unwrap_err().to_string();
+        assert!(error.contains("it was truncated, or its disk has failed"), "{error}");
+        assert!(!place.out().exists());
+    }
+}
+
+fn file_mapped_at(address: usize) -> Option<PathBuf> {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().find_map(|line| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).unwrap());
+        (start..end).contains(&address).then(|| Some(line[line.find('/')?..].into()))?
+    })
 }

@@ -8,16 +8,17 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use rustix::fs::statfs;
+
 use super::Plan;
-use super::clone::clone_blocks;
 use super::journal::{Finished, Journal};
-use super::mapped::OpenWindow;
+use super::mapped::WINDOW;
 use super::output::{FileSystem, OutputFile};
-use super::pieces::{Piece, Pieces, Placed};
-use super::sink::{PAGE, Sink};
+use super::pieces::Pieces;
+use super::sink::PAGE;
+use super::tiles::Tiles;
 use super::workers::{Buffers, Workers};
-use crate::context::check_cancelled;
-use crate::error::{AddContext, Error, Result};
+use crate::error::{Error, Result};
 use crate::tensor::ByteSource;
 
 /// Finished pieces are synced and journaled once they hold this many bytes.
@@ -50,6 +51,15 @@ struct Lane {
     waiting: VecDeque<usize>,
     bytes: u64,
     busy: usize,
+    /// How many of the busy workers use `write`.
+    writers: usize,
+}
+
+/// A piece that a worker has in hand.
+struct Turn {
+    lane: usize,
+    piece: usize,
+    is_mapped: bool,
 }
 
 #[derive(Default)]
@@ -71,6 +81,8 @@ struct Shared {
     state: Mutex<State>,
     /// For each file, from the first to the last byte that this run writes.
     reach: HashMap<usize, Range<u64>>,
+    /// Whether a map can be faster than turns at `write`.
+    can_map: bool,
     changed: Condvar,
     input_failed: AtomicBool,
 }
@@ -120,29 +132,38 @@ impl Writer<'_> {
         let file_of = |piece: usize| self.pieces.tasks[self.pieces.all[piece].task].targets[0].file;
         for same in todo.chunk_by(|a, b| file_of(*a) == file_of(*b)) {
             let bytes = same.iter().map(|&piece| self.pieces.size(piece)).sum();
-            state.lanes.insert(same[0], Lane { waiting: same.iter().copied().collect(), bytes, busy: 0 });
+            state.lanes.insert(
+                same[0],
+                Lane { waiting: same.iter().copied().collect(), bytes, busy: 0, writers: 0 },
+            );
         }
         for (target, extent) in todo.iter().flat_map(|&piece| self.pieces.extents(piece)) {
             *state.users.entry(target.file).or_default() += 1;
             let known = reach.entry(target.file).or_insert(extent.clone());
             *known = known.start.min(extent.start)..known.end.max(extent.end);
         }
-        Shared { state: Mutex::new(state), reach, ..Shared::default() }
+        let is_ext4 = statfs(&self.out).is_ok_and(|status| FileSystem::of(&status) == FileSystem::Ext4);
+        // The windows that a worker has in hand count as its memory.
+        let can_map = is_ext4 && self.workers.count >= CROWD && self.workers.largest_tile > WINDOW;
+        Shared { state: Mutex::new(state), reach, can_map, ..Shared::default() }
     }
 
     /// A file takes one write at a time, so workers spread over as many files as there are workers.
-    /// Returns a lane, its next piece, and how many workers it now has.
-    fn take(&self, state: &mut State) -> Option<(usize, usize, usize)> {
+    ///
+    /// Where that leaves several in one file, one of them goes on with `write`, which costs least. The others use
+    /// the map. They start from the file's end, since `write` leaves pages that are too small for the map.
+    fn take(&self, state: &mut State, can_map: bool) -> Option<Turn> {
         let lanes = state.lanes.iter_mut().take(self.workers.count.min(MOST_LANES));
         let (&key, lane) = lanes.min_by_key(|(_, lane)| (lane.busy, Reverse(lane.bytes)))?;
-        let piece = lane.waiting.pop_front()?;
+        let is_mapped = can_map && lane.writers > 0;
+        let piece = if is_mapped { lane.waiting.pop_back() } else { lane.waiting.pop_front() }?;
         lane.bytes -= self.pieces.size(piece);
         lane.busy += 1;
-        let busy = lane.busy;
+        lane.writers += usize::from(!is_mapped);
         if lane.waiting.is_empty() {
             state.lanes.remove(&key);
         }
-        Some((key, piece, busy))
+        Some(Turn { lane: key, piece, is_mapped })
     }
 
     fn write_next(&self, shared: &Shared, buffers: &mut Buffers) -> Result<bool> {
@@ -151,10 +172,10 @@ impl Writer<'_> {
         if let Some(error) = &state.save_failure {
             return Err(error.clone());
         }
-        let Some((lane, piece, busy)) = self.take(&mut state) else { return Ok(false) };
         // Where the disk lags, nothing is gained, and a page that is synced half full would be written twice.
         let disk_lags = self.sync && state.unsaved_bytes >= 2 * BATCH;
-        let is_crowded = busy > 1 && self.workers.count >= CROWD && !disk_lags;
+        let turn = self.take(&mut state, shared.can_map && !disk_lags);
+        let Some(Turn { lane, piece, is_mapped }) = turn else { return Ok(false) };
         let mut files = Vec::new();
         for (target, _) in self.pieces.extents(piece) {
             if let Entry::Vacant(closed) = state.open.entry(target.file) {
@@ -167,10 +188,20 @@ impl Writer<'_> {
         for ((target, extent), file) in self.pieces.extents(piece).zip(&files) {
             file.reserve(extent, &shared.reach[&target.file]);
         }
-        let finished = self.write_piece(piece, &files, is_crowded, buffers, &shared.input_failed)?;
+        let tiles = Tiles {
+            pieces: self.pieces,
+            largest: self.workers.largest_tile,
+            all_crcs: self.all_crcs,
+            shared_pages: &self.shared_pages,
+            input_failed: &shared.input_failed,
+        };
+        let finished = tiles.write(piece, &files, is_mapped, buffers)?;
 
         let mut state = shared.lock();
-        state.lanes.entry(lane).and_modify(|lane| lane.busy -= 1);
+        if let Some(lane) = state.lanes.get_mut(&lane) {
+            lane.busy -= 1;
+            lane.writers -= usize::from(!is_mapped);
+        }
         for (target, _) in self.pieces.extents(piece) {
             if *state.users.entry(target.file).and_modify(|users| *users -= 1).or_default() == 0 {
                 state.open.remove(&target.file);
@@ -184,50 +215,6 @@ impl Writer<'_> {
         drop(state);
         (self.advance)(self.pieces.size(piece));
         Ok(true)
-    }
-
-    fn write_piece(
-        &self,
-        piece: usize,
-        files: &[Arc<OutputFile>],
-        is_crowded: bool,
-        buffers: &mut Buffers,
-        input_failed: &AtomicBool,
-    ) -> Result<Finished> {
-        let Piece { task, units } = &self.pieces.all[piece];
-        let task = &self.pieces.tasks[*task];
-        let step = task.units_in(task.tile_bytes().min(self.workers.largest_tile));
-        let mut crcs = vec![crc32fast::Hasher::new(); files.len()];
-        let needs_crc = |target: &Placed| self.all_crcs || !target.crc_at.is_empty();
-        let cloned = match files {
-            [only] if only.system.shares_blocks() => clone_blocks(self.pieces, piece, only)?,
-            _ => Vec::new(),
-        };
-        let sink = |(target, file): (&Placed, &Arc<OutputFile>)| {
-            let window = (is_crowded && file.system == FileSystem::Ext4).then(OpenWindow::default);
-            Sink::new(target.file, file.clone(), &cloned, &self.shared_pages, window)
-        };
-        let mut sinks: Vec<Sink> = task.targets.iter().zip(files).map(sink).collect();
-        for first in units.clone().step_by(step) {
-            let tile = first..units.end.min(first + step);
-            if !needs_crc(&task.targets[0]) && sinks[0].has(&task.extent(&task.targets[0], tile.clone())) {
-                continue;
-            }
-            let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
-            let filled = task.fill(tile.clone(), &mut made).context(task.targets[0].name);
-            check_cancelled()?;
-            filled.inspect_err(|_| input_failed.store(true, Relaxed))?;
-            for ((target, sink), crc) in task.targets.iter().zip(&mut sinks).zip(&mut crcs) {
-                let bytes = &*made[target.buffer()];
-                if needs_crc(target) {
-                    crc.update(bytes);
-                }
-                sink.put(task.extent(target, tile.clone()).start, bytes)?;
-            }
-        }
-        let crcs = crcs.into_iter().map(crc32fast::Hasher::finalize).collect();
-        let seams = sinks.into_iter().flat_map(|sink| sink.seams).collect();
-        Ok(Finished { piece, crcs, has_all_crcs: self.all_crcs, seams })
     }
 
     fn keep_saving(&self, shared: &Shared) {

@@ -157,6 +157,11 @@ impl FileBuilder {
         self.file.spans.push(Span::Bytes(bytes));
     }
 
+    pub fn spans(&mut self, spans: Vec<Span>) {
+        self.size += spans.iter().map(Span::size).sum::<u64>();
+        self.file.spans.extend(spans);
+    }
+
     /// Zeros up to this offset.
     pub fn skip_to(&mut self, offset: u64) {
         if offset > self.size {

@@ -9,7 +9,7 @@ use super::Saved;
 use super::files::{FileBuilder, copies, names_in, read_each};
 use super::megatron::{RELEASE, iteration_of, read_common, release_tracker, write_common};
 use super::pickle::Item;
-use super::torch_save::{Loaded, save};
+use super::torch_save::{Loaded, Series};
 use crate::checkpoint::{MAX_RANKS, Tensors};
 use crate::config::{Object, as_integer};
 use crate::engine::Plan;
@@ -223,11 +223,11 @@ pub fn plan(
         names.insert(shared.clone());
         shared
     };
-    let mut files = Vec::new();
+    let (mut files, mut series) = (Vec::new(), Series::default());
     for rank in ranks {
         let Rank { position, chunks } = rank?;
         let mut file = FileBuilder::new(format!("{RELEASE}{}/{FILE}", grid.folder(position)));
-        save(&mut file, |w, saver| {
+        series.save(&mut file, |w, saver| {
             w.fields(|w| {
                 for (index, StateDict { tensors, objects }) in chunks.iter().enumerate() {
                     w.text(&if chunks.len() == 1 { "model".into() } else { format!("model{index}") });

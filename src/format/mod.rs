@@ -16,6 +16,7 @@ pub mod hf;
 pub mod legacy;
 mod megatron;
 mod output_file;
+mod packer;
 pub mod paddle;
 mod phases;
 pub mod pickle;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::files::{FileBuilder, refuse_pointer};
+use super::packer::Packer;
 use super::phases;
 use crate::checkpoint::Tensors;
 use crate::engine::PlannedFile;
@@ -185,20 +186,23 @@ pub fn plan_file_with<'a>(
     let (phase, aligned) = phases::take_aligned(&mut tensors).unzip();
     tensors.splice(..0, aligned.into_iter().flatten());
 
-    let mut text = format!(r#"{{"__metadata__":{metadata}"#);
+    let mut text = Packer::default();
+    text.push(format!(r#"{{"__metadata__":{metadata}"#));
     let mut at = 0;
     for (name, tensor) in &tensors {
         let offsets = [at, at + tensor.bytes()];
         let entry = json!({"dtype": tensor.dtype(), "shape": tensor.shape(), "data_offsets": offsets});
-        text += &format!(",{}:{entry}", json!(name));
+        text.push(format!(",{}:{entry}", json!(name)));
         at = offsets[1];
     }
-    text.push('}');
+    text.push("}");
     let (phase, period) = phase.map_or((0, 8), |phase| (phase, BLOCK));
-    text += &" ".repeat(((phase + period - (HEADER_START + text.len() as u64) % period) % period) as usize);
+    text.push(" ".repeat(((phase + period - (HEADER_START + text.size()) % period) % period) as usize));
 
-    let mut file = FileBuilder::new(path);
-    file.bytes([&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat());
+    let (length, header) = (text.size(), text.finish());
+    let mut file = FileBuilder::with_capacity(path, 1 + header.len() + tensors.len());
+    file.bytes(length.to_le_bytes().to_vec());
+    file.spans(header);
     for (name, tensor) in tensors {
         file.tensor(name.as_str().into(), tensor.clone(), None);
     }

@@ -23,7 +23,7 @@ pub fn bytes_of(file: &PlannedFile) -> Vec<u8> {
     let (mut bytes, mut crcs) = (Vec::new(), Vec::new());
     for span in &file.spans {
         match span {
-            Span::Bytes(more) => bytes.extend(more.iter()),
+            Span::Bytes(_) | Span::Packed(_) => bytes.extend(span.own_bytes().unwrap().unwrap()),
             Span::Gap(length) => bytes.resize(bytes.len() + *length as usize, 0),
             Span::Tensor { tensor, crc_at, .. } => {
                 let more = tensor.to_bytes().unwrap();
@@ -163,7 +163,9 @@ impl ByteSource for Hollow {
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let parts = self.0.spans.iter().map(|span| match span {
-            Span::Bytes(bytes) => Tensor::from_source(bytes.clone()),
+            Span::Bytes(_) | Span::Packed(_) => {
+                Tensor::from_source(Arc::new(span.own_bytes().unwrap().unwrap()))
+            }
             _ => Tensor::zeros(DType::U8, vec![span.size() as usize]),
         });
         Tensor::concat(parts.collect(), 0)?.fill_flat(offset as usize, out)

@@ -80,13 +80,11 @@ impl ResultFile {
         let mut result = Self { file, staged, destination: destination.into(), places: BTreeMap::new() };
         let mut offset = 0;
         for span in safetensors::plan_file("", tensors).spans {
-            match &span {
-                Span::Bytes(header) => result.write_at(offset, header)?,
-                Span::Gap(_) => {}
-                Span::Tensor { name, tensor, .. } => {
-                    let place = Place { start: offset, row_bytes: tensor.bytes() / tensor.shape()[0] };
-                    result.places.insert(name.to_string(), place);
-                }
+            if let Some(header) = span.own_bytes()? {
+                result.write_at(offset, &header)?;
+            } else if let Span::Tensor { name, tensor, .. } = &span {
+                let place = Place { start: offset, row_bytes: tensor.bytes() / tensor.shape()[0] };
+                result.places.insert(name.to_string(), place);
             }
             offset += span.size();
         }

@@ -141,7 +141,7 @@ impl Account {
             WrittenFile {
                 path: file.path.clone(),
                 bytes: file.size(),
-                tensors: (file.spans.len() > 1).then_some(tensors),
+                tensors: (tensors > 0 && file.spans.len() > 1).then_some(tensors),
             }
         };
         self.files = plan.files.iter().map(describe).collect();

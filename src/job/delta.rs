@@ -127,23 +127,31 @@ impl Delta {
             );
         }
         let found = open::locate(&self.job.source.path, options.download)?;
-        let mut options = found.among([self.old.as_path()], options);
-        let mut new = found.open(&options)?;
-        store_experts_alike(&mut new, &old)?;
-        let new = stored(&self.job, new, &options, account)?;
+        let options = found.among([self.old.as_path()], options);
+        let (old, new) = if old.quantization.is_some() {
+            // An opened model takes three times the room of its stored tensors, so only one is kept at a time.
+            let old = self.stored_old(old, &options, account.dry_run)?;
+            (old, stored(&self.job, found.open(&options)?, &options, account)?)
+        } else {
+            let mut new = found.open(&options)?;
+            store_experts_alike(&mut new, &old)?;
+            let new = stored(&self.job, new, &options, account)?;
+            (self.stored_old(old, &options, account.dry_run)?, new)
+        };
+        check_alike(&old.tensors, &new.tensors)?;
+        account.warn(other_settings(&old, &new));
+        Ok([old.tensors, new.tensors])
+    }
 
-        let mut earlier = self.job.clone();
+    fn stored_old(&self, old: Model, options: &OpenOptions, dry_run: bool) -> Result<Checkpoint> {
+        let (mut earlier, mut options) = (self.job.clone(), options.clone());
         earlier.source.path = self.old.clone();
         let is_plain = old.quantization.is_none();
         earlier
             .steps
             .retain(|step| is_plain && matches!(step, Step::AddMissing | Step::Cast(_) | Step::Quantize(_)));
         options.dtype.take_if(|_| !is_plain);
-        let old =
-            stored(&earlier, old, &options, &mut Account { dry_run: account.dry_run, ..Account::default() })?;
-        check_alike(&old.tensors, &new.tensors)?;
-        account.warn(other_settings(&old, &new));
-        Ok([old.tensors, new.tensors])
+        stored(&earlier, old, &options, &mut Account { dry_run, ..Account::default() })
     }
 }
 
@@ -151,9 +159,8 @@ const NO_CHECKSUM: &str = "vLLM's format has no checksum, so the engine cannot t
 
 /// transformers may have saved experts in another form than the engine's checkpoint has.
 fn store_experts_alike(new: &mut Model, old: &Model) -> Result<()> {
-    let are_plain = new.quantization.is_none() && old.quantization.is_none();
     if let (Ok(ours), Ok(theirs)) = (&new.mapped, &old.mapped)
-        && are_plain
+        && new.quantization.is_none()
         && new.format == Format::HuggingFace
         && ours.family.name() == theirs.family.name()
         && ours.layout.rules.len() == theirs.layout.rules.len()

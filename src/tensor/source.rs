@@ -3,11 +3,13 @@
 //! Files are read with positioned reads rather than mapped: a mapped file that shrinks kills the
 //! process, and mapped pages count as resident memory.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fs::{File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 
 use crate::error::{AddContext, Error, Result, ensure};
@@ -78,8 +80,27 @@ impl ByteSource for Vec<u8> {
 const MOST_OPEN: usize = 96;
 static OPEN: Mutex<VecDeque<Arc<File>>> = Mutex::new(VecDeque::new());
 
+/// A transpose makes millions of short reads. Threads that share a handle would spend more time on its counters
+/// than on the bytes, so a thread opens its own after so many such reads of one file in a row.
+const LONG_STREAK: usize = 64;
+const SHORT_READ: usize = 16 << 10;
+
+#[derive(Default)]
+struct Streak {
+    /// The file's [`FileSource::number`].
+    file: u64,
+    reads: usize,
+    handle: Weak<File>,
+}
+
+thread_local! {
+    static STREAK: RefCell<Streak> = RefCell::default();
+}
+
 /// A file, opened again whenever it is needed and must then still be the same.
 pub struct FileSource {
+    /// No other has the same.
+    number: u64,
     path: PathBuf,
     stamp: Stamp,
     /// When the inode last changed. Unlike the time of modification, no program can set it back.
@@ -108,16 +129,43 @@ impl FileSource {
         // Opening a pipe would block.
         ensure!(metadata.is_file(), "{} is not a regular file", path.display());
         let changed = (metadata.ctime(), metadata.ctime_nsec());
-        Ok(Arc::new(Self { path: path.into(), stamp: metadata.into(), changed, handle: RwLock::default() }))
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let number = OPENED.fetch_add(1, Relaxed);
+        Ok(Arc::new(Self {
+            number,
+            path: path.into(),
+            stamp: metadata.into(),
+            changed,
+            handle: RwLock::default(),
+        }))
     }
 
     fn file(&self) -> Result<Arc<File>> {
         if let Some(file) = self.handle.read().unwrap_or_else(PoisonError::into_inner).upgrade() {
             return Ok(file);
         }
+        let file = self.new_handle()?;
+        *self.handle.write().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&file);
+        Ok(file)
+    }
+
+    fn file_for_short_read(&self, streak: &mut Streak) -> Result<Arc<File>> {
+        if streak.file != self.number {
+            *streak = Streak { file: self.number, ..Streak::default() };
+        }
+        if let Some(own) = streak.handle.upgrade() {
+            return Ok(own);
+        }
+        streak.reads += 1;
+        if !streak.reads.is_multiple_of(LONG_STREAK) {
+            return self.file();
+        }
+        self.new_handle().inspect(|own| streak.handle = Arc::downgrade(own))
+    }
+
+    fn new_handle(&self) -> Result<Arc<File>> {
         let file = Arc::new(File::open(&self.path).context(self.path.display())?);
         self.check_unchanged(file.metadata())?;
-        *self.handle.write().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&file);
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if open.len() == MOST_OPEN {
             open.pop_front();
@@ -148,7 +196,11 @@ impl ByteSource for FileSource {
     }
 
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        self.file()?.read_exact_at(out, offset).map_err(|error| match error.kind() {
+        let file = match out.len() < SHORT_READ {
+            true => STREAK.with_borrow_mut(|streak| self.file_for_short_read(streak))?,
+            false => self.file()?,
+        };
+        file.read_exact_at(out, offset).map_err(|error| match error.kind() {
             ErrorKind::UnexpectedEof => truncated(self, offset.saturating_add(out.len() as u64)),
             _ => Error::from(error).context(self.path.display()),
         })

@@ -6,7 +6,7 @@
 use super::input::Input;
 use super::merged::Merge;
 use super::parity::Parity;
-use super::passes::{MERGE_CONTROL, main_title, tolerance_on};
+use super::passes::{MERGE_CONTROL, are_unrounded, main_title, tolerance_on};
 use super::report::{Forward, Report};
 use super::{SIDES, Verify};
 use crate::device::Device;
@@ -30,8 +30,7 @@ pub fn run(
         "leave them out"
     );
     let tolerance = tolerance_on(device, options);
-    let unrounded =
-        merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
+    let unrounded = are_unrounded(report, merge);
     let mut parities = vec![Parity::new(main_title(merge), [0, 1], unrounded.then_some(tolerance))];
     let a = merge.map_or_else(|| forward::transformer(&models[0]), Merge::unmerged_transformer);
     let mut transformers = vec![a, forward::transformer(&models[1])];

@@ -34,6 +34,11 @@ pub fn main_title(merge: Option<&Merge>) -> String {
     if merge.is_some() { "A with the adapter unmerged against B" } else { "A against B" }.into()
 }
 
+/// Whether the two sides have the very same weights, so that their passes must agree.
+pub fn are_unrounded(report: &Report, merge: Option<&Merge>) -> bool {
+    merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty())
+}
+
 /// The device's precision counts, which under `--device auto` may not be the one asked for.
 pub fn tolerance_on(device: &dyn Device, options: &Verify) -> f64 {
     options.tolerance.unwrap_or(match device.precision() {
@@ -50,8 +55,7 @@ pub fn run(
     report: &mut Report,
 ) -> Result<()> {
     let tolerance = tolerance_on(device, options);
-    let unrounded =
-        merge.is_none() && report.weights.as_ref().is_some_and(|weights| weights.tolerated.is_empty());
+    let unrounded = are_unrounded(report, merge);
     let failed = report.verdict() == Verdict::Fail;
     let mut plan = match PassPlan::new(models, merge, unrounded, tolerance) {
         Ok(plan) => plan,

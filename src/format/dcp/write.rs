@@ -6,20 +6,19 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use super::METADATA;
-use crate::engine::PlannedFile;
+use crate::engine::{PlannedFile, Span};
 use crate::error::{AddContext, Result, ensure};
 use crate::format::files::FileBuilder;
+use crate::format::packer::Packer;
 use crate::format::pickle::Writer;
 use crate::format::torch_save::{frame_of_tensor, frame_of_value};
 use crate::format::zip::Frame;
-use crate::tensor::{BLOCK, DType, Region, Tensor};
+use crate::tensor::{BLOCK, DType, LONG_RUN, Region, Tensor};
 
 /// Writes to one file take turns in most file systems, so threads need many files.
 const FILE_BYTES: u64 = 256 << 20;
 /// A file no larger than this still takes a chunk that would fill one by itself.
 const NEARLY_EMPTY: u64 = 1 << 20;
-/// A little more than a chunk or an object takes in `.metadata`.
-const ITEM_BYTES: usize = 160;
 const CLASSES: &str = "torch.distributed.checkpoint.metadata";
 
 /// A global tensor, and how it is cut.
@@ -100,8 +99,9 @@ impl Placement {
             entry.key
         );
         let add = |(region, rank): &(Region, usize)| {
-            let (bytes, phase) =
-                (region.elements() * dtype.size(), tensor.crop(region).context(&entry.key)?.phase());
+            let bytes = region.elements() * dtype.size();
+            let phase =
+                if bytes < LONG_RUN { None } else { tensor.crop(region).context(&entry.key)?.phase() };
             Ok(self.add(*rank, frames.of(dtype, &region.shape), bytes as u64, phase))
         };
         entry.stored().map(add).collect()
@@ -140,7 +140,7 @@ pub fn plan_files(folder: &str, tensors: Vec<Chunked>, objects: &[String]) -> Re
             frames.of(chunk.dtype(), &region.shape).append_to(&mut files[at.file], [(name.clone(), chunk)]);
         }
     }
-    let metadata = PlannedFile::bytes(format!("{folder}{METADATA}"), metadata);
+    let metadata = PlannedFile { path: format!("{folder}{METADATA}"), spans: metadata };
     Ok(files.into_iter().map(FileBuilder::finish).chain([metadata]).collect())
 }
 
@@ -156,33 +156,33 @@ fn metadata<'a>(
     objects: &[String],
     stored: impl Iterator<Item = Stored<'a>>,
     files: &[DataFile],
-) -> Vec<u8> {
-    let items = objects.len() + tensors.iter().map(|tensor| tensor.chunks.len()).sum::<usize>();
+) -> Vec<Span> {
     let tensors = tensors.iter().map(|tensor| (&tensor.key, Some(tensor)));
     let entries = tensors.chain(objects.iter().map(|key| (key, None)));
-    let mut writer = Writer::new(2);
-    writer.reserve(items * ITEM_BYTES);
+    let (mut writer, mut packer) = (Writer::new(2), Packer::default());
     writer.object(CLASSES, "Metadata", |w| {
         w.text("state_dict_metadata").dict(entries, |w, (key, tensor)| match tensor {
-            Some(tensor) => tensor_entry(w.text(key), tensor),
-            None => w.text(key).instance(CLASSES, "BytesStorageMetadata"),
+            Some(tensor) => tensor_entry(w.text(key), tensor, &mut packer),
+            None => w.text(key).instance(CLASSES, "BytesStorageMetadata").drain_to(&mut packer),
         });
         w.text("planner_data").none();
-        w.text("storage_data").dict(stored, |w, stored| storage_entry(w, &stored, files));
+        w.text("storage_data")
+            .dict(stored, |w, stored| storage_entry(w, &stored, files).drain_to(&mut packer));
         w.text("storage_meta").object(CLASSES, "StorageMeta", |w| {
             w.text("checkpoint_id").none().text("save_id").none().text("load_id").none();
             w.text("modules").list([(); 0], |w, ()| w)
         });
         w.text("version").text("1.0.0")
     });
-    writer.finish()
+    packer.push(writer.finish());
+    packer.finish()
 }
 
 fn torch_size<'w>(w: &'w mut Writer, sizes: &[usize]) -> &'w mut Writer {
     w.call("torch", "Size", |w| w.sizes(sizes))
 }
 
-fn tensor_entry<'w>(w: &'w mut Writer, entry: &Chunked) -> &'w mut Writer {
+fn tensor_entry<'w>(w: &'w mut Writer, entry: &Chunked, packer: &mut Packer) -> &'w mut Writer {
     let (requires_grad, contiguous_format, pin_memory) = (false, 0, false);
     w.object(CLASSES, "TensorStorageMetadata", |w| {
         w.text("properties").instance(CLASSES, "TensorProperties").with_state(|w| {
@@ -194,7 +194,7 @@ fn tensor_entry<'w>(w: &'w mut Writer, entry: &Chunked) -> &'w mut Writer {
         });
         torch_size(w.text("size"), entry.tensor.shape());
         w.text("chunks").list(entry.stored(), |w, (region, _)| {
-            w.object(CLASSES, "ChunkStorageMetadata", |w| {
+            w.drain_to(packer).object(CLASSES, "ChunkStorageMetadata", |w| {
                 torch_size(w.text("offsets"), &region.start);
                 torch_size(w.text("sizes"), &region.shape)
             })

@@ -7,7 +7,8 @@ use super::{
     CONFIG, DIFFUSERS_INDEX, DIFFUSERS_SINGLE_FILE, INDEX, SINGLE_FILE, TRANSFORMER, is_in_pipeline,
 };
 use crate::checkpoint::{Checkpoint, module_of};
-use crate::engine::{Plan, PlannedFile};
+use crate::engine::{Plan, PlannedFile, Span};
+use crate::format::packer::Packer;
 use crate::format::{files, safetensors};
 use crate::tensor::Tensor;
 
@@ -34,7 +35,7 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
             .zip(&shards)
             .map(|(path, shard)| safetensors::plan_file(path, shard.iter().copied()));
         files.extend(planned);
-        files.push(PlannedFile::bytes(index_file, index(&paths, &shards)));
+        files.push(PlannedFile { path: index_file.into(), spans: index(&paths, &shards) });
     }
     files.push(PlannedFile::bytes(CONFIG, checkpoint.config.bytes().to_vec()));
     if is_in_pipeline(checkpoint) {
@@ -45,21 +46,19 @@ pub fn plan(checkpoint: &Checkpoint, max_shard_size: u64) -> Plan {
 }
 
 /// The index of several shards. It is written as text, since a tree of JSON values takes three times the room.
-fn index(paths: &[String], shards: &[Vec<Named>]) -> Vec<u8> {
-    const END: &str = "\n  }\n}\n";
+fn index(paths: &[String], shards: &[Vec<Named>]) -> Vec<Span> {
     let total: u64 = shards.iter().map(|shard| size(shard)).sum();
-    let mut text =
-        format!("{{\n  \"metadata\": {{\n    \"total_size\": {total}\n  }},\n  \"weight_map\": {{");
-    let line_bytes = |(name, _): &Named| name.len() + paths[0].len() + ",\n    \"\": \"\"".len();
-    text.reserve(shards.iter().flatten().map(line_bytes).sum::<usize>() + END.len());
+    let mut text = Packer::default();
+    text.push(format!("{{\n  \"metadata\": {{\n    \"total_size\": {total}\n  }},\n  \"weight_map\": {{"));
     let mut comma = "";
     for (path, shard) in paths.iter().zip(shards) {
         for (name, _) in shard {
-            text += &format!("{comma}\n    {}: \"{path}\"", json!(name));
+            text.push(format!("{comma}\n    {}: \"{path}\"", json!(name)));
             comma = ",";
         }
     }
-    (text + END).into_bytes()
+    text.push("\n  }\n}\n");
+    text.finish()
 }
 
 /// A key that puts layer 2 before layer 10.

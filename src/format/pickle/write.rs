@@ -5,6 +5,7 @@ use serde_json::Value as Json;
 
 use super::op;
 use crate::config::Object;
+use crate::format::packer::Packer;
 
 /// The stack of a reader stays low if containers are filled this many values at a time.
 const BATCH: usize = 1000;
@@ -21,9 +22,11 @@ impl Writer {
         Self { bytes: vec![op::PROTO, protocol], memo: AHashMap::new() }
     }
 
-    /// Makes room for so many more bytes, since growing to a large size leaves its earlier copies resident.
-    pub fn reserve(&mut self, bytes: usize) {
-        self.bytes.reserve(bytes);
+    /// Hands over what is written so far. The rest of the pickle follows it.
+    pub fn drain_to(&mut self, packer: &mut Packer) -> &mut Self {
+        packer.push(&self.bytes);
+        self.bytes.clear();
+        self
     }
 
     pub fn finish(mut self) -> Vec<u8> {

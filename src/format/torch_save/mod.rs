@@ -8,7 +8,7 @@ mod write;
 
 pub use self::read::{Loaded, View, read_state_dict};
 pub use self::rebuild::dtype_of;
-pub use self::write::{frame_of_tensor, frame_of_value, save};
+pub use self::write::{Series, frame_of_tensor, frame_of_value, save};
 use crate::tensor::DType;
 
 /// The dtypes that have a storage class. The others are bytes, with the dtype beside them.

@@ -35,27 +35,49 @@ pub fn save(
     file: &mut FileBuilder,
     value: impl for<'w> FnOnce(&'w mut Writer, &mut Saver) -> &'w mut Writer,
 ) {
-    let (mut writer, mut saver) = (Writer::new(PROTOCOL), Saver::default());
-    value(&mut writer, &mut saver);
-    frame(writer, saver.tensors.iter().map(|(_, tensor)| tensor.bytes())).append_to(file, saver.tensors);
+    Series::default().save(file, value);
+}
+
+/// Archives that are saved in turn. One that differs from the last only in its tensors' values shares all its
+/// other bytes, as the ranks of a pipeline stage do.
+#[derive(Default)]
+pub struct Series {
+    /// With its pickle, which states every type and shape.
+    last: Option<(Vec<u8>, Frame)>,
+}
+
+impl Series {
+    /// As [`save`].
+    pub fn save(
+        &mut self,
+        file: &mut FileBuilder,
+        value: impl for<'w> FnOnce(&'w mut Writer, &mut Saver) -> &'w mut Writer,
+    ) {
+        let (mut writer, mut saver) = (Writer::new(PROTOCOL), Saver::default());
+        value(&mut writer, &mut saver);
+        let (pickle, sizes) = (writer.finish(), saver.tensors.iter().map(|(_, tensor)| tensor.bytes()));
+        self.last.take_if(|(last, _)| *last != pickle);
+        let (_, frame) = self.last.get_or_insert_with(|| (pickle.clone(), frame(pickle, sizes)));
+        frame.append_to(file, saver.tensors);
+    }
 }
 
 /// The archive of a value with no tensors in it.
 pub fn frame_of_value(value: impl FnOnce(&mut Writer) -> &mut Writer) -> Frame {
     let mut writer = Writer::new(PROTOCOL);
     value(&mut writer);
-    frame(writer, [])
+    frame(writer.finish(), [])
 }
 
 /// The archive of any one tensor of this type and shape.
 pub fn frame_of_tensor(dtype: DType, shape: &[usize]) -> Frame {
     let mut writer = Writer::new(PROTOCOL);
     write_tensor(&mut writer, 0, dtype, shape);
-    frame(writer, [shape.iter().product::<usize>() * dtype.size()])
+    frame(writer.finish(), [shape.iter().product::<usize>() * dtype.size()])
 }
 
-fn frame(pickle: Writer, storage_bytes: impl IntoIterator<Item = usize>) -> Frame {
-    let mut members = vec![("archive/data.pkl".into(), Content::Bytes(pickle.finish()))];
+fn frame(pickle: Vec<u8>, storage_bytes: impl IntoIterator<Item = usize>) -> Frame {
+    let mut members = vec![("archive/data.pkl".into(), Content::Bytes(pickle))];
     for (storage, bytes) in storage_bytes.into_iter().enumerate() {
         members.push((format!("archive/data/{storage}"), Content::Hole(bytes as u64)));
     }

@@ -130,14 +130,14 @@ impl Quantize {
         } else if !is_gptq && !scheme.has_static_scales() {
             ensure!(
                 scheme.codec.method().is_none(),
-                "{CALIBRATION} belongs to {GPTQ} or {KV_CACHE} here"; "add one of them, or leave it out"
+                "{CALIBRATION} would have no effect on {scheme}"; "add {GPTQ} or {KV_CACHE}, which learn from it, or leave it out"
             );
             ensure!(
                 !matches!(scheme.codec, Codec::Fp8(_)) || scheme.takes_static_inputs() || self.no_input_scales,
                 "engines take no static scales of inputs beside {scheme}";
                 "use {STRATEGY} tensor or channel, or leave out {CALIBRATION}"
             );
-            bail!("{CALIBRATION} belongs to {KV_CACHE} here"; "add that, or leave it out");
+            bail!("{CALIBRATION} would have no effect on {scheme}"; "add {KV_CACHE}, which learns from it, or leave it out");
         }
         Ok(())
     }

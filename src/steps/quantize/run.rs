@@ -10,7 +10,7 @@ use crate::checkpoint::Checkpoint;
 use crate::context::Progress;
 use crate::device::Device;
 use crate::device::cuda::Quantizer;
-use crate::error::{AddContext, Result, some_of};
+use crate::error::{AddContext, Result, counted, some_of};
 use crate::forward::{CalibrationText, calibrate};
 use crate::open::Model;
 use crate::option::DEVICE;
@@ -58,6 +58,7 @@ pub fn quantize(model: &Model, options: &QuantizeOptions, backend: Backend) -> R
             // A dry run has seen no tokens.
             calibrated = (outcome.tokens > 0).then(|| Calibrated::of(&outcome, &recipe));
             notes.extend(calibrated.iter().flat_map(|done| done.notes(&recipe.report)));
+            notes.extend(note_on_short_text(model, &outcome));
             notes.extend(device.take_notes());
         }
         Backend::Gpu => {
@@ -78,6 +79,17 @@ pub fn quantize(model: &Model, options: &QuantizeOptions, backend: Backend) -> R
     Ok(Quantized { checkpoint, report, calibrated })
 }
 
+/// With so few tokens, GPTQ fits the text and not the language.
+fn note_on_short_text(model: &Model, outcome: &Outcome) -> Option<String> {
+    let rounded = outcome.weights.keys().filter_map(|name| model.checkpoint.tensors.get(name));
+    let (inputs, tokens) = (*rounded.filter_map(|weight| weight.shape().last()).max()?, outcome.tokens);
+    (tokens < 2 * inputs).then(|| {
+        format!(
+            "{tokens} tokens are few for weights with {inputs} inputs, and may give a worse model than mse"
+        )
+    })
+}
+
 impl Calibrated {
     fn of(outcome: &Outcome, Recipe { report, .. }: &Recipe) -> Self {
         Self {
@@ -95,7 +107,7 @@ impl Calibrated {
         let learned = [
             is_gptq.then(|| format!("{weights} weights")),
             (*input_scales > 0).then(|| format!("the inputs of {input_scales} weights")),
-            (*cache_scales > 0).then(|| format!("the caches of {cache_scales} layers")),
+            (*cache_scales > 0).then(|| format!("the caches of {}", counted(*cache_scales, "layer"))),
         ];
         let learned: Vec<String> = learned.into_iter().flatten().collect();
         let mut notes = vec![format!("calibrated {} on {tokens} tokens", learned.join(", "))];
