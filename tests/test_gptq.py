@@ -132,7 +132,8 @@ def test_starved_experts_get_mse_and_are_counted(samples, tmp_path):
 
 def test_a_note_says_when_the_text_is_too_short(samples, tmp_path):
     def notes(file, out):
-        return " ".join(zoo_json("quantize", tiny("llama", **DENSE), tmp_path / out, *gptq_options(file))["notes"])
+        account = zoo_json("quantize", tiny("llama", **DENSE), tmp_path / out, *gptq_options(file))
+        return " ".join(account["notes"])
 
     short = write_records(tmp_path / "short.jsonl", [{"input_ids": list(range(40))}])
     assert "40 tokens are few" in notes(short, "short")

@@ -18,6 +18,7 @@ COMMANDS = {
     "export by map": "convert dist-to-hf --threads=16 --no-sync DIST",
     "reshard": "convert reshard --format=legacy --tp=2 DIST",
     "cut": "convert hf-to-hf --layers=0,1 MODEL",
+    "INT4 by map": "quantize --int4 --threads=16 --no-sync MODEL",
     "to Paddle": "convert hf-to-paddle MODEL",
     "from Paddle": "convert paddle-to-hf PADDLE",
     "to ComfyUI": "convert hf-to-comfyui DIFFUSION",
@@ -140,7 +141,7 @@ def test_a_few_kills(name, small, earlier, tmp_path):
     kill_at_random(name, small, earlier, tmp_path, kills=2)
 
 
-# These three make 2,000 kills.
+# These three make over 2,000 kills.
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_kills_of_every_command(name, medium, earlier, tmp_path):
@@ -148,7 +149,7 @@ def test_kills_of_every_command(name, medium, earlier, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SAMPLE, "export by map"])
+@pytest.mark.parametrize("name", [*SAMPLE, "export by map", "INT4 by map"])
 def test_kills_between_the_journals_batches(name, large, earlier, tmp_path):
     kill_at_random(name, large, earlier, tmp_path, kills=20)
 

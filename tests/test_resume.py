@@ -22,6 +22,7 @@ from runs import (
     written_beside,
 )
 from support import zoo, zoo_json
+from test_kills import SAMPLE, Inputs
 
 MB = 1 << 20
 
@@ -154,21 +155,16 @@ def test_a_full_disk(large, large_dist, earlier, out):
         subprocess.run(["umount", "--lazy", out.parent], check=True)
 
 
-def commands(model, scratch):
+@pytest.fixture(scope="module")
+def commands(store):
     """Some commands that write, up to their destinations."""
-    zoo("convert", "hf-to-dist", model, scratch / "dist", "--no-sync")
-    return [
-        ["convert", "hf-to-dist", "--tp=2", model],
-        ["quantize", "--int4", model],
-        ["merge", "lora", model, lora_for(model, scratch / "lora")],
-        ["convert", "dist-to-hf", "--max-shard-size=1MB", scratch / "dist"],
-        ["quantize", "--fp8", "--strategy=tensor", model],
-    ]
+    inputs = Inputs(store / "inputs", "--layers=4", "--shard-gb=0.0005", **SMALL)
+    return [inputs.command(name) for name in SAMPLE]
 
 
-def test_writes_and_syncs_that_fail(small, earlier, out, tmp_path):
+def test_writes_and_syncs_that_fail(commands, earlier, out, tmp_path):
     faults = ["pwrite64:error=ENOSPC:when=3+", "fdatasync:error=EIO", "ftruncate:error=EDQUOT:when=2"]
-    for number, command in enumerate(commands(small, tmp_path)[:3]):
+    for number, command in enumerate(commands[:3]):
         zoo(*command, tmp_path / f"clean-{number}", "--no-sync")
         for fault in faults:
             shutil.rmtree(out, ignore_errors=True)
@@ -195,8 +191,8 @@ def test_a_source_that_is_harmed_during_the_run(large, large_dist, earlier, out,
     assert same_files(large_dist, out) and alone(out)
 
 
-def test_threads_budget_and_parts_change_no_byte(small, out, tmp_path):
-    for number, command in enumerate(commands(small, tmp_path)):
+def test_threads_budget_and_parts_change_no_byte(commands, out, tmp_path):
+    for number, command in enumerate(commands):
         clean = tmp_path / f"clean-{number}"
         zoo(*command, clean, "--no-sync")
         for options in (["--threads=1", "--max-memory=2MiB"], ["--threads=13"]):

@@ -136,12 +136,17 @@ pub fn main() -> ExitCode {
 
 /// Runs a command line, the program's name first, and gives its exit status.
 pub fn main_with(words: Vec<OsString>) -> u8 {
-    // Linux stalls for 20 ms each time that a process with threads outgrows its table of open files.
-    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), 255);
+    grow_file_table();
     let words = megatron_words::sort(words, &Cli::command());
     let Cli { command, output } = Cli::parse_from(words);
     option::spell_as(Spelling::Flags);
     run(command, &output).unwrap_or_else(|error| output.error(&error)) as u8
+}
+
+/// Once a process has threads, Linux stalls it for 20 ms each time that its table of open files must grow.
+/// A descriptor with a high number makes it grow now.
+fn grow_file_table() {
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), 255);
 }
 
 #[test]

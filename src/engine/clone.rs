@@ -35,6 +35,7 @@ pub(super) fn clone_blocks(pieces: &Pieces, piece: usize, file: &OutputFile) -> 
     let mut shared = Vec::new();
     for Blocks { bytes, source, mut offset } in blocks_of(pieces, piece) {
         let Some(source) = source.local_file()? else { continue };
+        file.check_before_writing(bytes.end)?;
         let (mut at, length) = (bytes.start, (bytes.end - bytes.start) as usize);
         // What is not shared is written as usual, which reports any lasting fault, such as a full disk.
         if copy_file_range(&*source, Some(&mut offset), file.handle(), Some(&mut at), length) == Ok(length) {

@@ -25,7 +25,8 @@ struct Remainder<'a> {
 pub(super) fn finish(plan: &Plan, pieces: &Pieces, history: &History, out: &Path, sync: bool) -> Result<()> {
     let remainders = remainders(plan, pieces, history)?;
     plan.files.par_iter().zip(remainders).try_for_each(|(planned, remainder)| {
-        let file = OutputFile::open(out.join(&planned.path))?;
+        let file = OutputFile::open(out, planned)?;
+        file.check_length()?;
         finish_file(&file, planned, remainder)?;
         if sync { file.sync() } else { Ok(()) }
     })?;

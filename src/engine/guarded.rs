@@ -45,7 +45,7 @@ impl GuardedMap {
     /// None if the file cannot be mapped, or the map not be guarded.
     pub fn new(file: &File) -> Option<Self> {
         EARLIER_HANDLER.get_or_init(install_handler).as_ref()?;
-        let raw = MmapRaw::map_raw(file).ok()?;
+        let raw = MmapRaw::map_raw(file).ok().filter(|_| is_handler_ours())?;
         let claim =
             |slot: &&Slot| slot.start.compare_exchange(0, raw.as_ptr().addr(), SeqCst, SeqCst).is_ok();
         let slot = SLOTS.iter().find(claim)?;
@@ -72,11 +72,24 @@ fn install_handler() -> Option<libc::sigaction> {
     // SAFETY: zeros are a valid `sigaction`, and the handler uses only atomics and system calls.
     unsafe {
         let [mut ours, mut earlier]: [libc::sigaction; 2] = std::mem::zeroed();
-        ours.sa_sigaction = on_bus_error as *const () as usize;
+        ours.sa_sigaction = HANDLER as usize;
         ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
         (libc::sigaction(libc::SIGBUS, &raw const ours, &raw mut earlier) == 0).then_some(earlier)
     }
 }
+
+/// A program that uses zoo as a library may have put its own in place since, as Python's `faulthandler` does.
+fn is_handler_ours() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and the call only fills it.
+    unsafe {
+        let mut now: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGBUS, std::ptr::null(), &raw mut now);
+        now.sa_sigaction == HANDLER as usize
+    }
+}
+
+/// A function may have several addresses, and a static has one value.
+static HANDLER: extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void) = on_bus_error;
 
 extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a valid `info`. A fault in a slot's range is in a live map of ours, which

@@ -5,11 +5,12 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{FallocateFlags, StatFs, fallocate, fstatfs};
 
+use super::PlannedFile;
 use super::mapped::FileMaps;
 use crate::error::{AddContext, Error, Result};
 
@@ -34,6 +35,10 @@ impl FileSystem {
         }
     }
 
+    pub fn holding(file: &File) -> Self {
+        fstatfs(file).map_or(Self::Other, |status| Self::of(&status))
+    }
+
     pub fn shares_blocks(self) -> bool {
         matches!(self, Self::Xfs | Self::Btrfs)
     }
@@ -43,6 +48,7 @@ impl FileSystem {
 pub(super) struct OutputFile {
     file: File,
     path: PathBuf,
+    size: u64,
     pub system: FileSystem,
     /// The stretches that have been reserved, by number.
     reserved: Mutex<BTreeSet<u64>>,
@@ -51,10 +57,11 @@ pub(super) struct OutputFile {
 
 impl OutputFile {
     /// Never for reading too: an NFS client would then write back whole pages.
-    pub fn open(path: PathBuf) -> Result<Self> {
+    pub fn open(out: &Path, planned: &PlannedFile) -> Result<Self> {
+        let (path, size) = (out.join(&planned.path), planned.size());
         let file = File::options().write(true).open(&path).context(path.display())?;
-        let system = fstatfs(&file).map_or(FileSystem::Other, |status| FileSystem::of(&status));
-        Ok(Self { file, maps: FileMaps::new(path.clone()), path, system, reserved: Mutex::default() })
+        let system = FileSystem::holding(&file);
+        Ok(Self { file, maps: FileMaps::new(path.clone()), path, size, system, reserved: Mutex::default() })
     }
 
     pub fn handle(&self) -> &File {
@@ -73,20 +80,35 @@ impl OutputFile {
             let (start, end) = (ours.start.max(stretch * STRETCH), ours.end.min((stretch + 1) * STRETCH));
             if reserved.insert(stretch) && start < end {
                 // The write reports a full disk.
-                let _ = fallocate(&self.file, FallocateFlags::empty(), start, end - start);
+                let _ = fallocate(&self.file, FallocateFlags::KEEP_SIZE, start, end - start);
             }
         }
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.check_before_writing(offset + bytes.len() as u64)?;
         self.file.write_all_at(bytes, offset).map_err(|error| self.failure(error))
+    }
+
+    /// A write that ends where the file does would give a truncated file its length back, and hide the loss.
+    pub fn check_before_writing(&self, end: u64) -> Result<()> {
+        if end == self.size { self.check_length() } else { Ok(()) }
+    }
+
+    pub fn check_length(&self) -> Result<()> {
+        let found = self.file.metadata().map_err(|error| self.failure(error))?.len();
+        if found == self.size { Ok(()) } else { Err(self.lost_bytes()) }
+    }
+
+    pub fn lost_bytes(&self) -> Error {
+        self.failure(io::Error::other("it was truncated, or its disk has failed"))
     }
 
     pub fn sync(&self) -> Result<()> {
         self.file.sync_data().map_err(|error| self.failure(error))
     }
 
-    pub fn failure(&self, error: io::Error) -> Error {
+    fn failure(&self, error: io::Error) -> Error {
         let full = matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
         let error = Error::from(error).context(format!("cannot write {}", self.path.display()));
         let way_out = "the disk is full: free some space and run the same command again";

@@ -123,7 +123,7 @@ impl Task<'_> {
         }
     }
 
-    /// Whether a buffer may start this far into a page. A joint expects them aligned.
+    /// Whether a buffer may start this far into a page.
     pub fn can_fill_at(&self, offset: u64) -> bool {
         self.joint.is_none() || offset.is_multiple_of(8)
     }

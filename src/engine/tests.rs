@@ -300,6 +300,26 @@ fn a_file_that_is_truncated_under_its_map_is_an_error() {
     }
 }
 
+/// Later writes make the file grow again, up to its full length.
+#[test]
+fn a_file_that_is_truncated_between_writes_is_never_committed() {
+    let place = Place::new();
+    let (work, tiles) = (place.0.path().join(".out.zoo-work"), AtomicUsize::new(0));
+    let tensor = Tensor::computed(DType::U8, vec![2 << 20], Vec::new(), move |_, out| {
+        if tiles.fetch_add(1, Relaxed) == 2 {
+            let job = fs::read_dir(&work)?.flatten().find(|entry| entry.path().is_dir()).unwrap();
+            fs::File::options().write(true).open(job.path().join("out/model.safetensors"))?.set_len(0)?;
+        }
+        out.fill(1);
+        Ok(())
+    });
+    let plan = Plan { files: vec![file("model.safetensors", &[tensor])] };
+    let run = || place.run_part(&plan, Part::WHOLE, Workers::new(1, 64 << 20), &|_, _| {});
+    assert!(run().unwrap_err().to_string().contains("it was truncated"));
+    run().unwrap();
+    place.assert_holds_only(&expected(&plan));
+}
+
 fn file_mapped_at(address: usize) -> Option<PathBuf> {
     fs::read_to_string("/proc/self/maps").unwrap().lines().find_map(|line| {
         let (start, end) = line.split_once(' ')?.0.split_once('-')?;

@@ -1,7 +1,6 @@
 //! Makes one piece, a tile at a time, and gets each tile into its files.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -38,6 +37,15 @@ struct Stream<'a> {
     cursor: Option<Cursor<'a>>,
     /// Present if it is needed.
     crc: Option<Hasher>,
+}
+
+/// What is left to do for one target when its tile is made.
+struct AfterFill<'s, 'a> {
+    buffer: usize,
+    offset: u64,
+    crc: Option<&'s mut Hasher>,
+    /// Absent if the tile was made in place.
+    sink: Option<&'s mut Sink<'a>>,
 }
 
 impl Tiles<'_> {
@@ -92,24 +100,25 @@ impl Tiles<'_> {
         buffers: &mut Buffers,
     ) -> Result<()> {
         let mut made = buffers.take(&task.buffer_sizes(tile.clone()));
-        let mut uses = Vec::with_capacity(streams.len());
+        let mut rest = Vec::with_capacity(streams.len());
         for Stream { target, sink, cursor, crc, .. } in streams {
-            let extent = task.extent(target, tile.clone());
-            let fits = sink.only_writes(&extent) && task.can_fill_at(extent.start);
-            let place = cursor.as_mut().filter(|_| fits).and_then(|cursor| cursor.next(extent.clone()));
-            uses.push((target.buffer(), crc, place.is_none().then_some((sink, extent.start))));
+            let (buffer, extent) = (target.buffer(), task.extent(target, tile.clone()));
+            let offset = extent.start;
+            let fits = sink.only_writes(&extent) && task.can_fill_at(offset);
+            let place = cursor.as_mut().filter(|_| fits).and_then(|cursor| cursor.next(extent));
+            rest.push(AfterFill { buffer, offset, crc: crc.as_mut(), sink: place.is_none().then_some(sink) });
             if let Some(place) = place {
-                made[target.buffer()] = place;
+                made[buffer] = place;
             }
         }
         let filled = task.fill(tile, &mut made).context(task.targets[0].name);
         check_cancelled()?;
         filled.inspect_err(|_| self.input_failed.store(true, Relaxed))?;
-        for (buffer, crc, unwritten) in uses {
+        for AfterFill { buffer, offset, crc, sink } in rest {
             if let Some(crc) = crc {
                 crc.update(made[buffer]);
             }
-            if let Some((sink, offset)) = unwritten {
+            if let Some(sink) = sink {
                 sink.put(offset, made[buffer])?;
             }
         }
@@ -121,7 +130,7 @@ impl Stream<'_> {
     fn check_map(&self, tile_failed: bool) -> Result<()> {
         match &self.cursor {
             Some(cursor) if cursor.has_failed() || (tile_failed && cursor.is_unwritable()) => {
-                Err(self.file.failure(io::Error::other("it was truncated, or its disk has failed")))
+                Err(self.file.lost_bytes())
             }
             _ => Ok(()),
         }

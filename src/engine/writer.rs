@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-
-use rustix::fs::statfs;
 
 use super::Plan;
 use super::journal::{Finished, Journal};
@@ -142,7 +141,8 @@ impl Writer<'_> {
             let known = reach.entry(target.file).or_insert(extent.clone());
             *known = known.start.min(extent.start)..known.end.max(extent.end);
         }
-        let is_ext4 = statfs(&self.out).is_ok_and(|status| FileSystem::of(&status) == FileSystem::Ext4);
+        // Only a local disk will do: a tile that is made in place holds other bytes until it is done.
+        let is_ext4 = File::open(&self.out).is_ok_and(|out| FileSystem::holding(&out) == FileSystem::Ext4);
         // The windows that a worker has in hand count as its memory.
         let can_map = is_ext4 && self.workers.count >= CROWD && self.workers.largest_tile > WINDOW;
         Shared { state: Mutex::new(state), reach, can_map, ..Shared::default() }
@@ -179,7 +179,7 @@ impl Writer<'_> {
         let mut files = Vec::new();
         for (target, _) in self.pieces.extents(piece) {
             if let Entry::Vacant(closed) = state.open.entry(target.file) {
-                closed.insert(Arc::new(OutputFile::open(self.out.join(&self.plan.files[target.file].path))?));
+                closed.insert(Arc::new(OutputFile::open(&self.out, &self.plan.files[target.file])?));
             }
             files.push(state.open[&target.file].clone());
         }
@@ -239,7 +239,7 @@ impl Writer<'_> {
     fn save(&self, batch: Vec<Finished>) -> Result<()> {
         let extents = batch.iter().filter(|_| self.sync).flat_map(|done| self.pieces.extents(done.piece));
         for file in extents.map(|(target, _)| target.file).collect::<BTreeSet<_>>() {
-            OutputFile::open(self.out.join(&self.plan.files[file].path))?.sync()?;
+            OutputFile::open(&self.out, &self.plan.files[file])?.sync()?;
         }
         let unchecked = (0..self.sources.len()).filter(|&index| self.sources[index].is_partly_checked());
         self.journal.append(batch, unchecked.collect())

@@ -26,7 +26,8 @@ pub struct Joint {
 }
 
 impl Joint {
-    /// The outputs as tensors. `fill` gets a range of bands and a buffer for each output's share.
+    /// The outputs as tensors. `fill` gets a range of bands and a buffer for each output's share, which is
+    /// aligned for any type.
     pub fn tensors(
         inputs: Vec<Tensor>,
         outputs: Vec<JointOutput>,

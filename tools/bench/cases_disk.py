@@ -10,17 +10,9 @@ from pathlib import Path
 from cases_convert import convert
 from cases_quantize import quantize
 from cases_verify import as_megatron
-from harness import Bench, Command, Row, Timing, clones_files, compared
+from harness import Bench, Command, Row, Timing, clones_files, compared, files_in, size_of
 
 BOUND = Path(__file__).parent / "disk_bound.py"
-
-
-def files_in(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file()]
-
-
-def size_of(*folders: Path) -> int:
-    return sum(path.stat().st_size for folder in folders for path in files_in(folder))
 
 
 def cold(bench: Bench, command: Command, *sources: Path) -> Timing:

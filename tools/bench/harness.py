@@ -103,6 +103,14 @@ def timed(command: Command) -> Timing:
         return Timing(seconds, cpu_seconds, usage.ru_maxrss / 1024, stdout.read(), usage.ru_inblock * 512)
 
 
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def size_of(*folders: Path) -> int:
+    return sum(path.stat().st_size for folder in folders for path in files_in(folder))
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -119,6 +127,9 @@ class Bench:
         self.cores = len(os.sched_getaffinity(0))
         self.memory_limit_mib = self.by_cores(256, 512)
         self.rows: list[Row] = []
+        self.shares_copies = False
+        # The runs of `cp -r`, by its label and the size that it copies.
+        self._copies: dict[tuple[str, int], list[Timing]] = {}
         self._models = work / "models"
         self._in_use: set[Path] = set()
         self._derived: list[Path] = []
@@ -193,7 +204,14 @@ class Bench:
         script = 'cp -r --reflink=never "$0" "$1"' if clones_files(self.work) else 'cp -r "$0" "$1"'
         copy: Command = ["sh", "-c", script + " && sync" * sync, source, self.out]
         label = "cp -r; sync" if sync else "cp -r"
-        return self.against(name, command, label, copy, limit, self.memory_limit_mib)
+        if not self.shares_copies or self.before:
+            return self.against(name, command, label, copy, limit, self.memory_limit_mib)
+        self.run(command)
+        key = label, round(size_of(source) / 1e8)
+        if key not in self._copies:
+            self._copies[key] = [self.run(copy) for _ in range(self.repeats)]
+        pairs = [(theirs, self.run(command)) for theirs in self._copies[key]]
+        return self.record(compared(name, label, pairs, limit, self.memory_limit_mib))
 
     def against(
         self,

@@ -44,6 +44,9 @@ def main() -> int:
         "--size", choices=LAYERS, default=usual, help="about 1, 4 or 16 GB; here: %(default)s"
     )
     parser.add_argument("--repeats", type=int, default=3, help="pairs of runs; default: %(default)s")
+    parser.add_argument(
+        "--share-copies", action="store_true", help="time `cp -r` once for each size of input"
+    )
     parser.add_argument("--before", type=Path, metavar="ZOO", help="pair each command with this build's")
     parser.add_argument("--json", type=Path, metavar="FILE", help="default: WORK/results.json")
     args = parser.parse_intermixed_args()
@@ -54,6 +57,7 @@ def main() -> int:
         chosen += found or parser.error(f"there is no case {wanted}")
     before = args.before.resolve() if args.before else None
     bench = Bench(args.zoo.resolve(), args.work.resolve(), args.size, args.repeats, before)
+    bench.shares_copies = args.share_copies
     machine = {
         "cores": bench.cores,
         "system": platform.platform(),

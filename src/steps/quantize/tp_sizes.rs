@@ -49,7 +49,7 @@ impl TpSizes {
             text += &format!(" (at TP {tp}, {name} does not split into whole groups or blocks)");
         }
         if self.sizes.is_empty() {
-            text += &format!("; try a smaller {GROUP_SIZE}, or FP8 with {STRATEGY} channel");
+            text += &format!("; try INT4 with a smaller {GROUP_SIZE}, or FP8 with {STRATEGY} channel");
         }
         if let Some(sizes) = self.with_expert_parallelism.as_ref().filter(|sizes| **sizes != self.sizes) {
             text += &format!("; with expert parallelism, at TP {}", list(sizes));
