@@ -23,6 +23,8 @@ use super::guarded::GuardedMap;
 pub const WINDOW: usize = 2 << 20;
 /// After so many unfit windows in a row, the system is taken to have no huge pages.
 const MOST_UNFIT: usize = 64;
+/// So few bytes, such as a tile's scales, cost less in small pages than a turn at `write` does.
+const FEW_BYTES: usize = 32 << 10;
 /// The bytes that one map serves. Newer kernels make no more than 100 huge pages for one open file.
 const MAP_LIFE: u64 = 128 << 20;
 
@@ -51,7 +53,7 @@ impl FileMaps {
         let (map, served) = newest.as_mut()?;
         *served += bytes.end - bytes.start;
         let first = bytes.start as usize / WINDOW;
-        Some(Cursor { file: self, map: map.clone(), bytes, held: first..first, fit_from: first })
+        Some(Cursor { file: self, map: map.clone(), bytes, held: first..first, fit_from: first, given: 0..0 })
     }
 }
 
@@ -73,6 +75,8 @@ pub struct Cursor<'a> {
     held: Range<usize>,
     /// Those from this one on are fit.
     fit_from: usize,
+    /// The bytes that it gave last.
+    given: Range<usize>,
 }
 
 impl Cursor<'_> {
@@ -94,8 +98,11 @@ impl Cursor<'_> {
             }
         }
         self.held = windows;
-        // SAFETY: fit windows lie within the map, and no other cursor has these bytes.
-        self.is_fit().then(|| unsafe {
+        let is_ready =
+            self.fit_from <= self.held.start || (end - start <= FEW_BYTES && self.touch(start..end));
+        self.given = if is_ready { start..end } else { 0..0 };
+        // SAFETY: bytes that were touched lie within the map, and no other cursor has these.
+        is_ready.then(|| unsafe {
             std::slice::from_raw_parts_mut(self.map.raw.as_mut_ptr().add(start), end - start)
         })
     }
@@ -107,25 +114,22 @@ impl Cursor<'_> {
 
     /// Whether the bytes that it gave last can no longer be written, so that a read into them fails.
     pub fn is_unwritable(&self) -> bool {
-        self.is_fit() && !self.held.clone().all(|window| self.touch((window + 1) * WINDOW - 1))
-    }
-
-    fn is_fit(&self) -> bool {
-        self.fit_from <= self.held.start
+        !self.given.is_empty() && !self.touch(self.given.clone())
     }
 
     /// Whether the window is now one writable page: its last byte then needs no fault of its own.
     fn probe(&self, window: usize) -> bool {
-        let (first, last) = (window * WINDOW, (window + 1) * WINDOW - 1);
-        last < self.map.raw.len() && self.touch(first) && {
+        let (start, end) = (window * WINDOW, (window + 1) * WINDOW);
+        self.touch(start..start + 1) && {
             let before = page_faults();
-            self.touch(last) && page_faults() == before
+            self.touch(end - 1..end) && page_faults() == before
         }
     }
 
-    /// Makes the page of a byte writable, as a store would, but can fail.
-    fn touch(&self, at: usize) -> bool {
-        self.map.raw.advise_range(Advice::PopulateWrite, at, 1).is_ok()
+    /// Makes some bytes writable, as a store would, but can fail.
+    fn touch(&self, bytes: Range<usize>) -> bool {
+        let raw = &self.map.raw;
+        bytes.end <= raw.len() && raw.advise_range(Advice::PopulateWrite, bytes.start, bytes.len()).is_ok()
     }
 
     /// Their pages would else count as resident memory.
