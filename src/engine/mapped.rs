@@ -21,8 +21,8 @@ use super::guarded::GuardedMap;
 
 /// The huge page of systems with 4 KiB pages.
 pub const WINDOW: usize = 2 << 20;
-/// After so many unfit windows in a row, the system is taken to have no huge pages.
-const MOST_UNFIT: usize = 64;
+/// After so many bytes in a row that lie in unfit windows, the system is taken to have no huge pages.
+const MOST_UNFIT: usize = 128 << 20;
 /// So few bytes, such as a tile's scales, cost less in small pages than a turn at `write` does.
 const FEW_BYTES: usize = 32 << 10;
 /// The bytes that one map serves. Newer kernels make no more than 100 huge pages for one open file.
@@ -33,6 +33,7 @@ pub struct FileMaps {
     path: PathBuf,
     /// With the bytes that it has served.
     newest: Mutex<Option<(Arc<GuardedMap>, u64)>>,
+    /// In bytes, since one unfit window may hold hundreds of small tensors.
     unfit_in_a_row: AtomicUsize,
 }
 
@@ -91,20 +92,17 @@ impl Cursor<'_> {
         self.release(self.held.start..windows.start);
         // All of them, even after one is unfit: a window that `write` reaches first gets small pages.
         for window in self.held.end.max(windows.start)..windows.end {
-            let is_fit = self.probe(window);
-            self.file.unfit_in_a_row.update(Relaxed, Relaxed, |count| if is_fit { 0 } else { count + 1 });
-            if !is_fit {
+            if !self.probe(window) {
                 self.fit_from = window + 1;
             }
         }
         self.held = windows;
-        let is_ready =
-            self.fit_from <= self.held.start || (end - start <= FEW_BYTES && self.touch(start..end));
+        let (is_fit, len) = (self.fit_from <= self.held.start, end - start);
+        self.file.unfit_in_a_row.update(Relaxed, Relaxed, |unfit| if is_fit { 0 } else { unfit + len });
+        let is_ready = is_fit || (len <= FEW_BYTES && self.touch(start..end));
         self.given = if is_ready { start..end } else { 0..0 };
         // SAFETY: bytes that were touched lie within the map, and no other cursor has these.
-        is_ready.then(|| unsafe {
-            std::slice::from_raw_parts_mut(self.map.raw.as_mut_ptr().add(start), end - start)
-        })
+        is_ready.then(|| unsafe { std::slice::from_raw_parts_mut(self.map.raw.as_mut_ptr().add(start), len) })
     }
 
     /// Whether a store was lost.
@@ -156,5 +154,24 @@ fn page_faults() -> i64 {
         let mut usage: libc::rusage = std::mem::zeroed();
         libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
         usage.ru_minflt + usage.ru_majflt
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_given_up_after_many_unfit_bytes_and_not_after_many_small_tensors() {
+        // It is shorter than a window, which is therefore unfit.
+        let (file, len) = (tempfile::NamedTempFile::new().unwrap(), 1 << 20);
+        file.as_file().set_len(len).unwrap();
+        let maps = FileMaps::new(file.path().into());
+        let is_mapped = |end| maps.cursor(0..end).map(|mut cursor| cursor.next(0..end).is_some()).is_some();
+        if !is_mapped(1) {
+            return eprintln!("skipped: this kernel knows no huge pages");
+        }
+        assert!((0..1000).all(|_| is_mapped(256)));
+        assert_eq!((0..1000).take_while(|_| is_mapped(len)).count(), MOST_UNFIT / len as usize);
     }
 }
