@@ -7,7 +7,19 @@ import time
 
 import pytest
 
-from runs import LARGE, MEDIUM, SMALL, alone, files_of, lora_for, mounted, same_files, start, synthetic
+from runs import (
+    LARGE,
+    MEDIUM,
+    SMALL,
+    alone,
+    files_of,
+    lora_for,
+    mounted,
+    same_files,
+    start,
+    synthetic,
+    with_faults,
+)
 from support import ZOO, copy_of, tiny, zoo
 
 DELTA = ["--format=slime", "--version=1"]
@@ -139,6 +151,14 @@ def large(store):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_few_kills(name, small, earlier, tmp_path):
     kill_at_random(name, small, earlier, tmp_path, kills=2)
+
+
+def test_a_kill_leaves_no_scratch_file(small, tmp_path):
+    """One that was made with a name would be left if the kill came before its `unlink`."""
+    command = [*small.command("delta make"), tmp_path / "out"]
+    assert with_faults(["unlink:signal=KILL:when=1"], *command).returncode != 0
+    zoo(*command, "--force")
+    assert alone(tmp_path / "out")
 
 
 # These three make over 2,000 kills.

@@ -1,13 +1,12 @@
 //! Scratch files for what would make memory grow with the model or the calibration set.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::unique_name;
 use crate::error::{AddContext, Result};
 use crate::tensor::{ByteSource, DType, Tensor, crc_join};
 
@@ -23,9 +22,7 @@ pub struct Spill {
 impl Spill {
     pub fn new(folder: &Path) -> Result<Self> {
         let name = format!("a scratch file in {}", folder.display());
-        let path = folder.join(format!(".zoo-scratch-{}", unique_name()));
-        let file = File::create_new(&path).context(&name)?;
-        fs::remove_file(&path).context(&name)?;
+        let file = tempfile::tempfile_in(folder).context(&name)?;
         Ok(Self { file, name, size: 0.into(), crc: 0.into() })
     }
 
