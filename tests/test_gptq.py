@@ -131,13 +131,14 @@ def test_starved_experts_get_mse_and_are_counted(samples, tmp_path):
 
 
 def test_a_note_says_when_the_text_is_too_short(samples, tmp_path):
-    def notes(file, out):
-        account = zoo_json("quantize", tiny("llama", **DENSE), tmp_path / out, *gptq_options(file))
+    def notes(file, out, *more):
+        account = zoo_json("quantize", tiny("llama", **DENSE), tmp_path / out, *gptq_options(file), *more)
         return " ".join(account["notes"])
 
     short = write_records(tmp_path / "short.jsonl", [{"input_ids": list(range(40))}])
     assert "40 tokens are few" in notes(short, "short")
     assert "are few" not in notes(samples, "long")
+    assert "are few" not in notes(samples, "planned", "--dry-run")
 
 
 def test_threads_do_not_change_the_codes(samples, tmp_path):

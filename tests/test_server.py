@@ -10,6 +10,7 @@ import torch
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from adapters import PROJECTIONS, load, train
+from diffusion_models import build
 from mock_engines import Refusal, Sglang, Vllm, serving
 from support import FIXTURES, ROOT, copy_of, tiny, zoo
 from verifying import GATE, UP, edited, to_dist
@@ -189,8 +190,10 @@ def test_another_vocabulary_fails(model):
     assert report["settings"][0]["name"] == "vocab_size"
 
 
-def test_a_model_that_predicts_no_tokens_is_refused(model):
+def test_a_model_that_predicts_no_tokens_is_refused(model, tmp_path):
     assert "gives scores" in no_verdict(FIXTURES / "trainers" / "critic" / "hf", engine_of(model))
+    build("qwen_image21").save_pretrained(tmp_path)
+    assert "a diffusion model predicts none" in no_verdict(tmp_path, engine_of(model))
 
 
 def test_a_damaged_checkpoint_fails(model, tmp_path):
