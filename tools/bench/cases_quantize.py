@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from harness import Bench, Command
+from harness import Bench, Command, remove
 
 # zoo's options, and llm-compressor's name for the same layout.
 FORMATS = {
@@ -33,9 +33,12 @@ def both_ways(bench: Bench, preset: str) -> None:
     for name, (option, _) in FORMATS.items():
         there = quantize(bench, model, option)
         bench.against_copy(f"{preset}: quantize, {name}", there, model, limit)
-        back: Command = [bench.zoo, "dequantize", bench.derived(there), bench.out, "--no-sync"]
+        quantized = bench.derived(there)
+        back: Command = [bench.zoo, "dequantize", quantized, bench.out, "--no-sync"]
         # The model is as large as what dequantizing writes.
         bench.against_copy(f"{preset}: dequantize, {name}", back, model, limit)
+        # Together the formats would take more than twice the model's room.
+        remove(quantized)
 
 
 def case_dense(bench: Bench) -> None:
