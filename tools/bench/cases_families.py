@@ -36,8 +36,8 @@ def case_plans(bench: Bench) -> None:
         config = json.loads(path.read_text())
         for part in (config, config.get("text_config", {})):
             part.pop("quantization_config", None)
-        if config["model_type"] not in trainers:
-            print(f"{path.stem}: zoo has no family for {config['model_type']}", flush=True)
+        if (model_type := config.get("model_type")) not in trainers:
+            print(f"{path.stem} skipped: zoo has no family for the model_type {model_type}", flush=True)
             continue
-        options = "--dry-run", f"--trainer={trainers[config['model_type']][0]}"
+        options = "--dry-run", f"--trainer={trainers[model_type][0]}"
         bench.alone(path.stem[:44], convert(bench, "hf-to-dist", bench.model_of(config, True), *options), 512)
