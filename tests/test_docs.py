@@ -40,10 +40,18 @@ def test_the_example_mapping_checks(tmp_path):
     assert "okapi" in zoo("mapping", "check", tmp_path / "okapi.zoo", "--config", tiny("llama")).stdout
 
 
+def anchors(page):
+    """GitHub's names for the headings of a page."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_to_files_and_the_readme_lists_every_page():
     pages = sorted((ROOT / "docs").glob("*.md"))
     for page in [ROOT / "README.md", *pages]:
-        for target in re.findall(r"\]\((?!https?:)([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in pages if f"(docs/{page.name})" not in readme] == []
