@@ -69,10 +69,8 @@ def choose_no_kernels() -> None:
     )  # It sets up the CPU's kernels and workers.
     registry._run_in_subprocess = lambda inspect: inspect()  # There is no CUDA to keep clean.
     torch.ops._C.gelu_quick = None  # A tower looks this kernel up as it is built.
-    # No verdict may depend on the host. vLLM's kernel for an FP8 cache needs AVX-512, but is never called
-    # here, so the backend's list of types decides alone. AMX would choose another class for latent attention.
+    # The kernel for an FP8 cache needs AVX-512, but is never called. The inherited check lists the types.
     del CPUAttentionBackend.supports_kv_cache_dtype
-    torch.cpu._is_amx_tile_supported = returning(False)
     # Sparse attention has no CPU backend. Its indexer is still built and loaded.
     MLAAttention.__init__ = partialmethod(dense, MLAAttention.__init__)
     CPURouter.__init__ = partialmethod(one_group, CPURouter.__init__)
